@@ -1,0 +1,30 @@
+"""Reads EnvLogger trajectories fast, and converts them to Parquet or RLDS.
+
+Importing this package imports neither Beam nor NumPy. The Beam transforms are in `beam_envlog.transforms`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from beam_envlog._version import __version__
+from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
+
+if TYPE_CHECKING:
+    from beam_envlog._episode import Episode
+    from beam_envlog._sequence import Episodes, open_episodes
+
+__all__ = ["DamageError", "DataWarning", "Episode", "Episodes", "Error", "UsageError", "__version__", "open_episodes"]
+
+_MODULES = {"Episode": "_episode", "Episodes": "_sequence", "open_episodes": "_sequence"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the command line can start its workers, or print its help, at once.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

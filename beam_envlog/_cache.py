@@ -1,0 +1,41 @@
+"""A cache bounded in bytes, for random access."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+
+class _Cache:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.reset()
+
+    def reset(self) -> None:
+        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            if key not in self._items:
+                return None
+            self._items.move_to_end(key)
+            return self._items[key][0]
+
+    def put(self, key: Hashable, value: Any, size: int) -> None:
+        size += 1024  # so that tiny items are bounded too
+        with self._lock:
+            self._size += size - self._items.pop(key, (None, 0))[1]
+            self._items[key] = value, size
+            while self._size > self._capacity and len(self._items) > 1:
+                self._size -= self._items.popitem(last=False)[1][1]
+
+
+chunks = _Cache(128 << 20)
+indexes = _Cache(64 << 20)
+
+if hasattr(os, "register_at_fork"):  # another thread may hold the lock at the moment of a fork
+    os.register_at_fork(after_in_child=chunks.reset)
+    os.register_at_fork(after_in_child=indexes.reset)

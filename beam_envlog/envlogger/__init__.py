@@ -1,0 +1,1 @@
+"""EnvLogger's log folders. Private."""

@@ -1,0 +1,33 @@
+"""Plain functions on one `Episode`. Each transform in `beam_envlog.transforms` wraps one of them.
+
+A field is named by its path, such as "observation/arm/joints". A group's name stands for all fields in it. A name that
+an episode lacks is passed over, as another episode may have it.
+"""
+
+from beam_envlog.operations._cutting import cut_episode
+from beam_envlog.operations._fields import cast_fields, drop_fields, flatten_field, rename_fields, select_fields
+from beam_envlog.operations._filtering import in_sample, matches
+from beam_envlog.operations._normalizing import normalize
+from beam_envlog.operations._pictures import encode_images, resize_images
+from beam_envlog.operations._rewards import add_returns_to_go, to_rllib, to_transitions
+from beam_envlog.operations._windows import stack_frames, to_steps, to_windows
+
+__all__ = [
+    "add_returns_to_go",
+    "cast_fields",
+    "cut_episode",
+    "drop_fields",
+    "encode_images",
+    "flatten_field",
+    "in_sample",
+    "matches",
+    "normalize",
+    "rename_fields",
+    "resize_images",
+    "select_fields",
+    "stack_frames",
+    "to_rllib",
+    "to_steps",
+    "to_transitions",
+    "to_windows",
+]

@@ -1,0 +1,1 @@
+"""Parquet datasets: a table of steps and a table of episodes. Private."""

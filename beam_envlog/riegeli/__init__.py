@@ -1,0 +1,1 @@
+"""Riegeli, the record container that EnvLogger writes. Private."""

@@ -1,0 +1,1 @@
+"""RLDS datasets as TFDS stores them: TFRecord files of tf.train.Example messages. Private."""

@@ -1,0 +1,1 @@
+"""Statistics of episodes: one pass, mergeable, in bounded memory. Private."""

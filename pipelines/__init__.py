@@ -1,0 +1,1 @@
+"""The `beam-envlog` command, and the pipelines behind it."""

@@ -1,0 +1,63 @@
+"""Output for people. Text from a log is never taken for markup, and never reaches the terminal as control codes."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_warned: set[str] = set()
+_MOST_WARNINGS = 40
+
+
+def printable(text: object, keep_lines: bool = False) -> str:
+    return "".join(
+        letter if letter.isprintable() or (keep_lines and letter == "\n") else letter.encode("unicode_escape").decode()
+        for letter in str(text)
+    )
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def note(text: str, keep_lines: bool = False) -> None:
+    print(printable(text, keep_lines), file=sys.stderr)
+
+
+def warn(message: object) -> None:
+    """Says each thing once, however many workers say it."""
+    if str(message) not in _warned and len(_warned) < _MOST_WARNINGS:
+        _warned.add(str(message))
+        note(f"warning: {message}")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for place, heading in enumerate(headings):
+        grid.add_column(heading, justify="right" if place in right else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,39 @@
+"""The ways a job ends early, each put into one message."""
+
+import errno
+import traceback
+
+from beam_envlog.errors import Error
+
+
+class Interrupted(BaseException):
+    """Ctrl-C or SIGTERM."""
+
+
+class JobError(Error):
+    """A job failed while it ran. `details` is a traceback, where one helps."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details
+
+
+def describe_os_error(error: OSError) -> str:
+    place = f"{error.filename}: " if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{place}{error.strerror}. Free some space, or write to another disk."
+    remedy = "Check its permissions." if isinstance(error, PermissionError) else "Check the path, and try again."
+    return f"{place}{str(error.strerror or error).rstrip('.')}. {remedy}"
+
+
+def describe(error: BaseException) -> tuple[str, str]:
+    """The message and details of a `JobError` for an exception in a worker."""
+    while getattr(error, "_tagged_with_step", False) and error.__context__:  # Beam's copy, with the step's name added
+        error = error.__context__
+    if isinstance(error, Error):
+        return str(error), getattr(error, "details", "")
+    if isinstance(error, OSError):
+        return describe_os_error(error), ""
+    if isinstance(error, MemoryError):
+        return "A worker ran out of memory. Use --max-episode-steps, --fields or fewer --workers.", ""
+    return f"A worker failed with {error!r}. Please report this.", "".join(traceback.format_exception(error))

@@ -1,0 +1,64 @@
+"""A worker process of the local runner. It tells the driver of progress, warnings and failure at once."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from beam_envlog.errors import DataWarning
+from beam_envlog.pipelines._failures import describe
+
+_PROGRESS_SECONDS = 0.2
+
+
+def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for connection in inherited:  # or the driver's death would not end the pipe
+        connection.close()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a user's function prints is no result
+    sys.stdout = sys.stderr
+    lock = threading.Lock()
+
+    def send(*message: Any) -> None:
+        with lock:
+            driver.send(message)
+
+    class FailFast(logging.Handler):
+        """Beam logs an exception where it catches it, but the runner would hold it until all workers finish."""
+
+        def emit(self, record: logging.LogRecord) -> None:
+            if error := sys.exception():
+                send("failure", *describe(error))
+                os._exit(1)
+
+    def show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        if issubclass(category, DataWarning):
+            send("warning", str(message))
+
+    logging.getLogger().addHandler(logging.NullHandler())
+    for name in ("apache_beam.runners.common", "apache_beam.runners.worker.sdk_worker"):
+        logging.getLogger(name).addHandler(FailFast(logging.ERROR))
+    warnings.showwarning = show_warning
+
+    from apache_beam.runners.worker.sdk_worker import SdkHarness
+
+    from beam_envlog.transforms._metrics import progress
+
+    def work(address: str, worker_id: str) -> None:
+        try:
+            SdkHarness(address, worker_id=worker_id).run()
+        except Exception as error:
+            send("failure", *describe(error))
+
+    try:
+        threading.Thread(target=work, args=driver.recv(), daemon=True).start()
+        while not driver.poll(_PROGRESS_SECONDS):
+            send("progress", dict(progress))
+    except (EOFError, OSError):
+        pass
+    os._exit(0)  # the driver is done or dead

@@ -1,0 +1,100 @@
+"""The parsers behind one function of bytes. Hashes are recomputed, so that they never stop an input.
+
+The first byte picks the parser. Any exception but the parsers' own complaints is a finding.
+"""
+
+import contextlib
+import functools
+import json
+import struct
+from pathlib import Path
+
+import forging
+import numpy as np
+
+from beam_envlog._segment import ReadOptions
+from beam_envlog.dataset._format import Types
+from beam_envlog.envlogger import _alignment, _values
+from beam_envlog.envlogger._steps import StepColumns
+from beam_envlog.errors import DamageError, _MalformedError
+from beam_envlog.riegeli._file import ChunkError, RiegeliFile
+from beam_envlog.rlds import _features, _mapping, _schemes, _tfrecord
+from beam_envlog.rlds._decoding import Example
+
+DATASET = Path(__file__).parents[1] / "data" / "format-1" / "tfrecord"
+SEPARATOR = b"\xfe\xfd\xfc"
+CHUNK = struct.Struct("<cHI")
+
+
+class MemoryWindow:
+    def __init__(self, content):
+        self.content, self.size = content, len(content)
+
+    def around(self, start, stop):
+        return self.content, 0
+
+    def read(self, start, stop):
+        return self.content[start:stop]
+
+
+def riegeli(content):
+    kind, records, decoded_size = CHUNK.unpack(content[: CHUNK.size].ljust(CHUNK.size, b"\0"))
+    for record in RiegeliFile(MemoryWindow(forging.riegeli(kind, content[CHUNK.size :], records, decoded_size >> 4))):
+        bytes(record)
+
+
+def steps(content):
+    records = content.split(SEPARATOR)
+    for decode in (_values.decode_data, _values.decode_datum):
+        with contextlib.suppress(_MalformedError):
+            decode(records[0])
+    columns = StepColumns(len(records), len(content), lambda path: True)
+    columns.add(b"".join(records), np.cumsum([0, *map(len, records)]), 0, len(records))
+    options = ReadOptions(alignment="logged" if len(content) % 2 else "rlds")
+    decoded = _alignment.align(columns.finish(), np.unique([0, len(records) // 2, len(records)]), options, {}, None)
+    decoded.content(0)
+
+
+@functools.cache
+def schemes():
+    manifest = json.loads((DATASET / "manifest.json").read_text())
+    features, types = (
+        _features.from_json(json.loads((DATASET / "features.json").read_text())),
+        Types.from_manifest(manifest),
+    )
+    own = _schemes.OwnScheme(types, _mapping.from_json(manifest["features"], types, features))
+    return own, _schemes.ForeignScheme(tuple(features))
+
+
+def tfrecord(content):
+    with contextlib.suppress(_MalformedError):
+        _tfrecord.record_end(MemoryWindow(content), 0)
+    window = MemoryWindow(b"".join(_tfrecord.frame(content)))
+    example = Example(_tfrecord.read_record(window, 0, _tfrecord.record_end(window, 0)))
+    scheme = schemes()[len(content) % 2]
+    scheme.content(example, scheme.heading(example), ReadOptions())
+
+
+TARGETS = (riegeli, steps, tfrecord)
+
+
+def parse(content):
+    """Returns whether the input was accepted."""
+    try:
+        TARGETS[content[0] % len(TARGETS) if content else 0](content[1:])
+    except (_MalformedError, ChunkError, DamageError):
+        return False
+    return True
+
+
+def seeds():
+    """Inputs from real files: chunks, runs of steps, and records."""
+    for path in sorted((DATASET.parents[1] / "recorded").glob("*/*/*/steps.riegeli")):
+        file = RiegeliFile(MemoryWindow(path.read_bytes()))
+        for header in [header for header in file.headers() if header.records and header.data_size < 20_000][:1]:
+            data = file._window.read(header.data_start, header.data_end)
+            yield b"\0" + CHUNK.pack(bytes([header.kind]), header.records, header.decoded_size << 4) + data
+            yield b"\1" + SEPARATOR.join(map(file.records(header).record, range(min(4, header.records))))
+    for path in sorted(DATASET.glob("*.tfrecord-*")):
+        window = MemoryWindow(path.read_bytes())
+        yield b"\2" + _tfrecord.read_record(window, 0, _tfrecord.record_end(window, 0))

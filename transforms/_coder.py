@@ -1,0 +1,27 @@
+"""How Beam encodes an episode."""
+
+import pickle
+
+import apache_beam as beam
+
+from beam_envlog import _columns
+from beam_envlog._episode import Episode
+
+
+class EpisodeCoder(beam.coders.Coder):
+    def encode(self, value: Episode) -> bytes:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+    def decode(self, encoded: bytes) -> Episode:
+        episode: Episode = pickle.loads(encoded)
+        return episode
+
+    def estimate_size(self, value: Episode) -> int:
+        """Beam measures samples even inside a fused stage, which must neither encode nor decode them."""
+        return 200 + (_columns.size_in_bytes(value._content.columns) if value._content else 64 * value.num_steps)
+
+    def to_type_hint(self) -> type[Episode]:
+        return Episode
+
+
+beam.coders.registry.register_coder(Episode, EpisodeCoder)
