@@ -195,8 +195,17 @@ def create(location: str) -> BinaryIO:
 
 
 def write(location: str, content: bytes) -> None:
-    with create(location) as file:
+    with naming(location), create(location) as file:
         file.write(content)
+
+
+@contextlib.contextmanager
+def naming(location: str) -> Iterator[None]:
+    """An error in writing, such as a full disk, does not say by itself which file it is about."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), error.filename or shown(location)) from None
 
 
 def move(source: str, target: str, size: int = 0) -> None:

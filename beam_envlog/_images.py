@@ -82,3 +82,7 @@ def looks_like_image(value: Any) -> bool:
     if not isinstance(value, np.ndarray):
         return isinstance(value, EncodedImage)
     return can_encode(value.shape, value.dtype) and min(value.shape[:2]) >= LEAST_SIDE
+
+
+def holds_images(column: npt.NDArray[Any]) -> bool:
+    return any(map(looks_like_image, column if column.dtype == object else column[:1]))

@@ -136,8 +136,6 @@ def to_json(type_: Type) -> dict[str, Any]:
     described: dict[str, Any] = {"kind": type_.kind, "shape": list(type_.shape)}
     if type_.kind in ("number", "image"):
         described["dtype"] = type_.dtype.name
-    if type_.kind == "json":
-        described["types"] = sorted(type_.seen)
     optional = {"nullable": type_.nullable, "jagged": type_.jagged, "encoding": type_.encoding}
     return described | {name: value for name, value in optional.items() if value}
 
@@ -151,7 +149,7 @@ def from_json(described: dict[str, Any]) -> Type:
     return Leaf(
         described["kind"],
         tuple(described["shape"]),
-        frozenset([np.dtype(described["dtype"]).name] if "dtype" in described else described.get("types", ())),
+        frozenset([np.dtype(described["dtype"]).name] if "dtype" in described else []),
         described.get("nullable", False),
         described.get("jagged", False),
         encoding=described.get("encoding", ""),

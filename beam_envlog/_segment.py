@@ -154,7 +154,7 @@ def episode_memory_limit() -> int:
 
 
 def too_long(name: str, size: int, steps: int) -> Error:
-    fitting = max(1, steps * min(episode_memory_limit(), 256 << 20) // size)
+    fitting = max(1, steps * min(_machine.usable_memory() // COPIES_IN_FLIGHT, 256 << 20) // size)
     return Error(
         f"{name} has {steps:,} steps and takes about {size / 2**30:,.1f} GiB, which is too much for this machine's "
         f"memory. Use --max-episode-steps {fitting} to cut it into pieces."

@@ -22,6 +22,8 @@ from beam_envlog._segment import COPIES_IN_FLIGHT, too_long
 from beam_envlog.pipelines import _console, _worker
 from beam_envlog.pipelines._failures import JobError, describe
 
+# A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.
+_CAN_FORK = sys.platform == "linux"
 _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # less is done before another worker has started
 
@@ -56,11 +58,11 @@ class LocalRun:
 
     def __init__(self, workers: int, may_fork: bool) -> None:
         self._count = workers
-        # A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.
-        self._method = "fork" if may_fork and sys.platform == "linux" else "spawn"
+        self._method = "fork" if may_fork and _CAN_FORK else "spawn"
         self._workers: dict[Any, Any] = {}  # processes, by their connections
 
     def __enter__(self) -> "LocalRun":
+        threading.excepthook = lambda _: None  # Beam's threads all raise when a worker dies, and `run` says why
         os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112
         if self._method == "fork":
             import_beam()
@@ -80,7 +82,6 @@ class LocalRun:
         return self
 
     def __exit__(self, *_: object) -> None:
-        threading.excepthook = lambda _: None  # Beam's threads are about to lose their workers
         for process in self._workers.values():
             with contextlib.suppress(psutil.Error):
                 for child in psutil.Process(process.pid).children(recursive=True):

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from beam_envlog import _inspection, _tree
+from beam_envlog import _images, _inspection, _tree
 from beam_envlog._episode import Episode
 from beam_envlog._inspection import Survey
 from beam_envlog._plan import Plan
@@ -12,7 +12,7 @@ from beam_envlog._segment import ReadOptions
 from beam_envlog.errors import UsageError, _suggestion
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._user_code import UserFunction
-from beam_envlog.transforms._operation import Operation
+from beam_envlog.transforms._operation import ANY_IMAGE, Operation
 
 _SEARCH_BYTES = 256 << 20
 _SURVEY_BYTES = 32 << 20
@@ -34,6 +34,10 @@ def _names(tree: object, prefix: _tree.Path = ()) -> Iterator[str]:
     """Every field and group that has a value."""
     for path, _ in _tree.leaves(tree, prefix):
         yield from (_tree.name_of(path[:depth]) for depth in range(1, len(path) + 1))
+
+
+def _has_image(episode: Episode) -> bool:
+    return any(_images.holds_images(column) for _, column in _tree.leaves(episode._loaded().columns))
 
 
 def check_names(plan: Plan, indices: range, options: ReadOptions, operations: Sequence[Operation]) -> None:
@@ -61,6 +65,8 @@ def _search(
                 names.update(_names(episode.metadata, ("metadata",)), ["metadata"])
                 if any(not name.startswith("metadata/") for name in operation._names):
                     names.update(_names(episode._loaded().columns))
+                if ANY_IMAGE in operation._names and _has_image(episode):
+                    names.add(ANY_IMAGE)
             try:
                 with warnings.catch_warnings(action="ignore"):
                     result = operation._function(episode)
@@ -86,6 +92,8 @@ def _report(operation: Operation, name: str, seen: set[str], complete: bool) -> 
     siblings = {known for known in seen if known.startswith("metadata/") == name.startswith("metadata/")} - {"metadata"}
     name, *valid = (text.replace("/", ".") if in_expression else text for text in (name, *siblings))
     hint = _suggestion(name, valid, cutoff=0.6 if complete else 0.9)
+    if name == ANY_IMAGE:
+        hint = "Name the fields with --image-fields."
     if complete or hint.startswith("Did you mean"):
         raise UsageError(f"{operation._description}: no episode has a value for {name}. {hint}")
     _console.warn(f"{operation._description}: none of the episodes tried has {name}. It may be rare, or misspelt.")

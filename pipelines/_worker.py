@@ -22,6 +22,7 @@ def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
         connection.close()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a user's function prints is no result
     sys.stdout = sys.stderr
+    threading.excepthook = lambda _: None  # Beam's threads all raise when the driver dies
     lock = threading.Lock()
 
     def send(*message: Any) -> None:

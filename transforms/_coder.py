@@ -18,7 +18,8 @@ class EpisodeCoder(beam.coders.Coder):
 
     def estimate_size(self, value: Episode) -> int:
         """Beam measures samples even inside a fused stage, which must neither encode nor decode them."""
-        return 200 + (_columns.size_in_bytes(value._content.columns) if value._content else 64 * value.num_steps)
+        size = _columns.size_in_bytes(value._content.columns) if value._content else 64 * value.num_steps
+        return min(200 + size, 1 << 30)  # Beam keeps it in 32 bits
 
     def to_type_hint(self) -> type[Episode]:
         return Episode

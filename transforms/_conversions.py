@@ -18,7 +18,7 @@ from beam_envlog.operations._expression import parse
 from beam_envlog.operations._fields import checked_dtype
 from beam_envlog.operations._normalizing import check_method, load_statistics
 from beam_envlog.operations._pictures import check_encoding
-from beam_envlog.transforms._operation import Operation
+from beam_envlog.transforms._operation import ANY_IMAGE, Operation
 
 Condition = str | Callable[[Episode], Any]
 _BARE_EPISODE = Episode({"is_first": np.array([True, False])})  # shows what is wrong with an expression on any data
@@ -183,7 +183,7 @@ class ResizeImages(Operation):
         at_least_one(height=height, width=width)
         names = _optional(fields)
         function = partial(operations.resize_images, height=height, width=width, fields=names)
-        super().__init__(f"resize {','.join(names or ['images'])} to {height}x{width}", function, names or ())
+        super().__init__(f"resize {','.join(names or ['images'])} to {height}x{width}", function, names or [ANY_IMAGE])
 
 
 class EncodeImages(Operation):
@@ -193,7 +193,7 @@ class EncodeImages(Operation):
         check_encoding(encoding, quality)
         names = _optional(fields)
         function = partial(operations.encode_images, encoding=encoding, fields=names, quality=quality)
-        super().__init__(f"encode {','.join(names or ['images'])} as {encoding}", function, names or ())
+        super().__init__(f"encode {','.join(names or ['images'])} as {encoding}", function, names or [ANY_IMAGE])
 
 
 class ToSteps(beam.PTransform):

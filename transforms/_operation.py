@@ -13,6 +13,7 @@ from beam_envlog.errors import UsageError
 from beam_envlog.transforms import _flow, _metrics
 
 Function = Callable[[Episode], Episode | list[Episode] | None]
+ANY_IMAGE = "any field that looks like an image"  # stands among the names of a transform that picks its own fields
 
 
 class Operation(beam.PTransform):

@@ -144,4 +144,4 @@ def _assemble(shard: Shard, job: Job) -> Shard:
 
 def _publish(_: Any, job: Job, inflow: Inflow, shards: Iterable[Shard], *tallies: Any) -> str:
     publish(job, shards, (tally for collection in tallies for tally in collection), inflow)
-    return _files.join(job.output, MANIFEST)
+    return _files.join(job.output, MANIFEST).encode(errors="backslashreplace").decode()  # Beam wants valid Unicode

@@ -50,7 +50,7 @@ class Output(io.RawIOBase):
 
     def write(self, content: Any) -> int:
         if self._file:
-            with _meter.timing("writing"):
+            with _meter.timing("writing"), _files.naming(self._location):
                 self._digest.update(content)
                 self._file.write(content)
         self.size += len(content)
@@ -58,7 +58,7 @@ class Output(io.RawIOBase):
 
     def finish(self) -> StoredFile:
         if self._file:
-            with _meter.timing("writing"):
+            with _meter.timing("writing"), _files.naming(self._location):
                 self._file.close()
         return StoredFile(self._location, self.size, self._digest.hexdigest())
 

@@ -223,12 +223,12 @@ class Expression:
                 f"{ast.unparse(node)} is not a function here; write one as max(reward). {_suggestion(name, _FUNCTIONS)}"
             )
         if isinstance(node, ast.Name) and not is_called and node.id not in (*_FACTS, *_FIELDS, "steps"):
-            if node.id in ENDINGS:
-                self._fail(f"Text needs quotes: '{node.id}'.")
             self._fail(f"{node.id} is not a name here. {_suggestion(node.id, (*_FACTS, *_FIELDS, 'True', 'False'))}")
         if isinstance(node, ast.Attribute) and node.attr.startswith("__"):
             self._fail(f"{node.attr} is not a field.")
         if isinstance(node, ast.Compare) and getattr(node.left, "id", None) == "ending":
+            for name in (item.id for item in ast.walk(node) if isinstance(item, ast.Name) and item.id in ENDINGS):
+                self._fail(f"Text needs quotes: '{name}'.")
             for value in (item.value for item in ast.walk(node) if isinstance(item, ast.Constant)):
                 if value not in ENDINGS:
                     self._fail(f"{value!r} is not an ending. {_suggestion(str(value), ENDINGS)}")

@@ -21,15 +21,9 @@ def _change_images(episode: Episode, fields: Names | None, change: Callable[[str
 
     def apply(path: Path, column: Array) -> Array:
         name = _tree.name_of(path)
-        if named is None or name not in named:
-            in_scope = named is None or _tree.is_within(name, named)
-            if not (
-                in_scope
-                and any(
-                    _images.looks_like_image(value) for value in column[:: 1 if column.dtype == object else len(column)]
-                )
-            ):
-                return column
+        in_scope = named is None or _tree.is_within(name, named)
+        if name not in (named or ()) and not (in_scope and _images.holds_images(column)):
+            return column
         return _columns.object_array([None if value is None else change(name, value) for value in column])
 
     return rebuilt(episode, _tree.map_paths(apply, columns_of(episode)))

@@ -1,0 +1,23 @@
+import os
+import shutil
+
+import pytest
+from support import RECORDED
+
+# Beam's DirectRunner and the cloud clients would otherwise look for outside hosts.
+os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore::beam_envlog.DataWarning")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """Copies a recorded log, for tests that harm it."""
+    return lambda name, to="log": shutil.copytree(RECORDED / "envlogger-1.2" / name, tmp_path / to)

@@ -1,0 +1,139 @@
+"""Holds output against what was handed to the logger, step by step. It shares no code with the package."""
+
+import base64
+import json
+import math
+import re
+
+import numpy as np
+from recording import logged_values
+
+MOVES = ("action", "reward", "discount")
+
+
+def expected(log):
+    """The episodes on disk: a killed writer leaves only the first of what it was given."""
+    logged = logged_values.load(log.with_name(f"{log.name}.expected.json.gz"))
+    episodes, metadata = logged["episodes"], logged["episode_metadata"]
+    if log.name == "killed_before_index":
+        return [*episodes[:10], episodes[10][:5]], [None] * 11
+    if log.name == "killed_after_flush":
+        return episodes, [*metadata[:2], None]
+    return episodes, metadata
+
+
+def ending(steps):
+    step_type, _, discount, _ = steps[-1][0]
+    return "unfinished" if step_type != 2 else "truncated" if np.any(discount) else "terminated"
+
+
+def total_reward(steps):
+    return sum(float(np.sum(step[0][1])) for step in steps[1:])
+
+
+def logged_rows(steps):
+    return [
+        dict(step_type=kind, reward=reward, discount=discount, observation=seen, action=action, custom_data=custom)
+        for (kind, reward, discount, seen), action, custom in steps
+    ]
+
+
+def rlds_rows(steps):
+    """The final row lacks the three moves; `assert_rows` checks that the output has zeros there."""
+    rows = logged_rows(steps)
+    return [
+        {"observation": row["observation"], "custom_data": row["custom_data"]}
+        | {name: rows[t + 1][name] for name in MOVES if t + 1 < len(rows)}
+        | {"is_first": t == 0, "is_last": t + 1 == len(rows)}
+        | {"is_terminal": t + 1 == len(rows) and ending(steps) == "terminated"}
+        for t, row in enumerate(rows)
+    ]
+
+
+def exact(value):
+    """A form in which equal means the same value: NaN equals NaN, -0.0 is not 0.0, and no int is rounded."""
+    if isinstance(value, np.ndarray | np.generic):
+        return exact(value.tolist())
+    if isinstance(value, dict):
+        if value.keys() == {"base64"}:
+            return base64.b64decode(value["base64"])
+        return sorted((str(key), exact(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return [exact(item) for item in value]
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and (value or math.copysign(1, value) > 0) else repr(value)
+    return int(value) if isinstance(value, bool) else value
+
+
+def flat(value, json_names=(), path=()):
+    name = "/".join(map(str, path))
+    if isinstance(value, dict | tuple) and name not in json_names:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [leaf for key, item in items for leaf in flat(item, json_names, (*path, key))]
+    return [] if value is None else [(name, value)]
+
+
+def is_blank(value):
+    return all(map(is_blank, value)) if isinstance(value, list) else value in (0, "", b"")
+
+
+def assert_rows(actual, wanted, json_names=()):
+    """`actual` has a list of (name, value) for each row, with JSON already parsed."""
+    assert len(actual) == len(wanted)
+    for found, row in zip(actual, wanted):
+        found = [(re.sub(r"~\d+$", "", name), exact(value)) for name, value in found if value is not None]
+        if row.get("is_last"):
+            moves = [item for item in found if item[0].split("/")[0] in MOVES]
+            assert all(is_blank(value) for _, value in moves)
+            found = [item for item in found if item not in moves]
+        assert sorted(found, key=repr) == sorted(((n, exact(v)) for n, v in flat(row, json_names)), key=repr)
+
+
+def episode_rows(episode):
+    leaves = flat(episode.steps)
+    json_names = {name for name, column in leaves if any(type(v).__name__ == "JsonText" for v in column.flat)}
+    rows = [[(name, column[t]) for name, column in leaves] for t in range(episode.num_steps)]
+    return [[(n, json.loads(v) if n in json_names and v else v) for n, v in row] for row in rows], json_names
+
+
+def assert_episodes(episodes, log, alignment="rlds"):
+    wanted, metadata = expected(log)
+    assert len(episodes) == len(wanted)
+    for index, (episode, steps) in enumerate(zip(episodes, wanted)):
+        rows, json_names = episode_rows(episode)
+        assert_rows(rows, rlds_rows(steps) if alignment == "rlds" else logged_rows(steps), json_names)
+        assert (episode.index, episode.num_steps, episode.ending) == (index, len(steps), ending(steps))
+        assert exact(episode.metadata) == exact(metadata[index])
+        assert math.isclose(episode.total_reward, total_reward(steps), abs_tol=1e-9)
+
+
+def table_rows(table):
+    columns, json_names = {}, set()
+    for field, column in zip(table.schema, table.columns):
+        values, about = column.to_pylist(), field.metadata or {}
+        if b"dtype" in about:
+            dtype, shape = about[b"dtype"].decode(), json.loads(about[b"shape"])
+            values = [value and np.frombuffer(value, dtype).reshape(shape) for value in values]
+        elif about.get(b"encoding") == b"json":
+            json_names.add(field.name)
+            values = [value and json.loads(value) for value in values]
+        columns[field.name] = values
+    return [list(zip(columns, row)) for row in zip(*columns.values())], json_names
+
+
+def assert_tables(data, episodes, log, alignment="rlds"):
+    wanted, metadata = expected(log)
+    make_rows = rlds_rows if alignment == "rlds" else logged_rows
+    rows = [
+        row | {"episode_index": index, "step_index": t}
+        for index, steps in enumerate(wanted)
+        for t, row in enumerate(make_rows(steps))
+    ]
+    found, json_names = table_rows(data)
+    assert_rows(found, rows, json_names)
+    facts = [
+        {"episode_index": index, "num_steps": len(steps), "ending": ending(steps), "metadata": metadata[index]}
+        for index, steps in enumerate(wanted)
+    ]
+    assert_rows(table_rows(episodes.drop_columns(["episode_id", "source", "total_reward"]))[0], facts)
+    np.testing.assert_allclose(episodes["total_reward"], list(map(total_reward, wanted)), atol=1e-9)

@@ -1,0 +1,91 @@
+"""Where the test data is, and ways to run a conversion."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+RECORDED = DATA / "recorded"
+EXAMPLE = ROOT / "examples" / "cartpole"
+LOGS = sorted(path for path in RECORDED.glob("*/*") if path.is_dir())
+COMMAND = [sys.executable, "-P", "-m", "beam_envlog.pipelines"]
+
+# Other people's files, which are not part of this project.
+PUBLIC = ROOT.parent / "shared" / "logs" / "public"
+PUBLIC_COUNTS = {
+    "tfds_locomotion/hopper_sac_1M_single_policy_stochastic": (2, 42),
+    "tfds_locomotion/humanoid_sac_15M_single_policy_stochastic": (2, 42),
+    "archgym/2024_cycles_31_shards": (21, 191),
+    "archgym/2023_latency_100": (1, 100),
+    "archgym/2023_metadata_only": (0, 0),
+    "archgym/2024_latency_zero_bytes": (0, 0),
+}
+needs_public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public logs are not beside this checkout")
+every_log = pytest.mark.parametrize("log", LOGS, ids=lambda log: f"{log.parent.name[-3:]}-{log.name}")
+
+
+def recorded(name):
+    return RECORDED / "envlogger-1.2" / name
+
+
+def cli(*arguments, status=0, **options):
+    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def pipeline(*flags):
+    import apache_beam as beam
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+    return beam.Pipeline("FnApiRunner", PipelineOptions(list(flags)))
+
+
+def convert(source, output, *steps, to="parquet", read=None, flags=(), **options):
+    """Runs a Beam pipeline in this process, and returns the manifest."""
+    from beam_envlog import transforms
+
+    sink = transforms.WriteEpisodesToParquet if to == "parquet" else transforms.WriteEpisodesToTFRecord
+    with pipeline(*flags) as root:
+        episodes = root | transforms.ReadEpisodes(source, **(read or {}))
+        for step in steps:
+            episodes = episodes | step
+        episodes | sink(output, **options)
+    return manifest(output)
+
+
+def manifest(output):
+    return json.loads((output / "manifest.json").read_text())
+
+
+def files(output, table="data", split="*"):
+    return sorted((output / table).glob(f"{split}/*.parquet"))
+
+
+def table(output, name="data", split="*"):
+    """Fails unless all files share one schema."""
+    return pa.concat_tables(pq.ParquetFile(path).read() for path in files(output, name, split))
+
+
+def rows_by_file(output):
+    return {str(path.relative_to(output)): repr(pq.ParquetFile(path).read().to_pydict()) for path in files(output)}
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip(path, position, bit=0):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1 << bit
+    path.write_bytes(content)
+
+
+def shard_file(log, name="steps.riegeli", shard=0):
+    return sorted(log.glob(f"*/{name}"))[shard]

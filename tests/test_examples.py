@@ -1,0 +1,25 @@
+"""Examples with heavy dependencies run in tests/consumers."""
+
+import subprocess
+import sys
+
+import pytest
+from support import EXAMPLE, ROOT, manifest, table
+
+
+def run(name, *arguments):
+    return subprocess.check_output(
+        [sys.executable, ROOT / "examples" / name, EXAMPLE, *arguments], text=True, timeout=300
+    )
+
+
+@pytest.mark.parametrize("name", ["with_multiprocessing.py", "with_beam_create.py"])
+def test_scripts_for_envloggers_reader(name):
+    assert float(run(name)) == 11_987
+
+
+def test_custom_pipeline(out):
+    run("custom_pipeline.py", out)
+    assert manifest(out)["episodes"] == {"read": 100, "written": 20, "filtered": 80, "damaged": 0}
+    assert [split["files"] for split in manifest(out)["splits"].values()] == [2, 2]
+    assert 2.5 < table(out)["reward"].to_numpy().mean() < 1 + 0.99 + 0.99**2

@@ -1,0 +1,162 @@
+import hashlib
+import json
+
+import apache_beam as beam
+import numpy as np
+import oracle
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import (
+    EXAMPLE,
+    PUBLIC,
+    PUBLIC_COUNTS,
+    cli,
+    convert,
+    every_log,
+    files,
+    manifest,
+    needs_public,
+    pipeline,
+    recorded,
+    table,
+)
+
+from beam_envlog import DataWarning, Episode, UsageError, open_episodes, transforms
+from beam_envlog.dataset import _staging
+from beam_envlog.parquet import _writing
+
+
+@every_log
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_command_converts_every_log_exactly(log, workers, out):
+    cli("convert", log, "-o", out, "--workers", workers)
+    oracle.assert_tables(table(out), table(out, "episodes"), log)
+    assert len(files(out)) == workers
+
+
+@every_log
+def test_the_logged_alignment(log, out):
+    convert(log, out, read={"alignment": "logged", "num_ranges": 3})
+    oracle.assert_tables(table(out), table(out, "episodes"), log, "logged")
+
+
+@needs_public
+@pytest.mark.parametrize("name", PUBLIC_COUNTS)
+def test_public_logs(name, out):
+    cli("convert", PUBLIC / name, "-o", out, "--workers", 2)
+    assert (table(out, "episodes").num_rows, table(out).num_rows) == PUBLIC_COUNTS[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "types"),
+    [
+        ("plain", {"observation": pa.list_(pa.float32(), 3), "action": pa.int64(), "is_last": pa.bool_()}),
+        ("dtypes", {"observation/uint16": pa.list_(pa.list_(pa.uint16(), 2), 2), "observation/bytes": pa.binary()}),
+        ("mixed_numbers", {"reward": pa.float64(), "action": pa.int64(), "observation": pa.list_(pa.float64(), 3)}),
+        (
+            "ragged",
+            {"observation/points": pa.list_(pa.list_(pa.float32())), "observation/tokens": pa.list_(pa.int64())},
+        ),
+        ("late_keys", {"custom_data/success": pa.bool_(), "custom_data/episode/r": pa.float64()}),
+        ("images", {"observation/rgb": pa.binary(160 * 160 * 3)}),
+        ("irregular", {"observation/by_episode": pa.string(), "observation/inexact": pa.string()}),
+        ("clashing", {"observation/a/b": pa.int64(), "observation/a/b~2": pa.int64(), "observation/0~2": pa.int64()}),
+    ],
+)
+def test_column_types(name, types, out):
+    convert(recorded(name), out, read={"num_ranges": 4})
+    assert {column: table(out).schema.field(column).type for column in types} == types
+
+
+def test_json_columns_come_with_a_warning(out):
+    with pytest.warns(DataWarning, match="observation/status holds number and text"):
+        convert(recorded("irregular"), out)
+
+
+@pytest.mark.parametrize("to", ["parquet", "tfrecord"])
+@pytest.mark.parametrize("name", ["late_keys", "mixed_numbers", "irregular", "jagged"])
+def test_a_type_that_changes_in_mid_file(name, to, out, monkeypatch):
+    monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
+    monkeypatch.setattr("beam_envlog.envlogger._shard.BLOCK_BYTES", 1)
+    convert(recorded(name), out, to=to)
+    oracle.assert_episodes(list(open_episodes(out)), recorded(name))
+
+
+@pytest.mark.parametrize("to", ["parquet", "tfrecord"])
+def test_index_order_is_restored_after_a_users_shuffle(to, out, monkeypatch):
+    monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
+    monkeypatch.setattr("beam_envlog._batch._MOST_LOOSE_EPISODES", 7)
+    scatter = beam.Map(lambda e: (e.index % 5, e)) | beam.GroupByKey() | beam.FlatMapTuple(lambda _, group: group)
+    convert(recorded("late_keys"), out, scatter, to=to)
+    oracle.assert_episodes(list(open_episodes(out)), recorded("late_keys"))
+
+
+def test_row_groups_are_sized_by_bytes(out, monkeypatch):
+    monkeypatch.setattr(_writing, "ROW_GROUP_BYTES", 400_000)
+    convert(recorded("images"), out, read={"num_ranges": 1})
+    footer = pq.ParquetFile(files(out)[0]).metadata
+    assert [footer.row_group(number).num_rows for number in range(footer.num_row_groups)] == [5] * 6
+    oracle.assert_episodes(list(open_episodes(out)), recorded("images"))
+
+
+def test_the_manifest(out):
+    found = convert(EXAMPLE, out, beam.Filter(lambda e: e.index % 2), read={"episodes": range(10, 30)})
+    assert found["format_version"] == 1
+    assert found["episodes"] == {"read": 20, "written": 10, "filtered": 10, "damaged": 0}
+    assert found["steps"] == table(out).num_rows
+    assert table(out, "episodes")["episode_index"].to_pylist() == list(range(11, 30, 2))
+    assert found["logs"][0]["metadata"] == {"environment": "CartPole-v1"}
+    assert found["logs"][0]["specs"]["action_spec"]["num_values"] == 2
+    on_disk = {path.relative_to(out).as_posix(): path.read_bytes() for path in out.rglob("*.parquet")}
+    listed = {file["path"]: (file["size"], file["sha256"]) for file in found["files"]}
+    assert listed == {path: (len(content), hashlib.sha256(content).hexdigest()) for path, content in on_disk.items()}
+    assert sorted(path.name for path in out.iterdir()) == ["data", "episodes", "manifest.json"]
+    json.dumps(found, allow_nan=False)
+
+
+def test_a_lost_episode_stops_the_publishing(out, monkeypatch):
+    add = _staging.Stager.add
+    monkeypatch.setattr(_staging.Stager, "add", lambda self, episode: episode.index == 3 or add(self, episode))
+    with pytest.raises(Exception, match="5 episodes were read, but 4 arrived"):
+        convert(recorded("plain"), out)
+    assert not (out / "manifest.json").exists()
+
+
+@pytest.mark.parametrize("to", ["parquet", "tfrecord"])
+def test_no_episodes_is_a_valid_dataset(to, out):
+    with pytest.warns(DataWarning, match="empty"):
+        found = convert(EXAMPLE, out, read={"episodes": range(0)}, to=to)
+    assert (found["episodes"]["written"], len(open_episodes(out))) == (0, 0)
+
+
+def test_episodes_made_by_hand(out):
+    steps = {"step_index": [7, 8], "half": np.float16([0.5, 2]), "none": np.zeros((2, 0)), "word": np.array(["a", "b"])}
+    with pipeline() as root:
+        root | beam.Create([Episode(steps, index=4, metadata=0.5)]) | transforms.WriteEpisodesToParquet(out)
+    assert table(out).to_pydict() == {
+        "episode_index": [4, 4],
+        "step_index": [0, 1],
+        "half": [0.5, 2],
+        "none": [[], []],
+        "step_index~2": [7, 8],
+        "word": ["a", "b"],
+    }
+    assert list(open_episodes(out)) == [Episode(steps, id="4", metadata=0.5)]
+    assert manifest(out)["episodes"]["read"] == 1
+
+
+def test_something_that_is_no_episode_is_named(out):
+    with pytest.raises(Exception, match="Expected an Episode, but an earlier transform gave dict"):
+        convert(EXAMPLE, out, beam.Map(lambda episode: dict(episode.steps)))
+
+
+def test_options_are_checked_at_construction(out):
+    for options in (
+        {"num_shards": 0},
+        {"num_shards": 2, "shard_size": 9},
+        {"splits": {"a": 0.5}},
+        {"splits": {"../a": 1}},
+    ):
+        with pytest.raises(UsageError):
+            transforms.WriteEpisodesToParquet(out, **options)
