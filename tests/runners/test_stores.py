@@ -1,0 +1,62 @@
+"""Object stores, on moto and gcp-storage-emulator."""
+
+import json
+
+import oracle
+import pytest
+from support import EXAMPLE, cli, convert, manifest, recorded, rows_by_file, snapshot, table
+
+from beam_envlog import open_episodes, reader
+
+
+@pytest.fixture(params=["s3", "gcs"])
+def store(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_from_store_to_store_on_two_workers(store, out):
+    source = store.upload(recorded("late_keys"), "plain/my log")
+    cli("convert", source, "-o", store.uri("plain/out"), "--workers", 2)
+    store.download("plain/out", out)
+    oracle.assert_tables(table(out), table(out, "episodes"), recorded("late_keys"))
+    assert set(map(str, snapshot(out))) == {"manifest.json", *(file["path"] for file in manifest(out)["files"])}
+    assert "hidden" not in json.dumps(manifest(out)) + str(table(out, "episodes")["source"])
+    assert "--overwrite" in cli("convert", source, "-o", store.uri("plain/out"), status=2).stderr
+
+
+def test_resharding_overwriting_and_replayed_bundles(store, tmp_path):
+    flags = ["--where", "num_steps > 15", "--shuffle", "--num-shards", 3, "--workers", 2, "--overwrite"]
+    source, output = store.upload(EXAMPLE, "again/log"), store.uri("again/out")
+    cli("convert", source, "-o", output, "--format", "tfrecord")
+    assert list(open_episodes(output)) == list(open_episodes(EXAMPLE))
+    cli("convert", source, "-o", output, *flags, "--", "--direct_runner_bundle_repeat=1")
+    cli("convert", EXAMPLE, "-o", tmp_path / "local", *flags)
+    copy = store.download("again/out", tmp_path / "copy")
+    assert rows_by_file(copy) == rows_by_file(tmp_path / "local")
+    assert snapshot(copy).keys() == snapshot(tmp_path / "local").keys()
+    assert list(open_episodes(output)) == list(open_episodes(copy))
+
+
+def test_every_command_and_globs(store, tmp_path):
+    for name in ("plain", "abandoned", "nested"):
+        store.upload(recorded(name), f"commands/{'skip' if name == 'nested' else 'run'}-{name}")
+    pattern = store.uri("commands/run-*")
+    assert json.loads(cli("inspect", pattern, "--json").stdout)["episodes"] == 11
+    assert cli("verify", pattern).stdout.count(": ok") == 2
+    assert json.loads(cli("stats", pattern, "--json", "--report", store.uri("page/index.html")).stdout)["steps"] == 51
+    assert "11 episodes" in (store.download("page", tmp_path) / "index.html").read_text()
+    assert len(reader.Reader(store.uri("commands/run-plain")).episodes[1][:]) == 9
+    missing = cli("inspect", store.uri("absent"), status=2).stderr
+    assert "bucket/absent: no such folder" in missing
+    assert "hidden" not in missing
+
+
+@pytest.mark.parametrize("form", ["log", "parquet", "tfrecord"])
+def test_requests_do_not_grow_with_episodes(s3, tmp_path, form, monkeypatch):
+    monkeypatch.setattr("beam_envlog.envlogger._shard.BLOCK_BYTES", 1)
+    folder = EXAMPLE if form == "log" else tmp_path / form
+    if form != "log":
+        convert(EXAMPLE, folder, to=form)
+    source, before = s3.upload(folder, f"count/{form}"), s3.requests()
+    assert len(list(open_episodes(source))) == 100
+    assert 0 < s3.requests() - before <= 25
