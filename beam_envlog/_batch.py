@@ -74,7 +74,7 @@ class Batch:
 
 def merge(batches: Sequence[Batch], type_: Type | None = None) -> Batch:
     """Joins batches under `type_`, by default the union of their own."""
-    type_ = type_ or functools.reduce(_schema.union, (batch.type for batch in batches))
+    type_ = type_ or _schema.union_of(batch.type for batch in batches)
     parts = [batch.conformed(type_) for batch in batches]
     if len(parts) == 1:
         return parts[0]

@@ -20,7 +20,7 @@ from beam_envlog._tree import Tree
 from beam_envlog.errors import UsageError
 
 Array = npt.NDArray[Any]
-_TEXT_KINDS = {frozenset([str]): "text", frozenset([bytes]): "bytes", frozenset(): "text"}
+_TEXT_KINDS: dict[frozenset[type], str] = {frozenset([str]): "text", frozenset([bytes]): "bytes", frozenset(): "text"}
 
 
 class _NoArrayFormError(Exception):
@@ -101,7 +101,7 @@ def _as_item(value: Any) -> Any:
     if isinstance(value, str | bytes):
         return str(value) if isinstance(value, str) else bytes(value)
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
-        return value if value.ndim else value[()]
+        return value if value.ndim else np.asarray(value)[()]
     if isinstance(value, int) and -(2**63) <= value < 2**63:
         return np.bool_(value) if isinstance(value, bool) else np.int64(value)
     if isinstance(value, float):
@@ -206,7 +206,7 @@ def _type_of_items(items: Sequence[Any] | Array, measure: bool) -> Leaf:
                 by_dtype.setdefault(numbers.dtype, []).append(numbers)
         bits = max((float_bits(np.concatenate(parts)) for parts in by_dtype.values()), default=32)
         types = {replace(leaf, bits=bits) if leaf.kind == "number" else leaf for leaf in types}
-    result = functools.reduce(_schema.union, types) if types else NONE
+    result = _schema.union_of(types)
     assert isinstance(result, Leaf)
     return result
 

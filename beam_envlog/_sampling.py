@@ -173,8 +173,12 @@ def _batches(sequences: Iterator[tuple[_Unit, int]], settings: Settings) -> Iter
             else _widened(unit, slice(start, start + length), common)
             for unit, start in chosen
         ]
-        stacked = (np.concatenate(parts).reshape(len(chosen), *parts[0].shape) for parts in zip(*rows))
-        yield _schema.build_tree(common, lambda *_, stacked=stacked: next(stacked))  # type: ignore[misc]
+        yield _stacked(rows, common)
+
+
+def _stacked(rows: list[list[Array]], type_: _schema.Type) -> Any:
+    columns = (np.concatenate(parts).reshape(len(rows), *parts[0].shape) for parts in zip(*rows))
+    return _schema.build_tree(type_, lambda path, leaf: next(columns))
 
 
 def _widened(unit: _Unit, rows: slice, common: _schema.Type) -> list[Array]:

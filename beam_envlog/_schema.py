@@ -1,7 +1,7 @@
 """The types of fields, and the rules by which two of them become one."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -89,6 +89,13 @@ def union(a: Type, b: Type) -> Type:
     if isinstance(a, Leaf) and isinstance(b, Leaf) and (leaf := _common_leaf(a, b)):
         return leaf
     return Leaf("json", seen=_labels(a) | _labels(b), nullable=_may_be_null(a) or _may_be_null(b))
+
+
+def union_of(types: Iterable[Type]) -> Type:
+    result = None
+    for type_ in types:
+        result = type_ if result is None else union(result, type_)
+    return result or NONE
 
 
 def _common_leaf(a: Leaf, b: Leaf) -> Leaf | None:

@@ -107,9 +107,8 @@ def _dry_run(flags: SimpleNamespace, plan: Plan, workers: int | None, cluster: _
     indices, counted = source._indices, _console.counted
     decoded = _console.size(plan.decoded_bytes(indices.start, indices.stop))
     sharding = ", ".join(f"{key} {value}" for key, value in sink._job.sharding.as_json().items() if value)
-    _console.say(
-        f"Read      {counted(len(indices), 'episode')} from {counted(len(plan.sources), 'source')}, about {decoded} decoded"
-    )
+    amounts = f"{counted(len(indices), 'episode')} from {counted(len(plan.sources), 'source')}"
+    _console.say(f"Read      {amounts}, about {decoded} decoded")
     ranges = ", ".join(f"{part.start}:{part.stop}" for part in source._ranges()[:16])
     _console.say(f"Ranges    {ranges or 'none'}{', ...' * (len(source._ranges()) > 16)}")
     _console.say(f"Workers   {cluster.runner if cluster else f'{workers} on this machine'}")

@@ -45,9 +45,8 @@ def inspect(sources: Sequence[str], as_json: bool, everything: bool) -> None:
     for log in [log for log in found["logs"] if log["metadata"]][:_LISTED_LOGS]:
         text = json.dumps(log["metadata"], ensure_ascii=False)
         say()
-        say(
-            f"Metadata of {log['path']}: {text[:_LONGEST_METADATA]}{'... (all in --json)' * (len(text) > _LONGEST_METADATA)}"
-        )
+        rest = "... (all of it with --json)" * (len(text) > _LONGEST_METADATA)
+        say(f"Metadata of {log['path']}: {text[:_LONGEST_METADATA]}{rest}")
 
 
 def show_types(types: Types) -> None:

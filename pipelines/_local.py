@@ -163,7 +163,7 @@ def _progress_bar(episodes: int) -> Iterator[Callable[[Counter[str]], None]]:
     from rich import progress
     from rich.console import Console
 
-    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn(), "episodes")
+    columns: Any = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn(), "episodes")
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         tasks = [bar.add_task("Reading", total=episodes)]
 

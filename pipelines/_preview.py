@@ -41,7 +41,7 @@ def _has_image(episode: Episode) -> bool:
 
 
 def check_names(plan: Plan, indices: range, options: ReadOptions, operations: Sequence[Operation]) -> None:
-    """Reads until every name in the flags has been seen. The user's own code is not run, so what follows it is not checked."""
+    """Reads until every name in the flags has been seen. It stops before the user's own code."""
     if options.fields and (found := _search(plan, indices, replace(options, fields=None), [_reading(options.fields)])):
         _report(*found)
     own = next((n for n, operation in enumerate(operations) if isinstance(operation._function, UserFunction)), None)

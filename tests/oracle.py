@@ -33,7 +33,8 @@ def total_reward(steps):
 
 def logged_rows(steps):
     return [
-        dict(step_type=kind, reward=reward, discount=discount, observation=seen, action=action, custom_data=custom)
+        {"step_type": kind, "reward": reward, "discount": discount, "observation": seen}
+        | {"action": action, "custom_data": custom}
         for (kind, reward, discount, seen), action, custom in steps
     ]
 

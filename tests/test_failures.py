@@ -190,7 +190,7 @@ def test_someone_elses_file_is_never_written_over(out, name):
 
 def test_the_next_run_clears_a_job_that_died_while_publishing(out, earlier, monkeypatch):
     move = _files.move
-    with monkeypatch.context() as patch, pytest.raises(Exception, match="ZeroDivision|division by zero"):
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="division by zero"):
         patch.setattr(_files, "move", lambda old, new, *size: 1 / 0 if "00002-of" in new else move(old, new, *size))
         convert(EXAMPLE, out, num_shards=3, overwrite=True)
     assert "has not finished" in cli("inspect", out, status=2).stderr

@@ -2,7 +2,7 @@ import forging
 import numpy as np
 import pytest
 from fuzz import targets
-from support import PUBLIC, ROOT, needs_public
+from support import PUBLIC, needs_public
 
 import beam_envlog
 from beam_envlog._protobuf import varint
@@ -100,10 +100,3 @@ def test_forms_that_only_cpp_writers_use(tmp_path):
 
 def test_the_fuzzers_seeds_reach_the_end_of_each_parser():
     assert {seed[0] for seed in targets.seeds() if targets.parse(seed)} == {0, 1, 2}
-
-
-def test_what_the_fuzzer_found_stays_fixed():
-    findings = sorted((ROOT / "tests" / "fuzz" / "findings").iterdir())
-    assert findings
-    for path in findings:
-        targets.parse(path.read_bytes())

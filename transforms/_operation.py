@@ -17,7 +17,7 @@ ANY_IMAGE = "any field that looks like an image"  # stands among the names of a 
 
 
 class Operation(beam.PTransform):
-    """`function` gives an episode, None if it `drops` it, or a list if it `cuts` it. It refers to the fields `names`."""
+    """`function` gives an episode, None if it `drops` it, or a list if it `cuts` it. It needs the fields `names`."""
 
     def __init__(
         self, description: str, function: Function, names: Iterable[str] = (), drops: bool = False, cuts: bool = False

@@ -46,7 +46,8 @@ def lay_out(job: Job, receipts: Iterable[Receipt]) -> list[Shard]:
     types = functools.reduce(Types.union, (receipt.types for receipt in ordered))
     shards: list[Shard] = []
     for _, of_split in itertools.groupby(ordered, lambda receipt: receipt.split):
-        groups = [list(of_split)] if job.sharding.regroups else _overlapping(list(of_split))
+        members = list(of_split)
+        groups = [members] if job.sharding.regroups else _overlapping(members)
         own = [shard for group in groups for shard in _deal(job, group, types)]
         shards += [dataclasses.replace(shard, number=number, count=len(own)) for number, shard in enumerate(own)]
     total = _count_sources(ordered)

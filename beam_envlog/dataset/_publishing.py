@@ -91,7 +91,7 @@ def json_warnings(types: Types) -> Iterator[str]:
         for path, leaf in _schema.leaf_types(type_, prefix):
             if leaf.kind == "json":
                 held = " and ".join(sorted(leaf.seen))
-                yield f"{_tree.name_of(path)} holds {held} values, which fit no one column type. It is kept as JSON text."
+                yield f"{_tree.name_of(path)} holds {held} values, which fit no column type. It is kept as JSON."
 
 
 def _warnings(job: Job, types: Types, splits: dict[str, dict[str, int]], inflow: Inflow) -> Iterator[str]:
@@ -103,4 +103,4 @@ def _warnings(job: Job, types: Types, splits: dict[str, dict[str, int]], inflow:
         yield f"No episode fell into the split {name}, so it has no files."
     for name, split in splits.items():
         if split["files"] < (job.sharding.num_shards or 0):
-            yield f"The split {name} has too few episodes for {job.sharding.num_shards} files, and got {split['files']}."
+            yield f"The split {name} has too few episodes for {job.sharding.num_shards} files. Each got its own."

@@ -47,8 +47,14 @@ def read_frames(location: str, frames: Array, start: int, stop: int) -> Iterator
 
 def _pack(batch: Batch) -> bytes:
     buffers: list[pickle.PickleBuffer] = []
-    # Large arrays are compressed from where they lie. The callback keeps small ones in line by returning True.
-    head = pickle.dumps(batch, 5, buffer_callback=lambda item: item.raw().nbytes < 1 << 16 or buffers.append(item))
+
+    def stays_in_line(buffer: pickle.PickleBuffer) -> bool:
+        """Large arrays are compressed from where they lie, without a copy."""
+        if is_large := buffer.raw().nbytes >= 1 << 16:
+            buffers.append(buffer)
+        return not is_large
+
+    head = pickle.dumps(batch, 5, buffer_callback=stays_in_line)
     pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
     return pickle.dumps([(piece.nbytes, _CODEC.compress(piece).to_pybytes()) for piece in pieces])
 

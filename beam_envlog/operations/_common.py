@@ -53,7 +53,8 @@ def map_numbers(function: Callable[[Array], Array], column: Array) -> Array:
     def apply(value: Any) -> Any:
         if not isinstance(value, np.ndarray | np.generic):
             return value
-        return map_numbers(function, np.asarray(value)) if value.dtype == object else function(value[np.newaxis])[0]
+        array = np.asarray(value)
+        return map_numbers(function, array) if array.dtype == object else function(array[np.newaxis])[0]
 
     return column if _columns.text_kind(column) else _columns.object_array([apply(value) for value in column])
 

@@ -257,9 +257,8 @@ class Expression:
             return bool(result)
         if isinstance(result, np.ndarray):
             self._fail("It gives a value for each step, not one boolean. Wrap it in any(...), all(...) or mean(...).")
-        self._fail(
-            f"It gives {'a group of fields' if isinstance(result, _Group) else repr(result)}, not one boolean. Compare it with something."
-        )
+        found = "a group of fields" if isinstance(result, _Group) else np.asarray(result, object).tolist()
+        self._fail(f"It gives {found!r}, not one boolean. Compare it with something.")
 
     def per_row(self, episode: Episode) -> Array:
         result = np.asarray(False if (value := self._evaluate(episode, per_row=True)) is None else value)

@@ -48,7 +48,7 @@ def stack_frames(episode: Episode, count: int, fields: Names = "observation", ax
     rows = np.maximum(np.arange(episode.num_steps)[:, np.newaxis] + np.arange(1 - count, 1), 0)
 
     def stack(path: Path, column: Array) -> Array:
-        stacked = _columns.decoded(column)[rows]
+        stacked: Array = _columns.decoded(column)[rows]
         return np.moveaxis(stacked, 1, -1) if axis else stacked
 
     return change_fields(episode, fields, stack)

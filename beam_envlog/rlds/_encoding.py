@@ -63,7 +63,7 @@ def _numbers(name: str, column: Array) -> Encoder:
     rows = column.reshape(len(column), -1)
     if column.dtype.kind == "f" or column.dtype == bool:  # a bool's byte is its varint
         content = np.ascontiguousarray(rows, bool if column.dtype == bool else "<f4").view(np.uint8)
-        flat, width = memoryview(content.reshape(-1)), content.shape[1]
+        flat, width = content.reshape(-1).data, content.shape[1]
         head = _Head(name, _INT64_LIST if column.dtype == bool else _FLOAT_LIST)
         return lambda start, stop: head(flat[start * width : stop * width])
     head = _Head(name, _INT64_LIST)

@@ -43,7 +43,7 @@ def field_rows(field: dict[str, Any], most: int) -> list[list[str]]:
         return [head + [number(column.item()) for column in columns]]
     rows = [[*head, number(int(columns[0].sum())), *[""] * len(_MEASURES)]]
     for place in itertools.islice(np.ndindex(columns[0].shape), most):
-        rows.append([f"  {list(place)}", "", "", *(number(column[place]) for column in columns)])
+        rows.append([f"  {list(place)}", "", "", *(number(column.item(place)) for column in columns)])
     if columns[0].size > most:
         rows.append([f"  {columns[0].size - most:,} more", *[""] * (len(HEADINGS) - 1)])
     return rows

@@ -38,7 +38,8 @@ def _histogram(summary: dict[str, Any], css_class: str) -> str:
     )
     margin = max(0, 6 - len(bins)) / 2  # so that a lone bar does not fill the plot
     box = f"{-margin} 0 {len(bins) + 2 * margin} 100"
-    return f'<svg class="{css_class}" role="img" aria-label="histogram" viewBox="{box}" preserveAspectRatio="none">{bars}</svg>'
+    geometry = f'viewBox="{box}" preserveAspectRatio="none"'
+    return f'<svg class="{css_class}" role="img" aria-label="histogram" {geometry}>{bars}</svg>'
 
 
 def _distribution(name: str, summary: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Beam's real Dataflow client, against a GCS emulator and a mock of the service.
 
-The mock does what the service would: it installs the staged package into an empty environment, and runs the staged graph.
+Like the service, the mock installs the staged package into an empty environment, and runs the staged graph.
 """
 
 import json

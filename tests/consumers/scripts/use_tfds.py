@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import tfds_convert  # also takes TFDS offline
+
 import tensorflow as tf  # isort: skip
 import tensorflow_datasets as tfds  # isort: skip
 

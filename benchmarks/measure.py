@@ -1,0 +1,182 @@
+"""Measures this package beside what it replaces, in one run, and prints Markdown tables. Linux only.
+
+Our times are medians of several runs. A baseline that takes many seconds runs once.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from processes import ROOT, Run, medians, python, run
+from workloads import HOME, NAMES, repeated, workload
+
+HERE, OUT = ROOT / "benchmarks", HOME / "out"
+Rows = Iterator[list[str]]
+
+
+def convert(log: Path, *flags: object, workers: int = 1, **limits: Any) -> Run:
+    shutil.rmtree(OUT, ignore_errors=True)
+    command = [Path(sys.executable).with_name("beam-envlog"), "convert", log, "-o", OUT, "--workers", workers, *flags]
+    return run(command, **limits)
+
+
+def timed(log: Path, *flags: object, **options: Any) -> Callable[[], float]:
+    return lambda: convert(log, *flags, **options).seconds
+
+
+def baseline(environment: str, script: str, log: Path, cores: int | None = None) -> float:
+    shutil.rmtree(OUT, ignore_errors=True)
+    return run([*python(environment), HERE / script, log, OUT], cores).seconds
+
+
+def read(way: str, log: Path, cores: int, *limit: int) -> tuple[float, float, int]:
+    """Seconds for the whole process, seconds for the reading alone, and the steps read."""
+    result = run(
+        [*python("envlogger" if way == "envlogger" else "ours"), HERE / "read_log.py", way, log, *limit], cores
+    )
+    steps, seconds = result.output.split()
+    return result.seconds, float(seconds), int(steps)
+
+
+def reading_time(way: str, log: Path, cores: int, steps: int, whole_process: bool) -> Callable[[], float]:
+    def measure() -> float:
+        whole, inner, found = read(way, log, cores)
+        if found != steps:
+            sys.exit(f"{way} read {found} steps of {log}, and EnvLogger {steps}")
+        return whole if whole_process else inner
+
+    return measure
+
+
+def against(theirs: float, ours: float) -> str:
+    return f"{ours:.2f} s, **{theirs / ours:.1f}x**"
+
+
+def parquet(repeat: int) -> Rows:
+    """Converting to Parquet on one worker, whole process"""
+    yield ["workload", "steps", "baseline", "beam_envlog"]
+    for name in NAMES:
+        theirs = baseline("envlogger", "baseline_convert.py", workload(name, repeat))
+        (ours,) = medians(timed(workload(name, repeat)))
+        steps = json.loads((OUT / "manifest.json").read_text())["steps"]
+        yield [name, f"{steps:,}", f"{theirs:.1f} s", against(theirs, ours)]
+
+
+def reading(repeat: int) -> Rows:
+    """Reading every step on one core, whole process"""
+    yield ["workload", "EnvLogger", "`Reader`", "`open_episodes`", "Brotli alone", "`open_episodes` / Brotli"]
+    for name in NAMES:
+        log = workload(name, repeat)
+        theirs, _, steps = read("envlogger", log, 1)
+        ways = [reading_time(way, log, 1, steps, way != "brotli") for way in ("reader", "episodes", "brotli")]
+        stepwise, whole, limit = medians(*ways, rounds=3)
+        yield [
+            name,
+            f"{theirs:.1f} s",
+            against(theirs, stepwise),
+            against(theirs, whole),
+            f"{limit:.2f} s",
+            f"**{whole / limit:.2f}**",
+        ]
+
+
+def threads(repeat: int) -> Rows:
+    """`open_episodes` on threads, from opening to the last step"""
+    yield ["workload", "one thread on one core", "two threads on two"]
+    for name in NAMES[1:]:
+        log = workload(name, repeat)
+        steps = read("episodes", log, 1)[2]
+        one, two = medians(
+            reading_time("episodes", log, 1, steps, False), reading_time("threads", log, 2, steps, False)
+        )
+        yield [name, f"{one:.2f} s", against(one, two)]
+
+
+def loading(repeat: int) -> Rows:
+    """Loading 100,000 CartPole episodes on one core, whole process"""
+    yield ["EnvLogger", "`Reader`", "`open_episodes`"]
+    log = workload("cartpole", 25)
+    theirs, stepwise, whole = (read(way, log, 1, 100_000)[0] for way in ("envlogger", "reader", "episodes"))
+    yield [f"{theirs:.1f} s", against(theirs, stepwise), against(theirs, whole)]
+
+
+def sampling(repeat: int) -> Rows:
+    """Steps a second in batches of 64 sequences of 20, on data that fits the buffer"""
+    yield ["workload", "Reverb's `TrajectoryDataset`", "`sample_batches`"]
+    for name, episodes in (("walker", 30), ("atari", 9)):
+        output = run([*python("reverb"), HERE / "sample_batches.py", workload(name, 1), episodes]).output
+        theirs, ours = map(float, output.split()[-2:])
+        yield [name, f"{theirs:,.0f}", f"{ours:,.0f}, **{ours / theirs:.1f}x**"]
+
+
+def tfrecord(repeat: int) -> Rows:
+    """Converting walker to TFRecord on one core, whole process"""
+    yield ["TFDS's converter", "beam_envlog"]
+    theirs = baseline("tfds", "tfds_convert.py", workload("walker", repeat), cores=1)
+    yield [
+        f"{theirs:.1f} s",
+        against(theirs, *medians(timed(workload("walker", repeat), "--format", "tfrecord", cores=1))),
+    ]
+
+
+def shuffling(repeat: int) -> Rows:
+    """Shuffling atari into 3 files on 2 workers"""
+    yield ["plain conversion", "shuffled", "shuffled / plain", "peak memory of all processes"]
+    log, flags = workload("atari", repeat), ("--shuffle", "--num-shards", 3)
+    plain, shuffled = medians(timed(log, workers=2), timed(log, *flags, workers=2), rounds=3)
+    peak = convert(log, *flags, workers=2, memory=True).peak_bytes
+    yield [f"{plain:.2f} s", f"{shuffled:.2f} s", f"**{shuffled / plain:.2f}**", f"{peak / 2**30:.2f} GiB"]
+
+
+def scaling(repeat: int) -> Rows:
+    """Ten times the data, whole process"""
+    yield ["workload", "peak memory, 2 workers", "time, 1 worker", "2 workers on the larger"]
+    for name in NAMES:
+        logs = workload(name, repeat), workload(name, 10 * repeat)
+        low, high = (convert(log, workers=2, memory=True).peak_bytes / 2**20 for log in logs)
+        small, large, two = medians(*map(timed, logs), timed(logs[1], workers=2), rounds=3)
+        growth = (
+            f"{low:.0f} to {high:.0f} MiB, **{high / low:.2f}x**",
+            f"{small:.1f} to {large:.1f} s, **{large / small:.1f}x**",
+        )
+        yield [name, *growth, against(large, two)]
+
+
+def shards(repeat: int) -> Rows:
+    """Many shard folders of two episodes, on 2 workers, under a limit of 256 open files"""
+    yield ["shards", "episodes written", "time", "peak memory"]
+    for count in (10_000, 100_000):
+        log = repeated(ROOT / "tests" / "data" / "recorded" / "envlogger-1.2" / "many_shards", count)
+        result = convert(log, workers=2, open_files=256, memory=True)
+        written = json.loads((OUT / "manifest.json").read_text())["episodes"]["written"]
+        yield [f"{count:,}", f"{written:,}", f"{result.seconds:.1f} s", f"{result.peak_bytes / 2**20:.0f} MiB"]
+
+
+def example(repeat: int) -> Rows:
+    """The README's example, whole process"""
+    yield ["time"]
+    yield [f"{medians(timed(ROOT / 'examples' / 'cartpole'))[0]:.2f} s"]
+
+
+def main() -> None:
+    every = (parquet, reading, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
+    sections = {section.__name__: section for section in every}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
+    parser.add_argument("--repeat", type=int, default=10, help="how many shards each workload has")
+    flags = parser.parse_args()
+    for name in flags.sections or sections:
+        if name not in sections:
+            parser.error(f"there is no section {name}")
+        print(f"\n### {sections[name].__doc__}\n")
+        for number, row in enumerate(sections[name](flags.repeat)):
+            print(f"| {' | '.join(row)} |" + f"\n|{'---|' * len(row)}" * (number == 0), flush=True)
+    shutil.rmtree(OUT, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()
