@@ -15,6 +15,7 @@ from beam_envlog._tree import Tree
 
 _MOST_LOOSE_EPISODES = 2048
 _BYTES_PER_EPISODE = 300  # its id, metadata and so on
+_BYTES_PER_BATCH = 8192  # the objects around its arrays
 
 
 @dataclass
@@ -131,7 +132,7 @@ class Gatherer:
                 groups.setdefault((signature, episode._provenance.rows), []).append(episode)
             made = list(map(_from_episodes, groups.values()))
         self._batches += made
-        self.nbytes += sum(batch.nbytes for batch in made)
+        self.nbytes += sum(batch.nbytes + _BYTES_PER_BATCH for batch in made)
 
 
 def _from_block(decoded: Decoded, episodes: list[Episode]) -> Batch:

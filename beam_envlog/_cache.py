@@ -25,7 +25,7 @@ class _Cache:
             return self._items[key][0]
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
-        size += 1024  # so that tiny items are bounded too
+        size += 4096  # for the objects around the bytes
         with self._lock:
             self._size += size - self._items.pop(key, (None, 0))[1]
             self._items[key] = value, size

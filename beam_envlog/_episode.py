@@ -36,19 +36,19 @@ class Decoded(NamedTuple):
         if self.separate is not None:
             columns = self.separate[slot]
         else:
-            rows = slice(self.bounds[slot], self.bounds[slot + 1])
-            columns = _tree.map_leaves(lambda column: column[rows], self.columns)
+            columns = _sliced(self.columns, slice(self.bounds[slot], self.bounds[slot + 1]), dict)
         return Content(columns, self.total_rewards[slot], self.endings[slot], self.padded[slot])
 
 
 class Block:
     """Decodes some episodes when the first of them is looked into, so a filter on metadata decodes nothing."""
 
-    __slots__ = ("_decode", "_decoded", "origin")
+    __slots__ = ("_decode", "_decoded", "_visible", "origin")
 
     def __init__(self, decode: Callable[[], Decoded], run: object) -> None:
         self._decode = decode
         self._decoded: Decoded | None = None
+        self._visible: Tree = None
         # Tells a writer which episodes were read in one sweep, and which share memory.
         self.origin = (run, object())
 
@@ -56,6 +56,22 @@ class Block:
         if self._decoded is None:
             self._decoded = self._decode()
         return self._decoded
+
+    def shared_steps(self, slot: int) -> Tree:
+        """A short cut to `Episode.steps`, or None if the episodes do not share their columns."""
+        decoded = self.decoded()
+        if self._visible is None:
+            self._visible = _tree.pruned(decoded.columns) or False
+        rows = slice(decoded.bounds[slot], decoded.bounds[slot + 1])
+        return _sliced(self._visible, rows, _tree.ReadOnlyDict) if self._visible else None
+
+
+def _sliced(tree: Tree, rows: slice, mapping: type[dict[Any, Any]]) -> Tree:
+    if type(tree) is dict:
+        return mapping({k: v[rows] if type(v) is np.ndarray else _sliced(v, rows, mapping) for k, v in tree.items()})
+    if type(tree) is tuple:
+        return tuple([_sliced(child, rows, mapping) for child in tree])
+    return None if tree is None else tree[rows]
 
 
 class Provenance(NamedTuple):
@@ -145,7 +161,8 @@ class Episode:
     def steps(self) -> Any:
         """The fields, nested as logged. Each leaf is a read-only array shaped `[num_steps, ...]`."""
         if self._steps is None:
-            self._steps = _public(self._loaded().columns) or _tree.ReadOnlyDict()
+            shared = self._block and self._block.shared_steps(self._slot)
+            self._steps = shared or _public(self._loaded().columns) or _tree.ReadOnlyDict()
         return self._steps
 
     def with_steps(self, **fields: Any) -> "Episode":

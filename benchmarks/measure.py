@@ -53,7 +53,7 @@ def reading_time(way: str, log: Path, cores: int, steps: int, whole_process: boo
 
 
 def against(theirs: float, ours: float) -> str:
-    return f"{ours:.2f} s, **{theirs / ours:.1f}x**"
+    return f"{ours:.2f} s, **{theirs / ours:.3g}x**"
 
 
 def parquet(repeat: int) -> Rows:
@@ -68,19 +68,28 @@ def parquet(repeat: int) -> Rows:
 
 def reading(repeat: int) -> Rows:
     """Reading every step on one core, whole process"""
-    yield ["workload", "EnvLogger", "`Reader`", "`open_episodes`", "Brotli alone", "`open_episodes` / Brotli"]
+    yield ["workload", "EnvLogger", "`Reader`", "`open_episodes`"]
     for name in NAMES:
         log = workload(name, repeat)
         theirs, _, steps = read("envlogger", log, 1)
-        ways = [reading_time(way, log, 1, steps, way != "brotli") for way in ("reader", "episodes", "brotli")]
-        stepwise, whole, limit = medians(*ways, rounds=3)
+        stepwise, whole = medians(*(reading_time(way, log, 1, steps, True) for way in ("reader", "episodes")), rounds=3)
+        yield [name, f"{theirs:.1f} s", against(theirs, stepwise), against(theirs, whole)]
+
+
+def limit(repeat: int) -> Rows:
+    """`open_episodes` on one core, against the time to decompress the log's Brotli and do nothing else"""
+    yield ["workload", "Brotli, after imports", "ours, after imports", "Brotli, whole process", "ours, whole process"]
+    for name in NAMES:
+        log, pieces = workload(name, repeat), HOME / "pieces"
+        steps = read("episodes", log, 1)[2]
+        run([*python("ours"), HERE / "extract_brotli.py", log, pieces])
+        contenders = (("brotli", pieces), ("episodes", log))
+        times = medians(*(reading_time(*way, 1, steps, whole) for whole in (False, True) for way in contenders))
+        pieces.unlink()
+        pairs = (times[:2], times[2:])
         yield [
             name,
-            f"{theirs:.1f} s",
-            against(theirs, stepwise),
-            against(theirs, whole),
-            f"{limit:.2f} s",
-            f"**{whole / limit:.2f}**",
+            *(cell for low, ours in pairs for cell in (f"{low:.2f} s", f"{ours:.2f} s, **{ours / low:.2f}x**")),
         ]
 
 
@@ -163,7 +172,7 @@ def example(repeat: int) -> Rows:
 
 
 def main() -> None:
-    every = (parquet, reading, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
+    every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
     sections = {section.__name__: section for section in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")

@@ -3,6 +3,7 @@
 read_log.py envlogger|reader|episodes|threads|brotli LOG [EPISODES]
 """
 
+import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -34,27 +35,16 @@ def whole_episodes(threads: int) -> Callable[[], int]:
 
 
 def brotli_alone() -> Callable[[], int]:
-    """The limit: only the decompression of the steps, from pieces that are already in memory."""
+    """Here LOG is the file that extract_brotli.py wrote."""
     import pyarrow as pa
 
-    from beam_envlog._files import Window
-    from beam_envlog.riegeli import _chunks, _codecs
-    from beam_envlog.riegeli._file import RiegeliFile
-
-    pieces: list[tuple[bytes, int]] = []
-
-    def collect(compression: int, data: bytes, size: int) -> Any:
-        pieces.append((bytes(data), size))
-        return _codecs.decompress(compression, data, size)
-
-    vars(_chunks)["decompress"] = collect
-    paths = Path(LOG).glob("*/steps.riegeli")
-    steps = sum(1 for path in paths for _ in RiegeliFile(Window(str(path), path.stat().st_size)))
+    steps, pieces = pickle.loads(Path(LOG).read_bytes())
+    codec = pa.Codec("brotli")
 
     def read() -> int:
         for data, size in pieces:
-            pa.decompress(data, size, "brotli")
-        return steps
+            codec.decompress(data, size)
+        return int(steps)
 
     return read
 

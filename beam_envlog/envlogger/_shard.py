@@ -105,7 +105,7 @@ class ShardReader:
 
     def _group(self, start: int, stop: int) -> Iterator[Episode]:
         shard, bounds = self._shard, self._index.bounds[start : stop + 1]
-        metadata = [self.metadata(number) for number in range(start, stop)]
+        metadata = list(map(self.metadata, range(start, stop))) if self._metadata_count else [None] * (stop - start)
         if shard.metadata_in_steps:
             metadata = [_index.early_metadata(self.step(step)) for step in bounds[:-1].tolist()]
         lengths: list[int] = np.diff(bounds).tolist()

@@ -15,6 +15,7 @@ from beam_envlog.envlogger._datum cimport *
 import numpy as np
 
 from beam_envlog._limits import MAX_FIELDS, MAX_NESTING
+from beam_envlog._memory import allocate
 from beam_envlog.envlogger._values import DTYPES, decode_data
 from beam_envlog.errors import _MalformedError
 
@@ -396,7 +397,7 @@ cdef class StepColumns:
         cdef uint64_t capacity = column.values.size + max(size, column.values.size, ahead if self.row < 2 else 0)
         cdef Py_buffer view
         try:
-            array = np.empty(capacity, np.uint8)
+            array = allocate(capacity)
             PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)
             if column.values.size:
                 memcpy(view.buf, column.values.data, column.values.size)

@@ -8,6 +8,7 @@ from beam_envlog._wire cimport Span, read_varint, size_of, span_of, take, write_
 
 import numpy as np
 
+from beam_envlog._memory import allocate
 from beam_envlog.errors import _MalformedError
 from beam_envlog.riegeli._codecs import decompress
 
@@ -126,7 +127,7 @@ def decode_transposed(const uint8_t[::1] data, uint64_t count, uint64_t decoded_
             raise _MalformedError("has a broken state machine")
 
         # Pages are claimed only as they are written, so a size that lies costs nothing.
-        records, bounds = np.empty(decoded_size + 1, np.uint8), np.empty(count + 1, np.int64)
+        records, bounds = allocate(decoded_size + 1), np.empty(count + 1, np.int64)
         out_view, bounds_view = records, bounds
         out.start, starts = &out_view[0], &bounds_view[0]
         out.at = out.start + decoded_size
@@ -199,8 +200,10 @@ cdef inline bint prepend(Output* out, const uint8_t* data, uint64_t size) noexce
     if size > <uint64_t>(out.at - out.start):
         return False
     out.at -= size
-    if size == 1:
+    if size == 1:  # the commonest sizes, without a call
         out.at[0] = data[0]
+    elif size == 2:
+        memcpy(out.at, data, 2)
     else:
         memcpy(out.at, data, size)
     return True
