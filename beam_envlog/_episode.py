@@ -46,15 +46,17 @@ class Block:
     __slots__ = ("_decode", "_decoded", "_visible", "origin")
 
     def __init__(self, decode: Callable[[], Decoded], run: object) -> None:
-        self._decode = decode
+        self._decode: Callable[[], Decoded] | None = decode
         self._decoded: Decoded | None = None
         self._visible: Tree = None
         # Tells a writer which episodes were read in one sweep, and which share memory.
         self.origin = (run, object())
 
     def decoded(self) -> Decoded:
-        if self._decoded is None:
-            self._decoded = self._decode()
+        if decode := self._decode:
+            self._decoded = decode()
+            self._decode = None  # it holds on to the reader's buffers
+        assert self._decoded is not None
         return self._decoded
 
     def shared_steps(self, slot: int) -> Tree:
@@ -141,10 +143,12 @@ class Episode:
 
     @property
     def metadata(self) -> Any:
+        """What was logged for the episode as a whole, or None."""
         return self._metadata
 
     @property
     def num_steps(self) -> int:
+        """The number of rows, the final one included."""
         return self._num_steps
 
     @property

@@ -5,6 +5,7 @@ Replace `from envlogger import reader` with `from beam_envlog import reader`.
 
 import bisect
 import copy
+import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -68,6 +69,11 @@ class _Items(Sequence[T]):
         return self._item(self._cursor - 1)
 
 
+@functools.lru_cache(maxsize=4)  # not kept by each episode, or a list of them would pin a chunk for each
+def _open(shard: Shard, first_index: int, last_episode: int) -> ShardReader:
+    return ShardReader(shard, last_episode + 1, first_index, _OPTIONS, None)
+
+
 class _ShardSteps(_Items[StepData]):
     """The steps of one episode, or of one shard."""
 
@@ -79,9 +85,8 @@ class _ShardSteps(_Items[StepData]):
         return _ShardSteps, self._arguments
 
     def _open(self) -> ShardReader:
-        # Never kept: a list of many episodes would pin a chunk for each.
         shard, first_index, _, _, last_episode = self._arguments
-        return ShardReader(shard, last_episode + 1, first_index, _OPTIONS, None)
+        return _open(shard, first_index, last_episode)
 
     def _item(self, position: int) -> StepData:
         return self._step(self._open().step(self._start + position))
@@ -119,7 +124,7 @@ class _Episodes(_OverShards[Sequence[StepData]]):
 class _EpisodeMetadata(_OverShards[Any]):
     def _item(self, position: int) -> Any:
         shard, first_index, number = self._locate(position)
-        return ShardReader(shard, number + 1, first_index, _OPTIONS, None).metadata(number)
+        return _open(shard, first_index, shard.num_episodes - 1).metadata(number)
 
 
 class _Steps(_OverShards[StepData]):
@@ -165,19 +170,24 @@ class Reader:
 
     @property
     def episodes(self) -> Sequence[Sequence[StepData]]:
+        """Each episode is a sequence of `StepData`. Slices are lists."""
         return self._episodes
 
     @property
     def steps(self) -> Sequence[StepData]:
+        """The steps of all episodes, end to end."""
         return self._steps
 
     def episode_metadata(self) -> Sequence[Any]:
+        """What `episode_fn` gave for each episode, or None."""
         return self._episode_metadata
 
     def metadata(self) -> Any:
+        """The log's own metadata, with its encoded specs."""
         return self._metadata
 
     def observation_spec(self) -> Any:
+        """A nest of dm_env specs, as for the next three. None if the log has no specs."""
         return self._spec("observation")
 
     def action_spec(self) -> Any:
@@ -193,6 +203,7 @@ class Reader:
         return _specs.to_dm_env(_specs.encoded_spec(self._metadata, name))
 
     def copy(self) -> Self:
+        """An independent reader. Threads can also share one."""
         return copy.deepcopy(self)
 
     def close(self) -> None:

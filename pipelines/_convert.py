@@ -23,6 +23,7 @@ _COMPANIONS = {  # a flag that does nothing without one of the others
     "jpeg_quality": ("images",),
     "image_fields": ("images", "resize"),
 }
+_SPANNING = ("returns_to_go", "stack_frames", "transitions", "window")
 _COSTLY = ("maps", "resize", "images", "window", "stack_frames")  # even on little data
 
 
@@ -34,6 +35,10 @@ def _check_flags(flags: SimpleNamespace) -> None:
         if given(name) and not any(map(given, needed)):
             others = " or ".join(f"--{other}" for other in needed)
             raise UsageError(f"--{name} does nothing without {others}.".replace("_", "-"))
+    spanning = [name for name in _SPANNING if given(name)] + ["preset"] * (flags.preset == "rllib")
+    if flags.max_episode_steps and spanning:
+        flag = f"--{spanning[0].replace('_', '-')}"
+        _console.warn(f"{flag} sees each piece of --max-episode-steps alone, and makes nothing that spans a cut.")
     wanted = {"vla": "tfrecord", "rllib": "parquet"}.get(flags.preset)
     flags.format = flags.format or wanted or "parquet"
     if wanted not in (None, flags.format):
@@ -57,24 +62,23 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
         _dry_run(flags, plan, workers, cluster)
         return
 
-    job = None
+    sink = None
     try:
         if cluster:
             source, operations, sink = _prepare(flags, plan, workers)
             with cluster.pipeline() as pipeline:
-                job = sink._job
                 _build(pipeline, source, operations, sink)
                 result = cluster.run(pipeline)
         else:
             assert workers
             with _local.LocalRun(workers, may_fork=not any(map(_files.is_remote, locations))) as run:
                 source, operations, sink = _prepare(flags, plan, workers)
-                pipeline, job = run.pipeline(beam_options), sink._job
+                pipeline = run.pipeline(beam_options)
                 _build(pipeline, source, operations, sink)
                 result = run.run(pipeline, len(indices))
     except BaseException:
-        if job and not (cluster and cluster.may_be_running):
-            _folder.abandon(job)
+        if sink is not None and not (cluster and cluster.may_be_running):
+            _folder.abandon(sink._job)
         raise
     manifest = read_manifest(output)
     for warning in manifest["warnings"]:

@@ -8,6 +8,9 @@ from support import RECORDED
 os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 
 
+pytest.register_assert_rewrite("oracle")
+
+
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::beam_envlog.DataWarning")
 

@@ -52,15 +52,24 @@ def rlds_rows(steps):
 
 
 def exact(value):
-    """A form in which equal means the same value: NaN equals NaN, -0.0 is not 0.0, and no int is rounded."""
+    """A form in which equal means the same value: NaN equals NaN, -0.0 is not 0.0, and no int is rounded.
+
+    As in the output, a key or last position that holds None is the same as one that is absent.
+    """
     if isinstance(value, np.ndarray | np.generic):
         return exact(value.tolist())
+    if type(value).__name__ == "JsonText":
+        return exact(json.loads(value))
     if isinstance(value, dict):
         if value.keys() == {"base64"}:
             return base64.b64decode(value["base64"])
-        return sorted((str(key), exact(item)) for key, item in value.items())
+        pairs = [[str(key), kept] for key, item in value.items() if (kept := exact(item)) is not None]
+        return {"pairs": sorted(pairs, key=repr)} if pairs else None
     if isinstance(value, list | tuple):
-        return [exact(item) for item in value]
+        items = list(map(exact, value))
+        while items and items[-1] is None:
+            items.pop()
+        return items if items or not value else None
     if isinstance(value, float):
         return int(value) if value.is_integer() and (value or math.copysign(1, value) > 0) else repr(value)
     return int(value) if isinstance(value, bool) else value
@@ -75,26 +84,28 @@ def flat(value, json_names=(), path=()):
 
 
 def is_blank(value):
-    return all(map(is_blank, value)) if isinstance(value, list) else value in (0, "", b"")
+    if isinstance(value, dict):
+        return is_blank([item for _, item in value["pairs"]])
+    return all(map(is_blank, value)) if isinstance(value, list) else value in (0, "", b"", None)
 
 
 def assert_rows(actual, wanted, json_names=()):
     """`actual` has a list of (name, value) for each row, with JSON already parsed."""
     assert len(actual) == len(wanted)
     for found, row in zip(actual, wanted):
-        found = [(re.sub(r"~\d+$", "", name), exact(value)) for name, value in found if value is not None]
+        found = [(re.sub(r"~\d+$", "", name), kept) for name, value in found if (kept := exact(value)) is not None]
         if row.get("is_last"):
             moves = [item for item in found if item[0].split("/")[0] in MOVES]
             assert all(is_blank(value) for _, value in moves)
             found = [item for item in found if item not in moves]
-        assert sorted(found, key=repr) == sorted(((n, exact(v)) for n, v in flat(row, json_names)), key=repr)
+        logged = [(name, kept) for name, value in flat(row, json_names) if (kept := exact(value)) is not None]
+        assert sorted(found, key=repr) == sorted(logged, key=repr)
 
 
 def episode_rows(episode):
     leaves = flat(episode.steps)
     json_names = {name for name, column in leaves if any(type(v).__name__ == "JsonText" for v in column.flat)}
-    rows = [[(name, column[t]) for name, column in leaves] for t in range(episode.num_steps)]
-    return [[(n, json.loads(v) if n in json_names and v else v) for n, v in row] for row in rows], json_names
+    return [[(name, column[t]) for name, column in leaves] for t in range(episode.num_steps)], json_names
 
 
 def assert_episodes(episodes, log, alignment="rlds"):
@@ -136,5 +147,6 @@ def assert_tables(data, episodes, log, alignment="rlds"):
         {"episode_index": index, "num_steps": len(steps), "ending": ending(steps), "metadata": metadata[index]}
         for index, steps in enumerate(wanted)
     ]
-    assert_rows(table_rows(episodes.drop_columns(["episode_id", "source", "total_reward"]))[0], facts)
+    found, json_names = table_rows(episodes.drop_columns(["episode_id", "source", "total_reward"]))
+    assert_rows(found, facts, json_names)
     np.testing.assert_allclose(episodes["total_reward"], list(map(total_reward, wanted)), atol=1e-9)

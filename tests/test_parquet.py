@@ -130,6 +130,14 @@ def test_no_episodes_is_a_valid_dataset(to, out):
     assert (found["episodes"]["written"], len(open_episodes(out))) == (0, 0)
 
 
+def test_one_sink_serves_several_pipelines(out):
+    sink = transforms.WriteEpisodesToParquet(out, overwrite=True)
+    for count in (2, 3):
+        with pipeline() as root:
+            root | transforms.ReadEpisodes(EXAMPLE, episodes=range(count)) | sink
+        assert len(open_episodes(out)) == count
+
+
 def test_episodes_made_by_hand(out):
     steps = {"step_index": [7, 8], "half": np.float16([0.5, 2]), "none": np.zeros((2, 0)), "word": np.array(["a", "b"])}
     with pipeline() as root:

@@ -1,5 +1,6 @@
 """The Beam sinks. Only receipts cross a shuffle; docs/architecture.md describes the four stages."""
 
+import dataclasses
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,9 +34,10 @@ _outputs: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 class _WriteEpisodes(beam.PTransform):
     def __init__(self, path: PathLike, format_: Format, sharding: Sharding, overwrite: bool) -> None:
         super().__init__()
-        self._job, self._overwrite = Job(_files.locate(path), format_, sharding, uuid.uuid4().hex), overwrite
+        self._job, self._overwrite = Job(_files.locate(path), format_, sharding, "unclaimed"), overwrite
 
     def expand(self, episodes: Any) -> Any:
+        self._job = dataclasses.replace(self._job, id=uuid.uuid4().hex)  # one transform can serve several pipelines
         job, flow, pipeline = self._job, _flow.flow_of(episodes), episodes.pipeline
         _folder.check_overlap(job.output, (folder for reading in flow.readings for folder in reading.plan.folders))
         if (place := _files.resolved(job.output)) in _outputs.setdefault(pipeline, set()):

@@ -16,6 +16,7 @@ from beam_envlog.errors import DataWarning, Error
 
 def publish(job: Job, shards: Iterable[Shard], tallies: Iterable[Tally], inflow: Inflow) -> None:
     if _folder.is_published(job):  # a replayed bundle
+        _folder.abandon(job)
         return
     ordered = sorted(shards, key=lambda shard: (shard.split, shard.number))
     types, splits = ordered[0].types, _splits(ordered)

@@ -16,7 +16,10 @@ REGULAR += [EXAMPLE, *(PUBLIC / name for name in PUBLIC_COUNTS if "locomotion" i
 
 def as_tfds_gives(value):
     """TFDS has no text, only bytes."""
-    value = oracle.exact(value)
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict) and value.keys() != {"base64"}:
+        return {key: as_tfds_gives(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_tfds_gives(item) for item in value]
     return value.encode() if isinstance(value, str) else value
@@ -47,7 +50,7 @@ def assert_field(found, wanted, leaf, keys):
         value = None
     elif leaf["kind"] == "json" or leaf.get("jagged") or (leaf["kind"] != "number" and None in leaf["shape"]):
         value, wanted = json.loads(value), json.loads(wanted) if type(wanted).__name__ == "JsonText" else wanted
-    assert as_tfds_gives(value) == as_tfds_gives(wanted), keys
+    assert oracle.exact(as_tfds_gives(value)) == oracle.exact(as_tfds_gives(wanted)), keys
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +116,8 @@ def assert_reads_as_tfds(folder, theirs):
     for episode, (split, found) in zip(open_episodes(folder), wanted, strict=True):
         steps = [row_of(episode.steps, t) for t in range(episode.num_steps)]
         assert episode.split == split
-        assert as_tfds_gives((episode.metadata or {}) | {"steps": steps}) == as_tfds_gives(found)
+        ours = (episode.metadata or {}) | {"steps": steps}
+        assert oracle.exact(as_tfds_gives(ours)) == oracle.exact(found)
 
 
 def test_we_read_what_tfds_wrote(tmp_path):
