@@ -14,7 +14,7 @@ from beam_envlog._schema import Type
 from beam_envlog._tree import Tree
 
 _MOST_LOOSE_EPISODES = 2048
-_BYTES_PER_EPISODE = 300  # its id, metadata and so on
+_BYTES_PER_EPISODE = 300  # its id, source and so on
 _BYTES_PER_BATCH = 8192  # the objects around its arrays
 
 
@@ -40,7 +40,7 @@ class Batch:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        return _columns.size_in_bytes(self.columns) + _BYTES_PER_EPISODE * len(self)
+        return _columns.size_in_bytes((self.columns, self.about.get("metadata"))) + _BYTES_PER_EPISODE * len(self)
 
     def slice(self, start: int, stop: int) -> "Batch":
         if (start, stop) == (0, len(self)):

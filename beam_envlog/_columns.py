@@ -200,11 +200,15 @@ def _type_of_items(items: Sequence[Any] | Array, measure: bool) -> Leaf:
     samples = {type(item) if item is None or isinstance(item, np.generic) else id(item): item for item in items}
     types = set(map(_type_of_item, samples.values()))
     if measure and any(leaf.kind == "number" for leaf in types):
-        by_dtype: dict[Any, list[Array]] = {}
+        by_type: dict[Any, list[Any]] = {}
         for item in items:
-            for numbers in numbers_in(item):
-                by_dtype.setdefault(numbers.dtype, []).append(numbers)
-        bits = max((float_bits(np.concatenate(parts)) for parts in by_dtype.values()), default=32)
+            if isinstance(item, np.generic):
+                by_type.setdefault(type(item), []).append(item)
+            elif item is not None:
+                for numbers in numbers_in(item):
+                    by_type.setdefault(numbers.dtype.name, []).append(numbers)
+        groups = (np.concatenate(parts) if isinstance(key, str) else np.array(parts) for key, parts in by_type.items())
+        bits = max(map(float_bits, groups), default=32)
         types = {replace(leaf, bits=bits) if leaf.kind == "number" else leaf for leaf in types}
     result = _schema.union_of(types)
     assert isinstance(result, Leaf)
@@ -301,9 +305,21 @@ def padded(column: Array, count: int = 1) -> Array:
     return np.concatenate([column, np.stack([zero] * count) if column.ndim > 1 else object_array([zero] * count)])
 
 
+def row_sizes(column: Array) -> int | list[int]:
+    """The bytes of each row, or of every row if they are alike."""
+    if column.dtype != object:
+        return column[:1].nbytes
+    if all(kind is type(None) or issubclass(kind, np.generic) for kind in set(map(type, column))):
+        return 16
+    return [8 + size for size in map(size_in_bytes, column)]
+
+
 def size_in_bytes(tree: Any) -> int:
     if isinstance(tree, np.ndarray):
-        return tree.nbytes + (sum(map(size_in_bytes, tree.flat)) if tree.dtype == object else 0)
+        if tree.dtype != object:
+            return tree.nbytes
+        sizes = row_sizes(tree.ravel())
+        return sizes * tree.size if isinstance(sizes, int) else sum(sizes)
     if isinstance(tree, dict | tuple):
         return sum(size_in_bytes(child) for _, child in _tree.children(tree))
     if isinstance(tree, EncodedImage):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._images import EncodedImage
-from beam_envlog._tree import key_order
+from beam_envlog._tree import key_order, unique_names
 from beam_envlog.errors import UsageError
 
 _TYPES = {'"': "text", "{": "dict", "[": "list", "t": "bool", "f": "bool", "n": "null"}
@@ -37,7 +37,8 @@ def plain(value: Any, *, strict: bool = False) -> Any:
     if type(value) is JsonText:
         value = json.loads(value)
     if isinstance(value, dict):
-        return {str(key): plain(value[key], strict=strict) for key in sorted(value, key=key_order)}
+        keys = sorted(value, key=key_order)
+        return {name: plain(value[key], strict=strict) for name, key in zip(unique_names(map(str, keys)), keys)}
     if isinstance(value, list | tuple):
         return [plain(item, strict=strict) for item in value]
     if isinstance(value, bytes):

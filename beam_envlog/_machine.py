@@ -24,4 +24,6 @@ def usable_memory(*, free: bool = False) -> int:
     """Bytes in all, or only those that are free now."""
     memory = psutil.virtual_memory()
     limits = _control_group("memory.max") + _control_group("memory/memory.limit_in_bytes")
+    if hasattr(psutil, "RLIMIT_AS"):  # as batch schedulers set it
+        limits += [size for size in psutil.Process().rlimit(psutil.RLIMIT_AS)[:1] if size > 0]
     return int(min([memory.available if free else memory.total, *limits]))

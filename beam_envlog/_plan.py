@@ -67,6 +67,8 @@ class Plan:
                     raise UsageError(f"{name}: a dataset keeps the alignment it was written in. Leave --alignment out.")
 
     def select(self, episodes: EpisodeSelection) -> range:
+        if not isinstance(episodes, range | slice | tuple | None):
+            raise UsageError(f"episodes is a range, a slice or (start, stop), not {episodes!r}.")
         if isinstance(episodes, range):
             episodes = slice(episodes.start, episodes.stop, episodes.step)
         chosen = episodes if isinstance(episodes, slice) else slice(*episodes or (None, None))

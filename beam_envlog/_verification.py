@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from beam_envlog import _files, _machine
 from beam_envlog._discovery import Sources, discover
 from beam_envlog._segment import Damaged, ReadOptions
-from beam_envlog.dataset._manifest import MANIFEST, STAGING, is_manifest, read_manifest
+from beam_envlog.dataset._manifest import MANIFEST, STAGING, is_manifest, read_checked_manifest
 from beam_envlog.dataset._opening import plan_dataset
 from beam_envlog.envlogger._log import read_metadata
 from beam_envlog.envlogger._verifying import verify_shard
@@ -41,7 +41,7 @@ def verify(paths: Sources) -> Iterator[Verdict]:
 
 
 def _output(folder: str) -> tuple[int, list[str]]:
-    manifest, present = read_manifest(folder), _files.list_files(folder)
+    manifest, present = read_checked_manifest(folder), _files.list_files(folder)
 
     def check(file: dict[str, Any]) -> str | None:
         location = _files.join(folder, file["path"])

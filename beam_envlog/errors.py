@@ -24,9 +24,9 @@ class _MalformedError(Exception):
     """A parser's complaint, before the file's name is known. The text completes "the chunk at byte N ..."."""
 
 
-def _suggestion(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str:
+def _suggestion(name: str, valid: Iterable[str]) -> str:
     """Returns a sentence that offers the valid name nearest to `name`, or else lists the valid ones."""
     names = sorted(set(valid))
-    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
+    if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"The names are: {', '.join(names[:20])}{', ...' * (len(names) > 20)}." if names else "There are none."

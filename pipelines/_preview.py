@@ -1,5 +1,6 @@
 """Tries the transforms on a few episodes first, so that a wrong name fails the call and not an hour's work."""
 
+import difflib
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -91,12 +92,17 @@ def _report(operation: Operation, name: str, seen: set[str], complete: bool) -> 
     in_expression = operation._description.startswith(("where", "cut at", "end at"))
     siblings = {known for known in seen if known.startswith("metadata/") == name.startswith("metadata/")} - {"metadata"}
     name, *valid = (text.replace("/", ".") if in_expression else text for text in (name, *siblings))
-    hint = _suggestion(name, valid, cutoff=0.6 if complete else 0.9)
-    if name == ANY_IMAGE:
-        hint = "Name the fields with --image-fields."
-    if complete or hint.startswith("Did you mean"):
-        raise UsageError(f"{operation._description}: no episode has a value for {name}. {hint}")
-    _console.warn(f"{operation._description}: none of the episodes tried has {name}. It may be rare, or misspelt.")
+    description = operation._description
+    hint = "Name the fields with --image-fields." if name == ANY_IMAGE else _suggestion(name, valid)
+    if complete:
+        raise UsageError(f"{description}: no episode has a value for {name}. {hint}")
+    group, _, key = name.rpartition(".")
+    neighbours = [known.rpartition(".")[2] for known in valid if known.rpartition(".")[0] == group]
+    if in_expression and group and name in description and difflib.get_close_matches(key, neighbours, cutoff=0.8):
+        raise UsageError(
+            f"{description}: no episode tried has {name}. {hint} If it is only rare, write {group}[{key!r}]."
+        )
+    _console.warn(f"{description}: no episode tried has {name}. It may be rare, or misspelt. {hint}")
 
 
 def survey_output(

@@ -7,9 +7,10 @@ import sys
 import pytest
 from support import COMMAND, DATA, EXAMPLE, cli, manifest, recorded, table
 
-from beam_envlog import Error, _machine
+from beam_envlog import Error, _machine, transforms
 from beam_envlog._plan import make_plan
-from beam_envlog.pipelines import _local, _summary
+from beam_envlog._segment import ReadOptions
+from beam_envlog.pipelines import _local, _preview, _summary
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["convert", "--help"], ["inspect", EXAMPLE], ["verify", EXAMPLE]])
@@ -138,6 +139,18 @@ def test_a_wrong_call_exits_2_with_one_line_before_any_work(flags, message, out)
 def test_a_rare_field_is_not_taken_for_a_misspelling(out):
     cli("convert", recorded("late_keys"), "-o", out, "--where", "any(custom_data.success)")
     assert table(out, "episodes")["episode_index"].to_pylist() == [38]
+
+
+def test_on_large_data_a_name_that_was_not_seen_may_be_rare(monkeypatch, capsys):
+    def check(expression):
+        _preview.check_names(make_plan(EXAMPLE), range(100), ReadOptions(), [transforms.FilterEpisodes(expression)])
+
+    monkeypatch.setattr(_preview, "_SEARCH_BYTES", 100_000)
+    with pytest.raises(Error, match=r"Did you mean 'metadata.policy'.*write metadata\['polcy'\]"):
+        check("metadata.polcy == 1")
+    check("metadata['polcy'] == 1 ")
+    check("metadata.success")
+    assert capsys.readouterr().err.count("may be rare") == 2
 
 
 def test_a_dry_run_shows_the_plan_and_writes_nothing(out):

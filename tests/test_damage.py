@@ -9,9 +9,9 @@ import pytest
 from fuzz.targets import MemoryWindow
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import EXAMPLE, LOGS, cli, convert, files, flip, manifest, recorded, shard_file, snapshot, table
+from support import DATA, EXAMPLE, LOGS, cli, convert, files, flip, manifest, recorded, shard_file, snapshot, table
 
-from beam_envlog import DamageError, DataWarning, Episode, open_episodes
+from beam_envlog import DamageError, DataWarning, Episode, Error, open_episodes
 from beam_envlog._plan import make_plan
 from beam_envlog._segment import ReadOptions
 from beam_envlog._verification import verify
@@ -184,3 +184,18 @@ def test_damage_in_parquet_is_found_and_can_be_skipped(tmp_path, out):
         list(open_episodes(tmp_path / "first"))
     counts = convert(tmp_path / "first", out, read={"skip_damaged": True})["episodes"]
     assert [counts["written"], counts["damaged"]] == [file["episodes"] for file in first["files"][:2]]
+
+
+@seeded
+@given(st.sampled_from(["parquet", "tfrecord"]), st.randoms(use_true_random=False))
+def test_a_flipped_bit_in_a_dataset_never_changes_a_value(name, random):
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = shutil.copytree(DATA / "format-1" / name, Path(folder, "dataset"))
+        path = dataset / random.choice(sorted(snapshot(dataset)))
+        flip(path, random.randrange(path.stat().st_size), random.randrange(8))
+        try:
+            found = list(open_episodes(dataset))
+        except Error as error:
+            assert str(dataset) in str(error)
+        else:
+            assert found == list(open_episodes(DATA / "format-1" / name))

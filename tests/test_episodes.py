@@ -10,15 +10,17 @@ import numpy as np
 import oracle
 import psutil
 import pytest
+from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DATA, EXAMPLE, LOGS, every_log, recorded
+from support import DATA, EXAMPLE, LOGS, every_log, recorded, shard_file
 
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes
 from beam_envlog._plan import make_plan
 from beam_envlog._segment import ReadOptions
 from beam_envlog.envlogger import _steps
 from beam_envlog.riegeli._file import RiegeliFile
+from beam_envlog.transforms._source import _ReadFn
 
 
 @every_log
@@ -60,6 +62,13 @@ def test_a_killed_writer_is_reported(name):
         open_episodes(recorded(name))
 
 
+def test_a_writer_killed_inside_its_first_chunk_is_reported(copy_of):
+    log = copy_of("killed_before_index")
+    shard_file(log).write_bytes(shard_file(log).read_bytes()[:500])
+    with pytest.warns(DataWarning, match="killed"):
+        assert len(open_episodes(log)) == 0
+
+
 def test_intact_logs_are_read_without_a_warning():
     with warnings.catch_warnings(action="error"):
         assert len(list(open_episodes([log for log in LOGS if "killed" not in log.name]))) > 200
@@ -94,6 +103,22 @@ def test_any_way_of_splitting_gives_the_same_episodes(data):
         ]
     assert pieces == whole[start:stop]
     assert [e.total_reward for e in pieces] == [e.total_reward for e in whole[start:stop]]
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(st.none() | st.floats(0, 0.99), max_size=40), st.sampled_from([None, 2]))
+def test_a_runner_can_split_a_read_that_is_under_way(fractions, limit):
+    whole, options = make_plan(recorded("many_shards")).range(3, 22), ReadOptions(max_episode_steps=limit)
+    restrictions, found, read = [OffsetRange(3, 22)], [], _ReadFn(options)
+    while restrictions:
+        tracker = OffsetRestrictionTracker(restrictions.pop())
+        read.start_bundle()
+        for episode in read.process(whole, tracker):
+            found.append(episode)
+            if fractions and (fraction := fractions.pop()) is not None and (halves := tracker.try_split(fraction)):
+                restrictions.append(halves[1])
+        tracker.check_done()
+    assert sorted(found, key=lambda episode: episode.index) == list(whole.read(options, object()))
 
 
 def test_ranges_are_of_equal_bytes_inside_one_shard():
@@ -132,6 +157,13 @@ def test_other_fields_are_never_materialised(monkeypatch):
     assert names == ["observation/walker/position", "action/say", "is_first", "is_last", "is_terminal"]
     assert {path for path in decoded if len(path) > 2} == {(0, 3, "walker/position")}
     assert episode.total_reward == open_episodes(recorded("nested"))[0].total_reward != 0
+
+
+@pytest.mark.parametrize(("name", "field"), [("nested", "observation/arm/gripper/1"), ("jagged", "observation/pair/1")])
+def test_one_position_of_a_tuple_can_be_read(name, field):
+    for part, whole in zip(open_episodes(recorded(name), fields=field), open_episodes(recorded(name))):
+        assert [name for name, _ in oracle.flat(part.steps["observation"], path=("observation",))] == [field]
+        np.testing.assert_array_equal(dict(oracle.flat(part.steps))[field], dict(oracle.flat(whole.steps))[field])
 
 
 def test_random_access_decodes_only_its_chunks(monkeypatch):
@@ -185,6 +217,7 @@ def test_changing_an_episode():
         ([[1, 2], [3, 4]], np.int64, [[1, 2], [3, 4]]),
         ([2**53 + 1, 0.5], object, ["9007199254740993", "0.5"]),
         ([np.uint64(2**64 - 1), -1], object, ["18446744073709551615", "-1"]),
+        ([{0: 1, "0": 2}, 3], object, ['{"0": 2, "0~2": 1}', "3"]),
         ([1, "a", None], object, ["1", '"a"', None]),
         ([{"k": 1}, b"\xff"], object, ['{"k": 1}', json.dumps({"base64": "/w=="})]),
     ],

@@ -1,5 +1,6 @@
 """The manifest: written last, it marks a dataset as whole and says what is in it."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -32,7 +33,8 @@ def is_manifest(folder: str) -> bool:
         content = _files.read(_files.join(folder, MANIFEST))
     except (FileNotFoundError, IsADirectoryError):
         return False
-    return b'"format_version"' in content and b"beam_envlog" in content
+    keys = ("format_version", "checksum", *_REQUIRED)
+    return b'"written_by": "beam_envlog' in content or all(f'"{key}"'.encode() in content for key in keys)
 
 
 def read_manifest(folder: str) -> dict[str, Any]:
@@ -48,6 +50,20 @@ def read_manifest(folder: str) -> dict[str, Any]:
     if not whole:
         raise DamageError(f"{_files.shown(location)}: entries are missing or wrong. Restore it from a copy.")
     return dict(manifest)
+
+
+def checksum(manifest: dict[str, Any]) -> str:
+    """Covers the entries that decide what a reader returns. The others are free to annotate."""
+    entries = [manifest.get(key) for key in ("format", "rows", "structure", "features", "files")]
+    return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
+
+
+def read_checked_manifest(folder: str) -> dict[str, Any]:
+    manifest = read_manifest(folder)
+    if manifest.get("checksum") != checksum(manifest):
+        name = _files.shown(_files.join(folder, MANIFEST))
+        raise DamageError(f"{name}: its files or structure have changed since it was written. Restore it from a copy.")
+    return manifest
 
 
 def is_inside(path: str) -> bool:

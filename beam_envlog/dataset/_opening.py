@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from beam_envlog import _files
 from beam_envlog._segment import Segment, Source
-from beam_envlog.dataset._manifest import MANIFEST, is_manifest, read_manifest
+from beam_envlog.dataset._manifest import MANIFEST, is_manifest, read_checked_manifest
 from beam_envlog.errors import DamageError
 
 
@@ -17,7 +17,7 @@ def plan_dataset(folder: str) -> tuple[Source, Sequence[Segment]]:
     plan_id = uuid.uuid4().hex
     if not is_manifest(folder):
         return Source(folder, "rlds", read_dataset_metadata(folder)), plan_rlds(folder, None, plan_id)
-    manifest = read_manifest(folder)
+    manifest = read_checked_manifest(folder)
     sizes = _files.list_files(folder)
     try:
         for file in manifest["files"]:

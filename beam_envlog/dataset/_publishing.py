@@ -10,7 +10,7 @@ from beam_envlog.dataset import _folder
 from beam_envlog.dataset._format import Output, StoredFile, Types
 from beam_envlog.dataset._job import Inflow, Job, Tally
 from beam_envlog.dataset._layout import Shard
-from beam_envlog.dataset._manifest import FORMAT_VERSION
+from beam_envlog.dataset._manifest import FORMAT_VERSION, checksum
 from beam_envlog.errors import DataWarning, Error
 
 
@@ -48,7 +48,7 @@ def publish(job: Job, shards: Iterable[Shard], tallies: Iterable[Tally], inflow:
         output.write(content)
         staged[path] = output.finish()
         files.append(_entry(path, staged[path]))
-    _folder.publish(job, staged, manifest)
+    _folder.publish(job, staged, manifest | {"checksum": checksum(manifest)})
     for warning in manifest["warnings"][len(inflow.warnings) :]:
         warnings.warn(warning, DataWarning, stacklevel=1)
 

@@ -1,6 +1,5 @@
 """Nests the decoder's columns as they were logged, for a block of episodes or for each one by its own types."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -80,12 +79,16 @@ class Field:
         if not forms:
             return None
         if len(forms) == 1 and forms[0].values is None:
-            return _nest(forms[0].name, {key: child.episode_columns(episode) for key, child in self.children.items()})
+            own = {key: child for key, child in self.children.items() if child._appears_in(episode)}
+            return _nest(forms[0].name, {key: child.episode_columns(episode) for key, child in own.items()})
         if all(form.name == "array" and form.values.dtype != object for form in forms):
             column = self._numbers(forms, episode)
             if column is not None:
                 return column
         return _columns.from_values(self._values(episode))
+
+    def _appears_in(self, episode: int) -> bool:
+        return any(form.cuts[episode] < form.cuts[episode + 1] for form in self.forms)
 
     def _numbers(self, forms: list[Form], episode: int) -> Array | None:
         """The quick way for numbers of one shape: all there, or of one dtype with gaps."""
@@ -132,7 +135,7 @@ class Field:
 def _nest(container: str, items: dict[Any, Any]) -> Tree:
     if container == "dict":
         return items
-    return tuple(items[key] for key in itertools.takewhile(items.__contains__, itertools.count()))
+    return tuple(map(items.get, range(max(items, default=-1) + 1)))  # with gaps where fields are not wanted
 
 
 def nest_columns(columns: list[tuple[Any, ...]], bounds: Array) -> dict[Path, Field]:

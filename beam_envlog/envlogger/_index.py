@@ -105,10 +105,11 @@ def read_index(files: ShardFiles) -> ShardIndex:
     opens[1:] |= (types[1:] == UNKNOWN) & (types[:-1] == LAST)
     opens[:1] = not len(starts)
     found = tail_start + np.flatnonzero(opens)
-    if (len(found) or count > len(offsets)) and not faults:
+    only_a_fragment = not count and files.size(STEPS) > _EMPTY_FILE_SIZE
+    if (len(found) or count > len(offsets) or only_a_fragment) and not faults:
         faults.append("the writer was killed or is still running")
     if len(found):
-        faults.append(f"{len(found):,} episodes that the index lacks were recovered from the steps")
+        faults.append(f"episodes that the index lacks were recovered from the steps ({len(found):,})")
 
     unfinished = bool(count > len(offsets) or (len(types) and types[-1] != LAST))
     numbers, metadata = _place_metadata(files, episodes[:, 1], len(found), unfinished and not lost, faults)
@@ -117,7 +118,9 @@ def read_index(files: ShardFiles) -> ShardIndex:
     if bounds[0] > 0:
         faults.append(f"{bounds[0]:,} steps come before the first indexed episode and form an episode of their own")
         bounds, numbers = np.insert(bounds, 0, 0), np.insert(numbers, 0, -1)
-    return ShardIndex(bounds, anchors, numbers, metadata, faults if count or lost else [], step_bytes, in_steps)
+    return ShardIndex(
+        bounds, anchors, numbers, metadata, faults if count or lost or only_a_fragment else [], step_bytes, in_steps
+    )
 
 
 def read_table(files: ShardFiles, name: str, faults: list[str]) -> Array:

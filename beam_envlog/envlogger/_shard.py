@@ -96,7 +96,8 @@ class ShardReader:
         lengths = np.diff(self._index.bounds[start : stop + 1])
         limit = self._options.max_episode_steps
         # An episode that is to be cut is made to look large, so that it gets a group of its own.
-        sizes = np.where(lengths > (limit or np.inf), BLOCK_BYTES, lengths * self._shard.step_bytes)
+        sizes = lengths * self._shard.step_bytes + self._shard.files.size(METADATA) // self._shard.num_episodes
+        sizes[lengths > (limit or np.inf)] = BLOCK_BYTES
         groups = _segment.group_by_size(sizes, BLOCK_BYTES, start)
         return _segment.read_groups(self._group, groups, self._first_index, self._options, self._id)
 

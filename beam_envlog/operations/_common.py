@@ -63,7 +63,7 @@ def numbers(path: Path, column: Array, purpose: str) -> Array:
     column = _columns.decoded(column)
     if column.dtype == object:
         raise UsageError(
-            f"{_tree.name_of(path)} must be numbers of one shape in every step {purpose}. Drop it, or fill it in first."
+            f"{_tree.name_of(path)} must be numbers of one shape in every step {purpose}. Leave it out, or fill it in."
         )
     return column
 

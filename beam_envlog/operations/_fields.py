@@ -94,5 +94,5 @@ def flattened(tree: Tree, path: Path) -> Array:
     result = np.concatenate(parts, axis=1)
     for (place, _), part in zip(leaves, parts):
         if result.dtype.kind == "f" and part.dtype.kind in "iu" and _columns.float_bits(part) > 64:
-            raise UsageError(f"{_tree.name_of(place)} holds integers that a float would round. Drop it first.")
+            raise UsageError(f"{_tree.name_of(place)} holds integers that a float would round. Read without it.")
     return result

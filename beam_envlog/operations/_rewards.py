@@ -22,7 +22,7 @@ def _factors(columns: dict[Any, Any], rows: int, gamma: float) -> Array:
         return np.full(rows, gamma)
     if not isinstance(discount, np.ndarray) or discount.dtype == object or discount[0].size != 1:
         raise UsageError(
-            "discount must be one number in every step for rewards to be summed. Drop it to use gamma alone."
+            "discount must be one number in every step for rewards to be summed. Read without it to use gamma alone."
         )
     return gamma * discount[:rows].reshape(rows).astype(np.float64)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from beam_envlog._columns import Array
 from beam_envlog._episode import Block, Decoded, Episode, Provenance, filler_rows, view
 from beam_envlog._segment import BLOCK_BYTES, Damaged, ReadOptions
 from beam_envlog._tree import Tree
-from beam_envlog.dataset._format import DATA, Types
+from beam_envlog.dataset._format import DATA, StoredFile, Types
 from beam_envlog.errors import DamageError
 from beam_envlog.parquet import _arrow, _tables
 from beam_envlog.parquet._tables import EPISODE_FIELDS, EPISODES
@@ -44,7 +45,7 @@ def _opened(location: str, footer: Any = None) -> Iterator[Any]:
 class PartReader:
     """Reads one file of steps with its file of episodes. With a `cache_key`, what it decodes is shared."""
 
-    def __init__(self, data: str, episodes: str, types: Types, options: ReadOptions, cache_key: object) -> None:
+    def __init__(self, data: str, episodes: StoredFile, types: Types, options: ReadOptions, cache_key: object) -> None:
         self._data, self._episodes, self._types, self._cache_key = data, episodes, types, cache_key
         self._columns = [column for column in _tables.step_columns(types) if options.enters(column.path)]
         self._type = _schema.map_types(lambda path, leaf: leaf if options.enters(path) else _schema.NONE, types.steps)
@@ -61,9 +62,11 @@ class PartReader:
     @functools.cached_property
     def table(self) -> Any:
         def load() -> tuple[Any, int]:
-            with _opened(self._episodes) as file:
-                table = file.read(use_threads=False).combine_chunks()
-                lengths = _arrow.to_numpy(table["num_steps"].chunk(0))
+            content = _files.read(self._episodes.location)
+            if hashlib.sha256(content).hexdigest() != self._episodes.sha256:
+                raise DamageError(f"{_files.shown(self._episodes.location)}: the file fails its checksum")
+            table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).combine_chunks()
+            lengths = _arrow.to_numpy(table["num_steps"].chunk(0))
             return (table, np.concatenate([[0], np.cumsum(lengths)])), table.nbytes
 
         return self._cached("episodes", load)
@@ -137,7 +140,7 @@ class PartReader:
 @dataclass(frozen=True, slots=True, eq=False)
 class ParquetPart:
     location: str
-    episodes: str
+    episodes: StoredFile
     split: str
     types: Types
     plan_id: str
@@ -201,7 +204,7 @@ def plan_parquet(folder: str, manifest: Mapping[str, Any], plan_id: str) -> list
     return [
         ParquetPart(
             _files.join(folder, steps["path"]),
-            _files.join(folder, facts["path"]),
+            StoredFile(_files.join(folder, facts["path"]), facts["size"], facts["sha256"]),
             steps["split"],
             types,
             plan_id,

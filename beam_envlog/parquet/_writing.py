@@ -38,7 +38,7 @@ class ParquetFormat:
     def part_reader(
         self, files: Mapping[str, StoredFile], types: Types, count: int, with_steps: bool
     ) -> Callable[[int, int], list[Batch]]:
-        reader = PartReader(files[DATA].location, files[EPISODES].location, types, ReadOptions(), None)
+        reader = PartReader(files[DATA].location, files[EPISODES], types, ReadOptions(), None)
         return lambda start, stop: [reader.batch(start, stop, with_steps)]
 
     def file_name(self, table: str, split: str, number: int, count: int) -> str:
@@ -98,11 +98,7 @@ class _TableWriter:
         values = [_tree.get(tree, column.path) for column in self.columns]
         sizes = np.zeros(len(fixed[0]), np.int64)
         for column in [*fixed, *values]:
-            sizes += (
-                [8 + size for size in map(_columns.size_in_bytes, column)]
-                if column.dtype == object
-                else column[:1].nbytes
-            )
+            sizes += _columns.row_sizes(column)
         # The first slice fills up the row group that is under way.
         sizes[0] += self._pending_bytes
         schema = _arrow.make_schema(self._fixed, self.columns)

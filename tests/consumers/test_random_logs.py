@@ -42,5 +42,7 @@ def test_a_random_log(seed, logs, tmp_path):
     for episode in episodes:
         accumulator.add(episode)
     accumulator.settle()
-    assert accumulator.result()["steps"] == inspect(make_plan(log), True)["steps"] == table(tmp_path / "parquet").num_rows
+    assert (
+        accumulator.result()["steps"] == inspect(make_plan(log), True)["steps"] == table(tmp_path / "parquet").num_rows
+    )
     assert len(list(episodes.sample_batches(1, 1, epochs=1))) == table(tmp_path / "parquet").num_rows

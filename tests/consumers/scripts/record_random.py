@@ -9,7 +9,7 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[2] / "recording"))
 from record_cases import Case, flush_every, record_all
 
-DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64".split()
+DTYPES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"]
 KEYS = ["a", "b", "a/b", "", "é", "x.y", "reward", 0, 1, -5]
 WRITERS = ["transpose,brotli:6", "transpose,zstd,chunk_size:1k", "snappy,chunk_size:500", "transpose,uncompressed"]
 
@@ -23,7 +23,10 @@ def numbers(rng, dtype, shape):
 
 def field(pick, depth=0):
     """A function (rng, episode, step) -> value, of a random kind."""
-    kind = pick.choice(["scalar", "array", "ragged", "large", "plain"] + ["list", "dict", "dict", "tuple", "optional", "either"] * (depth < 3))
+    kind = pick.choice(
+        ["scalar", "array", "ragged", "large", "plain"]
+        + ["list", "dict", "dict", "tuple", "optional", "either"] * (depth < 3)
+    )
     dtype, count = pick.choice(DTYPES), pick.randint(1, 3)
     if kind == "scalar":
         return lambda rng, e, t: numbers(rng, dtype, ())[()]
@@ -34,7 +37,9 @@ def field(pick, depth=0):
     if kind == "ragged":
         return lambda rng, e, t: numbers(rng, dtype, [(t % 3,), (1 + e % 2, 2), (1 + t % 2, 1 + e % 2)][count - 1])
     if kind == "plain":
-        values = pick.choice([[0, -7, 2**40], [0, 0.25], ["", "é\0", "7"], [b"", b"\xff"], [True, False], [np.array(["a", "bc"])]])
+        values = pick.choice(
+            [[0, -7, 2**40], [0, 0.25], ["", "é\0", "7"], [b"", b"\xff"], [True, False], [np.array(["a", "bc"])]]
+        )
         return lambda rng, e, t: values[rng.integers(len(values))]
     parts = [field(pick, depth + 1) for _ in range(3)]
     if kind == "list":
