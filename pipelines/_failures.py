@@ -18,7 +18,7 @@ class JobError(Error):
         self.details = details
 
 
-def describe_os_error(error: OSError) -> str:
+def _describe_os_error(error: OSError) -> str:
     place = f"{error.filename}: " if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{place}{error.strerror}. Free some space, or write to another disk."
@@ -26,14 +26,21 @@ def describe_os_error(error: OSError) -> str:
     return f"{place}{str(error.strerror or error).rstrip('.')}. {remedy}"
 
 
+def _is_store_error(error: BaseException) -> bool:
+    """pyarrow reports some failures of Google's client without a more exact class."""
+    return type(error).__name__ == "ArrowException" and "google::cloud" in str(error)
+
+
 def describe(error: BaseException) -> tuple[str, str]:
-    """The message and details of a `JobError` for an exception in a worker."""
+    """The message and details of a `JobError` for any exception."""
     while getattr(error, "_tagged_with_step", False) and error.__context__:  # Beam's copy, with the step's name added
         error = error.__context__
     if isinstance(error, Error):
         return str(error), getattr(error, "details", "")
     if isinstance(error, OSError):
-        return describe_os_error(error), ""
+        return _describe_os_error(error), ""
+    if _is_store_error(error):
+        return f"The object store failed: {error}. Check the address and the credentials, and try again.", ""
     if isinstance(error, MemoryError):
-        return "A worker ran out of memory. Use --max-episode-steps, --fields or fewer --workers.", ""
-    return f"A worker failed with {error!r}. Please report this.", "".join(traceback.format_exception(error))
+        return "Out of memory. Use --max-episode-steps, --fields or fewer --workers.", ""
+    return f"Unexpected {error!r}. Please report this.", "".join(traceback.format_exception(error))

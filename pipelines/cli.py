@@ -1,5 +1,6 @@
 """The `beam-envlog` command. Each command imports what it needs only when it runs, so that help comes at once."""
 
+import atexit
 import contextlib
 import logging
 import os
@@ -15,7 +16,7 @@ import click
 from beam_envlog._version import __version__
 from beam_envlog.errors import DataWarning, Error, UsageError
 from beam_envlog.pipelines import _console, _parameters
-from beam_envlog.pipelines._failures import Interrupted, JobError, describe_os_error
+from beam_envlog.pipelines._failures import Interrupted, describe
 from beam_envlog.pipelines._parameters import PAIRS, POSITIVE, SHARES, SIDES, SIZE, join_pairs, names_option
 
 __all__ = ["main"]
@@ -208,15 +209,10 @@ def _run() -> int:
         return stop.code if isinstance(stop.code, int) else int(bool(stop.code))
     except Interrupted as interruption:
         _console.note(f"error: Interrupted by {interruption}.")
-    except JobError as error:
-        _console.note(f"{error.details}error: {_console.printable(error)}", keep_lines=True)
-    except Error as error:
-        _console.note(f"error: {error}")
+    except Exception as error:
+        message, details = describe(error)
+        _console.note(f"{details}error: {_console.printable(message)}", keep_lines=True)
         return 2 if isinstance(error, UsageError) else 1
-    except OSError as error:
-        _console.note(f"error: {describe_os_error(error)}")
-    except MemoryError:
-        _console.note("error: Out of memory. Use --max-episode-steps, --fields or fewer --workers.")
     return 1
 
 
@@ -233,10 +229,10 @@ def main() -> NoReturn:
     status = 1
     try:
         status = _run()
-    except Exception:
-        sys.excepthook(*sys.exc_info())
     finally:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError):
                 stream.flush()
-        os._exit(status)  # after a failure, Beam's threads would wait for ever
+        # A normal exit would wait for ever on Beam's threads after a failure. Its job servers still need stopping.
+        atexit._run_exitfuncs()
+        os._exit(status)

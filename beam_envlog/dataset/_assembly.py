@@ -16,7 +16,7 @@ from beam_envlog.dataset._staging import Part
 def assemble(job: Job, shard: Shard, on_progress: Callable[[int], None]) -> Shard:
     files = dict(shard.files)
     if tables := [table for table in job.format.tables if table not in files]:
-        part = Part(job, shard.types, job.new_staged_name(), tables)
+        part = Part(job, shard.types, tables)
         steps_type = shard.types.steps if DATA in tables else _schema.NONE
 
         @functools.lru_cache(maxsize=4)  # a reader may hold a row group

@@ -21,10 +21,11 @@ def types_of(batches: Iterable[Batch]) -> Types:
 
 
 class Part:
-    """Files in the final format, one for each of `tables`. Without a name, the bytes are only counted."""
+    """New staged files in the final format, one for each of `tables`. In a `trial` the bytes are only counted."""
 
-    def __init__(self, job: Job, types: Types, name: str | None, tables: Sequence[str] | None = None) -> None:
-        self._outputs = {table: Output(name and f"{name}.{table}") for table in tables or job.format.tables}
+    def __init__(self, job: Job, types: Types, tables: Sequence[str] | None = None, trial: bool = False) -> None:
+        tables = tables or job.format.tables
+        self._outputs = {table: Output(None if trial else job.new_staged_name()) for table in tables}
         self._writer = job.format.writer(self._outputs, types)
         self.write = self._writer.write
 
@@ -54,7 +55,7 @@ class _DirectWriter:
         keys = Keys.of(batches)
         if self._part and (self._part.size >= DEFAULT_FILE_BYTES or not self._continues(types, keys)):
             self._close_part()
-        self._part = self._part or Part(self._job, types, self._job.new_staged_name())
+        self._part = self._part or Part(self._job, types)
         self._part.write(batches, types)
         self._types = types
         self._keys.append(keys)
@@ -109,7 +110,7 @@ class _SpillWriter:
         """Stored bytes per decoded byte, from a sample that is encoded and thrown away."""
         sample = batches[: next(group_by_size([batch.nbytes for batch in batches], BLOCK_BYTES))[1]]
         types = types_of(sample)
-        part = Part(self._job, types, None)
+        part = Part(self._job, types, trial=True)
         part.write(arrange(sample, types.steps, self._job.sharding), types)
         part.close()
         return part.size / sum(batch.nbytes for batch in sample)

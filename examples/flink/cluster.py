@@ -90,6 +90,7 @@ def main() -> None:
     flags = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # the pool runs "python"
+    os.environ["PYTHONSAFEPATH"] = "1"  # or in a checkout, the source folder would hide the installed package
     with (
         contextlib.suppress(KeyboardInterrupt),
         contextlib.nullcontext() if flags.pool_only else flink(flags.rest_port),

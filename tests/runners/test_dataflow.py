@@ -49,6 +49,9 @@ def service(gcs, tmp_path):
             self.end_headers()
             self.wfile.write(body)
 
+        def log_message(self, *_):
+            pass
+
         def do_POST(self):
             job = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             jobs.append(job | {"id": "job-42", "currentState": "JOB_STATE_RUNNING"})

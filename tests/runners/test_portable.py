@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import urllib.request
 
@@ -26,7 +27,7 @@ def note(episode):
 """
 
 
-@pytest.mark.parametrize("form", ["PrismRunner", "FnApiRunner"])
+@pytest.mark.parametrize("form", ["FnApiRunner", "PrismRunner"])  # in this order: a process keeps its Prism
 def test_a_plain_pipeline(form, tmp_path, out, monkeypatch):
     # Without a Prism to start, the DirectRunner falls back to Python's. The location keeps it from downloading one.
     location = os.environ["PRISM"] if form == "PrismRunner" else str(tmp_path / "absent")
@@ -59,9 +60,12 @@ def assert_same_as_local(tmp_path, pool_port, *options):
 
 
 def test_prism_with_external_workers(tmp_path):
-    port = free_port()
+    port, prism = free_port(), shutil.copy(os.environ["PRISM"], tmp_path)
     with serving([sys.executable, CLUSTER, "--pool-only", "--pool-port", port], port, tmp_path / "log"):
-        assert assert_same_as_local(tmp_path, port, "--runner=PrismRunner", f"--prism_location={os.environ['PRISM']}")
+        assert assert_same_as_local(tmp_path, port, "--runner=PrismRunner", f"--prism_location={prism}")
+    assert not [
+        process for process in psutil.process_iter(["cmdline"]) if str(prism) in (process.info["cmdline"] or [])
+    ]
 
 
 @pytest.fixture
