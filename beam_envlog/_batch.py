@@ -9,7 +9,8 @@ import numpy as np
 
 from beam_envlog import _columns, _schema, _tree
 from beam_envlog._columns import Array
-from beam_envlog._episode import Decoded, Episode, split_id
+from beam_envlog._content import Decoded
+from beam_envlog._episode import Episode, split_id
 from beam_envlog._schema import Type
 from beam_envlog._tree import Tree
 

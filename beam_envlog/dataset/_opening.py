@@ -12,7 +12,7 @@ from beam_envlog.errors import DamageError
 def plan_dataset(folder: str) -> tuple[Source, Sequence[Segment]]:
     # Imported here, as most runs read logs and need neither.
     from beam_envlog.parquet._reading import plan_parquet
-    from beam_envlog.rlds._reading import plan_rlds, read_dataset_metadata
+    from beam_envlog.rlds._planning import plan_rlds, read_dataset_metadata
 
     plan_id = uuid.uuid4().hex
     if not is_manifest(folder):

@@ -7,7 +7,7 @@ import numpy as np
 
 from beam_envlog import _columns, _tree
 from beam_envlog._columns import Array
-from beam_envlog._episode import Decoded, sum_episode_rewards, sum_rewards
+from beam_envlog._content import Decoded, sum_episode_rewards, sum_rewards
 from beam_envlog._segment import ReadOptions
 from beam_envlog._tree import Path, Tree
 from beam_envlog.envlogger._fields import Field, nest_columns

@@ -9,7 +9,8 @@ import numpy as np
 
 from beam_envlog import _cache, _columns, _files, _meter, _segment, _tree
 from beam_envlog._columns import Array
-from beam_envlog._episode import Block, Decoded, Episode, Provenance, piece_id, view
+from beam_envlog._content import Block, Decoded
+from beam_envlog._episode import Episode, Provenance, piece_id, view
 from beam_envlog._segment import BLOCK_BYTES, Damaged, ReadOptions
 from beam_envlog._tree import Tree
 from beam_envlog.envlogger import _alignment, _index

@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from beam_envlog import _batch, _cache, _columns, _files, _meter, _schema, _segment, _tree
 from beam_envlog._batch import Batch
 from beam_envlog._columns import Array
-from beam_envlog._episode import Block, Decoded, Episode, Provenance, filler_rows, view
+from beam_envlog._content import Block, Decoded, filler_rows
+from beam_envlog._episode import Episode, Provenance, view
 from beam_envlog._segment import BLOCK_BYTES, Damaged, ReadOptions
 from beam_envlog._tree import Tree
 from beam_envlog.dataset._format import DATA, StoredFile, Types

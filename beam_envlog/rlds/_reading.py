@@ -1,27 +1,22 @@
-"""Reads RLDS datasets in TFRecord files."""
+"""Reads the episodes in one TFRecord file."""
 
 import functools
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from beam_envlog import _cache, _columns, _files, _meter, _segment
 from beam_envlog._batch import Batch
 from beam_envlog._columns import Array
-from beam_envlog._episode import Block, Decoded, Episode, Provenance, view
+from beam_envlog._content import Block, Decoded
+from beam_envlog._episode import Episode, Provenance, view
 from beam_envlog._segment import BLOCK_BYTES, Damaged, ReadOptions
 from beam_envlog.dataset._format import StoredFile, Types
-from beam_envlog.dataset._manifest import is_inside, read_json
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
-from beam_envlog.rlds import _features, _mapping, _tfrecord
+from beam_envlog.rlds import _mapping, _tfrecord
 from beam_envlog.rlds._decoding import Example
 from beam_envlog.rlds._schemes import FACT_NAMES, ForeignScheme, Heading, OwnScheme
-
-FEATURES, DATASET_INFO, METADATA = "features.json", "dataset_info.json", "metadata.json"
-FILE_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 class _Positions:
@@ -95,7 +90,7 @@ class _Reader:
             if number == file.num_episodes - 1 and end != file.stored_bytes:
                 raise UsageError(
                     f"{_files.shown(file.location)}: it holds more than the {file.num_episodes} episodes that "
-                    f"{DATASET_INFO} lists. Correct its shardLengths, or remove them to have the records counted."
+                    "dataset_info.json lists. Correct its shardLengths, or remove them to have the records counted."
                 )
             example = Example(_tfrecord.read_record(self._window, start, end))
             return example, file.scheme.heading(example)
@@ -150,94 +145,3 @@ def staged_part_reader(
         return [Batch(columns, types.steps, types.rows, np.array(lengths), about)]
 
     return read
-
-
-def read_dataset_metadata(folder: str) -> Any:
-    location = _files.join(folder, METADATA)
-    return read_json(location) if _files.kind(location) else None
-
-
-def plan_rlds(folder: str, manifest: Mapping[str, Any] | None, plan_id: str) -> list[RecordFile]:
-    location = _files.join(folder, FEATURES)
-    try:
-        features = _features.from_json(read_json(location))
-    except _MalformedError as error:
-        raise UsageError(f"{_files.shown(location)}: {error}.") from None
-    sizes = {path: entry.size for path, entry in _files.list_files(folder).items()}
-    scheme: OwnScheme | ForeignScheme = ForeignScheme(tuple(features))
-    if manifest:
-        types = Types.from_manifest(manifest)
-        scheme = OwnScheme(types, _mapping.from_json(manifest["features"], types, features))
-        listed = [file for file in manifest["files"] if "table" in file]
-    else:
-        listed = _listed_files(folder, sizes)
-    return [
-        RecordFile(
-            _files.join(folder, file["path"]),
-            sizes[file["path"]],
-            _files.shown(folder),
-            file["split"],
-            scheme,
-            plan_id,
-            int(file["episodes"]),
-            file.get("steps"),
-            file.get("decoded_bytes", sizes[file["path"]]),
-        )
-        for file in listed
-    ]
-
-
-def _listed_files(folder: str, sizes: Mapping[str, int]) -> list[dict[str, Any]]:
-    """The files of someone else's dataset, with the counts from dataset_info.json where it has them."""
-    location = _files.join(folder, DATASET_INFO)
-    info = read_json(location) if DATASET_INFO in sizes else {}
-    files: list[dict[str, Any]] = []
-    try:
-        if (file_format := info.get("fileFormat", "tfrecord")) != "tfrecord":
-            raise UsageError(f"{_files.shown(folder)}: its files are {file_format}, and only TFRecord can be read.")
-        for split in info.get("splits", []):
-            lengths = split.get("shardLengths", [])
-            for number, length in enumerate(lengths):
-                path = (split.get("filepathTemplate") or FILE_TEMPLATE).format_map(
-                    {
-                        "DATASET": info["name"],
-                        "SPLIT": split["name"],
-                        "FILEFORMAT": "tfrecord",
-                        "SHARD_INDEX": f"{number:05d}",
-                        "NUM_SHARDS": f"{len(lengths):05d}",
-                        "SHARD_X_OF_Y": f"{number:05d}-of-{len(lengths):05d}",
-                    }
-                )
-                if not is_inside(path) or path not in sizes:
-                    raise DamageError(f"{_files.shown(folder)}: {path} is listed but missing. Finish the download.")
-                if not 0 <= int(length) <= sizes[path]:
-                    raise DamageError(
-                        f"{_files.shown(folder)}: {path} is too small for its {length} episodes. Restore it."
-                    )
-                files.append({"path": path, "split": split["name"], "episodes": int(length)})
-    except UsageError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise DamageError(f"{_files.shown(location)}: an entry is missing or wrong ({error}). Restore it.") from None
-    # EnvLogger's TFDS backend lists a file only when it closes it.
-    known = {file["path"] for file in files}
-    for path in sorted(sizes.keys() - known):
-        match = re.fullmatch(r"(\w+)-([\w-]+)\.tfrecord-\d+(-of-\d+)?", path)
-        if (
-            match
-            and match[1] == info.get("name", match[1])
-            and not (match[3] and any(f["split"] == match[2] for f in files if f["path"] in known))
-        ):
-            files.append({"path": path, "split": match[2], "episodes": _count(_files.join(folder, path), sizes[path])})
-    return sorted(files, key=lambda file: file["split"])
-
-
-def _count(location: str, size: int) -> int:
-    window, position, count = _files.Window(location, size), 0, 0
-    while position < size:
-        count += 1
-        try:
-            position = _tfrecord.record_end(window, position)
-        except _MalformedError:  # counted, so that reading reports it
-            break
-    return count

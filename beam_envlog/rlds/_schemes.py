@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from beam_envlog import _batch, _columns, _schema, _tree
-from beam_envlog._episode import ENDINGS, Content, infer_content
+from beam_envlog._content import Content, infer_content
+from beam_envlog._episode import ENDINGS
 from beam_envlog._schema import Type
 from beam_envlog._segment import ReadOptions
 from beam_envlog._tree import Tree

@@ -19,7 +19,8 @@ from beam_envlog.errors import Error, UsageError
 from beam_envlog.rlds import _encoding, _features, _mapping, _tfrecord
 from beam_envlog.rlds._encoding import Encoder
 from beam_envlog.rlds._mapping import Stored
-from beam_envlog.rlds._reading import DATASET_INFO, FEATURES, FILE_TEMPLATE, METADATA, staged_part_reader
+from beam_envlog.rlds._planning import DATASET_INFO, FEATURES, FILE_TEMPLATE, METADATA
+from beam_envlog.rlds._reading import staged_part_reader
 from beam_envlog.rlds._schemes import FACT_NAMES, FACTS_KEY
 
 _NAME, _VERSION = r"[a-z][a-z0-9_]*", r"(0|[1-9]\d*)\.(0|[1-9]\d*)\.(0|[1-9]\d*)"
