@@ -3,13 +3,12 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import urllib.request
 
-import apache_beam as beam
 import psutil
 import pytest
-from apache_beam.options.pipeline_options import PipelineOptions
 from services import free_port, serving
 from support import EXAMPLE, ROOT, cli, convert, manifest, rows_by_file
 
@@ -27,19 +26,30 @@ def note(episode):
 """
 
 
-@pytest.mark.parametrize("form", ["FnApiRunner", "PrismRunner"])  # in this order: a process keeps its Prism
-def test_a_plain_pipeline(form, tmp_path, out, monkeypatch):
+PLAIN_PIPELINE = """
+import pathlib, sys
+import apache_beam as beam
+from beam_envlog import transforms
+
+pipeline = beam.Pipeline(argv=sys.argv[2:])
+episodes = pipeline | transforms.ReadEpisodes(sys.argv[1], num_ranges=4) | transforms.FilterEpisodes("num_steps > 15")
+episodes = episodes | beam.Map(lambda episode: episode) | transforms.ToTransitions(2)
+episodes | transforms.WriteEpisodesToParquet("out", shuffle=True, num_shards=3)
+episodes | transforms.WriteEpisodesToTFRecord("rlds")
+episodes | transforms.ComputeStatistics() | beam.Map(lambda s: pathlib.Path("steps").write_text(str(s["steps"])))
+result = pipeline.run()
+result.wait_until_finish()
+print(type(result).__module__)
+"""
+
+
+@pytest.mark.parametrize("form", ["portable_runner", "fn_runner"], ids=["Prism", "Python"])
+def test_a_plain_pipeline(form, tmp_path, out):
     # Without a Prism to start, the DirectRunner falls back to Python's. The location keeps it from downloading one.
-    location = os.environ["PRISM"] if form == "PrismRunner" else str(tmp_path / "absent")
+    location = os.environ["PRISM"] if form == "portable_runner" else tmp_path / "absent"
+    command = [sys.executable, "-c", PLAIN_PIPELINE, EXAMPLE, f"--prism_location={location}"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True, timeout=300).strip().endswith(form)
     steps = transforms.FilterEpisodes("num_steps > 15"), transforms.ToTransitions(2)
-    pipeline = beam.Pipeline(options=PipelineOptions([f"--prism_location={location}"]))
-    episodes = pipeline | transforms.ReadEpisodes(EXAMPLE, num_ranges=4) | steps[0] | beam.Map(lambda e: e) | steps[1]
-    episodes | "a" >> transforms.WriteEpisodesToParquet(out, shuffle=True, num_shards=3)
-    episodes | "b" >> transforms.WriteEpisodesToTFRecord(tmp_path / "rlds")
-    episodes | transforms.ComputeStatistics() | beam.Map(lambda s: (tmp_path / "steps").write_text(str(s["steps"])))
-    result = pipeline.run()
-    result.wait_until_finish()
-    assert ("portable_runner" in type(result).__module__) == (form == "PrismRunner")
     local = convert(EXAMPLE, tmp_path / "local", *steps, shuffle=True, num_shards=3)
     assert rows_by_file(out) == rows_by_file(tmp_path / "local")
     assert manifest(out)["filters"] == local["filters"]
