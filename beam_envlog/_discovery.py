@@ -74,6 +74,12 @@ def _discover_one(location: str) -> Found:
         others += names
     if not found:
         raise UsageError(f"{name}: {_describe(sorted(others))}")
+    if found.shards and found.datasets:  # most likely these very logs, converted earlier
+        found.notes += [
+            f"{_files.shown(folder)}: a dataset among logs is not read unless it is named as a source."
+            for folder in found.datasets.values()
+        ]
+        found.datasets = {}
     return found
 
 
@@ -119,12 +125,6 @@ def _scan(root: str) -> tuple[Found, list[str]]:
             found.datasets.setdefault(_files.resolved(folder), folder)
         elif len(others) < 1000:
             others += [f"{path}/{name}".lstrip("/") for name in files]
-    if found.shards and found.datasets:  # most likely these very logs, converted earlier
-        found.notes += [
-            f"{_files.shown(folder)}: a dataset among logs is not read unless it is named as a source."
-            for folder in found.datasets.values()
-        ]
-        found.datasets = {}
     found.roots = [root] if found else []
     return found, others
 

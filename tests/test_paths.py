@@ -65,8 +65,10 @@ def test_one_shard_keeps_its_logs_metadata(out):
 def test_an_earlier_output_among_logs_is_not_read_twice(copy_of, tmp_path):
     copy_of("jagged", "work/log")
     shutil.copytree(DATA / "format-1" / "parquet", tmp_path / "work" / "out")
-    with pytest.warns(match="a dataset among logs"):
-        assert len(open_episodes(tmp_path / "work")) == 5
+    for source in (tmp_path / "work", tmp_path / "work" / "*"):
+        with pytest.warns(match="a dataset among logs"):
+            assert len(open_episodes(source)) == 5
+    assert len(open_episodes(list((tmp_path / "work").iterdir()))) == 10
 
 
 def test_wrong_paths_say_what_was_found(tmp_path):
