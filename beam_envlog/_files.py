@@ -180,9 +180,14 @@ def open_for_reading(location: str) -> Any:
     if not is_remote(location):
         import pyarrow as pa
 
-        return pa.OSFile(location)
+        return pa.OSFile(os.fsencode(location))
     store, path = _store(location)
     return store.open_input_file(path)
+
+
+def is_access_error(error: BaseException) -> bool:
+    """Whether a file could not be reached, as opposed to parsed. pyarrow raises the same classes for both."""
+    return bool(getattr(error, "errno", None)) or "AWS Error" in str(error) or "google::cloud" in str(error)
 
 
 def create(location: str) -> BinaryIO:

@@ -199,3 +199,12 @@ def test_a_flipped_bit_in_a_dataset_never_changes_a_value(name, random):
             assert str(dataset) in str(error)
         else:
             assert found == list(open_episodes(DATA / "format-1" / name))
+
+
+def test_a_file_that_cannot_be_reached_is_not_skipped_as_damage(out, monkeypatch):
+    def time_out(location):
+        raise OSError("AWS Error NETWORK_CONNECTION during GetObject operation")
+
+    monkeypatch.setattr("beam_envlog._files.open_for_reading", time_out)
+    with pytest.raises(Exception, match="NETWORK_CONNECTION"):
+        convert(DATA / "format-1" / "parquet", out, read={"skip_damaged": True})

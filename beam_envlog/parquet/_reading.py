@@ -37,7 +37,7 @@ def _opened(location: str, footer: Any = None) -> Iterator[Any]:
             remote = _files.is_remote(location)
             yield pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, pre_buffer=remote)
     except (OSError, pa.ArrowException, KeyError, ValueError) as error:
-        if isinstance(error, PermissionError):
+        if _files.is_access_error(error):  # which --skip-damaged must not pass over
             raise
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise DamageError(f"{_files.shown(location)}: the file is damaged: {cause}") from None
