@@ -43,9 +43,10 @@ def from_reverb(episodes: beam_envlog.Episodes) -> float:
                 writer.append({name: steps[name][row] for name in NAMES})
                 if row + 1 >= LENGTH:
                     writer.create_item("table", 1.0, {name: writer.history[name][-LENGTH:] for name in NAMES})
+                    writer.flush(block_until_num_items=LENGTH)  # Or items pile up in the writer without limit.
     dtypes = {name: tf.as_dtype(steps[name].dtype) for name in NAMES}
     shapes = {name: tf.TensorShape([LENGTH, *np.shape(steps[name][0])]) for name in NAMES}
-    dataset = reverb.TrajectoryDataset(address, "table", shapes, dtypes, max_in_flight_samples_per_worker=2 * BATCH)
+    dataset = reverb.TrajectoryDataset(address, "table", dtypes, shapes, max_in_flight_samples_per_worker=2 * BATCH)
     rate = steps_per_second(dataset.batch(BATCH).as_numpy_iterator(), 3)
     server.stop()
     return rate
