@@ -309,9 +309,10 @@ def row_sizes(column: Array) -> int | list[int]:
     """The bytes of each row, or of every row if they are alike."""
     if column.dtype != object:
         return column[:1].nbytes
-    if all(kind is type(None) or issubclass(kind, np.generic) for kind in set(map(type, column))):
+    kinds = set(map(type, column))
+    if all(kind is type(None) or issubclass(kind, np.generic) for kind in kinds):
         return 16
-    return [8 + size for size in map(size_in_bytes, column)]
+    return [8 + size for size in map(len if kinds <= {str, bytes} else size_in_bytes, column)]
 
 
 def size_in_bytes(tree: Any) -> int:

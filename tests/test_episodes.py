@@ -6,6 +6,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import forging
 import numpy as np
 import oracle
 import psutil
@@ -244,3 +245,11 @@ def test_reading_imports_neither_beam_nor_torch():
     code = f"import beam_envlog.reader, beam_envlog.operations, sys; beam_envlog.open_episodes({str(EXAMPLE)!r})[0]"
     code += "; print({'apache_beam', 'torch', 'tensorflow', 'pandas'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("size", [16383, 16384, 16385, 16447, 100_003])
+def test_large_arrays_are_exact_at_every_alignment(tmp_path, size):
+    frames = np.random.default_rng(size).integers(256, size=(65, size), dtype=np.uint8)
+    messages = [forging.field(1, forging.datum([size], forging.field(13, frame.tobytes()))) for frame in frames]
+    (episode,) = open_episodes(forging.log_of_observations(tmp_path / "log", messages))
+    np.testing.assert_array_equal(episode.steps["observation"], frames, strict=True)

@@ -5,6 +5,29 @@ from libc.string cimport memcpy
 
 from beam_envlog._wire cimport Field, Span, read_field, read_varint, size_of
 
+cdef extern from *:
+    """
+    #include <stdint.h>
+    #include <string.h>
+    #if defined(__SSE2__) || defined(_M_X64)
+    #include <emmintrin.h>
+    /* Frames fill a column far larger than the processor's cache, so they are stored past it. */
+    static inline void copy_to_column(uint8_t* out, const uint8_t* source, size_t size) {
+        if (size >= 16384) {
+            size_t head = (0 - (uintptr_t)out) % 64;
+            memcpy(out, source, head);
+            for (out += head, source += head, size -= head; size >= 16; out += 16, source += 16, size -= 16)
+                _mm_stream_si128((__m128i*)out, _mm_loadu_si128((const __m128i*)source));
+            _mm_sfence();
+        }
+        memcpy(out, source, size);
+    }
+    #else
+    #define copy_to_column memcpy
+    #endif
+    """
+    void copy_to_column(uint8_t* out, const uint8_t* source, size_t size) noexcept nogil
+
 cdef enum:
     MAX_RANK = 32
     SCALAR = -438
@@ -198,6 +221,6 @@ cdef inline const char* copy_numbers(Datum* datum, uint8_t* out) noexcept nogil:
                     quarter = source[i] << 8 | source[i + 1]
                     memcpy(out + i, &quarter, 2)
             else:
-                memcpy(out, source, size)
+                copy_to_column(out, source, size)
             out += size
     return NULL if out == end else misshapen()

@@ -58,8 +58,9 @@ class RecordReader:
 
     def chunks(self, start: int, stop: int) -> Iterator[tuple[Chunk, int, int]]:
         """Yields the chunks that hold these records, each with the range of its own records that is asked for."""
+        wanted = range(start, stop)
         while start < stop:
-            chunk = self.chunk_of(start)
+            chunk = self.chunk_of(start, wanted)
             yield chunk, start - chunk.first, min(stop, chunk.stop) - chunk.first
             start = chunk.stop
 
@@ -73,7 +74,7 @@ class RecordReader:
     def unreadable(self, chunk: Chunk, cause: object) -> UnreadableError:
         return UnreadableError(self._location, ChunkError(chunk.position, cause), chunk.first, chunk.stop)
 
-    def chunk_of(self, number: int) -> Chunk:
+    def chunk_of(self, number: int, wanted: range = range(0)) -> Chunk:
         last = self._last
         if last and last.first <= number < last.stop:
             return last
@@ -82,10 +83,10 @@ class RecordReader:
         else:
             anchor = self._anchors.before(number)
             position, first = int(self._anchors.positions[anchor]), int(self._anchors.numbers[anchor])
-        chunk = self._last = self._walk(position, first, number)
+        chunk = self._last = self._walk(position, first, number, wanted)
         return chunk
 
-    def _walk(self, position: int, first: int, number: int) -> Chunk:
+    def _walk(self, position: int, first: int, number: int, wanted: range) -> Chunk:
         while True:
             chunk: Chunk | None = self._cache_key and _cache.chunks.get((self._cache_key, position))  # type: ignore[assignment]
             if chunk:
@@ -108,7 +109,8 @@ class RecordReader:
             chunk = Chunk(position, header.end, first, first + header.records, self._file.records(header))
         except ChunkError as error:
             raise UnreadableError(self._location, error, first, first + header.records) from None
-        if self._cache_key:
+        # No neighbour needs a chunk that this read uses up, and the next one is quicker in memory that was just freed.
+        if self._cache_key and not (chunk.first in wanted and chunk.stop - 1 in wanted):
             _cache.chunks.put((self._cache_key, position), chunk, header.decoded_size + 8 * header.records)
         return chunk
 
