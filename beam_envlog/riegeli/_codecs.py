@@ -1,11 +1,14 @@
 """Riegeli's three codecs, held to the size that the file states."""
 
+import functools
+
 import pyarrow as pa
 
 from beam_envlog._protobuf import varint
 from beam_envlog.errors import _MalformedError
 
 _BROTLI, _ZSTD, _SNAPPY = b"bzs"
+_SMALL = 4096
 _CODECS = {_BROTLI: pa.Codec("brotli"), _ZSTD: pa.Codec("zstd"), _SNAPPY: pa.Codec("snappy")}
 
 
@@ -23,6 +26,16 @@ def _first_brotli_block(data: bytes) -> int | None:
 
 
 def decompress(compression: int, data: bytes, size: int) -> memoryview:
+    return (_decompress_small if max(size, len(data)) <= _SMALL else _decompress)(compression, data, size)
+
+
+@functools.lru_cache(64)
+def _decompress_small(compression: int, data: bytes, size: int) -> memoryview:
+    """Neighbouring chunks mostly repeat their small parts, and each call of a codec gives up the GIL twice."""
+    return memoryview(bytes(_decompress(compression, data, size)))
+
+
+def _decompress(compression: int, data: bytes, size: int) -> memoryview:
     try:
         if compression == _BROTLI and _first_brotli_block(data) != size:
             # The one-call form, which saves a copy, does not say when the output falls short of `size`.

@@ -51,6 +51,13 @@ cdef const char* gather(Span window, uint64_t base, uint64_t position, uint8_t* 
     return NULL
 
 
+cdef const char* gather_checked(Span window, uint64_t base, Header header, uint8_t* out) noexcept nogil:
+    cdef const char* complaint = gather(window, base, header.data_start, out, header.data_size)
+    if not complaint and hash_bytes(out, header.data_size) != header.data_hash:
+        complaint = "fails its checksum"
+    return complaint
+
+
 def header_end(uint64_t position):
     return after(position, CHUNK_HEADER)
 
@@ -92,10 +99,11 @@ def read_data(const uint8_t[::1] window, uint64_t base, Header header not None):
         raise _MalformedError("is cut short")
     cdef bytes data = PyBytes_FromStringAndSize(NULL, header.data_size)
     cdef uint8_t* out = <uint8_t*><char*>data
-    with nogil:
-        complaint = gather(span, base, header.data_start, out, header.data_size)
-        if not complaint and hash_bytes(out, header.data_size) != header.data_hash:
-            complaint = "fails its checksum"
+    if header.data_size < 16384:  # done sooner than another thread would hand the GIL back
+        complaint = gather_checked(span, base, header, out)
+    else:
+        with nogil:
+            complaint = gather_checked(span, base, header, out)
     if complaint:
         raise _MalformedError(complaint.decode())
     return data
