@@ -95,14 +95,14 @@ def limit(repeat: int) -> Rows:
 
 def threads(repeat: int) -> Rows:
     """`open_episodes` on threads, from opening to the last step"""
-    yield ["workload", "one thread on one core", "two threads on two"]
+    yield ["workload", "one thread on one core", "two threads on two", "two processes on two"]
     for name in NAMES[1:]:
         log = workload(name, repeat)
         steps = read("episodes", log, 1)[2]
-        one, two = medians(
-            reading_time("episodes", log, 1, steps, False), reading_time("threads", log, 2, steps, False)
-        )
-        yield [name, f"{one:.2f} s", against(one, two)]
+        # Processes share no GIL, so they show what the machine's second core can give.
+        ways = (("episodes", 1), ("threads", 2), ("processes", 2))
+        one, *two = medians(*(reading_time(way, log, cores, steps, False) for way, cores in ways), rounds=9)
+        yield [name, f"{one:.2f} s", *(against(one, seconds) for seconds in two)]
 
 
 def loading(repeat: int) -> Rows:

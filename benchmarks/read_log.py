@@ -1,13 +1,13 @@
 """Reads a log in one way, and prints the steps read and the seconds that took once all was imported.
 
-read_log.py envlogger|reader|episodes|threads|brotli LOG [EPISODES]
+read_log.py envlogger|reader|episodes|threads|processes|brotli LOG [EPISODES]
 """
 
 import pickle
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,18 @@ def step_by_step(reader: Any) -> Callable[[], int]:
     return read
 
 
-def whole_episodes(threads: int) -> Callable[[], int]:
+def count_steps(episodes: Any) -> int:
+    return sum(len(episode.steps["reward"]) for episode in episodes)
+
+
+def whole_episodes(workers: int, executor: Any) -> Callable[[], int]:
     from beam_envlog import open_episodes
 
     def read() -> int:
         episodes = open_episodes(LOG)[:LIMIT]
-        parts = [episodes[len(episodes) * n // threads : len(episodes) * (n + 1) // threads] for n in range(threads)]
-        with ThreadPoolExecutor(threads) as pool:
-            return sum(pool.map(lambda part: sum(len(episode.steps["reward"]) for episode in part), parts))
+        parts = [episodes[len(episodes) * n // workers : len(episodes) * (n + 1) // workers] for n in range(workers)]
+        with executor(workers) as pool:
+            return sum(pool.map(count_steps, parts))
 
     return read
 
@@ -54,7 +58,11 @@ def prepare(way: str) -> Callable[[], int]:
         return step_by_step(
             __import__("envlogger" if way == "envlogger" else "beam_envlog", fromlist=["reader"]).reader
         )
-    return brotli_alone() if way == "brotli" else whole_episodes(2 if way == "threads" else 1)
+    if way == "brotli":
+        return brotli_alone()
+    return whole_episodes(
+        1 if way == "episodes" else 2, ProcessPoolExecutor if way == "processes" else ThreadPoolExecutor
+    )
 
 
 if __name__ == "__main__":
