@@ -10,12 +10,12 @@ from beam_envlog._version import __version__
 from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
 
 if TYPE_CHECKING:
-    from beam_envlog._episode import Episode
-    from beam_envlog._sequence import Episodes, open_episodes
+    from beam_envlog._model._episode import Episode
+    from beam_envlog._read._sequence import Episodes, open_episodes
 
 __all__ = ["DamageError", "DataWarning", "Episode", "Episodes", "Error", "UsageError", "__version__", "open_episodes"]
 
-_MODULES = {"Episode": "_episode", "Episodes": "_sequence", "open_episodes": "_sequence"}
+_MODULES = {"Episode": "_model._episode", "Episodes": "_read._sequence", "open_episodes": "_read._sequence"}
 
 
 def __getattr__(name: str) -> Any:

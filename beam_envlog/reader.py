@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, Self, TypeVar, overload
 
 import dm_env
 
-from beam_envlog import _files
-from beam_envlog._files import PathLike
-from beam_envlog._plan import make_plan
-from beam_envlog._segment import ReadOptions
-from beam_envlog.envlogger import _specs
-from beam_envlog.envlogger._shard import Shard, ShardReader
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats.envlogger import _specs
+from beam_envlog._formats.envlogger._shard import Shard, ShardReader
+from beam_envlog._read._plan import make_plan
+from beam_envlog._system import _files
+from beam_envlog._system._files import PathLike
 from beam_envlog.errors import DamageError, UsageError
 
 __all__ = ["Reader", "StepData"]

@@ -7,9 +7,9 @@ import pickle
 import sys
 from pathlib import Path
 
-from beam_envlog._files import Window
-from beam_envlog.riegeli import _chunks, _codecs
-from beam_envlog.riegeli._file import RiegeliFile
+from beam_envlog._formats.envlogger.riegeli import _chunks, _codecs
+from beam_envlog._formats.envlogger.riegeli._file import RiegeliFile
+from beam_envlog._system._files import Window
 
 pieces: list[tuple[bytes, int]] = []
 

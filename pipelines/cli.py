@@ -15,9 +15,10 @@ import click
 
 from beam_envlog._version import __version__
 from beam_envlog.errors import DataWarning, Error, UsageError
-from beam_envlog.pipelines import _console, _parameters
+from beam_envlog.pipelines import _console
+from beam_envlog.pipelines._commands import _parameters
+from beam_envlog.pipelines._commands._parameters import PAIRS, POSITIVE, SHARES, SIDES, SIZE, join_pairs, names_option
 from beam_envlog.pipelines._failures import Interrupted, describe
-from beam_envlog.pipelines._parameters import PAIRS, POSITIVE, SHARES, SIDES, SIZE, join_pairs, names_option
 
 __all__ = ["main"]
 
@@ -126,7 +127,7 @@ def convert(ctx: click.Context, /, **flags: Any) -> None:
           --region=us-central1 --temp_location=gs://b/tmp
     """
     started = time.perf_counter()
-    from beam_envlog.pipelines._convert import convert
+    from beam_envlog.pipelines._commands._convert import convert
 
     convert(SimpleNamespace(**flags), ctx.meta["beam_options"], started)
 
@@ -142,7 +143,7 @@ def inspect(sources: tuple[str, ...], as_json: bool, everything: bool) -> None:
     Example:
       beam-envlog inspect logs/run1
     """
-    from beam_envlog.pipelines._inspect import inspect
+    from beam_envlog.pipelines._commands._inspect import inspect
 
     inspect(sources, as_json, everything)
 
@@ -162,7 +163,7 @@ def stats(**flags: Any) -> None:
       beam-envlog stats logs/run1 --report run1.html
       beam-envlog stats logs/run1 --json > stats.json
     """
-    from beam_envlog.pipelines._stats import stats
+    from beam_envlog.pipelines._commands._stats import stats
 
     stats(SimpleNamespace(**flags))
 
@@ -177,7 +178,7 @@ def verify(paths: tuple[str, ...], as_json: bool) -> None:
     Example:
       beam-envlog verify logs/run1 out
     """
-    from beam_envlog._verification import verify
+    from beam_envlog._analysis._verification import verify
 
     verdicts = []
     for verdict in verify(paths):

@@ -7,8 +7,8 @@ import struct
 
 import numpy as np
 
-from beam_envlog._protobuf import prefix, varint
-from beam_envlog.riegeli._hash import highway_hash
+from beam_envlog._formats.envlogger.riegeli._hash import highway_hash
+from beam_envlog._system._protobuf import prefix, varint
 
 BLOCK = 65536
 

@@ -7,10 +7,12 @@ import sys
 import pytest
 from support import COMMAND, DATA, EXAMPLE, cli, manifest, recorded, table
 
-from beam_envlog import Error, _machine, transforms
-from beam_envlog._plan import make_plan
-from beam_envlog._segment import ReadOptions
-from beam_envlog.pipelines import _local, _preview, _summary
+from beam_envlog import Error, transforms
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._read._plan import make_plan
+from beam_envlog._system import _machine
+from beam_envlog.pipelines._commands import _preview, _summary
+from beam_envlog.pipelines._runners import _local
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["convert", "--help"], ["inspect", EXAMPLE], ["verify", EXAMPLE]])

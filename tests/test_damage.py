@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from support import DATA, EXAMPLE, LOGS, cli, convert, files, flip, manifest, recorded, shard_file, snapshot, table
 
 from beam_envlog import DamageError, DataWarning, Episode, Error, open_episodes
-from beam_envlog._plan import make_plan
-from beam_envlog._segment import ReadOptions
-from beam_envlog._verification import verify
-from beam_envlog.riegeli._file import RiegeliFile
+from beam_envlog._analysis._verification import verify
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats.envlogger.riegeli._file import RiegeliFile
+from beam_envlog._read._plan import make_plan
 
 NAMES = [
     "simple_brotli",
@@ -205,6 +205,6 @@ def test_a_file_that_cannot_be_reached_is_not_skipped_as_damage(out, monkeypatch
     def time_out(location):
         raise OSError("AWS Error NETWORK_CONNECTION during GetObject operation")
 
-    monkeypatch.setattr("beam_envlog._files.open_for_reading", time_out)
+    monkeypatch.setattr("beam_envlog._system._files.open_for_reading", time_out)
     with pytest.raises(Exception, match="NETWORK_CONNECTION"):
         convert(DATA / "format-1" / "parquet", out, read={"skip_damaged": True})

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from support import DATA, EXAMPLE, LOGS, every_log, recorded, shard_file
 
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes
-from beam_envlog._plan import make_plan
-from beam_envlog._segment import ReadOptions
-from beam_envlog.envlogger import _steps
-from beam_envlog.riegeli._file import RiegeliFile
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats.envlogger import _steps
+from beam_envlog._formats.envlogger.riegeli._file import RiegeliFile
+from beam_envlog._read._plan import make_plan
 from beam_envlog.transforms._source import _ReadFn
 
 
@@ -152,7 +152,7 @@ def test_other_fields_are_never_materialised(monkeypatch):
             decoded.update(column[0] for column in super().finish())
             return super().finish()
 
-    monkeypatch.setattr("beam_envlog.envlogger._shard.StepColumns", Spy)
+    monkeypatch.setattr("beam_envlog._formats.envlogger._shard.StepColumns", Spy)
     episode = open_episodes(recorded("nested"), fields=["observation/walker/position", "action/say"])[0]
     names = [name for name, _ in oracle.flat(episode.steps)]
     assert names == ["observation/walker/position", "action/say", "is_first", "is_last", "is_terminal"]

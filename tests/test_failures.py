@@ -12,7 +12,8 @@ import psutil
 import pytest
 from support import COMMAND, EXAMPLE, cli, convert, manifest, recorded, snapshot
 
-from beam_envlog import UsageError, _files, open_episodes
+from beam_envlog import UsageError, open_episodes
+from beam_envlog._system import _files
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 

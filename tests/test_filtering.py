@@ -3,7 +3,7 @@ import pytest
 from support import EXAMPLE, convert, recorded
 
 from beam_envlog import Episode, UsageError, open_episodes, transforms
-from beam_envlog.envlogger._shard import ShardReader
+from beam_envlog._formats.envlogger._shard import ShardReader
 from beam_envlog.operations import cut_episode, in_sample, matches
 
 EPISODE = Episode(
@@ -92,7 +92,7 @@ def test_a_dot_never_reads_an_attribute():
 
 
 def test_a_filter_on_the_index_or_metadata_decodes_no_steps(out, monkeypatch):
-    monkeypatch.delattr("beam_envlog.envlogger._shard.StepColumns")
+    monkeypatch.delattr("beam_envlog._formats.envlogger._shard.StepColumns")
     keep = transforms.FilterEpisodes("index > 10 and num_steps > 5 and metadata.policy == 'nobody' and max(reward) > 0")
     assert convert(EXAMPLE, out, keep)["episodes"]["filtered"] == 100
 

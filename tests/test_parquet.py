@@ -23,8 +23,8 @@ from support import (
 )
 
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes, transforms
-from beam_envlog.dataset import _staging
-from beam_envlog.parquet import _writing
+from beam_envlog._formats.parquet import _writing
+from beam_envlog._write import _staging
 
 
 @every_log
@@ -78,7 +78,7 @@ def test_json_columns_come_with_a_warning(out):
 @pytest.mark.parametrize("name", ["late_keys", "mixed_numbers", "irregular", "jagged"])
 def test_a_type_that_changes_in_mid_file(name, to, out, monkeypatch):
     monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
-    monkeypatch.setattr("beam_envlog.envlogger._shard.BLOCK_BYTES", 1)
+    monkeypatch.setattr("beam_envlog._formats.envlogger._shard.BLOCK_BYTES", 1)
     convert(recorded(name), out, to=to)
     oracle.assert_episodes(list(open_episodes(out)), recorded(name))
 
@@ -86,7 +86,7 @@ def test_a_type_that_changes_in_mid_file(name, to, out, monkeypatch):
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 def test_index_order_is_restored_after_a_users_shuffle(to, out, monkeypatch):
     monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
-    monkeypatch.setattr("beam_envlog._batch._MOST_LOOSE_EPISODES", 7)
+    monkeypatch.setattr("beam_envlog._model._batch._MOST_LOOSE_EPISODES", 7)
     scatter = beam.Map(lambda e: (e.index % 5, e)) | beam.GroupByKey() | beam.FlatMapTuple(lambda _, group: group)
     convert(recorded("late_keys"), out, scatter, to=to)
     oracle.assert_episodes(list(open_episodes(out)), recorded("late_keys"))

@@ -7,7 +7,8 @@ import oracle
 import pytest
 from support import DATA, EXAMPLE, cli, manifest, pipeline, recorded, shard_file, table
 
-from beam_envlog import Error, UsageError, _segment, open_episodes, transforms
+from beam_envlog import Error, UsageError, open_episodes, transforms
+from beam_envlog._formats import _segment
 
 
 @pytest.mark.parametrize("name", ["my logs", "données 日志", "run[1]", "a*b?", "50% #1 $(x) 'q'", "-dash"])
@@ -127,7 +128,7 @@ def test_a_growing_log_converts_as_it_stood_when_planned(copy_of, out, monkeypat
     for path, content in whole.items():
         path.write_bytes(content)
     shutil.copytree(shard_file(log).parent, log / "0 sorts first")
-    monkeypatch.setattr("beam_envlog._cache.indexes.get", lambda key: None)  # as on another machine
+    monkeypatch.setattr("beam_envlog._system._cache.indexes.get", lambda key: None)  # as on another machine
     with pipeline() as root:
         root | source | transforms.WriteEpisodesToParquet(out)
     assert 1 < len(wanted) < 5
@@ -137,6 +138,6 @@ def test_a_growing_log_converts_as_it_stood_when_planned(copy_of, out, monkeypat
 def test_an_episode_too_long_for_memory_is_refused_before_it_is_decoded(monkeypatch):
     episodes = open_episodes(recorded("images"))
     monkeypatch.setattr(_segment, "episode_memory_limit", lambda: 1_000_000)
-    monkeypatch.delattr("beam_envlog.envlogger._shard.StepColumns")
+    monkeypatch.delattr("beam_envlog._formats.envlogger._shard.StepColumns")
     with pytest.raises(Error, match=r"episode 0 has 18 steps.*--max-episode-steps \d"):
         episodes[0]

@@ -5,9 +5,9 @@ from fuzz import targets
 from support import PUBLIC, needs_public
 
 import beam_envlog
-from beam_envlog._protobuf import varint
-from beam_envlog.riegeli._file import ChunkError, RiegeliFile
-from beam_envlog.riegeli._hash import highway_hash
+from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
+from beam_envlog._formats.envlogger.riegeli._hash import highway_hash
+from beam_envlog._system._protobuf import varint
 
 
 def records(content):

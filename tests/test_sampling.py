@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support import EXAMPLE, recorded
 
-from beam_envlog import UsageError, _sampling, open_episodes
+from beam_envlog import UsageError, open_episodes
+from beam_envlog._read import _sampling
 
 
 @pytest.fixture(scope="module")

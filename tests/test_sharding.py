@@ -8,8 +8,8 @@ import pytest
 from support import EXAMPLE, cli, convert, files, manifest, recorded, rows_by_file, table
 
 from beam_envlog import DataWarning, open_episodes, transforms
-from beam_envlog._episode import Episode
-from beam_envlog.dataset import _layout, _spill, _staging
+from beam_envlog._model._episode import Episode
+from beam_envlog._write import _layout, _spill, _staging
 
 
 def ids(output, split="*"):

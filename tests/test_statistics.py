@@ -8,7 +8,7 @@ from apache_beam.testing.util import assert_that, equal_to
 from support import EXAMPLE, cli, pipeline, recorded, table
 
 from beam_envlog import Episode, open_episodes, operations, transforms
-from beam_envlog.statistics._accumulator import Accumulator
+from beam_envlog._analysis.statistics._accumulator import Accumulator
 
 
 def statistics(episodes, parts=1):

@@ -22,7 +22,8 @@ from support import (
     table,
 )
 
-from beam_envlog import DamageError, DataWarning, Episode, UsageError, _images, open_episodes, transforms
+from beam_envlog import DamageError, DataWarning, Episode, UsageError, open_episodes, transforms
+from beam_envlog._model import _images
 
 
 @every_log

@@ -4,8 +4,8 @@ import pickle
 
 import apache_beam as beam
 
-from beam_envlog import _columns
-from beam_envlog._episode import Episode
+from beam_envlog._model import _columns
+from beam_envlog._model._episode import Episode
 
 
 class EpisodeCoder(beam.coders.Coder):

@@ -9,9 +9,9 @@ import apache_beam as beam
 import numpy as np
 
 from beam_envlog import operations
-from beam_envlog._episode import Episode
-from beam_envlog._files import PathLike
-from beam_envlog._segment import field_names
+from beam_envlog._formats._segment import field_names
+from beam_envlog._model._episode import Episode
+from beam_envlog._system._files import PathLike
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one, within_unit
 from beam_envlog.operations._expression import parse

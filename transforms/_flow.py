@@ -8,11 +8,11 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_envlog import _files
-from beam_envlog._episode import Episode
-from beam_envlog._plan import Plan
-from beam_envlog.dataset._job import Inflow, Tally
-from beam_envlog.dataset._manifest import describe_logs
+from beam_envlog._formats._manifest import describe_logs
+from beam_envlog._model._episode import Episode
+from beam_envlog._read._plan import Plan
+from beam_envlog._system import _files
+from beam_envlog._write._job import Inflow, Tally
 from beam_envlog.transforms import _coder  # noqa: F401  (registers the coder)
 
 _TALLIES = "tallies"

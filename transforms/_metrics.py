@@ -4,7 +4,7 @@ from collections import Counter
 
 from apache_beam.metrics import Metrics
 
-from beam_envlog import _meter
+from beam_envlog._system import _meter
 
 NAMESPACE = "beam_envlog"
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import apache_beam as beam
 
-from beam_envlog import _meter
-from beam_envlog._episode import Episode
-from beam_envlog.dataset._job import Tally
+from beam_envlog._model._episode import Episode
+from beam_envlog._system import _meter
+from beam_envlog._write._job import Tally
 from beam_envlog.errors import UsageError
 from beam_envlog.transforms import _flow, _metrics
 

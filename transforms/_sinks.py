@@ -9,20 +9,20 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_envlog import _files
-from beam_envlog._files import PathLike
-from beam_envlog.dataset import _folder
-from beam_envlog.dataset._assembly import assemble
-from beam_envlog.dataset._format import Format
-from beam_envlog.dataset._job import Inflow, Job, Receipt
-from beam_envlog.dataset._layout import Shard, lay_out
-from beam_envlog.dataset._manifest import MANIFEST
-from beam_envlog.dataset._options import Sharding
-from beam_envlog.dataset._publishing import publish
-from beam_envlog.dataset._staging import Stager
+from beam_envlog._formats._format import Format
+from beam_envlog._formats._manifest import MANIFEST
+from beam_envlog._formats.parquet._writing import ParquetFormat
+from beam_envlog._formats.rlds._writing import TFRecordFormat
+from beam_envlog._system import _files
+from beam_envlog._system._files import PathLike
+from beam_envlog._write import _folder
+from beam_envlog._write._assembly import assemble
+from beam_envlog._write._job import Inflow, Job, Receipt
+from beam_envlog._write._layout import Shard, lay_out
+from beam_envlog._write._options import Sharding
+from beam_envlog._write._publishing import publish
+from beam_envlog._write._staging import Stager
 from beam_envlog.errors import UsageError
-from beam_envlog.parquet._writing import ParquetFormat
-from beam_envlog.rlds._writing import TFRecordFormat
 from beam_envlog.transforms import _flow, _metrics
 from beam_envlog.transforms._operation import checked
 

@@ -7,11 +7,11 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 
-from beam_envlog._discovery import Sources
-from beam_envlog._episode import Episode
-from beam_envlog._plan import EpisodeRange, EpisodeSelection, Plan, make_plan
-from beam_envlog._segment import Damaged, ReadOptions, field_names
-from beam_envlog.dataset._job import Tally
+from beam_envlog._formats._segment import Damaged, ReadOptions, field_names
+from beam_envlog._model._episode import Episode
+from beam_envlog._read._discovery import Sources
+from beam_envlog._read._plan import EpisodeRange, EpisodeSelection, Plan, make_plan
+from beam_envlog._write._job import Tally
 from beam_envlog.operations._common import at_least_one
 from beam_envlog.transforms import _flow, _metrics
 

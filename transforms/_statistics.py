@@ -6,7 +6,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_envlog.statistics._accumulator import Accumulator
+from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog.transforms import _metrics
 from beam_envlog.transforms._operation import checked
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog import _columns, _tree
-from beam_envlog._columns import Array
-from beam_envlog._episode import Episode
-from beam_envlog._segment import field_names
-from beam_envlog._tree import Path, Tree
+from beam_envlog._formats._segment import field_names
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._tree import Path, Tree
 from beam_envlog.errors import UsageError
 
 Names = str | Iterable[str]

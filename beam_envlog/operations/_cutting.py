@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog import _columns, _tree
-from beam_envlog._columns import Array
-from beam_envlog._content import sum_rewards
-from beam_envlog._episode import Episode, piece
-from beam_envlog._tree import Path
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._content import sum_rewards
+from beam_envlog._model._episode import Episode, piece
+from beam_envlog._model._tree import Path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import columns_of, rebuilt
 from beam_envlog.operations._expression import parse

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import simpleeval
 
-from beam_envlog import _columns, _tree
-from beam_envlog._columns import Array
-from beam_envlog._episode import Episode
-from beam_envlog._tree import Path
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._tree import Path
 from beam_envlog.operations._common import ends_in_filler
 
 FACTS = ("index", "id", "num_steps", "total_reward", "ending", "source", "split", "metadata")

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 import numpy as np
 import simpleeval
 
-from beam_envlog import _tree
-from beam_envlog._columns import Array
-from beam_envlog._episode import ENDINGS, Episode
-from beam_envlog._segment import FLAGS
-from beam_envlog._tree import Path
+from beam_envlog._formats._segment import FLAGS
+from beam_envlog._model import _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import ENDINGS, Episode
+from beam_envlog._model._tree import Path
 from beam_envlog.errors import Error, UsageError, _suggestion
 from beam_envlog.operations._evaluation import FACTS, FUNCTIONS, OPERATORS, Evaluator, Group
 

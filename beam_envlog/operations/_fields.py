@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog import _columns, _tree
-from beam_envlog._columns import Array
-from beam_envlog._episode import Episode
-from beam_envlog._segment import ReadOptions, field_names
-from beam_envlog._tree import Path, Tree
+from beam_envlog._formats._segment import ReadOptions, field_names
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._tree import Path, Tree
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, change_fields, columns_of, map_numbers, numbers, rebuilt
 

@@ -1,7 +1,7 @@
 """Decides which episodes to keep."""
 
-from beam_envlog._episode import Episode
-from beam_envlog.dataset._options import stable_fraction
+from beam_envlog._model._episode import Episode
+from beam_envlog._write._options import stable_fraction
 from beam_envlog.operations._common import within_unit
 from beam_envlog.operations._expression import parse
 

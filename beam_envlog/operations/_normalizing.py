@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog import _columns, _files, _tree
-from beam_envlog._columns import Array
-from beam_envlog._episode import Episode
-from beam_envlog._files import PathLike
-from beam_envlog._segment import field_names
-from beam_envlog._tree import Path
+from beam_envlog._formats._segment import field_names
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._tree import Path
+from beam_envlog._system import _files
+from beam_envlog._system._files import PathLike
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, change_fields, ends_in_filler, map_numbers
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog import _columns, _images, _tree
-from beam_envlog._columns import Array
-from beam_envlog._episode import Episode
-from beam_envlog._images import EncodedImage
-from beam_envlog._segment import field_names
-from beam_envlog._tree import Path
+from beam_envlog._formats._segment import field_names
+from beam_envlog._model import _columns, _images, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._images import EncodedImage
+from beam_envlog._model._tree import Path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one, columns_of, rebuilt
 

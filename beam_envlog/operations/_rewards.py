@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog import _columns, _tree
-from beam_envlog._columns import Array
-from beam_envlog._episode import Episode
-from beam_envlog._segment import FLAGS
-from beam_envlog._tree import Path
+from beam_envlog._formats._segment import FLAGS
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._tree import Path
 from beam_envlog.errors import DataWarning, UsageError
 from beam_envlog.operations._common import at_least_one, columns_of, numbers, rebuilt, require_rows, within_unit
 from beam_envlog.operations._fields import flattened

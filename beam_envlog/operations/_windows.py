@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog import _columns, _tree
-from beam_envlog._columns import Array
-from beam_envlog._episode import Episode, split_id
-from beam_envlog._tree import Path
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode, split_id
+from beam_envlog._model._tree import Path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one, change_fields, columns_of, rebuilt, require_rows
 

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
 
-from beam_envlog.pipelines._runner import loopback_only
+from beam_envlog.pipelines._runners._runner import loopback_only
 
 FLINK_VERSION = "2.2.1"
 SLOTS = 2

@@ -25,9 +25,9 @@ def members(name, item):
     yield name, parameters(item) if has_own_call and item.__name__ != "Episodes" else None  # open_episodes makes those
     for member, value in inspect.getmembers(item):
         function = value.fget if isinstance(value, property) else value
-        if not member.startswith("_") and (getattr(function, "__module__", None) or "").startswith("beam_envlog"):
-            if member != "expand":
-                yield f"{name}.{member}", None if isinstance(value, property) else parameters(value)
+        is_ours = (getattr(function, "__module__", None) or "").startswith("beam_envlog")
+        if is_ours and not member.startswith("_") and member != "expand":
+            yield f"{name}.{member}", None if isinstance(value, property) else parameters(value)
 
 
 def flag(option):

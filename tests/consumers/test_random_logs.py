@@ -8,9 +8,9 @@ from environments import SCRIPTS, run
 from support import convert, table
 
 from beam_envlog import open_episodes
-from beam_envlog._inspection import inspect
-from beam_envlog._plan import make_plan
-from beam_envlog.statistics._accumulator import Accumulator
+from beam_envlog._analysis._inspection import inspect
+from beam_envlog._analysis.statistics._accumulator import Accumulator
+from beam_envlog._read._plan import make_plan
 
 FIRST, COUNT = int(os.environ.get("FIRST_SEED", "0")), 150
 

@@ -12,14 +12,14 @@ from pathlib import Path
 import forging
 import numpy as np
 
-from beam_envlog._segment import ReadOptions
-from beam_envlog.dataset._format import Types
-from beam_envlog.envlogger import _alignment, _values
-from beam_envlog.envlogger._steps import StepColumns
+from beam_envlog._formats._format import Types
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats.envlogger import _alignment, _values
+from beam_envlog._formats.envlogger._steps import StepColumns
+from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
+from beam_envlog._formats.rlds import _features, _mapping, _schemes, _tfrecord
+from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog.errors import DamageError, _MalformedError
-from beam_envlog.riegeli._file import ChunkError, RiegeliFile
-from beam_envlog.rlds import _features, _mapping, _schemes, _tfrecord
-from beam_envlog.rlds._decoding import Example
 
 DATASET = Path(__file__).parents[1] / "data" / "format-1" / "tfrecord"
 SEPARATOR = b"\xfe\xfd\xfc"

@@ -10,7 +10,7 @@ from importlib.metadata import version
 import pytest
 from support import EXAMPLE, ROOT, table
 
-from beam_envlog.pipelines._packaging import build_sdist
+from beam_envlog.pipelines._runners._packaging import build_sdist
 
 
 def run(*command, **options):

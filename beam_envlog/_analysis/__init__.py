@@ -1,0 +1,1 @@
+"""Inspecting, statistics and verifying."""

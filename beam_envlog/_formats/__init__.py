@@ -1,0 +1,1 @@
+"""The registry of formats, what each must offer, and a folder for each."""

@@ -1,0 +1,84 @@
+"""The manifest: written last, it marks a dataset as whole and says what is in it."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from beam_envlog._formats._segment import Source
+from beam_envlog._model._json_text import plain
+from beam_envlog._system import _files
+from beam_envlog.errors import DamageError, UsageError
+
+MANIFEST = "manifest.json"
+STAGING = ".beam_envlog"
+FORMAT_VERSION = 1
+_REQUIRED = ("format", "episodes", "files", "structure", "rows", "logs")
+
+
+def read_json(location: str) -> Any:
+    try:
+        return json.loads(_files.read(location))
+    except (ValueError, RecursionError) as error:
+        raise DamageError(f"{_files.shown(location)}: not valid JSON ({error}). Restore it from a copy.") from None
+
+
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=1).encode() + b"\n"
+
+
+def is_manifest(folder: str) -> bool:
+    """Whether the folder's manifest.json is one of ours, whole or not."""
+    try:
+        content = _files.read(_files.join(folder, MANIFEST))
+    except (FileNotFoundError, IsADirectoryError):
+        return False
+    keys = ("format_version", "checksum", *_REQUIRED)
+    return b'"written_by": "beam_envlog' in content or all(f'"{key}"'.encode() in content for key in keys)
+
+
+def read_manifest(folder: str) -> dict[str, Any]:
+    location = _files.join(folder, MANIFEST)
+    manifest = read_json(location)
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(f"{_files.shown(location)}: format version {version} is too new. Upgrade beam_envlog.")
+    try:
+        whole = all(key in manifest for key in _REQUIRED) and all(is_inside(f["path"]) for f in manifest["files"])
+    except (TypeError, KeyError, AttributeError):
+        whole = False
+    if not whole:
+        raise DamageError(f"{_files.shown(location)}: entries are missing or wrong. Restore it from a copy.")
+    return dict(manifest)
+
+
+def checksum(manifest: dict[str, Any]) -> str:
+    """Covers the entries that decide what a reader returns. The others are free to annotate."""
+    entries = [manifest.get(key) for key in ("format", "rows", "structure", "features", "files")]
+    return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
+
+
+def read_checked_manifest(folder: str) -> dict[str, Any]:
+    manifest = read_manifest(folder)
+    if manifest.get("checksum") != checksum(manifest):
+        name = _files.shown(_files.join(folder, MANIFEST))
+        raise DamageError(f"{name}: its files or structure have changed since it was written. Restore it from a copy.")
+    return manifest
+
+
+def is_inside(path: str) -> bool:
+    """A listed path is read, and deleted on overwriting, so it must not lead out of its folder."""
+    return not any(part in ("", ".", "..") or "\\" in part or ":" in part for part in path.split("/"))
+
+
+def describe_logs(sources: Iterable[Source]) -> list[dict[str, Any]]:
+    """The metadata and specs of the logs behind these sources."""
+    logs = []
+    for source in sources:
+        if source.manifest:
+            logs += source.manifest["logs"]
+            continue
+        metadata = plain(source.metadata, strict=True)
+        specs = metadata.pop("environment_specs", None) if isinstance(metadata, dict) else None
+        logs.append({"path": _files.shown(source.location), "metadata": metadata, "specs": specs})
+    return logs

@@ -1,0 +1,127 @@
+"""Lays out logged steps as rows: in RLDS's alignment, or as they were stored."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats.envlogger._fields import Field, nest_columns
+from beam_envlog._formats.envlogger._index import LAST, UNKNOWN, collect_step_types
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._content import Decoded, sum_episode_rewards, sum_rewards
+from beam_envlog._model._tree import Path, Tree
+from beam_envlog.errors import DataWarning, _MalformedError
+
+PLACES = {"observation": (0, 3), "action": (1,), "reward": (0, 1), "discount": (0, 2), "custom_data": (2,)}
+SHIFTED = ("action", "reward", "discount")
+_ENDINGS = np.array(["unfinished", "truncated", "terminated"], object)
+
+
+def is_needed(options: ReadOptions, path: Path) -> bool:
+    """Whether the decoder must keep this place of a step. Totals and endings always need reward and discount."""
+    for name in ("observation", "action", "custom_data"):
+        if path[: len(PLACES[name])] == PLACES[name]:
+            return options.enters((name, *path[len(PLACES[name]) :]))
+    return True
+
+
+def align(
+    columns: list[tuple[Any, ...]], bounds: Array, options: ReadOptions, filler: dict[str, Tree], log: str | None
+) -> Decoded:
+    """Builds episodes. `filler` has the final row for those of one step. With `log`, dropped values are reported."""
+    types = collect_step_types(columns, int(bounds[-1]))
+    if (types == UNKNOWN).any():
+        raise _MalformedError("holds records that are not steps")
+    nested = nest_columns(columns, bounds)
+    fields = {name: nested.get(place) or Field(bounds) for name, place in PLACES.items()}
+    episodes, last_rows = range(len(bounds) - 1), bounds[1:] - 1
+
+    ended = types[last_rows] == LAST
+    terminal = ended & _is_zero(fields["discount"], last_rows)
+    rewards = fields["reward"].without_first_rows()
+    if rewards.is_regular():
+        totals = sum_episode_rewards(rewards.block_columns(), rewards.bounds)
+    else:
+        totals = [sum_rewards(rewards.episode_columns(episode)) for episode in episodes]
+
+    shifts = options.alignment == "rlds"
+    if shifts:
+        glued = np.count_nonzero(types == LAST) > np.count_nonzero(ended)
+        if log and (glued or any(_holds_data(fields[name], bounds[:-1]) for name in ("action", "reward"))):
+            warnings.warn(
+                f"{log}: an episode has a LAST step inside it, or an action or reward on its first step, as when a "
+                "step scheduler drops steps. RLDS's alignment cannot show that. Use --alignment logged.",
+                DataWarning,
+                stacklevel=2,
+            )
+        fields |= {name: fields[name].without_first_rows() for name in ("action", "discount")} | {"reward": rewards}
+        flags = {name: np.zeros(bounds[-1], bool) for name in ("is_first", "is_last", "is_terminal")}
+        flags["is_first"][bounds[:-1]] = flags["is_last"][last_rows] = flags["is_terminal"][last_rows[terminal]] = True
+    else:
+        flags = {"step_type": types}
+    fields = {name: field for name, field in fields.items() if options.enters((name,))}
+
+    shared: dict[str, Tree] = dict(flags)
+    single_steps = (np.diff(bounds) == 1).any()
+    for name, field in fields.items():
+        if field.is_regular() and not (shifts and name in SHIFTED):
+            shared[name] = field.block_columns()
+        elif field.is_regular() and not single_steps:
+            shared[name] = _tree.map_leaves(lambda column: _spread(column, flags["is_last"]), field.block_columns())
+    names = sorted([*fields, *flags], key=_tree.key_order)
+    shared = _finish({name: shared[name] for name in names if name in shared}, options)
+    edges: list[int] = bounds.tolist()
+
+    def own_columns(episode: int) -> Tree:
+        rows = slice(edges[episode], edges[episode + 1])
+        own = {name: fields[name].episode_columns(episode) for name in names if name not in shared}
+        for name in own.keys() & SHIFTED if shifts else ():
+            own[name] = _tree.map_leaves(_columns.padded, own[name]) if rows.stop - rows.start > 1 else filler.get(name)
+        own = _finish(own, options) | _tree.map_leaves(lambda column: column[rows], shared)
+        return {name: own[name] for name in names}
+
+    separate = None if len(shared) == len(names) else [own_columns(episode) for episode in episodes]
+    endings = _ENDINGS[ended.astype(int) + terminal].tolist()
+    return Decoded(None if separate else shared, separate, edges, totals, endings, [shifts] * len(episodes))
+
+
+def _finish(columns: Tree, options: ReadOptions) -> Tree:
+    if options.fields is None:
+        return _tree.map_leaves(_columns.frozen, columns)
+    return _tree.map_paths(lambda path, column: _columns.frozen(column) if options.enters(path) else None, columns)
+
+
+def _spread(column: Array, is_last: Array) -> Array:
+    """The column with a row of filler at the end of each episode."""
+    spread = np.empty((len(is_last), *column.shape[1:]), column.dtype)
+    spread[is_last] = _columns.zero_like(column.flat[0])
+    spread[~is_last] = column
+    return spread
+
+
+def _values_at(field: Field, rows: Array) -> list[tuple[Array, Array]]:
+    """For each of the field's forms, which of `rows` it has, and its values there."""
+    found = []
+    for form in field.all_forms():
+        places = np.minimum(form.rows.searchsorted(rows), len(form.rows) - 1)
+        present = form.rows[places] == rows
+        if present.any():
+            found.append((present, form.values[places[present]]))
+    return found
+
+
+def _is_zero(field: Field, rows: Array) -> Array:
+    seen, nonzero = np.zeros(len(rows), bool), np.zeros(len(rows), bool)
+    for present, values in _values_at(field, rows):
+        seen |= present
+        nonzero[present] |= ~_columns.is_zero(values)
+    return seen & ~nonzero
+
+
+def _holds_data(field: Field, rows: Array) -> bool:
+    """Some writers put zero or NaN where there is nothing."""
+    return any(
+        values.dtype == object or ((values != 0) & (values == values)).any() for _, values in _values_at(field, rows)
+    )

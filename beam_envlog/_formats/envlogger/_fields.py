@@ -1,0 +1,157 @@
+"""Nests the decoder's columns as they were logged, for a block of episodes or for each one by its own types."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model import _columns
+from beam_envlog._model._columns import Array
+from beam_envlog._model._tree import Path, Tree, key_order
+
+
+@dataclass
+class Form:
+    """The rows in which a field had one form, and its values there."""
+
+    name: str  # "none", "dict", "tuple", "array" or "other"
+    rows: Array
+    values: Any
+    bounds: Array  # of the episodes
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        cuts: list[int] = self.rows.searchsorted(self.bounds).tolist()
+        return cuts
+
+
+@dataclass
+class Field:
+    bounds: Array
+    forms: list[Form] = field(default_factory=list)
+    children: dict[Any, "Field"] = field(default_factory=dict)
+
+    def without_first_rows(self) -> "Field":
+        """The field as it is after each episode's first step, with the rows numbered anew."""
+        kept = np.ones(self.bounds[-1], bool)
+        kept[self.bounds[:-1]] = False
+        return self._keep(kept, np.cumsum(kept, dtype=np.int32) - 1, self.bounds - np.arange(len(self.bounds)))
+
+    def _keep(self, kept: Array, numbers: Array, bounds: Array) -> "Field":
+        forms = []
+        for form in self.forms:
+            mask = kept[form.rows]
+            if mask.all():
+                forms.append(Form(form.name, numbers[form.rows], form.values, bounds))
+            elif mask.any():
+                values = None if form.values is None else form.values[mask]
+                forms.append(Form(form.name, numbers[form.rows[mask]], values, bounds))
+        return Field(bounds, forms, {key: child._keep(kept, numbers, bounds) for key, child in self.children.items()})
+
+    def all_forms(self) -> Iterator[Form]:
+        """The forms that hold values, here and below."""
+        yield from (form for form in self.forms if form.values is not None)
+        for child in self.children.values():
+            yield from child.all_forms()
+
+    def is_regular(self) -> bool:
+        """Whether every row has the same fields, of the same types."""
+        forms = [form for form in self.forms if form.name != "none"]
+        if len(forms) != 1 or len(forms[0].rows) != self.bounds[-1]:
+            return not forms
+        if forms[0].name == "array":
+            return forms[0].values.dtype != object or _columns.text_kind(forms[0].values) is not None
+        return forms[0].name != "other" and all(child.is_regular() for child in self.children.values())
+
+    def block_columns(self) -> Tree:
+        """The columns of all rows of a regular field."""
+        form = next((form for form in self.forms if form.name != "none"), None)
+        if form is None or form.name == "array":
+            return form and form.values
+        return _nest(form.name, {key: child.block_columns() for key, child in self.children.items() if child.forms})
+
+    def episode_columns(self, episode: int) -> Tree:
+        """The columns of one episode. Its neighbours have no say in their types."""
+        forms = [form for form in self.forms if form.name != "none" and form.cuts[episode] < form.cuts[episode + 1]]
+        if not forms:
+            return None
+        if len(forms) == 1 and forms[0].values is None:
+            own = {key: child for key, child in self.children.items() if child._appears_in(episode)}
+            return _nest(forms[0].name, {key: child.episode_columns(episode) for key, child in own.items()})
+        if all(form.name == "array" and form.values.dtype != object for form in forms):
+            column = self._numbers(forms, episode)
+            if column is not None:
+                return column
+        return _columns.from_values(self._values(episode))
+
+    def _appears_in(self, episode: int) -> bool:
+        return any(form.cuts[episode] < form.cuts[episode + 1] for form in self.forms)
+
+    def _numbers(self, forms: list[Form], episode: int) -> Array | None:
+        """The quick way for numbers of one shape: all there, or of one dtype with gaps."""
+        start, stop = self.bounds[episode : episode + 2].tolist()
+        spans = [slice(form.cuts[episode], form.cuts[episode + 1]) for form in forms]
+        parts = [form.values[span] for form, span in zip(forms, spans)]
+        if sum(map(len, parts)) < stop - start:
+            if len(parts) > 1:
+                return None
+            column, parts = np.full(stop - start, None, object), [_columns.object_array(parts[0])]
+        elif len(parts) == 1:
+            return np.asarray(parts[0])
+        elif len({part.shape[1:] for part in parts}) > 1 or any(
+            part.dtype.kind in "iu" and _columns.float_bits(part) > 64 for part in parts
+        ):
+            return None
+        else:
+            column = np.empty((stop - start, *parts[0].shape[1:]), np.result_type(*(part.dtype for part in parts)))
+        for form, span, part in zip(forms, spans, parts):
+            column[form.rows[span] - start] = part
+        return column
+
+    def _values(self, episode: int) -> list[Any]:
+        values: list[Any] = [None] * int(self.bounds[episode + 1] - self.bounds[episode])
+        for row, value in self._present(episode).items():
+            values[row] = value
+        return values
+
+    def _present(self, episode: int) -> dict[int, Any]:
+        children = {key: child._present(episode) for key, child in self.children.items()}
+        present: dict[int, Any] = {}
+        for form in self.forms:
+            span = slice(form.cuts[episode], form.cuts[episode + 1])
+            rows = (form.rows[span] - self.bounds[episode]).tolist()
+            if form.values is not None:
+                present.update(zip(rows, form.values[span]))
+                continue
+            for row in rows:
+                items = {key: child[row] for key, child in children.items() if row in child}
+                present[row] = None if form.name == "none" else _nest(form.name, items)
+        return present
+
+
+def _nest(container: str, items: dict[Any, Any]) -> Tree:
+    if container == "dict":
+        return items
+    return tuple(map(items.get, range(max(items, default=-1) + 1)))  # with gaps where fields are not wanted
+
+
+def nest_columns(columns: list[tuple[Any, ...]], bounds: Array) -> dict[Path, Field]:
+    """Every field and group of the decoder's output, by its path."""
+    fields: dict[Path, Field] = {}
+    for path, name, rows, values, shapes in columns:
+        if path not in fields:
+            fields[path] = Field(bounds)
+            if path:
+                fields[path[:-1]].children[path[-1]] = fields[path]
+        if shapes is not None:
+            ends = np.cumsum([math.prod(shape) for shape in shapes.tolist()])
+            pieces = np.split(_columns.frozen(values), ends[:-1])
+            values = _columns.object_array([piece.reshape(shape) for piece, shape in zip(pieces, shapes)])
+        fields[path].forms.append(Form(name, rows, None if values is None else _columns.frozen(values), bounds))
+    for nested in fields.values():
+        if len(nested.children) > 1:
+            nested.children = {key: nested.children[key] for key in sorted(nested.children, key=key_order)}
+    return fields

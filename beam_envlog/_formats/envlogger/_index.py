@@ -1,0 +1,247 @@
+"""Reads a shard's index, and completes it from the steps where the writer was killed or a file is broken."""
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from beam_envlog._formats.envlogger._records import Anchors, RecordReader, UnreadableError
+from beam_envlog._formats.envlogger._steps import StepColumns
+from beam_envlog._formats.envlogger._values import decode_datum
+from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
+from beam_envlog._model._columns import Array
+from beam_envlog._system import _files
+from beam_envlog.errors import _MalformedError
+
+STEPS, OFFSETS, EPISODES, METADATA = FILES = (
+    "steps.riegeli",
+    "step_offsets.riegeli",
+    "episode_index.riegeli",
+    "episode_metadata.riegeli",
+)
+FIRST, LAST, UNKNOWN = 0, 2, -1
+_EMPTY_FILE_SIZE = 64  # a signature chunk alone
+
+
+class ShardFiles(NamedTuple):
+    """A shard's folder with the size that each of `FILES` had when it was listed, or None if it was absent."""
+
+    folder: str
+    sizes: tuple[int | None, ...]
+
+    def size(self, name: str) -> int:
+        return self.sizes[FILES.index(name)] or 0
+
+    def has(self, name: str) -> bool:
+        return self.sizes[FILES.index(name)] is not None
+
+    def location(self, name: str) -> str:
+        return _files.join(self.folder, name)
+
+    def open(self, name: str) -> RiegeliFile:
+        return RiegeliFile(_files.Window(self.location(name), self.size(name)))
+
+
+@dataclass
+class ShardIndex:
+    bounds: Array  # the first step of each episode, then the number of steps
+    steps: Anchors
+    metadata_numbers: Array  # each episode's record in the metadata file, or -1
+    metadata: Anchors
+    faults: list[str] = field(default_factory=list)  # each completes "<shard>: ..."
+    step_bytes: int = 0
+    metadata_in_steps: bool = False
+
+    @functools.cached_property
+    def metadata_count(self) -> int:
+        return int(self.metadata_numbers.max(initial=-1)) + 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.bounds, self.metadata_numbers, *self.steps, *self.metadata))
+
+
+def read_trusted_index(files: ShardFiles) -> ShardIndex:
+    """Reads the index of a shard in which `read_index` has found no fault."""
+    episodes = read_table(files, EPISODES, [])
+    anchors, count = None, 0
+    if files.size(STEPS) < 8 * files.size(OFFSETS):  # flushed often: the chunk headers are quicker than the offsets
+        anchors, count, damaged = _extend(files.open(STEPS), Anchors.from_record_positions(episodes[:0, 0]), 0)
+        anchors = None if damaged else anchors
+    if anchors is None:
+        offsets = read_table(files, OFFSETS, [])
+        anchors, count = Anchors.from_record_positions(offsets), len(offsets)
+    positions = episodes[:, 1]
+    numbers = np.where(positions >= 0, np.cumsum(positions >= 0) - 1, -1)
+    metadata = Anchors.from_record_positions(positions[positions >= 0])
+    return ShardIndex(np.append(episodes[:, 0], count), anchors, numbers, metadata)
+
+
+def read_index(files: ShardFiles) -> ShardIndex:
+    """Reads the index and holds it against the end of the steps.
+
+    The index files never show that a writer was killed. Only a FIRST step after the last indexed one does.
+    """
+    faults: list[str] = []
+    offsets, episodes = read_table(files, OFFSETS, faults), read_table(files, EPISODES, faults)
+    anchors, count = Anchors.from_record_positions(offsets), len(offsets)
+    if files.has(STEPS):
+        anchors, count, _ = _extend(files.open(STEPS), anchors, count)
+    starts = episodes[episodes[:, 0] < count, 0]
+    lost = count < len(offsets) or len(starts) < len(episodes)
+    if lost:
+        faults.append(
+            f"{STEPS} ends after {count:,} steps, before the index does. The rest, with "
+            f"{len(episodes) - len(starts):,} whole episodes, is not on disk"
+        )
+
+    tail_start = int(starts[-1]) if len(starts) else 0
+    reader = RecordReader(files.location(STEPS), files.size(STEPS), anchors, count, count)
+    in_steps = count > 0 and files.size(METADATA) <= _EMPTY_FILE_SIZE and _has_early_metadata(reader, tail_start)
+    types, step_bytes = step_types(reader, tail_start, count)
+    opens = types == FIRST
+    opens[1:] |= (types[1:] == UNKNOWN) & (types[:-1] == LAST)
+    opens[:1] = not len(starts)
+    found = tail_start + np.flatnonzero(opens)
+    only_a_fragment = not count and files.size(STEPS) > _EMPTY_FILE_SIZE
+    if (len(found) or count > len(offsets) or only_a_fragment) and not faults:
+        faults.append("the writer was killed or is still running")
+    if len(found):
+        faults.append(f"episodes that the index lacks were recovered from the steps ({len(found):,})")
+
+    unfinished = bool(count > len(offsets) or (len(types) and types[-1] != LAST))
+    numbers, metadata = _place_metadata(files, episodes[:, 1], len(found), unfinished and not lost, faults)
+    numbers = np.concatenate([numbers[: len(starts)], numbers[len(episodes) :]])
+    bounds = np.concatenate([starts, found, [count]]).astype(np.int64)
+    if bounds[0] > 0:
+        faults.append(f"{bounds[0]:,} steps come before the first indexed episode and form an episode of their own")
+        bounds, numbers = np.insert(bounds, 0, 0), np.insert(numbers, 0, -1)
+    return ShardIndex(
+        bounds, anchors, numbers, metadata, faults if count or lost or only_a_fragment else [], step_bytes, in_steps
+    )
+
+
+def read_table(files: ShardFiles, name: str, faults: list[str]) -> Array:
+    """The rows of an index file, up to the first that cannot be trusted."""
+    row_shape = (2,) if name == EPISODES else ()
+    parts = [np.zeros((0, *row_shape), np.int64)]
+    if not files.has(name):
+        faults.append(f"{name} is missing, so it was rebuilt in memory")
+        return parts[0]
+    try:
+        for record in files.open(name):
+            rows = decode_datum(record)
+            if rows is None:
+                continue
+            if (
+                not isinstance(rows, np.ndarray)
+                or rows.dtype != np.int64
+                or rows.shape != (*rows.shape[:1], *row_shape)
+            ):
+                raise _MalformedError("holds no index")
+            parts.append(np.atleast_1d(rows))
+    except (ChunkError, _MalformedError) as error:
+        faults.append(f"{name} is damaged ({error}), so it was rebuilt in memory")
+    table = np.concatenate(parts)
+    columns = [table[:, 0], table[table[:, 1] >= 0, 1]] if row_shape else [table]
+    if any(len(column) and (column[0] < 0 or (column[1:] <= column[:-1]).any()) for column in columns):
+        faults.append(f"{name} is out of order, so it was rebuilt in memory")
+        return parts[0]
+    return table
+
+
+def _extend(file: RiegeliFile, anchors: Anchors, listed: int) -> tuple[Anchors, int, bool]:
+    """Walks the chunk headers from the last anchor on disk to the end of the file.
+
+    Returns all anchors, the number of whole records, and whether a header was damaged.
+    """
+    kept = int(anchors.positions.searchsorted(file.size))
+    position, number = (int(anchors.positions[kept - 1]), int(anchors.numbers[kept - 1])) if kept else (0, 0)
+    listed = int(anchors.numbers[kept]) if kept < len(anchors.numbers) else listed
+    kept = max(kept - 1, 0)
+    positions, numbers, damaged = [], [], False
+    while True:
+        try:
+            if not (header := file.header(position)):
+                break
+            end, records = header.end, header.records
+        except ChunkError:
+            end, damaged = file.next_chunk_after(position), True
+            # Where the offsets do not tell how many records are lost, one stands for them all.
+            records = 0 if position == 0 and end == _EMPTY_FILE_SIZE else max(1, min(listed - number, end - position))
+        if records:
+            positions.append(position)
+            numbers.append(number)
+        position, number = end, number + records
+    joined = (np.append(old[:kept], new).astype(np.int64) for old, new in zip(anchors, (positions, numbers)))
+    return Anchors(*joined), number, damaged
+
+
+def step_types(reader: RecordReader, start: int, stop: int) -> tuple[Array, int]:
+    """The types of these steps, UNKNOWN where they cannot be read, and the mean size of a step."""
+    types = [np.zeros(0, np.int8)]
+    size = counted = 0
+    while start < stop:
+        try:
+            chunk = reader.chunk_of(start)
+            end = min(stop, chunk.stop)
+            columns = StepColumns(end - start, 0, lambda path: path in ((), (0,), (0, 0)))
+            try:
+                columns.add(chunk.records.data, chunk.records.bounds, start - chunk.first, end - chunk.first)
+                found = columns.finish()
+            except _MalformedError as error:
+                raise reader.unreadable(chunk, error) from None
+            types.append(collect_step_types(found, end - start))
+            size, counted = size + int(chunk.records.bounds[-1]), counted + chunk.stop - chunk.first
+        except UnreadableError as error:
+            end = min(stop, max(error.stop, start + 1))
+            types.append(np.full(end - start, UNKNOWN, np.int8))
+        start = end
+    return np.concatenate(types), -(-size // max(counted, 1))
+
+
+def collect_step_types(columns: list[tuple[Any, ...]], rows: int) -> Array:
+    types = np.full(rows, UNKNOWN, np.int8)
+    for path, form, places, values, shapes in columns:
+        if path == (0, 0) and form == "array" and shapes is None and values.dtype.kind in "iu" and values.ndim == 1:
+            types[places] = np.where((values >= FIRST) & (values <= LAST), values, np.int8(UNKNOWN))
+    return types
+
+
+def _place_metadata(
+    files: ShardFiles, positions: Array, recovered: int, last_is_open: bool, faults: list[str]
+) -> tuple[Array, Anchors]:
+    """Each episode's record number, for the indexed episodes and then the recovered ones."""
+    has_record = positions >= 0
+    anchors, listed = Anchors.from_record_positions(positions[has_record]), int(has_record.sum())
+    count = 0
+    if files.size(METADATA) > _EMPTY_FILE_SIZE:
+        anchors, count, _ = _extend(files.open(METADATA), anchors, listed)
+    numbers = np.where(has_record, np.cumsum(has_record) - 1, -1)
+    if count < listed:
+        faults.append(f"the metadata of {listed - count:,} episodes is not on disk and reads as None")
+        numbers[numbers >= count] = -1
+    # A record does not say whose it is, so spare ones are used only if every closed episode must have one.
+    spare = max(0, count - listed)
+    if spare and spare not in (recovered, recovered - last_is_open):
+        faults.append(f"{spare:,} records of episode metadata cannot be matched to episodes without the index")
+        spare = 0
+    extra = itertools.chain(range(listed, listed + spare), itertools.repeat(-1))
+    return np.append(numbers, np.fromiter(extra, np.int64, recovered)), anchors
+
+
+def _has_early_metadata(reader: RecordReader, step: int) -> bool:
+    try:
+        return early_metadata(reader.value(step)) is not None
+    except UnreadableError:
+        return False
+
+
+def early_metadata(first_step: Any) -> Any:
+    """The earliest logs keep an episode's metadata in its first step."""
+    match first_step:
+        case (_, _, {"episode_metadata": metadata}):
+            return metadata
+    return None

@@ -1,0 +1,139 @@
+"""Decodes one message into the Python values that EnvLogger's own decoder gives."""
+
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+
+from beam_envlog._system._wire cimport Field, Span, read_field, size_of, span_of
+from beam_envlog._formats.envlogger._datum cimport *
+
+import numpy as np
+
+from beam_envlog._system._limits import MAX_NESTING
+from beam_envlog.errors import _MalformedError
+
+DTYPES = tuple(map(np.dtype, "O f4 f8 i4 i8 u4 u8 ? O O i8 i1 i2 u1 u2 f4".split()))  # by field of Values
+
+cdef object empty = np.empty, float64 = np.float64, int64 = np.int64
+cdef int max_nesting = MAX_NESTING
+
+cdef union Number:
+    double real
+    int64_t whole
+    uint8_t flag
+
+
+def decode_data(const uint8_t[::1] message):
+    return data_value(span_of(message), 0)
+
+
+def decode_datum(const uint8_t[::1] message):
+    return datum_value(span_of(message))
+
+
+def decode_record(const uint8_t[::1] data, const int64_t[::1] bounds, Py_ssize_t number):
+    cdef Span span = span_of(data)
+    if not 0 <= bounds[number] <= bounds[number + 1] <= data.shape[0]:
+        raise IndexError(number)
+    span.at, span.end = span.at + bounds[number], span.at + bounds[number + 1]
+    return data_value(span, 0)
+
+
+cdef int check(const char* complaint) except -1:
+    if complaint:
+        raise _MalformedError(complaint.decode())
+    return 0
+
+
+cdef object text_value(Span span):
+    try:
+        return (<const char*>span.at)[:size_of(span)].decode()
+    except UnicodeDecodeError:  # a C++ writer can put any bytes in a string
+        return span.at[:size_of(span)]
+
+
+cdef object data_value(Span data, int depth):
+    cdef int kind, more
+    cdef Span payload, item
+    if depth > max_nesting:
+        raise _MalformedError(f"holds values nested past the limit of {max_nesting} levels")
+    check(open_data(data, &kind, &payload))
+    if kind == NONE:
+        return None
+    if kind == DATUM:
+        return datum_value(payload)
+    if kind == DICT:
+        return dict_value(payload, depth + 1)
+    items = []
+    while more := next_item(&payload, &item):
+        check(garbled() if more < 0 else NULL)
+        items.append(data_value(item, depth + 1))
+    return items if kind == LIST else tuple(items)
+
+
+cdef dict dict_value(Span entries, int depth):
+    cdef Field field
+    cdef Span item, key, value
+    cdef int more
+    result = {}
+    while entries.at < entries.end:
+        check(NULL if read_field(&entries, &field) and field.wire_type == 2 else garbled())
+        if field.number == 1:
+            check(NULL if open_pair(field.payload, &key, &value) else garbled())
+            result[text_value(key)] = data_value(value, depth)
+        elif field.number == 2:
+            while more := next_item(&field.payload, &item):
+                check(NULL if more > 0 and open_keyed(item, &key, &value) else garbled())
+                name, content = data_value(key, depth), data_value(value, depth)
+                try:
+                    result[name] = content
+                except (TypeError, ValueError):
+                    raise _MalformedError("holds a dict whose key cannot be a key") from None
+    return result
+
+
+cdef object datum_value(Span message):
+    cdef Datum datum
+    cdef Number number
+    check(open_datum(message, &datum))
+    if datum.field == EMPTY:
+        return None
+    if TEXT <= datum.field <= BIGINT:
+        return object_value(&datum)
+    if datum.scalar and datum.field in (FLOAT64, INT64, BOOL):
+        check(copy_numbers(&datum, <uint8_t*>&number))
+        if datum.field == BOOL:
+            return number.flag != 0
+        return float64(number.real) if datum.field == FLOAT64 else int64(number.whole)
+    array = empty(shape_of(&datum), DTYPES[datum.field])
+    fill(array, &datum)
+    return array[()] if datum.scalar else array
+
+
+cdef int fill(array, Datum* datum) except -1:
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)
+    cdef const char* complaint = copy_numbers(datum, <uint8_t*>view.buf)
+    PyBuffer_Release(&view)
+    return check(complaint)
+
+
+cdef list shape_of(Datum* datum):
+    return [datum.dims[axis] for axis in range(datum.rank)]
+
+
+cdef object object_value(Datum* datum):
+    cdef Field field
+    cdef Span rest = datum.values
+    items = []
+    while read_field(&rest, &field):
+        if <int>field.number != datum.field:
+            continue
+        if datum.field == TEXT:
+            items.append(text_value(field.payload))
+        else:
+            raw = field.payload.at[:size_of(field.payload)]
+            items.append(raw if datum.field == BYTES else int.from_bytes(raw, "big", signed=True))
+    check(NULL if <uint64_t>len(items) == datum.count else misshapen())
+    if datum.scalar:
+        return items[0]
+    return np.array(items, int64 if datum.field == BIGINT and not datum.huge else object).reshape(shape_of(datum))

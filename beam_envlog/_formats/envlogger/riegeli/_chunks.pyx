@@ -1,0 +1,285 @@
+"""Turns the data of a simple or a transposed chunk into records."""
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+
+from beam_envlog._system._wire cimport Span, read_varint, size_of, span_of, take, write_varint
+
+import numpy as np
+
+from beam_envlog._system._memory import allocate
+from beam_envlog.errors import _MalformedError
+from beam_envlog._formats.envlogger.riegeli._codecs import decompress
+
+cdef enum:
+    MAX_DEPTH = 256  # Riegeli's writer stops taking messages apart at 100
+
+cdef enum Action:
+    NOTHING, OPAQUE_RECORD, RECORD_START, MESSAGE_START, MESSAGE_END, LITERAL, VARINT, FIXED, STRING
+
+cdef struct State:
+    Action action
+    bint implicit
+    uint32_t next
+    uint32_t visit     # scratch for the search for loops
+    uint8_t size       # of a varint or fixed value
+    uint8_t tag_size
+    uint8_t tag[6]     # for a literal, the value's byte too
+    Span* buffer
+
+cdef struct Output:  # filled from the end towards `start`
+    uint8_t* start
+    uint8_t* at
+
+
+cdef inline uint64_t varint(Span* span) except? 0:
+    cdef uint64_t value = 0
+    if not read_varint(span, &value):
+        raise _MalformedError("ends inside a number")
+    return value
+
+
+cdef object read_piece(Span* data, uint64_t size, int compression, uint64_t limit):
+    cdef Span piece
+    if not take(data, size, &piece):
+        raise _MalformedError("has a part that runs past its end")
+    if compression == 0:
+        return piece.at[:size_of(piece)]
+    cdef uint64_t decoded_size = varint(&piece)
+    if decoded_size > limit:
+        raise _MalformedError("has a part that claims more bytes than the whole")
+    return decompress(compression, piece.at[:size_of(piece)], decoded_size)
+
+
+def decode_simple(const uint8_t[::1] data, uint64_t count, uint64_t decoded_size):
+    """Returns the records end to end, and the `count + 1` offsets that bound them."""
+    cdef Span rest = span_of(data)
+    cdef uint64_t i, size, total = 0
+    cdef int compression = varint(&rest) & 255
+    size = varint(&rest)
+    size_piece = read_piece(&rest, size, compression, 10 * count)
+    cdef Span sizes = span_of(size_piece)
+    if size_of(sizes) < count:
+        raise _MalformedError("has fewer records than it claims")
+    bounds = np.zeros(count + 1, np.int64)
+    cdef int64_t[::1] ends = bounds
+    for i in range(count):
+        size = varint(&sizes)
+        if size > decoded_size - total:
+            raise _MalformedError("has records larger than it claims")
+        total += size
+        ends[i + 1] = total
+    if total != decoded_size or sizes.at != sizes.end:
+        raise _MalformedError("has records of another size than it claims")
+    records = read_piece(&rest, size_of(rest), compression, decoded_size)
+    if <uint64_t>len(records) != decoded_size:
+        raise _MalformedError("has records of another size than it claims")
+    return records, bounds
+
+
+def decode_transposed(const uint8_t[::1] data, uint64_t count, uint64_t decoded_size):
+    """Returns the records end to end, and the `count + 1` offsets that bound them."""
+    cdef Span rest = span_of(data)
+    cdef int compression = varint(&rest) & 255
+    cdef uint64_t size = varint(&rest)
+    # Each byte or record can add at most a state, with its tag, links and buffer.
+    cdef uint64_t limit = min(32 * (decoded_size + count) + 4096, 1ULL << 31)
+    header_piece = read_piece(&rest, size, compression, limit)
+    cdef Span header = span_of(header_piece)
+    cdef uint64_t bucket_count = varint(&header), buffer_count = varint(&header)
+    if bucket_count > size_of(header) or buffer_count > size_of(header):
+        raise _MalformedError("claims more buffers than it has")
+
+    buckets = []
+    cdef uint64_t room = decoded_size + 5 * count
+    for _ in range(bucket_count):
+        size = varint(&header)
+        buckets.append(read_piece(&rest, size, compression, room))
+        room -= min(room, <uint64_t>len(buckets[-1]))
+    content = buckets[0] if bucket_count == 1 else b"".join(buckets)
+    transition_piece = read_piece(&rest, size_of(rest), compression, limit)
+
+    cdef Span unclaimed = span_of(content), transitions = span_of(transition_piece)
+    cdef Span* buffers = <Span*>calloc(buffer_count + 1, sizeof(Span))
+    cdef State* states = NULL
+    cdef uint64_t i, state_count, first
+    cdef uint8_t[::1] out_view
+    cdef int64_t[::1] bounds_view
+    cdef int64_t* starts
+    cdef Output out
+    cdef const char* complaint
+    try:
+        if not buffers:
+            raise MemoryError
+        for i in range(buffer_count):
+            if not take(&unclaimed, varint(&header), buffers + i):
+                raise _MalformedError("has a buffer that runs past its bucket")
+        state_count = varint(&header)
+        if not 0 < state_count <= size_of(header) // 2:
+            raise _MalformedError("claims more states than it has")
+        states = <State*>calloc(state_count, sizeof(State))
+        if not states:
+            raise MemoryError
+        read_states(&header, states, state_count, buffers, buffer_count)
+        first = varint(&header)
+        if first >= state_count or has_implicit_loop(states, state_count):
+            raise _MalformedError("has a broken state machine")
+
+        # Pages are claimed only as they are written, so a size that lies costs nothing.
+        records, bounds = allocate(decoded_size + 1), np.empty(count + 1, np.int64)
+        out_view, bounds_view = records, bounds
+        out.start, starts = &out_view[0], &bounds_view[0]
+        out.at = out.start + decoded_size
+        starts[count] = decoded_size
+        with nogil:
+            complaint = run(states, state_count, first, transitions,
+                            buffers + (buffer_count - 1 if buffer_count else 0), out, starts, count)
+        if complaint:
+            raise _MalformedError(complaint.decode())
+        return records[:decoded_size], bounds
+    finally:
+        free(buffers)
+        free(states)
+
+
+cdef int read_states(Span* header, State* states, uint64_t count, Span* buffers, uint64_t buffer_count) except -1:
+    cdef uint64_t i, value
+    cdef State* state
+    cdef Span subtype
+    for i in range(count):
+        state = states + i
+        value = varint(header)
+        if value < 4:
+            state.action = (NOTHING, OPAQUE_RECORD, MESSAGE_START, RECORD_START)[value]
+            continue
+        if value < 8 or value >> 32 or value & 7 == 7:
+            raise _MalformedError("has a state with an unknown tag")
+        state.action = (VARINT, FIXED, STRING, LITERAL, LITERAL, FIXED, MESSAGE_END)[value & 7]
+        state.size = 8 if value & 7 == 1 else 4
+        state.tag_size = write_varint(state.tag, value - 4 if state.action == MESSAGE_END else value)
+    for i in range(count):
+        value = varint(header)
+        if value >= 2 * count:
+            raise _MalformedError("has a broken state machine")
+        states[i].implicit = value >= count
+        states[i].next = value % count
+    for i in range(count):
+        state = states + i
+        if state.action == VARINT:
+            if not take(header, 1, &subtype) or subtype.at[0] >= 138:
+                raise _MalformedError("has a state with an unknown subtype")
+            if subtype.at[0] >= 10:
+                state.action = LITERAL
+                state.tag[state.tag_size] = subtype.at[0] - 10
+                state.tag_size += 1
+            else:
+                state.size = subtype.at[0] + 1
+    for i in range(count):
+        if states[i].action in (OPAQUE_RECORD, VARINT, FIXED, STRING):
+            value = varint(header)
+            if value >= buffer_count:
+                raise _MalformedError("has a state that names a missing buffer")
+            states[i].buffer = buffers + value
+    return 0
+
+
+cdef bint has_implicit_loop(State* states, uint64_t count) noexcept:
+    cdef uint32_t i, at
+    for i in range(count):
+        at = i
+        while states[at].implicit and not states[at].visit:
+            states[at].visit = i + 1
+            at = states[at].next
+        if states[at].visit == i + 1:
+            return True
+    return False
+
+
+cdef inline bint prepend(Output* out, const uint8_t* data, uint64_t size) noexcept nogil:
+    if size > <uint64_t>(out.at - out.start):
+        return False
+    out.at -= size
+    if size == 1:  # the commonest sizes, without a call
+        out.at[0] = data[0]
+    elif size == 2:
+        memcpy(out.at, data, 2)
+    else:
+        memcpy(out.at, data, size)
+    return True
+
+
+cdef const char* run(
+    State* states, uint64_t state_count, uint64_t index, Span transitions, Span* opaque_sizes,
+    Output out, int64_t* starts, uint64_t records_left,
+) noexcept nogil:
+    """Runs the state machine, which writes the last record first. Returns a complaint, or NULL."""
+    cdef const char* overrun = "holds more or less than it claims"
+    cdef uint8_t* message_ends[MAX_DEPTH]
+    cdef State* message_states[MAX_DEPTH]
+    cdef uint8_t scratch[10]
+    cdef int i, depth = 0, free_moves = states[index].implicit
+    cdef uint64_t size = 0, idle_left = 4 * size_of(transitions) + state_count + records_left
+    cdef const uint8_t* mark
+    cdef Span value
+    cdef State* state
+    while True:
+        state = states + index
+        if state.action == MESSAGE_END:
+            if depth == MAX_DEPTH:
+                return "nests messages too deeply"
+            message_ends[depth] = out.at
+            message_states[depth] = state
+            depth += 1
+        elif state.action == MESSAGE_START:
+            if depth == 0:
+                return "starts a message that never ends"
+            depth -= 1
+            size = write_varint(scratch, message_ends[depth] - out.at)
+            if not (prepend(&out, scratch, size)
+                    and prepend(&out, message_states[depth].tag, message_states[depth].tag_size)):
+                return overrun
+        elif state.action == STRING:
+            mark = state.buffer.at
+            if not (read_varint(state.buffer, &size) and take(state.buffer, size, &value)
+                    and prepend(&out, mark, value.end - mark) and prepend(&out, state.tag, state.tag_size)):
+                return overrun
+        elif state.action == VARINT or state.action == FIXED:
+            if not (take(state.buffer, state.size, &value) and prepend(&out, value.at, state.size)):
+                return overrun
+            if state.action == VARINT:
+                for i in range(state.size - 1):
+                    out.at[i] |= 128
+            if not prepend(&out, state.tag, state.tag_size):
+                return overrun
+        elif state.action == LITERAL:
+            if not prepend(&out, state.tag, state.tag_size):
+                return overrun
+        elif state.action == NOTHING:
+            if idle_left == 0:
+                return "has a broken state machine"
+            idle_left -= 1
+        else:
+            if state.action == OPAQUE_RECORD and not (
+                read_varint(opaque_sizes, &size) and take(state.buffer, size, &value) and prepend(&out, value.at, size)
+            ):
+                return overrun
+            if depth or records_left == 0:
+                return overrun
+            records_left -= 1
+            starts[records_left] = out.at - out.start
+
+        index = state.next
+        if free_moves:
+            free_moves -= not states[index].implicit
+            continue
+        if transitions.at == transitions.end:
+            break
+        index += transitions.at[0] >> 2
+        if index >= state_count:
+            return "has a broken state machine"
+        free_moves = (transitions.at[0] & 3) + states[index].implicit
+        transitions.at += 1
+    if depth or records_left or out.at != out.start or starts[0] != 0:
+        return overrun
+    return NULL

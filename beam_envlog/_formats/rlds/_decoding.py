@@ -1,0 +1,109 @@
+"""Takes the features of one tf.train.Example into columns, by TFDS's rules."""
+
+import contextlib
+import itertools
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats.rlds._example import parse_example, parse_feature
+from beam_envlog._formats.rlds._features import Feature
+from beam_envlog._model import _columns, _images
+from beam_envlog._model._columns import Array
+from beam_envlog._system._limits import MAX_TENSOR_BYTES
+from beam_envlog.errors import _MalformedError
+
+
+class Example:
+    def __init__(self, record: bytes) -> None:
+        self._record, self._places = memoryview(record), parse_example(record)
+
+    def size_of(self, name: str) -> int:
+        start, stop = self._places.get(name, (0, 0))
+        return stop - start
+
+    def items(self, name: str) -> Any:
+        if name not in self._places:
+            raise _MalformedError(f"lacks the feature {name}")
+        items = parse_feature(self._record[slice(*self._places[name])])
+        return [] if items is None else items
+
+    def column(self, feature: Feature, as_text: bool | None = None) -> Array:
+        """A row for each step, or one row for a feature outside the steps.
+
+        Strings become text if `as_text`, or by default if all of them are UTF-8.
+        """
+        try:
+            rows = self._rows(feature, as_text)
+        except (ValueError, TypeError, AttributeError, OverflowError, zlib.error):
+            raise _MalformedError(f"holds values for {feature.name} that do not fit its feature") from None
+        return rows if feature.key[0] == "steps" or not feature.depth else _columns.object_array([rows])
+
+    def _rows(self, feature: Feature, as_text: bool | None) -> Array:
+        if feature.encoding in ("bytes", "zlib") and feature.shape.count(None) > 1:
+            shapes = self._nested(f"{feature.name}/shape", feature.depth)[0].reshape(-1, len(feature.shape))
+            items, levels = self._nested(f"{feature.name}/value", feature.depth)
+            rows = _columns.object_array(
+                [_raw(item, feature, shape) for item, shape in zip(items, shapes, strict=True)]
+            )
+        else:
+            items, levels = self._nested(feature.name, feature.depth)
+            rows = _elements(items, feature, as_text)
+        for lengths in reversed(levels):
+            if lengths.min(initial=0) < 0 or lengths.sum() != len(rows) or lengths.max(initial=0) > len(rows):
+                raise ValueError
+            parts = [rows[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(lengths).tolist()])]
+            rows = _columns.object_array(parts)
+        return rows
+
+    def _nested(self, name: str, depth: int) -> tuple[Any, list[Array]]:
+        """The flat items, and the row lengths of each sequence inside the outermost."""
+        if depth < 2:
+            return self.items(name), []
+        levels = [np.asarray(self.items(f"{name}/ragged_row_lengths_{level}"), np.int64) for level in range(depth - 1)]
+        return self.items(f"{name}/ragged_flat_values"), levels
+
+
+def _elements(items: Any, feature: Feature, as_text: bool | None) -> Array:
+    if feature.kind == "image":
+        return _columns.object_array([_images.wrap(_bytes(item), feature.shape, feature.dtype) for item in items])
+    shape: Any = tuple(-1 if size is None else size for size in feature.shape)
+    if feature.encoding != "none":
+        size = math.prod(shape) * np.dtype(feature.dtype).itemsize
+        if feature.encoding == "bytes" and None not in feature.shape and set(map(len, items)) <= {size}:
+            return np.frombuffer(b"".join(items), feature.dtype).reshape(len(items), *shape)
+        arrays = [_raw(item, feature, shape) for item in items]
+        return _columns.object_array(arrays) if None in feature.shape or not arrays else np.stack(arrays)
+    if feature.dtype == "string":
+        values = _columns.object_array(_strings(list(map(_bytes, items)), as_text))
+    elif len(items) and (items.dtype.kind == "f") != (np.dtype(feature.dtype).kind == "f"):
+        raise TypeError
+    else:
+        with np.errstate(all="ignore"):
+            values = np.asarray(items).astype(feature.dtype, copy=False)
+    return values.reshape(-1 if feature.depth else 1, *shape)
+
+
+def _bytes(item: Any) -> bytes:
+    if not isinstance(item, bytes):
+        raise TypeError
+    return item
+
+
+def _strings(items: list[bytes], as_text: bool | None) -> list[Any]:
+    if as_text is not False:
+        with contextlib.suppress(UnicodeDecodeError):
+            return [item.decode() for item in items]
+    return items
+
+
+def _raw(item: bytes, feature: Feature, shape: Any) -> Array:
+    if feature.encoding == "zlib":
+        count = math.prod(map(int, shape)) if min(shape, default=0) >= 0 else MAX_TENSOR_BYTES
+        stream = zlib.decompressobj()
+        item = stream.decompress(item, min(count * np.dtype(feature.dtype).itemsize, MAX_TENSOR_BYTES) + 1)
+        if not stream.eof:
+            raise ValueError
+    return np.frombuffer(_bytes(item), feature.dtype).reshape(shape)

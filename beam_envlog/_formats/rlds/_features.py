@@ -1,0 +1,125 @@
+"""features.json, to and from a flat list of features."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from beam_envlog._system._limits import MAX_FIELDS, MAX_NESTING, MAX_TENSOR_BYTES
+from beam_envlog.errors import _MalformedError
+
+STEPS = "steps"
+Key = tuple[str, ...]
+_MODULE = "tensorflow_datasets.core.features."
+_STRINGS = ("string", "object", "str", "bytes")
+_SUPPORTED = "FeaturesDict, Dataset, Sequence, Tensor, Scalar, Text, Image, ClassLabel and BBoxFeature"
+
+
+class Feature(NamedTuple):
+    key: Key
+    kind: str  # "tensor", "text" or "image"
+    dtype: str  # "string" for text and bytes
+    shape: tuple[int | None, ...] = ()
+    encoding: str = "none"  # or "bytes" or "zlib"; for an image "png", "jpeg" or ""
+    depth: int = 0  # how many sequences hold it, that of the steps included
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.key)
+
+
+def to_json(features: Iterable[Feature]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for feature in features:
+        group = nested
+        for part in feature.key[:-1]:
+            group = group.setdefault(part, {})
+        group[feature.key[-1]] = feature
+    described = _describe(nested)
+    members = described["featuresDict"]["features"]
+    members[STEPS] = _node("dataset_feature.Dataset", sequence={"feature": members[STEPS], "length": "-1"})
+    return described
+
+
+def _node(class_name: str, **payload: Any) -> dict[str, Any]:
+    return {"pythonClassName": _MODULE + class_name, **payload}
+
+
+def _describe(item: dict[str, Any] | Feature) -> dict[str, Any]:
+    if isinstance(item, dict):
+        members = {name: _describe(child) for name, child in item.items()}
+        return _node("features_dict.FeaturesDict", featuresDict={"features": members})
+    if item.kind == "text":
+        return _node("text_feature.Text", text={})
+    shape = {"dimensions": [str(-1 if size is None else size) for size in item.shape]} if item.shape else {}
+    if item.kind == "image":
+        encoding = {"encodingFormat": item.encoding} if item.encoding else {}
+        return _node("image_feature.Image", image={"dtype": item.dtype, "shape": shape, **encoding})
+    return _node("tensor_feature.Tensor", tensor={"dtype": item.dtype, "shape": shape, "encoding": item.encoding})
+
+
+def from_json(described: Any) -> list[Feature]:
+    features = []
+    try:
+        for feature in _parse(described, (), 0):
+            features.append(feature)
+            if len(features) > MAX_FIELDS:
+                raise _MalformedError(f"has more than the limit of {MAX_FIELDS:,} features")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise _MalformedError(f"does not describe TFDS features ({error!r})") from None
+    steps = [feature for feature in features if feature.key[:1] == (STEPS,)]
+    if not steps or not all(feature.depth and len(feature.key) > 1 for feature in steps):
+        raise _MalformedError("has no sequence of dicts called 'steps', so this is not an RLDS dataset")
+    return features
+
+
+def _parse(node: dict[str, Any], key: Key, depth: int) -> Iterator[Feature]:
+    if len(key) + depth > MAX_NESTING:
+        raise _MalformedError(f"nests features past the limit of {MAX_NESTING} levels")
+    # Before TFDS 4.5 a node was {"type", "content"}.
+    class_name = (node.get("pythonClassName") or node["type"]).rpartition(".")[2]
+    content = node.get("content") or (json.loads(node["jsonFeature"]["json"]) if "jsonFeature" in node else {})
+    if class_name == "FeaturesDict":
+        is_proto = "pythonClassName" in node or "proto_cls" in node
+        members = (node.get("featuresDict") or content).get("features", {}) if is_proto else content
+        for name, child in members.items():
+            yield from _parse(child, (*key, name), depth)
+    elif class_name in ("Dataset", "Sequence"):
+        yield from _parse((node.get("sequence") or content)["feature"], key, depth + 1)
+    elif class_name == "Text":
+        yield Feature(key, "text", "string", depth=depth)
+    elif class_name == "ClassLabel":
+        yield Feature(key, "tensor", "int64", depth=depth)
+    elif class_name == "BBoxFeature":
+        yield Feature(key, "tensor", "float32", (4,), depth=depth)
+    elif class_name in ("Tensor", "Scalar", "Image"):
+        yield _array(class_name == "Image", node.get("tensor") or node.get("image") or content, key, depth)
+    else:
+        raise _unsupported(key, class_name)
+
+
+def _unsupported(key: Key, type_name: str) -> _MalformedError:
+    return _MalformedError(f"has the feature {'/'.join(key)} of type {type_name}. Only {_SUPPORTED} can be read")
+
+
+def _array(is_image: bool, described: dict[str, Any], key: Key, depth: int) -> Feature:
+    sizes = described.get("shape", {})
+    sizes = sizes.get("dimensions", []) if isinstance(sizes, dict) else sizes
+    shape = tuple(None if size is None or int(size) < 0 else int(size) for size in sizes)
+    dtype = "string" if described["dtype"] in _STRINGS else described["dtype"].rstrip("_")
+    if dtype != "string" and (dtype not in np.sctypeDict or np.dtype(dtype).kind not in "biuf"):
+        raise _unsupported(key, f"Tensor of {dtype}")
+    if math.prod(size or 1 for size in shape) > MAX_TENSOR_BYTES or len(shape) > 30:
+        raise _MalformedError(f"gives {'/'.join(key)} a shape past the limit of {MAX_TENSOR_BYTES:,} bytes")
+    if described.get("optional"):
+        raise _unsupported(key, "optional Tensor")
+    if is_image:
+        if dtype == "uint16" and shape[2:] != (1,):  # Pillow would keep only the high bytes
+            raise _unsupported(key, "Image of uint16 with several channels")
+        encoding = described.get("encodingFormat") or described.get("encoding_format") or ""
+        return Feature(key, "image", dtype, shape, encoding, depth)
+    if (encoding := described.get("encoding", "none").lower()) not in ("none", "bytes", "zlib"):
+        raise _unsupported(key, f"Tensor with encoding {encoding}")
+    return Feature(key, "tensor", dtype, shape, encoding, depth)

@@ -1,0 +1,1 @@
+"""Episodes, the block that holds them, and the types of their columns."""

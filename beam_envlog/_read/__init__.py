@@ -1,0 +1,1 @@
+"""Finding sources, planning their reading, and episodes as a sequence."""

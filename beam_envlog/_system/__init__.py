@@ -1,0 +1,1 @@
+"""Files, limits, meters and the machine."""

@@ -1,0 +1,288 @@
+"""Files on disk and on object stores, behind one set of functions. No file stays open between calls.
+
+A location is an absolute path, or a URI whose query holds pyarrow's options for that store.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+from beam_envlog._system import _meter
+from beam_envlog.errors import DamageError, UsageError
+
+T = TypeVar("T")
+R = TypeVar("R")
+PathLike = str | os.PathLike[str]
+
+_URI = re.compile(r"(?P<scheme>[a-z][a-z0-9]+)://(?P<user>[^/@]*@)?(?P<path>.*?)(?P<query>\?[a-z_]+=.*)?", re.DOTALL)
+_LOCAL_READ_AHEAD = 1 << 20
+_REMOTE_READ_AHEAD = 16 << 20
+_LARGEST_SERVER_COPY = 5 * 10**9
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float
+
+
+def locate(path: PathLike) -> str:
+    """Turns what a user typed into a location that means the same on every worker."""
+    text = os.fspath(path).removeprefix("file://")
+    if not text:
+        raise UsageError("The path is empty.")
+    if uri := _URI.fullmatch(text):
+        if uri["scheme"] not in ("gs", "s3"):
+            raise UsageError(f"{shown(text)}: {uri['scheme']}:// is not supported. Use a local path, gs:// or s3://.")
+        return with_path(text, uri["path"].rstrip("/"))
+    return os.path.abspath(text if os.path.lexists(text) else os.path.expanduser(text))
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location[:12]
+
+
+def path_of(location: str) -> str:
+    return uri["path"] if is_remote(location) and (uri := _URI.fullmatch(location)) else location
+
+
+def with_path(location: str, path: str) -> str:
+    """The location of `path` on the same store."""
+    if is_remote(location) and (uri := _URI.fullmatch(location)):
+        return f"{uri['scheme']}://{uri['user'] or ''}{path}{uri['query'] or ''}"
+    return path
+
+
+def shown(location: str) -> str:
+    """The location without credentials or options, for messages and for the output."""
+    return f"{location.partition('://')[0]}://{path_of(location)}" if is_remote(location) else location
+
+
+def join(location: str, *names: str) -> str:
+    if is_remote(location):
+        return with_path(location, "/".join([path_of(location), *filter(None, names)]))
+    return os.path.join(location, *(part for name in names for part in name.split("/") if part))
+
+
+def parent(location: str) -> str:
+    return with_path(location, os.path.dirname(path_of(location)))
+
+
+def basename(location: str) -> str:
+    return os.path.basename(path_of(location))
+
+
+def resolved(location: str) -> str:
+    """One name for all the ways of reaching a place."""
+    return shown(location) if is_remote(location) else os.path.realpath(location)
+
+
+def contains(folder: str, location: str) -> bool:
+    """Whether `location` is `folder` or lies in it. Both are already resolved."""
+    separator = "/" if is_remote(folder) else os.sep
+    return (location + separator).startswith(folder.rstrip(separator) + separator)
+
+
+@functools.lru_cache(maxsize=32)
+def _connect(bucket_uri: str, process: int) -> Any:  # a connection must not be shared with a forked child
+    import pyarrow.fs
+
+    try:
+        return pyarrow.fs.FileSystem.from_uri(bucket_uri)[0]
+    except (OSError, ValueError) as error:
+        cause = str(error).replace(bucket_uri, shown(bucket_uri))
+        raise UsageError(f"{shown(bucket_uri)}: cannot reach the bucket ({cause}). Check its name.") from None
+
+
+def _store(location: str) -> tuple[Any, str]:
+    path = path_of(location)
+    return _connect(with_path(location, path.partition("/")[0]), os.getpid()), path
+
+
+def kind(location: str) -> str | None:
+    """Returns "file", "folder" or None."""
+    if not is_remote(location):
+        return "folder" if os.path.isdir(location) else "file" if os.path.exists(location) else None
+    store, path = _store(location)
+    return {"File": "file", "Directory": "folder"}.get(store.get_file_info(path).type.name)
+
+
+def size(location: str) -> int:
+    if not is_remote(location):
+        return os.path.getsize(location)
+    store, path = _store(location)
+    if not (info := store.get_file_info(path)).is_file:
+        raise FileNotFoundError(2, "No such file", shown(location))
+    return int(info.size)
+
+
+def walk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+    """Yields each folder that holds files, as a path from `root` with slashes. Links are followed once."""
+    yield from _walk_store(root) if is_remote(root) else _walk_disk(root)
+
+
+def list_files(root: str) -> dict[str, Entry]:
+    return {f"{folder}/{name}".lstrip("/"): entry for folder, files in walk(root) for name, entry in files.items()}
+
+
+def _walk_store(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+    import pyarrow.fs
+
+    store, path = _store(root)
+    folders: dict[str, dict[str, Entry]] = {}
+    for info in store.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True)):
+        if info.is_file:
+            folder, _, name = info.path[len(path) + 1 :].rpartition("/")
+            folders.setdefault(folder, {})[name] = Entry(info.size, (info.mtime_ns or 0) / 1e9)
+    yield from folders.items()
+
+
+def _walk_disk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+    pending, followed = [""], {os.path.realpath(root)}
+    while pending:
+        folder, files = pending.pop(), {}
+        try:
+            with os.scandir(join(root, folder)) as scan:
+                items = list(scan)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        for item in items:
+            if not item.is_dir():
+                with contextlib.suppress(FileNotFoundError):  # a dangling link, or just deleted
+                    files[item.name] = Entry(item.stat().st_size, item.stat().st_mtime)
+            elif item.name != "lost+found":
+                if item.is_symlink():
+                    target = os.path.realpath(item.path)
+                    if target in followed or contains(target, os.path.realpath(os.path.dirname(item.path))):
+                        continue
+                    followed.add(target)
+                pending.append(f"{folder}/{item.name}".lstrip("/"))
+        if files:
+            yield folder, files
+
+
+def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
+    with _meter.timing("reading"):
+        if is_remote(location):
+            with open_for_reading(location) as source:
+                return bytes(source.read_at((source.size() if stop is None else stop) - start, start))
+        with open(location, "rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+
+def open_for_reading(location: str) -> Any:
+    """Opens a pyarrow file with ranged reads."""
+    if not is_remote(location):
+        import pyarrow as pa
+
+        return pa.OSFile(os.fsencode(location))
+    store, path = _store(location)
+    return store.open_input_file(path)
+
+
+def is_access_error(error: BaseException) -> bool:
+    """Whether a file could not be reached, as opposed to parsed. pyarrow raises the same classes for both."""
+    return bool(getattr(error, "errno", None)) or "AWS Error" in str(error) or "google::cloud" in str(error)
+
+
+def create(location: str) -> BinaryIO:
+    if is_remote(location):
+        store, path = _store(location)
+        stream: BinaryIO = store.open_output_stream(path, compression=None)
+        return stream
+    os.makedirs(os.path.dirname(location), exist_ok=True)
+    return open(location, "wb")
+
+
+def write(location: str, content: bytes) -> None:
+    with naming(location), create(location) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def naming(location: str) -> Iterator[None]:
+    """An error in writing, such as a full disk, does not say by itself which file it is about."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), error.filename or shown(location)) from None
+
+
+def move(source: str, target: str, size: int = 0) -> None:
+    if not is_remote(source):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.replace(source, target)
+        return
+    store, path = _store(source)
+    if size < _LARGEST_SERVER_COPY:
+        store.copy_file(path, path_of(target))
+    else:
+        with open_for_reading(source) as old, create(target) as new:
+            shutil.copyfileobj(old, new, _REMOTE_READ_AHEAD)
+    store.delete_file(path)
+
+
+def delete(location: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if is_remote(location):
+            store, path = _store(location)
+            store.delete_file(path)
+        else:
+            os.remove(location)
+
+
+def delete_tree(location: str) -> None:
+    if not is_remote(location):
+        shutil.rmtree(location, ignore_errors=True)
+    elif kind(location):
+        store, path = _store(location)
+        with contextlib.suppress(FileNotFoundError):
+            store.delete_dir(path)
+
+
+def delete_if_empty(folder: str) -> None:
+    if not is_remote(folder):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+    elif not list_files(folder):
+        delete_tree(folder)
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
+    work = list(items)
+    if threads < 2 or len(work) < 2:
+        return [function(item) for item in work]
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(function, work))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Window:
+    """Reads the first `size` bytes of a file in large pieces, so that neighbouring reads share one request."""
+
+    def __init__(self, location: str, size: int, expected_end: int | None = None) -> None:
+        self.location, self.size = location, size
+        self._expected_end = size if expected_end is None else min(size, expected_end)
+        self._ahead = _REMOTE_READ_AHEAD if is_remote(location) else _LOCAL_READ_AHEAD
+        self._held = (b"", 0)
+
+    def around(self, start: int, stop: int) -> tuple[bytes, int]:
+        """Returns bytes that cover `start` to `stop`, and the position of their first."""
+        content, base = self._held
+        if not base <= start <= stop <= base + len(content):
+            end = max(stop, min(start + self._ahead, self._expected_end))
+            content, base = self._held = read(self.location, start, end), start
+            if len(content) < stop - start:
+                raise DamageError(f"{shown(self.location)}: the file has shrunk since it was opened. Open it again.")
+        return content, base
+
+    def read(self, start: int, stop: int) -> bytes:
+        content, base = self.around(start, stop)
+        return content[start - base : stop - base]

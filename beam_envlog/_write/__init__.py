@@ -1,0 +1,1 @@
+"""The stages of writing a dataset, for every format and without Beam."""

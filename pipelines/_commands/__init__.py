@@ -1,0 +1,1 @@
+"""The commands, and what turns their flags into a pipeline."""

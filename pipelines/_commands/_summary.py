@@ -1,0 +1,65 @@
+"""What a conversion says when it is done: counts, speed, and where the time went."""
+
+import contextlib
+from typing import Any
+
+from beam_envlog._system import _files, _machine
+from beam_envlog._system._meter import PHASES
+from beam_envlog.pipelines._console import counted, say, size, warn
+
+_LISTED_CAUSES = 5
+
+
+def summarize(manifest: dict[str, Any], output: str, seconds: float, result: Any, local_workers: int | None) -> None:
+    counts, unit = (
+        manifest["episodes"],
+        {"rlds": "step", "logged": "step", "windows": "window"}.get(manifest["rows"], "transition"),
+    )
+    for cause in list(dict.fromkeys(episode["cause"] for episode in manifest["damaged"]))[:_LISTED_CAUSES]:
+        warn(f"Skipped: {cause}")
+    say(
+        f"Read {counted(counts['read'], 'episode')}: {counts['written']:,} written, "
+        f"{counts['filtered']:,} filtered, {counts['damaged']:,} damaged."
+    )
+    for entry in manifest["filters"]:
+        say(f"  {entry['dropped']:,} dropped by: {entry['name']}")
+    stored = size(sum(file["size"] for file in manifest["files"]))
+    say(
+        f"Wrote {counted(manifest['steps'], unit)} ({stored}) to {_files.shown(output)} in {seconds:.1f} s, "
+        f"{manifest['steps'] / seconds:,.0f} {unit}s/s."
+    )
+    for name, split in manifest["splits"].items():
+        say(f"  {name}: {counted(split['episodes'], 'episode')} in {counted(split['files'], 'file')}")
+    spent = _seconds_by_phase(result)
+    if total := sum(spent.values()):
+        say("Time: " + ", ".join(f"{phase} {spent[phase] / total:.0%}" for phase in PHASES) + ".")
+        say(advice(spent, seconds, local_workers, _machine.usable_cores(), manifest["format"]))
+
+
+def _seconds_by_phase(result: Any) -> dict[str, float]:
+    from apache_beam.metrics import MetricsFilter
+
+    from beam_envlog.transforms._metrics import NAMESPACE
+
+    spent = dict.fromkeys(PHASES, 0.0)
+    with contextlib.suppress(Exception):  # the dataset is whole, even if a runner has no metrics to give
+        for counter in result.metrics().query(MetricsFilter().with_namespace(NAMESPACE))["counters"]:
+            if (phase := counter.key.metric.name.removesuffix("_us")) in spent:
+                spent[phase] += counter.result / 1e6
+    return spent
+
+
+def advice(spent: dict[str, float], seconds: float, local_workers: int | None, cores: int, format_: str) -> str:
+    if local_workers and sum(spent.values()) / local_workers < seconds / 2 and seconds < 10:
+        return "Most of this run was start-up. There is nothing to tune."
+    if local_workers and local_workers < cores:
+        more = f"--workers {cores} would use every core"
+    else:
+        more = "more cores or a cluster would help" if local_workers else "more workers would help"
+    return {
+        "reading": "Reading leads: run nearer to the data, or copy it to a faster disk.",
+        "decoding": f"Decoding leads: {more}, as would a filter on the index or metadata, which skips it.",
+        "transforms": f"Transforms lead: {more}, as would filtering first or --fields.",
+        "encoding": f"Encoding leads: {more}, as would {'--images jpeg or ' * (format_ == 'tfrecord')}fewer --fields.",
+        "writing": "Writing leads: write to a faster disk, or nearer to the workers.",
+    }[max(spent, key=spent.__getitem__)]

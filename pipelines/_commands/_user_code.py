@@ -1,0 +1,89 @@
+"""The function that `--map` names."""
+
+import importlib
+import importlib.util
+import linecache
+import os
+import sys
+import traceback
+import types
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from beam_envlog._model._episode import Episode
+from beam_envlog.errors import DamageError, UsageError, _suggestion
+from beam_envlog.pipelines._failures import JobError
+
+
+class UserFunction:
+    """Travels to workers by name, with the text of its module in case they do not have that file."""
+
+    def __init__(self, reference: str) -> None:
+        self.reference = reference
+        module, _, self._name = reference.rpartition(":")
+        if not module or not self._name:
+            raise UsageError(f"--map takes module:function or file.py:function, not {reference!r}.")
+        self._folder = os.getcwd()
+        if module.endswith(".py"):
+            path = Path(module).expanduser().absolute()
+            if not path.is_file():
+                raise UsageError(f"--map {reference}: there is no file {path}.")
+            self._folder, module = str(path.parent), path.stem
+        self._module = module
+        self._source: tuple[str, str] | None = None
+        self._function: Any = None
+        loaded = self._import(path if reference.rpartition(":")[0].endswith(".py") else None)
+        if not callable(getattr(loaded, self._name, None)):
+            known = [name for name, value in vars(loaded).items() if callable(value)]
+            raise UsageError(
+                f"--map {reference}: {module} has no function {self._name}. {_suggestion(self._name, known)}"
+            )
+        file = getattr(loaded, "__file__", None) or ""
+        if file.endswith(".py") and not loaded.__package__:
+            self._source = file, importlib.util.decode_source(Path(file).read_bytes())
+
+    def _import(self, path: Path | None) -> types.ModuleType:
+        if self._folder not in sys.path:
+            sys.path.append(self._folder)
+        try:
+            if path:
+                return self._execute(str(path), importlib.util.decode_source(path.read_bytes()))
+            return importlib.import_module(self._module)
+        except Exception as error:
+            raise UsageError(f"--map {self.reference}: importing {self._module} raised {error!r}.") from None
+
+    def _execute(self, file: str, text: str) -> types.ModuleType:
+        module = types.ModuleType(self._module)
+        module.__file__ = file
+        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # for tracebacks
+        sys.modules.setdefault(self._module, module)
+        exec(compile(text, file, "exec"), vars(module))
+        return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_function": None}
+
+    def __call__(self, episode: Episode) -> Episode | list[Episode] | None:
+        if self._function is None:
+            if self._folder not in sys.path:
+                sys.path.append(self._folder)
+            self._function = getattr(self._execute(*self._source) if self._source else self._import(None), self._name)
+        place = f"--map {self.reference}", f"on episode {episode.index} ({episode.id})"
+        try:
+            result = self._function(episode)
+            if isinstance(result, Iterable) and not isinstance(result, dict):
+                result = list(result)
+        except DamageError:  # steps are decoded when first looked at, which may be in the user's code
+            raise
+        except (Exception, SystemExit) as error:
+            own_frames = error.__traceback__ and error.__traceback__.tb_next
+            details = "".join(traceback.format_exception(type(error), error, own_frames))
+            raise JobError(f"{place[0]} raised {type(error).__name__} {place[1]}.", details) from error
+        for item in result if isinstance(result, list) else [result] * (result is not None):
+            if not isinstance(item, Episode):
+                raise JobError(
+                    f"{place[0]} gave {type(item).__name__} {place[1]}. Return an Episode, as episode.with_steps(...) "
+                    "does, or several, or None to drop it."
+                )
+        return result  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Running a pipeline on this machine or on a cluster."""

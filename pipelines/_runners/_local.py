@@ -1,0 +1,177 @@
+"""Runs a pipeline on this machine, and watches its worker processes from outside."""
+
+import contextlib
+import functools
+import gc
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import psutil
+
+from beam_envlog._formats._segment import COPIES_IN_FLIGHT, too_long
+from beam_envlog._read._plan import Plan
+from beam_envlog._system import _files, _machine
+from beam_envlog.pipelines import _console
+from beam_envlog.pipelines._failures import JobError, describe
+from beam_envlog.pipelines._runners import _worker
+
+# A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.
+_CAN_FORK = sys.platform == "linux"
+_WORKER_BYTES = 500 << 20
+_LEAST_WORK_BYTES = 16 << 20  # less is done before another worker has started
+
+
+def choose_workers(plan: Plan, indices: range, max_episode_steps: int | None, is_plain: bool) -> int:
+    """What cores and memory allow. Raises if not even one worker could hold the largest episode."""
+    largest = 0
+    for segment in plan.range(indices.start, indices.stop).segments:
+        size, step_bytes = segment.largest_episode_bytes, max(1, segment.decoded_bytes // (segment.num_steps or 1))
+        size = min(size, (max_episode_steps or size) * step_bytes)
+        if size * COPIES_IN_FLIGHT > _machine.usable_memory() and len(indices) == plan.num_episodes:
+            raise too_long(f"{_files.shown(segment.location)}: an episode", size, size // step_bytes)
+        largest = max(largest, size)
+    by_memory = _machine.usable_memory(free=True) // (_WORKER_BYTES + COPIES_IN_FLIGHT * largest)
+    by_work = plan.decoded_bytes(indices.start, indices.stop) // _LEAST_WORK_BYTES if is_plain else len(indices)
+    return max(1, min(_machine.usable_cores(), by_memory, by_work, len(indices)))
+
+
+def import_beam() -> None:
+    gc.disable()  # importing makes many objects and no garbage
+    importlib.import_module("beam_envlog.pipelines._runners._runner")
+    importlib.import_module("beam_envlog.transforms")
+    gc.freeze()
+    gc.enable()
+
+
+class LocalRun:
+    """Worker processes, which are killed on leaving the `with` block, and one pipeline to run on them.
+
+    `may_fork` says that no connection to a store, and none of the user's code, is loaded in this process yet.
+    """
+
+    def __init__(self, workers: int, may_fork: bool) -> None:
+        self._count = workers
+        self._method = "fork" if may_fork and _CAN_FORK else "spawn"
+        self._workers: dict[Any, Any] = {}  # processes, by their connections
+
+    def __enter__(self) -> "LocalRun":
+        threading.excepthook = lambda _: None  # Beam's threads all raise when a worker dies, and `run` says why
+        os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112
+        if self._method == "fork":
+            import_beam()
+        context: Any = multiprocessing.get_context(self._method)
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited: Ctrl-C is for the driver alone
+        try:
+            for _ in range(self._count):
+                ours, theirs = context.Pipe()
+                inherited = [*self._workers, ours] if self._method == "fork" else []
+                process = context.Process(target=_worker.serve, args=(theirs, inherited))
+                process.start()
+                self._workers[ours] = process
+                theirs.close()
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        import_beam()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._workers.values():
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
+            process.kill()
+        for process in self._workers.values():
+            process.join()
+
+    def pipeline(self, beam_options: Sequence[str] = ()) -> Any:
+        from beam_envlog.pipelines._runners._runner import make_pipeline
+
+        return make_pipeline([functools.partial(_send, connection) for connection in self._workers], beam_options)
+
+    def run(self, pipeline: Any, episodes: int) -> Any:
+        """Returns the pipeline's result, or raises as soon as any worker fails."""
+        from beam_envlog.pipelines._runners._runner import loopback_only
+
+        outcome: list[Any] = []
+        finished, announce = multiprocessing.Pipe(duplex=False)
+
+        def drive() -> None:
+            try:
+                with loopback_only():
+                    outcome.append(pipeline.run())
+            except BaseException as error:
+                outcome.append(error)
+            announce.send(None)
+
+        threading.Thread(target=drive, daemon=True).start()
+        counts: dict[Any, dict[str, int]] = {}
+        with _progress_bar(episodes) as show:
+            while not outcome:
+                ready = multiprocessing.connection.wait([*self._workers, finished], timeout=0.5)
+                for connection, process in self._workers.items():
+                    if connection in ready or not process.is_alive():
+                        counts[connection] = self._receive(connection) or counts.get(connection, {})
+                show(sum(map(Counter, counts.values()), Counter()))
+        if isinstance(outcome[0], BaseException):
+            for connection in multiprocessing.connection.wait(list(self._workers), timeout=0.5):
+                self._receive(connection)  # a worker may know more
+            raise JobError(*describe(outcome[0]))
+        return outcome[0]
+
+    def _receive(self, connection: Any) -> dict[str, int] | None:
+        """Handles what a worker has sent, and returns its newest counts."""
+        counts, process = None, self._workers[connection]
+        try:
+            while connection.poll():
+                match connection.recv():
+                    case ("progress", counts):
+                        pass
+                    case ("warning", message):
+                        _console.warn(message)
+                    case ("failure", message, details):
+                        raise JobError(message, details)
+        except (EOFError, OSError):
+            process.join(5)
+        if process.is_alive():
+            return counts
+        if process.exitcode is not None and process.exitcode >= 0:
+            raise JobError(
+                f"Worker {process.pid} exited with status {process.exitcode}. Check any --map code for an exit."
+            )
+        raise JobError(
+            f"Worker {process.pid} was killed by {signal.Signals(-process.exitcode).name}. If memory ran out, "
+            "use fewer --workers or --max-episode-steps."
+        )
+
+
+def _send(connection: Any, address: str, worker_id: str) -> None:
+    connection.send((address, worker_id))
+
+
+@contextlib.contextmanager
+def _progress_bar(episodes: int) -> Iterator[Callable[[Counter[str]], None]]:
+    if not sys.stderr.isatty():
+        yield lambda counts: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns: Any = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn(), "episodes")
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        tasks = [bar.add_task("Reading", total=episodes)]
+
+        def show(counts: Counter[str]) -> None:
+            bar.update(tasks[0], completed=counts["read"])
+            if counts["to assemble"]:
+                tasks[1:] = tasks[1:] or [bar.add_task("Assembling files", total=counts["to assemble"])]
+                bar.update(tasks[1], completed=counts["assembled"])
+
+        yield show
