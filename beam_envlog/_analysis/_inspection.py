@@ -8,11 +8,11 @@ from beam_envlog._formats._format import Types
 from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._segment import BLOCK_BYTES, Damaged, ReadOptions
 from beam_envlog._formats.envlogger import _specs
-from beam_envlog._model import _columns, _schema, _tree
+from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._batch import Gatherer
 from beam_envlog._model._episode import Episode
-from beam_envlog._model._schema import Leaf, Type
 from beam_envlog._model._tree import Path
+from beam_envlog._model._types import Leaf, Type
 from beam_envlog._read._plan import EpisodeRange, Plan
 from beam_envlog._system import _files
 from beam_envlog._write._publishing import json_warnings
@@ -51,11 +51,11 @@ class Survey:
     @property
     def types(self) -> Types:
         self._settle()
-        return self._types or Types(_schema.NONE, _schema.NONE, "rlds")
+        return self._types or Types(_types.NONE, _types.NONE, "rlds")
 
     @property
     def always_none(self) -> list[str]:
-        typed = [path for path, _ in _schema.leaf_types(self.types.steps)]
+        typed = [path for path, _ in _types.leaf_types(self.types.steps)]
         unused = (path for path in self._named if not any(path[: len(t)] == t[: len(path)] for t in typed))
         return sorted(map(_tree.name_of, unused))
 
@@ -81,7 +81,7 @@ def spread_sample(plan: Plan, indices: range, budget: int) -> list[EpisodeRange]
 
 
 def describe_fields(type_: Type, prefix: Path = ()) -> dict[str, dict[str, Any]]:
-    leaves = list(_schema.leaf_types(type_, prefix))
+    leaves = list(_types.leaf_types(type_, prefix))
     names = _tree.unique_names(_tree.name_of(path) for path, _ in leaves)
     return {
         name: {
@@ -137,14 +137,14 @@ def safe_piece_steps(plan: Plan) -> int | None:
 
 
 def _spec_mismatches(plan: Plan, steps: Type) -> list[dict[str, Any]]:
-    actual = {_tree.name_of(path): leaf for path, leaf in _schema.leaf_types(steps)}
+    actual = {_tree.name_of(path): leaf for path, leaf in _types.leaf_types(steps)}
     found: dict[tuple[str, str | None, str | None], None] = {}
     for source in plan.sources:
         for name in _specs.SPEC_FIELDS:
             if (spec := _specs.encoded_spec(source.metadata, name)) is None:
                 continue
             type_ = _columns.type_of(_columns.from_values([_specs.example_value(spec)]), measure=False)
-            stated = {_tree.name_of(path): leaf for path, leaf in _schema.leaf_types(type_, (name,))}
+            stated = {_tree.name_of(path): leaf for path, leaf in _types.leaf_types(type_, (name,))}
             for field in sorted(stated.keys() | {field for field in actual if _tree.is_within(field, [name])}):
                 labels = _label(stated.get(field)), _label(actual.get(field))
                 if labels[0] != labels[1]:

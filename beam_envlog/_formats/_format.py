@@ -5,9 +5,9 @@ import io
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from beam_envlog._model import _schema
+from beam_envlog._model import _types
 from beam_envlog._model._batch import Batch
-from beam_envlog._model._schema import Type
+from beam_envlog._model._types import Type
 from beam_envlog._system import _files, _meter
 from beam_envlog.errors import UsageError
 
@@ -22,12 +22,12 @@ class Types(NamedTuple):
     def union(self, other: "Types") -> "Types":
         if self.rows != other.rows:
             raise UsageError(f"Rows of two kinds, {self.rows} and {other.rows}, cannot share a dataset. Write two.")
-        return Types(_schema.union(self.steps, other.steps), _schema.union(self.metadata, other.metadata), self.rows)
+        return Types(_types.union(self.steps, other.steps), _types.union(self.metadata, other.metadata), self.rows)
 
     @classmethod
     def from_manifest(cls, manifest: Mapping[str, Any]) -> "Types":
         structure = manifest["structure"]
-        return cls(_schema.from_json(structure["steps"]), _schema.from_json(structure["metadata"]), manifest["rows"])
+        return cls(_types.from_json(structure["steps"]), _types.from_json(structure["metadata"]), manifest["rows"])
 
 
 class StoredFile(NamedTuple):

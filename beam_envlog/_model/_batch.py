@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _schema, _tree
+from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._content import Decoded
 from beam_envlog._model._episode import Episode, split_id
-from beam_envlog._model._schema import Type
 from beam_envlog._model._tree import Tree
+from beam_envlog._model._types import Type
 
 _MOST_LOOSE_EPISODES = 2048
 _BYTES_PER_EPISODE = 300  # its id, source and so on
@@ -68,7 +68,7 @@ class Batch:
         columns = _tree.map_leaves(_columns.frozen, self.columns or {})
         facts = (self.about[name].tolist() for name in ("total_reward", "ending", "padded"))
         shared = Decoded(columns, None, self.bounds.tolist(), *facts)
-        if all(leaf.dense for _, leaf in _schema.leaf_types(self.type)):
+        if all(leaf.dense for _, leaf in _types.leaf_types(self.type)):
             return shared
         separate = [_columns.as_columns(shared.content(slot).columns) for slot in range(len(self))]
         return shared._replace(columns=None, separate=separate)
@@ -76,7 +76,7 @@ class Batch:
 
 def merge(batches: Sequence[Batch], type_: Type | None = None) -> Batch:
     """Joins batches under `type_`, by default the union of their own."""
-    type_ = type_ or _schema.union_of(batch.type for batch in batches)
+    type_ = type_ or _types.union_of(batch.type for batch in batches)
     parts = [batch.conformed(type_) for batch in batches]
     if len(parts) == 1:
         return parts[0]
@@ -140,7 +140,7 @@ def _from_block(decoded: Decoded, episodes: list[Episode]) -> Batch:
     slots = np.array([episode._slot for episode in episodes])
     lengths, columns = np.diff(decoded.bounds), _tree.pruned(decoded.columns)
     if len(slots) != len(lengths) or (slots != np.arange(len(slots))).any():
-        columns = Batch(columns, _schema.NONE, "", lengths, {}).take(slots).columns
+        columns = Batch(columns, _types.NONE, "", lengths, {}).take(slots).columns
         columns = _tree.map_leaves(lambda column: column if column.base is None else column.copy(), columns)
     facts = (np.array(values, kind)[slots] for values, kind in zip(decoded[3:], (float, object, bool)))
     return _assemble(columns, episodes, *facts)

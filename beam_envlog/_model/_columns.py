@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from beam_envlog._model import _schema, _tree
+from beam_envlog._model import _tree, _types
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._json_text import JsonText, to_json_text
-from beam_envlog._model._schema import NONE, Leaf, Struct, Type
 from beam_envlog._model._tree import Tree
+from beam_envlog._model._types import NONE, Leaf, Struct, Type
 from beam_envlog.errors import UsageError
 
 Array = npt.NDArray[Any]
@@ -210,7 +210,7 @@ def _type_of_items(items: Sequence[Any] | Array, measure: bool) -> Leaf:
         groups = (np.concatenate(parts) if isinstance(key, str) else np.array(parts) for key, parts in by_type.items())
         bits = max(map(float_bits, groups), default=32)
         types = {replace(leaf, bits=bits) if leaf.kind == "number" else leaf for leaf in types}
-    result = _schema.union_of(types)
+    result = _types.union_of(types)
     assert isinstance(result, Leaf)
     return result
 
@@ -221,7 +221,7 @@ def type_of(tree: Tree, measure: bool = True) -> Type:
         return NONE
     if isinstance(tree, dict | tuple):
         fields = {key: type_of(child, measure) for key, child in _tree.children(tree)}
-        return _schema.struct(fields, isinstance(tree, tuple))
+        return _types.struct(fields, isinstance(tree, tuple))
     if tree.dtype != object:
         return _number_type(tree.dtype, tree.shape[1:], float_bits(tree) if measure else 32)
     kind = text_kind(tree)

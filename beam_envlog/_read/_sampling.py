@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._formats._segment import BLOCK_BYTES, ReadOptions
-from beam_envlog._model import _columns, _schema, _tree
+from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._batch import Batch, Gatherer, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
@@ -49,9 +49,9 @@ class _Unit:
 
     def __init__(self, batch: Batch, settings: Settings) -> None:
         self.type, self.tree = batch.type, _tree.map_leaves(_columns.decoded, _tree.pruned(batch.columns))
-        if any(leaf.kind == "image" for _, leaf in _schema.leaf_types(self.type)):
+        if any(leaf.kind == "image" for _, leaf in _types.leaf_types(self.type)):
             self.type = _columns.type_of(self.tree)
-        self.columns = [_tree.get(self.tree, path) for path, _ in _schema.leaf_types(self.type)]
+        self.columns = [_tree.get(self.tree, path) for path, _ in _types.leaf_types(self.type)]
         counts = np.maximum(0, (batch.lengths - settings.sequence_length) // settings.stride + 1)
         within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         self.starts: Array = np.repeat(batch.bounds[:-1], counts) + within * settings.stride
@@ -157,15 +157,15 @@ def _mix(units: Iterator[_Unit], capacity: int, rng: Any) -> Iterator[tuple[_Uni
 
 def _batches(sequences: Iterator[tuple[_Unit, int]], settings: Settings) -> Iterator[dict[Any, Any]]:
     length = settings.sequence_length
-    common: _schema.Type | None = None
+    common: _types.Type | None = None
     fitting: dict[int, bool] = {}  # by the id of a type, which `known` keeps alive
-    known: dict[_schema.Type, _schema.Type] = {}
+    known: dict[_types.Type, _types.Type] = {}
     while chosen := list(itertools.islice(sequences, settings.batch_size)):
         for unit, _ in chosen:
             if id(unit.type) not in fitting:
                 unit.type = known.setdefault(unit.type, unit.type)
-                common = _schema.union(common or unit.type, unit.type)
-                fitting = {id(type_): _schema.to_json(type_) == _schema.to_json(common) for type_ in known}
+                common = _types.union(common or unit.type, unit.type)
+                fitting = {id(type_): _types.to_json(type_) == _types.to_json(common) for type_ in known}
         assert common is not None
         rows = [
             [column[start : start + length] for column in unit.columns]
@@ -176,11 +176,11 @@ def _batches(sequences: Iterator[tuple[_Unit, int]], settings: Settings) -> Iter
         yield _stacked(rows, common)
 
 
-def _stacked(rows: list[list[Array]], type_: _schema.Type) -> Any:
+def _stacked(rows: list[list[Array]], type_: _types.Type) -> Any:
     columns = (np.concatenate(parts).reshape(len(rows), *parts[0].shape) for parts in zip(*rows))
-    return _schema.build_tree(type_, lambda path, leaf: next(columns))
+    return _types.build_tree(type_, lambda path, leaf: next(columns))
 
 
-def _widened(unit: _Unit, rows: slice, common: _schema.Type) -> list[Array]:
+def _widened(unit: _Unit, rows: slice, common: _types.Type) -> list[Array]:
     part = _tree.map_leaves(lambda column: column[rows], unit.tree)
     return [column for _, column in _tree.leaves(_columns.conform(part, unit.type, common, rows.stop - rows.start))]

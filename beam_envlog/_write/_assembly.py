@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from beam_envlog._formats._format import DATA
-from beam_envlog._model import _schema
+from beam_envlog._model import _types
 from beam_envlog._model._batch import Batch
 from beam_envlog._system import _meter
 from beam_envlog._write import _spill
@@ -18,7 +18,7 @@ def assemble(job: Job, shard: Shard, on_progress: Callable[[int], None]) -> Shar
     files = dict(shard.files)
     if tables := [table for table in job.format.tables if table not in files]:
         part = Part(job, shard.types, tables)
-        steps_type = shard.types.steps if DATA in tables else _schema.NONE
+        steps_type = shard.types.steps if DATA in tables else _types.NONE
 
         @functools.lru_cache(maxsize=4)  # a reader may hold a row group
         def reader(number: int) -> Callable[[int, int], Iterable[Batch]]:

@@ -13,7 +13,7 @@ from beam_envlog._formats._manifest import STAGING
 from beam_envlog._formats._segment import Damaged
 from beam_envlog._model._batch import Batch, merge
 from beam_envlog._model._columns import Array
-from beam_envlog._model._schema import Type
+from beam_envlog._model._types import Type
 from beam_envlog._system import _files
 from beam_envlog._write._options import Sharding
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from beam_envlog._formats._format import StoredFile, Types
 from beam_envlog._formats._segment import group_by_size
-from beam_envlog._model import _schema
+from beam_envlog._model import _types
 from beam_envlog._model._columns import Array
 from beam_envlog._write._job import Job, Keys, Receipt
 from beam_envlog._write._options import DEFAULT_FILE_BYTES, DEFAULT_SPLIT
 
 _WINDOW_BYTES = 32 << 20
-_FLAG = _schema.Leaf("number", seen=frozenset(["bool"]))
-_EMPTY = Types(_schema.struct(dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)), _schema.NONE, "rlds")
+_FLAG = _types.Leaf("number", seen=frozenset(["bool"]))
+_EMPTY = Types(_types.struct(dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)), _types.NONE, "rlds")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from beam_envlog._formats._format import Output, StoredFile, Types
 from beam_envlog._formats._manifest import FORMAT_VERSION, checksum
-from beam_envlog._model import _schema, _tree
+from beam_envlog._model import _tree, _types
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write import _folder
@@ -41,7 +41,7 @@ def publish(job: Job, shards: Iterable[Shard], tallies: Iterable[Tally], inflow:
         "options": (inflow.options or {}) | job.sharding.as_json(),
         "warnings": [*inflow.warnings, *_warnings(job, types, splits, inflow)],
         "files": files,
-        "structure": {"steps": _schema.to_json(types.steps), "metadata": _schema.to_json(types.metadata)},
+        "structure": {"steps": _types.to_json(types.steps), "metadata": _types.to_json(types.metadata)},
         "logs": list(inflow.logs),
     }
     for path, content in job.format.describe(types, manifest).items():
@@ -90,7 +90,7 @@ def _account(shards: Sequence[Shard], tallies: Sequence[Tally], inflow: Inflow) 
 
 def json_warnings(types: Types) -> Iterator[str]:
     for prefix, type_ in (((), types.steps), (("metadata",), types.metadata)):
-        for path, leaf in _schema.leaf_types(type_, prefix):
+        for path, leaf in _types.leaf_types(type_, prefix):
             if leaf.kind == "json":
                 held = " and ".join(sorted(leaf.seen))
                 yield f"{_tree.name_of(path)} holds {held} values, which fit no column type. It is kept as JSON."

@@ -8,13 +8,13 @@ import numpy as np
 
 from beam_envlog._analysis.statistics._numbers import Numbers, dimensions_of
 from beam_envlog._formats._segment import BLOCK_BYTES
-from beam_envlog._model import _columns, _images, _schema, _tree
+from beam_envlog._model import _columns, _images, _tree, _types
 from beam_envlog._model._batch import Batch, Gatherer
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._images import EncodedImage
-from beam_envlog._model._schema import Type
 from beam_envlog._model._tree import Path
+from beam_envlog._model._types import Type
 from beam_envlog._system import _meter
 
 _FRAMES_PER_FIELD = 6
@@ -53,7 +53,7 @@ class Accumulator:
         if batch.rows == "windows" and "mask" in columns:
             columns = _tree.map_leaves(lambda column: _unwindowed(column, batch.columns["mask"]), columns)
             filler = columns.get("is_last", ~columns["mask"])
-        self._type = _schema.union(self._type or batch.type, batch.type)
+        self._type = _types.union(self._type or batch.type, batch.type)
         self._totals.update(episodes=len(batch), steps=len(filler), filler=int(filler.sum()))
         self._endings.update(batch.about["ending"].tolist())
         self._returns.add(batch.about["total_reward"])
@@ -107,7 +107,7 @@ class Accumulator:
     def merge(self, other: "Accumulator") -> None:
         if other._type is None:
             return
-        self._type, self._filled = _schema.union(self._type or other._type, other._type), other._filled
+        self._type, self._filled = _types.union(self._type or other._type, other._type), other._filled
         self._totals.update(other._totals)
         self._endings.update(other._endings)
         self._present.update(other._present)
@@ -118,7 +118,7 @@ class Accumulator:
             self._frames[path] = sorted(self._frames.get(path, []) + frames)[:_FRAMES_PER_FIELD]
 
     def result(self) -> dict[str, Any]:
-        leaves = list(_schema.leaf_types(self._type or _schema.NONE))
+        leaves = list(_types.leaf_types(self._type or _types.NONE))
         fields, frames = {}, {}
         for name, (path, leaf) in zip(_tree.unique_names(_tree.name_of(path) for path, _ in leaves), leaves):
             due = self._totals["steps"] - self._totals["filler"] * self._is_filled(path)

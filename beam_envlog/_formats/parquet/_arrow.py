@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_envlog._model import _columns, _images, _schema, _tree
+from beam_envlog._model import _columns, _images, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText
-from beam_envlog._model._schema import Leaf, Type
 from beam_envlog._model._tree import Path
+from beam_envlog._model._types import Leaf, Type
 
 _BINARY_ELEMENTS = 1024
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
@@ -28,7 +28,7 @@ class Column(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def plan_columns(type_: Type, prefix: Path, taken: tuple[str, ...], as_tensors: bool = False) -> list[Column]:
-    leaves = list(_schema.leaf_types(type_))
+    leaves = list(_types.leaf_types(type_))
     names = _tree.unique_names([_tree.name_of((*prefix, *path)) for path, _ in leaves], taken)
     return [Column(path, leaf, _field(name, leaf, as_tensors)) for name, (path, leaf) in zip(names, leaves)]
 

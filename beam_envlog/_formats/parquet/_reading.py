@@ -16,7 +16,7 @@ from beam_envlog._formats._format import DATA, StoredFile, Types
 from beam_envlog._formats._segment import BLOCK_BYTES, Damaged, ReadOptions
 from beam_envlog._formats.parquet import _arrow, _tables
 from beam_envlog._formats.parquet._tables import EPISODE_FIELDS, EPISODES
-from beam_envlog._model import _batch, _columns, _schema, _tree
+from beam_envlog._model import _batch, _columns, _tree, _types
 from beam_envlog._model._batch import Batch
 from beam_envlog._model._columns import Array
 from beam_envlog._model._content import Block, Decoded, filler_rows
@@ -51,7 +51,7 @@ class PartReader:
     def __init__(self, data: str, episodes: StoredFile, types: Types, options: ReadOptions, cache_key: object) -> None:
         self._data, self._episodes, self._types, self._cache_key = data, episodes, types, cache_key
         self._columns = [column for column in _tables.step_columns(types) if options.enters(column.path)]
-        self._type = _schema.map_types(lambda path, leaf: leaf if options.enters(path) else _schema.NONE, types.steps)
+        self._type = _types.map_types(lambda path, leaf: leaf if options.enters(path) else _types.NONE, types.steps)
         self._last_group: tuple[int, Tree] = (-1, None)
 
     def _cached(self, name: object, load: Any) -> Any:
@@ -94,7 +94,7 @@ class PartReader:
         rows = self.table[0].slice(start, stop - start)
         about = {name: _arrow.to_numpy(rows[field.name].chunk(0)) for name, field in EPISODE_FIELDS.items()}
         names = {column.path: column.field.name for column in _tables.metadata_columns(self._types)}
-        metadata = _schema.build_tree(
+        metadata = _types.build_tree(
             self._types.metadata, lambda path, leaf: _arrow.from_arrow(rows[names[path]], leaf)
         )
         return about | {"metadata": _batch.metadata_values(metadata, stop - start)}
@@ -105,7 +105,7 @@ class PartReader:
         columns = self._rows(int(self.bounds[start]), int(self.bounds[stop])) if with_steps else None
         aligned = columns is not None and self._types.rows == "rlds"
         about["padded"] = filler_rows(columns, np.cumsum(lengths) - 1) if aligned else np.zeros(len(lengths), bool)
-        return Batch(columns, self._type if with_steps else _schema.NONE, self._types.rows, lengths, about)
+        return Batch(columns, self._type if with_steps else _types.NONE, self._types.rows, lengths, about)
 
     def _rows(self, start: int, stop: int) -> Tree:
         ends, parts = self._footer[1], []
@@ -131,7 +131,7 @@ class PartReader:
                 failure = _RowsError(f"{error}, in row group {number}")
                 failure.start, failure.stop = ends[number : number + 2]
                 raise failure from None
-            return _schema.build_tree(self._type, lambda path, _: arrays[path]), table.nbytes
+            return _types.build_tree(self._type, lambda path, _: arrays[path]), table.nbytes
 
         last, tree = self._last_group
         if last != number:

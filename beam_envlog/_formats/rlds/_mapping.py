@@ -11,11 +11,11 @@ import numpy as np
 
 from beam_envlog._formats._format import Types
 from beam_envlog._formats.rlds._features import STEPS, Feature, Key
-from beam_envlog._model import _columns, _images, _schema, _tree
+from beam_envlog._model import _columns, _images, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText, to_json_text
-from beam_envlog._model._schema import Leaf, Struct, Type
 from beam_envlog._model._tree import Path
+from beam_envlog._model._types import Leaf, Struct, Type
 
 _NESTED_METADATA = "episode_metadata"
 _LARGE_TENSOR = 1024
@@ -45,7 +45,7 @@ def rounded(types: Types) -> Types:
     def narrow(_: Path, leaf: Leaf) -> Leaf:
         return replace(leaf, seen=frozenset(["float32"])) if leaf.kind == "number" and leaf.dtype == float else leaf
 
-    return Types(_schema.map_types(narrow, types.steps), _schema.map_types(narrow, types.metadata), types.rows)
+    return Types(_types.map_types(narrow, types.steps), _types.map_types(narrow, types.metadata), types.rows)
 
 
 @functools.lru_cache(maxsize=64)
@@ -65,7 +65,7 @@ def plan_mapping(types: Types, for_vla: bool) -> Mapping:
         return path if path and isinstance(path[0], str) and path[0] != STEPS else ("metadata", *path)
 
     def store(type_: Type, placed: Any, depth: int) -> tuple[Stored, ...]:
-        leaves = list(_schema.leaf_types(type_))
+        leaves = list(_types.leaf_types(type_))
         keys = [names.claim(placed(path)) for path, _ in leaves]
         return tuple(
             Stored(
@@ -193,7 +193,7 @@ def from_json(described: dict[str, Any], types: Types, features: list[Feature]) 
     def restore(type_: Type, entries: list[dict[str, Any]]) -> tuple[Stored, ...]:
         return tuple(
             Stored(path, leaf, by_key[tuple(entry["feature"])], entry["nulls"] and by_key[tuple(entry["nulls"])])
-            for (path, leaf), entry in zip(_schema.leaf_types(type_), entries, strict=True)
+            for (path, leaf), entry in zip(_types.leaf_types(type_), entries, strict=True)
         )
 
     return Mapping(restore(types.steps, described["steps"]), restore(types.metadata, described["metadata"]), ())

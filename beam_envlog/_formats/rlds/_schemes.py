@@ -11,11 +11,11 @@ from beam_envlog._formats.rlds import _mapping
 from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._features import STEPS, Feature
 from beam_envlog._formats.rlds._mapping import Mapping, Stored
-from beam_envlog._model import _batch, _columns, _schema, _tree
+from beam_envlog._model import _batch, _columns, _tree, _types
 from beam_envlog._model._content import Content, infer_content
 from beam_envlog._model._episode import ENDINGS
-from beam_envlog._model._schema import Type
 from beam_envlog._model._tree import Tree
+from beam_envlog._model._types import Type
 from beam_envlog.errors import _MalformedError
 
 # An entry that features.json does not declare, and that TFDS therefore ignores.
@@ -69,7 +69,7 @@ def _restore(example: Example, type_: Type, fields: Sequence[Stored], rows: int,
                 columns[stored.path] = _mapping.restore_column(column, nulls, stored)
             except (ValueError, TypeError, KeyError, OverflowError):
                 raise _MalformedError(f"holds values for {stored.feature.name} that do not fit its type") from None
-    return _schema.build_tree(type_, lambda path, _: columns.get(path))
+    return _types.build_tree(type_, lambda path, _: columns.get(path))
 
 
 def _checked(column: Any, feature: Feature, rows: int) -> Any:

@@ -16,7 +16,7 @@ from beam_envlog._formats.rlds._mapping import Stored
 from beam_envlog._formats.rlds._planning import DATASET_INFO, FEATURES, FILE_TEMPLATE, METADATA
 from beam_envlog._formats.rlds._reading import staged_part_reader
 from beam_envlog._formats.rlds._schemes import FACT_NAMES, FACTS_KEY
-from beam_envlog._model import _batch, _schema, _tree
+from beam_envlog._model import _batch, _tree, _types
 from beam_envlog._model._batch import Batch
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
@@ -78,11 +78,11 @@ class TFRecordFormat:
         if self.for_vla:
             stored = _mapping.rounded(types)
             manifest["structure"] = {
-                "steps": _schema.to_json(stored.steps),
-                "metadata": _schema.to_json(stored.metadata),
+                "steps": _types.to_json(stored.steps),
+                "metadata": _types.to_json(stored.metadata),
             }
             manifest["options"]["preset"] = "vla"
-            leaves = [*_schema.leaf_types(types.steps), *_schema.leaf_types(types.metadata, ("metadata",))]
+            leaves = [*_types.leaf_types(types.steps), *_types.leaf_types(types.metadata, ("metadata",))]
             names = [_tree.name_of(path) for path, leaf in leaves if leaf.dtype == float and leaf.bits > 32]
             manifest["warnings"] += [f"The vla preset rounded to float32: {', '.join(names)}."] * bool(names)
         splits = []
