@@ -1,0 +1,45 @@
+"""Tells whether a file is still the one that was planned."""
+
+import hashlib
+from typing import NamedTuple
+
+from beam_envlog._system import _files
+from beam_envlog._system._files import Entry
+from beam_envlog.errors import Error
+
+_SAMPLE_BYTES = 64 << 10
+
+
+class Stamp(NamedTuple):
+    location: str
+    size: int
+    modified: float
+    digest: str  # of the start, the middle and the end, which in every format here hold checksums or counts
+
+    @classmethod
+    def of(cls, location: str, entry: Entry) -> "Stamp":
+        return cls(location, *entry, digest(location, entry.size))
+
+    @property
+    def covers_every_byte(self) -> bool:
+        return self.size <= 3 * _SAMPLE_BYTES
+
+    def check(self, may_grow: bool) -> None:
+        try:
+            now = _files.entry(self.location)
+            if now == (self.size, self.modified):
+                return
+            fits = now.size == self.size or (may_grow and now.size > self.size)
+            cause = None if fits and digest(self.location, self.size) == self.digest else "replaced"
+        except FileNotFoundError:
+            cause = "deleted"
+        if cause:
+            raise Error(f"{_files.shown(self.location)}: the file was {cause} after it was opened. Start again.")
+
+
+def digest(location: str, size: int) -> str:
+    """Of the file's first `size` bytes."""
+    starts = (0, size // 2, size - _SAMPLE_BYTES)
+    spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > 3 * _SAMPLE_BYTES else [(0, size)]
+    content = b"".join(_files.read(location, start, stop) for start, stop in spans if stop)
+    return hashlib.sha256(content).hexdigest()[:24]
