@@ -1,0 +1,146 @@
+"""A range of episodes: all that a worker needs to read them, and its division into smaller ones."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from beam_envlog._formats._segment import Item, ReadOptions, Segment
+from beam_envlog._model import _labels, _rows, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import FLAGS, Legend
+from beam_envlog._system import _files
+from beam_envlog.errors import DamageError
+
+_MOST_SPANS = 5000  # keeps each range a small element
+
+
+class Span(NamedTuple):
+    """The episodes `start` to `stop` of one segment, whose episode 0 has the index `first_index`."""
+
+    segment: Segment
+    first_index: int
+    start: int
+    stop: int
+
+    @property
+    def indices(self) -> range:
+        return range(self.first_index + self.start, self.first_index + self.stop)
+
+    def episode_bytes(self) -> Array:
+        return self.segment.episode_bytes()[self.start : self.stop]
+
+    @property
+    def decoded_bytes(self) -> float:
+        is_whole = self.stop - self.start == self.segment.num_episodes
+        return self.segment.decoded_bytes if is_whole else float(self.episode_bytes().sum())
+
+    def check(self) -> None:
+        for stamp in self.segment.stamps:
+            stamp.check(self.segment.may_grow)
+
+
+@dataclass(frozen=True, eq=False)
+class EpisodeRange:
+    spans: tuple[Span, ...]  # in the order of their indices
+    meaning: Legend  # of all sources together
+    picks: Array | None = None  # if only these sorted indices are wanted
+
+    @property
+    def start(self) -> int:
+        return self.spans[0].indices.start if self.spans else 0
+
+    @property
+    def stop(self) -> int:
+        return self.spans[-1].indices.stop if self.spans else 0
+
+    @property
+    def count(self) -> int:
+        return sum(span.stop - span.start for span in self.spans) if self.picks is None else len(self.picks)
+
+    @functools.cached_property
+    def decoded_bytes(self) -> int:
+        return round(sum(span.decoded_bytes for span in self.spans))
+
+    def indices(self) -> Array:
+        if self.picks is not None:
+            return self.picks
+        return np.concatenate(
+            [np.zeros(0, np.int64), *(np.arange(s.indices.start, s.indices.stop) for s in self.spans)]
+        )
+
+    def part(self, start: int, stop: int) -> "EpisodeRange":
+        low = bisect.bisect_right(self.spans, start, key=lambda span: span.indices.stop)
+        high = bisect.bisect_left(self.spans, stop, key=lambda span: span.indices.start)
+        spans = tuple(
+            span._replace(start=max(span.start, start - span.first_index), stop=min(span.stop, stop - span.first_index))
+            for span in self.spans[low:high]
+        )
+        picks = None if self.picks is None else self.picks[slice(*self.picks.searchsorted([start, stop]))]
+        part = EpisodeRange(spans if start < stop else (), self.meaning)
+        return part if picks is None else part.only(picks)
+
+    def only(self, indices: Array) -> "EpisodeRange":
+        picks = np.unique(indices)
+        spans = []
+        for span in self.spans:
+            if len(own := picks[slice(*picks.searchsorted([span.indices.start, span.indices.stop]))]):
+                spans.append(
+                    span._replace(start=int(own[0]) - span.first_index, stop=int(own[-1]) + 1 - span.first_index)
+                )
+        return EpisodeRange(tuple(spans), self.meaning, picks)
+
+    def split(self, count: int) -> list["EpisodeRange"]:
+        """About `count` ranges of equal bytes, cut inside segments as well as between them."""
+        sizes = [span.decoded_bytes for span in self.spans]
+        share = max(sum(sizes), 1) / count
+        cuts, done = {self.start, self.stop}, 0.0
+        for number, (span, size) in enumerate(zip(self.spans, sizes)):
+            targets = (
+                np.arange(max(1, np.ceil(done / share)), min(count, np.ceil((done + size) / share))) * share - done
+            )
+            if (len(targets) and size < share / 50) or number % _MOST_SPANS == 0:  # not worth reading its index for
+                cuts.add(span.indices.start)
+            if len(targets) and size >= share / 50:
+                edges = np.cumsum([0, *span.episode_bytes().tolist()])
+                middles = (edges[:-1] + edges[1:]) / 2 * (size / max(edges[-1], 1))
+                cuts.update((span.indices.start + middles.searchsorted(targets)).tolist())
+            done += size
+        return [part for edges in itertools.pairwise(sorted(cuts)) if (part := self.part(*edges)).count]
+
+    def read(self, options: ReadOptions, cached: bool = False) -> Iterator[Item]:
+        """`cached` is for random access."""
+        for span in self.spans:
+            if not _files.is_remote(span.segment.location):  # where it would cost a request, the check below must do
+                span.check()
+            try:
+                for item in span.segment.read(span.start, span.stop, span.first_index, options, cached):
+                    if isinstance(item, Block):
+                        yield from self._finished(item, span, options)
+                    elif self.picks is None or item.episode_index in self.picks:
+                        yield item
+            except (DamageError, FileNotFoundError):
+                span.check()
+                raise
+            span.check()
+
+    def _finished(self, block: Block, span: Span, options: ReadOptions) -> Iterator[Block]:
+        """Does what is the same for every format."""
+        block = block.replace(range_start=self.start).guarded(span.check)
+        blocks = [block] if self.picks is None else block.filter(np.isin(block.fact("index"), self.picks))
+        if options.fields is not None:
+            select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
+            blocks = [block.with_fields(select) for block in blocks]
+        if block.legend.renumberings(self.meaning):
+            blocks = [_labels.relabelled(run, self.meaning) for block in blocks for run in block.runs()]
+        legend = dataclasses.replace(block.legend, notes=self.meaning.notes, dataset=self.meaning.dataset)
+        for part in blocks:
+            part = part if part.legend == legend else part.replace(legend=legend)
+            limit = None if span.segment.cuts_episodes else options.max_episode_steps
+            yield from _rows.cut_long(part, limit) if limit else [part]

@@ -1,0 +1,87 @@
+"""The first of the two protocols: how a format is recognised, planned and verified."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from beam_envlog._formats._segment import Damaged, ReadOptions, Segment
+from beam_envlog._model._legend import Legend
+from beam_envlog._system import _files
+from beam_envlog._system._files import Entry
+from beam_envlog.errors import DamageError
+
+
+class Found(NamedTuple):
+    """A log or dataset, or a part of a log."""
+
+    location: str
+    detail: Any = None  # what the format's reader wants to keep of the listing
+    manifest: dict[str, Any] | None = None  # if we wrote it
+
+
+class Source(NamedTuple):
+    """A log or dataset as a whole."""
+
+    location: str
+    segments: Sequence[Segment]
+    legend: Legend = Legend()
+    final_step: str | None = None  # if it is the same for all episodes
+    metadata: Any = None
+    logs: list[dict[str, Any]] | None = None  # for a dataset of ours, those that it was made from
+    version: str = ""
+    specs: Callable[[], Mapping[str, Any]] = dict  # gives for each field zeros of the type that it claims
+    format: str = ""
+    is_guessed: bool = False  # its final step is
+
+
+@dataclass
+class Planning:
+    """What holds for one opening of some sources."""
+
+    id: str  # keeps the caches of two openings of one folder apart
+    final_step: str = "auto"
+    notes: list[str] = field(default_factory=list)
+
+
+class Verdict(NamedTuple):
+    path: str
+    kind: str
+    episodes: int
+    problems: list[str]
+
+
+class Reader:
+    """A format supplies `recognise` and `plan`."""
+
+    is_log = False  # it has both alignments, and datasets among its files are taken for earlier outputs
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+        """What a folder with one of the format's markers holds, or belongs to. Our own outputs are not shown."""
+        return []
+
+    def plan(self, found: Found, planning: Planning) -> Source:
+        raise NotImplementedError
+
+    def plan_all(self, found: Sequence[Found], planning: Planning) -> list[Source]:
+        return _files.in_parallel(lambda one: self.plan(one, planning), found)
+
+    def remains(self, folder: str, files: Mapping[str, Entry]) -> set[str]:
+        """The files here that only this package can have written, should their manifest be lost."""
+        return set()
+
+    def verify(self, found: Sequence[Found]) -> Iterator[Verdict]:
+        """By default, reads every episode."""
+        for one in found:
+            count, problems = 0, {}
+            try:
+                for segment in self.plan(one, Planning("verify")).segments:
+                    for item in segment.read(0, segment.num_episodes, count, ReadOptions(skip_damaged=True), False):
+                        if isinstance(item, Damaged):
+                            problems[item.cause] = True
+                    count += segment.num_episodes
+            except DamageError as error:
+                problems[str(error)] = True
+            yield Verdict(_files.shown(one.location), "dataset", count, list(problems))

@@ -1,0 +1,100 @@
+"""The second of the two protocols: how a format is written."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+from beam_envlog._formats._output import Outputs, StoredFile
+from beam_envlog._model._block import Block
+from beam_envlog._model._schema import Schema
+from beam_envlog.operations._step import Step
+
+DATA = "data"  # the table whose files add up to the dataset's episodes and steps
+
+
+class Place(NamedTuple):
+    """Where a part stands in the whole dataset."""
+
+    split: str
+    number: int  # among the parts of its split
+    total: int
+    serial: int  # among all parts
+    first_episode: int  # the episodes in all parts before it
+    first_row: int
+    only_split: bool = True
+
+
+class Part(NamedTuple):
+    """Some episodes of one split, in a file or more for each of the format's tables."""
+
+    place: Place
+    episodes: int
+    steps: int
+    decoded_bytes: int
+    files: dict[str, StoredFile]  # by a key that is the table's name, or starts with that and a slash
+    summary: Any = None  # what the part's writer returned
+
+
+class PartWriter(Protocol):
+    def write(self, blocks: Sequence[Block], schema: Schema) -> None:
+        """Appends episodes that have been brought to `schema`, which has the signatures of the first ones."""
+
+    def close(self) -> Any:
+        """Writes what is left, and returns whatever `Writer.describe` needs of this part."""
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The fields are the format's options. A format supplies `open`, `path`, `claims` and `read_part`."""
+
+    name: ClassVar[str]
+    # Its files depend on the part's place or on the whole schema, so episodes are spilled first and written once.
+    needs_place: ClassVar[bool] = False
+    one_part: ClassVar[bool] = False  # for each split
+    part_bytes: ClassVar[int] = 512 << 20
+
+    @classmethod
+    def create(cls, location: str) -> Self:
+        """Checks the options, which are this method's further arguments, and fills in those not given."""
+        return cls()
+
+    def options(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def steps(self) -> Sequence[Step]:
+        """What it does to episodes where they are read, after the recipe."""
+        return ()
+
+    def tables(self, schema: Schema) -> tuple[str, ...]:
+        return (DATA,)
+
+    def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
+        """Equal where the same episodes give the same files."""
+        return schema
+
+    def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> PartWriter:
+        """The place is known only if the writer `needs_place`."""
+        raise NotImplementedError
+
+    def read_part(self, folder: str, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
+        """Returns a function that reads back a range of the episodes, with the indices that they were stored under."""
+        raise NotImplementedError
+
+    def path(self, key: str, place: Place) -> str:
+        raise NotImplementedError
+
+    @staticmethod
+    def claims(path: str) -> bool:
+        """Whether readers would take a file at this path for a piece of the dataset."""
+        raise NotImplementedError
+
+    def describe(
+        self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]
+    ) -> Mapping[str, bytes]:
+        """Adds the format's own entries and warnings to the manifest, and returns the small files that go with it."""
+        return {}
+
+
+def table_of(key: str) -> str:
+    return key.partition("/")[0]
