@@ -1,0 +1,135 @@
+"""A step of a recipe: an operation with its arguments, as a value."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import pickle
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from beam_envlog._model import _columns
+from beam_envlog._model._block import Block, group_by_size
+from beam_envlog._model._episode import Episode, block_of, episodes_of
+from beam_envlog._model._json_text import plain
+
+ANY_IMAGE = "any field that looks like an image"  # stands among the names of a step that picks its own fields
+_WORKING_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Step:
+    """The class has the name of its transform, and the fields are that transform's arguments."""
+
+    drops: ClassVar[bool] = False  # it can leave episodes out
+    picks: ClassVar[bool] = False  # that is all it does
+    is_costly: ClassVar[bool] = False  # it can take long even on little data
+    is_implied: ClassVar[bool] = False  # by a writer, and no part of what the user asked for
+    takes_metadata: ClassVar[bool] = False  # its names may be of metadata too
+
+    @property
+    def description(self) -> str:
+        """For people only."""
+        raise NotImplementedError
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The fields and metadata that it needs."""
+        return ()
+
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        """Where its names are spelt with dots."""
+        return ()
+
+    @property
+    def cuts(self) -> bool:
+        """Whether one episode can become several."""
+        return False
+
+    @property
+    def growth(self) -> float:
+        """How many times its decoded input the step holds in memory, if that is worth bounding."""
+        return 0
+
+    def change(self, block: Block) -> Iterable[Block]:
+        """Does the work, on episodes that all have the same types."""
+        raise NotImplementedError
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        for run in block.runs():
+            is_bounded = self.growth and len(run) > 1
+            size = self.growth * _columns.pixel_bytes(run.columns) if is_bounded else 0
+            for portion in portions(run, size / run.num_rows) if is_bounded else [run]:
+                yield from self.change(portion)
+
+    def as_json(self) -> dict[str, Any]:
+        arguments = {field.name: _as_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return {"step": type(self).__name__, **arguments}
+
+
+@dataclass(frozen=True)
+class Filter(Step):
+    """A step that only picks episodes. It decodes no more than it looks at."""
+
+    drops = picks = takes_metadata = True
+
+    def keeps(self, block: Block) -> Any:
+        """A bool for each episode."""
+        raise NotImplementedError
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        return iter(block.filter(self.keeps(block)))
+
+
+def portions(block: Block, row_bytes: float) -> Iterator[Block]:
+    """Runs of episodes that stay small although each row grows to this size."""
+    for start, stop in group_by_size(block.lengths * row_bytes, _WORKING_BYTES):
+        yield block.take(range(start, stop))
+
+
+def results(step: Step, episode: Episode) -> list[Episode]:
+    return [result for block in step.apply(block_of(episode)) for result in episodes_of(block)]
+
+
+def result(step: Step, episode: Episode) -> Episode:
+    (only,) = results(step, episode)
+    return only
+
+
+def result_or_none(step: Step, episode: Episode) -> Episode | None:
+    return next(iter(results(step, episode)), None)
+
+
+def name_of_function(function: Callable[..., Any]) -> str:
+    code, name = getattr(function, "__code__", None), getattr(function, "__name__", type(function).__name__)
+    return f"{name} at line {code.co_firstlineno}" if code and name == "<lambda>" else name
+
+
+def _as_json(value: Any) -> Any:
+    if callable(value):
+        return {"function": name_of_function(value), "sha256": _fingerprint(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    return plain(value, strict=True)
+
+
+def _fingerprint(function: Any) -> str:
+    """Of the function's module and of the values bound to it. What cannot be told is never the same twice."""
+    if known := getattr(function, "fingerprint", None):
+        return str(known)
+    bound: list[Any] = []
+    while isinstance(function, functools.partial):
+        bound, function = [*bound, function.args, function.keywords], function.func
+    try:
+        if inspect.isfunction(function):
+            cells = [cell.cell_contents for cell in function.__closure__ or ()]
+            bound += [function.__defaults__, function.__kwdefaults__, *cells]
+        else:
+            bound.append(function)
+        source = inspect.getsource(inspect.getmodule(function))  # type: ignore[arg-type]
+        return hashlib.sha256(source.encode() + pickle.dumps(bound)).hexdigest()
+    except (OSError, TypeError, ValueError, AttributeError, pickle.PicklingError):
+        return uuid.uuid4().hex
