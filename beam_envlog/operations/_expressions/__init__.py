@@ -1,0 +1,1 @@
+"""Expressions: Python's syntax over the values of a block of episodes."""

@@ -1,0 +1,154 @@
+"""Evaluates a checked expression on a block.
+
+A dot or a bracket only ever looks up a key or a row. No attribute of any Python object is read.
+"""
+
+import ast
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model import _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._facts import FINAL_STEPS
+from beam_envlog._model._legend import METADATA
+from beam_envlog._model._tree import Path
+from beam_envlog.operations._expressions._functions import FUNCTIONS, OPERATORS, contains, negated
+from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, row_by_row
+
+FACTS = ("index", "id", "num_steps", "total_reward", "ending", "final_step", "source", "split", METADATA)
+
+
+class MixedTypesError(Exception):
+    """The steps are needed, and the block's episodes differ in their types."""
+
+
+class Evaluator:
+    def __init__(self, block: Block, per_row: bool) -> None:
+        self._block, self._per_row = block, per_row
+
+    @functools.cached_property
+    def _steps(self) -> Group:
+        run = next(self._block.runs())
+        if len(run) < len(self._block):
+            raise MixedTypesError
+        return Group(run.columns, ())
+
+    def evaluate(self, node: ast.AST | None) -> Any:
+        match node:
+            case None:
+                return None
+            case ast.Constant(value=value):
+                return value
+            case ast.Name(id=name):
+                return self._name(name)
+            case ast.Attribute(value=holder, attr=key):
+                return self._look_up(self.evaluate(holder), key)
+            case ast.Subscript(value=holder, slice=key):
+                return self._look_up(self.evaluate(holder), self.evaluate(key))
+            case ast.Slice(lower=start, upper=stop, step=step):
+                return for_each(slice, *map(self.evaluate, (start, stop, step)))
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return for_each(lambda *values: values, *map(self.evaluate, items))
+            case ast.Call(func=ast.Name(id=name), args=arguments):
+                return FUNCTIONS[name](*map(self.evaluate, arguments))
+            case ast.UnaryOp(op=operator, operand=operand):
+                return OPERATORS[type(operator)](self.evaluate(operand))
+            case ast.BinOp(left=left, op=operator, right=right):
+                return OPERATORS[type(operator)](self.evaluate(left), self.evaluate(right))
+            case ast.BoolOp(op=operator, values=operands):
+                return _combine(isinstance(operator, ast.And), map(self.evaluate, operands))
+            case ast.Compare(left=left, ops=operators, comparators=rest):
+                values = [self.evaluate(operand) for operand in (left, *rest)]
+                return _combine(True, map(self._compare, operators, values, values[1:]))
+            case ast.IfExp(test=test, body=chosen, orelse=otherwise):
+                condition = self.evaluate(test)
+                if (truth := _truth(condition)) is not None:
+                    return self.evaluate(chosen if truth else otherwise)
+                return FUNCTIONS["where"](condition, self.evaluate(chosen), self.evaluate(otherwise))
+        raise TypeError(f"{type(node).__name__} is not allowed")
+
+    def _compare(self, operator: ast.AST, a: Any, b: Any) -> Any:
+        if isinstance(operator, ast.In | ast.NotIn):
+            found = contains(a, b, self._per_row)
+            return found if isinstance(operator, ast.In) else negated(found)
+        return OPERATORS[type(operator)](a, b)
+
+    def _name(self, name: str) -> Any:
+        if name == "id":
+            return Each(self._block.ids)
+        if name == "final_step":
+            return Each([FINAL_STEPS[has_filler] for has_filler in self._block.values("has_filler")])
+        if name in FACTS:
+            return Each(self._block.values(name), (name,))
+        return self._steps if name == "steps" else self._look_up(self._steps, name)
+
+    def _look_up(self, holder: Any, key: Any) -> Any:
+        if isinstance(holder, Group):
+            if isinstance(key, Each | Rows):
+                raise TypeError("a field's name must be written out")
+            child, path = _tree.get(holder.tree, (key,)), (*holder.path, key)
+            return self._rows(path, child) if isinstance(child, np.ndarray) else child and Group(child, path)
+        if isinstance(holder, Rows) and isinstance(key, tuple) and key[:1] == (slice(None),):
+            try:
+                return holder.like(holder.values[key])
+            except IndexError:
+                return None
+        found = for_each(_item, holder, key)
+        if isinstance(holder, Each | Rows):
+            found.labels = holder.labels
+        if isinstance(holder, Each) and holder.path and isinstance(key, str):
+            found.path = (*holder.path, key)
+            found.labels = self._block.legend.note(_tree.name_of(found.path)).labels
+        return found
+
+    def _rows(self, path: Path, column: Array) -> Rows:
+        block, valid = self._block, None
+        if column.dtype == object and column.ndim == 1:
+            valid = np.fromiter((value is not None for value in column), bool, len(column))
+        is_move = block.legend.is_move(path)
+        if is_move and len(block.filler_rows):
+            valid = np.ones(len(column), bool) if valid is None else valid
+            valid[block.filler_rows] = False
+        valid = None if valid is None or valid.all() else valid
+        return Rows(column, block.bounds, valid, is_move, block.legend.note(_tree.name_of(path)).labels)
+
+
+def _item(holder: Any, key: Any) -> Any:
+    if isinstance(holder, dict):
+        return holder.get(key)
+    try:
+        return None if holder is None or isinstance(key, str) else holder[key]
+    except IndexError:  # a row that a short episode lacks
+        return None
+
+
+def _truth(value: Any) -> bool | None:
+    """What a value counts as in every episode, or None if that differs."""
+    values = value.values if isinstance(value, Each) else [value]
+    if any(isinstance(item, Rows) or (isinstance(item, np.ndarray) and item.ndim) for item in values):
+        return None
+    truths = set(map(bool, values))
+    return truths.pop() if len(truths) == 1 else None
+
+
+def _combine(needs_all: bool, values: Iterator[Any]) -> Any:
+    """`and` or `or`, element by element. It stops early where it can, so that steps need not be decoded."""
+
+    def both(a: Any, b: Any) -> Any:
+        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+            a, b = (value if isinstance(value, np.ndarray) else bool(value) for value in (a, b))
+            return np.logical_and(a, b) if needs_all else np.logical_or(a, b)
+        return bool(a and b) if needs_all else bool(a or b)
+
+    result: Any = needs_all
+    for value in values:
+        if isinstance(value, Rows) and value.valid is not None:  # a null is never true
+            value = value.like(np.logical_and(value.values.T, value.valid).T)
+        result = row_by_row(both, result, value)
+        if _truth(result) is (not needs_all):
+            break
+    return result

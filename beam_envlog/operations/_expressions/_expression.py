@@ -1,0 +1,184 @@
+"""An expression, checked before anything is evaluated, and the forms that its result may take."""
+
+import ast
+import functools
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._facts import ENDINGS
+from beam_envlog._model._legend import FLAGS
+from beam_envlog._model._tree import Path
+from beam_envlog._system._limits import MAX_EXPRESSION_NODES
+from beam_envlog.errors import Error, UsageError, _suggestion
+from beam_envlog.operations._expressions._evaluation import FACTS, Evaluator, MixedTypesError
+from beam_envlog.operations._expressions._functions import FUNCTIONS, OPERATORS, REDUCTIONS
+from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each
+
+_SCALARS = ("index", "num_steps", "total_reward")
+_FIELDS = (
+    *("observation", "action", "reward", "discount", "custom_data", *FLAGS),
+    *("next_observation", "terminated", "truncated", "return_to_go"),
+)
+_SYNTAX = (
+    *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Constant, ast.Name),
+    *(ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List, ast.Load),
+    *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop),
+)
+
+
+class Expression:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        try:
+            self._root = ast.parse(text.strip(), mode="eval")
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            assigns = "=" in text.replace("==", "").replace("<=", "").replace(">=", "").replace("!=", "")
+            self.fail("Use == to compare." if assigns else f"It is not an expression ({getattr(error, 'msg', error)}).")
+        nodes = list(ast.walk(self._root))
+        if len(nodes) > MAX_EXPRESSION_NODES:
+            self.fail("It is too long. Use a Python function instead.")
+        called = [node.func for node in nodes if isinstance(node, ast.Call)]
+        for node in nodes:
+            self._check(node, node in called)
+
+    def fail(self, cause: str) -> NoReturn:
+        raise UsageError(f"Bad expression {self._text!r}. {cause}") from None
+
+    def _check(self, node: ast.AST, is_called: bool) -> None:
+        if isinstance(node, ast.operator | ast.unaryop) and type(node) not in OPERATORS:
+            self.fail("Use and, or and not rather than operators on bits.")
+        if not isinstance(node, _SYNTAX):
+            self.fail(f"{type(node).__name__} is not allowed. Use a Python function instead.")
+        if is_called and getattr(node, "id", None) not in FUNCTIONS:
+            name = getattr(node, "id", None) or getattr(node, "attr", "")
+            self.fail(
+                f"{ast.unparse(node)} is not a function here; write one as max(reward). {_suggestion(name, FUNCTIONS)}"
+            )
+        if isinstance(node, ast.Name) and not is_called and node.id not in (*FACTS, *_FIELDS, "steps"):
+            self.fail(
+                f"{node.id} is not a name here. {_suggestion(node.id, (*FACTS, *_FIELDS, 'True', 'False'))} "
+                f"Text needs quotes, and another field is written steps.{node.id}."
+            )
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in REDUCTIONS and len(node.args) == 1:
+            names = {item.id for item in ast.walk(node.args[0]) if isinstance(item, ast.Name)} - FUNCTIONS.keys()
+            if names and names <= set(_SCALARS) and not isinstance(node.args[0], ast.List | ast.Tuple):
+                self.fail(f"{ast.unparse(node)} sees one episode, not all. To keep the best, use `TopEpisodes`.")
+        if isinstance(node, ast.Attribute) and node.attr.startswith("__"):
+            self.fail(f"{node.attr} is not a field.")
+        if isinstance(node, ast.Compare) and getattr(node.left, "id", None) == "ending":
+            for name in (item.id for item in ast.walk(node) if isinstance(item, ast.Name) and item.id in ENDINGS):
+                self.fail(f"Text needs quotes: '{name}'.")
+            for value in (item.value for item in ast.walk(node) if isinstance(item, ast.Constant)):
+                if value not in ENDINGS:
+                    self.fail(f"{value!r} is not an ending. {_suggestion(str(value), ENDINGS)}")
+
+    @property
+    def names(self) -> set[str]:
+        """The step fields and the metadata that it mentions, as `observation/x` and `metadata/y`."""
+        paths = filter(None, map(_mentioned, ast.walk(self._root)))
+        names = {
+            _tree.name_of(path[path[0] == "steps" :]) for path in paths if path[0] in (*_FIELDS, "steps", "metadata")
+        }
+        return {name for name in names - {"", "metadata"} if not any(other.startswith(f"{name}/") for other in names)}
+
+    def results(self, block: Block, per_row: bool) -> Iterator[tuple[Block, Any]]:
+        """Yields runs of the block's episodes, each with its value."""
+        try:
+            with np.errstate(all="ignore"):
+                value = Evaluator(block, per_row).evaluate(self._root.body)
+        except MixedTypesError:
+            parts = list(block.runs())
+        except Error:
+            raise
+        except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
+            if len(block) == 1:
+                self.fail(f"On episode {block.fact('index')[0]}: {str(error).rstrip('.?')}.")
+            # Alone, an episode may never reach the part that failed.
+            parts = [block.take([slot]) for slot in range(len(block))]
+        else:
+            yield block, value
+            return
+        for part in parts:
+            yield from self.results(part, per_row)
+
+    def by_episode(self, block: Block, constant_rows: bool = True) -> list[Any]:
+        """One value for each episode. With `constant_rows`, a field that stays the same all through gives that."""
+        found = []
+        for part, value in self.results(block, per_row=False):
+            if constant_rows and isinstance(value, Rows) and not FUNCTIONS["changes"](value).values.any():
+                value = for_each(lambda rows: rows[0] if len(rows) else None, value)
+            if isinstance(value, Rows):
+                self.fail(
+                    "It gives a value for each step, not one boolean or number. "
+                    "Wrap it in any(...), all(...) or mean(...), or take one step with [0]."
+                )
+            if isinstance(value, Group):
+                self.fail("It gives a group of fields, not one boolean or number. Name one field in it.")
+            found += value.values if isinstance(value, Each) else [value] * len(part)
+        return found
+
+    def holds_for(self, block: Block) -> Array:
+        values = self.by_episode(block, constant_rows=False)
+        for value in values:
+            if not isinstance(value, bool | np.bool_ | None):
+                if isinstance(value, np.ndarray) and value.ndim:
+                    self.fail("It gives several values, not one boolean. Wrap it in any(...), all(...) or mean(...).")
+                self.fail(
+                    f"It gives {np.asarray(value, object).tolist()!r}, not one boolean. Compare it with something."
+                )
+        return np.array(values, bool)
+
+    def holds_by_row(self, block: Block) -> Array:
+        """False on filler and on nulls."""
+        parts = []
+        for part, value in self.results(block, per_row=True):
+            if isinstance(value, Rows):
+                marks = value.values
+            else:
+                own = value.values if isinstance(value, Each) else [value] * len(part)
+                arrays = (np.asarray(False if item is None else item) for item in own)
+                marks = np.concatenate([a if a.ndim else a.repeat(size) for a, size in zip(arrays, part.lengths)])
+            if marks.dtype != bool or marks.shape != (part.num_rows,):
+                self.fail("It must give one boolean for each step, as reward > 0 or observation[:, 0] > 1 do.")
+            parts.append(marks & value.valid if isinstance(value, Rows) and value.valid is not None else marks)
+        return np.concatenate(parts)
+
+    def columns(self, block: Block) -> Iterator[tuple[Block, Any, bool]]:
+        """Yields runs of episodes, each with a column or a group, and whether that is computed from a move."""
+        for part, value in self.results(block, per_row=True):
+            if isinstance(value, Group):
+                yield part, value.tree, part.legend.is_move(value.path)
+            elif isinstance(value, Rows):
+                yield part, _with_nulls(value, part), value.is_move
+            else:
+                own = value.values if isinstance(value, Each) else [value]
+                column = _columns.from_values([list(item) if isinstance(item, tuple) else item for item in own])
+                counts = part.lengths if isinstance(value, Each) else part.num_rows
+                yield part, _tree.map_leaves(functools.partial(np.repeat, repeats=counts, axis=0), column), False
+
+
+def _with_nulls(rows: Rows, block: Block) -> Array:
+    if rows.valid is None:
+        return rows.column
+    is_null = ~rows.valid
+    is_null[block.filler_rows] &= not rows.is_move
+    if not is_null.any():
+        return rows.column
+    return _columns.object_array([None if null else value for null, value in zip(is_null, rows.column)])
+
+
+def _mentioned(node: ast.AST) -> Path | None:
+    match node:
+        case ast.Name(id=name):
+            return (name,)
+        case ast.Attribute(value=holder, attr=key) | ast.Subscript(value=holder, slice=ast.Constant(value=str(key))):
+            return (*path, key) if (path := _mentioned(holder)) else None
+    return None
+
+
+parse = functools.lru_cache(maxsize=64)(Expression)

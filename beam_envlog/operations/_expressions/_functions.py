@@ -1,0 +1,275 @@
+"""The functions and operators of expressions. What is missing stays missing, and is neither more nor less."""
+
+import ast
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model import _columns
+from beam_envlog._model._columns import Array
+from beam_envlog._system._limits import MAX_EXPRESSION_ITEMS
+from beam_envlog.errors import _suggestion
+from beam_envlog.operations._common import along_rows
+from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, row_by_row
+
+Function = Callable[..., Any]
+
+
+def _optional(function: Function, otherwise: Any = None) -> Function:
+    def apply(*values: Any) -> Any:
+        for value in values:
+            if value is None:
+                return otherwise
+        return function(*values)
+
+    return apply
+
+
+def _by_row(function: Function, otherwise: Any = None) -> Function:
+    return functools.partial(row_by_row, _optional(function, otherwise))
+
+
+def _flat(value: Any) -> Array:
+    if isinstance(value, Group | dict):
+        raise TypeError("a group of fields cannot be reduced, so name one field in it")
+    array = np.asarray(value)
+    if array.dtype != object or _columns.text_kind(array):
+        return array.ravel()
+    return np.concatenate([_flat(item) for item in array.flat if item is not None] or [np.zeros(0)])
+
+
+def _reduction(function: Function, of_nothing: Any = None, at_once: np.ufunc | None = None) -> Function:
+    def reduce(*values: Any) -> Any:
+        array = _flat(values[0] if len(values) == 1 else values)
+        return function(array) if array.size or of_nothing is not None else None
+
+    def apply(*values: Any) -> Any:
+        if at_once and len(values) == 1 and isinstance(values[0], Rows):
+            present, bounds = values[0].present()
+            if present.dtype != object and present.size and np.diff(bounds).all():
+                return Each(list(at_once.reduceat(present.reshape(-1), bounds[:-1] * present[0].size)))
+        return for_each(_optional(reduce, of_nothing), *values)
+
+    return apply
+
+
+def _numbers(rows: Rows) -> Array:
+    if rows.values.dtype == object:
+        raise TypeError("arithmetic needs numbers of one shape")
+    return rows.values
+
+
+def _with_next(function: Function) -> Function:
+    """Sets each row against the next that has a value. An episode's last gives zero."""
+
+    def apply(rows: Any) -> Any:
+        if not isinstance(rows, Rows):
+            return for_each(_optional(lambda values: apply(Rows(values, np.array([0, len(values)]))).values), rows)
+        present, bounds = rows.present()
+        following = np.minimum(np.arange(len(present)) + 1, np.repeat(bounds[1:], np.diff(bounds)) - 1)
+        found = function(present[following], present)
+        found[bounds[1:][np.diff(bounds) > 0] - 1] = 0
+        result = np.zeros((len(rows.values), *found.shape[1:]), found.dtype)
+        result[slice(None) if rows.valid is None else rows.valid] = found
+        return rows.like(result)
+
+    return apply
+
+
+def _differs(following: Array, values: Array) -> Any:
+    return (following != values).any(axis=tuple(range(1, values.ndim)))
+
+
+def _difference(following: Array, values: Array) -> Any:
+    return np.subtract(following, values, dtype=np.int64 if values.dtype.kind in "biu" else None)
+
+
+def _norm(value: Any) -> Any:
+    if not isinstance(value, Rows):
+        return for_each(_optional(lambda vector: np.linalg.norm(_flat(vector))), value)
+    values = _numbers(value)
+    lengths = np.sqrt(np.square(values, dtype=np.float64).sum(axis=tuple(range(1, values.ndim))))
+    return value.like(lengths.astype(np.float32) if values.dtype == np.float32 else lengths)
+
+
+def _concat(*parts: Any) -> Any:
+    def join(*values: Any) -> Array:
+        dtype = np.result_type(*(np.asarray(value) if isinstance(value, tuple) else value for value in values))
+        arrays = [np.asarray(value) for value in values]
+        if dtype.kind not in "biuf":
+            raise TypeError("concat joins numbers")
+        if dtype.kind == "f" and any(a.dtype.kind in "iu" and _columns.float_bits(a) > 64 for a in arrays):
+            raise ValueError("concat would round these integers")
+        rows = next((array.shape[:1] for array in arrays if array.ndim > 1), ())
+        return np.concatenate([np.broadcast_to(a, (*rows, a.shape[-1] if a.ndim else 1)) for a in arrays], -1).astype(
+            dtype
+        )
+
+    if any(isinstance(part, Group) for part in parts):
+        raise TypeError("a group of fields cannot be joined, so name each field in it")
+    rows = [part for part in parts if isinstance(part, Rows)]
+    if not rows or any(part is None for part in parts):
+        return for_each(_optional(join), *parts)
+    lengths = np.diff(rows[0].bounds)
+
+    def table(part: Any) -> Any:
+        if isinstance(part, Each):
+            return np.repeat(np.array(part.values).reshape(len(lengths), -1), lengths, axis=0)
+        return _numbers(part).reshape(len(part.values), -1) if isinstance(part, Rows) else part
+
+    masks = [part.valid for part in rows if part.valid is not None]
+    valid = np.logical_and.reduce(masks) if masks else None
+    return Rows(join(*map(table, parts)), rows[0].bounds, valid, any(part.is_move for part in rows))
+
+
+def _on_text(function: Function, dtype: Any) -> Function:
+    def apply(text: Any, *arguments: Any) -> Any:
+        if not isinstance(text, np.ndarray):
+            return function(text, *arguments)
+        known = {value: value and function(value, *arguments) for value in {None} & set(text.flat)}
+        known |= {value: function(value, *arguments) for value in set(text.flat) - {None}}
+        return np.array([known[value] for value in text.flat], dtype).reshape(text.shape)
+
+    return apply
+
+
+def _lower(text: Any) -> Any:
+    if not isinstance(text, str | bytes):
+        raise TypeError("lower needs text")
+    return text.lower()
+
+
+def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    if not isinstance(condition, np.ndarray):
+        return chosen if condition else otherwise
+    choices = (np.array(value, object) if isinstance(value, str | None) else value for value in (chosen, otherwise))
+    return np.where(condition, *choices)
+
+
+def _where_by_row(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    vector = next((value for value in (chosen, otherwise) if isinstance(value, tuple)), None)
+    if isinstance(condition, Rows) and vector is not None:
+        condition = condition.like(along_rows(condition.values, np.array([vector])))
+    return row_by_row(_where, condition, chosen, otherwise)
+
+
+FUNCTIONS: dict[str, Function] = {
+    "sum": _reduction(np.sum, 0),
+    "any": _reduction(lambda values: bool(values.any()), False, np.logical_or),
+    "all": _reduction(lambda values: bool(values.all()), False, np.logical_and),
+    "min": _reduction(np.min, at_once=np.minimum),
+    "max": _reduction(np.max, at_once=np.maximum),
+    **{name: _reduction(getattr(np, name)) for name in ("mean", "std", "median")},
+    **{name: _by_row(getattr(np, name)) for name in ("abs", "sqrt", "isnan", "isfinite", "clip")},
+    "len": functools.partial(for_each, _optional(len, 0)),
+    "changes": _with_next(_differs),
+    "diff": _with_next(_difference),
+    "norm": _norm,
+    "concat": _concat,
+    "where": _where_by_row,
+    "lower": _by_row(_on_text(_lower, object)),
+    "startswith": _by_row(_on_text(lambda text, start: str(text).startswith(start), bool), False),
+    "endswith": _by_row(_on_text(lambda text, end: str(text).endswith(end), bool), False),
+}
+REDUCTIONS = ("sum", "mean", "std", "median", "min", "max")
+
+
+def _items(value: Any) -> int:
+    if isinstance(value, tuple | list):
+        return max(1, sum(map(_items, value)))
+    return len(value) if isinstance(value, str | bytes) else int(np.size(value)) if np.ndim(value) else 1
+
+
+def _arithmetic(function: Function) -> Function:
+    def apply(a: Any, b: Any) -> Any:
+        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+            if any(isinstance(value, str | bytes) or getattr(value, "dtype", None) == "O" for value in (a, b)):
+                raise TypeError("arithmetic needs numbers of one shape")
+        elif function is operator.pow:
+            return float(a) ** float(b)
+        elif sequences := [value for value in (a, b) if isinstance(value, str | bytes | tuple | list)]:
+            if function is operator.mod:
+                raise TypeError("text cannot be formatted")
+            times = next((value for value in (a, b) if isinstance(value, int | np.integer)), 1)
+            if sum(map(_items, sequences)) * int(times) > MAX_EXPRESSION_ITEMS:
+                raise ValueError(f"a text or list would pass the limit of {MAX_EXPRESSION_ITEMS:,} items")
+        return function(a, b)
+
+    return _by_row(apply)
+
+
+def _as_numbers(value: Any, other: Any) -> Any:
+    """A label's number in place of its name, if `other` has labels."""
+    labels = getattr(other, "labels", ())
+    if labels and isinstance(value, tuple):
+        return tuple(_as_numbers(item, other) for item in value)
+    if labels and isinstance(value, str) and value not in labels:
+        raise ValueError(f"{value!r} is not a label. {_suggestion(value, labels)}")
+    return labels.index(value) if labels and isinstance(value, str) else value
+
+
+def _equality(function: Function) -> Function:
+    return lambda a, b: row_by_row(function, _as_numbers(a, b), _as_numbers(b, a))
+
+
+def _holds(item: Any, container: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return np.isin(item, container)
+    return container is not None and item in (container.keys() if isinstance(container, Group) else container)
+
+
+def _has_text(text: Any, part: str) -> bool:
+    return part.encode() in text if isinstance(text, bytes) else part in text
+
+
+def contains(item: Any, container: Any, per_row: bool) -> Any:
+    """Looks inside each text of a step field. Unless `per_row`, it is enough that one row has the item."""
+    item, container = _as_numbers(item, container), _as_numbers(container, item)
+    if not isinstance(container, Rows) or isinstance(item, Rows):
+        return (
+            row_by_row(_holds, item, container) if isinstance(container, tuple) else for_each(_holds, item, container)
+        )
+    if container.values.dtype == object and not all(isinstance(v, str | bytes | None) for v in container.values.flat):
+        found = container.like(np.array([row is not None and item in _flat(row) for row in container.values]))
+    else:
+        is_text = container.values.dtype == object
+        found = row_by_row(_on_text(_has_text, bool) if is_text else operator.eq, container, item)
+    found = found.like(np.asarray(found.values.reshape(len(found.values), -1).any(axis=1)))
+    return found if per_row else FUNCTIONS["any"](found)
+
+
+def _not(value: Any) -> Any:
+    return np.logical_not(value) if isinstance(value, np.ndarray) else not value
+
+
+def _is(a: Any, b: Any) -> Any:
+    return for_each(operator.is_, *(Group({}, ()) if isinstance(value, Rows) else value for value in (a, b)))
+
+
+def negated(value: Any) -> Any:
+    return row_by_row(_not, value)
+
+
+OPERATORS: dict[type[ast.AST], Function] = {
+    ast.Add: _arithmetic(operator.add),
+    ast.Mult: _arithmetic(operator.mul),
+    ast.Pow: _arithmetic(operator.pow),
+    ast.Mod: _arithmetic(operator.mod),
+    ast.Sub: _by_row(operator.sub),
+    ast.Div: _by_row(np.divide),
+    ast.FloorDiv: _by_row(np.floor_divide),
+    ast.USub: _by_row(operator.neg),
+    ast.UAdd: _by_row(operator.pos),
+    ast.Not: negated,
+    ast.Eq: _equality(operator.eq),
+    ast.NotEq: _equality(operator.ne),
+    ast.Lt: _by_row(operator.lt, False),
+    ast.LtE: _by_row(operator.le, False),
+    ast.Gt: _by_row(operator.gt, False),
+    ast.GtE: _by_row(operator.ge, False),
+    ast.Is: _is,
+    ast.IsNot: lambda a, b: negated(_is(a, b)),
+}
