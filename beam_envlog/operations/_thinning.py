@@ -1,0 +1,126 @@
+"""Drops rows. Each is folded into the kept row before it, so that no reward is lost."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from beam_envlog._model import _rows, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._tree import Path
+from beam_envlog.operations._common import Names, at_least_one, numbers, require_rows
+from beam_envlog.operations._cutting import RowCondition
+from beam_envlog.operations._filtering import Condition, describe
+from beam_envlog.operations._step import Step, result_or_none
+
+
+def _summing(fields: tuple[str, ...]) -> str:
+    return f", summing {','.join(fields)}" if fields else ""
+
+
+@dataclass(frozen=True)
+class KeepSteps(RowCondition):
+    drops = True
+    sum_fields: tuple[str, ...] = ()
+
+    @property
+    def description(self) -> str:
+        return f"keep steps where {describe(self.condition)}{_summing(self.sum_fields)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*super().names, *self.sum_fields)
+
+    def change(self, block: Block) -> Iterable[Block]:
+        return _keep_rows(block, self.marks(block), self.sum_fields)
+
+
+@dataclass(frozen=True)
+class KeepEvery(Step):
+    drops = True
+    n: int
+    sum_fields: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        at_least_one(n=self.n)
+
+    @property
+    def description(self) -> str:
+        return f"keep one step in {self.n}{_summing(self.sum_fields)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.sum_fields
+
+    def change(self, block: Block) -> Iterable[Block]:
+        dataset = tuple((key, value / self.n if key == "fps" else value) for key, value in block.legend.dataset)
+        slower = block.replace(legend=block.legend.replace(dataset=dataset))
+        return _keep_rows(slower, block.positions % self.n == 0, self.sum_fields)
+
+
+@dataclass(frozen=True)
+class DropFiller(Step):
+    drops = True
+
+    @property
+    def description(self) -> str:
+        return "drop filler"
+
+    def change(self, block: Block) -> Iterable[Block]:
+        return _rows.drop_filler(block)
+
+
+def _keep_rows(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> list[Block]:
+    require_rows(block, "Fewer steps", "rlds")
+    is_filler = _rows.marks(block.filler_rows, block.num_rows)
+    acts = np.logical_or.reduceat(kept & ~is_filler, block.bounds[:-1])
+    kept = (kept | is_filler)[block.by_row(acts)]
+    return [part if kept.all() else _folded(part, kept, sum_fields) for part in block.filter(acts)]
+
+
+def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
+    rows = np.flatnonzero(kept)
+    result = _rows.gather(block, rows, np.diff(rows.searchsorted(block.bounds)))
+    starts = rows.copy()
+    starts[result.bounds[:-1]] = block.bounds[:-1]  # rows dropped at the start go into the first that is kept
+    columns = block.columns
+    summed = _tree.chosen_paths(columns, ("reward", *sum_fields))
+
+    def fold(path: Path, own: Array) -> Array:
+        if path not in summed and path[0] != "discount":
+            return own
+        values = numbers(path, _tree.get(columns, path), "for steps to be dropped")
+        wide = np.float64 if values.dtype.kind == "f" else np.int64 if values.itemsize < 8 else values.dtype
+        folded = (np.add if path in summed else np.multiply).reduceat(values, starts, axis=0, dtype=wide)
+        return folded.astype(values.dtype) if values.dtype.kind == "f" or path not in summed else folded
+
+    unread = None if block.unread_rewards is None else np.add.reduceat(block.unread_rewards, starts)
+    with np.errstate(all="ignore"):
+        result = result.with_rows(_tree.map_paths(fold, result.columns), None, unread)
+    return _rows.with_flags(result, *_rows.edges_of(block))
+
+
+def keep_steps(episode: Episode, condition: Condition, sum_fields: Names = ()) -> Episode | None:
+    """Keeps the rows where `condition` holds: an expression over rows, or a function that gives a bool a row.
+
+    A dropped row is folded into the kept row before it, or at the start into the first kept one: rewards and
+    `sum_fields` add up, and discounts multiply. Filler always stays. An episode with no action left gives None.
+
+        keep_steps(episode, "norm(action) > 0.001")
+    """
+    return result_or_none(KeepSteps(condition, _tree.as_names(sum_fields)), episode)
+
+
+def keep_every(episode: Episode, n: int, sum_fields: Names = ()) -> Episode | None:
+    """Keeps rows 0, n, 2n and so on, and folds the others as `keep_steps` does.
+
+    keep_every(episode, 2, sum_fields="action")
+    """
+    return result_or_none(KeepEvery(n, _tree.as_names(sum_fields)), episode)
+
+
+def drop_filler(episode: Episode) -> Episode | None:
+    """Removes the filler row, and moves `is_last` and `is_terminal` to the row before. Filler alone gives None."""
+    return result_or_none(DropFiller(), episode)
