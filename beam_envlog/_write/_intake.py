@@ -1,0 +1,56 @@
+"""What a job reads, and the steps that it applies."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._reader import Source
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog.operations._mapping import MapEpisodes
+from beam_envlog.operations._step import Step
+
+_LARGEST_RANGE_BYTES = 1 << 30
+_LARGEST_COSTLY_RANGE_BYTES = 64 << 20
+_SMALLEST_RANGE_BYTES = 8 << 20
+_USUAL_RANGES = 20  # so that a kill loses little, and workers finish together
+
+
+@dataclass(frozen=True)
+class Intake:
+    episodes: EpisodeRange
+    options: ReadOptions
+    selection: dict[str, Any]  # the arguments that chose the episodes
+    sources: tuple[Source, ...]
+    roots: tuple[str, ...]
+    notes: tuple[str, ...]
+    steps: tuple[Step, ...] = ()
+    num_ranges: int | None = None
+    workers: int | None = None  # if it is known
+
+    def then(self, *steps: Step) -> "Intake":
+        return dataclasses.replace(self, steps=(*self.steps, *steps))
+
+    @property
+    def folders(self) -> list[str]:
+        """The places that belong to the sources, also those that links lead to."""
+        return [*self.roots, *(source.location for source in self.sources)]
+
+    def ranges(self, parts: list[EpisodeRange] | None = None) -> list[EpisodeRange]:
+        """Divides all episodes, or these parts of them, into ranges that take a worker at most about a minute."""
+        parts = [self.episodes] if parts is None else parts
+        size = max(1, sum(part.decoded_bytes for part in parts))
+        count = self.num_ranges or self._count(size)
+        return [piece for part in parts for piece in part.split(max(1, round(count * part.decoded_bytes / size)))]
+
+    def _count(self, size: int) -> int:
+        is_costly = any(step.is_costly for step in self.steps)
+        is_unknown = any(isinstance(step, MapEpisodes) for step in self.steps)
+        smallest = _SMALLEST_RANGE_BYTES // 8 if is_costly or not self.workers else _SMALLEST_RANGE_BYTES
+        count = max(
+            math.ceil(size / (_LARGEST_COSTLY_RANGE_BYTES if is_costly else _LARGEST_RANGE_BYTES)),
+            min(_USUAL_RANGES, size // smallest),
+            _USUAL_RANGES // 2 if is_unknown else 1,
+        )
+        return math.ceil(count / (self.workers or 1)) * (self.workers or 1)

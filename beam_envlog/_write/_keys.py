@@ -1,0 +1,85 @@
+"""What the layout needs to know of each episode, in a few bytes."""
+
+import functools
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from beam_envlog._model import _facts
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._identity import drawing_names, hash_names
+
+UNNAMED = 0  # as the copy of an episode whose id follows its index
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Keys(NamedTuple):
+    indices: Array
+    names: Array  # a hash of the uncut id, without a suffix such as ~2
+    copies: Array  # the number in that suffix, or 1
+    first_steps: Array
+    origins: Array
+    lengths: Array
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block]) -> "Keys":
+        return cls.join(list(map(_keys_of, blocks)))
+
+    @classmethod
+    def join(cls, parts: Sequence["Keys"]) -> "Keys":
+        return cls(*map(np.concatenate, zip(*parts))) if parts else cls(*np.zeros((6, 0), np.int64))
+
+    def take(self, places: Array | slice) -> "Keys":
+        return Keys(*(values[places] for values in self))
+
+    @property
+    def ranks(self) -> tuple[Array, ...]:
+        """For `np.lexsort`, to give index order."""
+        return self.first_steps, self.copies, self.names, self.indices
+
+    def rank(self, place: int) -> tuple[int, ...]:
+        return tuple(int(values[place]) for values in self.ranks[::-1])
+
+    def pack(self) -> bytes:
+        """Neighbours mostly differ by the same amount, so little but the lengths is left."""
+        gaps = np.diff(np.stack(self[:-1]), prepend=0)
+        table = np.vstack([gaps, self.lengths]).astype("<i8")
+        return zlib.compress(table.view(np.uint8).reshape(6, -1, 8).transpose(0, 2, 1).tobytes(), 1)
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Keys":
+        planes = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(6, 8, -1)
+        table = planes.transpose(0, 2, 1).copy().view("<i8")[..., 0]
+        return cls._make([*np.cumsum(table[:-1], axis=1), table[-1]])
+
+
+def name_hashes(ids: Sequence[str]) -> Array:
+    """Ids that differ only in a final number get hashes that are evenly spaced."""
+    stems, numbers = [], []
+    for name in ids:
+        stem = name.rstrip("0123456789")
+        digits = name[len(stem) :]
+        is_number = 0 < len(digits) < 19 and (digits[0] != "0" or digits == "0")
+        stems.append(_stem_hash(stem if is_number else name + "\0"))
+        numbers.append(int(digits) if is_number else 0)
+    return np.asarray(np.array(stems, np.uint64) + np.array(numbers, np.uint64) * _SPREAD).view(np.int64)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stem_hash(stem: str) -> int:
+    return int(hash_names([stem])[0])
+
+
+def _keys_of(block: Block) -> Keys:
+    ids, copies = block.values("id"), np.ones(len(block), np.int64)
+    if any("~" in name for name in ids):
+        ids, numbers = map(list, zip(*map(_facts.split_copy, ids)))
+        copies[:] = numbers
+    names, is_named = name_hashes(ids), block.fact("is_named")
+    copies[~is_named] = UNNAMED
+    if len(alike := np.flatnonzero(~is_named & (block.fact("index") == 0))):  # only their steps can order them
+        names[alike] = hash_names(drawing_names(block.take(alike))).view(np.int64)
+    return Keys(block.fact("index"), names, copies, block.fact("first_step"), block.fact("origin"), block.lengths)

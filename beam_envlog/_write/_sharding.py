@@ -1,0 +1,78 @@
+"""How episodes are dealt into splits and files."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._identity import stable_fractions
+from beam_envlog._write._keys import UNNAMED, Keys
+from beam_envlog.errors import UsageError
+
+DEFAULT_SPLIT = "train"
+
+
+def checked_split_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]*", name) or name == "all":  # TFDS reserves "all"
+        raise UsageError(f"{name!r} cannot name a split. Use letters, digits and underscores, and not 'all'.")
+    return name
+
+
+@dataclass(frozen=True)
+class Sharding:
+    num_shards: int | None = None
+    shard_size: int | None = None
+    shuffle: bool = False
+    seed: int = 0
+    splits: Mapping[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_shards is not None and self.shard_size is not None:
+            raise UsageError("Give a number of shards or a shard size, not both.")
+        for name in ("num_shards", "shard_size"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UsageError(f"{name} must be 1 or more, not {value}.")
+        if self.splits is not None:
+            shares = [self.splits[checked_split_name(name)] for name in self.splits]
+            if not all(share > 0 for share in shares) or not math.isclose(sum(shares), 1, abs_tol=1e-6):
+                raise UsageError(f"The splits' shares must be positive and add up to 1, not {dict(self.splits)}.")
+
+    @property
+    def regroups(self) -> bool:
+        """Whether the files can only be laid out once every episode is known."""
+        return self.shuffle or self.num_shards is not None or self.shard_size is not None
+
+    def by_split(self, block: Block) -> Iterator[tuple[str, Block]]:
+        if self.splits is None:
+            own = [split or DEFAULT_SPLIT for split in block.values("split")]
+        else:
+            names = sorted(self.splits)  # so that the order in which splits are written down changes nothing
+            limits = np.cumsum([self.splits[name] for name in names])[:-1]
+            own = [names[place] for place in limits.searchsorted(stable_fractions(block, "split"), "right").tolist()]
+        for name in sorted(set(own)):
+            yield checked_split_name(name), block.take([slot for slot, split in enumerate(own) if split == name])
+
+    def order(self, keys: Keys) -> Array:
+        """The permutation that puts episodes in their final order. Any subset keeps its relative order."""
+        if not self.shuffle:
+            return np.lexsort(keys.ranks)
+        seed = _scramble(np.array([self.seed % 2**64], np.uint64))
+        names = np.where(keys.copies == UNNAMED, keys.names, 0).astype(np.uint64)
+        draws = _scramble(seed ^ keys.indices.astype(np.uint64) ^ names)
+        return np.lexsort((*keys.ranks, _scramble(draws ^ np.maximum(keys.first_steps, 0).astype(np.uint64))))
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"splits": self.splits and dict(self.splits)}
+
+
+def _scramble(values: Array) -> Array:
+    """SplitMix64's finaliser."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(values ^ values >> np.uint64(31))
