@@ -1,0 +1,95 @@
+"""Puts a new dataset in the place of an old one, so that a stop at any instant loses neither.
+
+Until the intent is recorded, nothing of the old dataset is touched. From then on the new one is whole among the staged
+files, and whoever comes next rolls the intent forward. Every step can be done twice.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from beam_envlog._formats._manifest import INTENT, MANIFEST, is_inside, is_manifest, json_bytes, read_json
+from beam_envlog._system import _files
+from beam_envlog.errors import DamageError, Error
+
+
+def record(
+    staging: str, manifest: dict[str, Any], moves: dict[str, str], deletes: Iterable[str], appends: bool
+) -> None:
+    """`moves` has, for each path in the new dataset, the path in the output where that file is now."""
+    if read_intent(staging) is None:  # an attempt that came first may have begun to move its own files
+        _files.sync_folder(staging)
+        _files.sync_folder(_files.parent(staging))
+        intent = {"manifest": manifest, "moves": moves, "deletes": sorted(deletes), "appends": appends}
+        _files.write_atomically(_files.join(staging, INTENT), json_bytes(intent), staging)
+
+
+def read_intent(staging: str) -> dict[str, Any] | None:
+    location = _files.join(staging, INTENT)
+    try:
+        intent: dict[str, Any] = read_json(location)
+    except FileNotFoundError:
+        return None
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        if all(map(is_inside, [*intent["moves"], *intent["moves"].values(), *intent["deletes"]])):
+            return intent
+    raise DamageError(f"{_files.shown(location)}: entries are missing or wrong. Delete the output folder.")
+
+
+def published_job(output: str) -> str | None:
+    with contextlib.suppress(DamageError, AttributeError):
+        return read_json(_files.join(output, MANIFEST)).get("job") if is_manifest(output) else None
+    return None
+
+
+def roll_forward(output: str, staging: str) -> None:
+    intent = read_intent(staging)
+    if intent is None or published_job(output) == intent["manifest"]["job"]:
+        return
+    sizes = {file["path"]: file["size"] for file in intent["manifest"]["files"]}
+    present = _files.list_files(output)
+    due = {path: source for path, source in intent["moves"].items() if source in present}
+    for path, size in sizes.items():
+        if (entry := present.get(due.get(path, path))) is None or entry.size != size:
+            if published_job(output) == intent["manifest"]["job"]:  # another attempt has just done it all
+                return
+            raise Error(
+                f"{_files.shown(_files.join(output, path))}: the staged file was lost or changed. Delete "
+                f"{_files.shown(staging)}, and convert again with `overwrite=True`."
+            )
+
+    # Other readers go by the small files that describe a dataset. Those vanish first and come last.
+    tables = {file["path"] for file in intent["manifest"]["files"] if "table" in file}
+    _files.delete(_files.join(output, MANIFEST))
+    delete_all(output, due.keys() - tables)
+    _files.sync_folder(output)
+    delete_all(output, intent["deletes"])
+
+    def move(path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # by another attempt, or the check below will say so
+            _files.move(_files.join(output, due[path]), _files.join(output, path), sizes[path])
+        _files.size(_files.join(output, path))
+
+    for paths in (due.keys() & tables, due.keys() - tables):
+        _files.in_parallel(move, sorted(paths), _threads(output))
+    for folder in _folders(due):
+        _files.sync_folder(_files.join(output, folder))
+    _files.sync_folder(output)
+    _files.write_atomically(_files.join(output, MANIFEST), json_bytes(intent["manifest"]), staging)
+
+
+def delete_all(output: str, paths: Iterable[str]) -> None:
+    doomed = sorted(paths)
+    _files.in_parallel(_files.delete, [_files.join(output, path) for path in doomed], _threads(output))
+    for folder in _folders(doomed):
+        _files.delete_if_empty(_files.join(output, folder))
+
+
+def _folders(paths: Iterable[str]) -> list[str]:
+    """All that lie on the way to these files, the deepest first."""
+    ways = {tuple(path.split("/")[:-1]) for path in paths}
+    return sorted({"/".join(way[:depth]) for way in ways for depth in range(1, len(way) + 1)}, reverse=True)
+
+
+def _threads(output: str) -> int:
+    return 16 if _files.is_remote(output) else 1
