@@ -1,0 +1,67 @@
+"""What a manifest keeps for appending: the keys of each part, and what was read of each source."""
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from beam_envlog._formats import _manifest
+from beam_envlog._formats._output import StoredFile
+from beam_envlog._formats._range import Span
+from beam_envlog._formats._writer import Place
+from beam_envlog._model._schema import Schema
+from beam_envlog._system import _files
+from beam_envlog._write._job import Receipt
+from beam_envlog._write._layout import Blueprint
+
+
+class Seen(NamedTuple):
+    """A segment as it was when it was last read."""
+
+    source: str
+    location: str
+    size: int  # of its first stamp
+    digest: str
+    stored_bytes: int
+    episodes: int
+    first_open: int  # the origin of its first episode that could still change
+    fates: list[str]  # what became of each of those
+
+    @classmethod
+    def of(cls, source: str, span: Span) -> "Seen":
+        segment = span.segment
+        size, digest = (segment.stamps[0].size, segment.stamps[0].digest) if segment.stamps else (0, "")
+        counts = segment.stored_bytes, segment.num_episodes, span.first_index + segment.settled_episodes
+        fates = [""] * (segment.num_episodes - segment.settled_episodes)
+        return cls(_files.shown(source), _files.shown(segment.location), size, digest, *counts, fates)
+
+
+class Ledger(NamedTuple):
+    parts: list[Receipt]
+    seen: list[Seen]
+    next_origin: int
+    counts: list[Any]  # of the warnings that count something
+    fillers: list[int]  # episodes that end in an action, and in filler
+
+
+def encode(blueprints: Sequence[Blueprint], paths: Sequence[Mapping[str, str]], schema: Schema, rest: Ledger) -> str:
+    parts = [
+        [*blueprint.part[:4], own, blueprint.part.summary, base64.b64encode(blueprint.keys).decode()]
+        for blueprint, own in zip(blueprints, paths)
+    ]
+    described = rest._asdict() | {"parts": parts, "structure": _manifest.structure_of(schema, exact=True)}
+    return base64.b64encode(zlib.compress(json.dumps(described).encode())).decode()
+
+
+def decode(output: str, manifest: Mapping[str, Any]) -> Ledger:
+    described = json.loads(zlib.decompress(base64.b64decode(manifest["ledger"])))
+    schema = _manifest.schema_of(manifest, described.pop("structure"))
+    stored = {f["path"]: StoredFile(_files.join(output, f["path"]), f["size"], f["sha256"]) for f in manifest["files"]}
+    parts = []
+    for place, episodes, steps, size, paths, summary, keys in described["parts"]:
+        files = {key: stored[path] for key, path in paths.items()}
+        counts = episodes, steps, size, sum(file.size for file in files.values())
+        parts.append(Receipt(place[0], schema, files, None, base64.b64decode(keys), *counts, Place(*place), summary))
+    seen = [Seen(*entry) for entry in described["seen"]]
+    return Ledger(**described | {"parts": [part for part in parts if part.episodes], "seen": seen})

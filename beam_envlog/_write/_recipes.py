@@ -1,0 +1,67 @@
+"""How a dataset is made, as data for its manifest, and what differs between two such records."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from beam_envlog._model._json_text import plain
+from beam_envlog._write._intake import Intake
+from beam_envlog._write._job import Job
+from beam_envlog.operations._step import Step
+
+_LAYOUT = ("num_shards", "shard_size", "shuffle", "seed")
+
+
+def describe(job: Job, steps: Sequence[Step], intake: Intake | None) -> dict[str, Any]:
+    """`read` is None if the episodes come through code that is not ours."""
+    sharding = job.sharding.as_json()
+    recipe = {
+        "read": intake and dataclasses.asdict(intake.options) | intake.selection,
+        "steps": [step.as_json() for step in steps if not step.is_implied],
+        "write": {"format": job.writer.name, **job.writer.options(), "splits": sharding["splits"]},
+        "layout": {name: sharding[name] for name in _LAYOUT},
+    }
+    described: dict[str, Any] = plain(recipe, strict=True)
+    return described
+
+
+def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str | None:
+    """The first argument or step that differs, as a clause."""
+    if (old["read"] is None) != (new["read"] is None):
+        return "one of the two reads its episodes with `ReadEpisodes` alone, and the other does not"
+    for section in ("read", "write") if appending else ("read", "write", "layout"):
+        before, now = old[section] or {}, new[section] or {}
+        for name in sorted(before.keys() | now.keys(), key=lambda name: (name != "format", name)):
+            may_differ = name == "skip_damaged" and (appending or now[name])
+            if before.get(name) != now.get(name) and not may_differ:
+                return f"`{name}=` was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
+    kinds = [[step["step"] for step in recipe["steps"]] for recipe in (old, new)]
+    for kind in dict.fromkeys([*kinds[0], *kinds[1]]):
+        own = [[step for step in recipe["steps"] if step["step"] == kind] for recipe in (old, new)]
+        for extra, change in ((own[0][len(own[1]) :], "left out"), (own[1][len(own[0]) :], "added")):
+            if extra:
+                return f"{_step_name(extra[0])} has been {change}"
+        for before, now in zip(*own):
+            for name in before.keys() | now.keys():
+                if before.get(name) != now.get(name):
+                    changed = (
+                        "has changed"
+                        if _has_hash(now.get(name))
+                        else f"was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
+                    )
+                    return f"{_step_name(now, name)} {changed}"
+    return None if kinds[0] == kinds[1] else "the steps are in another order"
+
+
+def _step_name(step: dict[str, Any], argument: str | None = None) -> str:
+    switch = next((name for name in ("first_only", "exclude") if step.get(name)), None)
+    return f"`{'.'.join(filter(None, [step['step'], switch or argument]))}`"
+
+
+def _has_hash(value: Any) -> bool:
+    return isinstance(value, dict) and "sha256" in value
+
+
+def _shown(value: Any) -> str:
+    return "not given" if value is None or value is False else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,191 @@
+"""Finished work, which a job that stops leaves for the next. Each piece of it has a marker in the staging folder."""
+
+import hashlib
+import json
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from beam_envlog._formats._manifest import json_bytes, read_json
+from beam_envlog._formats._output import StoredFile
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._system import _files
+from beam_envlog._version import __version__
+from beam_envlog._write import _folder, _recipes, _swap
+from beam_envlog._write._job import Job, Staged
+from beam_envlog._write._layout import Blueprint
+from beam_envlog.errors import DamageError, UsageError
+
+_TERMS, _RANGES, _PARTS = "terms.json", "ranges", "parts"
+
+
+class Kept(NamedTuple):
+    """What a job that stopped has left."""
+
+    episodes: int
+    size: int
+    is_publishing: bool = False
+
+
+def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange) -> dict[str, Any]:
+    """All that must be the same for work to be used again."""
+    sources = {
+        _files.shown(segment.location): [
+            [first_index, start, stop, segment.stored_bytes],
+            *([stamp.digest, None if stamp.covers_every_byte else stamp.modified] for stamp in segment.stamps),
+        ]
+        for segment, first_index, start, stop in episodes.spans
+    }
+    picks = None if episodes.picks is None else hashlib.sha256(episodes.picks.tobytes()).hexdigest()
+    place = {"version": __version__, "output": _files.resolved(job.output), "extends": job.extends, "picks": picks}
+    return place | {"recipe": recipe, "sources": sources}
+
+
+def digest(own: dict[str, Any]) -> str:
+    """By which a finished dataset is known as that of the same job."""
+    recipe = own["recipe"] | {"read": own["recipe"]["read"] | {"skip_damaged": None}}
+    return hashlib.sha256(json.dumps([recipe, own["sources"], own["picks"]], sort_keys=True).encode()).hexdigest()
+
+
+def record_terms(job: Job, own: dict[str, Any]) -> None:
+    _files.write_atomically(_files.join(job.staging, _TERMS), json_bytes(own), job.staging)
+
+
+def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    if old["version"] != new["version"]:
+        return f"it was done by beam_envlog {old['version']}"
+    if cause := _recipes.difference(old["recipe"], new["recipe"], appending=False):
+        return cause
+    before, now = old["sources"], new["sources"]
+    for names, change in ((before.keys() - now.keys(), "is gone"), (now.keys() - before.keys(), "is new")):
+        if names:
+            return f"the source {min(names)} {change}"
+    causes = {
+        "output": "the output was moved",
+        "extends": "`append=True` or the earlier dataset differs",
+        "picks": "other episodes are chosen",
+    }
+    changed = (f"the source {name} has changed" for name in now if before[name] != now[name])
+    return next(changed, None) or next((cause for key, cause in causes.items() if old[key] != new[key]), None)
+
+
+def _markers(job: Job, job_ids: Iterable[str], kind: str) -> list[str]:
+    folders = [_files.join(job.staging_of(job_id), kind) for job_id in job_ids]
+    return [_files.join(folder, name) for folder in folders for name in sorted(_files.list_files(folder))]
+
+
+def _save(job: Job, kind: str, name: str, work: Staged | Blueprint) -> None:
+    content = pickle.dumps(work)
+    _files.sync_folder(job.staging)
+    _files.write_atomically(
+        _files.join(job.staging, kind, name), hashlib.sha256(content).digest() + content, job.staging
+    )
+
+
+def _load(location: str) -> Any:
+    content = _files.read(location)
+    if hashlib.sha256(content[32:]).digest() != content[:32]:
+        raise DamageError(f"{_files.shown(location)} fails its checksum")
+    return pickle.loads(content[32:])
+
+
+def _check(file: StoredFile) -> None:
+    if _files.kind(file.location) is None:
+        raise DamageError(f"{_files.shown(file.location)} is missing")
+    if (size := _files.size(file.location)) != file.size or _files.sha256(file.location, size) != file.sha256:
+        raise DamageError(f"{_files.shown(file.location)} fails its checksum")
+
+
+def _files_of(work: Staged | Blueprint) -> Iterator[StoredFile]:
+    for holder in work.receipts if isinstance(work, Staged) else [work.part]:
+        yield from holder.files.values()
+
+
+def keep_range(job: Job, staged: Staged) -> None:
+    assert staged.indices is not None
+    _save(job, _RANGES, f"{staged.indices.start}-{staged.indices.stop}-{staged.tally.read}", staged)
+
+
+def _blueprint_name(blueprint: Blueprint) -> str:
+    runs = [sorted(file.sha256 for file in run.files.values()) for run in blueprint.runs]
+    picks = b"" if blueprint.picks is None else blueprint.picks[:2].tobytes()
+    return hashlib.sha256(repr((blueprint.part.place, runs)).encode() + blueprint.keys + picks).hexdigest()
+
+
+def keep_part(job: Job, blueprint: Blueprint, assembled: Blueprint) -> None:
+    _save(job, _PARTS, _blueprint_name(blueprint), assembled)
+
+
+def kept_part(job: Job, blueprint: Blueprint) -> Blueprint | None:
+    for job_id in job.adopted:
+        if _files.kind(location := _files.join(job.staging_of(job_id), _PARTS, _blueprint_name(blueprint))):
+            assembled: Blueprint = _load(location)
+            if assembled.schema == blueprint.schema:
+                return assembled
+    return None
+
+
+def kept_ranges(job: Job) -> list[Staged]:
+    """Of the jobs that this one has adopted. Should a straggler have added one that overlaps, it is passed over."""
+    kept: list[Staged] = []
+    for staged in sorted(_files.in_parallel(_load, job.kept_markers), key=lambda staged: staged.indices.start):
+        if not kept or staged.indices.start >= (kept[-1].indices or range(0)).stop:
+            kept.append(staged)
+    return kept
+
+
+def find_work(job: Job, folder: _folder.Folder, own: dict[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The jobs whose finished work can be used, and the markers of their ranges. Raises if there is other work."""
+    job_ids = [
+        other
+        for other in sorted(folder.other_jobs)
+        if _markers(job, [other], _RANGES) or _markers(job, [other], _PARTS)
+    ]
+    markers = _markers(job, job_ids, _RANGES)
+    try:
+        for other in job_ids:
+            if cause := _difference(read_json(_files.join(job.staging_of(other), _TERMS)), own):
+                raise DamageError(cause)
+        work = _files.in_parallel(_load, [*markers, *_markers(job, job_ids, _PARTS)])
+        _files.in_parallel(_check, {file for piece in work for file in _files_of(piece)}, 8)
+    except (DamageError, FileNotFoundError) as error:
+        raise UsageError(
+            f"{_files.shown(job.output)}: the work that is kept here cannot be used, as {error}. "
+            "Leave `resume=True` out to start again."
+        ) from None
+    return tuple(job_ids), tuple(markers)
+
+
+def remaining(episodes: EpisodeRange, kept: list[Staged]) -> list[EpisodeRange]:
+    edges = [
+        episodes.start,
+        *(edge for staged in kept if staged.indices for edge in (staged.indices.start, staged.indices.stop)),
+        episodes.stop,
+    ]
+    return [gap for start, stop in zip(edges[::2], edges[1::2]) if (gap := episodes.part(start, stop)).count]
+
+
+def abandon(job: Job) -> Kept | None:
+    """Removes what a job that has stopped left unfinished."""
+    if _folder.is_published(job):
+        for job_id in (*job.adopted, job.id):
+            _folder.release(job, job_id)
+        return None
+    _folder.give_up_claim(job)
+    if _swap.read_intent(job.staging):
+        return Kept(0, 0, is_publishing=True)
+    markers = [*_markers(job, [job.id], _RANGES), *_markers(job, [job.id], _PARTS)]
+    if markers:
+        finished = {file.location for marker in markers for file in _files_of(_load(marker))}
+        staged = (
+            _files.join(job.staging, name)
+            for name in _files.list_files(job.staging)
+            if "/" not in name and name != _TERMS
+        )
+        _files.in_parallel(_files.delete, set(staged) - finished)
+    else:
+        _folder.release(job)
+    job_ids = [*job.adopted, job.id]
+    episodes = sum(int(marker.rpartition("-")[2]) for marker in map(_files.basename, _markers(job, job_ids, _RANGES)))
+    size = sum(entry.size for job_id in job_ids for entry in _files.list_files(job.staging_of(job_id)).values())
+    return Kept(episodes, size) if episodes else None
