@@ -12,14 +12,33 @@ from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
 if TYPE_CHECKING:
     from beam_envlog._model._episode import Episode
     from beam_envlog._read._sequence import Episodes, open_episodes
+    from beam_envlog._write._direct import write_episodes
 
-__all__ = ["DamageError", "DataWarning", "Episode", "Episodes", "Error", "UsageError", "__version__", "open_episodes"]
+__all__ = [
+    "DamageError",
+    "DataWarning",
+    "Episode",
+    "Episodes",
+    "Error",
+    "UsageError",
+    "__version__",
+    "open_episodes",
+    "write_episodes",
+]
 
-_MODULES = {"Episode": "_model._episode", "Episodes": "_read._sequence", "open_episodes": "_read._sequence"}
+_MODULES = {
+    "Episode": "_model._episode",
+    "Episodes": "_read._sequence",
+    "open_episodes": "_read._sequence",
+    "write_episodes": "_write._direct",
+}
+_SUBPACKAGES = ("operations", "pipelines", "reader", "transforms")
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the command line can start its workers, or print its help, at once.
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

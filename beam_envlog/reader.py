@@ -71,7 +71,7 @@ class _Items(Sequence[T]):
 
 @functools.lru_cache(maxsize=4)  # not kept by each episode, or a list of them would pin a chunk for each
 def _open(shard: Shard, first_index: int, last_episode: int) -> ShardReader:
-    return ShardReader(shard, last_episode + 1, first_index, _OPTIONS, None)
+    return ShardReader(shard, last_episode + 1, first_index, _OPTIONS, True)
 
 
 class _ShardSteps(_Items[StepData]):
@@ -156,7 +156,7 @@ class Reader:
             raise UsageError(f"Only EnvLogger's Riegeli backend can be read, not {backend!r}.")
         plan = make_plan(data_directory)
         for source in plan.sources:
-            if source.format != "envlogger":
+            if source.location not in plan.logs:
                 name = _files.shown(source.location)
                 raise UsageError(f"{name}: this is a {source.format} dataset, not a log. Use open_episodes for it.")
         plan.warn()

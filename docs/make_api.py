@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-MODULES = ("beam_envlog", "beam_envlog.reader", "beam_envlog.transforms", "beam_envlog.operations")
+MODULES = (
+    "beam_envlog",
+    "beam_envlog.reader",
+    "beam_envlog.transforms",
+    "beam_envlog.operations",
+    "beam_envlog.pipelines",
+)
 
 
 def signature(item: Any) -> str:
@@ -21,7 +27,8 @@ def signature(item: Any) -> str:
 
 def text(item: Any) -> str:
     arguments = re.sub(r"^    (\w+): ", r"- `\1`: ", inspect.cleandoc(item.__doc__ or ""), flags=re.MULTILINE)
-    return re.sub(r"^ {8}", "  ", arguments.replace("Args:\n", ""), flags=re.MULTILINE)
+    prose, _, listed = arguments.partition("Args:\n")
+    return prose + re.sub(r"^ {8}", "  ", listed, flags=re.MULTILINE)
 
 
 def describe(name: str, item: Any, level: int) -> Iterator[str]:
@@ -30,9 +37,9 @@ def describe(name: str, item: Any, level: int) -> Iterator[str]:
     if item.__doc__:
         yield text(item)
     if inspect.isclass(item) and not issubclass(item, tuple):
-        for member, value in vars(item).items():
+        for member in vars(item):
             if not member.startswith("_") and member != "expand":
-                yield from describe(f"{name}.{member}", value, level + 1)
+                yield from describe(f"{name}.{member}", getattr(item, member), level + 1)
 
 
 def render() -> str:

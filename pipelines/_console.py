@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from beam_envlog.pipelines._flag_names import with_flags
+
 _warned: set[str] = set()
 _MOST_WARNINGS = 40
 
@@ -28,7 +30,13 @@ def warn(message: object) -> None:
     """Says each thing once, however many workers say it."""
     if str(message) not in _warned and len(_warned) < _MOST_WARNINGS:
         _warned.add(str(message))
-        note(f"warning: {message}")
+        note(f"warning: {with_flags(str(message))}")
+
+
+def error(message: str, details: str, notes: Iterable[str]) -> None:
+    note(f"{details}error: {printable(with_flags(message))}", keep_lines=True)
+    for line in notes:
+        note(line)
 
 
 def print_json(value: Any) -> None:
@@ -60,4 +68,4 @@ def size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -42,5 +42,5 @@ def describe(error: BaseException) -> tuple[str, str]:
     if _is_store_error(error):
         return f"The object store failed: {error}. Check the address and the credentials, and try again.", ""
     if isinstance(error, MemoryError):
-        return "Out of memory. Use --max-episode-steps, --fields or fewer --workers.", ""
+        return "Out of memory. Use `max_episode_steps=`, `fields=` or fewer `workers=`.", ""
     return f"Unexpected {error!r}. Please report this.", "".join(traceback.format_exception(error))

@@ -11,10 +11,6 @@ os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_
 pytest.register_assert_rewrite("oracle")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", "ignore::beam_envlog.DataWarning")
-
-
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"

@@ -145,6 +145,7 @@ def assert_tables(data, episodes, log, alignment="rlds"):
     assert_rows(found, rows, json_names)
     facts = [
         {"episode_index": index, "num_steps": len(steps), "ending": ending(steps), "metadata": metadata[index]}
+        | {"final_step": "filler" if alignment == "rlds" else "action", "first_step": -1}
         for index, steps in enumerate(wanted)
     ]
     found, json_names = table_rows(episodes.drop_columns(["episode_id", "source", "total_reward"]))

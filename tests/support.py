@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forking
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +15,7 @@ DATA = ROOT / "tests" / "data"
 RECORDED = DATA / "recorded"
 EXAMPLE = ROOT / "examples" / "cartpole"
 LOGS = sorted(path for path in RECORDED.glob("*/*") if path.is_dir())
+_SINKS = {"parquet": "Parquet", "tfrecord": "TFRecord", "lerobot": "LeRobot", "minari": "Minari"}
 COMMAND = [sys.executable, "-P", "-m", "beam_envlog.pipelines"]
 
 # Other people's files, which are not part of this project.
@@ -27,15 +29,43 @@ PUBLIC_COUNTS = {
     "archgym/2024_latency_zero_bytes": (0, 0),
 }
 needs_public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public logs are not beside this checkout")
-every_log = pytest.mark.parametrize("log", LOGS, ids=lambda log: f"{log.parent.name[-3:]}-{log.name}")
+
+
+def expects(*patterns):
+    """Any other DataWarning fails the test."""
+    return pytest.mark.filterwarnings(*(f"ignore:.*{pattern}:beam_envlog.DataWarning" for pattern in patterns))
+
+
+KILLED, AS_JSON = "the writer was killed", "It is kept as JSON"
+_WARNINGS = {"killed_after_flush": KILLED, "killed_before_index": KILLED, "irregular": AS_JSON, "jagged": AS_JSON}
+
+
+def named_logs(*names):
+    """Each with the warning that it gives."""
+    return [pytest.param(name, marks=[expects(_WARNINGS[name])] if name in _WARNINGS else []) for name in names]
+
+
+every_log = pytest.mark.parametrize(
+    "log",
+    [pytest.param(log, marks=named_logs(log.name)[0].marks, id=f"{log.parent.name[-3:]}-{log.name}") for log in LOGS],
+)
 
 
 def recorded(name):
     return RECORDED / "envlogger-1.2" / name
 
 
-def cli(*arguments, status=0, **options):
-    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+def rlds(name):
+    return DATA / "rlds" / name
+
+
+def cli(*arguments, status=0, cwd=None, **options):
+    """Runs the command in a process of its own. With options for `subprocess`, that starts from nothing."""
+    words = list(map(str, arguments))
+    if options or sys.platform != "linux":
+        result = subprocess.run([*COMMAND, *words], capture_output=True, text=True, timeout=300, cwd=cwd, **options)
+    else:
+        result = forking.run(words, cwd)
     assert result.returncode == status, result.stderr
     return result
 
@@ -51,13 +81,23 @@ def convert(source, output, *steps, to="parquet", read=None, flags=(), **options
     """Runs a Beam pipeline in this process, and returns the manifest."""
     from beam_envlog import transforms
 
-    sink = transforms.WriteEpisodesToParquet if to == "parquet" else transforms.WriteEpisodesToTFRecord
+    sink = getattr(transforms, f"WriteEpisodesTo{_SINKS[to]}")
     with pipeline(*flags) as root:
         episodes = root | transforms.ReadEpisodes(source, **(read or {}))
         for step in steps:
             episodes = episodes | step
         episodes | sink(output, **options)
     return manifest(output)
+
+
+def items(episodes, *options):
+    """Of an EpisodeRange, with each block taken apart."""
+    from beam_envlog._model._block import Block
+    from beam_envlog._model._episode import episodes_of
+
+    return [
+        each for item in episodes.read(*options) for each in (episodes_of(item) if isinstance(item, Block) else [item])
+    ]
 
 
 def manifest(output):

@@ -4,8 +4,7 @@ import pickle
 
 import apache_beam as beam
 
-from beam_envlog._model import _columns
-from beam_envlog._model._episode import Episode
+from beam_envlog._model._episode import Episode, place_of
 
 
 class EpisodeCoder(beam.coders.Coder):
@@ -18,7 +17,8 @@ class EpisodeCoder(beam.coders.Coder):
 
     def estimate_size(self, value: Episode) -> int:
         """Beam measures samples even inside a fused stage, which must neither encode nor decode them."""
-        size = _columns.size_in_bytes(value._content.columns) if value._content else 64 * value.num_steps
+        block, _ = place_of(value)
+        size = block.nbytes * value.num_steps // block.num_rows if block.is_loaded else 64 * value.num_steps
         return min(200 + size, 1 << 30)  # Beam keeps it in 32 bits
 
     def to_type_hint(self) -> type[Episode]:

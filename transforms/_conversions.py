@@ -1,50 +1,32 @@
-"""A thin transform for each function in `beam_envlog.operations`, which documents the arguments."""
+"""A thin transform for each step. The functions in `beam_envlog.operations` document the arguments."""
 
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import apache_beam as beam
-import numpy as np
 
 from beam_envlog import operations
-from beam_envlog._formats._segment import field_names
 from beam_envlog._model._episode import Episode
+from beam_envlog._model._tree import as_names
 from beam_envlog._system._files import PathLike
-from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import Names, at_least_one, within_unit
-from beam_envlog.operations._expression import parse
-from beam_envlog.operations._fields import checked_dtype
-from beam_envlog.operations._normalizing import check_method, load_statistics
-from beam_envlog.operations._pictures import check_encoding
-from beam_envlog.transforms._operation import ANY_IMAGE, Operation
-
-Condition = str | Callable[[Episode], Any]
-_BARE_EPISODE = Episode({"is_first": np.array([True, False])})  # shows what is wrong with an expression on any data
-
-
-def _kept_if(predicate: Callable[[Episode], Any], episode: Episode) -> Episode | None:
-    result = predicate(episode)
-    if isinstance(result, np.ndarray) and result.size != 1:
-        raise UsageError(f"A filter must give one boolean, not an array of shape {result.shape}. Use .any() or .all().")
-    return episode if result else None
-
-
-def _describe(condition: Condition) -> tuple[str, set[str]]:
-    if isinstance(condition, str):
-        return condition, parse(condition).names
-    code = getattr(condition, "__code__", None)
-    name = getattr(condition, "__name__", type(condition).__name__)
-    return f"{name} at line {code.co_firstlineno}" if code and name == "<lambda>" else name, set()
-
-
-def _optional(fields: Names | None) -> tuple[str, ...] | None:
-    return None if fields is None else field_names(fields)
-
-
-def _pairs(mapping: Mapping[str, Any]) -> str:
-    return ",".join(f"{key}={value}" for key, value in mapping.items())
+from beam_envlog.operations import (
+    _cutting,
+    _fields,
+    _filtering,
+    _mapping,
+    _normalizing,
+    _pictures,
+    _ranking,
+    _rewards,
+    _setting,
+    _thinning,
+    _windows,
+)
+from beam_envlog.operations._common import Names, optional_names
+from beam_envlog.operations._filtering import Condition
+from beam_envlog.operations._id_files import read_ids
+from beam_envlog.transforms._operation import Operation
 
 
 class FilterEpisodes(Operation):
@@ -54,146 +36,183 @@ class FilterEpisodes(Operation):
     """
 
     def __init__(self, condition: Condition) -> None:
-        text, names = _describe(condition)
-        if isinstance(condition, str):
-            condition = partial(operations.matches, expression=condition)
-            condition(_BARE_EPISODE)
-        super().__init__(f"where {text}", partial(_kept_if, condition), names, drops=True)
+        super().__init__(_filtering.FilterEpisodes(condition))
 
 
 class SampleEpisodes(Operation):
     """Keeps a stable, seeded fraction of the episodes. See `operations.in_sample`."""
 
     def __init__(self, fraction: float, seed: int = 0) -> None:
-        within_unit(fraction=fraction)
-        predicate = partial(operations.in_sample, fraction=fraction, seed=seed)
-        super().__init__(f"sample {fraction} with seed {seed}", partial(_kept_if, predicate), drops=True)
+        super().__init__(_filtering.SampleEpisodes(fraction, seed))
+
+
+class FilterByIds(Operation):
+    """Keeps the episodes with these ids, or with `exclude` the others. A path is that of a file of ids."""
+
+    def __init__(self, ids: Iterable[str] | PathLike, exclude: bool = False) -> None:
+        listed = read_ids(ids) if isinstance(ids, str | os.PathLike) else frozenset(ids)
+        super().__init__(_filtering.FilterByIds(listed, exclude))
+
+
+class DedupeEpisodes(Operation):
+    """Of episodes whose steps are equal, keeps the one with the lowest index. It reads its input twice."""
+
+    def __init__(self) -> None:
+        super().__init__(_ranking.DedupeEpisodes())
+
+
+class TopEpisodes(Operation):
+    """Keeps the best `amount`, such as 50 or "10%", by an expression or a function, in each group of `per`.
+
+    A share rounds up, and ties go to the lower index. It reads its input twice.
+    """
+
+    def __init__(self, amount: int | str, by: Condition = "total_reward", per: Condition | None = None) -> None:
+        super().__init__(_ranking.TopEpisodes(amount, by, per))
 
 
 class CutEpisodes(Operation):
     """Cuts episodes after each row where a condition holds. See `operations.cut_episode`."""
 
     def __init__(self, condition: Condition, first_only: bool = False) -> None:
-        text, names = _describe(condition)
-        function = partial(operations.cut_episode, condition=condition, first_only=first_only)
-        if isinstance(condition, str):
-            function(_BARE_EPISODE)
-        super().__init__(f"{'end' if first_only else 'cut'} at {text}", function, names, cuts=not first_only)
+        super().__init__(_cutting.CutEpisodes(condition, first_only))
+
+
+class SetField(Operation):
+    """Sets a field or metadata to the value of an expression. See `operations.set_field`."""
+
+    def __init__(self, name: str, expression: str) -> None:
+        super().__init__(_setting.SetField(name, expression))
+
+
+class KeepSteps(Operation):
+    """Keeps the rows where a condition holds. See `operations.keep_steps`."""
+
+    def __init__(self, condition: Condition, sum_fields: Names = ()) -> None:
+        super().__init__(_thinning.KeepSteps(condition, as_names(sum_fields)))
+
+
+class KeepEvery(Operation):
+    """Keeps rows 0, n, 2n and so on. See `operations.keep_every`."""
+
+    def __init__(self, n: int, sum_fields: Names = ()) -> None:
+        super().__init__(_thinning.KeepEvery(n, as_names(sum_fields)))
+
+
+class MapEpisodes(Operation):
+    """Applies a function that gives an episode, several, or None. Unlike beam.Map, it lets a writer resume."""
+
+    def __init__(self, function: Callable[[Episode], Any]) -> None:
+        super().__init__(_mapping.MapEpisodes(function))
+
+
+class DropFiller(Operation):
+    """Removes the filler row. See `operations.drop_filler`."""
+
+    def __init__(self) -> None:
+        super().__init__(_thinning.DropFiller())
 
 
 class SelectFields(Operation):
     """Keeps these fields and the flags. See `operations.select_fields`."""
 
     def __init__(self, fields: Names) -> None:
-        names = field_names(fields)
-        super().__init__(f"select {','.join(names)}", partial(operations.select_fields, fields=names), names)
+        super().__init__(_fields.SelectFields(as_names(fields)))
 
 
 class DropFields(Operation):
     """Removes these fields. See `operations.drop_fields`."""
 
     def __init__(self, fields: Names) -> None:
-        names = field_names(fields)
-        super().__init__(f"drop {','.join(names)}", partial(operations.drop_fields, fields=names), names)
+        super().__init__(_fields.DropFields(as_names(fields)))
 
 
 class RenameFields(Operation):
     """Renames fields, given `{old: new}`. See `operations.rename_fields`."""
 
     def __init__(self, names: Mapping[str, str]) -> None:
-        super().__init__(f"rename {_pairs(names)}", partial(operations.rename_fields, names=dict(names)), names)
+        super().__init__(_fields.RenameFields(dict(names)))
 
 
 class CastFields(Operation):
     """Casts fields, given `{name: dtype}`. See `operations.cast_fields`."""
 
     def __init__(self, dtypes: Mapping[str, Any]) -> None:
-        checked = {name: checked_dtype(dtype) for name, dtype in dtypes.items()}
-        super().__init__(f"cast {_pairs(checked)}", partial(operations.cast_fields, dtypes=checked), checked)
+        super().__init__(_fields.CastFields(_fields.checked_dtypes(dtypes)))
 
 
 class FlattenField(Operation):
     """Joins a group of fields into one vector. See `operations.flatten_field`."""
 
     def __init__(self, field: str = "observation") -> None:
-        super().__init__(f"flatten {field}", partial(operations.flatten_field, field=field), [field])
+        super().__init__(_fields.FlattenField(field))
 
 
 class ToTransitions(Operation):
-    """Makes n-step transitions, and drops episodes of one step. See `operations.to_transitions`."""
+    """Makes n-step transitions, and drops episodes that have none. See `operations.to_transitions`."""
 
     def __init__(self, n: int = 1, gamma: float = 1.0) -> None:
-        at_least_one(n=n)
-        within_unit(gamma=gamma)
-        function = partial(operations.to_transitions, n=n, gamma=gamma)
-        super().__init__(f"{n}-step transitions with gamma {gamma}", function, drops=True)
+        super().__init__(_rewards.ToTransitions(n, gamma))
 
 
 class ToRLlib(Operation):
     """Makes the transitions that RLlib's offline API reads. See `operations.to_rllib`."""
 
     def __init__(self) -> None:
-        super().__init__("transitions for RLlib", operations.to_rllib, ["action", "reward"], drops=True)
+        super().__init__(_rewards.ToRLlib())
 
 
 class ToWindows(Operation):
     """Makes windows of fixed length, and drops episodes too short for one. See `operations.to_windows`."""
 
     def __init__(self, length: int, stride: int | None = None, pad: bool = False) -> None:
-        at_least_one(length=length, stride=stride)
-        function = partial(operations.to_windows, length=length, stride=stride, pad=pad)
-        super().__init__(f"{'padded ' * pad}windows of {length} every {stride or length}", function, drops=True)
+        super().__init__(_windows.ToWindows(length, stride, pad))
 
 
 class StackFrames(Operation):
     """Stacks each value with those before it. See `operations.stack_frames`."""
 
     def __init__(self, count: int, fields: Names = "observation", axis: int = 0) -> None:
-        names = field_names(fields)
-        function = partial(operations.stack_frames, count=count, fields=names, axis=axis)
-        function(_BARE_EPISODE)
-        super().__init__(f"stack {count} of {','.join(names)} on axis {axis}", function, names)
+        super().__init__(_windows.StackFrames(count, as_names(fields), axis))
 
 
 class AddReturnsToGo(Operation):
     """Adds the field `return_to_go`. See `operations.add_returns_to_go`."""
 
     def __init__(self, gamma: float = 1.0) -> None:
-        within_unit(gamma=gamma)
-        super().__init__(f"returns to go with gamma {gamma}", partial(operations.add_returns_to_go, gamma=gamma))
+        super().__init__(_rewards.AddReturnsToGo(gamma))
 
 
 class Normalize(Operation):
-    """Scales fields by statistics, or by a JSON file of them. See `operations.normalize`."""
+    """Scales fields by statistics: a dict, a JSON file, or what `ComputeStatistics` gives in the same pipeline.
+
+    See `operations.normalize`.
+    """
 
     def __init__(
-        self, statistics: Mapping[str, Any] | PathLike, fields: Names | None = None, method: str = "standard"
+        self, statistics: Any, fields: Names | None = None, method: str = "standard", clip: bool = False
     ) -> None:
-        check_method(method)
-        loaded = load_statistics(statistics) if isinstance(statistics, str | os.PathLike) else statistics
-        names = _optional(fields)
-        function = partial(operations.normalize, statistics={"fields": loaded["fields"]}, fields=names, method=method)
-        super().__init__(f"normalize {','.join(names or ['observation', 'action'])} ({method})", function, names or ())
+        side = getattr(statistics, "pvalue", statistics)  # as beam.pvalue.AsSingleton wraps it
+        if isinstance(side, beam.pvalue.PCollection):
+            known = None
+        else:
+            is_path = isinstance(statistics, str | os.PathLike)
+            side, known = None, (_normalizing.load_statistics(statistics) if is_path else statistics)["fields"]
+        super().__init__(_normalizing.Normalize(known, optional_names(fields), method, clip), side)
 
 
 class ResizeImages(Operation):
     """Resizes images. See `operations.resize_images`."""
 
-    def __init__(self, height: int, width: int, fields: Names | None = None) -> None:
-        at_least_one(height=height, width=width)
-        names = _optional(fields)
-        function = partial(operations.resize_images, height=height, width=width, fields=names)
-        super().__init__(f"resize {','.join(names or ['images'])} to {height}x{width}", function, names or [ANY_IMAGE])
+    def __init__(self, height: int, width: int, fields: Names | None = None, method: str | None = None) -> None:
+        super().__init__(_pictures.ResizeImages(height, width, optional_names(fields), method))
 
 
 class EncodeImages(Operation):
     """Has writers store images as PNG or JPEG. See `operations.encode_images`."""
 
     def __init__(self, encoding: str = "png", fields: Names | None = None, quality: int = 95) -> None:
-        check_encoding(encoding, quality)
-        names = _optional(fields)
-        function = partial(operations.encode_images, encoding=encoding, fields=names, quality=quality)
-        super().__init__(f"encode {','.join(names or ['images'])} as {encoding}", function, names or [ANY_IMAGE])
+        super().__init__(_pictures.EncodeImages(encoding, optional_names(fields), quality))
 
 
 class ToSteps(beam.PTransform):

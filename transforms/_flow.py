@@ -1,68 +1,71 @@
-"""Lets a writer account for every episode, by what is known of the pipeline above it."""
+"""What is known of the pipeline above a PCollection of episodes.
+
+While only this package's transforms lie above it, a writer does not take the PCollection's elements. It reads the
+ranges and applies the steps itself, a block at a time, and so knows when a range is done. The PCollection is then
+filled only if something else uses it.
+"""
 
 import dataclasses
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.transforms.window import GlobalWindows
 
-from beam_envlog._formats._manifest import describe_logs
-from beam_envlog._model._episode import Episode
-from beam_envlog._read._plan import Plan
-from beam_envlog._system import _files
-from beam_envlog._write._job import Inflow, Tally
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._write._intake import Intake
+from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _coder  # noqa: F401  (registers the coder)
 
-_TALLIES = "tallies"
+ANY = beam.typehints.Any
+_ATTRIBUTE = "beam_envlog_flow"
 
 
-@dataclass(frozen=True, eq=False)
-class Reading:
-    plan: Plan
-    episodes: int
-    options: dict[str, Any]
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Flow:
-    readings: tuple[Reading, ...] = ()
+    intakes: tuple[Intake, ...] = ()  # without steps
+    steps: tuple[Step, ...] = ()
     tallies: tuple[Any, ...] = ()  # PCollections, which unlike metrics count a replayed bundle once
-    steps: tuple[str, ...] = ()
-    filters: tuple[str, ...] = ()
-    only_ours: bool = False
-    cuts: bool = False
+    is_ours: bool = False
+    sides: dict[int, Any] = field(default_factory=dict)  # by the number of a step, the PCollection that it is bound to
+    is_taken: bool = False  # a transform of ours reads for itself what the PCollection would hold
 
-    def inflow(self) -> Inflow:
-        plans = [reading.plan for reading in self.readings]
-        options = {key: value for reading in self.readings for key, value in reading.options.items()}
-        return Inflow(
-            episodes=sum(reading.episodes for reading in self.readings) if plans else None,
-            accounted=self.only_ours and not (self.cuts and self.filters),
-            filters=self.filters,
-            logs=[log for plan in plans for log in describe_logs(plan.sources)],
-            warnings=[note for plan in plans for note in plan.notes[:100]],
-            options={"sources": [_files.shown(root) for plan in plans for root in plan.roots]}
-            | options
-            | {"transforms": list(self.steps)},
-        )
+    @property
+    def intake(self) -> Intake:
+        return self.intakes[0].then(*self.steps)
+
+    def then(self, step: Step, side: Any = None) -> "Flow":
+        sides = self.sides if side is None else self.sides | {len(self.steps): side}
+        return dataclasses.replace(self, steps=(*self.steps, step), sides=sides, is_taken=False)
+
+    @property
+    def side_inputs(self) -> dict[str, Any]:
+        return {f"step_{number}": beam.pvalue.AsSingleton(side) for number, side in self.sides.items()}
+
+
+def bound(steps: Sequence[Any], sides: dict[str, Any]) -> list[Step]:
+    """The steps with the values of their side inputs."""
+    return [step.bound(sides[f"step_{n}"]) if f"step_{n}" in sides else step for n, step in enumerate(steps)]
+
+
+def attach(episodes: Any, flow: Flow) -> Any:
+    setattr(episodes, _ATTRIBUTE, flow)
+    return episodes
 
 
 def flow_of(episodes: Any) -> Flow:
-    if flow := getattr(episodes, "_beam_envlog_flow", None):
-        assert isinstance(flow, Flow)
+    if isinstance(flow := getattr(episodes, _ATTRIBUTE, None), Flow):
         return flow
-    flows = list(_upstream(episodes, set()))
-    fields = ("readings", "tallies", "steps", "filters")
+    flows = list(dict.fromkeys(_upstream(episodes, set())))
     joined: dict[str, Any] = {
-        name: tuple(dict.fromkeys(item for flow in flows for item in getattr(flow, name))) for name in fields
+        name: tuple({id(item): item for flow in flows for item in getattr(flow, name)}.values())
+        for name in ("intakes", "steps", "tallies")
     }
     return Flow(**joined)
 
 
 def _upstream(collection: Any, seen: set[int]) -> Iterator[Flow]:
-    if flow := getattr(collection, "_beam_envlog_flow", None):
+    if flow := getattr(collection, _ATTRIBUTE, None):
         yield flow
     elif id(collection) not in seen and getattr(collection, "producer", None):
         seen.add(id(collection))
@@ -70,20 +73,67 @@ def _upstream(collection: Any, seen: set[int]) -> Iterator[Flow]:
             yield from _upstream(source, seen)
 
 
-def apply(inputs: Any, label: str, dofn: Any, flow: Flow, tallies: bool) -> Any:
-    """Applies a DoFn that yields episodes and, if `tallies`, what `tally_output` makes."""
-    transform = beam.ParDo(dofn).with_output_types(Episode)
-    if tallies:
-        outputs = inputs | label >> transform.with_outputs(_TALLIES, main="episodes")
-        episodes, counted = outputs["episodes"], outputs[_TALLIES]
-        episodes.element_type, counted.element_type = Episode, beam.typehints.Any
-        flow = dataclasses.replace(flow, tallies=(*flow.tallies, counted))
-    else:
-        episodes = inputs | label >> transform
-    episodes._beam_envlog_flow = flow
-    return episodes
+def is_used(collection: Any) -> bool:
+    class Search(beam.pipeline.PipelineVisitor):
+        found = False
+
+        def visit_transform(self, node: Any) -> None:
+            inputs = (*node.inputs, *(side.pvalue for side in node.side_inputs))
+            self.found |= any(used is collection for used in inputs)
+
+    search = Search()
+    collection.pipeline.visit(search)
+    return search.found or "Interactive" in type(collection.pipeline.runner).__name__  # which may look at any later
 
 
-def tally_output(tally: Tally) -> Any:
-    """For `finish_bundle`."""
-    return beam.pvalue.TaggedOutput(_TALLIES, GlobalWindows.windowed_value(tally))
+class _Late:
+    """Pickles as what a function then returns. Beam pickles a DoFn when the pipeline is complete and is run."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self._function(),)
+
+
+class _GiveFn(beam.DoFn):
+    def __init__(self) -> None:
+        self.items: Any = []
+
+    def process(self, _: Any) -> Iterator[Any]:
+        yield from self.items
+
+
+def give(items: Callable[[], Sequence[Any]]) -> Any:
+    """As `beam.Create` after an Impulse, with elements that are decided only when the pipeline is run."""
+    transform = beam.ParDo(_GiveFn()).with_output_types(ANY)
+    transform.fn.items = _Late(items)  # only now, as ParDo has just copied its DoFn by pickling it
+    return transform
+
+
+class _CallFn(beam.DoFn):
+    def __init__(self, function: Callable[..., Any], many: bool) -> None:
+        self._function, self._many = function, many
+
+    def process(self, element: Any, *arguments: Any) -> Iterator[Any]:
+        result = self._function(element, *arguments)
+        yield from result if self._many else [result]
+
+
+def call(function: Callable[..., Any], *arguments: Any, many: bool = False) -> Any:
+    """As `beam.Map`, or `beam.FlatMap` if `many`. Those would try to make a Beam schema of each annotated record."""
+    return beam.ParDo(_CallFn(function, many), *arguments).with_output_types(ANY)
+
+
+def spread_ranges(pipeline: Any, label: str, ranges: Callable[[], Sequence[EpisodeRange]]) -> Any:
+    """Unlike a BoundedSource's splits, this spreads the work on every runner."""
+    listed = pipeline | f"{label}Start" >> beam.Impulse() | f"{label}Ranges" >> give(ranges)
+    return listed | f"{label}Spread" >> beam.Reshuffle()
+
+
+def local_workers(pipeline: Any) -> int | None:
+    """How many workers will share the ranges, if the runner is one that tells."""
+    from apache_beam.options.pipeline_options import DirectOptions
+
+    is_local = type(pipeline.runner).__name__ == "FnApiRunner"
+    return (pipeline.options.view_as(DirectOptions).direct_num_workers or None) if is_local else None

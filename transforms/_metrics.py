@@ -5,6 +5,7 @@ from collections import Counter
 from apache_beam.metrics import Metrics
 
 from beam_envlog._system import _meter
+from beam_envlog._write._job import Tally
 
 NAMESPACE = "beam_envlog"
 
@@ -19,3 +20,9 @@ def count(name: str, amount: int) -> None:
 def report_time() -> None:
     for phase, seconds in _meter.drain().items():
         count(f"{phase}_us", round(seconds * 1e6))
+
+
+def report_tally(tally: Tally) -> None:
+    count("episodes_read", tally.read)
+    count("episodes_dropped", sum(tally.dropped.values()))
+    report_time()

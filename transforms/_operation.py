@@ -1,71 +1,85 @@
-"""The base of every transform that wraps a function on one episode."""
+"""The base of every transform that wraps a step."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
 
-from beam_envlog._model._episode import Episode
+from beam_envlog._model._episode import Episode, block_of, episodes_of
+from beam_envlog._read import _preview
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Tally
-from beam_envlog.errors import UsageError
-from beam_envlog.transforms import _flow, _metrics
-
-Function = Callable[[Episode], Episode | list[Episode] | None]
-ANY_IMAGE = "any field that looks like an image"  # stands among the names of a transform that picks its own fields
+from beam_envlog.operations._filtering import FilterByIds
+from beam_envlog.operations._ranking import Ranking
+from beam_envlog.operations._step import Step
+from beam_envlog.transforms import _flow, _metrics, _passes, _source
+from beam_envlog.transforms._flow import ANY
+from beam_envlog.transforms._source import TALLIES
 
 
 class Operation(beam.PTransform):
-    """`function` gives an episode, None if it `drops` it, or a list if it `cuts` it. It needs the fields `names`."""
+    """`side` is a PCollection of one value, which the step is bound to."""
 
-    def __init__(
-        self, description: str, function: Function, names: Iterable[str] = (), drops: bool = False, cuts: bool = False
-    ) -> None:
+    def __init__(self, step: Step, side: Any = None) -> None:
         super().__init__()
-        self._description, self._function, self._names = description, function, tuple(names)
-        self._drops, self._cuts = drops, cuts
+        self._step, self._side = step, side
 
     def default_label(self) -> str:
         # With the arguments in it, two transforms of one class need no labels. A slash would nest it.
-        return f"{type(self).__name__}({self._description})".replace("/", ".")
+        return f"{type(self).__name__}({self._step.description})".replace("/", ".")
 
     def expand(self, episodes: Any) -> Any:
-        flow = _flow.flow_of(episodes)
-        flow = dataclasses.replace(
-            flow,
-            steps=(*flow.steps, self._description),
-            filters=tuple(dict.fromkeys([*flow.filters, *[self._description] * self._drops])),
-            cuts=flow.cuts or self._cuts,
-        )
-        return _flow.apply(episodes, "Apply", _ApplyFn(self._description, self._function), flow, tallies=self._drops)
+        flow, step, side = _flow.flow_of(episodes), self._step, self._side
+        if flow.is_ours:
+            if step.picks:
+                _preview.check_last_step(flow.intake.episodes, flow.intake.options, [*flow.steps, step])
+            return _source.read(episodes.pipeline, _passes.with_step(episodes.pipeline, flow, step, side))
+        if isinstance(step, Ranking):
+            keys = in_one_window(episodes) | "Keys" >> _flow.call(_keys, step)
+            side = _passes.decision(keys, step, "")
+        is_global = isinstance(episodes.windowing.windowfn, GlobalWindows)
+        sides = [] if side is None else [beam.pvalue.AsSingleton(side)]
+        transform = beam.ParDo(_ApplyFn(step, is_global), *sides).with_output_types(Episode)
+        outputs = episodes | "Apply" >> transform.with_outputs(TALLIES, main="episodes")
+        results, tallies = outputs["episodes"], outputs[TALLIES]
+        results.element_type, tallies.element_type = Episode, ANY
+        tallies = (*flow.tallies, in_one_window(tallies, "TalliesInOneWindow"))
+        return _flow.attach(results, dataclasses.replace(flow, steps=(*flow.steps, step), tallies=tallies, sides={}))
 
 
-def checked(element: Any) -> Episode:
-    if not isinstance(element, Episode):
-        raise UsageError(
-            f"Expected an Episode, but an earlier transform gave {type(element).__name__}. "
-            "Return episode.replace(...) or episode.with_steps(...) from it."
-        )
-    return element
+def in_one_window(collection: Any, label: str = "InOneWindow") -> Any:
+    return collection if collection.windowing.is_default() else collection | label >> beam.WindowInto(GlobalWindows())
+
+
+def _keys(episode: Episode, step: Ranking) -> Any:
+    return step.keys(block_of(episode))
 
 
 class _ApplyFn(beam.DoFn):
-    def __init__(self, name: str, function: Function) -> None:
-        self._name, self._function = name, function
+    """For episodes that come through the user's own transforms, one at a time."""
+
+    def __init__(self, step: Any, is_global: bool) -> None:
+        self._step, self._is_global = step, is_global
 
     def start_bundle(self) -> None:
-        self._dropped = 0
+        self._tally = Tally()
 
-    def process(self, episode: Any) -> list[Episode]:
+    def process(self, episode: Any, *sides: Any) -> Iterator[Any]:
+        block, step = block_of(episode), self._step.bound(*sides) if sides else self._step
         with _meter.timing("transforms"):
-            result = self._function(checked(episode))
-        results = [result] if isinstance(result, Episode) else result or []
-        self._dropped += not results
-        return results
+            results = list(step.apply(block))
+        if isinstance(step, FilterByIds):
+            self._tally.found_ids.setdefault(step.description, set()).update(step.found_in(block))
+        if not results:
+            self._tally.dropped[self._step.description] += 1
+        yield from (result for part in results for result in episodes_of(part))
+        if not self._is_global and (self._tally.dropped or self._tally.found_ids):  # a bundle's end has no window
+            yield beam.pvalue.TaggedOutput(TALLIES, self._tally)
+            self._tally = Tally()
 
     def finish_bundle(self) -> Iterator[Any]:
-        _metrics.report_time()
-        if self._dropped:
-            _metrics.count("episodes_dropped", self._dropped)
-            yield _flow.tally_output(Tally(self._name, self._dropped))
+        _metrics.report_tally(self._tally)
+        if self._is_global:
+            yield beam.pvalue.TaggedOutput(TALLIES, GlobalWindows.windowed_value(self._tally))

@@ -1,23 +1,32 @@
 """The Beam source."""
 
-import math
-from collections.abc import Iterable, Iterator
+import dataclasses
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
+import numpy as np
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 
-from beam_envlog._formats._segment import Damaged, ReadOptions, field_names
-from beam_envlog._model._episode import Episode
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model._block import Block
+from beam_envlog._model._episode import Episode, episodes_of
+from beam_envlog._read import _preview
 from beam_envlog._read._discovery import Sources
-from beam_envlog._read._plan import EpisodeRange, EpisodeSelection, Plan, make_plan
+from beam_envlog._read._plan import EpisodeSelection, make_plan
+from beam_envlog._read._sequence import Episodes
+from beam_envlog._write._intake import Intake
 from beam_envlog._write._job import Tally
-from beam_envlog.operations._common import at_least_one
+from beam_envlog._write._passes import Pass
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._common import at_least_one, optional_names
+from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics
+from beam_envlog.transforms._flow import ANY, Flow
 
-_LARGEST_RANGE_BYTES = 1 << 30
-_SMALLEST_RANGE_BYTES = 1 << 20
-_LEAST_RANGES = 16
+TALLIES = "tallies"
 
 
 class ReadEpisodes(beam.PTransform):
@@ -25,19 +34,23 @@ class ReadEpisodes(beam.PTransform):
 
     The sources are listed and their indexes read here, so a log that grows later shifts nothing.
 
+        pipeline | ReadEpisodes("logs/*", fields=["observation", "action"])
+
     Args:
-        sources: A log, a Parquet or RLDS dataset, a folder with such at any depth, a glob, or a list of these.
+        sources: A log, a dataset, a folder with such at any depth, a glob, a list of these, or an `Episodes`.
         episodes: The indices to read, as a `range`, a `slice` or `(start, stop)`.
         fields: Names such as "observation/rgb" or "action". Other fields are not decoded.
         alignment: "rlds", or "logged" for rows as EnvLogger stored them.
         skip_damaged: Leave out the episodes that damage touches. A writer lists them in its manifest.
         max_episode_steps: Cut longer episodes into pieces of this many steps.
         num_ranges: How many ranges of equal bytes to start with. A runner may split them further.
+        split: Only this split of a dataset, or these.
+        final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
     """
 
     def __init__(
         self,
-        sources: Sources,
+        sources: Sources | Episodes,
         *,
         episodes: EpisodeSelection = None,
         fields: Iterable[str] | None = None,
@@ -45,31 +58,46 @@ class ReadEpisodes(beam.PTransform):
         skip_damaged: bool = False,
         max_episode_steps: int | None = None,
         num_ranges: int | None = None,
+        split: str | Iterable[str] | None = None,
+        final_step: str = "auto",
     ) -> None:
         super().__init__()
         at_least_one(num_ranges=num_ranges)
-        names = None if fields is None else field_names(fields)
-        self._options = ReadOptions(names, alignment, skip_damaged, max_episode_steps)
-        self._plan = sources if isinstance(sources, Plan) else make_plan(sources)
-        self._plan.check(self._options)
-        self._plan.warn()
-        self._indices, self._num_ranges = self._plan.select(episodes), num_ranges
+        options = ReadOptions(optional_names(fields), alignment, skip_damaged, max_episode_steps)
+        if isinstance(sources, Episodes):
+            if (episodes, split, alignment, final_step) != (None, None, "rlds", "auto"):
+                raise UsageError("Give episodes, split, alignment and final_step where these Episodes are opened.")
+            intake = sources.__intake__()[0]
+            own = intake.options
+            options = dataclasses.replace(options, fields=options.fields or own.fields, alignment=own.alignment)
+        else:
+            plan = make_plan(sources, final_step)
+            intake = plan.intake(options, episodes, split)
+            plan.warn()
+        _preview.check_fields(intake.episodes, options)
+        self._intake = dataclasses.replace(intake, options=options, num_ranges=num_ranges)
 
-    def _ranges(self) -> list[EpisodeRange]:
-        start, stop = self._indices.start, self._indices.stop
-        size = self._plan.decoded_bytes(start, stop)
-        count = max(1, math.ceil(size / _LARGEST_RANGE_BYTES), min(_LEAST_RANGES, size // _SMALLEST_RANGE_BYTES))
-        return self._plan.split(start, stop, self._num_ranges or count)
+    def expand(self, begin: Any) -> Any:
+        intake = dataclasses.replace(self._intake, workers=_flow.local_workers(begin.pipeline))
+        return read(begin.pipeline, Flow((intake,), is_ours=True))
 
-    def expand(self, pipeline: Any) -> Any:
-        start, stop, parts = self._indices.start, self._indices.stop, self._ranges()
-        ranges = pipeline | "Ranges" >> beam.Create(parts, reshuffle=False).with_output_types(beam.typehints.Any)
-        # Unlike a BoundedSource's splits, this spreads the work on every runner.
-        spread = ranges | "Spread" >> beam.Reshuffle() if len(parts) > 1 else ranges
-        options = vars(self._options) | {"episodes": [start, max(start, stop)]}
-        reading = _flow.Reading(self._plan, len(self._indices), options)
-        flow = _flow.Flow((reading,), only_ours=True, cuts=self._options.max_episode_steps is not None)
-        return _flow.apply(spread, "Read", _ReadFn(self._options), flow, tallies=self._options.skip_damaged)
+
+def read(pipeline: Any, flow: Flow) -> Any:
+    """The episodes of a flow that is ours, as elements."""
+    intake: Intake = flow.intake
+    made: list[Any] = []
+
+    def ranges() -> list[EpisodeRange]:
+        return [] if flow.is_taken and not _flow.is_used(made[0]) else intake.ranges()
+
+    transform = beam.ParDo(_ReadFn(intake.options, intake.steps), **flow.side_inputs)
+    outputs = _flow.spread_ranges(pipeline, "", ranges) | "Read" >> transform.with_output_types(Episode).with_outputs(
+        TALLIES, main="episodes"
+    )
+    made.append(outputs["episodes"])
+    made[0].element_type, outputs[TALLIES].element_type = Episode, ANY
+    flow.tallies = (outputs[TALLIES],)
+    return _flow.attach(made[0], flow)
 
 
 class _IndexRestrictions(beam.RestrictionProvider):
@@ -80,39 +108,36 @@ class _IndexRestrictions(beam.RestrictionProvider):
         return OffsetRestrictionTracker(restriction)
 
     def restriction_size(self, episodes: EpisodeRange, restriction: Any) -> float:
-        segments = episodes.segments
-        return (
-            float(restriction.size()) * sum(s.decoded_bytes for s in segments) / sum(s.num_episodes for s in segments)
-        )
+        return float(restriction.size()) * episodes.decoded_bytes / (episodes.stop - episodes.start)
 
 
 _TRACKER = beam.DoFn.RestrictionParam(_IndexRestrictions())
 
 
 class _ReadFn(beam.DoFn):
-    def __init__(self, options: ReadOptions) -> None:
-        self._options = options
+    def __init__(self, options: ReadOptions, steps: Sequence[Step] = ()) -> None:
+        self._options, self._steps = options, steps
+        self._key = uuid.uuid4().hex
 
-    def start_bundle(self) -> None:
-        self._damaged: list[Damaged] = []
-
-    def process(self, episodes: EpisodeRange, tracker: Any = _TRACKER) -> Iterator[Episode]:
+    def process(self, episodes: EpisodeRange, tracker: Any = _TRACKER, **sides: Any) -> Iterator[Any]:
         assigned = tracker.current_restriction()
-        claimed, progress = assigned.start - 1, _metrics.progress
-        for item in episodes._replace(start=assigned.start, stop=assigned.stop).read(self._options, object()):
-            index = item.episode_index if isinstance(item, Damaged) else item._index
-            if index != claimed:  # the pieces of a long episode share one claim
-                if not tracker.try_claim(index):
+        own = episodes.part(assigned.start, assigned.stop)
+        reading, claimed = Pass(own, self._options, _flow.bound(self._steps, sides)), assigned.start - 1
+        for item in reading.items():
+            indices = item.values("origin") if isinstance(item, Block) else [item.episode_index]
+            count = 0
+            for index in indices:
+                if index != claimed and not tracker.try_claim(index):  # the pieces of a long episode share one claim
                     break
-                claimed = index
-                progress["read"] += 1
-            if isinstance(item, Damaged):
-                self._damaged.append(item)
-            else:
-                yield item
-        _metrics.count("episodes_read", claimed + 1 - assigned.start)
-
-    def finish_bundle(self) -> Iterator[Any]:
-        _metrics.report_time()
-        if self._damaged:
-            yield _flow.tally_output(Tally("damaged", 0, self._damaged))
+                claimed, count = index, count + 1
+            if count:
+                _metrics.progress["read"] += count
+                part = item.filter(np.arange(len(item)) < count)[0] if isinstance(item, Block) else item
+                yield from (episode for block in reading.results(part) for episode in episodes_of(block))
+            if count < len(indices):
+                break
+        else:
+            tracker.try_claim(assigned.stop)  # the last indices may not be among those picked
+        tally = reading.tally(Tally((self._key, assigned.start)))
+        _metrics.report_tally(tally)
+        yield beam.pvalue.TaggedOutput(TALLIES, tally)

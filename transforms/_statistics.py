@@ -1,39 +1,64 @@
 """Statistics as a transform."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_envlog._analysis.statistics._accumulator import Accumulator
-from beam_envlog.transforms import _metrics
-from beam_envlog.transforms._operation import checked
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model._gathering import Gatherer
+from beam_envlog._write._job import Tally
+from beam_envlog._write._passes import Pass
+from beam_envlog.operations._step import Step
+from beam_envlog.transforms import _flow, _metrics, _passes
+from beam_envlog.transforms._flow import ANY, Flow
+from beam_envlog.transforms._operation import in_one_window
 
 
 class ComputeStatistics(beam.PTransform):
-    """Gives one dict of plain JSON values, in one pass. docs/transforms.md describes its keys."""
+    """Gives one dict of plain JSON values, in one pass. docs/statistics.md describes its keys."""
 
     def expand(self, episodes: Any) -> Any:
-        return episodes | "Accumulate" >> beam.ParDo(_AccumulateFn()) | "Merge" >> beam.CombineGlobally(_MergeFn())
+        if (flow := _flow.flow_of(episodes)).is_ours:
+            return merged(by_range(episodes.pipeline, flow) | "Parts" >> beam.Keys().with_output_types(ANY))
+        return merged(in_one_window(episodes) | "Accumulate" >> beam.ParDo(_AccumulateFn()).with_output_types(ANY))
+
+
+def by_range(pipeline: Any, flow: Flow) -> Any:
+    """An accumulator and a tally for each range."""
+    return _flow.spread_ranges(pipeline, "", flow.intake.ranges) | "Accumulate" >> _passes.over(flow, _accumulate)
+
+
+def merged(accumulators: Any) -> Any:
+    return accumulators | "Merge" >> beam.CombineGlobally(_MergeFn())
+
+
+def _accumulate(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> tuple[Accumulator, Tally]:
+    accumulator, reading = Accumulator(), Pass(episodes, options, steps)
+    for block in reading.blocks(lambda count: _metrics.progress.update(read=count)):
+        accumulator.add(block)
+    _metrics.report_tally(tally := reading.tally(Tally(episodes.start)))
+    return accumulator, tally
 
 
 class _AccumulateFn(beam.DoFn):
     """Sums up a whole bundle, so that no runner can put episodes into a shuffle."""
 
     def start_bundle(self) -> None:
-        self._accumulator = Accumulator()
+        self._accumulator, self._gatherer = Accumulator(), Gatherer()
 
     def process(self, episode: Any) -> None:
-        self._accumulator.add(checked(episode))
+        for block in self._gatherer.add(episode):
+            self._accumulator.add(block)
 
     def finish_bundle(self) -> Iterator[Any]:
-        self._accumulator.settle()
+        for block in self._gatherer.finish():
+            self._accumulator.add(block)
         _metrics.report_time()
         yield GlobalWindows.windowed_value(self._accumulator)
-
-    def infer_output_type(self, input_type: Any) -> Any:
-        return beam.typehints.Any
 
 
 class _MergeFn(beam.CombineFn):

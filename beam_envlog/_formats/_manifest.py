@@ -2,18 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from beam_envlog._formats._segment import Source
+from beam_envlog._formats import _registry
+from beam_envlog._formats._reader import Source
+from beam_envlog._model import _types
+from beam_envlog._model._facts import WHOLE
 from beam_envlog._model._json_text import plain
+from beam_envlog._model._legend import Legend
+from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, UsageError
 
 MANIFEST = "manifest.json"
 STAGING = ".beam_envlog"
-FORMAT_VERSION = 1
+INTENT = "intent.json"  # in a job's staging folder, while it publishes
+JOURNAL = "journal.json"  # what releases of format 1 had in its place
+FORMAT_VERSION = 2
 _REQUIRED = ("format", "episodes", "files", "structure", "rows", "logs")
+_CHECKED = ("format", "rows", "structure", "features", "files", "meaning", "ledger")
 
 
 def read_json(location: str) -> Any:
@@ -42,7 +50,9 @@ def read_manifest(folder: str) -> dict[str, Any]:
     manifest = read_json(location)
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UsageError(f"{_files.shown(location)}: format version {version} is too new. Upgrade beam_envlog.")
+        raise _too_new(location, f"format version {version}")
+    if isinstance(version, int) and isinstance(name := manifest.get("format"), str) and name not in _registry.outputs():
+        raise _too_new(location, f"the format {name!r}")
     try:
         whole = all(key in manifest for key in _REQUIRED) and all(is_inside(f["path"]) for f in manifest["files"])
     except (TypeError, KeyError, AttributeError):
@@ -52,9 +62,13 @@ def read_manifest(folder: str) -> dict[str, Any]:
     return dict(manifest)
 
 
+def _too_new(location: str, what: str) -> UsageError:
+    return UsageError(f"{_files.shown(location)}: it has {what}, written by a newer release. Upgrade beam_envlog.")
+
+
 def checksum(manifest: dict[str, Any]) -> str:
     """Covers the entries that decide what a reader returns. The others are free to annotate."""
-    entries = [manifest.get(key) for key in ("format", "rows", "structure", "features", "files")]
+    entries = [manifest.get(key) for key in (_CHECKED[:5] if manifest.get("format_version") == 1 else _CHECKED)]
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
 
@@ -66,6 +80,15 @@ def read_checked_manifest(folder: str) -> dict[str, Any]:
     return manifest
 
 
+def schema_of(manifest: Mapping[str, Any], structure: Mapping[str, Any] | None = None) -> Schema:
+    steps, metadata = (_types.from_json((structure or manifest["structure"])[part]) for part in ("steps", "metadata"))
+    return Schema(steps, metadata, Legend.from_json(manifest["rows"], manifest.get("meaning", {})))
+
+
+def structure_of(schema: Schema, exact: bool = False) -> dict[str, Any]:
+    return {"steps": _types.to_json(schema.steps, exact), "metadata": _types.to_json(schema.metadata, exact)}
+
+
 def is_inside(path: str) -> bool:
     """A listed path is read, and deleted on overwriting, so it must not lead out of its folder."""
     return not any(part in ("", ".", "..") or "\\" in part or ":" in part for part in path.split("/"))
@@ -75,10 +98,16 @@ def describe_logs(sources: Iterable[Source]) -> list[dict[str, Any]]:
     """The metadata and specs of the logs behind these sources."""
     logs = []
     for source in sources:
-        if source.manifest:
-            logs += source.manifest["logs"]
+        if source.logs is not None:
+            logs += source.logs
             continue
         metadata = plain(source.metadata, strict=True)
         specs = metadata.pop("environment_specs", None) if isinstance(metadata, dict) else None
         logs.append({"path": _files.shown(source.location), "metadata": metadata, "specs": specs})
     return logs
+
+
+def first_step_in_format_1(id: str) -> int:
+    """Format 1 marked a piece only by the end of its id."""
+    _, mark, offset = id.rpartition("#")
+    return int(offset) if mark and offset.isascii() and offset.isdigit() and len(offset) < 16 else WHOLE

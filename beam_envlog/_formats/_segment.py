@@ -1,22 +1,24 @@
-"""What every format offers to readers: a frozen, picklable description of a run of episodes."""
+"""What every format offers to be read: a frozen, picklable description of a run of episodes."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from beam_envlog._model import _tree
+from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, stacked
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode, piece
-from beam_envlog._system import _machine
+from beam_envlog._model._legend import FLAGS
+from beam_envlog._system import _files, _machine, _meter
+from beam_envlog._system._limits import COPIES_IN_FLIGHT
+from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, Error, UsageError
 
-BLOCK_BYTES = 4 << 20
-FLAGS = ("is_first", "is_last", "is_terminal", "step_type")
-COPIES_IN_FLIGHT = 4  # of an episode, between decoding and writing
-_SKIP_ADVICE = "Use --skip-damaged to convert the rest."
+_SKIP_ADVICE = "Use `skip_damaged=True` to convert the rest."
+_SPARSE = 16  # of fewer than one episode in this many, each is decoded alone
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,17 @@ class ReadOptions:
         if self.fields is not None and not self.fields:
             raise UsageError("The list of fields is empty. Leave it out to read all fields.")
 
-    def keeps(self, path: _tree.Path) -> bool:
-        """Whether this field is wanted."""
-        return self.fields is None or _tree.is_within(_tree.name_of(path), (*self.fields, *FLAGS))
+    @functools.cached_property
+    def _needed(self) -> tuple[str, ...]:
+        named = self.fields or ()
+        return (*named, *(re.sub(r"~\d+$", "", name) for name in named), *FLAGS, "reward")
 
     def enters(self, path: _tree.Path) -> bool:
-        """Whether this field or group, or something in it, is wanted."""
-        return self.keeps(path) or any(_tree.is_within(name, [_tree.name_of(path)]) for name in self.fields or ())
-
-
-def field_names(fields: str | Iterable[str]) -> tuple[str, ...]:
-    return (fields,) if isinstance(fields, str) else tuple(fields)
+        """Whether this field or group, or something in it, must be decoded. What is not wanted is left out later."""
+        if self.fields is None:
+            return True
+        name = _tree.name_of(path)
+        return _tree.is_within(name, self._needed) or any(other.startswith(f"{name}/") for other in self._needed)
 
 
 class Damaged(NamedTuple):
@@ -55,70 +57,107 @@ class Damaged(NamedTuple):
     cause: str
 
 
-class Source(NamedTuple):
-    """A log or dataset as a whole."""
+class Empty(NamedTuple):
+    """Stands in for an episode without steps."""
+
+    episode_index: int
+    episode_id: str
+
+
+Item = Block | Damaged | Empty
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Segment:
+    """A shard of a log, or a file of a dataset. A format supplies `group`, or all of `read`."""
 
     location: str
-    format: str
-    metadata: Any
-    manifest: dict[str, Any] | None = None  # the parts of it that outlive a conversion
+    stamps: tuple[Stamp, ...]  # of the files that hold its steps
+    num_episodes: int
+    stored_bytes: int
+    decoded_bytes: int  # an estimate, as are the sizes of its episodes
+    num_steps: int | None = None
+    split: str | None = None
 
-
-class Segment(Protocol):
-    """A shard of a log, or a file of a dataset."""
-
-    @property
-    def location(self) -> str: ...
-    @property
-    def num_episodes(self) -> int: ...
-    @property
-    def num_steps(self) -> int | None: ...
-    @property
-    def stored_bytes(self) -> int: ...
-    @property
-    def decoded_bytes(self) -> int:
-        """An estimate, as are the next two."""
+    may_grow = False
+    cuts_episodes = False  # it can decode less than an episode, and so takes care of `max_episode_steps`
 
     @property
-    def largest_episode_bytes(self) -> int: ...
-    def episode_bytes(self) -> Array: ...
-    def read(
-        self, start: int, stop: int, first_index: int, options: ReadOptions, run: object
-    ) -> Iterator[Episode | Damaged]:
+    def settled_episodes(self) -> int:
+        """How many of its first episodes can no longer change."""
+        return self.num_episodes
+
+    @property
+    def largest_episode_bytes(self) -> int:
+        return self.decoded_bytes // max(self.num_episodes, 1)
+
+    def episode_bytes(self) -> Array:
+        return np.full(self.num_episodes, self.decoded_bytes / self.num_episodes)
+
+    def episode_id(self, number: int) -> str:
+        return f"{_files.basename(self.location)}/{number}"
+
+    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterable[Block | Empty]:
+        """A few megabytes of episodes."""
+        raise NotImplementedError
+
+    def read(self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool) -> Iterator[Item]:
         """Yields episodes `start` to `stop`, numbered so that the segment's first is `first_index`.
 
-        `run` names the sweep that this read is part of. It is None for random access, which uses a shared cache.
+        `cached` asks to share what is decoded with later reads, for random access.
         """
+        group = functools.partial(self.group, first_index=first_index, options=options)
+        return self.read_groups(group, self.episode_bytes()[start:stop], start, first_index, options, self.episode_id)
+
+    @staticmethod
+    def read_groups(
+        read: Callable[[int, int], Iterable[Block | Empty]],
+        sizes: Array,
+        start: int,
+        first_index: int,
+        options: ReadOptions,
+        id_of: Callable[[int], str],
+    ) -> Iterator[Item]:
+        for low, high in group_by_size(sizes, BLOCK_BYTES, start):
+            yield from _salvage(read, low, high, first_index, id_of) if options.skip_damaged else read(low, high)
 
 
-def group_by_size(sizes: Sequence[int] | Array, limit: int, offset: int = 0) -> Iterator[tuple[int, int]]:
-    """Cuts items into runs of at most `limit` in all, or of one item where that alone is more."""
-    ends = np.cumsum(sizes)
-    start = 0
-    while start < len(ends):
-        stop = max(start + 1, int(np.searchsorted(ends, (ends[start - 1] if start else 0) + limit, "right")))
-        yield offset + start, offset + stop
-        start = stop
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LostSegment(Segment):
+    """A file that is listed, and missing or cut short."""
+
+    cause: str
+
+    @classmethod
+    def of(cls, location: str, count: int, split: str | None, cause: str) -> "LostSegment":
+        return cls(
+            location=location,
+            stamps=(),
+            num_episodes=count,
+            stored_bytes=0,
+            decoded_bytes=count,
+            split=split,
+            cause=cause,
+        )
+
+    def error(self, first_index: int) -> DamageError:
+        return damage(f"{_files.shown(self.location)}: {self.cause}", first_index, first_index + self.num_episodes - 1)
+
+    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterable[Block]:
+        raise self.error(first_index)
 
 
-def read_groups(
-    read: Callable[[int, int], Iterable[Episode]],
-    groups: Iterable[tuple[int, int]],
-    first_index: int,
-    options: ReadOptions,
-    id_of: Callable[[int], str],
-) -> Iterator[Episode | Damaged]:
-    for start, stop in groups:
-        yield from _salvage(read, start, stop, first_index, id_of) if options.skip_damaged else read(start, stop)
+def loader(decode: Callable[[int, int], Block], start: int, stop: int) -> Callable[[Array], Block]:
+    """For `Block.lazy`, from a function that decodes a run of the episodes `start` to `stop`."""
 
+    def load(slots: Array) -> Block:
+        low, high = int(slots.min()), int(slots.max()) + 1
+        with _meter.timing("decoding"):
+            if len(slots) < high - low and (len(slots) * _SPARSE < high - low or stop - start < 4 * _SPARSE):
+                return stacked([decode(start + slot, start + slot + 1) for slot in slots.tolist()])
+            return decode(start + low, start + high).take(slots - low)
 
-def cut_long(items: Iterable[Episode | Damaged], limit: int | None) -> Iterator[Episode | Damaged]:
-    """`max_episode_steps`, for formats that cannot decode less than an episode."""
-    for item in items:
-        if limit and isinstance(item, Episode) and item.num_steps > limit:
-            yield from (piece(item, start, start + limit) for start in range(0, item.num_steps, limit))
-        else:
-            yield item
+    return load
 
 
 def damage(cause: object, first: int, last: int) -> DamageError:
@@ -127,18 +166,22 @@ def damage(cause: object, first: int, last: int) -> DamageError:
 
 
 def _salvage(
-    read: Callable[[int, int], Iterable[Episode]], start: int, stop: int, first_index: int, id_of: Callable[[int], str]
-) -> Iterator[Episode | Damaged]:
+    read: Callable[[int, int], Iterable[Block | Empty]],
+    start: int,
+    stop: int,
+    first_index: int,
+    id_of: Callable[[int], str],
+) -> Iterator[Item]:
     """Decodes a group of episodes at once, and halves it until the damaged ones stand alone."""
-    kept: list[Episode] | None = []
+    kept: list[Block | Empty] | None = []
     try:
-        for episode in read(start, stop):
-            if episode._block:
-                episode._block.decoded()
-            if kept and episode._block is not kept[0]._block:  # pieces, too large to keep together
+        for item in read(start, stop):
+            if isinstance(item, Block):
+                item.load()
+            if kept and stop - start == 1:  # pieces, too large to keep together
                 kept = None
             if kept is not None:
-                kept.append(episode)
+                kept.append(item)
     except DamageError as error:
         if stop - start == 1:
             yield Damaged(first_index + start, id_of(start), str(error).removesuffix(_SKIP_ADVICE).strip())
@@ -158,5 +201,5 @@ def too_long(name: str, size: int, steps: int) -> Error:
     fitting = max(1, steps * min(_machine.usable_memory() // COPIES_IN_FLIGHT, 256 << 20) // size)
     return Error(
         f"{name} has {steps:,} steps and takes about {size / 2**30:,.1f} GiB, which is too much for this machine's "
-        f"memory. Use --max-episode-steps {fitting} to cut it into pieces."
+        f"memory. Use `max_episode_steps={fitting}` to cut it into pieces."
     )

@@ -78,7 +78,7 @@ def as_columns(tree: Any) -> Tree:
         if array.dtype.kind not in "OUS":
             raise UsageError(f"Arrays of dtype {array.dtype} cannot be stored. Cast them to numbers or text.")
         tree = array.astype(object, copy=False)
-        if text_kind(tree):
+        if text_kind(tree) or all(isinstance(value, EncodedImage) for value in tree):
             return frozen(tree)
     return _tree.map_leaves(frozen, from_values(list(tree)))
 
@@ -90,13 +90,28 @@ def frozen(array: Array) -> Array:
     return array
 
 
+def private_copy(column: Array) -> Array:
+    """A read-only copy, also of the arrays inside."""
+    if column.dtype != object:
+        return frozen(column.copy())
+    items = [private_copy(item) if isinstance(item, np.ndarray) else item for item in column.flat]
+    return frozen(object_array(items).reshape(column.shape))
+
+
+def is_regular(column: Array) -> bool:
+    """Whether any run of its rows has the type that the whole has."""
+    if column.dtype != object or text_kind(column):
+        return True
+    return isinstance(column.flat[0], EncodedImage) and len(set(map(_type_key, column.flat))) == 1
+
+
 def text_kind(array: Array) -> str | None:
     return _TEXT_KINDS.get(frozenset(map(type, array.flat)))
 
 
 def _as_item(value: Any) -> Any:
     """One row's value as a NumPy scalar or array, text, bytes, an image or None."""
-    if value is None or type(value) in (str, bytes, JsonText, EncodedImage):
+    if value is None or type(value) in (str, bytes, JsonText) or isinstance(value, EncodedImage):
         return value
     if isinstance(value, str | bytes):
         return str(value) if isinstance(value, str) else bytes(value)
@@ -106,6 +121,8 @@ def _as_item(value: Any) -> Any:
         return np.bool_(value) if isinstance(value, bool) else np.int64(value)
     if isinstance(value, float):
         return np.float64(value)
+    if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):  # such as a PyTorch tensor
+        return _as_item(np.asarray(value))
     if isinstance(value, np.ndarray):
         value = value.astype(object, copy=False)
         if not value.ndim or text_kind(value):
@@ -116,6 +133,8 @@ def _as_item(value: Any) -> Any:
         return None
     items = [_as_item(item) for item in value]
     leaf = _type_of_items(items, measure=True)
+    if leaf.kind == "image" and not leaf.nullable:
+        return _as_item([image.pixels() for image in items])
     if leaf.nullable or leaf.kind in ("json", "image"):
         raise _NoArrayFormError
     return _pack(items, leaf)
@@ -195,9 +214,17 @@ def numbers_in(item: Any) -> Iterable[Array]:
     return []
 
 
+def _type_key(item: Any) -> Any:
+    """Equal only for items of one type, and far quicker than finding that type."""
+    if isinstance(item, np.ndarray):
+        return id(item) if item.dtype.hasobject else (item.dtype, item.shape)
+    if isinstance(item, EncodedImage):
+        return item.shape, item.dtype, item.encoding
+    return item.type_name if type(item) is JsonText else type(item)
+
+
 def _type_of_items(items: Sequence[Any] | Array, measure: bool) -> Leaf:
-    # A NumPy scalar's class settles its type, so one of each class will do.
-    samples = {type(item) if item is None or isinstance(item, np.generic) else id(item): item for item in items}
+    samples = {_type_key(item): item for item in items}
     types = set(map(_type_of_item, samples.values()))
     if measure and any(leaf.kind == "number" for leaf in types):
         by_type: dict[Any, list[Any]] = {}
@@ -260,6 +287,8 @@ def conform(tree: Tree, have: Type, want: Type, rows: int) -> Tree:
 def concatenate(trees: Sequence[Tree]) -> Tree:
     """Joins columns of one type."""
     first = _tree.pruned(trees[0])
+    if len(trees) == 1:
+        return first
     return _tree.map_paths(lambda path, _: np.concatenate([_tree.get(tree, path) for tree in trees]), first)
 
 
@@ -297,7 +326,17 @@ def is_zero(column: Array) -> Array:
     return np.asarray(~column.any(axis=tuple(range(1, column.ndim))))
 
 
-def padded(column: Array, count: int = 1) -> Array:
+def blanked(column: Array, rows: Array) -> Array:
+    """A copy with zeros or empty text in these rows."""
+    result = column.copy()
+    if column.dtype != object:
+        result[rows] = 0
+    for row in rows.tolist() if column.dtype == object else ():
+        result[row] = zero_like(column[row])
+    return result
+
+
+def extended(column: Array, count: int = 1) -> Array:
     """The column followed by `count` rows of zeros or empty text."""
     if column.dtype != object:
         return np.concatenate([column, np.zeros((count, *column.shape[1:]), column.dtype)])
@@ -324,8 +363,16 @@ def size_in_bytes(tree: Any) -> int:
     if isinstance(tree, dict | tuple):
         return sum(size_in_bytes(child) for _, child in _tree.children(tree))
     if isinstance(tree, EncodedImage):
-        return len(tree.data)
+        return tree.nbytes
     return len(tree) if isinstance(tree, str | bytes) else 0 if tree is None else 8
+
+
+def pixel_bytes(tree: Tree) -> int:
+    """The size once images are decoded."""
+    return sum(
+        sum(image.pixel_bytes for image in column if image is not None) if is_encoded(column) else size_in_bytes(column)
+        for _, column in _tree.leaves(tree)
+    )
 
 
 def equal(a: Any, b: Any) -> bool:

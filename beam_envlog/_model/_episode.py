@@ -1,45 +1,39 @@
 """The element that every reader gives, every transform takes and every writer stores."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from beam_envlog._model import _columns, _tree
+import numpy as np
+
+from beam_envlog._model import _columns, _facts, _rollout, _rows, _tree
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._content import Block, Content, has_filler, infer_content, sum_rewards
+from beam_envlog._model._facts import ENDINGS, FINAL_STEPS, WHOLE
+from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog.errors import UsageError
 
-ENDINGS = ("terminated", "truncated", "unfinished")
-
-
-class Provenance(NamedTuple):
-    source: str = ""
-    split: str | None = None
-    rows: str = "rlds"  # what a row is: "rlds", "logged", "transitions", "rllib" or "windows"
-    filled: tuple[str, ...] = ("action", "reward", "discount")  # the fields that a padded final row has no value for
+_LAST = np.array([-1])
+_COMPARED = ("index", "id", "first_step", "num_steps", "ending", "has_filler", "total_reward", "metadata")
+_REPLACEABLE = ("steps", "metadata", "index", "id", "ending", "split", "final_step")
 
 
 class Episode:
     """One trajectory: immutable, compared by value, and pickled with its own data alone.
 
     Args:
-        steps: Nested dicts and tuples of arrays, each shaped `[T, ...]`.
+        steps: Nested dicts and tuples of arrays, each shaped `[T, ...]`. They are copied.
         index: The position among all episodes of the sources.
-        id: A name that survives moves and appends. Splits and samples are drawn by it.
+        id: A name that survives moves and appends. Splits and samples are drawn by it. Writers number the episodes
+            that have neither an index nor an id.
         metadata: Any nested value.
         ending: "terminated", "truncated" or "unfinished". By default "terminated" if the final row has
             `is_terminal`, else "truncated" if it has `is_last`.
+        final_step: "filler" or "action". By default "filler" if the final row has `is_last`, and no action or reward.
     """
 
-    __slots__ = (
-        "_block", "_content", "_id", "_index", "_metadata", "_num_steps", "_origin", "_provenance", "_slot", "_steps",
-    )  # fmt: skip
-
-    _block: Block | None
-    _content: Content | None
-    _origin: tuple[object, object] | None
-    _slot: int
-    _steps: Any
+    __slots__ = ("_block", "_slot", "_steps")
 
     def __init__(
         self,
@@ -49,159 +43,236 @@ class Episode:
         id: str | None = None,
         metadata: Any = None,
         ending: str | None = None,
+        final_step: str | None = None,
     ) -> None:
-        columns, self._num_steps = _checked(steps)
-        self._index, self._id, self._metadata = int(index), str(index) if id is None else id, metadata
-        self._provenance = Provenance()
-        content = infer_content(columns)
-        self._content = content._replace(ending=_ending(ending or content.ending))
-        self._block = self._steps = self._origin = None
+        columns, count = _checked(steps, None)
+        if final_step is None:
+            has_filler = _facts.flag_at(columns, "is_last", _LAST) & _facts.blank_rows(columns, _LAST)
+        else:
+            has_filler = np.array([_one_of("final_step", FINAL_STEPS, final_step) == "filler"])
+        facts = _facts.new_facts(
+            1,
+            index=int(index),
+            id=str(index if id is None else id),
+            is_named=id is not None or index != 0,
+            metadata=[copy.deepcopy(metadata)],
+            num_steps=count,
+            total_reward=_facts.total_rewards(
+                _facts.row_rewards(columns.get("reward")), np.array([0, count]), has_filler
+            ),
+            ending=_one_of("ending", ENDINGS, ending) if ending else _facts.flagged_endings(columns, _LAST),
+            has_filler=has_filler,
+        )
+        self._block, self._slot = Block(facts, columns, Legend()), 0
+        self._steps: Any = None
+
+    @classmethod
+    def from_rollout(
+        cls,
+        observations: Any,
+        actions: Any,
+        rewards: Any = None,
+        *,
+        terminated: bool = False,
+        infos: Any = None,
+        metadata: Any = None,
+        index: int = 0,
+        id: str | None = None,
+    ) -> "Episode":
+        """Makes an episode of what a loop over `env.step` collects, and adds discounts and flags.
+
+        Each of the first three is an array, a dict of arrays, or a list with a nested value for each step.
+
+            Episode.from_rollout([[0.0], [0.5], [1.0]], actions=[1, 1], rewards=[0, 1], terminated=True)
+
+        Args:
+            observations: T + 1 of them, or T if the closing one was not recorded.
+            actions: T of them.
+            rewards: T of them.
+            terminated: Whether the environment ended the episode. Otherwise it is truncated.
+            infos: One for each observation, or for each action. They become `custom_data`.
+        """
+        steps, final_step = _rollout.as_steps(observations, actions, rewards, infos, bool(terminated))
+        return cls(steps, index=index, id=id, metadata=metadata, final_step=final_step)
+
+    def _fact(self, name: str) -> Any:
+        return self._block.values(name)[self._slot]
 
     @property
     def index(self) -> int:
         """The position among all episodes of the sorted sources, before any filter."""
-        return self._index
+        return int(self._fact("index"))
 
     @property
     def id(self) -> str:
         """`<shard folder>/<number in that shard>`. A piece of a cut episode adds `#<its first step>`."""
-        return self._id
+        return self._block.ids[self._slot]
 
     @property
     def source(self) -> str:
         """The log that the episode came from."""
-        return self._provenance.source
+        return str(self._fact("source"))
 
     @property
     def split(self) -> str | None:
         """The split that it had in its dataset. None for a log."""
-        return self._provenance.split
+        split: str | None = self._fact("split")
+        return split
 
     @property
     def metadata(self) -> Any:
         """What was logged for the episode as a whole, or None."""
-        return self._metadata
+        return self._fact("metadata")
 
     @property
     def num_steps(self) -> int:
         """The number of rows, the final one included."""
-        return self._num_steps
+        return int(self._fact("num_steps"))
 
     @property
     def total_reward(self) -> float:
         """The undiscounted sum of every number in `reward`."""
-        return self._loaded().total_reward
+        return float(self._fact("total_reward"))
 
     @property
     def ending(self) -> str:
         """One of "terminated", "truncated" and "unfinished"."""
-        return self._loaded().ending
+        return str(self._fact("ending"))
+
+    @property
+    def final_step(self) -> str:
+        """It is "filler" if the last row holds only the closing observation, or "action" if every row has one."""
+        return "filler" if self._fact("has_filler") else "action"
 
     @property
     def steps(self) -> Any:
         """The fields, nested as logged. Each leaf is a read-only array shaped `[num_steps, ...]`."""
         if self._steps is None:
-            shared = self._block and self._block.shared_steps(self._slot)
-            self._steps = shared or _public(self._loaded().columns) or _tree.ReadOnlyDict()
+            self._steps = self._block.episode_steps(self._slot)
         return self._steps
 
     def with_steps(self, **fields: Any) -> "Episode":
         """Returns a copy with these top-level fields added or replaced. None removes a field."""
-        return self.replace(steps={**self._loaded().columns, **fields})
+        return self.replace(steps={**self._block.episode_columns(self._slot), **fields})
 
     def replace(self, **changes: Any) -> "Episode":
-        """Returns a copy with another `steps`, `metadata`, `index`, `id`, `ending` or `split`."""
-        if unknown := changes.keys() - {"steps", "metadata", "index", "id", "ending", "split"}:
-            raise TypeError(f"replace() takes steps, metadata, index, id, ending and split, not {min(unknown)}.")
-        content, num_steps = self._loaded(), self._num_steps
+        """Returns a copy with another `steps`, `metadata`, `index`, `id`, `ending`, `final_step` or `split`.
+
+        If the number of rows changes, the flags move to the first and the last.
+        """
+        if unknown := changes.keys() - set(_REPLACEABLE):
+            raise TypeError(f"replace() takes {', '.join(_REPLACEABLE)}, not {min(unknown)}.")
+        block = block_of(self)
+        facts: dict[str, Any] = {name: [changes[name]] for name in ("metadata", "index", "split") if name in changes}
+        if "ending" in changes:
+            facts["ending"] = [_one_of("ending", ENDINGS, changes["ending"])]
+        if changes.get("id", self.id) != self.id:
+            facts |= {"id": [str(changes["id"])], "first_step": [WHOLE], "is_named": [True]}
+        block = block.replace(**facts)
         if "steps" in changes:
-            columns, num_steps = _checked(changes["steps"])
-            if self._steps is not None:
-                columns = _tree.map_paths(self._still_encoded, columns)
-            padded = content.padded if num_steps == self._num_steps else content.padded and has_filler(columns)
-            reward, total = columns.get("reward"), content.total_reward
-            if reward is not None and not _columns.equal(reward, content.columns.get("reward")):
-                total = _earned(columns, num_steps - padded, self._provenance.rows == "logged")
-            content = Content(columns, total, content.ending, padded)
-        copy = self._derive(content._replace(ending=_ending(changes.get("ending", content.ending))), num_steps)
-        copy._index, copy._id = int(changes.get("index", self._index)), changes.get("id", self._id)
-        copy._metadata = changes.get("metadata", self._metadata)
-        if "split" in changes:
-            copy._provenance = self._provenance._replace(split=changes["split"])
-        return copy
+            block = self._with_columns(block, changes["steps"])
+        if changes.get("final_step") is not None:
+            has_filler = _one_of("final_step", FINAL_STEPS, changes["final_step"]) == "filler"
+            block = _rows.with_totals(block.replace(has_filler=has_filler))
+        return view(block, 0)
 
-    def _still_encoded(self, path: _tree.Path, column: Array) -> Any:
-        """Puts back the encoded form of images that were looked at and left as they were."""
-        return _tree.get(self._loaded().columns, path) if _tree.get(self._steps, path) is column else column
+    def _with_columns(self, block: Block, steps: Any) -> Block:
+        old = block.columns
+        if self._steps is not None and isinstance(steps, Mapping):  # images that were looked at and left as they were
+            steps = _tree.map_paths(
+                lambda path, column: _tree.get(old, path) if _tree.get(self._steps, path) is column else column,
+                dict(steps),
+            )
+        columns, count = _checked(steps, old)
+        reward = columns.get("reward")
+        if count == block.num_rows:
+            if reward is None or _columns.equal(reward, old.get("reward")):
+                return block.with_columns(columns)
+            return _rows.with_totals(block.with_rows(columns))
+        is_marked = _facts.flag_at(columns, "is_last", _LAST) | ("is_last" not in old)
+        is_marked |= any(len(column) != count for _, column in _tree.leaves(columns.get("is_last")))
+        has_filler = block.fact("has_filler") & is_marked & _facts.blank_rows(columns, _LAST)
+        columns |= {name: np.zeros(count, old[name].dtype) for name in FLAGS[:3] if name in columns and name in old}
+        changed = _rows.with_flags(
+            block.with_rows(columns, num_steps=count, has_filler=has_filler), *_rows.edges_of(block)
+        )
+        return changed if reward is None else _rows.with_totals(changed)
 
-    def _loaded(self) -> Content:
-        if self._content is None:
-            assert self._block is not None
-            self._content = self._block.decoded().content(self._slot)
-        return self._content
+    def slice(self, start: int | None = None, stop: int | None = None) -> "Episode":
+        """Returns these rows as a whole episode. If it stops early it is truncated, and its last row has an action.
 
-    def _derive(self, content: Content, num_steps: int, rows: str | None = None) -> "Episode":
-        """The same episode with other content, which is taken on trust."""
-        provenance = self._provenance._replace(rows=rows) if rows else self._provenance
-        episode = view(self._index, self._id, self._metadata, num_steps, provenance, None, 0)
-        episode._content, episode._origin = content, self._origin
-        return episode
+        episode.slice(10, 50).steps["is_first"][0]  # True
+        """
+        rows = range(self.num_steps)[start:stop]
+        if not rows:
+            raise UsageError(f"Rows {start} to {stop} of an episode of {self.num_steps} steps are none. Keep some.")
+        return view(_rows.whole_slice(block_of(self), rows.start, rows.stop), 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = self._index, self._id, self._metadata, self._num_steps, tuple(self._provenance)
-        return _restore, (*fields, tuple(self._loaded()))
+        block = block_of(self)
+        return _restore, (list(map(self._fact, _facts.DTYPES)), block.trees[0], block.legend, block.unread_rewards)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Episode):
             return NotImplemented
         return (
-            (self._index, self._id, self._num_steps) == (other._index, other._id, other._num_steps)
-            and self.ending == other.ending
-            and _columns.equal(self._metadata, other._metadata)
+            all(_columns.equal(self._fact(name), other._fact(name)) for name in _COMPARED)
+            and self._block.legend.rows == other._block.legend.rows
             and _columns.equal(self.steps, other.steps)
         )
 
     def __hash__(self) -> int:
-        return hash((self._index, self._id, self._num_steps))
+        return hash((self.index, self.id, self.num_steps))
 
     def __repr__(self) -> str:
-        return f"Episode(index={self._index}, id={self._id!r}, num_steps={self._num_steps})"
+        return f"Episode(index={self.index}, id={self.id!r}, num_steps={self.num_steps})"
 
 
-def view(
-    index: int, id: str, metadata: Any, num_steps: int, provenance: Provenance, block: Block | None, slot: int
-) -> Episode:
-    """An episode whose content is one slot of a block."""
+def view(block: Block, slot: int) -> Episode:
     episode = Episode.__new__(Episode)
-    episode._index, episode._id, episode._metadata, episode._num_steps = index, id, metadata, num_steps
-    episode._provenance, episode._block, episode._slot = provenance, block, slot
-    episode._origin = block.origin if block else None
-    episode._content = episode._steps = None
+    episode._block, episode._slot, episode._steps = block, slot, None
     return episode
 
 
-def _restore(
-    index: int, id: str, metadata: Any, num_steps: int, provenance: tuple[Any, ...], content: tuple[Any, ...]
-) -> Episode:
-    episode = view(index, id, metadata, num_steps, Provenance(*provenance), None, 0)
-    episode._content = Content(_tree.map_leaves(_columns.frozen, content[0]), *content[1:])
-    return episode
+def episodes_of(block: Block) -> Iterator[Episode]:
+    return (view(block, slot) for slot in range(len(block)))
 
 
-def _public(tree: Tree) -> Tree:
-    if isinstance(tree, dict):
-        kept = [(key, value) for key, child in tree.items() if (value := _public(child)) is not None]
-        return _tree.ReadOnlyDict(kept) if kept else None
-    if isinstance(tree, tuple):
-        return _tree.pruned(tuple(map(_public, tree)), _tree.ReadOnlyDict)
-    return _columns.decoded(tree) if tree is not None and tree.dtype.hasobject else tree
+def place_of(episode: Any) -> tuple[Block, int]:
+    """The block that an episode is a view of, and its slot there."""
+    if not isinstance(episode, Episode):
+        raise UsageError(
+            f"Expected an Episode, but an earlier transform gave {type(episode).__name__}. "
+            "Return episode.replace(...) or episode.with_steps(...) from it."
+        )
+    return episode._block, episode._slot
 
 
-def _checked(steps: Any) -> tuple[dict[Any, Any], int]:
+def block_of(episode: Episode) -> Block:
+    """A block of this episode alone."""
+    block, slot = place_of(episode)
+    return block if len(block) == 1 else block.take([slot])
+
+
+def _restore(values: list[Any], columns: Tree, legend: Legend, unread_rewards: Array | None) -> Episode:
+    facts = _facts.as_facts(1, {name: [value] for name, value in zip(_facts.DTYPES, values)})
+    return view(Block(facts, _tree.map_leaves(_columns.frozen, columns), legend, unread_rewards), 0)
+
+
+def _checked(steps: Any, old: Tree) -> tuple[dict[Any, Any], int]:
+    """Columns that the caller can no longer change, and their rows. Flags may still have the rows of `old`."""
     if not isinstance(steps, Mapping):
         raise UsageError(f"An episode's steps are a dict of arrays, not {type(steps).__name__}.")
-    columns = _columns.as_columns(steps)
-    lengths = {len(column): path for path, column in _tree.leaves(columns)}
+
+    def own(path: _tree.Path, column: Array) -> Array:
+        known = _tree.get(old, path)
+        is_ours = isinstance(known, np.ndarray) and np.may_share_memory(column, known)
+        return column if is_ours else _columns.private_copy(column)
+
+    columns = _tree.map_paths(own, _columns.as_columns(steps))
+    leaves = list(_tree.leaves(columns))
+    fresh = [(path, column) for path, column in leaves if not _is_old_flag(path, column, old)] or leaves
+    lengths = {len(column): path for path, column in fresh}
     if len(lengths) > 1:
         found = " but ".join(f"{_tree.name_of(path)} has {length}" for length, path in list(lengths.items())[:2])
         raise UsageError(f"All fields of an episode need the same number of steps: {found}.")
@@ -210,34 +281,11 @@ def _checked(steps: Any) -> tuple[dict[Any, Any], int]:
     return columns, next(iter(lengths))
 
 
-def _ending(ending: str) -> str:
-    if ending not in ENDINGS:
-        raise UsageError(f"An ending is one of {', '.join(ENDINGS)}, not {ending!r}.")
-    return ending
+def _is_old_flag(path: _tree.Path, column: Array, old: Tree) -> bool:
+    return path[0] in FLAGS[:3] and _columns.equal(column, _tree.get(old, path))
 
 
-def piece(episode: Episode, start: int, stop: int) -> Episode:
-    """Rows `start` to `stop` as an episode of their own. Only the last piece has the episode's ending."""
-    content, stop = episode._loaded(), min(stop, episode.num_steps)
-    is_end = stop == episode.num_steps
-    columns = _columns.as_columns(_tree.map_leaves(lambda column: column[start:stop], content.columns))
-    padded = content.padded and is_end
-    total = _earned(columns, stop - start - padded, episode._provenance.rows == "logged" and start == 0)
-    result = episode._derive(Content(columns, total, content.ending if is_end else "unfinished", padded), stop - start)
-    result._id = piece_id(episode.id, start)
-    return result
-
-
-def _earned(columns: Tree, stop: int, skip_first: bool) -> float:
-    return sum_rewards(_tree.map_leaves(lambda column: column[skip_first:stop], columns.get("reward")))
-
-
-def piece_id(id: str, first_step: int) -> str:
-    whole, offset = split_id(id)
-    return f"{whole}#{offset + first_step}"
-
-
-def split_id(id: str) -> tuple[str, int]:
-    """The id of the uncut episode, and the step at which this piece of it starts."""
-    whole, mark, offset = id.rpartition("#")
-    return (whole, int(offset)) if mark and offset.isascii() and offset.isdigit() and len(offset) < 16 else (id, 0)
+def _one_of(name: str, choices: tuple[str, ...], value: str) -> str:
+    if value not in choices:
+        raise UsageError(f"{name} is one of {', '.join(choices)}, not {value!r}.")
+    return value

@@ -1,7 +1,9 @@
 """Images that stay encoded until someone needs their pixels."""
 
 import io
-from dataclasses import dataclass
+import math
+import re
+import struct
 from typing import Any
 
 import numpy as np
@@ -10,24 +12,43 @@ import numpy.typing as npt
 from beam_envlog.errors import DamageError
 
 LEAST_SIDE = 8  # smaller arrays are taken for tables of numbers
+DEFAULT_QUALITY = 95
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
+_PNG_UP_FILTER = 2
+_MEASUREMENT = re.compile(r"depth|mask|seg(?!ment(?!ation))|disparity|semantic|instance|label", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
 class EncodedImage:
     """A PNG or JPEG file, with the shape and dtype of the array that it stands for."""
 
-    data: bytes
-    shape: tuple[int, ...]
-    dtype: str
+    __slots__ = ("_data", "dtype", "shape")
+
+    def __init__(self, data: bytes, shape: tuple[int, ...], dtype: str) -> None:
+        self._data, self.shape, self.dtype = data, shape, dtype
+
+    @property
+    def data(self) -> bytes:
+        return self._data
 
     @property
     def encoding(self) -> str:
-        return "png" if self.data.startswith(b"\x89PNG") else "jpeg" if self.data.startswith(b"\xff\xd8") else ""
+        return "png" if self._data.startswith(b"\x89PNG") else "jpeg" if self._data.startswith(b"\xff\xd8") else ""
+
+    @property
+    def nbytes(self) -> int:
+        """What it takes in memory."""
+        return len(self._data)
+
+    @property
+    def pixel_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def pixels(self) -> npt.NDArray[Any]:
-        image = _open(self.data)
+        image = _open(self._data)
         try:
+            if (image.height, image.width) != self.shape[:2]:  # before the memory that it claims is touched
+                raise ValueError(f"its header says {image.height} by {image.width}")
             if self.dtype == "float32":  # TFDS keeps a float's four bytes in the four channels
                 return np.asarray(image.convert("RGBA")).view("<f4").reshape(self.shape)
             if self.dtype == "uint16":
@@ -38,6 +59,31 @@ class EncodedImage:
             return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(self.shape)
         except (OSError, ValueError, SyntaxError, KeyError) as error:
             raise DamageError(f"An image of shape {self.shape} cannot be decoded ({error}). Drop its field.") from None
+
+
+class FutureJpeg(EncodedImage):
+    """Pixels that become a JPEG file only if they are written as they are, so that no later step sees the loss."""
+
+    __slots__ = ("_pixels",)
+
+    def __init__(self, pixels: npt.NDArray[Any]) -> None:
+        super().__init__(b"", pixels.shape, pixels.dtype.name)
+        self._pixels = pixels
+
+    @property
+    def data(self) -> bytes:
+        return encode(self._pixels, "jpeg").data
+
+    @property
+    def encoding(self) -> str:
+        return "jpeg"
+
+    @property
+    def nbytes(self) -> int:
+        return self._pixels.nbytes
+
+    def pixels(self) -> npt.NDArray[Any]:
+        return self._pixels
 
 
 def _open(data: bytes) -> Any:
@@ -68,14 +114,36 @@ def can_encode(shape: tuple[int | None, ...], dtype: np.dtype[Any], encoding: st
     return (dtype == np.uint8 and channels in (1, 3, 4)) or (dtype == np.uint16 and channels == 1)
 
 
-def encode(pixels: npt.NDArray[Any], encoding: str = "png", quality: int = 95) -> EncodedImage:
+def encode(pixels: npt.NDArray[Any], encoding: str = "png", quality: int = DEFAULT_QUALITY) -> EncodedImage:
+    if encoding == "png":
+        return EncodedImage(_png(pixels), pixels.shape, pixels.dtype.name)
     from PIL import Image
 
     file = io.BytesIO()
-    flat = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-    options = {"compress_level": 2} if encoding == "png" else {"quality": quality}
-    Image.fromarray(flat).save(file, encoding, **options)
+    Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(file, encoding, quality=quality)
     return EncodedImage(file.getvalue(), pixels.shape, pixels.dtype.name)
+
+
+def _png(pixels: npt.NDArray[Any]) -> bytes:
+    """One filter and isal's deflate are about ten times as quick as Pillow, at about the same size."""
+    from isal import isal_zlib
+
+    def chunk(kind: bytes, content: bytes) -> list[bytes]:
+        checksum = isal_zlib.crc32(content, isal_zlib.crc32(kind))
+        return [len(content).to_bytes(4), kind, content, checksum.to_bytes(4)]
+
+    height, width, channels = np.atleast_3d(pixels).shape
+    rows = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder(">")).reshape(height, -1).view(np.uint8)
+    filtered = np.empty((height, rows.shape[1] + 1), np.uint8)
+    filtered[:, 0], filtered[0, 1:] = _PNG_UP_FILTER, rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    header = struct.pack(">IIBBBBB", width, height, 8 * pixels.itemsize, _PNG_COLOUR_TYPES[channels], 0, 0, 0)
+    content = isal_zlib.compress(filtered.data, 1)
+    return b"".join([b"\x89PNG\r\n\x1a\n", *chunk(b"IHDR", header), *chunk(b"IDAT", content), *chunk(b"IEND", b"")])
+
+
+def pixels_of(value: Any) -> Any:
+    return value.pixels() if isinstance(value, EncodedImage) else value
 
 
 def looks_like_image(value: Any) -> bool:
@@ -84,5 +152,23 @@ def looks_like_image(value: Any) -> bool:
     return can_encode(value.shape, value.dtype) and min(value.shape[:2]) >= LEAST_SIDE
 
 
-def holds_images(column: npt.NDArray[Any]) -> bool:
-    return any(map(looks_like_image, column if column.dtype == object else column[:1]))
+def is_measurement(name: str, value: Any) -> bool:
+    """Whether this is a depth map or a mask, whose values must not be blended or compressed with loss."""
+    if not isinstance(value, np.ndarray | EncodedImage) or len(value.shape) not in (2, 3) or value.dtype == "O":
+        return False
+    if _MEASUREMENT.search(name):
+        return value.shape[2:] in ((), (1,), (3,))
+    return value.shape[2:] in ((), (1,)) and value.dtype != "uint8"
+
+
+def looks_like_picture(name: str, value: Any) -> bool:
+    """An image, or a depth map or mask of any type. A matrix without a channel needs a telling name."""
+    if looks_like_image(value):
+        return True
+    if not is_measurement(name, value) or min(value.shape[:2]) < LEAST_SIDE:
+        return False
+    return len(value.shape) == 3 or bool(_MEASUREMENT.search(name))
+
+
+def first_value(column: npt.NDArray[Any]) -> Any:
+    return next((value for value in column if value is not None), None)

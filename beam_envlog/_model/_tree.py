@@ -58,6 +58,14 @@ def map_paths(function: Callable[[Path, Any], Any], tree: Tree, path: Path = ())
     return None if tree is None else function(path, tree)
 
 
+def sliced(tree: Tree, rows: slice, mapping: type[dict[Any, Any]]) -> Tree:
+    if type(tree) is dict:
+        return mapping({key: sliced(child, rows, mapping) for key, child in tree.items()})
+    if type(tree) is tuple:
+        return tuple([sliced(child, rows, mapping) for child in tree])
+    return None if tree is None else tree[rows]
+
+
 def pruned(tree: Tree, mapping: type[dict[Any, Any]] = dict) -> Tree:
     """Leaves out what is None. Inside a tuple, a None stays so that later positions keep their numbers."""
     if isinstance(tree, dict):
@@ -96,7 +104,9 @@ def name_of(path: Path) -> str:
 
 
 def find(tree: Tree, name: str) -> Path | None:
-    """The path of the field or group called `name`. Keys may hold slashes themselves."""
+    """The path of the field, group or column called `name`. Keys may hold slashes themselves."""
+    if "~" in name and (path := next((p for p, known in column_names(tree).items() if known == name), None)):
+        return path
     if isinstance(tree, dict | tuple):
         for key, child in children(tree):
             if child is not None and name == str(key):
@@ -104,6 +114,34 @@ def find(tree: Tree, name: str) -> Path | None:
             if name.startswith(f"{key}/") and (rest := find(child, name[len(str(key)) + 1 :])):
                 return (key, *rest)
     return None
+
+
+def column_names(tree: Tree) -> dict[Path, str]:
+    """What a table calls each field. Where two paths read the same, the later one has ~2."""
+    paths = sorted((path for path, _ in leaves(tree)), key=lambda path: tuple(map(key_order, path)))
+    return dict(zip(paths, unique_names(map(name_of, paths))))
+
+
+def chosen_paths(tree: Tree, names: Iterable[str]) -> set[Path]:
+    """The fields that these names of fields, groups or columns stand for."""
+    wanted = tuple(names)
+    return {path for path, name in column_names(tree).items() if name in wanted or is_within(name_of(path), wanted)}
+
+
+def selected(tree: Tree, names: Iterable[str]) -> Tree:
+    kept = chosen_paths(tree, names)
+    return map_paths(lambda path, column: column if path in kept else None, tree)
+
+
+def all_names(tree: Tree, path: Path = ()) -> Iterator[str]:
+    """Of every field and group that has a value."""
+    for place, name in column_names(tree).items():
+        yield name_of((*path, name)) if place else name_of(path)
+        yield from (name_of((*path, *place)[:depth]) for depth in range(1, len(path) + len(place)))
+
+
+def as_names(fields: str | Iterable[str]) -> tuple[str, ...]:
+    return (fields,) if isinstance(fields, str) else tuple(fields)
 
 
 def is_within(name: str, groups: Iterable[str]) -> bool:

@@ -136,14 +136,16 @@ def map_types(function: Callable[[Path, Leaf], Type], type_: Type, path: Path = 
     return struct({key: map_types(function, child, (*path, key)) for key, child in type_.fields}, type_.is_tuple)
 
 
-def to_json(type_: Type) -> dict[str, Any]:
+def to_json(type_: Type, exact: bool = False) -> dict[str, Any]:
+    """With `exact`, it also holds what a later union needs."""
     if isinstance(type_, Struct):
-        fields = [[_key_to_json(key), to_json(child)] for key, child in type_.fields]
+        fields = [[_key_to_json(key), to_json(child, exact)] for key, child in type_.fields]
         return {"tuple" if type_.is_tuple else "dict": fields}
     described: dict[str, Any] = {"kind": type_.kind, "shape": list(type_.shape)}
     if type_.kind in ("number", "image"):
         described["dtype"] = type_.dtype.name
-    optional = {"nullable": type_.nullable, "jagged": type_.jagged, "encoding": type_.encoding}
+    optional: dict[str, Any] = {"nullable": type_.nullable, "jagged": type_.jagged, "encoding": type_.encoding}
+    optional |= {"bits": type_.bits, "seen": sorted(type_.seen)} if exact else {}
     return described | {name: value for name, value in optional.items() if value}
 
 
@@ -156,10 +158,11 @@ def from_json(described: dict[str, Any]) -> Type:
     return Leaf(
         described["kind"],
         tuple(described["shape"]),
-        frozenset([np.dtype(described["dtype"]).name] if "dtype" in described else []),
+        frozenset(described.get("seen") or ([np.dtype(described["dtype"]).name] if "dtype" in described else [])),
         described.get("nullable", False),
         described.get("jagged", False),
-        encoding=described.get("encoding", ""),
+        described.get("bits", 32),
+        described.get("encoding", ""),
     )
 
 

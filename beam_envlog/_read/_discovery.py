@@ -4,83 +4,83 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from beam_envlog._formats._manifest import MANIFEST, STAGING, is_manifest
-from beam_envlog._formats.envlogger._index import FILES, ShardFiles
-from beam_envlog._formats.envlogger._log import LOG_METADATA, Log
+from beam_envlog._formats import _registry
+from beam_envlog._formats._manifest import INTENT, JOURNAL, MANIFEST, STAGING, is_manifest, read_checked_manifest
+from beam_envlog._formats._reader import Found
+from beam_envlog._formats._registry import Format
 from beam_envlog._system import _files
 from beam_envlog._system._files import Entry, PathLike
-from beam_envlog.errors import UsageError
+from beam_envlog.errors import DamageError, Error, UsageError
 
 Sources = PathLike | Iterable[PathLike]
 _MAGIC = re.compile(r"[*?[]")
 
 
 @dataclass
-class Found:
-    """Each dict is keyed by the resolved location, so that what is named twice is read once."""
-
-    shards: dict[str, tuple[str, ShardFiles]] = field(default_factory=dict)  # with the log of each
-    log_folders: dict[str, str] = field(default_factory=dict)
-    datasets: dict[str, str] = field(default_factory=dict)
+class Discovery:
+    found: dict[str, tuple[Format, Found]] = field(default_factory=dict)  # by resolved location, so each is read once
+    broken: dict[str, Error] = field(default_factory=dict)  # datasets that must not be passed over in silence
+    refused: list[UsageError] = field(default_factory=list)  # what a format recognises and does not read
+    others: list[str] = field(default_factory=list)  # some names of files that are something else
     roots: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def __bool__(self) -> bool:
-        return bool(self.shards or self.log_folders or self.datasets)
+    def add(self, other: "Discovery") -> None:
+        self.found, self.broken = other.found | self.found, other.broken | self.broken
+        for name in ("refused", "others", "roots", "notes"):
+            getattr(self, name).extend(getattr(other, name))
 
-    def add(self, other: "Found") -> None:
-        self.shards, self.log_folders = other.shards | self.shards, other.log_folders | self.log_folders
-        self.datasets = other.datasets | self.datasets
-        self.roots += other.roots
-        self.notes += other.notes
-
-    def logs(self) -> list[Log]:
-        logs = {location: Log(location, []) for location in self.log_folders.values()}
-        for real, (log, files) in sorted(self.shards.items(), key=lambda item: _files.shown(item[1][1].folder)):
-            if log not in logs:
-                log = self.log_folders.get(_files.resolved(log), log)
-            logs.setdefault(log, Log(log, [])).shards.append((_files.basename(real), files))
-        return list(logs.values())
+    def by_format(self) -> dict[Format, list[Found]]:
+        grouped: dict[Format, list[Found]] = {}
+        for format_, found in self.found.values():
+            grouped.setdefault(format_, []).append(found)
+        return grouped
 
 
-def discover(sources: Sources) -> Found:
+def discover(sources: Sources) -> Discovery:
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths:
         raise UsageError("No source was given. Name a log, a folder with logs, or a glob.")
-    found = Found()
+    discovery = Discovery()
     for part in _files.in_parallel(_discover_one, sorted({_files.locate(path) for path in paths})):
-        found.add(part)
-    return found
+        discovery.add(part)
+    return discovery
 
 
-def _discover_one(location: str) -> Found:
+def _discover_one(location: str) -> Discovery:
     name = _files.shown(location)
     is_glob = bool(_MAGIC.search(_files.path_of(location)))
-    if (kind := _files.kind(location)) == "file":
-        folder = _files.parent(location)
-        hint = f" Name its folder, {_files.shown(folder)}." if re.search(r"\.(riegeli|json|tfrecord)", name) else ""
-        raise UsageError(f"{name}: this is a file, and a log or dataset is a folder.{hint}")
-    if kind is None and not is_glob:
+    if (kind := _files.kind(location)) is None and not is_glob:
         raise UsageError(f"{name}: no such folder.{_nearest_folder(location)}")
     roots = [location] if kind else _expand(location)
     if not roots:
         raise UsageError(f"{name}: no folder matches this pattern.")
-    found, others = Found(), []
-    for part, names in _files.in_parallel(_scan, roots):
-        found.add(part)
-        others += names
-    if not found:
-        raise UsageError(f"{name}: {_describe(sorted(others))}")
-    if found.shards and found.datasets:  # most likely these very logs, converted earlier
-        found.notes += [
+    discovery = Discovery()
+    for part in _files.in_parallel(_scan, roots):
+        discovery.add(part)
+    if not discovery.found and not discovery.broken:
+        if discovery.refused:
+            raise discovery.refused[0]
+        if kind == "file":
+            hint = f" Name its folder, {_files.shown(_files.parent(location))}."
+            is_ours = re.search(r"\.(riegeli|json|tfrecord|parquet|mp4)", name)
+            raise UsageError(f"{name}: this is a file, and a log or dataset is a folder.{hint if is_ours else ''}")
+        raise UsageError(f"{name}: {_describe(sorted(discovery.others))}")
+    discovery.notes += [f"{error} It is left out." for error in discovery.refused]
+    formats = discovery.by_format()
+    if logs := {format_ for format_ in formats if _registry.reader(format_).is_log}:
+        # Datasets here are most likely these very logs, converted earlier.
+        datasets = [found.location for format_ in formats.keys() - logs for found in formats[format_]]
+        discovery.notes += [
             f"{_files.shown(folder)}: a dataset among logs is not read unless it is named as a source."
-            for folder in found.datasets.values()
+            for folder in sorted([*datasets, *discovery.broken])
         ]
-        found.datasets = {}
-    return found
+        discovery.found = {key: entry for key, entry in discovery.found.items() if entry[0] in logs}
+        discovery.broken = {}
+    return discovery
 
 
 def _expand(pattern: str) -> list[str]:
@@ -90,11 +90,11 @@ def _expand(pattern: str) -> list[str]:
         while fixed < len(parts) - 1 and os.path.isdir("/".join(parts[: fixed + 1])):  # brackets in a real name
             fixed += 1
         escaped = "/".join([*map(glob.escape, parts[:fixed]), *parts[fixed:]])
-        return sorted(os.path.abspath(path) for path in glob.glob(escaped, recursive=True) if os.path.isdir(path))
+        return sorted(os.path.abspath(path) for path in glob.glob(escaped, recursive=True))
     if not fixed:
         raise UsageError(f"{_files.shown(pattern)}: a bucket's name cannot be a pattern.")
     base = _files.with_path(pattern, "/".join(parts[:fixed]))
-    matches = {_match(folder.split("/"), parts[fixed:]) for folder, _ in _files.walk(base)}
+    matches = {_match(path.split("/"), parts[fixed:]) for path in _files.list_files(base)}
     return [_files.join(base, *match) for match in sorted(match for match in matches if match is not None)]
 
 
@@ -110,41 +110,69 @@ def _match(names: list[str], patterns: list[str]) -> tuple[str, ...] | None:
     return None if rest is None else (names[0], *rest)
 
 
-def _scan(root: str) -> tuple[Found, list[str]]:
-    """What is under `root`, and some names of the files that are something else."""
-    found, others = Found(), []
-    for path, files in _files.walk(root):
+def _scan(root: str) -> Discovery:
+    discovery = Discovery()
+    if _files.kind(root) == "file":
+        _recognise(_files.parent(root), {_files.basename(root): _files.entry(root)}, discovery)
+        discovery.found = {key: entry for key, entry in discovery.found.items() if entry[1].location == root}
+    else:
+        _scan_folder(root, discovery)
+    discovery.roots = [root] if discovery.found or discovery.broken else []
+    return discovery
+
+
+def _scan_folder(root: str, discovery: Discovery) -> None:
+    folders = dict(sorted(_files.walk(root)))
+    for path, files in folders.items():
+        above, staging, _ = f"/{path}/".partition(f"/{STAGING}/")
+        if staging and (INTENT in files or JOURNAL in files) and MANIFEST not in folders.get(above[1:], ()):
+            output = _files.join(root, above[1:])
+            discovery.broken[output] = UsageError(
+                f"{_files.shown(output)}: a conversion has not finished publishing here. Wait for it, or run it again."
+            )
+    spoken_for: set[str] = set()  # files that a manifest lists
+    for path, files in folders.items():
         folder = _files.join(root, path)
         if STAGING in path.split("/"):
-            others.append(STAGING)
-        elif not files.keys().isdisjoint(FILES):
-            found.shards.setdefault(_files.resolved(folder), (_log_of(folder, path), _shard_files(folder, files)))
-        elif LOG_METADATA in files:
-            found.log_folders.setdefault(_files.resolved(folder), folder)
-        elif "features.json" in files or (MANIFEST in files and is_manifest(folder)):
-            found.datasets.setdefault(_files.resolved(folder), folder)
-        elif len(others) < 1000:
-            others += [f"{path}/{name}".lstrip("/") for name in files]
-    found.roots = [root] if found else []
-    return found, others
+            discovery.others.append(STAGING)
+        elif any(_files.contains(_files.shown(output), _files.shown(folder)) for output in discovery.broken):
+            continue
+        elif MANIFEST in files and is_manifest(folder):
+            try:
+                manifest = read_checked_manifest(folder)
+            except Error as error:
+                discovery.broken[folder] = error
+                continue
+            format_ = _registry.outputs()[manifest["format"]]
+            discovery.found.setdefault(_files.resolved(folder), (format_, Found(folder, manifest=manifest)))
+            spoken_for.update(f"{path}/{file['path']}".lstrip("/") for file in manifest["files"])
+        elif not _recognise(
+            folder, {n: e for n, e in files.items() if f"{path}/{n}".lstrip("/") not in spoken_for}, discovery
+        ):
+            discovery.others += [f"{path}/{name}".lstrip("/") for name in files if len(discovery.others) < 1000]
 
 
-def _log_of(shard: str, path_from_root: str) -> str:
-    given_by_link = not path_from_root and os.path.islink(shard)
-    return _files.parent(os.path.realpath(shard) if given_by_link else shard)
-
-
-def _shard_files(folder: str, files: dict[str, Entry]) -> ShardFiles:
-    return ShardFiles(folder, tuple(files[name].size if name in files else None for name in FILES))
+def _recognise(folder: str, files: Mapping[str, Entry], discovery: Discovery) -> bool:
+    """Shows a folder to each format that has a marker in it. The first to find a location gets it."""
+    known = len(discovery.found)
+    for format_ in _registry.FORMATS:
+        if any(map(_registry.marker_pattern(format_.markers).match, files)):
+            try:
+                for found in _registry.reader(format_).recognise(folder, files):
+                    discovery.found.setdefault(_files.resolved(found.location), (format_, found))
+            except DamageError as error:
+                discovery.broken[folder] = error
+            except UsageError as error:
+                discovery.refused.append(error)
+    return len(discovery.found) > known
 
 
 def _describe(names: list[str]) -> str:
     if STAGING in names:
         return "this is the output of a conversion that has not finished. Wait for it, or run it again."
-    if any(name.endswith("trajectories.riegeli") for name in names):
-        return "found trajectories.riegeli, a format from before EnvLogger's first release, which cannot be read."
-    held = f"{', '.join(names[:3])}{' and more' * (len(names) > 3)}" if names else "no files"
-    return f"not a log or dataset: found {held}, but no steps.riegeli, {MANIFEST} or features.json at any depth."
+    held = f"{', '.join(names[:3])}{' and more' if len(names) > 3 else ''}" if names else "no files"
+    markers = ", ".join(dict.fromkeys(format_.markers[0] for format_ in _registry.FORMATS if format_.markers))
+    return f"not a log or dataset: found {held}, but no {markers} or {MANIFEST} at any depth."
 
 
 def _nearest_folder(location: str) -> str:

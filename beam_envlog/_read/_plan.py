@@ -1,72 +1,75 @@
-"""The frozen list of everything that will be read, and its division into ranges of episodes."""
+"""The frozen list of everything that will be read."""
 
-import bisect
-import itertools
+import functools
+import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
-
-from beam_envlog._formats._opening import plan_dataset
-from beam_envlog._formats._segment import Damaged, ReadOptions, Segment, Source
-from beam_envlog._formats.envlogger._log import plan_logs
-from beam_envlog._model._episode import Episode
+from beam_envlog._formats import _registry
+from beam_envlog._formats._manifest import MANIFEST
+from beam_envlog._formats._range import EpisodeRange, Span
+from beam_envlog._formats._reader import Found, Planning, Source
+from beam_envlog._formats._registry import Format
+from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
+from beam_envlog._model import _tree
+from beam_envlog._model._facts import FINAL_STEPS
+from beam_envlog._model._legend import Legend
 from beam_envlog._read._discovery import Sources, discover
 from beam_envlog._system import _files
-from beam_envlog.errors import DataWarning, UsageError
+from beam_envlog._write._intake import Intake
+from beam_envlog._write._sharding import DEFAULT_SPLIT
+from beam_envlog.errors import DamageError, DataWarning, Error, UsageError, _suggestion
 
 _MOST_WARNINGS = 10
-_MOST_SEGMENTS_IN_RANGE = 5000
 EpisodeSelection = range | slice | tuple[int | None, int | None] | None
-
-
-class EpisodeRange(NamedTuple):
-    """Episodes `start` to `stop`, with all that a worker needs to read them."""
-
-    start: int
-    stop: int
-    segments: Sequence[Segment]
-    first_indices: Sequence[int]
-
-    def read(self, options: ReadOptions, run: object) -> Iterator[Episode | Damaged]:
-        for segment, first in zip(self.segments, self.first_indices):
-            start, stop = max(self.start - first, 0), min(self.stop - first, segment.num_episodes)
-            if start < stop:
-                yield from segment.read(start, stop, first, options, run)
 
 
 @dataclass(frozen=True)
 class Plan:
     sources: tuple[Source, ...]
-    segments: tuple[Segment, ...]
-    first_indices: tuple[int, ...]  # of each segment, then the number of episodes
+    episodes: EpisodeRange
+    logs: frozenset[str]  # the locations of those sources that are logs
     roots: tuple[str, ...]
     notes: tuple[str, ...]
+    final_step: str
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [span.segment for span in self.episodes.spans]
 
     @property
     def num_episodes(self) -> int:
-        return self.first_indices[-1]
-
-    @property
-    def folders(self) -> list[str]:
-        """The places that belong to the sources, also those that links lead to."""
-        return [*self.roots, *(source.location for source in self.sources)]
+        return self.episodes.stop
 
     def warn(self) -> None:
-        extra = len(self.notes) - _MOST_WARNINGS
-        for note in [*self.notes[:_MOST_WARNINGS], *[f"There are {extra:,} more warnings like these."] * (extra > 0)]:
+        for note in self.notes[:_MOST_WARNINGS]:
             warnings.warn(note, DataWarning, stacklevel=3)
+        if (extra := len(self.notes) - _MOST_WARNINGS) > 0:
+            warnings.warn(f"There are {extra:,} more warnings like these.", DataWarning, stacklevel=3)
 
-    def check(self, options: ReadOptions) -> None:
-        if options.alignment == "logged":
-            for source in self.sources:
-                if source.format != "envlogger":
-                    name = _files.shown(source.location)
-                    raise UsageError(f"{name}: a dataset keeps the alignment it was written in. Leave --alignment out.")
+    def select(
+        self, options: ReadOptions, episodes: EpisodeSelection = None, split: str | Iterable[str] | None = None
+    ) -> EpisodeRange:
+        """The episodes that are asked for. Raises if they cannot be read in this way."""
+        for source in self.sources:
+            if options.alignment == "logged" and source.location not in self.logs:
+                name = _files.shown(source.location)
+                raise UsageError(f"{name}: a dataset keeps the alignment it was written in. Leave `alignment=` out.")
+        indices = self._indices(episodes)
+        chosen = self.episodes.part(indices.start, indices.stop)
+        if split is not None:
+            known = {segment.split or DEFAULT_SPLIT for segment in self.segments}
+            for name in sorted(set(_tree.as_names(split)) - known):
+                raise UsageError(f"The sources have no split {name!r}. {_suggestion(name, known)}")
+            spans = (span for span in chosen.spans if (span.segment.split or DEFAULT_SPLIT) in _tree.as_names(split))
+            chosen = EpisodeRange(tuple(spans), chosen.meaning)
+        for segment, first_index, *_ in () if options.skip_damaged else chosen.spans:
+            if isinstance(segment, LostSegment):
+                raise segment.error(first_index)
+        return chosen
 
-    def select(self, episodes: EpisodeSelection) -> range:
+    def _indices(self, episodes: EpisodeSelection) -> range:
         if not isinstance(episodes, range | slice | tuple | None):
             raise UsageError(f"episodes is a range, a slice or (start, stop), not {episodes!r}.")
         if isinstance(episodes, range):
@@ -76,55 +79,63 @@ class Plan:
             raise UsageError(f"A range of episodes has no step, but this one has {chosen.step}. Use a filter instead.")
         return range(self.num_episodes)[chosen]
 
-    def range(self, start: int, stop: int) -> EpisodeRange:
-        if start >= stop:
-            return EpisodeRange(start, start, (), ())
-        span = slice(bisect.bisect_right(self.first_indices, start) - 1, bisect.bisect_left(self.first_indices, stop))
-        return EpisodeRange(start, stop, self.segments[span], self.first_indices[span])
-
-    def decoded_bytes(self, start: int, stop: int) -> int:
-        return round(sum(size for _, _, size in self._weigh(start, stop)))
-
-    def _weigh(self, start: int, stop: int) -> Iterator[tuple[Segment, int, float]]:
-        whole = self.range(start, stop)
-        for segment, first in zip(whole.segments, whole.first_indices):
-            if start <= first and first + segment.num_episodes <= stop:
-                yield segment, first, segment.decoded_bytes
-            else:
-                yield segment, first, float(segment.episode_bytes()[max(start - first, 0) : stop - first].sum())
-
-    def split(self, start: int, stop: int, count: int) -> list[EpisodeRange]:
-        """Cuts episodes into about `count` ranges of equal bytes, inside segments as well as between them."""
-        weighed = list(self._weigh(start, stop))
-        share = max(sum(size for _, _, size in weighed), 1) / count
-        cuts, done = {start, stop}, 0.0
-        for number, (segment, first, size) in enumerate(weighed):
-            targets = (
-                np.arange(max(1, np.ceil(done / share)), min(count, np.ceil((done + size) / share))) * share - done
-            )
-            if len(targets) and size < share / 50:  # not worth reading its index for
-                cuts.add(max(first, start))
-            elif len(targets):
-                edges = np.cumsum([0, *segment.episode_bytes()[max(start - first, 0) : stop - first].tolist()])
-                middles = (edges[:-1] + edges[1:]) / 2 * (size / max(edges[-1], 1))
-                cuts.update((max(first, start) + middles.searchsorted(targets)).tolist())
-            if number and number % _MOST_SEGMENTS_IN_RANGE == 0:  # keeps each range a small element
-                cuts.add(first)
-            done += size
-        return [self.range(*edges) for edges in itertools.pairwise(sorted(cuts))] if start < stop else []
+    def intake(
+        self, options: ReadOptions, episodes: EpisodeSelection = None, split: str | Iterable[str] | None = None
+    ) -> Intake:
+        chosen, indices = self.select(options, episodes, split), self._indices(episodes)
+        selection = {
+            "episodes": None if episodes is None else [indices.start, max(indices.start, indices.stop)],
+            "split": None if split is None else sorted(_tree.as_names(split)),
+            "final_step": self.final_step,
+        }
+        return Intake(chosen, options, selection, self.sources, self.roots, self.notes)
 
 
-def make_plan(sources: Sources) -> Plan:
-    found = discover(sources)
-    notes = list(found.notes)
-    planned: list[tuple[Source, Sequence[Segment]]] = [*plan_logs(found.logs(), notes)]
-    planned += _files.in_parallel(plan_dataset, found.datasets.values())
-    planned.sort(key=lambda item: _files.shown(item[0].location))
-    segments = tuple(segment for _, own in planned for segment in own if segment.num_episodes)
+def make_plan(sources: Sources, final_step: str = "auto") -> Plan:
+    if final_step not in ("auto", *FINAL_STEPS):
+        raise UsageError(f"final_step is 'auto', 'filler' or 'action', not {final_step!r}.")
+    discovery = discover(sources)
+    for error in discovery.broken.values():
+        raise error
+    planning = Planning(uuid.uuid4().hex, final_step, list(discovery.notes))
+    planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
+    planned.sort(key=lambda source: _files.shown(source.location))
+    spans: list[Span] = []
+    for source in planned:
+        if final_step != "auto" and source.final_step not in (None, final_step):
+            name = _files.shown(source.location)
+            planning.notes.append(f"{name}: it says itself that its final steps are {source.final_step}.")
+        for segment in source.segments:
+            if segment.num_episodes:
+                spans.append(Span(segment, spans[-1].indices.stop if spans else 0, 0, segment.num_episodes))
+    meaning = functools.reduce(Legend.union, (source.legend.replace(rows="") for source in planned))
+    logs = {format_.name for format_ in discovery.by_format() if _registry.reader(format_).is_log}
     return Plan(
-        tuple(source for source, _ in planned),
-        segments,
-        tuple(itertools.accumulate((segment.num_episodes for segment in segments), initial=0)),
-        tuple(found.roots),
-        tuple(notes),
+        tuple(planned),
+        EpisodeRange(tuple(spans), meaning),
+        frozenset(source.location for source in planned if source.format in logs),
+        tuple(discovery.roots),
+        tuple(planning.notes),
+        final_step,
     )
+
+
+def _plan_format(format_: Format, found: list[Found], planning: Planning) -> list[Source]:
+    reader = _registry.reader(format_)
+
+    def plan_ours(one: Found) -> Source:
+        assert one.manifest
+        try:
+            version = f"format {one.manifest['format_version']}"
+            source = reader.plan(one, planning)
+            return source._replace(logs=one.manifest["logs"], version=source.version or version)
+        except Error:
+            raise
+        except (KeyError, TypeError, ValueError) as error:
+            name = _files.shown(_files.join(one.location, MANIFEST))
+            raise DamageError(f"{name}: an entry is missing or wrong ({error}). Restore it from a copy.") from None
+
+    others = [one for one in found if not one.manifest]
+    sources = _files.in_parallel(plan_ours, [one for one in found if one.manifest])
+    sources += reader.plan_all(others, planning) if others else []
+    return [source._replace(format=format_.name) for source in sources]

@@ -4,24 +4,26 @@ Episodes are decoded in small units, in random order. A unit gives up its shuffl
 `buffer_bytes` are read, and is then dropped. So the buffer mixes all that it holds, and starts giving at once.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._segment import BLOCK_BYTES, ReadOptions
-from beam_envlog._model import _columns, _tree, _types
-from beam_envlog._model._batch import Batch, Gatherer, merge
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model import _columns, _rows, _tree, _types
+from beam_envlog._model._block import BLOCK_BYTES, Block, all_groups, merge, spans
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
-from beam_envlog._read._plan import EpisodeRange, Plan
 from beam_envlog.errors import UsageError
 
+Sequences = Iterator[tuple["_Unit", int]]  # each by its first row
+_DRAWS = 256  # sequences that are shared out among the sources at a time
 _LEAST_UNITS = 64  # so that even a small log is mixed, and its first batch comes early
 
 
@@ -35,6 +37,8 @@ class Settings:
     buffer_bytes: int
     threads: int
     share: tuple[int, int]
+    mask: bool = False
+    pad: bool = False
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "sequence_length", "epochs", "stride", "buffer_bytes", "threads"):
@@ -47,14 +51,19 @@ class Settings:
 class _Unit:
     """Some decoded episodes, and the rows at which their sequences start."""
 
-    def __init__(self, batch: Batch, settings: Settings) -> None:
-        self.type, self.tree = batch.type, _tree.map_leaves(_columns.decoded, _tree.pruned(batch.columns))
-        if any(leaf.kind == "image" for _, leaf in _types.leaf_types(self.type)):
-            self.type = _columns.type_of(self.tree)
+    def __init__(self, block: Block, settings: Settings) -> None:
+        self.tree = _tree.map_leaves(_columns.decoded, block.compacted().columns)
+        if settings.mask or settings.pad:
+            if "mask" in self.tree:
+                raise UsageError("Batches would get the field mask, and there already is one. Read without it.")
+            self.tree["mask"] = ~_rows.marks(block.filler_rows, block.num_rows)
+        self.type = _columns.type_of(self.tree)
         self.columns = [_tree.get(self.tree, path) for path, _ in _types.leaf_types(self.type)]
-        counts = np.maximum(0, (batch.lengths - settings.sequence_length) // settings.stride + 1)
-        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        self.starts: Array = np.repeat(batch.bounds[:-1], counts) + within * settings.stride
+        counts = (block.lengths - (1 if settings.pad else settings.sequence_length)) // settings.stride + 1
+        self.starts: Array = (
+            np.repeat(block.bounds[:-1], counts) + spans(np.zeros_like(counts), counts) * settings.stride
+        )
+        self.bounds = block.bounds
         self.nbytes = _columns.size_in_bytes(self.tree) + 2 * self.starts.nbytes
 
 
@@ -66,36 +75,58 @@ class _Draining:
     given: int = 0
 
 
-def sample(plan: Plan, options: ReadOptions, indices: range, settings: Settings) -> Iterator[dict[Any, Any]]:
-    ranges, total = _divide(plan, indices, settings)
+def sample(
+    sources: Sequence[tuple[EpisodeRange, float]], options: ReadOptions, settings: Settings
+) -> Iterator[dict[Any, Any]]:
+    """Each source comes with its share of the sequences."""
     rng = np.random.default_rng(None if settings.seed is None else [settings.seed, settings.share[0]])
-    load = functools.partial(_load, options, settings)
-    return _batches(_mix(_units(ranges, load, settings, rng), min(total, settings.buffer_bytes), rng), settings)
+    if len(sources) == 1:
+        return _batches(_sequences(_divide(sources[0][0], settings), options, settings, rng), settings)
+    own = dataclasses.replace(settings, buffer_bytes=max(1, settings.buffer_bytes // len(sources)))
+    streams = [
+        functools.partial(_sequences, _divide(episodes, own), options, rng=source_rng)
+        for (episodes, _), source_rng in zip(sources, rng.spawn(len(sources)))
+    ]
+    return _batches(_weighted(streams, np.array([weight for _, weight in sources]), own, rng), settings)
 
 
-def _divide(plan: Plan, indices: range, settings: Settings) -> tuple[list[EpisodeRange], int]:
+def _sequences(ranges: list[EpisodeRange], options: ReadOptions, settings: Settings, rng: Any) -> Sequences:
+    capacity = max(1, min(sum(part.decoded_bytes for part in ranges), settings.buffer_bytes))
+    return _mix(_units(ranges, functools.partial(_load, options, settings), settings, rng), capacity, rng)
+
+
+def _weighted(streams: Sequence[Callable[..., Sequences]], weights: Array, settings: Settings, rng: Any) -> Sequences:
+    """Sources that run out start again, until the last has been given `epochs` times."""
+    running, unfinished = [stream(settings) for stream in streams], set(range(len(streams)))
+    given = np.zeros(len(streams), np.int64)
+    for total in itertools.count(_DRAWS, _DRAWS):
+        due = (weights / weights.sum() * total).astype(np.int64)
+        for number in rng.permutation(np.repeat(np.arange(len(streams)), due - given)).tolist():
+            if (sequence := next(running[number], None)) is None:
+                unfinished.remove(number)
+                if not unfinished:
+                    return
+                running[number] = streams[number](dataclasses.replace(settings, epochs=None))
+            yield sequence or next(running[number])
+        given = due
+
+
+def _divide(episodes: EpisodeRange, settings: Settings) -> list[EpisodeRange]:
     rank, count = settings.share
-    if len(indices) < count:
-        raise UsageError(f"There are {len(indices)} episodes to sample from, and at least {count} are needed.")
-    total = plan.decoded_bytes(min(indices[0], indices[-1]), max(indices[0], indices[-1]) + 1) // abs(indices.step)
-    if indices.step != 1:
-        return [plan.range(index, index + 1) for index in indices[rank::count]], max(1, total // count)
+    if episodes.count < count:
+        raise UsageError(f"There are {episodes.count} episodes to sample from, and at least {count} are needed.")
     # The shares must not depend on settings that may differ between learners.
-    shares = plan.split(indices.start, indices.stop, count)
-    own = indices[len(indices) * rank // count : len(indices) * (rank + 1) // count]
-    start, stop = shares[rank][:2] if len(shares) == count else (own.start, own.stop)
-    total = max(1, plan.decoded_bytes(start, stop))
-    units = max(_LEAST_UNITS, total // max(1, min(BLOCK_BYTES, settings.buffer_bytes // 16)))
-    return plan.split(start, stop, min(units, stop - start)), total
+    shares = episodes.split(count)
+    own = shares[rank] if len(shares) == count else episodes.only(np.array_split(episodes.indices(), count)[rank])
+    units = max(_LEAST_UNITS, own.decoded_bytes // max(1, min(BLOCK_BYTES, settings.buffer_bytes // 16)))
+    return own.split(min(units, own.stop - own.start))
 
 
 def _load(options: ReadOptions, settings: Settings, episodes: EpisodeRange) -> _Unit | None:
-    gatherer = Gatherer()
-    for episode in episodes.read(options, object()):
-        if isinstance(episode, Episode) and episode.num_steps >= settings.sequence_length:
-            gatherer.add(episode)
-    batches = gatherer.take()
-    return _Unit(merge(batches), settings) if batches else None
+    shortest = 1 if settings.pad else settings.sequence_length
+    items = (item for item in episodes.read(options) if isinstance(item, Block))
+    blocks = all_groups(kept.load() for block in items for kept in block.filter(block.lengths >= shortest))
+    return _Unit(merge(blocks), settings) if blocks else None
 
 
 def _units(
@@ -130,10 +161,10 @@ def _units(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _mix(units: Iterator[_Unit], capacity: int, rng: Any) -> Iterator[tuple[_Unit, int]]:
+def _mix(units: Iterator[_Unit], capacity: int, rng: Any) -> Sequences:
     held: deque[_Draining] = deque()
 
-    def release(now: int) -> Iterator[tuple[_Unit, int]]:
+    def release(now: int) -> Sequences:
         owners, due = list(held), []
         for item in owners:
             stop = len(item.starts) * min(now - item.admitted, capacity) // capacity
@@ -155,7 +186,7 @@ def _mix(units: Iterator[_Unit], capacity: int, rng: Any) -> Iterator[tuple[_Uni
         yield from release(read)
 
 
-def _batches(sequences: Iterator[tuple[_Unit, int]], settings: Settings) -> Iterator[dict[Any, Any]]:
+def _batches(sequences: Sequences, settings: Settings) -> Iterator[dict[Any, Any]]:
     length = settings.sequence_length
     common: _types.Type | None = None
     fitting: dict[int, bool] = {}  # by the id of a type, which `known` keeps alive
@@ -167,12 +198,17 @@ def _batches(sequences: Iterator[tuple[_Unit, int]], settings: Settings) -> Iter
                 common = _types.union(common or unit.type, unit.type)
                 fitting = {id(type_): _types.to_json(type_) == _types.to_json(common) for type_ in known}
         assert common is not None
-        rows = [
-            [column[start : start + length] for column in unit.columns]
-            if fitting[id(unit.type)]
-            else _widened(unit, slice(start, start + length), common)
-            for unit, start in chosen
-        ]
+        rows = []
+        for unit, start in chosen:
+            stop = start + length
+            if settings.pad:
+                stop = min(stop, int(unit.bounds[unit.bounds.searchsorted(start, "right")]))
+            if fitting[id(unit.type)]:
+                columns = [column[start:stop] for column in unit.columns]
+            else:
+                columns = _widened(unit, slice(start, stop), common)
+            missing = start + length - stop
+            rows.append([_columns.extended(column, missing) for column in columns] if missing else columns)
         yield _stacked(rows, common)
 
 

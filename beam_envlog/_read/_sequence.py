@@ -1,55 +1,145 @@
 """Episodes as a sequence, without Beam."""
 
+import dataclasses
+import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from beam_envlog._formats._segment import ReadOptions, field_names
-from beam_envlog._model._episode import Episode
-from beam_envlog._read import _sampling
+import numpy as np
+
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import Empty, ReadOptions
+from beam_envlog._model import _facts, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode, episodes_of, view
+from beam_envlog._read import _preview, _sampling, _weights
 from beam_envlog._read._discovery import Sources
-from beam_envlog._read._plan import Plan, make_plan
+from beam_envlog._read._plan import make_plan
+from beam_envlog._write._intake import Intake
+from beam_envlog.errors import DataWarning, UsageError, _suggestion
+from beam_envlog.operations._filtering import FilterEpisodes
+
+
+class _NoSuchIdError(UsageError, KeyError):
+    __str__ = UsageError.__str__
 
 
 class Episodes(Sequence[Episode]):
     """The episodes of some sources as they stood when opened. `open_episodes` makes one.
 
-    It holds no open file, so it can be pickled, shared by threads and inherited by forks. A slice is another
-    `Episodes`, and reads nothing.
+    It holds no open file, so it can be pickled, shared by threads and inherited by forks. Indexing by a slice, or by a
+    list of positions or of booleans, gives another `Episodes` and reads nothing.
     """
 
-    def __init__(self, plan: Plan, options: ReadOptions, indices: range) -> None:
-        self._plan, self._options, self._indices = plan, options, indices
+    def __init__(self, intake: Intake, indices: range | Array) -> None:
+        self._intake, self._indices = intake, indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Episodes, (self._intake, self._indices)
+
+    @functools.cached_property
+    def _range(self) -> EpisodeRange:
+        whole, indices = self._intake.episodes, self._indices
+        if isinstance(indices, range) and indices.step == 1:
+            return whole.part(indices.start, indices.stop)
+        return whole if self._is_in_order and len(indices) == whole.count else whole.only(np.asarray(indices))
+
+    @functools.cached_property
+    def _is_in_order(self) -> bool:
+        indices = self._indices
+        return indices.step > 0 if isinstance(indices, range) else bool((np.diff(indices) > 0).all())
+
+    def __intake__(self) -> tuple[Intake, bool]:
+        """For writers and `ReadEpisodes`: what to read, and whether that gives each episode once and in order."""
+        return dataclasses.replace(self._intake, episodes=self._range), self._is_in_order
+
     @overload
     def __getitem__(self, position: int) -> Episode: ...
     @overload
-    def __getitem__(self, position: slice) -> "Episodes": ...
-    def __getitem__(self, position: int | slice) -> "Episode | Episodes":
+    def __getitem__(self, position: slice | Sequence[int] | Array) -> "Episodes": ...
+    def __getitem__(self, position: Any) -> "Episode | Episodes":
         if isinstance(position, slice):
-            return Episodes(self._plan, self._options, self._indices[position])
+            return Episodes(self._intake, self._indices[position])
+        if np.ndim(position):
+            chosen = np.asarray(position) if len(position) else np.zeros(0, np.int64)
+            return Episodes(self._intake, np.asarray(self._indices, np.int64)[chosen])
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no episode {position}: there are {len(self):,}.")
-        index = self._indices[position]
-        return next(self._read(index, index + 1, None))
+        index = int(self._indices[position])
+        (item,) = self._intake.episodes.part(index, index + 1).read(self._intake.options, cached=True)
+        if not isinstance(item, Block):
+            raise UsageError(f"Episode {index} ({item.episode_id}) has no steps. Leave it out with .where('True').")
+        return view(item.load(), 0)
 
     def __iter__(self) -> Iterator[Episode]:
-        if self._indices.step != 1:
+        if not self._is_in_order:
             return (self[position] for position in range(len(self)))
-        return self._read(self._indices.start, self._indices.stop, object())
+        return (episode for block in self._blocks() for episode in episodes_of(block.load()))
 
-    def _read(self, start: int, stop: int, run: object) -> Iterator[Episode]:
-        for episode in self._plan.range(start, stop).read(self._options, run):
-            assert isinstance(episode, Episode)
-            if episode._block:
-                episode._block.decoded()
-            yield episode
+    def _blocks(self) -> Iterator[Block]:
+        for item in self._range.read(self._intake.options):
+            if isinstance(item, Empty):
+                message = f"Episode {item.episode_index} ({item.episode_id}) has no steps, and is left out."
+                warnings.warn(message, DataWarning, stacklevel=2)
+            elif isinstance(item, Block):
+                yield item
 
     def __repr__(self) -> str:
         return f"<{len(self):,} episodes>"
+
+    def _among(self, indices: Iterable[Array]) -> "Episodes":
+        return self[np.isin(np.asarray(self._indices), np.concatenate([np.zeros(0, np.int64), *indices]))]
+
+    def where(self, condition: str | Callable[[Episode], Any]) -> "Episodes":
+        """The episodes for which an expression or a function is true. It decodes only what the condition looks at.
+
+        good = episodes.where("total_reward > 100")
+        """
+        step = FilterEpisodes(condition)
+        _preview.check_last_step(self._range, self._intake.options, [step])
+        return self._among(block.fact("index")[step.keeps(block)] for block in self._blocks())
+
+    @functools.cached_property
+    def _by_id(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for block in self._blocks():
+            for name, index in zip(block.ids, block.values("index")):
+                found.setdefault(name, []).append(index)
+        return found
+
+    def by_id(self, id: str) -> Episode:
+        """The episode with this id. The first call lists all ids, and decodes no steps.
+
+        episodes.by_id(episodes[3].id) == episodes[3]
+        """
+        indices = self._by_id.get(id, [])
+        if not indices:
+            raise _NoSuchIdError(f"No episode has the id {id!r}. {_suggestion(id, list(self._by_id)[:10_000])}")
+        if len(indices) > 1:
+            raise UsageError(f"The episodes {indices} of different sources have the id {id!r}. Open one source.")
+        return Episodes(self._intake, np.array(indices))[0]
+
+    def table(self) -> Any:
+        """A pyarrow table with a row for each episode: its facts and its metadata.
+
+        episodes.table().to_pandas().groupby("ending").total_reward.mean()
+        """
+        from beam_envlog._formats.parquet._tables import episode_table
+
+        parts = [block.facts for block in self._blocks()]
+        facts = {
+            name: np.concatenate([np.zeros(0, dtype), *(part[name] for part in parts)])
+            for name, dtype in _facts.DTYPES.items()
+        }
+        wanted = np.asarray(self._indices, np.int64)
+        order = facts["index"].searchsorted(wanted[np.isin(wanted, facts["index"])])
+        return episode_table(Block({name: values[order] for name, values in facts.items()}, {}, self._range.meaning))
 
     def sample_batches(
         self,
@@ -62,10 +152,13 @@ class Episodes(Sequence[Episode]):
         buffer_bytes: int = 1 << 30,
         threads: int = 2,
         share: tuple[int, int] = (0, 1),
+        mask: bool = False,
+        pad: bool = False,
+        weights: Mapping[str, float] | None = None,
     ) -> Iterator[dict[Any, Any]]:
         """Yields shuffled training batches, nested like `Episode.steps` with leaves `[batch, sequence, ...]`.
 
-        No sequence crosses an episode, and episodes shorter than `sequence_length` give none.
+        No sequence crosses an episode, and without `pad` episodes shorter than `sequence_length` give none.
 
         Args:
             batch_size: Sequences in a batch. Only the very last batch can be smaller.
@@ -76,21 +169,50 @@ class Episodes(Sequence[Episode]):
             buffer_bytes: How much decoded data is held and mixed at a time. Data that fits is decoded only once.
             threads: Threads that decode ahead.
             share: `(rank, count)` takes one of `count` disjoint parts of the episodes, for several learners.
+            mask: Adds `mask`, which is false on filler and padding. Leave those rows out of the loss.
+            pad: Also starts sequences that run past an episode's end, filled with zeros. It implies `mask`.
+            weights: Each source's share of the sequences, by the end of its path. Sources that run out start again,
+                until the last has been given `epochs` times.
         """
-        settings = _sampling.Settings(batch_size, sequence_length, seed, epochs, stride, buffer_bytes, threads, share)
-        return _sampling.sample(self._plan, self._options, self._indices, settings)
+        settings = _sampling.Settings(
+            batch_size, sequence_length, seed, epochs, stride, buffer_bytes, threads, share, mask, pad
+        )
+        splits = sorted({span.segment.split for span in self._range.spans if span.segment.split})
+        if len(splits) > 1 and self._intake.selection["split"] is None:
+            warnings.warn(
+                f"Batches are drawn from the splits {' and '.join(splits)} alike. Pass split= to open_episodes.",
+                DataWarning,
+                stacklevel=2,
+            )
+        sources = [(self._range, 1.0)] if weights is None else _weights.by_source(self.__intake__()[0], weights)
+        return _sampling.sample(sources, self._intake.options, settings)
 
 
-def open_episodes(sources: Sources, *, fields: Iterable[str] | None = None, alignment: str = "rlds") -> Episodes:
+def open_episodes(
+    sources: Sources,
+    *,
+    fields: Iterable[str] | None = None,
+    alignment: str = "rlds",
+    split: str | Iterable[str] | None = None,
+    final_step: str = "auto",
+) -> Episodes:
     """Opens logs or datasets as one sequence of episodes.
 
+        episodes = open_episodes("examples/cartpole", fields=["observation", "action"])
+
     Args:
-        sources: A log, a Parquet or RLDS dataset, a folder with such at any depth, a glob, or a list of these.
+        sources: A log, a dataset, a folder with such at any depth, a glob, or a list of these.
         fields: Names such as "observation/rgb" or "action". Other fields are not decoded.
         alignment: "rlds", or "logged" for rows as EnvLogger stored them.
+        split: Only this split of a dataset, or these.
+        final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
     """
-    options = ReadOptions(None if fields is None else field_names(fields), alignment)
-    plan = make_plan(sources)
-    plan.check(options)
+    options = ReadOptions(None if fields is None else _tree.as_names(fields), alignment)
+    plan = make_plan(sources, final_step)
+    intake = plan.intake(options, split=split)
     plan.warn()
-    return Episodes(plan, options, range(plan.num_episodes))
+    _preview.check_fields(intake.episodes, options)
+    chosen = intake.episodes
+    return Episodes(
+        intake, range(chosen.start, chosen.stop) if chosen.count == chosen.stop - chosen.start else chosen.indices()
+    )

@@ -4,10 +4,13 @@ A location is an absolute path, or a URI whose query holds pyarrow's options for
 """
 
 import contextlib
+import errno
 import functools
+import hashlib
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -76,6 +79,11 @@ def basename(location: str) -> str:
     return os.path.basename(path_of(location))
 
 
+def relative(location: str, folder: str) -> str:
+    """The path, with slashes, of something inside a folder."""
+    return path_of(location)[len(path_of(folder)) :].replace(os.sep, "/").lstrip("/")
+
+
 def resolved(location: str) -> str:
     """One name for all the ways of reaching a place."""
     return shown(location) if is_remote(location) else os.path.realpath(location)
@@ -112,12 +120,17 @@ def kind(location: str) -> str | None:
 
 
 def size(location: str) -> int:
+    return entry(location).size
+
+
+def entry(location: str) -> Entry:
     if not is_remote(location):
-        return os.path.getsize(location)
+        status = os.stat(location)
+        return Entry(status.st_size, status.st_mtime)
     store, path = _store(location)
     if not (info := store.get_file_info(path)).is_file:
         raise FileNotFoundError(2, "No such file", shown(location))
-    return int(info.size)
+    return Entry(info.size, (info.mtime_ns or 0) / 1e9)
 
 
 def walk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
@@ -126,7 +139,7 @@ def walk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
 
 
 def list_files(root: str) -> dict[str, Entry]:
-    return {f"{folder}/{name}".lstrip("/"): entry for folder, files in walk(root) for name, entry in files.items()}
+    return {f"{folder}/{name}".lstrip("/"): item for folder, files in walk(root) for name, item in files.items()}
 
 
 def _walk_store(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
@@ -199,9 +212,49 @@ def create(location: str) -> BinaryIO:
     return open(location, "wb")
 
 
+def close_durably(location: str, file: BinaryIO) -> None:
+    """Once this returns, a power cut leaves the file whole."""
+    with file:
+        if not is_remote(location):
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def sync_folder(folder: str) -> None:
+    """Makes the names in a folder survive a power cut."""
+    if not is_remote(folder) and os.name == "posix":
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # as on some network file systems
+                    raise
+            finally:
+                os.close(descriptor)
+
+
 def write(location: str, content: bytes) -> None:
     with naming(location), create(location) as file:
         file.write(content)
+
+
+def write_atomically(location: str, content: bytes, scratch: str) -> None:
+    """Whenever this stops, the file is as it was, or whole. `scratch` is a folder on the same disk."""
+    draft = location if is_remote(location) else join(scratch, f"{uuid.uuid4().hex}.draft")
+    with naming(location), create(draft) as file:
+        file.write(content)
+        close_durably(draft, file)
+    if draft != location:
+        move(draft, location)
+        sync_folder(parent(location))
+
+
+def sha256(location: str, size: int) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, size, _REMOTE_READ_AHEAD):
+        digest.update(read(location, start, min(size, start + _REMOTE_READ_AHEAD)))
+    return digest.hexdigest()
 
 
 @contextlib.contextmanager

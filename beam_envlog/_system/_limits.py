@@ -1,7 +1,15 @@
-"""What a file may claim before it is refused. docs/reliability.md states these."""
+"""What a file may claim, or a call ask for, before it is refused. docs/reliability.md states these."""
 
 MAX_CHUNK_BYTES = 2**31 - 1  # also protobuf's limit on one record
 MAX_CHUNK_RECORDS = 2**27
 MAX_TENSOR_BYTES = 2**31 - 1
 MAX_NESTING = 64
 MAX_FIELDS = 100_000
+
+# What a call may ask for.
+MAX_IMAGE_SIDE = 8192
+MAX_WINDOW_ROWS = 65_536
+MAX_STACKED_FRAMES = 1024
+MAX_EXPRESSION_NODES = 400
+MAX_EXPRESSION_ITEMS = 100_000  # in a text or list that it builds
+COPIES_IN_FLIGHT = 4  # of an episode, between decoding and writing

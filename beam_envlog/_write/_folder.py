@@ -1,8 +1,4 @@
-"""The output folder: who may write to it, what may be deleted from it, and the swap of old files for new.
-
-Each job has a staging folder with a claim in it. Before publishing it adds a journal of the files that it is about
-to delete or create, so that the next job can tell them from other people's files should this one die.
-"""
+"""The output folder: who may write to it, and what may be deleted from it. Each job has a staging folder there."""
 
 import contextlib
 import os
@@ -13,22 +9,25 @@ from typing import Any
 
 import psutil
 
-from beam_envlog._formats._format import StoredFile
+from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import (
+    JOURNAL,
     MANIFEST,
     STAGING,
     is_inside,
     is_manifest,
     json_bytes,
+    read_checked_manifest,
     read_json,
     read_manifest,
 )
 from beam_envlog._system import _files
 from beam_envlog._system._files import Entry
+from beam_envlog._write import _swap
 from beam_envlog._write._job import Job
 from beam_envlog.errors import DamageError, Error, UsageError
 
-_CLAIM, _JOURNAL = "claim.json", "journal.json"
+_CLAIM, _TAKEN = "claim.json", "taken"
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 _SILENCE_OF_A_DEAD_JOB = 3600  # seconds
 
@@ -43,131 +42,91 @@ def check_overlap(output: str, sources: Iterable[str]) -> None:
             )
 
 
-def check(job: Job, overwrite: bool) -> None:
-    """Raises if the job may not write here. Changes nothing."""
-    name = _files.shown(job.output)
-    if _files.kind(job.output) == "file":
-        raise UsageError(f"{name}: this is a file, and the output is a folder. Choose another path.")
-    files = _files.list_files(job.output)
-    _refuse_live_jobs(job, files)
-    present = {path for path in files if not path.startswith(f"{STAGING}/") and os.path.basename(path) not in _LITTER}
-    present -= _debris(job, files)
-    if present and not overwrite:
-        raise UsageError(f"{name}: the folder is not empty ({min(present)}). Use --overwrite, or another folder.")
-    for path in sorted(present - _published(job.output)):
-        if path == MANIFEST or job.format.claims(path):
-            raise UsageError(f"{name}: {path} was not written by beam_envlog and is in the way. Move it elsewhere.")
+class Folder:
+    """The output as it stands. Looking at it changes nothing."""
 
+    def __init__(self, job: Job) -> None:
+        self._job, self._name = job, _files.shown(job.output)
+        if _files.kind(job.output) == "file":
+            raise UsageError(f"{self._name}: this is a file, and the output is a folder. Choose another path.")
+        self.files: Mapping[str, Entry] = _files.list_files(job.output)
+        self.other_jobs: dict[str, float] = {}  # when each last wrote anything
+        for path, entry in self.files.items():
+            parts = path.split("/")
+            if len(parts) > 2 and parts[0] == STAGING and parts[1] != job.id:
+                self.other_jobs[parts[1]] = max(self.other_jobs.get(parts[1], 0), entry.modified)
+        intents = ((other, _swap.read_intent(job.staging_of(other))) for other in self.other_jobs)
+        self.intents = {other: intent for other, intent in intents if intent}
 
-def claim(job: Job, overwrite: bool, detached: bool) -> None:
-    """Takes the folder and clears what dead jobs left. A `detached` job can outlive this process."""
-    check(job, overwrite)
-    owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
-    _files.write(_files.join(job.staging, _CLAIM), json_bytes(owner | {"detached": detached}))
-    files = _files.list_files(job.output)
-    try:
-        _refuse_live_jobs(job, files)  # again, as two jobs may have started together
-    except UsageError:
-        _remove_staging(job)
-        raise
-    _delete(job.output, _debris(job, files))
-    for other in _other_jobs(job, files):
-        _files.delete_tree(_files.join(job.output, STAGING, other))
+    def dataset(self, or_none: bool = False) -> dict[str, Any] | None:
+        """The manifest of the dataset that is here, once any intent has been rolled forward."""
+        for intent in self.intents.values():
+            return dict(intent["manifest"])
+        with contextlib.suppress(*[DamageError] if or_none else ()):
+            return read_checked_manifest(self._job.output) if is_manifest(self._job.output) else None
+        return None
 
+    def ours(self) -> set[str]:
+        """The files that this package has written, and so may delete."""
+        output, listed = self._job.output, self._interrupted()
+        if is_manifest(output):
+            with contextlib.suppress(DamageError):
+                return listed | {MANIFEST, *(file["path"] for file in read_manifest(output)["files"])}
+        if listed or not self._visible():
+            return listed
+        readers = (_registry.reader(format_) for format_ in _registry.outputs().values())
+        remains = {path for reader in readers for path in reader.remains(output, self.files)}
+        return remains | {MANIFEST} if remains or is_manifest(output) else set()
 
-def abandon(job: Job) -> None:
-    """Removes what a failed job wrote."""
-    if _files.kind(_files.join(job.output, MANIFEST)) is None:
-        _delete(job.output, _journal(job.staging))
-    _remove_staging(job)
+    def _interrupted(self) -> set[str]:
+        """The files of jobs that stopped while they were publishing."""
+        paths = {
+            path
+            for intent in self.intents.values()
+            for path in (*intent["moves"], *intent["moves"].values(), *intent["deletes"])
+        }
+        paths.update(file["path"] for intent in self.intents.values() for file in intent["manifest"]["files"])
+        for other in () if MANIFEST in self.files else self.other_jobs:
+            with contextlib.suppress(FileNotFoundError):
+                paths.update(filter(is_inside, read_json(_files.join(self._job.staging_of(other), JOURNAL))))
+        return paths
 
+    def _visible(self) -> set[str]:
+        return {p for p in self.files if not p.startswith(f"{STAGING}/") and os.path.basename(p) not in _LITTER}
 
-def publish(job: Job, files: Mapping[str, StoredFile], manifest: dict[str, Any]) -> None:
-    """Moves staged files to their paths in place of the earlier dataset's. It can be run again after any step."""
-    if _files.kind(_files.join(job.staging, _CLAIM)) is None:
-        raise Error(f"{_files.shown(job.output)}: another job has taken over the folder. Run one job at a time.")
-    staged_manifest = _files.join(job.staging, MANIFEST)
-    _files.write(staged_manifest, json_bytes(manifest))  # while a full disk can still leave the old dataset whole
-    earlier = (_published(job.output) | _journal(job.staging)) - {MANIFEST}
-    _files.write(_files.join(job.staging, "journal.new"), json_bytes(sorted(earlier | files.keys())))
-    _files.move(_files.join(job.staging, "journal.new"), _files.join(job.staging, _JOURNAL))
-    _files.delete(_files.join(job.output, MANIFEST))
-    _delete(job.output, earlier - files.keys())
+    def check(self) -> None:
+        """Raises if the job may not write here."""
+        job, visible = self._job, self._visible()
+        self.refuse_live_jobs()
+        # What was being published is the leftover of a failed job, unless it holds an earlier dataset as well.
+        replaceable = self._interrupted() | ({MANIFEST} if _swap.published_job(job.output) in self.intents else set())
+        in_use = visible if any(intent["appends"] for intent in self.intents.values()) else visible - replaceable
+        if in_use and not job.overwrite and job.extends is None:
+            remedy = "Use `overwrite=True`, or another folder."
+            raise UsageError(f"{self._name}: the folder is not empty ({min(in_use)}). {remedy}")
+        for path in sorted(visible - self.ours()):
+            if path == MANIFEST or job.writer.claims(path):
+                cause = f"{path} was not written by beam_envlog and is in the way"
+                raise UsageError(f"{self._name}: {cause}. Move it elsewhere.")
 
-    def move(path: str) -> None:
-        file, target = files[path], _files.join(job.output, path)
-        if _files.kind(file.location):
-            _files.move(file.location, target, file.size)
-        if _files.size(target) != file.size:
-            raise Error(f"{_files.shown(target)}: the staged file was lost or changed. Run the job again.")
-
-    _files.in_parallel(move, files, 16 if _files.is_remote(job.output) else 1)
-    _files.move(staged_manifest, _files.join(job.output, MANIFEST))
-    _remove_staging(job)
-
-
-def is_published(job: Job) -> bool:
-    return is_manifest(job.output) and read_manifest(job.output).get("job") == job.id
-
-
-def _remove_staging(job: Job) -> None:
-    _files.delete_tree(job.staging)
-    _files.delete_if_empty(_files.parent(job.staging))
-
-
-def _delete(output: str, paths: Iterable[str]) -> None:
-    locations = [_files.join(output, path) for path in paths]
-    _files.in_parallel(_files.delete, locations, 16 if _files.is_remote(output) else 1)
-    for folder in {_files.parent(location) for location in locations} - {output}:
-        _files.delete_if_empty(folder)
-        if _files.parent(folder) != output:
-            _files.delete_if_empty(_files.parent(folder))
-
-
-def _published(output: str) -> set[str]:
-    return {MANIFEST, *(file["path"] for file in read_manifest(output)["files"])} if is_manifest(output) else set()
-
-
-def _journal(staging: str) -> set[str]:
-    with contextlib.suppress(FileNotFoundError):
-        return set(filter(is_inside, read_json(_files.join(staging, _JOURNAL))))
-    return set()
-
-
-def _debris(job: Job, files: Mapping[str, Entry]) -> set[str]:
-    """The files of a job that died while publishing."""
-    if MANIFEST in files:
-        return set()
-    return {path for other in _other_jobs(job, files) for path in _journal(_files.join(job.output, STAGING, other))}
-
-
-def _other_jobs(job: Job, files: Mapping[str, Entry]) -> dict[str, float]:
-    """When each last wrote anything."""
-    jobs: dict[str, float] = {}
-    for path, entry in files.items():
-        parts = path.split("/")
-        if len(parts) > 2 and parts[0] == STAGING and parts[1] != job.id:
-            jobs[parts[1]] = max(jobs.get(parts[1], 0), entry.modified)
-    return jobs
-
-
-def _refuse_live_jobs(job: Job, files: Mapping[str, Entry]) -> None:
-    for other, modified in _other_jobs(job, files).items():
-        staging = _files.join(job.output, STAGING, other)
-        try:
-            owner = read_json(_files.join(staging, _CLAIM))
-        except (FileNotFoundError, DamageError):
-            continue
-        if owner["host"] == socket.gethostname() and not owner["detached"]:
-            # In this very process it is a pipeline that failed. If it does still run, it will refuse to publish.
-            alive = owner["pid"] != os.getpid() and _is_running(owner["pid"], owner["started"])
-        else:
-            alive = time.time() - modified < _SILENCE_OF_A_DEAD_JOB
-        if alive:
-            raise UsageError(
-                f"{_files.shown(job.output)}: another job is writing here (process {owner['pid']} on {owner['host']}). "
-                f"Wait for it or use another folder. If it is dead, delete {_files.shown(staging)}."
-            )
+    def refuse_live_jobs(self) -> None:
+        for other, modified in self.other_jobs.items():
+            staging = self._job.staging_of(other)
+            try:
+                owner = read_json(_files.join(staging, _CLAIM))
+            except (FileNotFoundError, DamageError):
+                continue
+            if owner["host"] == socket.gethostname() and not owner["detached"]:
+                # In our own process it is a pipeline that failed. If it does still run, it will refuse to publish.
+                is_ours = owner["pid"] == self._job.owner["pid"]
+                alive = not is_ours and _is_running(owner["pid"], owner["started"])
+            else:
+                alive = time.time() - modified < _SILENCE_OF_A_DEAD_JOB
+            if alive:
+                raise UsageError(
+                    f"{self._name}: another job is writing here (process {owner['pid']} on {owner['host']}). Wait for "
+                    f"it or use another folder. If it is dead, delete {_files.shown(_files.join(staging, _CLAIM))}."
+                )
 
 
 def _is_running(pid: int, started: float) -> bool:
@@ -176,3 +135,58 @@ def _is_running(pid: int, started: float) -> bool:
         return abs(process.create_time() - started) < 2 and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def is_published(job: Job) -> bool:
+    return _swap.published_job(job.output) == job.id
+
+
+def has_claim(job: Job) -> bool:
+    return _files.kind(_files.join(job.staging, _CLAIM)) is not None
+
+
+def require_claim(job: Job) -> None:
+    if not has_claim(job):
+        raise Error(f"{_files.shown(job.output)}: another job has taken over the folder. Run one job at a time.")
+
+
+def announce(job: Job) -> None:
+    """Tells other jobs that this one is writing here. Any of its workers may do so."""
+    if not has_claim(job) and not is_published(job):
+        _files.write(_files.join(job.staging, _CLAIM), json_bytes(dict(job.owner)))
+
+
+def claim(job: Job) -> None:
+    """Takes the folder, finishes what a dead job was publishing, and clears what else it left."""
+    if is_published(job):
+        return
+    if not _files.kind(_files.join(job.staging, _TAKEN)):  # or this is a replay, and an intent may be rolled forward
+        Folder(job).check()
+    announce(job)
+    folder = Folder(job)
+    try:
+        folder.refuse_live_jobs()  # again, as two jobs may have started together
+    except UsageError:
+        release(job)
+        raise
+    _files.write(_files.join(job.staging, _TAKEN), b"")
+    for other in folder.other_jobs:
+        _files.delete(_files.join(job.staging_of(other), _CLAIM))
+    for other in folder.intents:
+        _swap.roll_forward(job.output, job.staging_of(other))
+    if job.extends not in (None, _swap.published_job(job.output)):
+        raise Error(f"{_files.shown(job.output)}: the dataset has changed since this job was planned. Run it again.")
+    if MANIFEST not in folder.files and not folder.intents and not job.overwrite:
+        _swap.delete_all(job.output, folder.ours())
+    for other in folder.other_jobs.keys() - set(job.adopted):
+        release(job, other)
+
+
+def release(job: Job, job_id: str | None = None) -> None:
+    """Removes the job's staging folder, or that of another."""
+    _files.delete_tree(job.staging_of(job_id or job.id))
+    _files.delete_if_empty(_files.parent(job.staging))
+
+
+def give_up_claim(job: Job) -> None:
+    _files.delete(_files.join(job.staging, _CLAIM))

@@ -1,106 +1,101 @@
 """One writing of one dataset, and the small records that its stages pass on."""
 
+import dataclasses
+import os
+import socket
 import uuid
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
+import psutil
 
-from beam_envlog._formats._format import Format, StoredFile, Types
 from beam_envlog._formats._manifest import STAGING
+from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import Damaged
-from beam_envlog._model._batch import Batch, merge
+from beam_envlog._formats._writer import Place, Writer
 from beam_envlog._model._columns import Array
-from beam_envlog._model._types import Type
+from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
-from beam_envlog._write._options import Sharding
-
-_LARGE_EPISODE_BYTES = 256 << 10
+from beam_envlog._write._sharding import Sharding
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._counting import Counts
 
 
 @dataclass(frozen=True)
 class Job:
     output: str
-    format: Format
+    writer: Writer
     sharding: Sharding
-    id: str
+    overwrite: bool = False
+    resume: bool = False
+    append: bool = False
+    id: str = "unclaimed"
+    owner: Mapping[str, Any] = field(default_factory=dict)  # the process that started it
+    adopted: tuple[str, ...] = ()  # the jobs whose finished work it uses
+    kept_markers: tuple[str, ...] = ()  # of the ranges that those have done
+    extends: str | None = None  # the job that wrote the dataset which it appends to
+
+    def __post_init__(self) -> None:
+        if self.overwrite and self.append:
+            raise UsageError("`append=True` keeps the earlier dataset and `overwrite=True` replaces it. Give one.")
+
+    def started(self, detached: bool) -> "Job":
+        """A `detached` job can outlive this process."""
+        owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+        return dataclasses.replace(self, id=uuid.uuid4().hex, owner=owner | {"detached": detached})
+
+    @property
+    def spills(self) -> bool:
+        """Whether the files can only be laid out once every episode is known."""
+        return self.sharding.regroups or self.writer.needs_place
+
+    def staging_of(self, job_id: str) -> str:
+        return _files.join(self.output, STAGING, job_id)
 
     @property
     def staging(self) -> str:
-        return _files.join(self.output, STAGING, self.id)
+        return self.staging_of(self.id)
 
     def new_staged_name(self) -> str:
         """Never the same twice, so a replayed bundle cannot write over one that counted."""
         return _files.join(self.staging, uuid.uuid4().hex)
 
 
-class Keys(NamedTuple):
-    """What the layout needs to know of each episode."""
-
-    indices: Array
-    first_steps: Array
-    lengths: Array
-
-    @classmethod
-    def of(cls, batches: Sequence[Batch]) -> "Keys":
-        return cls.join([cls(batch.about["index"], batch.first_steps, batch.lengths) for batch in batches])
-
-    @classmethod
-    def join(cls, parts: Sequence["Keys"]) -> "Keys":
-        return cls(*map(np.concatenate, zip(*parts)))
-
-    def pack(self) -> bytes:
-        table = np.stack([np.diff(self.indices, prepend=0), self.first_steps, self.lengths])
-        return zlib.compress(table.astype("<i8").tobytes(), 1)
-
-    @classmethod
-    def unpack(cls, packed: bytes) -> "Keys":
-        gaps, first_steps, lengths = np.frombuffer(zlib.decompress(packed), "<i8").reshape(3, -1)
-        return cls(np.cumsum(gaps), first_steps, lengths)
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """A staged run of one split's episodes, already in their final order among themselves."""
+class Receipt(NamedTuple):
+    """A run of one split's episodes, already in their final order among themselves."""
 
     split: str
-    types: Types
-    files: dict[str, StoredFile]  # by table; or the one spill file
+    schema: Schema
+    files: dict[str, StoredFile]  # of a part; or the one spill file
     frames: Array | None  # for a spill, each frame's first episode and position, then the ends
     keys: bytes
     episodes: int
     steps: int
     decoded_bytes: int
     stored_bytes: float  # in the final format; an estimate for a spill
+    place: Place | None = None  # if the dataset has this part already
+    summary: Any = None
 
 
-class Tally(NamedTuple):
-    """Episodes that one transform did not pass on."""
+@dataclass
+class Tally:
+    """What became of the episodes of one range, or of one bundle in one transform."""
 
-    name: str
-    dropped: int
-    damaged: Sequence[Damaged] = ()
-
-
-class Inflow(NamedTuple):
-    """What is known, before the job runs, of the episodes that flow towards a writer."""
-
-    episodes: int | None = None
-    accounted: bool = False  # every transform on the way reports what it drops, and none adds episodes
-    filters: Sequence[str] = ()
-    logs: Sequence[dict[str, Any]] = ()
-    warnings: Sequence[str] = ()
-    options: dict[str, Any] | None = None
+    key: object = field(default_factory=lambda: uuid.uuid4().hex)  # a replay has the same, and counts once
+    read: int = 0
+    written: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)  # by the description of the step
+    damaged: list[Damaged] = field(default_factory=list)
+    counts: Counts = field(default_factory=Counter)
+    found_ids: dict[str, set[str]] = field(default_factory=dict)
+    fates: dict[int, str] = field(default_factory=dict)  # by origin, of episodes that are still being recorded
+    fillers: Counter[bool] = field(default_factory=Counter)  # episodes written, by whether they end in filler
+    shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # some sources, by field and shape
 
 
-def arrange(batches: Sequence[Batch], type_: Type, sharding: Sharding) -> list[Batch]:
-    """Brings episodes to one type and into their final order, copying only where that is quicker."""
-    order = sharding.order(*Keys.of(batches)[:2])
-    if (np.diff(order) == 1).all() and len(batches) <= 16:
-        return [batch.conformed(type_) for batch in batches]
-    if sum(batch.nbytes for batch in batches) < _LARGE_EPISODE_BYTES * len(order):
-        return [merge(batches, type_).take(order)]
-    singles = [batch.slice(slot, slot + 1) for batch in batches for slot in range(len(batch))]
-    return [singles[place].conformed(type_) for place in order]
+class Staged(NamedTuple):
+    receipts: Sequence[Receipt]
+    tally: Tally
+    indices: range | None = None  # of the range that is done with this

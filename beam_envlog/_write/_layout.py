@@ -1,127 +1,144 @@
-"""The sink's second stage: from the receipts alone, the schema and what goes into each file."""
+"""The second stage: from the receipts alone, the schema and what goes into each file."""
 
-import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._format import StoredFile, Types
-from beam_envlog._formats._segment import group_by_size
-from beam_envlog._model import _types
+from beam_envlog._formats._output import StoredFile
+from beam_envlog._formats._writer import Part, Place, table_of
+from beam_envlog._model import _schema, _types
 from beam_envlog._model._columns import Array
-from beam_envlog._write._job import Job, Keys, Receipt
-from beam_envlog._write._options import DEFAULT_FILE_BYTES, DEFAULT_SPLIT
+from beam_envlog._model._legend import Legend
+from beam_envlog._model._schema import Schema
+from beam_envlog._write import _identities, _spill
+from beam_envlog._write._job import Job, Receipt
+from beam_envlog._write._keys import Keys
+from beam_envlog._write._sharding import DEFAULT_SPLIT
 
-_WINDOW_BYTES = 32 << 20
 _FLAG = _types.Leaf("number", seen=frozenset(["bool"]))
-_EMPTY = Types(_types.struct(dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)), _types.NONE, "rlds")
+_EMPTY = Schema(_types.struct(dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)), _types.NONE, Legend())
 
 
-@dataclass(frozen=True)
-class Shard:
-    """One final file of each table."""
+class Run(NamedTuple):
+    """What is needed to read back some episodes of a receipt."""
+
+    files: dict[str, StoredFile]
+    frames: Array | None
+    part: Part | None = None
+    schema: Schema | None = None
+
+
+class Blueprint(NamedTuple):
+    """A final part. Its `files` are those that are already right, and the others are written from `runs`."""
+
+    part: Part
+    schema: Schema
+    keys: bytes
+    tables: tuple[str, ...]  # still to be written
+    runs: Sequence[Run] = ()
+    picks: Array | None = None  # for each episode its run, its place there, and its decoded bytes
+    renames: bool = False
+
+
+class _Draft(NamedTuple):
+    """Episodes of one split, by their numbers among those of all receipts."""
 
     split: str
-    number: int
-    count: int
-    types: Types
-    episodes: int
-    steps: int
-    decoded_bytes: int
-    source_episodes: int  # in the whole dataset, where an episode that was cut counts once
-    files: dict[str, StoredFile]  # the tables that are already right
-    # The other tables are written window by window. Each row of a window is (receipt, start, stop).
-    receipts: list[Receipt]
-    windows: list[Array]
+    members: Array
 
 
-def lay_out(job: Job, receipts: Iterable[Receipt]) -> list[Shard]:
-    ordered = sorted(receipts, key=lambda receipt: receipt.split)
-    if not ordered:
-        return [Shard(DEFAULT_SPLIT, 0, 1, _EMPTY, 0, 0, 0, 0, {}, [], [])]
-    types = functools.reduce(Types.union, (receipt.types for receipt in ordered))
-    shards: list[Shard] = []
-    for _, of_split in itertools.groupby(ordered, lambda receipt: receipt.split):
-        members = list(of_split)
-        groups = [members] if job.sharding.regroups else _overlapping(members)
-        own = [shard for group in groups for shard in _deal(job, group, types)]
-        shards += [dataclasses.replace(shard, number=number, count=len(own)) for number, shard in enumerate(own)]
-    total = _count_sources(ordered)
-    return [dataclasses.replace(shard, source_episodes=total) for shard in shards]
+def lay_out(
+    job: Job, new: Sequence[Receipt], old: Sequence[Receipt] = (), gone: Array | None = None
+) -> list[Blueprint]:
+    """`old` are the parts of a dataset that is appended to. `gone` marks episodes, old then new, to leave out."""
+    receipts = [*old, *new]
+    all_keys = [Keys.unpack(receipt.keys) for receipt in receipts]
+    staged, counts = Keys.join(all_keys), np.array([receipt.episodes for receipt in receipts], np.int64)
+    starts, owners = np.cumsum(counts) - counts, np.repeat(np.arange(len(receipts)), counts)
+    stays = np.ones(len(owners), bool) if gone is None else ~gone
+    if not stays.any():
+        part = Part(Place(DEFAULT_SPLIT, 0, 1, 0, 0, 0), 0, 0, 0, {})
+        return [Blueprint(part, _EMPTY, staged.take(stays).pack(), job.writer.tables(_EMPTY))]
+    is_new = owners >= len(old)
+    final = Keys(*(values.copy() for values in staged))
+    decided = _identities.distinct(staged.take(stays & is_new), staged.take(stays & ~is_new))
+    for values, changed in zip(final, decided):
+        values[stays & is_new] = changed
+    is_renamed = (final.indices != staged.indices) | (final.copies != np.maximum(staged.copies, 1))
+
+    by_rank = sorted(range(len(old), len(receipts)), key=lambda number: all_keys[number].rank(0))
+    schema = _schema.union_of(receipts[number].schema for number in (*range(len(old)), *by_rank)).without_idle_notes()
+    decoded, stored = (
+        staged.lengths * np.array([size / max(receipt.steps, 1) for receipt, size in zip(receipts, sizes)])[owners]
+        for sizes in zip(*((receipt.decoded_bytes, receipt.stored_bytes) for receipt in receipts))
+    )
+
+    def members(numbers: Sequence[int]) -> Array:
+        places = np.concatenate([np.arange(starts[number], starts[number] + counts[number]) for number in numbers])
+        return np.asarray(places[stays[places]])
+
+    drafts: list[_Draft] = []
+    for split in sorted({receipt.split for receipt in receipts}):
+        own = [members([number]) for number in range(len(old)) if receipts[number].split == split]
+        numbers = [number for number in by_rank if receipts[number].split == split]
+        for group in filter(None, [numbers]) if job.spills else _overlapping(numbers, all_keys):
+            places = members(sorted(group))
+            places = places[job.sharding.order(staged.take(places))]
+            is_final = len(group) == 1 and receipts[group[0]].frames is None
+            own += [places] if is_final else _dealt(job, places, staged.lengths[places], stored[places])
+        drafts += [
+            _Draft(split, places) for places in ([np.concatenate(own)] if job.writer.one_part else own) if len(places)
+        ]
+
+    blueprints = []
+    for draft, place in zip(drafts, _places(drafts, staged.lengths)):
+        places = draft.members
+        used, runs = np.unique(owners[places], return_inverse=True)
+        slots, first = places - starts[owners[places]], receipts[used[0]]
+        is_intact = len(used) == 1 and len(places) == first.episodes and not is_renamed[places].any()
+        files = _right_files(job, first, schema, place) if is_intact and first.frames is None else {}
+        tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
+        steps, size = int(staged.lengths[places].sum()), round(decoded[places].sum())
+        part = Part(place, len(places), steps, size, files, None if tables else first.summary)
+        blueprint = Blueprint(part, schema, final.take(places).pack(), tables)
+        if tables:
+            low, high = np.full(len(used), len(owners)), np.zeros(len(used), np.int64)
+            np.minimum.at(low, runs, slots)
+            np.maximum.at(high, runs, slots + 1)
+            blueprint = blueprint._replace(
+                runs=[
+                    _run(receipts[number], start, stop, place)
+                    for number, start, stop in zip(used, low.tolist(), high.tolist())
+                ],
+                picks=np.stack([runs, slots, decoded[places].astype(np.int64)]),
+                renames=bool(is_renamed[places].any()),
+            )
+        blueprints.append(blueprint)
+    return blueprints
 
 
-def _count_sources(receipts: list[Receipt]) -> int:
-    if not any(Keys.unpack(receipt.keys).first_steps.any() for receipt in receipts):
-        return sum(receipt.episodes for receipt in receipts)
-    return len(np.unique(np.concatenate([np.unique(Keys.unpack(receipt.keys).indices) for receipt in receipts])))
-
-
-def _overlapping(receipts: list[Receipt]) -> list[list[Receipt]]:
+def _overlapping(numbers: list[int], all_keys: list[Keys]) -> list[list[int]]:
     """Groups the parts, in order, so that no two groups interleave. Usually each part is a group of its own."""
-    spans = []
-    for receipt in receipts:
-        keys = Keys.unpack(receipt.keys)
-        spans.append([(int(keys.indices[end]), int(keys.first_steps[end])) for end in (0, -1)])
-    groups: list[list[Receipt]] = []
-    reach = (0, 0)
-    for (first, last), receipt in sorted(zip(spans, receipts), key=lambda pair: pair[0]):
-        if not groups or first >= reach:
+    groups: list[list[int]] = []
+    reach: tuple[int, ...] = ()
+    for number in numbers:
+        if all_keys[number].rank(0) > reach:
             groups.append([])
-            reach = last
-        groups[-1].append(receipt)
-        reach = max(reach, last)
+        groups[-1].append(number)
+        reach = max(reach, all_keys[number].rank(-1))
     return groups
 
 
-def _deal(job: Job, receipts: list[Receipt], types: Types) -> Iterator[Shard]:
-    keys = Keys.join([Keys.unpack(receipt.keys) for receipt in receipts])
-    order = job.sharding.order(keys.indices, keys.first_steps)
-    counts = np.array([receipt.episodes for receipt in receipts])
-    owners = np.repeat(np.arange(len(receipts)), counts)[order]
-    places = order - (np.cumsum(counts) - counts)[owners]
-    lengths = keys.lengths[order]
-    decoded = lengths * np.array([receipt.decoded_bytes / receipt.steps for receipt in receipts])[owners]
-    stored = lengths * np.array([receipt.stored_bytes / receipt.steps for receipt in receipts])[owners]
-
-    ready: dict[str, StoredFile] = {}
-    if len(receipts) == 1 and receipts[0].frames is None:
-        cuts, signature = [0, len(order)], job.format.signature
-        files = receipts[0].files.items()
-        ready = {table: file for table, file in files if signature(table, receipts[0].types) == signature(table, types)}
-    elif job.sharding.num_shards:  # by rows, which unlike bytes do not depend on how the work was split
+def _dealt(job: Job, places: Array, lengths: Array, stored: Array) -> list[Array]:
+    if job.sharding.num_shards:  # by rows, which unlike bytes do not depend on how the work was split
         cuts = _balanced_cuts(lengths, job.sharding.num_shards)
     else:
-        cuts = _balanced_cuts(stored, math.ceil(stored.sum() / (job.sharding.shard_size or DEFAULT_FILE_BYTES)))
-
-    for start, stop in itertools.pairwise(cuts):
-        used, numbers = np.unique(owners[start:stop], return_inverse=True)
-        windows = [
-            _window(numbers[low:high], places[start + low : start + high])
-            for low, high in group_by_size(decoded[start:stop], _WINDOW_BYTES)
-        ]
-        yield Shard(
-            receipts[0].split,
-            number=0,
-            count=0,
-            types=types,
-            episodes=stop - start,
-            steps=int(lengths[start:stop].sum()),
-            decoded_bytes=round(decoded[start:stop].sum()),
-            source_episodes=0,
-            files=ready,
-            receipts=[dataclasses.replace(receipts[owner], keys=b"") for owner in used],
-            windows=windows,
-        )
-
-
-def _window(owners: Array, places: Array) -> Array:
-    # A run is in final order, so the episodes that a window takes from it are neighbours.
-    used, first, counts = np.unique(owners, return_index=True, return_counts=True)
-    return np.stack([used, places[first], places[first] + counts], axis=1)
+        cuts = _balanced_cuts(stored, math.ceil(stored.sum() / (job.sharding.shard_size or job.writer.part_bytes)))
+    return [places[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
 def _balanced_cuts(weights: Array, count: int) -> list[int]:
@@ -132,3 +149,35 @@ def _balanced_cuts(weights: Array, count: int) -> list[int]:
     for number, ideal in enumerate(middles.searchsorted(weights.sum() * np.arange(1, count) / count).tolist(), 1):
         cuts.append(min(max(ideal, cuts[-1] + 1), len(weights) - (count - number)))
     return [*cuts, len(weights)]
+
+
+def _places(drafts: list[_Draft], lengths: Array) -> Iterator[Place]:
+    counts, episodes, rows = Counter(draft.split for draft in drafts), 0, 0
+    numbers: Counter[str] = Counter()
+    for serial, (split, members) in enumerate(drafts):
+        yield Place(split, numbers[split], counts[split], serial, episodes, rows, len(counts) == 1)
+        numbers[split] += 1
+        episodes, rows = episodes + len(members), rows + int(lengths[members].sum())
+
+
+def _right_files(job: Job, receipt: Receipt, schema: Schema, place: Place) -> dict[str, StoredFile]:
+    writer, own = job.writer, receipt.schema.without_idle_notes()
+
+    def is_right(table: str) -> bool:
+        wanted: Any = writer.signature(table, schema, place if writer.needs_place else None)
+        return bool(wanted == writer.signature(table, own, receipt.place if writer.needs_place else None))
+
+    right = set() if own.legend.renumberings(schema.legend) else set(filter(is_right, writer.tables(schema)))
+    if writer.needs_place and len(right) < len(writer.tables(schema)):
+        return {}
+    return {key: file for key, file in receipt.files.items() if table_of(key) in right}
+
+
+def _run(receipt: Receipt, start: int, stop: int, place: Place) -> Run:
+    """A spill brings only its frames that are needed, or blueprints would grow with the square of the data."""
+    if receipt.frames is not None:
+        return Run(receipt.files, _spill.covering(receipt.frames, start, stop))
+    counts = receipt.episodes, receipt.steps, receipt.decoded_bytes
+    return Run(
+        receipt.files, None, Part(receipt.place or place, *counts, receipt.files, receipt.summary), receipt.schema
+    )

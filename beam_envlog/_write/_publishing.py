@@ -1,108 +1,166 @@
-"""The sink's last stage: accounts for every episode, and publishes the files with their manifest."""
+"""The last stage: writes the manifest, and has the files swapped in."""
 
+import fnmatch
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from beam_envlog._formats._format import Output, StoredFile, Types
-from beam_envlog._formats._manifest import FORMAT_VERSION, checksum
-from beam_envlog._model import _tree, _types
+from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, structure_of
+from beam_envlog._formats._output import Outputs, StoredFile
+from beam_envlog._formats._writer import table_of
+from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
-from beam_envlog._write import _folder
-from beam_envlog._write._job import Inflow, Job, Tally
-from beam_envlog._write._layout import Shard
+from beam_envlog._write import _accounting, _folder, _ledger, _resuming, _swap
+from beam_envlog._write._job import Job, Tally
+from beam_envlog._write._layout import Blueprint
+from beam_envlog._write._ledger import Ledger, Seen
 from beam_envlog.errors import DataWarning, Error
+from beam_envlog.operations._counting import as_warnings
+from beam_envlog.operations._step import Step
+
+_CACHED_STATISTICS = "dataset_statistics_*.json"
 
 
-def publish(job: Job, shards: Iterable[Shard], tallies: Iterable[Tally], inflow: Inflow) -> None:
-    if _folder.is_published(job):  # a replayed bundle
-        _folder.abandon(job)
-        return
-    ordered = sorted(shards, key=lambda shard: (shard.split, shard.number))
-    types, splits = ordered[0].types, _splits(ordered)
-    staged: dict[str, StoredFile] = {}
+class Inflow(NamedTuple):
+    """What is known, before the job runs, of the episodes that flow towards a writer."""
+
+    recipe: dict[str, Any]
+    steps: Sequence[Step]
+    episodes: int | None = None
+    is_ours: bool = False  # only this package's steps lie on the way, and the tallies account for every episode
+    logs: Sequence[dict[str, Any]] = ()
+    warnings: Sequence[str] = ()
+    options: dict[str, Any] | None = None
+    seen: Sequence[Seen] = ()
+    redone: dict[int, str] | None = None
+    next_origin: int = 0
+    terms: dict[str, Any] | None = None  # for resuming
+
+
+def publish(job: Job, inflow: Inflow, blueprints: Iterable[Blueprint], tally: Tally) -> None:
+    """Without blueprints, there was nothing to add."""
+    blueprints, notes = list(blueprints), []
+    if blueprints and not _folder.is_published(job):  # or this is a replay
+        _folder.require_claim(job)
+        if _swap.read_intent(job.staging) is None:
+            notes = _record_intent(job, inflow, blueprints, tally)
+        _swap.roll_forward(job.output, job.staging)
+    for job_id in (*job.adopted, job.id):
+        _folder.release(job, job_id)
+    for note in notes:
+        warnings.warn(note, DataWarning, stacklevel=1)
+
+
+def _record_intent(job: Job, inflow: Inflow, blueprints: Iterable[Blueprint], tally: Tally) -> list[str]:
+    """Returns the new warnings."""
+    folder = _folder.Folder(job)
+    ordered = [blueprint for _, blueprint in sorted({b.part.place.serial: b for b in blueprints}.items())]
+    parts, schema = [blueprint.part for blueprint in ordered], ordered[0].schema
+    if inflow.is_ours and tally.read != inflow.episodes:
+        raise Error(
+            f"{inflow.episodes} episodes were planned, but {tally.read} were read. Nothing was published. Run the job "
+            "again, and report this if it repeats."
+        )
+    earlier = folder.dataset() if job.extends else None
+    ledger = _next_ledger(
+        inflow, tally, _ledger.decode(job.output, earlier) if earlier else Ledger([], [], 0, [], [0, 0])
+    )
+
+    paths = [{key: job.writer.path(key, part.place) for key in part.files} for part in parts]
+    stored: dict[str, StoredFile] = {}
     files = []
-    for table in job.format.tables:
-        for shard in ordered:
-            path = job.format.file_name(table, shard.split, shard.number, shard.count)
-            staged[path] = shard.files[table]
-            counts = {"episodes": shard.episodes, "steps": shard.steps, "decoded_bytes": shard.decoded_bytes}
-            files.append(_entry(path, staged[path]) | {"table": table, "split": shard.split} | counts)
+    for table in job.writer.tables(schema):
+        for part, own in zip(parts, paths):
+            counts = {"episodes": part.episodes, "steps": part.steps, "decoded_bytes": part.decoded_bytes}
+            for key in (key for key in own if table_of(key) == table):
+                stored[own[key]] = part.files[key]
+                files.append(_entry(own[key], part.files[key]) | {"table": table, "split": part.place.split} | counts)
+                counts = dict.fromkeys(counts, 0)  # the first file of a part's table stands for all
+    splits = _splits(ordered)
+    logs = [*(earlier["logs"] if earlier else ()), *inflow.logs]
     manifest = {
         "format_version": FORMAT_VERSION,
         "written_by": f"beam_envlog {__version__}",
-        "format": job.format.name,
+        "format": job.writer.name,
         "job": job.id,
-        **_account(ordered, list(tallies), inflow),
-        "steps": sum(shard.steps for shard in ordered),
+        **_accounting.account(tally, inflow.steps, earlier, inflow.redone or {}),
+        "steps": sum(part.steps for part in parts),
         "splits": splits,
-        "rows": types.rows,
-        "options": (inflow.options or {}) | job.sharding.as_json(),
-        "warnings": [*inflow.warnings, *_warnings(job, types, splits, inflow)],
+        "rows": schema.legend.rows,
+        "final_step": FINAL_STEPS[ledger.fillers.index(max(ledger.fillers))] if min(ledger.fillers) == 0 else None,
+        "options": (inflow.options or {}) | job.sharding.as_json() | job.writer.options(),
+        "recipe": inflow.recipe,
+        "terms": inflow.terms and _resuming.digest(inflow.terms),
+        "warnings": [*inflow.warnings, *_warnings(job, inflow, ordered, tally, ledger, folder)],
         "files": files,
-        "structure": {"steps": _types.to_json(types.steps), "metadata": _types.to_json(types.metadata)},
-        "logs": list(inflow.logs),
+        "structure": structure_of(schema),
+        "meaning": schema.legend.to_json(),
+        "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
-    for path, content in job.format.describe(types, manifest).items():
-        output = Output(job.new_staged_name())
-        output.write(content)
-        staged[path] = output.finish()
-        files.append(_entry(path, staged[path]))
-    _folder.publish(job, staged, manifest | {"checksum": checksum(manifest)})
-    for warning in manifest["warnings"][len(inflow.warnings) :]:
-        warnings.warn(warning, DataWarning, stacklevel=1)
+    outputs = Outputs(job.new_staged_name)
+    for path, content in job.writer.describe(job.output, schema, parts, manifest).items():
+        outputs.put(path, content)
+    stored |= outputs.finish()
+    files += [_entry(path, file) for path, file in outputs.finish().items()]
+    manifest["ledger"] = _ledger.encode(ordered, paths, schema, ledger)
+
+    ours = folder.ours()
+    for path in sorted((stored.keys() & folder.files.keys()) - ours):
+        name = _files.shown(_files.join(job.output, path))
+        raise Error(f"{name}: someone else's file is in the way. Move it, and use `resume=True`.")
+    places = {path: _files.relative(file.location, job.output) for path, file in stored.items()}
+    deletes = {path for path in ours - stored.keys() - set(places.values()) if not path.startswith(STAGING)} - {
+        MANIFEST
+    }
+    moves = {path: place for path, place in places.items() if place != path}
+    _swap.record(job.staging, manifest | {"checksum": checksum(manifest)}, moves, deletes, bool(earlier))
+    return list(manifest["warnings"][len(inflow.warnings) :])
+
+
+def _next_ledger(inflow: Inflow, tally: Tally, before: Ledger) -> Ledger:
+    counts = Counter({(what, remedy): amount for what, remedy, amount in before.counts}) + tally.counts
+    seen = [
+        entry._replace(
+            fates=[tally.fates.get(origin, fate) for origin, fate in enumerate(entry.fates, entry.first_open)]
+        )
+        for entry in inflow.seen
+    ]
+    fillers = [before.fillers[has_filler] + tally.fillers[has_filler] for has_filler in (False, True)]
+    origin = max(before.next_origin, inflow.next_origin)
+    return Ledger([], seen, origin, [[*key, int(amount)] for key, amount in counts.items()], fillers)
 
 
 def _entry(path: str, file: StoredFile) -> dict[str, Any]:
     return {"path": path, "size": file.size, "sha256": file.sha256}
 
 
-def _splits(shards: Sequence[Shard]) -> dict[str, dict[str, int]]:
+def _splits(blueprints: Sequence[Blueprint]) -> dict[str, dict[str, int]]:
     splits: dict[str, dict[str, int]] = {}
-    for shard in shards:
-        totals = splits.setdefault(shard.split, {"episodes": 0, "steps": 0, "files": shard.count})
-        totals["episodes"] += shard.episodes
-        totals["steps"] += shard.steps
+    for part, *_ in blueprints:
+        totals = splits.setdefault(part.place.split, {"episodes": 0, "steps": 0, "files": part.place.total})
+        totals["episodes"] += part.episodes
+        totals["steps"] += part.steps
     return splits
 
 
-def _account(shards: Sequence[Shard], tallies: Sequence[Tally], inflow: Inflow) -> dict[str, Any]:
-    """Counts are of source episodes: one that was cut is written if any piece of it is."""
-    written = shards[0].source_episodes
-    damaged = sorted(episode for tally in tallies for episode in tally.damaged)
-    dropped = {name: sum(tally.dropped for tally in tallies if tally.name == name) for name in inflow.filters}
-    read = max(inflow.episodes or 0, written + len(damaged))
-    filtered = read - written - len(damaged)
-    if inflow.accounted and inflow.episodes != written + len(damaged) + sum(dropped.values()):
-        raise Error(
-            f"{inflow.episodes} episodes were read, but {written} arrived, {sum(dropped.values())} were filtered and "
-            f"{len(damaged)} were damaged. Nothing was published. Run the job again, and report this if it repeats."
-        )
-    if filtered > sum(dropped.values()):
-        dropped["other transforms"] = filtered - sum(dropped.values())
-    return {
-        "episodes": {"read": read, "written": written, "filtered": filtered, "damaged": len(damaged)},
-        "filters": [{"name": name, "dropped": count} for name, count in dropped.items()],
-        "damaged": [{"index": index, "id": name, "cause": cause} for index, name, cause in damaged],
-    }
-
-
-def json_warnings(types: Types) -> Iterator[str]:
-    for prefix, type_ in (((), types.steps), (("metadata",), types.metadata)):
-        for path, leaf in _types.leaf_types(type_, prefix):
-            if leaf.kind == "json":
-                held = " and ".join(sorted(leaf.seen))
-                yield f"{_tree.name_of(path)} holds {held} values, which fit no column type. It is kept as JSON."
-
-
-def _warnings(job: Job, types: Types, splits: dict[str, dict[str, int]], inflow: Inflow) -> Iterator[str]:
+def _warnings(
+    job: Job, inflow: Inflow, blueprints: Sequence[Blueprint], tally: Tally, ledger: Ledger, folder: _folder.Folder
+) -> Iterator[str]:
+    name, splits = _files.shown(job.output), _splits(blueprints)
+    if stale := sorted(fnmatch.filter(folder.files, _CACHED_STATISTICS)):
+        yield f"{name}: {', '.join(stale)} is of the earlier dataset, and OpenVLA or Octo would train on it. Delete it."
+    yield from as_warnings({(what, remedy): amount for what, remedy, amount in ledger.counts})
+    if not job.extends:
+        yield from _accounting.id_warnings(tally, inflow.steps)
     if not any(split["episodes"] for split in splits.values()):
-        yield f"{_files.shown(job.output)}: there were no episodes to write, so the dataset is empty."
+        yield f"{name}: there were no episodes to write, so the dataset is empty."
         return
-    yield from json_warnings(types)
-    for name in (job.sharding.splits or {}).keys() - splits.keys():
-        yield f"No episode fell into the split {name}, so it has no files."
-    for name, split in splits.items():
-        if split["files"] < (job.sharding.num_shards or 0):
-            yield f"The split {name} has too few episodes for {job.sharding.num_shards} files. Each got its own."
+    yield from _accounting.json_warnings(blueprints[0].schema)
+    yield from _accounting.shape_warnings(tally.shapes)
+    for split in sorted((job.sharding.splits or {}).keys() - splits.keys()):
+        yield f"No episode fell into the split {split}, so it has no files."
+    for split, totals in splits.items():
+        if totals["files"] < (job.sharding.num_shards or 0) and not job.writer.one_part:
+            yield f"The split {split} has too few episodes for {job.sharding.num_shards} files. Each got its own."

@@ -1,5 +1,6 @@
 """The staging form for episodes whose file is not known yet: quick, exact, and readable in small frames."""
 
+import itertools
 import pickle
 from collections.abc import Iterator, Sequence
 
@@ -7,9 +8,8 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 
-from beam_envlog._formats._format import Output
-from beam_envlog._formats._segment import group_by_size
-from beam_envlog._model._batch import Batch
+from beam_envlog._formats._output import Output
+from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _cache, _files
 from beam_envlog.errors import DamageError
@@ -18,34 +18,41 @@ _FRAME_BYTES = 256 << 10
 _CODEC = pa.Codec("zstd", 1)
 
 
-def write_frames(output: Output, batches: Sequence[Batch]) -> Array:
+def write_frames(output: Output, blocks: Sequence[Block]) -> Array:
     """Appends the episodes, and returns `Receipt.frames`."""
     marks = [(0, output.size)]
-    for batch in batches:
-        for start, stop in group_by_size(batch.lengths * (batch.nbytes / batch.bounds[-1]), _FRAME_BYTES):
-            frame = _pack(batch.slice(start, stop))
+    for block in blocks:
+        for start, stop in group_by_size(block.lengths * (block.nbytes / block.bounds[-1]), _FRAME_BYTES):
+            frame = _pack(block.reorder(np.arange(start, stop)))
             output.write(google_crc32c.value(frame).to_bytes(4, "little"))
             output.write(frame)
             marks.append((marks[-1][0] + stop - start, output.size))
     return np.array(marks, np.int64)
 
 
-def read_frames(location: str, frames: Array, start: int, stop: int) -> Iterator[Batch]:
-    first, end = frames[:, 0].searchsorted(start, "right") - 1, frames[:, 0].searchsorted(stop)
-    window = _files.Window(location, int(frames[end, 1]))
-    for (low, position), (high, following) in zip(frames[first:end].tolist(), frames[first + 1 : end + 1].tolist()):
-        batch = _cache.chunks.get((location, position))
-        if batch is None:
+def covering(frames: Array, start: int, stop: int) -> Array:
+    """The part of `Receipt.frames` that holds these episodes."""
+    return frames[frames[:, 0].searchsorted(start, "right") - 1 : frames[:, 0].searchsorted(stop) + 1].copy()
+
+
+def read_frames(location: str, frames: Array, start: int, stop: int) -> Iterator[Block]:
+    marks = covering(frames, start, stop).tolist()
+    window = _files.Window(location, marks[-1][1])
+    for (low, position), (high, following) in itertools.pairwise(marks):
+        block = _cache.chunks.get((location, position))
+        if block is None:
             checksum, frame = window.read(position, position + 4), window.read(position + 4, following)
             if google_crc32c.value(frame).to_bytes(4, "little") != checksum:
                 raise DamageError(f"{_files.shown(location)}: a staged file has changed. Run the job again.")
-            batch = _unpack(frame)
+            block = _unpack(frame)
             if stop < high:  # the next read wants the rest
-                _cache.chunks.put((location, position), batch, batch.nbytes)
-        yield batch.slice(max(start, low) - low, min(stop, high) - low)
+                _cache.chunks.put((location, position), block, block.nbytes)
+        yield (
+            block if start <= low and high <= stop else block.reorder(np.arange(max(start, low), min(stop, high)) - low)
+        )
 
 
-def _pack(batch: Batch) -> bytes:
+def _pack(block: Block) -> bytes:
     buffers: list[pickle.PickleBuffer] = []
 
     def stays_in_line(buffer: pickle.PickleBuffer) -> bool:
@@ -54,12 +61,12 @@ def _pack(batch: Batch) -> bytes:
             buffers.append(buffer)
         return not is_large
 
-    head = pickle.dumps(batch, 5, buffer_callback=stays_in_line)
+    head = pickle.dumps(block, 5, buffer_callback=stays_in_line)
     pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
     return pickle.dumps([(piece.nbytes, _CODEC.compress(piece).to_pybytes()) for piece in pieces])
 
 
-def _unpack(frame: bytes) -> Batch:
+def _unpack(frame: bytes) -> Block:
     head, *buffers = (_CODEC.decompress(content, size) for size, content in pickle.loads(frame))
-    batch: Batch = pickle.loads(head, buffers=buffers)
-    return batch
+    block: Block = pickle.loads(head, buffers=buffers)
+    return block

@@ -1,41 +1,41 @@
-"""The sink's first stage: workers write episodes where they read them, and pass on only receipts."""
+"""The first stage: workers write episodes where they read them, and pass on only receipts."""
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from beam_envlog._formats._format import Output, StoredFile, Types
-from beam_envlog._formats._segment import BLOCK_BYTES, group_by_size
-from beam_envlog._model._batch import Batch, Gatherer, metadata_type
-from beam_envlog._model._episode import Episode
+import numpy as np
+
+from beam_envlog._formats._output import Output, Outputs
+from beam_envlog._model import _labels, _schema, _tree, _types
+from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, merge
+from beam_envlog._model._columns import Array
+from beam_envlog._model._schema import Schema
 from beam_envlog._system import _meter
 from beam_envlog._write import _spill
-from beam_envlog._write._job import Job, Keys, Receipt, arrange
-from beam_envlog._write._options import DEFAULT_FILE_BYTES, checked_split_name
+from beam_envlog._write._job import Job, Receipt, Staged, Tally
+from beam_envlog._write._keys import Keys
 
 _PART_FLUSH_BYTES = 16 << 20
 _SPILL_FLUSH_BYTES = 32 << 20
+_LARGE_EPISODE_BYTES = 256 << 10
+_BYTES_PER_BLOCK = 8192  # the objects around its arrays
+_MOST_LOOSE_BLOCKS = 16
 
 
-def types_of(batches: Iterable[Batch]) -> Types:
-    return functools.reduce(Types.union, (Types(batch.type, metadata_type(batch), batch.rows) for batch in batches))
+def arranged(blocks: Sequence[Block], order: Array, schema: Schema) -> list[Block]:
+    """Brings episodes to one schema and into an order, copying only where that is quicker."""
+    blocks = [_labels.relabelled(block, schema.legend) for block in blocks]
+    if np.array_equal(order, np.arange(sum(map(len, blocks)))) and len(blocks) <= _MOST_LOOSE_BLOCKS:
+        return [block.conformed(schema.steps) for block in blocks]
+    if sum(block.nbytes for block in blocks) < _LARGE_EPISODE_BYTES * len(order):
+        return [merge(blocks, schema.steps).reorder(order)]
+    singles = [(block, slot) for block in blocks for slot in range(len(block))]
+    return [block.reorder(np.array([slot])).conformed(schema.steps) for block, slot in map(singles.__getitem__, order)]
 
 
-class Part:
-    """New staged files in the final format, one for each of `tables`. In a `trial` the bytes are only counted."""
-
-    def __init__(self, job: Job, types: Types, tables: Sequence[str] | None = None, trial: bool = False) -> None:
-        tables = tables or job.format.tables
-        self._outputs = {table: Output(None if trial else job.new_staged_name()) for table in tables}
-        self._writer = job.format.writer(self._outputs, types)
-        self.write = self._writer.write
-
-    @property
-    def size(self) -> int:
-        return sum(output.size for output in self._outputs.values())
-
-    def close(self) -> dict[str, StoredFile]:
-        self._writer.close()
-        return {table: output.finish() for table, output in self._outputs.items()}
+def _sorted(job: Job, blocks: Sequence[Block], schema: Schema) -> tuple[list[Block], Keys]:
+    keys = Keys.of(blocks)
+    order = job.sharding.order(keys)
+    return arranged(blocks, order, schema), keys.take(order)
 
 
 class _DirectWriter:
@@ -43,42 +43,39 @@ class _DirectWriter:
 
     def __init__(self, job: Job, split: str) -> None:
         self._job, self._split = job, split
-        self._part: Part | None = None
-        self._types: Types | None = None
-        self._keys: list[Keys] = []
-        self._decoded_bytes = 0
+        self._schema: Schema | None = None
+        self._keys: list[Keys] = []  # of the part that is open
         self._receipts: list[Receipt] = []
 
-    def write(self, batches: list[Batch]) -> None:
-        types = types_of(batches) if self._types is None else self._types.union(types_of(batches))
-        batches = arrange(batches, types.steps, self._job.sharding)
-        keys = Keys.of(batches)
-        if self._part and (self._part.size >= DEFAULT_FILE_BYTES or not self._continues(types, keys)):
-            self._close_part()
-        self._part = self._part or Part(self._job, types)
-        self._part.write(batches, types)
-        self._types = types
+    def write(self, blocks: list[Block]) -> None:
+        schema = _schema.union_of(filter(None, [self._schema, *(block.schema for block in blocks)]))
+        size, writer = sum(block.nbytes for block in blocks), self._job.writer
+        blocks, keys = _sorted(self._job, blocks, schema)
+        if self._keys and (self._outputs.size >= writer.part_bytes or not self._continues(schema, keys)):
+            self.finish()
+        if not self._keys:
+            self._outputs: Outputs = Outputs(self._job.new_staged_name)
+            self._part, self._decoded_bytes = writer.open(self._outputs, writer.tables(schema), schema, None), 0
+        self._part.write(blocks, schema)
+        self._schema = schema
         self._keys.append(keys)
-        self._decoded_bytes += sum(batch.nbytes for batch in batches)
+        self._decoded_bytes += size
 
-    def _continues(self, types: Types, keys: Keys) -> bool:
-        assert self._types
-        signature, last = self._job.format.signature, self._keys[-1]
-        in_order = (last.indices[-1], last.first_steps[-1]) <= (keys.indices[0], keys.first_steps[0])
-        return in_order and all(
-            signature(table, types) == signature(table, self._types) for table in self._job.format.tables
+    def _continues(self, schema: Schema, keys: Keys) -> bool:
+        assert self._schema
+        writer = self._job.writer
+        return self._keys[-1].rank(-1) <= keys.rank(0) and all(
+            writer.signature(table, schema, None) == writer.signature(table, self._schema, None)
+            for table in writer.tables(schema)
         )
 
-    def _close_part(self) -> None:
-        assert self._part and self._types
-        files, keys = self._part.close(), Keys.join(self._keys)
-        counts = len(keys.lengths), int(keys.lengths.sum()), self._decoded_bytes, self._part.size
-        self._receipts.append(Receipt(self._split, self._types, files, None, keys.pack(), *counts))
-        self._part, self._keys, self._decoded_bytes = None, [], 0
-
     def finish(self) -> list[Receipt]:
-        if self._part:
-            self._close_part()
+        if self._keys:
+            assert self._schema
+            summary, keys = self._part.close(), Keys.join(self._keys)
+            counts = len(keys.lengths), int(keys.lengths.sum()), self._decoded_bytes, self._outputs.size
+            files, self._keys = self._outputs.finish(), []
+            self._receipts.append(Receipt(self._split, self._schema, files, None, keys.pack(), *counts, None, summary))
         return self._receipts
 
 
@@ -90,71 +87,82 @@ class _SpillWriter:
         self._ratio: float | None = None
         self._receipts: list[Receipt] = []
 
-    def write(self, batches: list[Batch]) -> None:
-        groups: dict[object, list[Batch]] = {}
-        for batch in batches:
-            groups.setdefault((batch.type, batch.rows), []).append(batch)
+    def write(self, blocks: list[Block]) -> None:
+        groups: dict[object, list[Block]] = {}
+        for block in blocks:
+            groups.setdefault((block.type, block.legend.rows), []).append(block)
         output, runs = Output(self._job.new_staged_name()), []
         for group in groups.values():
-            run = arrange(group, group[0].type, self._job.sharding)
-            runs.append((run, _spill.write_frames(output, run)))
+            schema, size = _schema.union_of(block.schema for block in group), sum(block.nbytes for block in group)
+            run, keys = _sorted(self._job, group, schema)
+            runs.append((schema, keys, size, _spill.write_frames(output, run)))
         files = {"spill": output.finish()}
-        if self._ratio is None:
-            self._ratio = 0 if self._job.sharding.num_shards else self._measure(batches)
-        for run, frames in runs:
-            keys, size = Keys.of(run), sum(batch.nbytes for batch in run)
+        if self._job.writer.needs_place or self._job.sharding.num_shards:
+            self._ratio = output.size / sum(size for _, _, size, _ in runs)
+        self._ratio = self._ratio or self._measure(blocks)
+        for schema, keys, size, frames in runs:
             counts = len(keys.lengths), int(keys.lengths.sum()), size, size * self._ratio
-            self._receipts.append(Receipt(self._split, types_of(run), files, frames, keys.pack(), *counts))
+            self._receipts.append(Receipt(self._split, schema, files, frames, keys.pack(), *counts))
 
-    def _measure(self, batches: list[Batch]) -> float:
+    def _measure(self, blocks: list[Block]) -> float:
         """Stored bytes per decoded byte, from a sample that is encoded and thrown away."""
-        sample = batches[: next(group_by_size([batch.nbytes for batch in batches], BLOCK_BYTES))[1]]
-        types = types_of(sample)
-        part = Part(self._job, types, trial=True)
-        part.write(arrange(sample, types.steps, self._job.sharding), types)
+        sample = blocks[: next(group_by_size([block.nbytes for block in blocks], BLOCK_BYTES))[1]]
+        schema, outputs, writer = _schema.union_of(block.schema for block in sample), Outputs(None), self._job.writer
+        part = writer.open(outputs, writer.tables(schema), schema, None)
+        part.write(_sorted(self._job, sample, schema)[0], schema)
         part.close()
-        return part.size / sum(batch.nbytes for batch in sample)
+        return outputs.size / sum(block.nbytes for block in sample)
 
     def finish(self) -> list[Receipt]:
         return self._receipts
 
 
 class Stager:
-    """Stages one bundle's episodes."""
+    """Stages the episodes of one range, or of one bundle."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._split_of = job, job.sharding.split_of
-        self._regroups = job.sharding.regroups
-        self._limit = _SPILL_FLUSH_BYTES if self._regroups else _PART_FLUSH_BYTES
-        self._gatherers: dict[str, Gatherer] = {}
+    def __init__(self, job: Job, tally: Tally) -> None:
+        self._job, self._tally = job, tally
+        self._limit = _SPILL_FLUSH_BYTES if job.spills else _PART_FLUSH_BYTES
+        self._pending: dict[str, list[Block]] = {}
+        self._sizes: dict[str, int] = {}
         self._writers: dict[str, _DirectWriter | _SpillWriter] = {}
         self._receipts: list[Receipt] = []
-        self._run: object = None
+        self._range_start: int | None = None
 
-    def add(self, episode: Episode) -> None:
-        origin = episode._origin
-        if origin and origin[0] is not self._run:
-            self._run = origin[0]
-            if not self._regroups:  # another worker may hold the episodes in between
+    def add(self, block: Block) -> None:
+        if block.range_start not in (None, self._range_start):
+            self._range_start = block.range_start
+            if not self._job.spills:  # another worker may hold the episodes in between
                 self.finish()
-        split = self._split_of(episode)
-        gatherer = self._gatherers.get(split)
-        if gatherer is None:
-            gatherer = self._gatherers[checked_split_name(split)] = Gatherer()
-            self._writers[split] = (_SpillWriter if self._regroups else _DirectWriter)(self._job, split)
-        gatherer.add(episode)
-        if gatherer.nbytes >= self._limit:
-            self._flush(split)
+        block.load()
+        with _meter.timing("encoding"):
+            for split, own in self._job.sharding.by_split(block):
+                groups = [group.compacted() for group in own.groups()]
+                self._note(groups)
+                self._pending.setdefault(split, []).extend(groups)
+                self._sizes[split] = self._sizes.get(split, 0) + sum(g.nbytes + _BYTES_PER_BLOCK for g in groups)
+                if self._sizes[split] >= self._limit:
+                    self._flush(split)
+
+    def _note(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            fillers = int(block.fact("has_filler").sum())
+            self._tally.fillers.update({True: fillers, False: len(block) - fillers})
+            for path, leaf in _types.leaf_types(block.type):
+                if None not in leaf.shape and leaf.kind != "json":
+                    sources = self._tally.shapes.setdefault((_tree.name_of(path), str(list(leaf.shape))), set())
+                    sources.update(block.values("source")[:1] if len(sources) < 2 else ())
 
     def _flush(self, split: str) -> None:
-        with _meter.timing("encoding"):
-            if batches := self._gatherers[split].take():
-                self._writers[split].write(batches)
+        if split not in self._writers:
+            self._writers[split] = (_SpillWriter if self._job.spills else _DirectWriter)(self._job, split)
+        del self._sizes[split]
+        self._writers[split].write(self._pending.pop(split))
 
-    def finish(self) -> list[Receipt]:
-        for split, writer in self._writers.items():
-            self._flush(split)
-            with _meter.timing("encoding"):
-                self._receipts += writer.finish()
-        self._gatherers, self._writers = {}, {}
-        return self._receipts
+    def finish(self) -> Staged:
+        with _meter.timing("encoding"):
+            for split in list(self._pending):
+                self._flush(split)
+            self._receipts += [receipt for writer in self._writers.values() for receipt in writer.finish()]
+        self._writers = {}
+        return Staged(self._receipts, self._tally)

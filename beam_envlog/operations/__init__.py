@@ -10,6 +10,8 @@ from beam_envlog.operations._filtering import in_sample, matches
 from beam_envlog.operations._normalizing import normalize
 from beam_envlog.operations._pictures import encode_images, resize_images
 from beam_envlog.operations._rewards import add_returns_to_go, to_rllib, to_transitions
+from beam_envlog.operations._setting import set_field
+from beam_envlog.operations._thinning import drop_filler, keep_every, keep_steps
 from beam_envlog.operations._windows import stack_frames, to_steps, to_windows
 
 __all__ = [
@@ -17,14 +19,18 @@ __all__ = [
     "cast_fields",
     "cut_episode",
     "drop_fields",
+    "drop_filler",
     "encode_images",
     "flatten_field",
     "in_sample",
+    "keep_every",
+    "keep_steps",
     "matches",
     "normalize",
     "rename_fields",
     "resize_images",
     "select_fields",
+    "set_field",
     "stack_frames",
     "to_rllib",
     "to_steps",

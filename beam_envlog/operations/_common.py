@@ -5,44 +5,42 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._segment import field_names
 from beam_envlog._model import _columns, _tree
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
+from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._tree import Path, Tree
+from beam_envlog._system import _limits, _machine
 from beam_envlog.errors import UsageError
 
 Names = str | Iterable[str]
 
 
-def columns_of(episode: Episode) -> dict[Any, Any]:
-    return dict(_tree.pruned(episode._loaded().columns) or {})
+def optional_names(fields: Names | None) -> tuple[str, ...] | None:
+    return None if fields is None else _tree.as_names(fields)
 
 
-def rebuilt(episode: Episode, columns: Tree, rows: str | None = None, filled: Iterable[str] | None = None) -> Episode:
-    """The episode with other columns, and its total reward and ending as they were. `rows` says if rows are new."""
-    columns = _tree.pruned(_columns.as_columns(columns))
-    if columns is None:
+def rebuilt(block: Block, columns: Tree, legend: Legend | None = None) -> Block:
+    """The block with other fields, and its totals and endings as they were."""
+    if _tree.pruned(columns) is None:
         raise UsageError("No field is left. Keep at least one.")
-    content = episode._loaded()
-    content = content._replace(columns=columns, padded=content.padded and rows is None)
-    result = episode._derive(content, len(next(_tree.leaves(columns))[1]), rows)
-    if filled is not None:
-        result._provenance = result._provenance._replace(filled=tuple(filled))
-    return result
+    return block.with_columns(_tree.pruned(columns), legend)
 
 
-def change_fields(episode: Episode, names: Names, change: Callable[[Path, Array], Any]) -> Episode:
-    chosen = field_names(names)
-
-    def apply(path: Path, column: Array) -> Any:
-        return change(path, column) if _tree.is_within(_tree.name_of(path), chosen) else column
-
-    return rebuilt(episode, _tree.map_paths(apply, columns_of(episode)))
+def changed_columns(block: Block, names: Names, change: Callable[[Path, Array], Any]) -> Tree:
+    chosen = _tree.chosen_paths(block.columns, _tree.as_names(names))
+    return _tree.map_paths(lambda path, column: change(path, column) if path in chosen else column, block.columns)
 
 
-def ends_in_filler(episode: Episode, path: Path) -> bool:
-    return episode._loaded().padded and _tree.is_within(_tree.name_of(path), episode._provenance.filled)
+def metadata_names(block: Block, names: Iterable[str]) -> list[str]:
+    """Those of the names that mean metadata. A step field of the same name comes first."""
+    return [name for name in names if _tree.is_within(name, [METADATA]) and not _tree.find(block.columns, name)]
+
+
+def with_metadata(block: Block, change: Callable[[Tree], Tree]) -> Block:
+    """`change` takes and gives `{"metadata": ...}`, so that names can be looked up in it."""
+    changed = (_tree.pruned(change({METADATA: value})) for value in block.values("metadata"))
+    return block.replace(metadata=[tree and tree[METADATA] for tree in changed])
 
 
 def map_numbers(function: Callable[[Array], Array], column: Array) -> Array:
@@ -68,16 +66,31 @@ def numbers(path: Path, column: Array, purpose: str) -> Array:
     return column
 
 
-def require_rows(episode: Episode, purpose: str, *kinds: str) -> None:
-    if (rows := episode._provenance.rows) not in kinds:
+def along_rows(values: Array, like: Array) -> Array:
+    """A value for each row, shaped to broadcast against `like`."""
+    return values.reshape(*values.shape, *[1] * (like.ndim - values.ndim))
+
+
+def require_rows(block: Block, purpose: str, *kinds: str) -> None:
+    if (rows := block.legend.rows) not in kinds:
         remedy = "Leave the logged alignment out" if rows == "logged" else "Apply it earlier"
         raise UsageError(f"{purpose} cannot be made from {rows} rows. {remedy}.")
 
 
-def at_least_one(**values: int | None) -> None:
+def require_room(size: float, purpose: str) -> None:
+    if size > _limits.MAX_TENSOR_BYTES and size > _machine.usable_memory() // _limits.COPIES_IN_FLIGHT:
+        raise UsageError(
+            f"{purpose} would make an episode of {size / 2**30:,.1f} GiB, which is too much for this machine's "
+            "memory. Ask for less, or cut episodes with `max_episode_steps=`."
+        )
+
+
+def at_least_one(most: int | None = None, /, **values: int | None) -> None:
     for name, value in values.items():
         if value is not None and value < 1:
             raise UsageError(f"{name} must be 1 or more, not {value}.")
+        if value is not None and most is not None and value > most:
+            raise UsageError(f"A {name} of {value:,} is past the limit of {most:,}.")
 
 
 def within_unit(**values: float) -> None:

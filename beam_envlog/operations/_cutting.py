@@ -1,54 +1,96 @@
-"""Cuts an episode where a condition holds."""
+"""Cuts episodes where a condition holds."""
 
-import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from beam_envlog._model import _columns, _tree
+from beam_envlog._model import _rows
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._content import sum_rewards
-from beam_envlog._model._episode import Episode, piece
-from beam_envlog._model._tree import Path
+from beam_envlog._model._episode import Episode, episodes_of
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import columns_of, rebuilt
-from beam_envlog.operations._expression import parse
+from beam_envlog.operations._expressions._expression import parse
+from beam_envlog.operations._filtering import Condition, bare_block, describe, expressions_in, names_in
+from beam_envlog.operations._step import Step, results
 
 
-def cut_episode(episode: Episode, condition: str | Callable[[Episode], Any], first_only: bool = False) -> list[Episode]:
+@dataclass(frozen=True)
+class RowCondition(Step):
+    """A step that takes an expression over rows, or a function that gives a bool for each row."""
+
+    takes_metadata = True
+    condition: Condition
+
+    def __post_init__(self) -> None:
+        if isinstance(self.condition, str):
+            self.marks(bare_block())
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return names_in(self.condition)
+
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        return expressions_in(self.condition)
+
+    def marks(self, block: Block) -> Array:
+        if isinstance(self.condition, str):
+            return parse(self.condition).holds_by_row(block)
+        parts = [np.asarray(self.condition(episode)) for episode in episodes_of(block)]
+        for marks, length in zip(parts, block.lengths):
+            if marks.shape != (length,) or marks.dtype != bool:
+                raise UsageError(f"One boolean for each step is needed, not {marks.dtype} of shape {marks.shape}.")
+        return np.concatenate(parts)
+
+
+@dataclass(frozen=True)
+class CutEpisodes(RowCondition):
+    first_only: bool = False
+
+    @property
+    def description(self) -> str:
+        return f"{'end' if self.first_only else 'cut'} at {describe(self.condition)}"
+
+    @property
+    def cuts(self) -> bool:
+        return not self.first_only
+
+    def change(self, block: Block) -> Iterator[Block]:
+        overlap = int(block.legend.rows == "rlds")  # a piece ends with the observation that the next starts with
+        positions = block.positions
+        last_actions = block.by_row(block.lengths - 1 - overlap * block.fact("has_filler"))
+        opens = positions == 0
+        opens[1:] |= (self.marks(block) & (positions < last_actions))[:-1]
+        first_rows = np.flatnonzero(opens)
+        if len(first_rows) == len(block):
+            yield block
+            return
+        slots, starts = block.by_row(np.arange(len(block)))[first_rows], positions[first_rows]
+        stops = starts + np.diff(first_rows, append=block.num_rows)
+        if self.first_only:
+            slots, stops, starts = slots[starts == 0], stops[starts == 0], starts[starts == 0]
+        is_cut = stops < block.lengths[slots]
+        pieces = _rows.pieces(block, slots, starts, stops + overlap * is_cut, is_cut)
+        yield _made_whole(pieces, is_cut, starts > 0) if overlap else pieces
+
+
+def _made_whole(pieces: Block, is_cut: Array, follows_cut: Array) -> Block:
+    opens, closes = _rows.edges_of(pieces)
+    ended = pieces.replace(
+        ending=np.where(is_cut, "truncated", pieces.fact("ending")), has_filler=is_cut | pieces.fact("has_filler")
+    )
+    ended = _rows.with_flags(ended, opens | follows_cut, closes | is_cut)
+    ended = ended.with_columns(_rows.blank_filler(ended, ended.columns))
+    return ended.replace(
+        total_reward=np.where(is_cut, _rows.with_totals(ended).fact("total_reward"), ended.fact("total_reward"))
+    )
+
+
+def cut_episode(episode: Episode, condition: Condition, first_only: bool = False) -> list[Episode]:
     """Cuts after each row where `condition` holds: an expression over rows, or a function that gives a bool a row.
 
     In RLDS's alignment every piece is a whole episode. It ends with the observation that its last action led to, and
     the next piece starts with the same observation, so no transition is lost. `first_only` keeps the first piece alone.
     """
-    marks = parse(condition).per_row(episode) if isinstance(condition, str) else np.asarray(condition(episode))
-    if marks.shape != (episode.num_steps,) or marks.dtype != bool:
-        raise UsageError(f"A cut needs one boolean for each step, not {marks.dtype} of shape {marks.shape}.")
-    overlap = episode._provenance.rows == "rlds"
-    cuts = (np.flatnonzero(marks[: max(0, episode.num_steps - 1 - overlap)]) + 1).tolist()
-    if not cuts:
-        return [episode]
-    spans = list(itertools.pairwise([0, *cuts, episode.num_steps]))[: 1 if first_only else None]
-    pieces = [piece(episode, start, stop + overlap) for start, stop in spans]
-    if overlap:
-        pieces = [_made_whole(part, stop < episode.num_steps) for part, (_, stop) in zip(pieces, spans)]
-    return pieces
-
-
-def _made_whole(part: Episode, needs_ending: bool) -> Episode:
-    columns, rows = columns_of(part), np.arange(part.num_steps)
-    flags = {"is_first": rows == 0}
-    if needs_ending:
-        flags |= {"is_last": rows == rows[-1], "is_terminal": rows < 0}
-
-        def fill(path: Path, column: Array) -> Array:
-            is_filled = _tree.is_within(_tree.name_of(path), part._provenance.filled)
-            return _columns.padded(column[:-1]) if is_filled else column
-
-        columns = _tree.map_paths(fill, columns)
-    result = rebuilt(part, columns | {name: values for name, values in flags.items() if name in columns})
-    if needs_ending:
-        total = sum_rewards(_tree.map_leaves(lambda column: column[:-1], columns.get("reward")))
-        result._content = result._loaded()._replace(total_reward=total, ending="truncated", padded=True)
-    return result
+    return results(CutEpisodes(condition, first_only), episode)

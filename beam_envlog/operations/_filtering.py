@@ -1,17 +1,121 @@
-"""Decides which episodes to keep."""
+"""Decides of each episode alone whether to keep it."""
 
-from beam_envlog._model._episode import Episode
-from beam_envlog._write._options import stable_fraction
+import functools
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode, block_of, episodes_of
+from beam_envlog._model._identity import stable_fractions
+from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import within_unit
-from beam_envlog.operations._expression import parse
+from beam_envlog.operations._expressions._expression import parse
+from beam_envlog.operations._step import Filter, name_of_function
+
+Condition = str | Callable[[Episode], Any]
+
+
+def bare_block() -> Block:
+    """Shows what is wrong with an expression on any data."""
+    return block_of(Episode({"is_first": np.array([True, False])}))
+
+
+def describe(condition: Condition) -> str:
+    return condition if isinstance(condition, str) else name_of_function(condition)
+
+
+def expressions_in(*conditions: Condition | None) -> tuple[str, ...]:
+    return tuple(condition for condition in conditions if isinstance(condition, str))
+
+
+def names_in(*conditions: Condition | None) -> tuple[str, ...]:
+    return tuple(sorted({name for text in expressions_in(*conditions) for name in parse(text).names}))
+
+
+@dataclass(frozen=True)
+class FilterEpisodes(Filter):
+    condition: Condition
+
+    def __post_init__(self) -> None:
+        if isinstance(self.condition, str):
+            self.keeps(bare_block())
+
+    @property
+    def description(self) -> str:
+        return f"where {describe(self.condition)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return names_in(self.condition)
+
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        return expressions_in(self.condition)
+
+    def keeps(self, block: Block) -> Array:
+        if isinstance(self.condition, str):
+            return parse(self.condition).holds_for(block)
+        return np.array([_as_bool(self.condition(episode)) for episode in episodes_of(block)])
+
+
+def _as_bool(result: Any) -> bool:
+    if isinstance(result, np.ndarray) and result.size != 1:
+        raise UsageError(f"A filter must give one boolean, not an array of shape {result.shape}. Use .any() or .all().")
+    return bool(result)
 
 
 def matches(episode: Episode, expression: str) -> bool:
     """Evaluates a filter expression such as `"num_steps > 10 and max(reward) > 0"`."""
-    return parse(expression).holds_for(episode)
+    return bool(parse(expression).holds_for(block_of(episode))[0])
+
+
+@dataclass(frozen=True)
+class SampleEpisodes(Filter):
+    fraction: float
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        within_unit(fraction=self.fraction)
+
+    @property
+    def description(self) -> str:
+        return f"sample {self.fraction} with seed {self.seed}"
+
+    def keeps(self, block: Block) -> Array:
+        return stable_fractions(block, f"sample {self.seed}") < self.fraction
 
 
 def in_sample(episode: Episode, fraction: float, seed: int = 0) -> bool:
     """Picks about `fraction` of all episodes by their ids. A larger fraction with the same seed keeps them all."""
-    within_unit(fraction=fraction)
-    return stable_fraction(episode, f"sample {seed}") < fraction
+    return bool(SampleEpisodes(fraction, seed).keeps(block_of(episode))[0])
+
+
+@dataclass(frozen=True)
+class FilterByIds(Filter):
+    """An id stands for that episode, or for all of its pieces."""
+
+    ids: frozenset[str]
+    exclude: bool = False
+
+    @property
+    def description(self) -> str:
+        return f"{'exclude' if self.exclude else 'keep'} {len(self.ids):,} listed id{'' if len(self.ids) == 1 else 's'}"
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256("\n".join(sorted(self.ids)).encode(errors="surrogatepass")).hexdigest()
+
+    def as_json(self) -> dict[str, Any]:
+        return {"step": "FilterByIds", "ids": {"count": len(self.ids), "sha256": self._digest}, "exclude": self.exclude}
+
+    def found_in(self, block: Block) -> frozenset[str]:
+        return self.ids.intersection([*block.ids, *block.values("id")])
+
+    def keeps(self, block: Block) -> Array:
+        listed = [full in self.ids or whole in self.ids for full, whole in zip(block.ids, block.values("id"))]
+        return np.asarray(np.array(listed) != self.exclude)

@@ -1,28 +1,36 @@
 """Scales fields by saved statistics."""
 
 import functools
-from collections.abc import Mapping
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._segment import field_names
-from beam_envlog._model import _columns, _tree
+from beam_envlog._model import _columns, _rows, _tree
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
+from beam_envlog._model._legend import Note
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import Names, change_fields, ends_in_filler, map_numbers
+from beam_envlog.operations import _counting
+from beam_envlog.operations._common import Names, changed_columns, map_numbers, optional_names, rebuilt
+from beam_envlog.operations._step import Step, result
 
+_DEFAULT_FIELDS = ("observation", "action")
+_ROUNDING = 1e-12  # a spread of less than this share of the centre is no spread
+_FAR_OUTSIDE = 5
+_REMEDY = "Compute them on data like this."
 METHODS = ("standard", "quantile")
 
 
 def load_statistics(path: PathLike) -> dict[str, Any]:
     """Reads what `stats --json` printed, in any encoding that a shell or an editor saves JSON in."""
-    import json
-
     location = _files.locate(path)
     remedy = "Make it with: beam-envlog stats SOURCE --json > FILE"
     try:
@@ -35,49 +43,119 @@ def load_statistics(path: PathLike) -> dict[str, Any]:
     return dict(statistics)
 
 
-def check_method(method: str) -> None:
-    if method not in METHODS:
-        raise UsageError(f"The method is one of {', '.join(METHODS)}, not {method!r}.")
+@dataclass(frozen=True)
+class Normalize(Step):
+    statistics: Mapping[str, Any] | None  # by field; None until a side input supplies them
+    fields: tuple[str, ...] | None = None
+    method: str = "standard"
+    clip: bool = False
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise UsageError(f"The method is one of {', '.join(METHODS)}, not {self.method!r}.")
+        if self.clip and self.method != "quantile":
+            raise UsageError("`clip=True` holds quantile-scaled values to [-1, 1]. Add `method='quantile'`.")
+
+    @property
+    def description(self) -> str:
+        return f"normalize {','.join(self.fields or _DEFAULT_FIELDS)} ({self.method}{', clipped' if self.clip else ''})"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fields or ()
+
+    def as_json(self) -> dict[str, Any]:
+        described = super().as_json()
+        text = json.dumps(described["statistics"], sort_keys=True)
+        digest = None if self.statistics is None else {"sha256": hashlib.sha256(text.encode()).hexdigest()}
+        return described | {"statistics": digest}
+
+    def bound(self, statistics: Mapping[str, Any]) -> "Normalize":
+        return replace(self, statistics=statistics["fields"])
+
+    def change(self, block: Block) -> Iterator[Block]:
+        names, unlabelled = _tree.column_names(block.columns), {}
+        is_filler = _rows.marks(block.filler_rows, block.num_rows)
+
+        def change(path: Path, column: Array) -> Array:
+            name = names[path]
+            if name not in (self.fields or ()) and (column.dtype.kind in "biu" or _columns.is_encoded(column)):
+                return column
+            unlabelled[name] = Note(block.legend.note(name).description, (), block.legend.note(name).dimensions)
+            scaled = map_numbers(functools.partial(self._scale, name), _columns.decoded(column))
+            if self.method == "quantile" and scaled.dtype != object:
+                real = scaled[~is_filler] if block.legend.is_move(path) else scaled
+                _counting.count(
+                    int(np.count_nonzero(np.abs(real) > _FAR_OUTSIDE)),
+                    f"Values of {name} that quantile scaling puts beyond ±{_FAR_OUTSIDE}",
+                    "`clip=True` holds them to [-1, 1].",
+                )
+            return scaled
+
+        columns = (
+            changed_columns(block, self.fields or _DEFAULT_FIELDS, change)
+            if self.statistics is not None
+            else block.columns
+        )
+        yield rebuilt(block, _rows.blank_filler(block, columns), block.legend.with_notes(unlabelled))
+
+    def _scale(self, name: str, values: Array) -> Array:
+        if values.dtype.kind != "f" and name not in (self.fields or ()):
+            return values
+        centre, spread = self._centre_and_spread(name, values.shape[1:])
+        unknown = np.isnan(centre) | np.isnan(spread)
+        if unknown.any() and (unknown & np.isfinite(values)).any():
+            raise UsageError(f"The statistics of {name} are null where the data has numbers. {_REMEDY}")
+        is_constant = ~(spread > _ROUNDING * np.abs(centre))
+        scaled = (values - np.nan_to_num(centre)) / np.where(is_constant, 1, spread)
+        if is_constant.any():
+            scaled = np.where(is_constant & (np.abs(scaled) <= _ROUNDING * np.abs(centre)), 0, scaled)
+        scaled = np.clip(scaled, -1, 1) if self.clip else scaled
+        return np.asarray(scaled, np.float64 if values.dtype == np.float64 else np.float32)
+
+    def _centre_and_spread(self, name: str, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        try:
+            known = (self.statistics or {})[name]
+            keys = ("mean", "std") if self.method == "standard" else ("q01", "q99")
+            first, second = (np.array(known[key], float) for key in keys)
+            if not _describes(known.get("type"), first.shape, shape) or first.shape != second.shape:
+                held = known.get("type", f"shape {list(first.shape)}")
+                raise UsageError(f"The statistics of {name} are of {held}, and it has shape {list(shape)}. {_REMEDY}")
+            if self.method == "standard":
+                return first, second
+            is_rare = first == second  # as for a gripper that seldom moves
+            low, high = (
+                np.where(is_rare, np.array(known.get(key, first), float), value)
+                for key, value in (("min", first), ("max", second))
+            )
+            return (low + high) / 2, (high - low) / 2
+        except UsageError:
+            raise
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"The statistics have nothing for {name} of shape {shape}. {_REMEDY}") from None
+
+
+def _describes(label: str | None, summary: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether statistics of this type and shape fit values of `shape`. A large tensor is summarised by channel."""
+    if summary not in (shape, (), shape[-1:]):
+        return False
+    sizes = label.partition("[")[2].rstrip("]").split(", ") if label and "[" in label else []
+    if label is None or (len(shape) == 3 and summary == shape[-1:] and len(sizes) == 3):  # an image may be resized
+        return True
+    return len(sizes) == len(shape) and all(size in ("?", str(actual)) for size, actual in zip(sizes, shape))
 
 
 def normalize(
-    episode: Episode, statistics: Mapping[str, Any], fields: Names | None = None, method: str = "standard"
+    episode: Episode,
+    statistics: Mapping[str, Any],
+    fields: Names | None = None,
+    method: str = "standard",
+    clip: bool = False,
 ) -> Episode:
     """Scales each dimension to mean 0 and deviation 1, or with "quantile" so that q01 is -1 and q99 is 1.
 
     `statistics` is what `ComputeStatistics` gives. The fields are by default the observation and the action. Integers
-    are scaled only if named themselves, as they are mostly pixels or choices. A constant dimension becomes 0.
+    are scaled only if named themselves, as they are mostly pixels or choices. A constant dimension becomes 0. Where
+    q01 equals q99 the extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
     """
-    check_method(method)
-    named = () if fields is None else field_names(fields)
-
-    def change(path: Path, column: Array) -> Array:
-        name = _tree.name_of(path)
-        if name not in named and _columns.is_encoded(column):
-            return column
-        scale = functools.partial(_scale, name, statistics["fields"], method, name in named)
-        scaled = map_numbers(scale, _columns.decoded(column))
-        if scaled is not column and ends_in_filler(episode, path):
-            scaled[-1] = _columns.zero_like(scaled[-1])
-        return scaled
-
-    return change_fields(episode, named or ("observation", "action"), change)
-
-
-def _scale(name: str, known: Mapping[str, Any], method: str, even_integers: bool, values: Array) -> Array:
-    if values.dtype.kind != "f" and not even_integers:
-        return values
-    try:
-        # A dimension without a finite value has null for its statistics, and is left as it is.
-        first, second = (
-            np.array(known[name][key], float) for key in (("mean", "std") if method == "standard" else ("q01", "q99"))
-        )
-        centre, spread = (first, second) if method == "standard" else ((first + second) / 2, (second - first) / 2)
-        scaled = (values - np.nan_to_num(centre)) / np.where(spread > 0, spread, 1)
-        if scaled.shape != values.shape:
-            raise ValueError
-    except (KeyError, TypeError, ValueError):
-        raise UsageError(
-            f"The statistics have nothing for {name} of shape {values.shape[1:]}. Compute them on data like this."
-        ) from None
-    return np.asarray(scaled, np.float64 if values.dtype == np.float64 else np.float32)
+    return result(Normalize(statistics["fields"], optional_names(fields), method, clip), episode)

@@ -1,79 +1,157 @@
 """Operations on images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._segment import field_names
 from beam_envlog._model import _columns, _images, _tree
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
-from beam_envlog._model._images import EncodedImage
+from beam_envlog._model._images import DEFAULT_QUALITY, EncodedImage
 from beam_envlog._model._tree import Path
+from beam_envlog._system._limits import MAX_IMAGE_SIDE
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import Names, at_least_one, columns_of, rebuilt
+from beam_envlog.operations._common import Names, at_least_one, optional_names, rebuilt, require_room
+from beam_envlog.operations._step import ANY_IMAGE, Step, portions, result
+
+RESIZE_METHODS = ("bilinear", "nearest")
 
 
-def _change_images(episode: Episode, fields: Names | None, change: Callable[[str, Any], Any]) -> Episode:
-    """Changes each field that is named itself, and whatever looks like an image in the named groups or anywhere."""
-    named = None if fields is None else field_names(fields)
+def _pictures(block: Block, named: tuple[str, ...] | None, looks_right: Callable[[str, Any], bool]) -> list[Path]:
+    """Each field that is named itself, and whatever looks right in the named groups or anywhere."""
+    return [
+        path
+        for path, name in _tree.column_names(block.columns).items()
+        if name in (named or ())
+        or (
+            (named is None or _tree.is_within(name, named))
+            and looks_right(name, _images.first_value(_tree.get(block.columns, path)))
+        )
+    ]
 
+
+def _changed(block: Block, paths: list[Path], change: Callable[[str, Any], Any]) -> Block:
     def apply(path: Path, column: Array) -> Array:
-        name = _tree.name_of(path)
-        in_scope = named is None or _tree.is_within(name, named)
-        if name not in (named or ()) and not (in_scope and _images.holds_images(column)):
+        if path not in paths:
             return column
+        name = _tree.name_of(path)
         return _columns.object_array([None if value is None else change(name, value) for value in column])
 
-    return rebuilt(episode, _tree.map_paths(apply, columns_of(episode)))
+    return rebuilt(block, _tree.map_paths(apply, block.columns))
 
 
-def resize_images(episode: Episode, height: int, width: int, fields: Names | None = None) -> Episode:
-    """Resizes images `[H, W]` or `[H, W, C]` with Pillow's bilinear filter, which also smooths when it shrinks."""
-    from PIL import Image
+@dataclass(frozen=True)
+class ResizeImages(Step):
+    is_costly = True
+    height: int
+    width: int
+    fields: tuple[str, ...] | None = None
+    method: str | None = None
 
-    at_least_one(height=height, width=width)
+    def __post_init__(self) -> None:
+        at_least_one(MAX_IMAGE_SIDE, height=self.height, width=self.width)
+        if self.method not in (None, *RESIZE_METHODS):
+            raise UsageError(f"The method is one of {', '.join(RESIZE_METHODS)}, not {self.method!r}.")
 
-    def resized(plane: Array) -> Array:
-        return np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR))
+    @property
+    def description(self) -> str:
+        method = f" ({self.method})" if self.method else ""
+        return f"resize {','.join(self.fields or ['images'])} to {self.height}x{self.width}{method}"
 
-    def resize(name: str, value: Any) -> Any:
-        if getattr(value, "shape", ())[:2] == (height, width):
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fields or (ANY_IMAGE,)
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        for run in block.runs():
+            paths = _pictures(run, self.fields, _images.looks_like_picture)
+            row_bytes = 3 * self.height * self.width * len(paths)
+            require_room(row_bytes * int(run.lengths.max()), "Resizing")
+            yield from (_changed(portion, paths, self._resized) for portion in portions(run, row_bytes))
+
+    def _resized(self, name: str, value: Any) -> Any:
+        if getattr(value, "shape", ())[:2] == (self.height, self.width):
             return value
-        pixels = value.pixels() if isinstance(value, EncodedImage) else value
+        pixels = _images.pixels_of(value)
         if not isinstance(pixels, np.ndarray) or pixels.ndim not in (2, 3) or pixels.dtype == object:
             raise UsageError(f"{name} is not an image of shape [H, W] or [H, W, C]. Name only images.")
+        if (self.method or ("nearest" if _images.is_measurement(name, pixels) else "bilinear")) == "nearest":
+            sizes = zip(pixels.shape, (self.height, self.width))
+            resized = pixels[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sizes))]
+        else:
+            resized = self._blended(pixels)
+        return _images.FutureJpeg(resized) if getattr(value, "encoding", "") == "jpeg" else resized
+
+    def _blended(self, pixels: Array) -> Array:
+        from PIL import Image
+
+        def resized(plane: Array) -> Array:
+            return np.asarray(Image.fromarray(plane).resize((self.width, self.height), Image.Resampling.BILINEAR))
+
         if pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,)):
             return resized(pixels)
         planes = np.moveaxis(np.atleast_3d(pixels).astype(np.float32), 2, 0)  # apart, so that none acts as alpha
-        result = np.stack([resized(plane) for plane in planes], axis=2).reshape(height, width, *pixels.shape[2:])
-        return (result if pixels.dtype.kind == "f" else np.rint(result)).astype(pixels.dtype)
-
-    return _change_images(episode, fields, resize)
-
-
-def check_encoding(encoding: str, quality: int) -> None:
-    if encoding not in ("png", "jpeg") or not 1 <= quality <= 100:
-        raise UsageError(f"Images are 'png' or 'jpeg' with a quality of 1 to 100, not {encoding!r} with {quality}.")
+        stacked = np.stack([resized(plane) for plane in planes], axis=2)
+        stacked = stacked.reshape(self.height, self.width, *pixels.shape[2:])
+        return (stacked if pixels.dtype.kind == "f" else np.rint(stacked)).astype(pixels.dtype)
 
 
-def encode_images(episode: Episode, encoding: str = "png", fields: Names | None = None, quality: int = 95) -> Episode:
-    """Has writers store images as PNG or JPEG files. `Episode.steps` still gives their pixels.
+def resize_images(
+    episode: Episode, height: int, width: int, fields: Names | None = None, method: str | None = None
+) -> Episode:
+    """Resizes images `[H, W]` or `[H, W, C]`. Writers store a resized JPEG as JPEG again.
 
-    With "jpeg", images that JPEG cannot hold (16 bits, or four channels) become PNG.
+    `method` is "bilinear", Pillow's filter, which also smooths when it shrinks, or "nearest", which makes up no values.
+    By default it is "nearest" for depth and masks: those named so, and those of one channel that are not uint8.
     """
-    check_encoding(encoding, quality)
+    return result(ResizeImages(height, width, optional_names(fields), method), episode)
 
-    def encode(name: str, value: Any) -> EncodedImage:
-        if isinstance(value, EncodedImage):
-            if value.encoding == encoding or not _images.can_encode(value.shape, np.dtype(value.dtype), encoding):
-                return value
-            value = value.pixels()
+
+@dataclass(frozen=True)
+class EncodeImages(Step):
+    is_costly = True
+    encoding: str = "png"
+    fields: tuple[str, ...] | None = None
+    quality: int = DEFAULT_QUALITY
+
+    def __post_init__(self) -> None:
+        if self.encoding not in ("png", "jpeg") or not 1 <= self.quality <= 100:
+            given = f"{self.encoding!r} with {self.quality}"
+            raise UsageError(f"Images are 'png' or 'jpeg' with a quality of 1 to 100, not {given}.")
+
+    @property
+    def description(self) -> str:
+        return f"encode {','.join(self.fields or ['images'])} as {self.encoding}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fields or (ANY_IMAGE,)
+
+    def change(self, block: Block) -> Iterator[Block]:
+        paths = _pictures(block, self.fields, lambda _, value: _images.looks_like_image(value))
+        yield _changed(block, paths, self._encoded)
+
+    def _encoded(self, name: str, value: Any) -> EncodedImage:
+        is_exact = _images.is_measurement(name, value) and name not in (self.fields or ())
+        fits = hasattr(value, "shape") and _images.can_encode(value.shape, np.dtype(value.dtype), self.encoding)
+        encoding = self.encoding if fits and not is_exact else "png"
+        if type(value) is EncodedImage and (value.encoding == self.encoding or not fits or is_exact):
+            return value
+        value = _images.pixels_of(value)
         if not isinstance(value, np.ndarray) or not _images.can_encode(value.shape, value.dtype):
             raise UsageError(f"{name} is not uint8 with 1, 3 or 4 channels, or uint16 with one. Name only such images.")
-        return _images.encode(
-            value, encoding if _images.can_encode(value.shape, value.dtype, encoding) else "png", quality
-        )
+        return _images.encode(value, encoding, self.quality)
 
-    return _change_images(episode, fields, encode)
+
+def encode_images(
+    episode: Episode, encoding: str = "png", fields: Names | None = None, quality: int = DEFAULT_QUALITY
+) -> Episode:
+    """Has writers store images as PNG or JPEG files. `Episode.steps` still gives their pixels.
+
+    With "jpeg", images that JPEG cannot hold (16 bits, or four channels) become PNG. So do depth and masks, unless
+    they are named themselves.
+    """
+    return result(EncodeImages(encoding, optional_names(fields), quality), episode)

@@ -1,128 +1,149 @@
 """The `convert` command."""
 
+import contextlib
+import dataclasses
 import time
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from beam_envlog._formats._manifest import read_manifest
+from beam_envlog._analysis._inspection import Survey
+from beam_envlog._formats import _registry
+from beam_envlog._formats._manifest import STAGING, read_manifest
+from beam_envlog._read import _preview
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
-from beam_envlog._write import _folder
+from beam_envlog._write import _folder, _resuming, _stages
+from beam_envlog._write._intake import Intake
+from beam_envlog._write._job import Job
+from beam_envlog._write._sharding import Sharding
+from beam_envlog._write._stages import Prepared
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands import _summary
+from beam_envlog.pipelines._commands import _inspect, _recipe, _summary
+from beam_envlog.pipelines._console import counted
 from beam_envlog.pipelines._runners import _cluster, _local
 
-_COMPANIONS = {  # a flag that does nothing without one of the others
-    "gamma": ("returns_to_go", "transitions"),
-    "normalize_fields": ("normalize",),
-    "normalize_method": ("normalize",),
-    "stack_fields": ("stack_frames",),
-    "stack_axis": ("stack_frames",),
-    "stride": ("window",),
-    "pad": ("window",),
-    "jpeg_quality": ("images",),
-    "image_fields": ("images", "resize"),
-}
-_SPANNING = ("returns_to_go", "stack_frames", "transitions", "window")
+_PRESET_FORMATS = {"vla": "tfrecord", "rllib": "parquet"}
 _COSTLY = ("maps", "resize", "images", "window", "stack_frames")  # even on little data
+_SURVEY_BYTES = 32 << 20
+_LISTED_RANGES = 16
 
 
-def _check_flags(flags: SimpleNamespace) -> None:
-    def given(name: str) -> bool:
-        return getattr(flags, name) is not None and getattr(flags, name) is not False
-
-    for name, needed in _COMPANIONS.items():
-        if given(name) and not any(map(given, needed)):
-            others = " or ".join(f"--{other}" for other in needed)
-            raise UsageError(f"--{name} does nothing without {others}.".replace("_", "-"))
-    spanning = [name for name in _SPANNING if given(name)] + ["preset"] * (flags.preset == "rllib")
-    if flags.max_episode_steps and spanning:
-        flag = f"--{spanning[0].replace('_', '-')}"
-        _console.warn(f"{flag} sees each piece of --max-episode-steps alone, and makes nothing that spans a cut.")
-    wanted = {"vla": "tfrecord", "rllib": "parquet"}.get(flags.preset)
-    flags.format = flags.format or wanted or "parquet"
-    if wanted not in (None, flags.format):
-        raise UsageError(f"--preset {flags.preset} writes {wanted}, not {flags.format}. Leave --format out.")
-    if flags.format != "tfrecord" and (flags.name or flags.dataset_version):
-        raise UsageError("--name and --dataset-version are for TFDS. Add --format tfrecord.")
+def _make_job(flags: SimpleNamespace) -> Job:
+    wanted = _PRESET_FORMATS.get(flags.preset)
+    format_ = flags.format or wanted or "parquet"
+    if wanted not in (None, format_):
+        raise UsageError(f"--preset {flags.preset} writes {wanted}, not {format_}. Leave --format out.")
+    output = _files.locate(flags.output)
+    options = {"name": flags.name, "version": flags.dataset_version, "preset": "vla" if flags.preset == "vla" else None}
+    sharding = Sharding(flags.num_shards, flags.shard_size, flags.shuffle, flags.seed, flags.splits)
+    writer = _registry.writer(format_, output, **options)
+    return Job(output, writer, sharding, flags.overwrite, flags.resume, flags.append)
 
 
 def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float) -> None:
-    _check_flags(flags)
-    output = _files.locate(flags.output)
-    locations = [output, *map(_files.locate, flags.sources)]
+    _recipe.check_flags(flags)
+    job = _make_job(flags)
+    locations = [job.output, *map(_files.locate, flags.sources)]
     cluster = _cluster.choose(beam_options, locations)
-    plan = make_plan(flags.sources)
-    indices = plan.select(flags.episodes)
-    _folder.check_overlap(output, plan.folders)
-    is_plain = not any(getattr(flags, name) for name in _COSTLY)
-    workers = None if cluster else _local.choose_workers(plan, indices, flags.max_episode_steps, is_plain)
-    workers = flags.workers or workers
+    plan = make_plan(flags.sources, flags.final_step)
+    intake = _recipe.make_intake(flags, plan)
+    _folder.check_overlap(job.output, intake.folders)
+    is_plain = not any(getattr(flags, name) for name in _COSTLY) and not any(s.is_costly for s in job.writer.steps())
+    workers = flags.workers or (None if cluster else _local.choose_workers(intake, is_plain))
+    job, intake = job.started(detached=bool(cluster)), dataclasses.replace(intake, workers=workers)
     if flags.dry_run:
-        _dry_run(flags, plan, workers, cluster)
+        _dry_run(*_prepare(flags, job, intake), cluster)
         return
 
-    sink = None
+    prepared = None
     try:
-        if cluster:
-            source, operations, sink = _prepare(flags, plan, workers)
-            with cluster.pipeline() as pipeline:
-                _build(pipeline, source, operations, sink)
-                result = cluster.run(pipeline)
-        else:
-            assert workers
-            with _local.LocalRun(workers, may_fork=not any(map(_files.is_remote, locations))) as run:
-                source, operations, sink = _prepare(flags, plan, workers)
-                pipeline = run.pipeline(beam_options)
-                _build(pipeline, source, operations, sink)
-                result = run.run(pipeline, len(indices))
-    except BaseException:
-        if sink is not None and not (cluster and cluster.may_be_running):
-            _folder.abandon(sink._job)
+        with contextlib.ExitStack() as stack:
+            if not cluster:  # before the user's code is loaded
+                assert workers
+                run = stack.enter_context(_local.LocalRun(workers, may_fork=not any(map(_files.is_remote, locations))))
+            intake, prepared = _prepare(flags, job, intake)
+            if prepared.is_done:
+                _stages.tidy(prepared.job)
+                _console.say(f"Nothing to do: {_files.shown(job.output)} has all of these episodes.")
+                return
+            pipeline = stack.enter_context(cluster.pipeline()) if cluster else run.pipeline(beam_options)
+            count = _build(pipeline, intake, prepared)
+            result = cluster.run(pipeline) if cluster else run.run(pipeline, count)
+    except BaseException as error:
+        if prepared and not prepared.is_done and not (cluster and cluster.may_be_running):
+            _abandon(prepared, error)
         raise
-    manifest = read_manifest(output)
+    manifest = read_manifest(job.output)
     for warning in manifest["warnings"]:
         _console.warn(warning)
-    _summary.summarize(manifest, output, time.perf_counter() - started, result, None if cluster else workers)
+    if prepared.job.extends:
+        _console.say(f"Appended what was new, {counted(prepared.inflow.episodes or 0, 'episode')}. In all:")
+    seconds = time.perf_counter() - started
+    _summary.summarize(manifest, job.output, seconds, result, None if cluster else workers, _guesses(plan))
 
 
-def _prepare(flags: SimpleNamespace, plan: Plan, workers: int | None) -> tuple[Any, list[Any], Any]:
-    """Makes the transforms, and checks all that can be checked before any work."""
-    _local.import_beam()
-    from beam_envlog.pipelines._commands import _preview, _recipe
-
-    operations = [*_recipe.make_filters(flags), *_recipe.make_conversions(flags)]
-    source, sink = _recipe.make_source(flags, plan, workers), _recipe.make_sink(flags)
-    _folder.check(sink._job, flags.overwrite)
-    _preview.check_names(plan, source._indices, source._options, operations)
-    return source, operations, sink
+def _prepare(flags: SimpleNamespace, job: Job, intake: Intake) -> tuple[Intake, Prepared]:
+    """Makes the steps, and checks all that can be checked before any work."""
+    intake = intake.then(*_recipe.make_steps(flags))
+    prepared = _stages.prepare(job, intake)
+    if not prepared.is_done:
+        _preview.check_recipe(intake.episodes, intake.options, prepared.inflow.steps)
+    return intake, prepared
 
 
-def _build(pipeline: Any, source: Any, operations: list[Any], sink: Any) -> None:
-    from beam_envlog.pipelines._commands import _recipe
+def _build(pipeline: Any, intake: Intake, prepared: Prepared) -> int:
+    """Returns how many episodes are to be read."""
+    from beam_envlog.transforms import _writing
 
-    _recipe.chain(pipeline, source, operations) | sink
+    count = sum(part.count for part in prepared.ranges)
+    if prepared.job.adopted:
+        total = prepared.inflow.episodes or 0
+        _console.note(f"Resuming: {total - count:,} of {counted(total, 'episode')} are done already.")
+    _writing.write(pipeline, prepared, _recipe.make_flow(pipeline, intake))
+    return count
 
 
-def _dry_run(flags: SimpleNamespace, plan: Plan, workers: int | None, cluster: _cluster.Cluster | None) -> None:
-    source, operations, sink = _prepare(flags, plan, workers)
-    from beam_envlog.pipelines._commands import _inspect, _preview
+def _abandon(prepared: Prepared, error: BaseException) -> None:
+    staging = _files.shown(_files.join(prepared.job.output, STAGING))
+    try:
+        kept = _resuming.abandon(prepared.job)
+    except OSError:  # the store may be what failed
+        error.add_note(f"Any finished work is kept. Go on with --resume, or free its space by deleting {staging}.")
+        return
+    if kept and kept.is_publishing:
+        error.add_note("The new dataset is whole, but not yet in place. Run the same command with --resume to finish.")
+    elif kept:
+        error.add_note(
+            f"Kept the work on {kept.episodes:,} of {counted(prepared.inflow.episodes or 0, 'episode')} "
+            f"({_console.size(kept.size)}). Go on with --resume, or free the space by deleting {staging}."
+        )
 
-    indices, counted = source._indices, _console.counted
-    decoded = _console.size(plan.decoded_bytes(indices.start, indices.stop))
-    sharding = ", ".join(f"{key} {value}" for key, value in sink._job.sharding.as_json().items() if value)
-    amounts = f"{counted(len(indices), 'episode')} from {counted(len(plan.sources), 'source')}"
-    _console.say(f"Read      {amounts}, about {decoded} decoded")
-    ranges = ", ".join(f"{part.start}:{part.stop}" for part in source._ranges()[:16])
-    _console.say(f"Ranges    {ranges or 'none'}{', ...' * (len(source._ranges()) > 16)}")
-    _console.say(f"Workers   {cluster.runner if cluster else f'{workers} on this machine'}")
-    for operation in operations:
-        _console.say(f"Apply     {operation._description}")
-    _console.say(f"Write     {flags.format} to {_files.shown(sink._job.output)}{f' ({sharding})' * bool(sharding)}")
-    survey, complete = _preview.survey_output(plan, indices, source._options, operations)
-    _console.say()
-    _inspect.show_types(survey.types)
+
+def _guesses(plan: Plan) -> str:
+    guessed = sorted({source.final_step or "" for source in plan.sources if source.is_guessed})
+    return " and ".join(guessed)
+
+
+def _dry_run(intake: Intake, prepared: Prepared, cluster: _cluster.Cluster | None) -> None:
+    job, ranges, say = prepared.job, prepared.ranges, _console.say
+    sharding = ", ".join(f"{key} {value}" for key, value in job.sharding.as_json().items() if value)
+    amounts = f"{counted(sum(part.count for part in ranges), 'episode')} from {counted(len(intake.sources), 'source')}"
+    say(f"Read      {amounts}, about {_console.size(sum(part.decoded_bytes for part in ranges))} decoded")
+    listed = ", ".join(f"{part.start}:{part.stop}" for part in ranges[:_LISTED_RANGES])
+    say(f"Ranges    {listed or 'none'}{', ...' if len(ranges) > _LISTED_RANGES else ''}")
+    say(f"Workers   {cluster.runner if cluster else f'{intake.workers} on this machine'}")
+    steps = [step for step in prepared.inflow.steps if not step.is_implied]
+    for step in steps:
+        say(f"Apply     {step.description}")
+    say(f"Write     {job.writer.name} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}")
+    blocks, complete = _preview.sample_blocks(intake.episodes, intake.options, _SURVEY_BYTES)
+    survey = Survey()
+    with _preview.quietly():
+        for result in (result for block in blocks for result in _preview.through(steps, [block])):
+            survey.add(result)
+    say()
+    _inspect.show_schema(survey.schema)
     if not complete:
-        _console.say("The types are from a sample. The conversion takes them from every episode.")
+        say("The types are from a sample. The conversion takes them from every episode.")

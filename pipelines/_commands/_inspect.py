@@ -1,11 +1,11 @@
 """The `inspect` command. It does not import Beam."""
 
 import json
-from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from beam_envlog._analysis import _inspection
-from beam_envlog._formats._format import Types
+from beam_envlog._model._schema import Schema
 from beam_envlog._read._plan import make_plan
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._console import counted, say, size
@@ -14,14 +14,16 @@ _LISTED_LOGS = 3
 _LONGEST_METADATA = 400
 
 
-def inspect(sources: Sequence[str], as_json: bool, everything: bool) -> None:
-    found = _inspection.inspect(make_plan(sources), everything)
+def inspect(flags: SimpleNamespace) -> None:
+    found = _inspection.inspect(make_plan(flags.sources, flags.final_step), flags.everything, flags.from_split)
     for warning in found["warnings"]:
         _console.warn(warning)
-    if as_json:
+    if flags.as_json:
         _console.print_json(found)
         return
-    kinds = " and ".join(sorted({source["format"] for source in found["sources"]}))
+    kinds = " and ".join(
+        sorted({", ".join(filter(None, [source["format"], source["version"]])) for source in found["sources"]})
+    )
     steps = "steps not counted" if found["steps"] is None else counted(found["steps"], "step")
     say(f"{counted(found['episodes'], 'episode')}, {steps}")
     say(
@@ -30,6 +32,11 @@ def inspect(sources: Sequence[str], as_json: bool, everything: bool) -> None:
     )
     if found["endings"]:
         say("Endings: " + ", ".join(f"{count:,} {ending}" for ending, count in sorted(found["endings"].items())))
+        say("Final steps: " + ", ".join(f"{count:,} {kind}" for kind, count in sorted(found["final_steps"].items())))
+    if found["splits"]:
+        say("Splits: " + ", ".join(f"{count:,} in {name}" for name, count in found["splits"].items()))
+    for key, value in found["dataset"].items():
+        say(f"{key.replace('_', ' ').capitalize()}: {_shortened(str(value))}")
     if found["scanned_episodes"] < found["episodes"]:
         say(f"Endings and types are from {counted(found['scanned_episodes'], 'episode')}. Use --all to read every one.")
     if found["fields"]:
@@ -43,14 +50,23 @@ def inspect(sources: Sequence[str], as_json: bool, everything: bool) -> None:
         rows = ([row["field"], row["spec"] or "absent", row["data"] or "absent"] for row in found["spec_mismatches"])
         _console.table(["field", "spec", "data"], rows)
     for log in [log for log in found["logs"] if log["metadata"]][:_LISTED_LOGS]:
-        text = json.dumps(log["metadata"], ensure_ascii=False)
         say()
-        rest = "... (all of it with --json)" * (len(text) > _LONGEST_METADATA)
-        say(f"Metadata of {log['path']}: {text[:_LONGEST_METADATA]}{rest}")
+        say(f"Metadata of {log['path']}: {_shortened(json.dumps(log['metadata'], ensure_ascii=False))}")
 
 
-def show_types(types: Types) -> None:
-    _show_fields(_inspection.describe_fields(types.steps) | _inspection.describe_fields(types.metadata, ("metadata",)))
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_METADATA else f"{text[:_LONGEST_METADATA]}... (all of it with --json)"
+
+
+def show_schema(schema: Schema) -> None:
+    steps = _inspection.describe_fields(schema.steps, schema.legend)
+    _show_fields(steps | _inspection.describe_fields(schema.metadata, schema.legend, ("metadata",)))
+
+
+def _remarks(field: dict[str, Any]) -> str:
+    names = [f"{key} {', '.join(field[key])}" for key in ("labels", "dimensions") if key in field]
+    remarks = ["nullable" if field["nullable"] else "", field.get("encoding"), *names, field.get("description")]
+    return _shortened("; ".join(filter(None, remarks)))
 
 
 def _show_fields(fields: dict[str, dict[str, Any]]) -> None:
@@ -59,7 +75,7 @@ def _show_fields(fields: dict[str, dict[str, Any]]) -> None:
             name,
             field["dtype"],
             f"[{', '.join(str('?' if length is None else length) for length in field['shape'])}]",
-            ", ".join(filter(None, ["nullable" * field["nullable"], field.get("encoding")])),
+            _remarks(field),
         ]
         for name, field in fields.items()
     )

@@ -1,10 +1,12 @@
-"""The kinds of value that flags take, and the flags that several commands share."""
+"""The kinds of value that flags take, and their sections in the help."""
 
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
+
+from beam_envlog._formats import _registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 POSITIVE = click.IntRange(min=1)
@@ -54,6 +56,14 @@ def _sides(text: str) -> tuple[int, int]:
     return height, width
 
 
+def _assignment(text: str) -> tuple[str, str]:
+    name, expression = text.split("=", 1)
+    if not name.strip() or not expression.strip() or expression.startswith("="):
+        raise ValueError
+    return name.strip(), expression.strip()
+
+
+ASSIGNMENT = _Parsed("NAME=EXPR", _assignment, "'reward=clip(reward, -1, 1)'")
 EPISODES = _Parsed("A:B", _episodes, "100:200, :50 or 1000:")
 NAMES = _Parsed("NAMES", _names, "observation/rgb,action")
 PAIRS = _Parsed("PAIRS", _pairs, "name=value,other=value")
@@ -84,28 +94,39 @@ def combined(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return decorate
 
 
+def section(title: str, *decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """Flags that the help lists under one heading."""
+
+    def decorate(function: F) -> F:
+        function = combined(*decorators)(function)
+        for option in function.__click_params__[-len(decorators) :]:  # type: ignore[attr-defined]
+            option.section = title
+        return function
+
+    return decorate
+
+
+class SectionedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(getattr(parameter, "section", "Options"), []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+class OutputFormats(click.Choice):  # type: ignore[type-arg,unused-ignore]
+    """Whatever the registry has when the command runs."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = False
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(_registry.outputs())
+
+
 sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(readable=False))
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-reading: Callable[[Any], Any] = combined(
-    click.option(
-        "--workers", type=POSITIVE, metavar="N", help="Worker processes. By default, what cores and memory allow."
-    ),
-    click.option("--episodes", type=EPISODES, help="Read only the episodes with indices A up to, but not, B."),
-    names_option("--fields", help="Decode only these fields or groups, such as observation/rgb,action."),
-    click.option(
-        "--alignment",
-        type=click.Choice(["rlds", "logged"]),
-        default="rlds",
-        help="rlds (default): a row holds an observation and the action taken on it. logged: rows as stored.",
-    ),
-    click.option("--skip-damaged", is_flag=True, help="Leave out the episodes that damage touches, and list them."),
-    click.option("--max-episode-steps", type=POSITIVE, metavar="N", help="Cut longer episodes into pieces."),
-    click.option("--sample", type=click.FloatRange(0, 1), metavar="FRACTION", help="Keep a stable, random part."),
-    click.option("--seed", type=int, default=0, metavar="S", help="For --sample and --shuffle. By default 0."),
-    click.option(
-        "--where",
-        multiple=True,
-        metavar="EXPRESSION",
-        help='Keep the episodes for which this holds, such as "num_steps > 10 and max(reward) > 0". Repeatable.',
-    ),
-)

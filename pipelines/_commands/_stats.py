@@ -1,6 +1,7 @@
 """The `stats` command."""
 
-import json
+import dataclasses
+import pickle
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,10 +9,14 @@ from typing import Any
 
 from beam_envlog._analysis.statistics import _presentation
 from beam_envlog._analysis.statistics._report import render_report
+from beam_envlog._read import _preview
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
+from beam_envlog._write import _accounting
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._counting import as_warnings
 from beam_envlog.pipelines import _console
+from beam_envlog.pipelines._commands import _recipe
 from beam_envlog.pipelines._runners import _local
 
 _BAR_WIDTH = 40
@@ -19,10 +24,11 @@ _LISTED_DIMENSIONS = 12
 
 
 def stats(flags: SimpleNamespace) -> None:
+    _recipe.check_flags(flags)
     report = flags.report and _files.locate(flags.report)
     if report and _files.kind(report) == "folder":
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")
-    plan = make_plan(flags.sources)
+    plan = make_plan(flags.sources, flags.final_step)
     statistics = _compute(flags, plan)
     if report:
         title = ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)
@@ -35,34 +41,33 @@ def stats(flags: SimpleNamespace) -> None:
 
 
 def _compute(flags: SimpleNamespace, plan: Plan) -> dict[str, Any]:
-    indices = plan.select(flags.episodes)
-    workers = flags.workers or _local.choose_workers(plan, indices, flags.max_episode_steps, is_plain=True)
+    intake = _recipe.make_intake(flags, plan)
+    workers = flags.workers or _local.choose_workers(intake, is_plain=not flags.maps)
     may_fork = not any(map(_files.is_remote, plan.roots))
     with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork) as run:
         import apache_beam as beam
 
-        from beam_envlog import transforms
-        from beam_envlog.pipelines._commands import _preview, _recipe
-        from beam_envlog.transforms._flow import flow_of
+        from beam_envlog.transforms import _statistics
 
-        source, filters = _recipe.make_source(flags, plan, workers), list(_recipe.make_filters(flags))
-        _preview.check_names(plan, indices, source._options, filters)
-        pipeline, result = run.pipeline(), Path(folder, "statistics.json")
-        episodes = _recipe.chain(pipeline, source, filters)
-        tallies = map(beam.pvalue.AsList, flow_of(episodes).tallies)
-        episodes | transforms.ComputeStatistics() | beam.Map(_save, result, *tallies)
-        run.run(pipeline, len(indices))
-        statistics: dict[str, Any] = json.loads(result.read_bytes())
-    for name, count in statistics["dropped"].items():
+        intake = dataclasses.replace(intake, workers=workers, steps=tuple(_recipe.make_steps(flags)))
+        _preview.check_recipe(intake.episodes, intake.options, intake.steps)
+        pipeline, result = run.pipeline(), Path(folder, "statistics")
+        parts = _statistics.by_range(pipeline, _recipe.make_flow(pipeline, intake))
+        tallies = parts | "Tallies" >> beam.Values().with_output_types(beam.typehints.Any)
+        accumulators = parts | "Parts" >> beam.Keys().with_output_types(beam.typehints.Any)
+        _statistics.merged(accumulators) | beam.Map(_save, result, beam.pvalue.AsList(tallies))
+        run.run(pipeline, intake.episodes.count)
+        statistics, tally = pickle.loads(result.read_bytes())
+    dropped = dict(tally.dropped) | ({"damaged": len(tally.damaged)} if tally.damaged else {})
+    for warning in (*as_warnings(tally.counts), *_accounting.id_warnings(tally, intake.steps)):
+        _console.warn(warning)
+    for name, count in dropped.items():
         _console.note(f"{count:,} dropped by: {name}")
-    return statistics
+    return dict(statistics, dropped=dropped)
 
 
-def _save(statistics: dict[str, Any], path: Path, *tallies: Any) -> None:
-    dropped: dict[str, int] = {}
-    for tally in (tally for collection in tallies for tally in collection):
-        dropped[tally.name] = dropped.get(tally.name, 0) + tally.dropped + len(tally.damaged)
-    path.write_text(json.dumps(statistics | {"dropped": dropped}, allow_nan=False))
+def _save(statistics: dict[str, Any], path: Path, tallies: list[Any]) -> None:
+    path.write_bytes(pickle.dumps((statistics, _accounting.total(tallies))))
 
 
 def _show(statistics: dict[str, Any]) -> None:

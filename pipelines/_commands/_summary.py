@@ -10,7 +10,9 @@ from beam_envlog.pipelines._console import counted, say, size, warn
 _LISTED_CAUSES = 5
 
 
-def summarize(manifest: dict[str, Any], output: str, seconds: float, result: Any, local_workers: int | None) -> None:
+def summarize(
+    manifest: dict[str, Any], output: str, seconds: float, result: Any, local_workers: int | None, guessed: str
+) -> None:
     counts, unit = (
         manifest["episodes"],
         {"rlds": "step", "logged": "step", "windows": "window"}.get(manifest["rows"], "transition"),
@@ -30,10 +32,17 @@ def summarize(manifest: dict[str, Any], output: str, seconds: float, result: Any
     )
     for name, split in manifest["splits"].items():
         say(f"  {name}: {counted(split['episodes'], 'episode')} in {counted(split['files'], 'file')}")
+    if guessed:
+        say(f"Final steps: {guessed}. If that is wrong, use --final-step.")
+    for step in manifest["recipe"]["steps"]:
+        if step["step"] == "FlattenField":
+            for name, note in manifest["meaning"]["fields"].items():
+                if name == step["field"] and "dimensions" in note:
+                    say(f"The dimensions of {name} are: {', '.join(note['dimensions'])}.")
     spent = _seconds_by_phase(result)
     if total := sum(spent.values()):
         say("Time: " + ", ".join(f"{phase} {spent[phase] / total:.0%}" for phase in PHASES) + ".")
-        say(advice(spent, seconds, local_workers, _machine.usable_cores(), manifest["format"]))
+        say(advice(spent, seconds, local_workers, _machine.usable_cores()))
 
 
 def _seconds_by_phase(result: Any) -> dict[str, float]:
@@ -49,7 +58,7 @@ def _seconds_by_phase(result: Any) -> dict[str, float]:
     return spent
 
 
-def advice(spent: dict[str, float], seconds: float, local_workers: int | None, cores: int, format_: str) -> str:
+def advice(spent: dict[str, float], seconds: float, local_workers: int | None, cores: int) -> str:
     if local_workers and sum(spent.values()) / local_workers < seconds / 2 and seconds < 10:
         return "Most of this run was start-up. There is nothing to tune."
     if local_workers and local_workers < cores:
@@ -60,6 +69,6 @@ def advice(spent: dict[str, float], seconds: float, local_workers: int | None, c
         "reading": "Reading leads: run nearer to the data, or copy it to a faster disk.",
         "decoding": f"Decoding leads: {more}, as would a filter on the index or metadata, which skips it.",
         "transforms": f"Transforms lead: {more}, as would filtering first or --fields.",
-        "encoding": f"Encoding leads: {more}, as would {'--images jpeg or ' * (format_ == 'tfrecord')}fewer --fields.",
+        "encoding": f"Encoding leads: {more}, as would fewer --fields or smaller images.",
         "writing": "Writing leads: write to a faster disk, or nearer to the workers.",
     }[max(spent, key=spent.__getitem__)]

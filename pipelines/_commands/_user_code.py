@@ -1,5 +1,6 @@
 """The function that `--map` names."""
 
+import hashlib
 import importlib
 import importlib.util
 import linecache
@@ -20,7 +21,7 @@ class UserFunction:
     """Travels to workers by name, with the text of its module in case they do not have that file."""
 
     def __init__(self, reference: str) -> None:
-        self.reference = reference
+        self.reference = self.__name__ = reference
         module, _, self._name = reference.rpartition(":")
         if not module or not self._name:
             raise UsageError(f"--map takes module:function or file.py:function, not {reference!r}.")
@@ -33,15 +34,17 @@ class UserFunction:
         self._module = module
         self._source: tuple[str, str] | None = None
         self._function: Any = None
+        known = set(sys.modules)
         loaded = self._import(path if reference.rpartition(":")[0].endswith(".py") else None)
         if not callable(getattr(loaded, self._name, None)):
-            known = [name for name, value in vars(loaded).items() if callable(value)]
+            functions = [name for name, value in vars(loaded).items() if callable(value)]
             raise UsageError(
-                f"--map {reference}: {module} has no function {self._name}. {_suggestion(self._name, known)}"
+                f"--map {reference}: {module} has no function {self._name}. {_suggestion(self._name, functions)}"
             )
         file = getattr(loaded, "__file__", None) or ""
         if file.endswith(".py") and not loaded.__package__:
             self._source = file, importlib.util.decode_source(Path(file).read_bytes())
+        self.fingerprint = _fingerprint(file, [sys.modules[name] for name in sys.modules.keys() - known])
 
     def _import(self, path: Path | None) -> types.ModuleType:
         if self._folder not in sys.path:
@@ -80,10 +83,21 @@ class UserFunction:
             own_frames = error.__traceback__ and error.__traceback__.tb_next
             details = "".join(traceback.format_exception(type(error), error, own_frames))
             raise JobError(f"{place[0]} raised {type(error).__name__} {place[1]}.", details) from error
-        for item in result if isinstance(result, list) else [result] * (result is not None):
+        for item in result if isinstance(result, list) else [] if result is None else [result]:
             if not isinstance(item, Episode):
                 raise JobError(
                     f"{place[0]} gave {type(item).__name__} {place[1]}. Return an Episode, as episode.with_steps(...) "
                     "does, or several, or None to drop it."
                 )
         return result  # type: ignore[no-any-return]
+
+
+def _fingerprint(file: str, imported: list[types.ModuleType]) -> str:
+    """Of the function's file, and of those beside or below it that it imports."""
+    folder, digest = Path(file).parent, hashlib.sha256()
+    paths = {Path(file), *(Path(getattr(module, "__file__", None) or "") for module in imported)}
+    for path in sorted(paths):
+        is_own = path.is_relative_to(folder) and "site-packages" not in path.relative_to(folder).parts
+        if is_own and path.is_file():
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -71,11 +71,13 @@ class Cluster:
             yield pipeline
 
     def run(self, pipeline: Any) -> Any:
+        from beam_envlog.pipelines._runners import _beam_internals
+
         result = None
         try:
             result = pipeline.run()
             self.may_be_running = True
-            job_id = result.job_id() if self._is_dataflow else getattr(result, "_job_id", None)
+            job_id = result.job_id() if self._is_dataflow else _beam_internals.job_id(result)
             if job_id:
                 _console.note(f"Submitted job {job_id}. Waiting for it; Ctrl-C cancels it.")
             result.wait_until_finish()

@@ -10,16 +10,21 @@ import os
 import signal
 import sys
 import threading
+import types
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import psutil
 
-from beam_envlog._formats._segment import COPIES_IN_FLIGHT, too_long
-from beam_envlog._read._plan import Plan
+from beam_envlog._formats._segment import too_long
 from beam_envlog._system import _files, _machine
-from beam_envlog.pipelines import _console
+from beam_envlog._system._limits import COPIES_IN_FLIGHT
+from beam_envlog._write import _resuming
+from beam_envlog._write._intake import Intake
+from beam_envlog.errors import DataWarning
+from beam_envlog.operations._common import at_least_one
 from beam_envlog.pipelines._failures import JobError, describe
 from beam_envlog.pipelines._runners import _worker
 
@@ -29,23 +34,23 @@ _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # less is done before another worker has started
 
 
-def choose_workers(plan: Plan, indices: range, max_episode_steps: int | None, is_plain: bool) -> int:
+def choose_workers(intake: Intake, is_plain: bool) -> int:
     """What cores and memory allow. Raises if not even one worker could hold the largest episode."""
-    largest = 0
-    for segment in plan.range(indices.start, indices.stop).segments:
+    largest, episodes = 0, intake.episodes
+    for segment, _, start, stop in episodes.spans:
         size, step_bytes = segment.largest_episode_bytes, max(1, segment.decoded_bytes // (segment.num_steps or 1))
-        size = min(size, (max_episode_steps or size) * step_bytes)
-        if size * COPIES_IN_FLIGHT > _machine.usable_memory() and len(indices) == plan.num_episodes:
+        size = min(size, (intake.options.max_episode_steps or size) * step_bytes)
+        if size * COPIES_IN_FLIGHT > _machine.usable_memory() and stop - start == segment.num_episodes:
             raise too_long(f"{_files.shown(segment.location)}: an episode", size, size // step_bytes)
         largest = max(largest, size)
     by_memory = _machine.usable_memory(free=True) // (_WORKER_BYTES + COPIES_IN_FLIGHT * largest)
-    by_work = plan.decoded_bytes(indices.start, indices.stop) // _LEAST_WORK_BYTES if is_plain else len(indices)
-    return max(1, min(_machine.usable_cores(), by_memory, by_work, len(indices)))
+    by_work = episodes.decoded_bytes // _LEAST_WORK_BYTES if is_plain else episodes.count
+    return max(1, min(_machine.usable_cores(), by_memory, by_work, episodes.count))
 
 
 def import_beam() -> None:
     gc.disable()  # importing makes many objects and no garbage
-    importlib.import_module("beam_envlog.pipelines._runners._runner")
+    importlib.import_module("beam_envlog.pipelines._runners._beam_internals")
     importlib.import_module("beam_envlog.transforms")
     gc.freeze()
     gc.enable()
@@ -63,13 +68,12 @@ class LocalRun:
         self._workers: dict[Any, Any] = {}  # processes, by their connections
 
     def __enter__(self) -> "LocalRun":
-        threading.excepthook = lambda _: None  # Beam's threads all raise when a worker dies, and `run` says why
+        self._stack = contextlib.ExitStack()
         os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112
         if self._method == "fork":
             import_beam()
         context: Any = multiprocessing.get_context(self._method)
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited: Ctrl-C is for the driver alone
-        try:
+        with _as_parent_of_workers():
             for _ in range(self._count):
                 ours, theirs = context.Pipe()
                 inherited = [*self._workers, ours] if self._method == "fork" else []
@@ -77,9 +81,9 @@ class LocalRun:
                 process.start()
                 self._workers[ours] = process
                 theirs.close()
-        finally:
-            signal.signal(signal.SIGINT, handler)
-        import_beam()
+        from beam_envlog.pipelines._runners._beam_internals import private_host
+
+        self._host = self._stack.enter_context(private_host())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -90,22 +94,25 @@ class LocalRun:
             process.kill()
         for process in self._workers.values():
             process.join()
+        self._stack.close()
 
     def pipeline(self, beam_options: Sequence[str] = ()) -> Any:
-        from beam_envlog.pipelines._runners._runner import make_pipeline
+        from beam_envlog.pipelines._runners._beam_internals import make_pipeline
 
-        return make_pipeline([functools.partial(_send, connection) for connection in self._workers], beam_options)
+        return make_pipeline(
+            [functools.partial(_send, connection) for connection in self._workers], self._host, beam_options
+        )
 
-    def run(self, pipeline: Any, episodes: int) -> Any:
+    def run(self, pipeline: Any, episodes: int | None) -> Any:
         """Returns the pipeline's result, or raises as soon as any worker fails."""
-        from beam_envlog.pipelines._runners._runner import loopback_only
+        from beam_envlog.pipelines._runners._beam_internals import serving_on
 
         outcome: list[Any] = []
         finished, announce = multiprocessing.Pipe(duplex=False)
 
         def drive() -> None:
             try:
-                with loopback_only():
+                with serving_on(self._host):
                     outcome.append(pipeline.run())
             except BaseException as error:
                 outcome.append(error)
@@ -135,7 +142,7 @@ class LocalRun:
                     case ("progress", counts):
                         pass
                     case ("warning", message):
-                        _console.warn(message)
+                        warnings.warn(message, DataWarning, stacklevel=1)
                     case ("failure", message, details):
                         raise JobError(message, details)
         except (EOFError, OSError):
@@ -144,12 +151,42 @@ class LocalRun:
             return counts
         if process.exitcode is not None and process.exitcode >= 0:
             raise JobError(
-                f"Worker {process.pid} exited with status {process.exitcode}. Check any --map code for an exit."
+                f"Worker {process.pid} exited with status {process.exitcode}. Check your own code for an exit."
             )
         raise JobError(
             f"Worker {process.pid} was killed by {signal.Signals(-process.exitcode).name}. If memory ran out, "
-            "use fewer --workers or --max-episode-steps."
+            "use fewer `workers=` or `max_episode_steps=`."
         )
+
+
+@contextlib.contextmanager
+def _as_parent_of_workers() -> Iterator[None]:
+    """They inherit that Ctrl-C is ignored, and do not run the user's main script again."""
+    is_main_thread, main = threading.current_thread() is threading.main_thread(), sys.modules["__main__"]
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main_thread else None
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        if handler is not None:
+            signal.signal(signal.SIGINT, handler)
+
+
+@contextlib.contextmanager
+def supervised_pipeline(workers: int | None, beam_options: Sequence[str]) -> Iterator[Any]:
+    from beam_envlog.transforms._sinks import jobs
+
+    at_least_one(workers=workers)
+    pipeline = None
+    try:
+        with LocalRun(workers or _machine.usable_cores(), may_fork=False) as run:
+            yield (pipeline := run.pipeline(beam_options))
+            pipeline.result = run.run(pipeline, None)
+    except BaseException:
+        for job in jobs.get(pipeline, ()) if pipeline else ():
+            _resuming.abandon(job)
+        raise
 
 
 def _send(connection: Any, address: str, worker_id: str) -> None:
@@ -157,7 +194,7 @@ def _send(connection: Any, address: str, worker_id: str) -> None:
 
 
 @contextlib.contextmanager
-def _progress_bar(episodes: int) -> Iterator[Callable[[Counter[str]], None]]:
+def _progress_bar(episodes: int | None) -> Iterator[Callable[[Counter[str]], None]]:
     if not sys.stderr.isatty():
         yield lambda counts: None
         return

@@ -18,6 +18,8 @@ _PROGRESS_SECONDS = 0.2
 
 def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver alone
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     for connection in inherited:  # or the driver's death would not end the pipe
         connection.close()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a user's function prints is no result
@@ -42,17 +44,17 @@ def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
             send("warning", str(message))
 
     logging.getLogger().addHandler(logging.NullHandler())
-    for name in ("apache_beam.runners.common", "apache_beam.runners.worker.sdk_worker"):
-        logging.getLogger(name).addHandler(FailFast(logging.ERROR))
     warnings.showwarning = show_warning
 
-    from apache_beam.runners.worker.sdk_worker import SdkHarness
-
+    from beam_envlog.pipelines._runners import _beam_internals
     from beam_envlog.transforms._metrics import progress
+
+    for name in _beam_internals.ERROR_LOGGERS:
+        logging.getLogger(name).addHandler(FailFast(logging.ERROR))
 
     def work(address: str, worker_id: str) -> None:
         try:
-            SdkHarness(address, worker_id=worker_id).run()
+            _beam_internals.run_worker(address, worker_id)
         except Exception as error:
             send("failure", *describe(error))
 

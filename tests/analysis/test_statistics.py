@@ -9,6 +9,7 @@ from support import EXAMPLE, cli, pipeline, recorded, table
 
 from beam_envlog import Episode, open_episodes, operations, transforms
 from beam_envlog._analysis.statistics._accumulator import Accumulator
+from beam_envlog._model._episode import block_of
 
 
 def statistics(episodes, parts=1):
@@ -16,8 +17,7 @@ def statistics(episodes, parts=1):
     for part in range(parts):
         accumulator = Accumulator()
         for episode in episodes[part::parts]:
-            accumulator.add(episode)
-        accumulator.settle()
+            accumulator.add(block_of(episode))
         total.merge(accumulator)
     return json.loads(json.dumps(total.result(), allow_nan=False))
 

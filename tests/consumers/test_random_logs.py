@@ -10,6 +10,7 @@ from support import convert, table
 from beam_envlog import open_episodes
 from beam_envlog._analysis._inspection import inspect
 from beam_envlog._analysis.statistics._accumulator import Accumulator
+from beam_envlog._model._episode import block_of
 from beam_envlog._read._plan import make_plan
 
 FIRST, COUNT = int(os.environ.get("FIRST_SEED", "0")), 150
@@ -40,8 +41,7 @@ def test_a_random_log(seed, logs, tmp_path):
 
     accumulator = Accumulator()
     for episode in episodes:
-        accumulator.add(episode)
-    accumulator.settle()
+        accumulator.add(block_of(episode))
     assert (
         accumulator.result()["steps"] == inspect(make_plan(log), True)["steps"] == table(tmp_path / "parquet").num_rows
     )

@@ -9,7 +9,23 @@ import pytest
 from fuzz.targets import MemoryWindow
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DATA, EXAMPLE, LOGS, cli, convert, files, flip, manifest, recorded, shard_file, snapshot, table
+from support import (
+    DATA,
+    EXAMPLE,
+    KILLED,
+    LOGS,
+    cli,
+    convert,
+    expects,
+    files,
+    flip,
+    items,
+    manifest,
+    recorded,
+    shard_file,
+    snapshot,
+    table,
+)
 
 from beam_envlog import DamageError, DataWarning, Episode, Error, open_episodes
 from beam_envlog._analysis._verification import verify
@@ -53,24 +69,27 @@ def assert_right(found, wanted, notes):
     assert found.replace(index=wanted.index) == wanted
 
 
+@expects("rebuilt in memory", "metadata", KILLED, "steps.riegeli ends")
 @seeded
 @given(st.data(), st.integers(0, 7))
 def test_a_flipped_bit_gives_the_right_episodes_or_a_clear_error(data, bit):
     with tempfile.TemporaryDirectory() as folder:
         log, wanted, path, position = harmed(data, folder, lambda path, position: flip(path, position, bit))
         before, plan = snapshot(log), make_plan(log)
-        items = list(plan.range(0, plan.num_episodes).read(ReadOptions(skip_damaged=True), object()))
-        assert len(items) == len(wanted)
-        for item, episode in zip(items, wanted):
+        found = items(plan.episodes, ReadOptions(skip_damaged=True))
+        assert len(found) == len(wanted)
+        for item, episode in zip(found, wanted):
             if isinstance(item, Episode):
                 assert_right(item, episode, plan.notes)
             else:
                 assert item.episode_id == episode.id
                 assert item.cause.startswith(f"{path}: the chunk at byte ")
-        if all(isinstance(item, Episode) for item in items):
-            assert list(open_episodes(log)) == items
+        if all(isinstance(item, Episode) for item in found):
+            assert list(open_episodes(log)) == found
         else:
-            with pytest.raises(DamageError, match=r"riegeli: the chunk at byte \d+ .*\(episodes? \d+.*--skip-damaged"):
+            with pytest.raises(
+                DamageError, match=r"riegeli: the chunk at byte \d+ .*\(episodes? \d+.*skip_damaged=True"
+            ):
                 list(open_episodes(log))
         is_padding = (
             any(
@@ -116,8 +135,8 @@ def test_skipping_loses_only_the_episodes_of_the_damaged_chunk(name, part, copy_
         hit, owners = set(owners[: chunk.records]), owners[chunk.records :]
         shard_file(log).write_bytes(intact)
         flip(shard_file(log), getattr(chunk, part) + 3)
-        items = make_plan(log).range(0, len(wanted)).read(ReadOptions(skip_damaged=True), object())
-        assert [item for item in items if isinstance(item, Episode)] == [e for e in wanted if e.index not in hit]
+        found = items(make_plan(log).episodes, ReadOptions(skip_damaged=True))
+        assert [item for item in found if isinstance(item, Episode)] == [e for e in wanted if e.index not in hit]
 
 
 def test_the_command_names_the_damage_and_can_skip_it(copy_of, out):

@@ -8,14 +8,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import (
+    AS_JSON,
     EXAMPLE,
     PUBLIC,
     PUBLIC_COUNTS,
     cli,
     convert,
     every_log,
+    expects,
     files,
     manifest,
+    named_logs,
     needs_public,
     pipeline,
     recorded,
@@ -60,7 +63,11 @@ def test_public_logs(name, out):
         ),
         ("late_keys", {"custom_data/success": pa.bool_(), "custom_data/episode/r": pa.float64()}),
         ("images", {"observation/rgb": pa.binary(160 * 160 * 3)}),
-        ("irregular", {"observation/by_episode": pa.string(), "observation/inexact": pa.string()}),
+        pytest.param(
+            "irregular",
+            {"observation/by_episode": pa.string(), "observation/inexact": pa.string()},
+            marks=expects(AS_JSON),
+        ),
         ("clashing", {"observation/a/b": pa.int64(), "observation/a/b~2": pa.int64(), "observation/0~2": pa.int64()}),
     ],
 )
@@ -69,16 +76,17 @@ def test_column_types(name, types, out):
     assert {column: table(out).schema.field(column).type for column in types} == types
 
 
+@expects(AS_JSON)
 def test_json_columns_come_with_a_warning(out):
     with pytest.warns(DataWarning, match="observation/status holds number and text"):
         convert(recorded("irregular"), out)
 
 
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
-@pytest.mark.parametrize("name", ["late_keys", "mixed_numbers", "irregular", "jagged"])
+@pytest.mark.parametrize("name", named_logs("late_keys", "mixed_numbers", "irregular", "jagged"))
 def test_a_type_that_changes_in_mid_file(name, to, out, monkeypatch):
     monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
-    monkeypatch.setattr("beam_envlog._formats.envlogger._shard.BLOCK_BYTES", 1)
+    monkeypatch.setattr("beam_envlog._formats._segment.BLOCK_BYTES", 1)
     convert(recorded(name), out, to=to)
     oracle.assert_episodes(list(open_episodes(out)), recorded(name))
 
@@ -86,7 +94,7 @@ def test_a_type_that_changes_in_mid_file(name, to, out, monkeypatch):
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 def test_index_order_is_restored_after_a_users_shuffle(to, out, monkeypatch):
     monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
-    monkeypatch.setattr("beam_envlog._model._batch._MOST_LOOSE_EPISODES", 7)
+    monkeypatch.setattr("beam_envlog._model._gathering._MOST_LOOSE_EPISODES", 7)
     scatter = beam.Map(lambda e: (e.index % 5, e)) | beam.GroupByKey() | beam.FlatMapTuple(lambda _, group: group)
     convert(recorded("late_keys"), out, scatter, to=to)
     oracle.assert_episodes(list(open_episodes(out)), recorded("late_keys"))
@@ -102,7 +110,7 @@ def test_row_groups_are_sized_by_bytes(out, monkeypatch):
 
 def test_the_manifest(out):
     found = convert(EXAMPLE, out, beam.Filter(lambda e: e.index % 2), read={"episodes": range(10, 30)})
-    assert found["format_version"] == 1
+    assert found["format_version"] == 2
     assert found["episodes"] == {"read": 20, "written": 10, "filtered": 10, "damaged": 0}
     assert found["steps"] == table(out).num_rows
     assert table(out, "episodes")["episode_index"].to_pylist() == list(range(11, 30, 2))
@@ -117,7 +125,7 @@ def test_the_manifest(out):
 
 def test_a_lost_episode_stops_the_publishing(out, monkeypatch):
     add = _staging.Stager.add
-    monkeypatch.setattr(_staging.Stager, "add", lambda self, episode: episode.index == 3 or add(self, episode))
+    monkeypatch.setattr(_staging.Stager, "add", lambda self, block: add(self, block.take([0, 1, 2, 4])))
     with pytest.raises(Exception, match="5 episodes were read, but 4 arrived"):
         convert(recorded("plain"), out)
     assert not (out / "manifest.json").exists()

@@ -16,6 +16,7 @@ from support import (
     every_log,
     flip,
     manifest,
+    named_logs,
     needs_public,
     pipeline,
     recorded,
@@ -42,7 +43,7 @@ def test_log_to_parquet_to_tfrecord_to_parquet(log, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("name", ["nested", "dtypes", "ragged", "jagged", "clashing", "images", "abandoned"])
+@pytest.mark.parametrize("name", named_logs("nested", "dtypes", "ragged", "jagged", "clashing", "images", "abandoned"))
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 @pytest.mark.parametrize("alignment", ["rlds", "logged"])
 def test_episodes_read_back_equal(name, to, alignment, out):
@@ -64,7 +65,7 @@ def test_format_version_1_stays_readable(name):
 def test_a_later_format_version_is_refused(tmp_path):
     folder = shutil.copytree(DATA / "format-1" / "parquet", tmp_path / "new")
     (folder / "manifest.json").write_text(json.dumps(manifest(folder) | {"format_version": 99}))
-    with pytest.raises(UsageError, match="Upgrade"):
+    with pytest.raises(UsageError, match="written by a newer release"):
         open_episodes(folder)
 
 
@@ -83,7 +84,7 @@ def test_the_vla_preset_says_what_it_rounded(out):
     with pytest.warns(DataWarning, match="rounded to float32: reward.$"):
         convert(recorded("plain"), out, to="tfrecord", preset="vla")
     found, wanted = open_episodes(out)[1], open_episodes(recorded("plain"))[1]
-    np.testing.assert_array_equal(found.steps["reward"], wanted.steps["reward"].astype(np.float32), strict=True)
+    np.testing.assert_array_equal(found.steps["reward"], wanted.steps["reward"][:-1].astype(np.float32), strict=True)
     assert found.metadata == wanted.metadata
     assert json.loads((out / "features.json").read_text())["featuresDict"]["features"].keys() == {
         "steps",
@@ -96,7 +97,7 @@ def test_an_episode_too_large_for_a_record(out):
         return Episode({"observation": np.zeros((3, 2**26 * 3), np.float32)}, id=episode.id)
 
     with (
-        pytest.raises(Exception, match=r"Episode 0 \(\S+/0\) takes 2.\d GiB.*--max-episode-steps 1 "),
+        pytest.raises(Exception, match=r"Episode 0 \(\S+/0\) takes 2.\d GiB.*max_episode_steps=1`"),
         pipeline() as root,
     ):
         episodes = root | transforms.ReadEpisodes(EXAMPLE, episodes=range(1))
@@ -127,9 +128,10 @@ def test_encoded_images_pass_through_untouched(foreign, tmp_path, monkeypatch):
 
 def test_an_unsupported_feature_is_named(foreign):
     path = foreign / "features.json"
-    path.write_text(path.read_text().replace("image_feature.Image", "audio_feature.Audio"))
-    with pytest.raises(UsageError, match="steps/observation/depth of type Audio"):
-        open_episodes(foreign)
+    path.write_text(path.read_text().replace("image_feature.Image", "custom.Hologram"))
+    with pytest.raises(UsageError, match=r"steps/observation/depth of type Hologram.*fields="):
+        open_episodes(foreign)[0]
+    assert open_episodes(foreign, fields="action")[0].steps["action"].shape == (18,)
 
 
 def test_checksums_are_verified(foreign, out):

@@ -12,13 +12,14 @@ from pathlib import Path
 import forging
 import numpy as np
 
-from beam_envlog._formats._format import Types
+from beam_envlog._formats._manifest import schema_of
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _alignment, _values
 from beam_envlog._formats.envlogger._steps import StepColumns
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
 from beam_envlog._formats.rlds import _features, _mapping, _schemes, _tfrecord
 from beam_envlog._formats.rlds._decoding import Example
+from beam_envlog._model._legend import Legend
 from beam_envlog.errors import DamageError, _MalformedError
 
 DATASET = Path(__file__).parents[1] / "data" / "format-1" / "tfrecord"
@@ -51,8 +52,7 @@ def steps(content):
     columns = StepColumns(len(records), len(content), lambda path: True)
     columns.add(b"".join(records), np.cumsum([0, *map(len, records)]), 0, len(records))
     options = ReadOptions(alignment="logged" if len(content) % 2 else "rlds")
-    decoded = _alignment.align(columns.finish(), np.unique([0, len(records) // 2, len(records)]), options, {}, None)
-    decoded.content(0)
+    _alignment.align(columns.finish(), np.unique([0, len(records) // 2, len(records)]), options, {}, None)
 
 
 @functools.cache
@@ -60,10 +60,10 @@ def schemes():
     manifest = json.loads((DATASET / "manifest.json").read_text())
     features, types = (
         _features.from_json(json.loads((DATASET / "features.json").read_text())),
-        Types.from_manifest(manifest),
+        schema_of(manifest),
     )
     own = _schemes.OwnScheme(types, _mapping.from_json(manifest["features"], types, features))
-    return own, _schemes.ForeignScheme(tuple(features))
+    return own, _schemes.ForeignScheme(tuple(features), Legend())
 
 
 def tfrecord(content):
@@ -72,7 +72,8 @@ def tfrecord(content):
     window = MemoryWindow(b"".join(_tfrecord.frame(content)))
     example = Example(_tfrecord.read_record(window, 0, _tfrecord.record_end(window, 0)))
     scheme = schemes()[len(content) % 2]
-    scheme.content(example, scheme.heading(example), ReadOptions())
+    if (lengths := np.asarray(scheme.facts([example])["num_steps"])).all():
+        scheme.block([example], lengths, ReadOptions())
 
 
 TARGETS = (riegeli, steps, tfrecord)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import EXAMPLE, convert, recorded
+from support import EXAMPLE, convert, expects, recorded
 
 from beam_envlog import Episode, UsageError, open_episodes, transforms
 from beam_envlog._formats.envlogger._shard import ShardReader
@@ -91,6 +91,7 @@ def test_a_dot_never_reads_an_attribute():
     assert matches(EPISODE, "reward.ctypes is None and id.upper is None and metadata.keys is None")
 
 
+@expects("the dataset is empty")
 def test_a_filter_on_the_index_or_metadata_decodes_no_steps(out, monkeypatch):
     monkeypatch.delattr("beam_envlog._formats.envlogger._shard.StepColumns")
     keep = transforms.FilterEpisodes("index > 10 and num_steps > 5 and metadata.policy == 'nobody' and max(reward) > 0")

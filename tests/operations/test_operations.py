@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support import EXAMPLE, convert, recorded, table
+from support import AS_JSON, EXAMPLE, convert, expects, named_logs, recorded, table
 
 from beam_envlog import Episode, UsageError, open_episodes, transforms
 from beam_envlog import operations as ops
@@ -125,6 +125,7 @@ def test_cutting(episode, first_only):
         assert (piece.ending, piece.total_reward) == (ending, pytest.approx(sum(row["reward"] for row in own)))
 
 
+@expects("quantile scaling puts")
 @examples
 @given(episodes(), st.sampled_from(["standard", "quantile"]))
 def test_normalizing(episode, method):
@@ -169,6 +170,7 @@ def test_operations_on_fields(episode):
     assert_close(steps, [row | {"episode_index": 0, "step_index": t} for t, row in enumerate(rows)])
 
 
+@expects("rllib preset rounded")
 @examples
 @given(episodes())
 def test_rllib_rows(episode):
@@ -193,6 +195,7 @@ def test_a_cast_never_wraps_or_truncates(values, dtype):
         ops.cast_fields(Episode({"x": values}), {"x": dtype})
 
 
+@expects(AS_JSON)
 def test_null_and_ragged_fields_survive_conversions(out):
     episode = open_episodes(recorded("jagged"))[1]
     cast = ops.cast_fields(episode, {"observation/sometimes": "float32"}).steps["observation"]["sometimes"]
@@ -222,7 +225,7 @@ def test_resizing_is_pillows_frame_by_frame():
 
 
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
-@pytest.mark.parametrize("name", ["images", "jagged"])
+@pytest.mark.parametrize("name", named_logs("images", "jagged"))
 def test_png_is_lossless(name, to, out):
     convert(recorded(name), out, transforms.EncodeImages("png"), to=to, read={"num_ranges": 2})
     assert list(open_episodes(out)) == list(open_episodes(recorded(name)))

@@ -7,11 +7,13 @@ import sys
 import pytest
 from support import COMMAND, DATA, EXAMPLE, cli, manifest, recorded, table
 
-from beam_envlog import Error, transforms
+from beam_envlog import DataWarning, Error
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._read import _preview
 from beam_envlog._read._plan import make_plan
 from beam_envlog._system import _machine
-from beam_envlog.pipelines._commands import _preview, _summary
+from beam_envlog.operations._filtering import FilterEpisodes
+from beam_envlog.pipelines._commands import _summary
 from beam_envlog.pipelines._runners import _local
 
 
@@ -143,16 +145,16 @@ def test_a_rare_field_is_not_taken_for_a_misspelling(out):
     assert table(out, "episodes")["episode_index"].to_pylist() == [38]
 
 
-def test_on_large_data_a_name_that_was_not_seen_may_be_rare(monkeypatch, capsys):
+def test_on_large_data_a_name_that_was_not_seen_may_be_rare(monkeypatch):
     def check(expression):
-        _preview.check_names(make_plan(EXAMPLE), range(100), ReadOptions(), [transforms.FilterEpisodes(expression)])
+        _preview.check_recipe(make_plan(EXAMPLE).episodes, ReadOptions(), [FilterEpisodes(expression)])
 
     monkeypatch.setattr(_preview, "_SEARCH_BYTES", 100_000)
     with pytest.raises(Error, match=r"Did you mean 'metadata.policy'.*write metadata\['polcy'\]"):
         check("metadata.polcy == 1")
-    check("metadata['polcy'] == 1 ")
-    check("metadata.success")
-    assert capsys.readouterr().err.count("may be rare") == 2
+    for expression in ("metadata['polcy'] == 1 ", "metadata.success"):
+        with pytest.warns(DataWarning, match="may be rare"):
+            check(expression)
 
 
 def test_a_dry_run_shows_the_plan_and_writes_nothing(out):
@@ -176,17 +178,19 @@ def test_workers_follow_cores_and_memory(monkeypatch):
     def choose(cores, memory, max_steps=None):
         monkeypatch.setattr(_machine, "usable_cores", lambda: cores)
         monkeypatch.setattr(_machine, "usable_memory", lambda free=False: memory)
-        return _local.choose_workers(make_plan(EXAMPLE), range(100), max_steps, is_plain=False)
+        return _local.choose_workers(
+            make_plan(EXAMPLE).intake(ReadOptions(max_episode_steps=max_steps)), is_plain=False
+        )
 
     assert [choose(8, 64 << 30), choose(8, 2 << 30), choose(8, 1 << 20), choose(8, 10_000, 5)] == [8, 4, 1, 1]
-    with pytest.raises(Error, match="--max-episode-steps"):
+    with pytest.raises(Error, match="max_episode_steps="):
         choose(8, 10_000)
 
 
 def test_the_advice_follows_the_bottleneck():
     spent = {"reading": 1, "decoding": 50, "transforms": 2, "encoding": 3, "writing": 4}
-    assert "--workers 8" in _summary.advice(spent, 61, 1, 8, "parquet")
-    assert "faster disk" in _summary.advice(spent | {"writing": 99}, 160, 1, 8, "parquet")
+    assert "--workers 8" in _summary.advice(spent, 61, 1, 8)
+    assert "faster disk" in _summary.advice(spent | {"writing": 99}, 160, 1, 8)
 
 
 def test_the_console_script_is_installed():

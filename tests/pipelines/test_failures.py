@@ -104,21 +104,22 @@ def test_a_second_job_is_refused_until_the_first_is_dead(busy_job, out):
     assert all(map(is_gone, workers))
 
 
-def test_servers_listen_on_loopback_alone(busy_job):
-    addresses = {link.laddr.ip for link in busy_job[0].net_connections() if link.status == psutil.CONN_LISTEN}
-    assert addresses
-    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+def test_servers_listen_only_in_a_folder_that_other_users_cannot_enter(busy_job):
+    assert not busy_job[0].net_connections("inet")
+    folders = {os.path.dirname(link.laddr) for link in busy_job[0].net_connections("unix") if link.laddr}
+    assert [os.stat(folder).st_mode & 0o777 for folder in folders] == [0o700]
 
 
 def test_an_exception_in_a_map_shows_its_traceback_while_another_worker_is_busy(out):
     lines = cli("convert", EXAMPLE, "-o", out, "--workers", 2, "--map", "maps:fail", status=1).stderr.splitlines()
+    assert lines.pop().startswith("Kept the work on ")
     assert lines[0] == "Traceback (most recent call last):"
     assert lines[1].endswith('maps.py", line 9, in fail')
     assert lines[-2] == "ZeroDivisionError: division by zero"
     assert (
         lines[-1] == f"error: --map maps:fail raised ZeroDivisionError on episode 99 ({open_episodes(EXAMPLE)[99].id})."
     )
-    assert not snapshot(out)
+    assert os.listdir(out) == [".beam_envlog"]
 
 
 @pytest.mark.parametrize(("name", "message"), [("leave", "exited with status 3"), ("wrong", "gave dict on episode 0")])

@@ -14,7 +14,7 @@ import pytest
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DATA, EXAMPLE, LOGS, every_log, recorded, shard_file
+from support import DATA, EXAMPLE, LOGS, every_log, items, named_logs, recorded, shard_file
 
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes
 from beam_envlog._formats._segment import ReadOptions
@@ -77,7 +77,7 @@ def test_intact_logs_are_read_without_a_warning():
 
 def test_a_step_scheduler_is_pointed_out():
     log = DATA / "special" / "scheduled"
-    with pytest.warns(DataWarning, match="--alignment logged"):
+    with pytest.warns(DataWarning, match="alignment='logged'"):
         list(open_episodes(log))
     assert [e.steps["step_type"].tolist() for e in open_episodes(log, alignment="logged")] == [[0, 1, 2, 1, 1], [0, 2]]
 
@@ -92,15 +92,15 @@ def test_any_way_of_splitting_gives_the_same_episodes(data):
     logs = data.draw(st.lists(st.sampled_from(LOGS), min_size=1, max_size=3, unique=True))
     options = ReadOptions(alignment=data.draw(st.sampled_from(["rlds", "logged"])))
     plan = make_plan(logs)
-    whole = list(plan.range(0, plan.num_episodes).read(options, object()))
+    whole = items(plan.episodes, options)
     start, stop = sorted(data.draw(st.tuples(*[st.integers(0, len(whole))] * 2)))
     pieces = []
-    for part in plan.split(start, stop, data.draw(st.integers(1, 12))):
+    for part in plan.episodes.part(start, stop).split(data.draw(st.integers(1, 12))):
         part = pickle.loads(pickle.dumps(part))
         middle = data.draw(st.integers(part.start, part.stop))  # as a runner splits a restriction
         pieces += [
-            *part._replace(stop=middle).read(options, object()),
-            *part._replace(start=middle).read(options, None),
+            *items(part.part(part.start, middle), options),
+            *items(part.part(middle, part.stop), options, True),
         ]
     assert pieces == whole[start:stop]
     assert [e.total_reward for e in pieces] == [e.total_reward for e in whole[start:stop]]
@@ -109,32 +109,31 @@ def test_any_way_of_splitting_gives_the_same_episodes(data):
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.lists(st.none() | st.floats(0, 0.99), max_size=40), st.sampled_from([None, 2]))
 def test_a_runner_can_split_a_read_that_is_under_way(fractions, limit):
-    whole, options = make_plan(recorded("many_shards")).range(3, 22), ReadOptions(max_episode_steps=limit)
+    whole, options = make_plan(recorded("many_shards")).episodes.part(3, 22), ReadOptions(max_episode_steps=limit)
     restrictions, found, read = [OffsetRange(3, 22)], [], _ReadFn(options)
     while restrictions:
         tracker = OffsetRestrictionTracker(restrictions.pop())
-        read.start_bundle()
-        for episode in read.process(whole, tracker):
-            found.append(episode)
+        for episode in read.process(whole, tracker=tracker):
+            found += [episode] if isinstance(episode, Episode) else []
             if fractions and (fraction := fractions.pop()) is not None and (halves := tracker.try_split(fraction)):
                 restrictions.append(halves[1])
         tracker.check_done()
-    assert sorted(found, key=lambda episode: episode.index) == list(whole.read(options, object()))
+    assert sorted(found, key=lambda episode: episode.index) == items(whole, options)
 
 
 def test_ranges_are_of_equal_bytes_inside_one_shard():
     plan = make_plan(EXAMPLE)
-    steps = [sum(e.num_steps for e in part.read(ReadOptions(), None)) for part in plan.split(0, 100, 4)]
+    steps = [sum(e.num_steps for e in items(part, ReadOptions())) for part in plan.episodes.split(4)]
     assert len(steps) == 4
     assert max(steps) - min(steps) <= 2 * 501
 
 
 @pytest.mark.parametrize("limit", [1, 2, 5])
-@pytest.mark.parametrize("name", ["nested", "abandoned", "jagged"])
+@pytest.mark.parametrize("name", named_logs("nested", "abandoned", "jagged"))
 @pytest.mark.parametrize("alignment", ["rlds", "logged"])
 def test_pieces_keep_their_alignment(name, limit, alignment):
     plan = make_plan(recorded(name))
-    pieces = list(plan.range(0, plan.num_episodes).read(ReadOptions(None, alignment, False, limit), object()))
+    pieces = items(plan.episodes, ReadOptions(None, alignment, False, limit))
     for index, steps in enumerate(oracle.expected(recorded(name))[0]):
         own = [piece for piece in pieces if piece.index == index]
         rows = [row for piece in own for row in oracle.episode_rows(piece)[0]]

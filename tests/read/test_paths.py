@@ -5,7 +5,7 @@ import sys
 
 import oracle
 import pytest
-from support import DATA, EXAMPLE, cli, manifest, pipeline, recorded, shard_file, table
+from support import DATA, EXAMPLE, KILLED, cli, expects, manifest, pipeline, recorded, shard_file, table
 
 from beam_envlog import Error, UsageError, open_episodes, transforms
 from beam_envlog._formats import _segment
@@ -96,7 +96,8 @@ def test_wrong_paths_say_what_was_found(tmp_path):
 def test_a_python_under_a_path_with_a_space(tmp_path, out, platform):
     (tmp_path / "my python").symlink_to(sys.prefix)
     python = tmp_path / "my python" / "bin" / "python"
-    code = f"from beam_envlog.pipelines import _local, cli; _local._CAN_FORK = {platform == 'linux'}; cli.main()"
+    code = "from beam_envlog.pipelines import cli; from beam_envlog.pipelines._runners import _local; "
+    code += f"_local._CAN_FORK = {platform == 'linux'}; cli.main()"
     subprocess.run([python, "-P", "-c", code, "convert", EXAMPLE, "-o", out, "--workers", "2"], check=True, timeout=120)
     assert table(out).num_rows == 12_087
 
@@ -119,6 +120,7 @@ def test_many_shards_under_a_low_limit_of_open_files(tmp_path, out):
     assert table(out, "episodes")["episode_id"].to_pylist() == [f"{n:04d}/{e}" for n in range(600) for e in range(2)]
 
 
+@expects("steps.riegeli ends", KILLED)
 def test_a_growing_log_converts_as_it_stood_when_planned(copy_of, out, monkeypatch):
     log = copy_of("flush_every_step")
     whole = {path: path.read_bytes() for path in log.glob("*/*")}
@@ -139,5 +141,5 @@ def test_an_episode_too_long_for_memory_is_refused_before_it_is_decoded(monkeypa
     episodes = open_episodes(recorded("images"))
     monkeypatch.setattr(_segment, "episode_memory_limit", lambda: 1_000_000)
     monkeypatch.delattr("beam_envlog._formats.envlogger._shard.StepColumns")
-    with pytest.raises(Error, match=r"episode 0 has 18 steps.*--max-episode-steps \d"):
+    with pytest.raises(Error, match=r"episode 0 has 18 steps.*max_episode_steps=\d"):
         episodes[0]

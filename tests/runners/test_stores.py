@@ -53,7 +53,7 @@ def test_every_command_and_globs(store, tmp_path):
 
 @pytest.mark.parametrize("form", ["log", "parquet", "tfrecord"])
 def test_requests_do_not_grow_with_episodes(s3, tmp_path, form, monkeypatch):
-    monkeypatch.setattr("beam_envlog._formats.envlogger._shard.BLOCK_BYTES", 1)
+    monkeypatch.setattr("beam_envlog._formats._segment.BLOCK_BYTES", 1)
     folder = EXAMPLE if form == "log" else tmp_path / form
     if form != "log":
         convert(EXAMPLE, folder, to=form)

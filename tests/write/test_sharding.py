@@ -5,11 +5,22 @@ import numpy as np
 import oracle
 import pyarrow.parquet as pq
 import pytest
-from support import EXAMPLE, cli, convert, files, manifest, recorded, rows_by_file, table
+from support import (
+    EXAMPLE,
+    cli,
+    convert,
+    expects,
+    files,
+    manifest,
+    named_logs,
+    recorded,
+    rows_by_file,
+    table,
+)
 
 from beam_envlog import DataWarning, open_episodes, transforms
 from beam_envlog._model._episode import Episode
-from beam_envlog._write import _layout, _spill, _staging
+from beam_envlog._write import _assembly, _spill, _staging
 
 
 def ids(output, split="*"):
@@ -20,10 +31,10 @@ def ids(output, split="*"):
 def tiny_buffers(monkeypatch):
     monkeypatch.setattr(_staging, "_SPILL_FLUSH_BYTES", 1)
     monkeypatch.setattr(_spill, "_FRAME_BYTES", 1500)
-    monkeypatch.setattr(_layout, "_WINDOW_BYTES", 4000)
+    monkeypatch.setattr(_assembly, "_WINDOW_BYTES", 4000)
 
 
-@pytest.mark.parametrize("name", ["late_keys", "irregular", "jagged", "images", "mixed_numbers"])
+@pytest.mark.parametrize("name", named_logs("late_keys", "irregular", "jagged", "images", "mixed_numbers"))
 def test_resharding_keeps_every_value(name, out, tiny_buffers):
     convert(recorded(name), out, read={"num_ranges": 3}, num_shards=3, shuffle=True)
     assert len(files(out)) == 3
@@ -71,6 +82,7 @@ def test_a_shuffle_is_a_true_one(tmp_path, tiny_buffers):
     assert orders[0] != orders[1]
 
 
+@expects("observation has the shape")
 def test_split_membership_survives_new_data_and_moves(tmp_path):
     convert(EXAMPLE, tmp_path / "before", splits={"train": 0.8, "val": 0.2})
     shutil.copytree(EXAMPLE, tmp_path / "logs" / "z")

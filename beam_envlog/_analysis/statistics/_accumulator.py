@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._analysis.statistics._numbers import Numbers, dimensions_of
-from beam_envlog._formats._segment import BLOCK_BYTES
-from beam_envlog._model import _columns, _images, _tree, _types
-from beam_envlog._model._batch import Batch, Gatherer
+from beam_envlog._model import _columns, _images, _rows, _tree, _types
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
 from beam_envlog._model._images import EncodedImage
+from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
 from beam_envlog._system import _meter
@@ -23,56 +22,50 @@ _EXACT_EPISODES = 1 << 17
 
 
 class Accumulator:
-    """Call `settle` after the last `add`."""
-
     def __init__(self) -> None:
-        self._gatherer = Gatherer()
-        self._filled: tuple[str, ...] = ()
-        self._type: Type | None = None
-        self._totals: Counter[str] = Counter()  # episodes, rows and filler rows
-        self._endings: Counter[str] = Counter()
-        self._returns, self._lengths = Numbers((), _EXACT_EPISODES), Numbers((), _EXACT_EPISODES)
-        self._present: Counter[Path] = Counter()
-        self._numbers: dict[Path, Numbers] = {}
-        self._frames: dict[Path, list[tuple[int, int, int, bytes]]] = {}  # lot, episode, step, PNG
+        self.legend: Legend | None = None
+        self.type: Type | None = None
+        self.totals: Counter[str] = Counter()  # episodes, rows and filler rows
+        self.endings: Counter[str] = Counter()
+        self.returns, self.lengths = Numbers((), _EXACT_EPISODES), Numbers((), _EXACT_EPISODES)
+        self.present: Counter[Path] = Counter()
+        self.numbers: dict[Path, Numbers] = {}
+        self.frames: dict[Path, list[tuple[int, int, int, bytes]]] = {}  # lot, episode, step, PNG
 
-    def add(self, episode: Episode) -> None:
-        self._filled = episode._provenance.filled
-        self._gatherer.add(episode)
-        if self._gatherer.nbytes >= BLOCK_BYTES:
-            self.settle()
-
-    def settle(self) -> None:
+    def add(self, block: Block) -> None:
+        block.load()
         with _meter.timing("transforms"):
-            for batch in self._gatherer.take():
-                self._add_batch(batch)
+            for group in block.groups():
+                self._add_group(group)
 
-    def _add_batch(self, batch: Batch) -> None:
-        columns, filler = batch.columns, np.zeros(batch.bounds[-1], bool)
-        filler[(batch.bounds[1:] - 1)[batch.about["padded"]]] = True
-        if batch.rows == "windows" and "mask" in columns:
-            columns = _tree.map_leaves(lambda column: _unwindowed(column, batch.columns["mask"]), columns)
-            filler = columns.get("is_last", ~columns["mask"])
-        self._type = _types.union(self._type or batch.type, batch.type)
-        self._totals.update(episodes=len(batch), steps=len(filler), filler=int(filler.sum()))
-        self._endings.update(batch.about["ending"].tolist())
-        self._returns.add(batch.about["total_reward"])
-        self._lengths.add(batch.lengths)
+    def _add_group(self, block: Block) -> None:
+        columns, filler, legend = block.columns, _rows.marks(block.filler_rows, block.num_rows), block.legend
+        if legend.rows == "windows" and "mask" in columns:
+            mask = columns["mask"]
+            ends_in_filler = np.broadcast_to(block.by_row(block.fact("has_filler"))[:, np.newaxis], mask.shape)[mask]
+            columns = _tree.map_leaves(lambda column: _unwindowed(column, mask), columns)
+            filler = ends_in_filler & columns.get("is_last", False)
+        self._merge_meaning(block.type, legend)
+        self.totals.update(episodes=len(block), steps=len(filler), filler=int(filler.sum()))
+        self.endings.update(block.values("ending"))
+        self.returns.add(block.fact("total_reward"))
+        self.lengths.add(block.lengths)
         for path, column in _tree.leaves(columns):
-            if batch.rows != "windows":
-                self._pick_frames(path, column, batch)
-            self._add_column(path, column[~filler] if self._is_filled(path) else column)
+            if legend.rows != "windows":
+                self._pick_frames(path, column, block)
+            self._add_column(path, column[~filler] if legend.is_move(path) else column)
 
-    def _is_filled(self, path: Path) -> bool:
-        return _tree.is_within(_tree.name_of(path), self._filled)
+    def _merge_meaning(self, type_: Type, legend: Legend) -> None:
+        self.type = _types.union(self.type or type_, type_)
+        self.legend = self.legend.union(legend.replace(rows=self.legend.rows)) if self.legend else legend
 
     def _add_column(self, path: Path, column: Array) -> None:
         if column.dtype != object:
-            self._present[path] += len(column)
+            self.present[path] += len(column)
             self._add_numbers(path, column)
             return
         present = [value for value in column if value is not None]
-        self._present[path] += len(present)
+        self.present[path] += len(present)
         by_shape: dict[tuple[int, ...], list[Array]] = {}
         for value in present:
             if isinstance(value, EncodedImage):  # one at a time, as pixels take far more memory
@@ -86,59 +79,58 @@ class Accumulator:
     def _add_numbers(self, path: Path, values: Array) -> None:
         if values.size:
             shape = dimensions_of(values.shape[1:])
-            known = self._numbers.setdefault(path, Numbers(shape))
+            known = self.numbers.setdefault(path, Numbers(shape))
             if known.shape not in (shape, ()):
-                known = self._numbers[path] = known.merged(Numbers(()))
+                known = self.numbers[path] = known.merged(Numbers(()))
             known.add(values)
 
-    def _pick_frames(self, path: Path, column: Array, batch: Batch) -> None:
+    def _pick_frames(self, path: Path, column: Array, block: Block) -> None:
         """Keeps the middle frames of the episodes that draw the lowest lots, whichever worker reads them."""
         if column.dtype != object and not _images.looks_like_image(column[0]):
             return
-        lots = (batch.about["index"] * 2654435761 % 2**32).tolist()
-        frames = self._frames.get(path, [])
+        lots = (block.fact("index") * 2654435761 % 2**32).tolist()
+        frames = self.frames.get(path, [])
         for slot in np.argsort(lots)[:_FRAMES_PER_FIELD].tolist():
-            step = int(batch.lengths[slot]) // 2
-            value = column[batch.bounds[slot] + step]
+            step = int(block.lengths[slot]) // 2
+            value = column[block.bounds[slot] + step]
             if _images.looks_like_image(value) and (len(frames) < _FRAMES_PER_FIELD or lots[slot] < frames[-1][0]):
-                frame = lots[slot], int(batch.about["index"][slot]), step, _thumbnail(value)
-                frames = self._frames[path] = sorted([*frames, frame])[:_FRAMES_PER_FIELD]
+                frame = lots[slot], int(block.fact("index")[slot]), step, _thumbnail(value)
+                frames = self.frames[path] = sorted([*frames, frame])[:_FRAMES_PER_FIELD]
 
     def merge(self, other: "Accumulator") -> None:
-        if other._type is None:
+        if other.type is None or other.legend is None:
             return
-        self._type, self._filled = _types.union(self._type or other._type, other._type), other._filled
-        self._totals.update(other._totals)
-        self._endings.update(other._endings)
-        self._present.update(other._present)
-        self._returns, self._lengths = self._returns.merged(other._returns), self._lengths.merged(other._lengths)
-        for path, numbers in other._numbers.items():
-            self._numbers[path] = self._numbers.get(path, Numbers(numbers.shape)).merged(numbers)
-        for path, frames in other._frames.items():
-            self._frames[path] = sorted(self._frames.get(path, []) + frames)[:_FRAMES_PER_FIELD]
+        self._merge_meaning(other.type, other.legend)
+        self.totals.update(other.totals)
+        self.endings.update(other.endings)
+        self.present.update(other.present)
+        self.returns, self.lengths = self.returns.merged(other.returns), self.lengths.merged(other.lengths)
+        for path, numbers in other.numbers.items():
+            self.numbers[path] = self.numbers.get(path, Numbers(numbers.shape)).merged(numbers)
+        for path, frames in other.frames.items():
+            self.frames[path] = sorted(self.frames.get(path, []) + frames)[:_FRAMES_PER_FIELD]
 
     def result(self) -> dict[str, Any]:
-        leaves = list(_types.leaf_types(self._type or _types.NONE))
-        fields, frames = {}, {}
+        leaves = list(_types.leaf_types(self.type or _types.NONE))
+        fields, frames, legend = {}, {}, self.legend or Legend()
         for name, (path, leaf) in zip(_tree.unique_names(_tree.name_of(path) for path, _ in leaves), leaves):
-            due = self._totals["steps"] - self._totals["filler"] * self._is_filled(path)
-            count = self._present[path] or max(
-                (n for p, n in self._present.items() if p[: len(path)] == path), default=0
-            )
+            due = self.totals["steps"] - (self.totals["filler"] if legend.is_move(path) else 0)
+            count = self.present[path] or max((n for p, n in self.present.items() if p[: len(path)] == path), default=0)
             fields[name] = {"type": leaf.label, "count": count, "null_count": due - count}
-            if path in self._numbers and leaf.kind != "json":
-                fields[name] |= self._numbers[path].result()
-            if path in self._frames:
+            if path in self.numbers and leaf.kind != "json":
+                fields[name] |= self.numbers[path].result()
+            fields[name] |= legend.to_json()["fields"].get(name, {})
+            if path in self.frames:
                 frames[name] = [
                     {"episode": episode, "step": step, "png": base64.b64encode(png).decode()}
-                    for _, episode, step, png in sorted(self._frames[path], key=lambda frame: frame[1])
+                    for _, episode, step, png in sorted(self.frames[path], key=lambda frame: frame[1])
                 ]
         return {
-            "episodes": self._totals["episodes"],
-            "steps": self._totals["steps"],
-            "endings": dict(sorted(self._endings.items())),
-            "return": self._returns.result(),
-            "length": self._lengths.result(),
+            "episodes": self.totals["episodes"],
+            "steps": self.totals["steps"],
+            "endings": dict(sorted(self.endings.items())),
+            "return": self.returns.result(),
+            "length": self.lengths.result(),
             "fields": fields,
             "frames": frames,
         }

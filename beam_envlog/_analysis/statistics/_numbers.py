@@ -27,13 +27,13 @@ class Numbers:
 
     def __init__(self, shape: tuple[int, ...], capacity: int | None = None) -> None:
         self.shape, size = shape, math.prod(shape)
-        self._count, self._nan, self._infinite = np.zeros((3, size), np.int64)
-        self._mean, self._squares = np.zeros((2, size))  # squared distances from the mean
-        self._low, self._high = np.full(size, np.inf), np.full(size, -np.inf)
-        self._sketch = Sketch(capacity or min(8192, max(256, (1 << 19) // max(size, 1))))
+        self.count, self.nan, self.infinite = np.zeros((3, size), np.int64)
+        self.mean, self.squares = np.zeros((2, size))  # squared distances from the mean
+        self.low, self.high = np.full(size, np.inf), np.full(size, -np.inf)
+        self.sketch = Sketch(capacity or min(8192, max(256, (1 << 19) // max(size, 1))))
 
     def add(self, values: Array) -> None:
-        table = values.reshape(-1, len(self._count))
+        table = values.reshape(-1, len(self.count))
         rows = max(1, _SLICE_ELEMENTS // table.shape[1])
         if table.dtype == np.uint8 and table.shape[1] <= _MOST_CHANNELS and len(table) > 1 << 16:
             parts = (table[start : start + rows] for start in range(0, len(table), rows))
@@ -49,67 +49,69 @@ class Numbers:
         where: Any = True
         if not finite.all():
             nan = np.isnan(values).sum(axis=1)
-            self._nan += nan
-            self._infinite += values.shape[1] - count - nan
+            self.nan += nan
+            self.infinite += values.shape[1] - count - nan
             values[~finite], where = np.nan, finite
         mean = values.sum(axis=1, where=where) / np.maximum(count, 1)
         squares = np.square(values - mean[:, np.newaxis]).sum(axis=1, where=where)
-        self._absorb(count, mean, squares, np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1))
-        self._sketch.add(values)
+        self.absorb(count, mean, squares, np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1))
+        self.sketch.add(values)
 
     def _add_counts(self, counts: Array) -> None:
         levels, count = np.arange(256.0), counts.sum(axis=1)
         mean, seen = counts @ levels / count, np.where(counts, levels, np.nan)
         squares = (counts * np.square(levels - mean[:, np.newaxis])).sum(axis=1)
-        self._absorb(count, mean, squares, np.nanmin(seen, axis=1), np.nanmax(seen, axis=1))
-        self._sketch.add_counts(counts)
+        self.absorb(count, mean, squares, np.nanmin(seen, axis=1), np.nanmax(seen, axis=1))
+        self.sketch.add_counts(counts)
 
-    def _absorb(self, count: Array, mean: Array, squares: Array, low: Array, high: Array) -> None:
+    def absorb(self, count: Array, mean: Array, squares: Array, low: Array, high: Array) -> None:
         """Chan's update, which stays accurate where the mean dwarfs the deviation."""
         with np.errstate(all="ignore"):
-            share, gap = count / np.maximum(self._count + count, 1), mean - self._mean
-            self._squares = self._squares + squares + gap * (self._count * share) * gap
-            self._mean, self._count = self._mean + gap * share, self._count + count
-        self._low, self._high = np.fmin(self._low, low), np.fmax(self._high, high)
+            share, gap = count / np.maximum(self.count + count, 1), mean - self.mean
+            self.squares = self.squares + squares + gap * (self.count * share) * gap
+            self.mean, self.count = self.mean + gap * share, self.count + count
+        self.low, self.high = np.fmin(self.low, low), np.fmax(self.high, high)
 
     def merged(self, other: "Numbers") -> "Numbers":
         """Values of different shapes have no dimensions in common, so they are pooled."""
         if self.shape != other.shape:
-            return self._pooled().merged(other._pooled())
-        self._absorb(other._count, other._mean, other._squares, other._low, other._high)
-        self._nan, self._infinite = self._nan + other._nan, self._infinite + other._infinite
-        self._sketch.merge(other._sketch)
+            return self.pooled().merged(other.pooled())
+        self.absorb(other.count, other.mean, other.squares, other.low, other.high)
+        self.nan, self.infinite = self.nan + other.nan, self.infinite + other.infinite
+        self.sketch.merge(other.sketch)
         return self
 
-    def _pooled(self) -> "Numbers":
+    def pooled(self) -> "Numbers":
         if not self.shape:
             return self
         result = Numbers(())
-        for parts in zip(self._count, self._mean, self._squares, self._low, self._high):
-            result._absorb(*parts)
-        result._nan, result._infinite = self._nan.sum(keepdims=True), self._infinite.sum(keepdims=True)
-        result._sketch = self._sketch.pooled()
+        for parts in zip(self.count, self.mean, self.squares, self.low, self.high):
+            result.absorb(*parts)
+        result.nan, result.infinite = self.nan.sum(keepdims=True), self.infinite.sum(keepdims=True)
+        result.sketch = self.sketch.pooled()
         return result
 
     def result(self) -> dict[str, Any]:
         """Plain JSON values, with null for a dimension that has no finite value."""
-        if not self._count.any():
+        if not self.count.any():
             blank = np.full(self.shape, None).tolist()
             described: dict[str, Any] = dict.fromkeys(("mean", "std", "min", "max", "q01", "median", "q99"), blank)
             described["histogram"] = {"edges": [], "counts": [], "integers": False}
         else:
             with np.errstate(all="ignore"):
-                q01, median, q99 = self._sketch.quantiles((0.01, 0.5, 0.99))
-                moments = {"mean": self._mean, "std": np.sqrt(self._squares / self._count)}
-                histogram = self._sketch.histogram(self._low.min(), self._high.max(), _BINS)
+                q01, median, q99 = self.sketch.quantiles((0.01, 0.5, 0.99))
+                varies = self.low < self.high  # or rounding would leave a deviation near 1e-17
+                deviation = np.where(varies, np.sqrt(self.squares / self.count), 0)
+                moments = {"mean": np.where(varies, self.mean, self.low), "std": deviation}
+                histogram = self.sketch.histogram(self.low.min(), self.high.max(), _BINS)
             described = {
-                name: np.where((self._count > 0) & np.isfinite(values), values.astype(object), np.array(None))
+                name: np.where((self.count > 0) & np.isfinite(values), values.astype(object), np.array(None))
                 .reshape(self.shape)
                 .tolist()
                 for name, values in (
-                    moments | {"min": self._low, "max": self._high, "q01": q01, "median": median, "q99": q99}
+                    moments | {"min": self.low, "max": self.high, "q01": q01, "median": median, "q99": q99}
                 ).items()
             }
             described["histogram"] = histogram
-        counted = {"finite_count": self._count, "nan_count": self._nan, "infinite_count": self._infinite}
+        counted = {"finite_count": self.count, "nan_count": self.nan, "infinite_count": self.infinite}
         return described | {name: values.reshape(self.shape).tolist() for name, values in counted.items()}

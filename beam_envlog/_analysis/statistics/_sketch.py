@@ -15,19 +15,19 @@ class Sketch:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._levels: dict[int, Array] = {}
+        self.levels: dict[int, Array] = {}
         self._turn = 0
 
     def add(self, values: Array, level: int = 0) -> None:
-        held = self._levels.get(level)
+        held = self.levels.get(level)
         values = values if held is None else np.concatenate([held, values], axis=1)
         if values.shape[1] <= self._capacity:
-            self._levels[level] = values
+            self.levels[level] = values
             return
         jump = max(1, (values.shape[1] // self._capacity).bit_length() - 1)
         step = 1 << jump
         spare = values.shape[1] % step
-        self._levels[level] = values[:, :spare].copy()
+        self.levels[level] = values[:, :spare].copy()
         self._turn ^= 1  # the two middle values take turns, so that neither tail is favoured
         self.add(np.sort(values[:, spare:], axis=1)[:, step // 2 - self._turn :: step].copy(), level + jump)
 
@@ -39,22 +39,22 @@ class Sketch:
                 self.add(np.sort(np.where(present, values, np.nan), axis=1)[:, : present.sum(axis=1).max()], level)
 
     def merge(self, other: "Sketch") -> None:
-        for level, values in other._levels.items():
+        for level, values in other.levels.items():
             self.add(values, level)
 
     def pooled(self) -> "Sketch":
         """All dimensions as one."""
         result = Sketch(self._capacity)
-        result._levels = {level: values.reshape(1, -1) for level, values in self._levels.items()}
+        result.levels = {level: values.reshape(1, -1) for level, values in self.levels.items()}
         return result
 
-    def _weighted(self) -> tuple[Array, Array]:
-        weights = [np.full(values.shape[1], 2.0**level) for level, values in self._levels.items()]
-        return np.concatenate(list(self._levels.values()), axis=1), np.concatenate(weights)
+    def weighted(self) -> tuple[Array, Array]:
+        weights = [np.full(values.shape[1], 2.0**level) for level, values in self.levels.items()]
+        return np.concatenate(list(self.levels.values()), axis=1), np.concatenate(weights)
 
     def quantiles(self, fractions: tuple[float, ...]) -> Array:
         """Shaped `[fractions, dimensions]`, interpolated as NumPy's are."""
-        table, weights = self._weighted()
+        table, weights = self.weighted()
         result = np.full((len(fractions), len(table)), np.nan)
         for dimension, values in enumerate(table):
             order = np.argsort(values)[: np.count_nonzero(values == values)]
@@ -68,7 +68,7 @@ class Sketch:
         return result
 
     def histogram(self, low: float, high: float, bins: int) -> dict[str, Any]:
-        values, weights = self.pooled()._weighted()
+        values, weights = self.pooled().weighted()
         kept = values[0] == values[0]
         values, weights = values[0, kept], weights[kept]
         integers = bool((values == np.floor(values)).all() and low % 1 == high % 1 == 0 and max(-low, high) < 2**50)

@@ -8,15 +8,13 @@ import numpy as np
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger._fields import Field, nest_columns
 from beam_envlog._formats.envlogger._index import LAST, UNKNOWN, collect_step_types
-from beam_envlog._model import _columns, _tree
+from beam_envlog._model import _columns, _facts, _rows, _tree
 from beam_envlog._model._columns import Array
-from beam_envlog._model._content import Decoded, sum_episode_rewards, sum_rewards
+from beam_envlog._model._legend import MOVES
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog.errors import DataWarning, _MalformedError
 
 PLACES = {"observation": (0, 3), "action": (1,), "reward": (0, 1), "discount": (0, 2), "custom_data": (2,)}
-SHIFTED = ("action", "reward", "discount")
-_ENDINGS = np.array(["unfinished", "truncated", "terminated"], object)
 
 
 def is_needed(options: ReadOptions, path: Path) -> bool:
@@ -29,8 +27,11 @@ def is_needed(options: ReadOptions, path: Path) -> bool:
 
 def align(
     columns: list[tuple[Any, ...]], bounds: Array, options: ReadOptions, filler: dict[str, Tree], log: str | None
-) -> Decoded:
-    """Builds episodes. `filler` has the final row for those of one step. With `log`, dropped values are reported."""
+) -> tuple[Tree | list[Tree], dict[str, Any]]:
+    """The columns of a block, and its facts. `filler` has the final row for episodes of one step.
+
+    With `log`, dropped values are reported.
+    """
     types = collect_step_types(columns, int(bounds[-1]))
     if (types == UNKNOWN).any():
         raise _MalformedError("holds records that are not steps")
@@ -42,9 +43,10 @@ def align(
     terminal = ended & _is_zero(fields["discount"], last_rows)
     rewards = fields["reward"].without_first_rows()
     if rewards.is_regular():
-        totals = sum_episode_rewards(rewards.block_columns(), rewards.bounds)
+        totals = _facts.sum_by_episode(_facts.row_rewards(rewards.block_columns()), rewards.bounds)
     else:
-        totals = [sum_rewards(rewards.episode_columns(episode)) for episode in episodes]
+        earned = (_facts.row_rewards(rewards.episode_columns(episode)) for episode in episodes)
+        totals = np.array([0.0 if own is None else _facts.sum_by_episode(own, [0, len(own)])[0] for own in earned])
 
     shifts = options.alignment == "rlds"
     if shifts:
@@ -52,13 +54,12 @@ def align(
         if log and (glued or any(_holds_data(fields[name], bounds[:-1]) for name in ("action", "reward"))):
             warnings.warn(
                 f"{log}: an episode has a LAST step inside it, or an action or reward on its first step, as when a "
-                "step scheduler drops steps. RLDS's alignment cannot show that. Use --alignment logged.",
+                "step scheduler drops steps. RLDS's alignment cannot show that. Use `alignment='logged'`.",
                 DataWarning,
                 stacklevel=2,
             )
         fields |= {name: fields[name].without_first_rows() for name in ("action", "discount")} | {"reward": rewards}
-        flags = {name: np.zeros(bounds[-1], bool) for name in ("is_first", "is_last", "is_terminal")}
-        flags["is_first"][bounds[:-1]] = flags["is_last"][last_rows] = flags["is_terminal"][last_rows[terminal]] = True
+        flags = _rows.new_flags(bounds, terminal)
     else:
         flags = {"step_type": types}
     fields = {name: field for name, field in fields.items() if options.enters((name,))}
@@ -66,7 +67,7 @@ def align(
     shared: dict[str, Tree] = dict(flags)
     single_steps = (np.diff(bounds) == 1).any()
     for name, field in fields.items():
-        if field.is_regular() and not (shifts and name in SHIFTED):
+        if field.is_regular() and not (shifts and name in MOVES):
             shared[name] = field.block_columns()
         elif field.is_regular() and not single_steps:
             shared[name] = _tree.map_leaves(lambda column: _spread(column, flags["is_last"]), field.block_columns())
@@ -77,14 +78,17 @@ def align(
     def own_columns(episode: int) -> Tree:
         rows = slice(edges[episode], edges[episode + 1])
         own = {name: fields[name].episode_columns(episode) for name in names if name not in shared}
-        for name in own.keys() & SHIFTED if shifts else ():
-            own[name] = _tree.map_leaves(_columns.padded, own[name]) if rows.stop - rows.start > 1 else filler.get(name)
+        for name in own.keys() & MOVES if shifts else ():
+            own[name] = (
+                _tree.map_leaves(_columns.extended, own[name]) if rows.stop - rows.start > 1 else filler.get(name)
+            )
         own = _finish(own, options) | _tree.map_leaves(lambda column: column[rows], shared)
         return {name: own[name] for name in names}
 
-    separate = None if len(shared) == len(names) else [own_columns(episode) for episode in episodes]
-    endings = _ENDINGS[ended.astype(int) + terminal].tolist()
-    return Decoded(None if separate else shared, separate, edges, totals, endings, [shifts] * len(episodes))
+    facts = {"total_reward": totals, "ending": _facts.endings_of(terminal, ended), "has_filler": shifts}
+    if len(shared) == len(names):
+        return shared, facts
+    return own_columns(0) if len(episodes) == 1 else [own_columns(episode) for episode in episodes], facts
 
 
 def _finish(columns: Tree, options: ReadOptions) -> Tree:

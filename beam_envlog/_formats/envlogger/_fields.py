@@ -38,9 +38,9 @@ class Field:
         """The field as it is after each episode's first step, with the rows numbered anew."""
         kept = np.ones(self.bounds[-1], bool)
         kept[self.bounds[:-1]] = False
-        return self._keep(kept, np.cumsum(kept, dtype=np.int32) - 1, self.bounds - np.arange(len(self.bounds)))
+        return self.keep(kept, np.cumsum(kept, dtype=np.int32) - 1, self.bounds - np.arange(len(self.bounds)))
 
-    def _keep(self, kept: Array, numbers: Array, bounds: Array) -> "Field":
+    def keep(self, kept: Array, numbers: Array, bounds: Array) -> "Field":
         forms = []
         for form in self.forms:
             mask = kept[form.rows]
@@ -49,7 +49,7 @@ class Field:
             elif mask.any():
                 values = None if form.values is None else form.values[mask]
                 forms.append(Form(form.name, numbers[form.rows[mask]], values, bounds))
-        return Field(bounds, forms, {key: child._keep(kept, numbers, bounds) for key, child in self.children.items()})
+        return Field(bounds, forms, {key: child.keep(kept, numbers, bounds) for key, child in self.children.items()})
 
     def all_forms(self) -> Iterator[Form]:
         """The forms that hold values, here and below."""
@@ -79,7 +79,7 @@ class Field:
         if not forms:
             return None
         if len(forms) == 1 and forms[0].values is None:
-            own = {key: child for key, child in self.children.items() if child._appears_in(episode)}
+            own = {key: child for key, child in self.children.items() if child.appears_in(episode)}
             return _nest(forms[0].name, {key: child.episode_columns(episode) for key, child in own.items()})
         if all(form.name == "array" and form.values.dtype != object for form in forms):
             column = self._numbers(forms, episode)
@@ -87,7 +87,7 @@ class Field:
                 return column
         return _columns.from_values(self._values(episode))
 
-    def _appears_in(self, episode: int) -> bool:
+    def appears_in(self, episode: int) -> bool:
         return any(form.cuts[episode] < form.cuts[episode + 1] for form in self.forms)
 
     def _numbers(self, forms: list[Form], episode: int) -> Array | None:
@@ -113,12 +113,12 @@ class Field:
 
     def _values(self, episode: int) -> list[Any]:
         values: list[Any] = [None] * int(self.bounds[episode + 1] - self.bounds[episode])
-        for row, value in self._present(episode).items():
+        for row, value in self.values_by_row(episode).items():
             values[row] = value
         return values
 
-    def _present(self, episode: int) -> dict[int, Any]:
-        children = {key: child._present(episode) for key, child in self.children.items()}
+    def values_by_row(self, episode: int) -> dict[int, Any]:
+        children = {key: child.values_by_row(episode) for key, child in self.children.items()}
         present: dict[int, Any] = {}
         for form in self.forms:
             span = slice(form.cuts[episode], form.cuts[episode + 1])

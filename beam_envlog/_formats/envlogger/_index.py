@@ -30,6 +30,7 @@ class ShardFiles(NamedTuple):
 
     folder: str
     sizes: tuple[int | None, ...]
+    modified: float = 0  # of the steps
 
     def size(self, name: str) -> int:
         return self.sizes[FILES.index(name)] or 0
@@ -53,6 +54,7 @@ class ShardIndex:
     faults: list[str] = field(default_factory=list)  # each completes "<shard>: ..."
     step_bytes: int = 0
     metadata_in_steps: bool = False
+    settled: int = 0  # episodes that a writer which is still running can no longer change
 
     @functools.cached_property
     def metadata_count(self) -> int:
@@ -118,8 +120,12 @@ def read_index(files: ShardFiles) -> ShardIndex:
     if bounds[0] > 0:
         faults.append(f"{bounds[0]:,} steps come before the first indexed episode and form an episode of their own")
         bounds, numbers = np.insert(bounds, 0, 0), np.insert(numbers, 0, -1)
+    faults = faults if count or lost or only_a_fragment else []
+    # The last indexed episode may still lack steps, and metadata is flushed on its own.
+    settled = max(0, len(starts) - (not len(found)))
+    waiting = np.flatnonzero((episodes[:settled, 1] >= 0) & (numbers[:settled] < 0))
     return ShardIndex(
-        bounds, anchors, numbers, metadata, faults if count or lost or only_a_fragment else [], step_bytes, in_steps
+        bounds, anchors, numbers, metadata, faults, step_bytes, in_steps, int(waiting.min(initial=settled))
     )
 
 

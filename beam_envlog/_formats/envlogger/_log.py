@@ -1,23 +1,28 @@
-"""Plans the reading of logs."""
+"""Recognises logs, and plans their reading."""
 
 import dataclasses
-import uuid
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._segment import ReadOptions, Source
+from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
+from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _index, _specs
-from beam_envlog._formats.envlogger._alignment import SHIFTED
-from beam_envlog._formats.envlogger._index import STEPS, ShardFiles
+from beam_envlog._formats.envlogger._index import FILES, STEPS, ShardFiles
 from beam_envlog._formats.envlogger._shard import Shard, ShardReader
 from beam_envlog._formats.envlogger._values import decode_data
+from beam_envlog._formats.envlogger._verifying import verify_shard
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
 from beam_envlog._model import _columns
+from beam_envlog._model._legend import MOVES
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files, _machine
-from beam_envlog.errors import DamageError, _MalformedError
+from beam_envlog._system._files import Entry
+from beam_envlog._system._stamps import Stamp
+from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 LOG_METADATA = "metadata.riegeli"
 
@@ -41,53 +46,104 @@ def read_metadata(log: str) -> Any:
         raise DamageError(f"{_files.shown(location)}: {error}") from None
 
 
-def plan_logs(logs: Sequence[Log], notes: list[str]) -> list[tuple[Source, list[Shard]]]:
-    plan_id = uuid.uuid4().hex
+class LogReader(Reader):
+    is_log = True
 
-    def describe(log: Log) -> Source:
-        try:
-            return Source(log.location, "envlogger", read_metadata(log.location))
-        except DamageError as error:
-            notes.append(f"{error}. The log's metadata and specs are left out; its episodes do not need them.")
-            return Source(log.location, "envlogger", None)
+    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+        if not files.keys().isdisjoint(FILES):
+            sizes = tuple(files[name].size if name in files else None for name in FILES)
+            return [Found(folder, ShardFiles(folder, sizes, files[STEPS].modified if STEPS in files else 0))]
+        if LOG_METADATA in files:
+            return [Found(folder)]
+        if "trajectories.riegeli" in files:
+            cause = "found trajectories.riegeli, a format from before EnvLogger's first release, which cannot be read."
+            raise UsageError(f"{_files.shown(folder)}: {cause}")
+        return []
 
-    def plan(job: tuple[str, str, ShardFiles]) -> tuple[Shard, list[str]]:
-        return _plan_shard(*job, plan_id)
+    def plan_all(self, found: Sequence[Found], planning: Planning) -> list[Source]:
+        logs = _logs(found)
 
-    jobs = [(shown, *shard) for log in logs for shown in [_files.shown(log.location)] for shard in log.shards]
-    # Threads help where they wait for a store or for Brotli. On tiny shards they only fight for the GIL.
-    if any(_files.is_remote(log.location) for log in logs):
-        threads = 32
-    else:
-        threads = _machine.usable_cores() if sum(job[2].size(STEPS) for job in jobs) > len(jobs) << 18 else 1
-    sources = _files.in_parallel(describe, logs, threads)
-    planned = _files.in_parallel(plan, jobs, threads)
-    notes.extend(f"{_files.shown(shard.files.folder)}: {'; '.join(faults)}." for shard, faults in planned if faults)
+        def describe(log: Log) -> Any:
+            try:
+                return read_metadata(log.location)
+            except DamageError as error:
+                planning.notes.append(
+                    f"{error}. The log's metadata and specs are left out; its episodes do not need them."
+                )
+                return None
 
-    shards = (shard for shard, _ in planned)
-    by_log = [[shard for _, shard in zip(log.shards, shards) if shard.num_episodes] for log in logs]
-    for own, source in zip(by_log, sources):
-        if any(shard.shortest == 1 for shard in own):
-            filler = _filler([own, *by_log], source.metadata)
-            own[:] = [dataclasses.replace(shard, filler=filler) if shard.shortest == 1 else shard for shard in own]
-    return list(zip(sources, by_log))
+        jobs = [(_files.shown(log.location), *shard, planning.id) for log in logs for shard in log.shards]
+        # Threads help where they wait for a store or for Brotli. On tiny shards they only fight for the GIL.
+        if any(_files.is_remote(log.location) for log in logs):
+            threads = 32
+        else:
+            threads = _machine.usable_cores() if sum(job[2].size(STEPS) for job in jobs) > len(jobs) << 18 else 1
+        described = _files.in_parallel(describe, logs, threads)
+        planned = _files.in_parallel(lambda job: _plan_shard(*job), jobs, threads)
+        planning.notes += [
+            f"{_files.shown(shard.location)}: {'; '.join(faults)}." for shard, faults in planned if faults
+        ]
+
+        shards = (shard for shard, _ in planned)
+        by_log = [[shard for _, shard in zip(log.shards, shards) if shard.num_episodes] for log in logs]
+        for own, metadata in zip(by_log, described):
+            if any(shard.shortest == 1 for shard in own):
+                filler = _filler([own, *by_log], metadata)
+                own[:] = [dataclasses.replace(shard, filler=filler) if shard.shortest == 1 else shard for shard in own]
+        return [
+            Source(
+                log.location,
+                own,
+                final_step="filler",
+                metadata=metadata,
+                specs=functools.partial(_specs.example_values, metadata),
+            )
+            for log, own, metadata in zip(logs, by_log, described)
+        ]
+
+    def verify(self, found: Sequence[Found]) -> Iterator[Verdict]:
+        for log in _logs(found):
+            results = _files.in_parallel(verify_shard, [files for _, files in log.shards], _machine.usable_cores())
+            problems = [problem for _, own in results for problem in own]
+            try:
+                read_metadata(log.location)
+            except DamageError as error:
+                problems.append(str(error))
+            yield Verdict(_files.shown(log.location), "log", sum(count for count, _ in results), problems)
+
+
+def _logs(found: Sequence[Found]) -> list[Log]:
+    folders = {_files.resolved(one.location): one.location for one in found if one.detail is None}
+    logs = {location: Log(location, []) for location in folders.values()}
+    for folder, files, _ in sorted((one for one in found if one.detail), key=lambda one: _files.shown(one.location)):
+        log, is_link = _files.parent(folder), os.path.islink(folder)
+        if log not in logs:
+            log = folders.get(_files.resolved(log)) or (_files.parent(os.path.realpath(folder)) if is_link else log)
+        name = _files.basename(os.path.realpath(folder) if is_link else folder)
+        logs.setdefault(log, Log(log, [])).shards.append((name, files))
+    return list(logs.values())
 
 
 def _plan_shard(log: str, name: str, files: ShardFiles, plan_id: str) -> tuple[Shard, list[str]]:
     index = _index.read_index(files)
     _cache.indexes.put((plan_id, files.folder), index, index.nbytes)
     lengths, steps = np.diff(index.bounds), int(index.bounds[-1])
+    step_bytes = max(1, index.step_bytes, files.size(STEPS) // max(steps, 1))
     shard = Shard(
-        files,
-        name,
-        log,
-        plan_id,
+        location=files.folder,
+        stamps=(Stamp.of(files.location(STEPS), Entry(files.size(STEPS), files.modified)),) if files.has(STEPS) else (),
         num_episodes=len(lengths),
         num_steps=steps,
+        stored_bytes=sum(size or 0 for size in files.sizes),
+        decoded_bytes=steps * step_bytes,
+        files=files,
+        name=name,
+        log=log,
+        plan_id=plan_id,
         shortest=int(lengths.min(initial=steps)),
         longest=int(lengths.max(initial=0)),
-        step_bytes=max(1, index.step_bytes, files.size(STEPS) // max(steps, 1)),
-        intact=not index.faults,
+        step_bytes=step_bytes,
+        indexed=index.settled if index.faults else None,
         metadata_in_steps=index.metadata_in_steps,
     )
     return shard, index.faults
@@ -98,16 +154,16 @@ def _filler(logs: Sequence[Sequence[Shard]], metadata: Any) -> dict[str, Tree]:
 
     It follows the first longer episode, and the specs only if there is none, because specs are often wrong.
     """
-    values = [_specs.example_value(_specs.encoded_spec(metadata, name)) for name in SHIFTED]
+    values = [_specs.example_value(_specs.encoded_spec(metadata, name)) for name in MOVES]
     for shard in (shard for shards in logs for shard in shards if shard.longest > 1):
         bounds = shard.index().bounds
         episode = int(np.argmax(np.diff(bounds) > 1))
         try:
-            step = ShardReader(shard, episode + 1, 0, ReadOptions(), None).step(int(bounds[episode]) + 1)
+            step = ShardReader(shard, episode + 1, 0, ReadOptions(), True).step(int(bounds[episode]) + 1)
         except DamageError:
             continue
         match step:
             case ((_, reward, discount, *_), action, *_):
                 values = [action, reward, discount]
                 break
-    return {name: _columns.from_values([_columns.zero_like(value)]) for name, value in zip(SHIFTED, values)}
+    return {name: _columns.from_values([_columns.zero_like(value)]) for name, value in zip(MOVES, values)}

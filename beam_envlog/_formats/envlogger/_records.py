@@ -88,7 +88,7 @@ class RecordReader:
 
     def _walk(self, position: int, first: int, number: int, wanted: range) -> Chunk:
         while True:
-            chunk: Chunk | None = self._cache_key and _cache.chunks.get((self._cache_key, position))  # type: ignore[assignment]
+            chunk: Chunk | None = _cache.chunks.get((self._cache_key, position)) if self._cache_key else None
             if chunk:
                 if number < chunk.stop:
                     return chunk

@@ -50,3 +50,7 @@ def example_value(spec: Any) -> Tree:
         return value if value.nbytes <= MAX_TENSOR_BYTES else None
 
     return map_specs(zeros, spec)
+
+
+def example_values(metadata: Any) -> dict[str, Tree]:
+    return {name: example_value(spec) for name in SPEC_FIELDS if (spec := encoded_spec(metadata, name)) is not None}

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +30,6 @@ def plan_columns(type_: Type, prefix: Path, taken: tuple[str, ...], as_tensors: 
     leaves = list(_types.leaf_types(type_))
     names = _tree.unique_names([_tree.name_of((*prefix, *path)) for path, _ in leaves], taken)
     return [Column(path, leaf, _field(name, leaf, as_tensors)) for name, (path, leaf) in zip(names, leaves)]
-
-
-def make_schema(fixed: Sequence[Any], columns: Sequence[Column]) -> Any:
-    pictures = {column.field.name: {"_type": "Image"} for column in columns if column.leaf.kind == "image"}
-    metadata = {"huggingface": json.dumps({"info": {"features": pictures}})} if pictures else None
-    return pa.schema([*fixed, *(column.field for column in columns)], metadata)
 
 
 def _field(name: str, leaf: Leaf, as_tensors: bool) -> Any:

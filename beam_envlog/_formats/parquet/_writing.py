@@ -1,82 +1,78 @@
 """The Parquet output format."""
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats._format import DATA, Output, StoredFile, Types
-from beam_envlog._formats._segment import ReadOptions, group_by_size
+from beam_envlog._formats._output import Output, Outputs
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats._writer import DATA, Part, Place, Writer
 from beam_envlog._formats.parquet import _arrow, _tables
-from beam_envlog._formats.parquet._arrow import Column
 from beam_envlog._formats.parquet._reading import PartReader
-from beam_envlog._formats.parquet._tables import EPISODE_FIELDS, EPISODES, STEP_FIELDS
-from beam_envlog._model import _batch, _columns, _tree
-from beam_envlog._model._batch import Batch
+from beam_envlog._formats.parquet._tables import EPISODES
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._model._columns import Array
+from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
 
 ROW_GROUP_BYTES = 32 << 20
 _PAGE_BYTES = 1 << 20
+_TABLES = (DATA, EPISODES)
 
 
-class ParquetFormat:
+@dataclass(frozen=True)
+class ParquetWriter(Writer):
     name = "parquet"
-    tables = (DATA, EPISODES)
 
-    def signature(self, table: str, types: Types) -> Hashable:
-        return tuple(
-            (column.path, column.leaf.kind, column.leaf.dtype, column.field) for column in _columns_of(table, types)
+    def tables(self, schema: Schema) -> tuple[str, ...]:
+        return _TABLES
+
+    def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
+        forms = tuple(
+            (column.path, column.leaf.kind, column.leaf.dtype) for column in _tables.columns_of(table, schema)
         )
+        return forms, _tables.arrow_schema(table, schema).serialize().to_pybytes()
 
-    def writer(self, outputs: Mapping[str, Output], types: Types) -> "_Writer":
-        return _Writer(outputs, types)
+    def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> "_PartWriter":
+        return _PartWriter({table: _TableWriter(outputs.stream(table), table, schema) for table in tables})
 
-    def part_reader(
-        self, files: Mapping[str, StoredFile], types: Types, count: int, with_steps: bool
-    ) -> Callable[[int, int], list[Batch]]:
-        reader = PartReader(files[DATA].location, files[EPISODES], types, ReadOptions(), None)
-        return lambda start, stop: [reader.batch(start, stop, with_steps)]
+    def read_part(self, folder: str, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
+        reader = PartReader(part.files[DATA].location, part.files[EPISODES], schema, ReadOptions(), None)
+        return lambda start, stop: [reader.block(start, stop, reader.facts(start, stop), with_steps)]
 
-    def file_name(self, table: str, split: str, number: int, count: int) -> str:
-        return f"{table}/{split}/part-{number:05d}-of-{count:05d}.parquet"
+    def path(self, key: str, place: Place) -> str:
+        return f"{key}/{place.split}/part-{place.number:05d}-of-{place.total:05d}.parquet"
 
-    def claims(self, path: str) -> bool:
-        return path in self.tables or (path.split("/")[0] in self.tables and path.endswith(".parquet"))
+    @staticmethod
+    def claims(path: str) -> bool:
+        return path in _TABLES or (path.split("/")[0] in _TABLES and path.endswith(".parquet"))
 
-    def describe(self, types: Types, manifest: dict[str, Any]) -> dict[str, bytes]:
-        manifest["columns"] = {
-            table: [column.field.name for column in _columns_of(table, types)] for table in self.tables
-        }
+    def describe(
+        self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]
+    ) -> dict[str, bytes]:
+        manifest["columns"] = {table: [c.field.name for c in _tables.columns_of(table, schema)] for table in _TABLES}
         return {}
 
 
-def _columns_of(table: str, types: Types) -> list[Column]:
-    return _tables.step_columns(types) if table == DATA else _tables.metadata_columns(types)
+class _PartWriter:
+    def __init__(self, tables: dict[str, "_TableWriter"]) -> None:
+        self._tables = tables
 
-
-class _Writer:
-    def __init__(self, outputs: Mapping[str, Output], types: Types) -> None:
-        self._tables = {table: _TableWriter(output, table) for table, output in outputs.items()}
-        self._plan(types)
-
-    def _plan(self, types: Types) -> None:
-        for name, table in self._tables.items():
-            table.columns = _columns_of(name, types)
-
-    def write(self, batches: Sequence[Batch], types: Types) -> None:
-        self._plan(types)
-        for batch in batches:
-            if table := self._tables.get(DATA):
-                starts = np.repeat(batch.bounds[:-1] - batch.first_steps, batch.lengths)
-                fixed = [np.repeat(batch.about["index"], batch.lengths), np.arange(len(starts)) - starts]
-                table.add(fixed, batch.columns)
-            if table := self._tables.get(EPISODES):
-                facts = batch.about | {"num_steps": batch.lengths}
-                table.add([facts[name] for name in EPISODE_FIELDS], _batch.metadata_columns(batch, types.metadata))
+    def write(self, blocks: Sequence[Block], schema: Schema) -> None:
+        for table in self._tables.values():
+            table.follow(schema)
+        for block in blocks:
+            if DATA in self._tables:
+                steps = block.positions + block.by_row(np.maximum(block.fact("first_step"), 0))
+                self._tables[DATA].add([block.by_row(block.fact("index")), steps], block.columns)
+            if EPISODES in self._tables:
+                self._tables[EPISODES].add(_tables.fact_columns(block), block.metadata_columns(schema.metadata))
 
     def close(self) -> None:
         for table in self._tables.values():
@@ -86,34 +82,36 @@ class _Writer:
 class _TableWriter:
     """Writes row groups of about equal bytes."""
 
-    def __init__(self, output: Output, table: str) -> None:
-        self._output = output
-        self._fixed = STEP_FIELDS if table == DATA else list(EPISODE_FIELDS.values())
-        self.columns: list[Column] = []
+    def __init__(self, output: Output, table: str, schema: Schema) -> None:
+        self._output, self._table = output, table
         self._writer: Any = None
         self._pending: list[Any] = []
         self._pending_bytes = 0
+        self.follow(schema)
+
+    def follow(self, schema: Schema) -> None:
+        """The file's columns stay the same, but a field may have become nullable."""
+        self._columns, self._schema = _tables.columns_of(self._table, schema), _tables.arrow_schema(self._table, schema)
 
     def add(self, fixed: list[Array], tree: Tree) -> None:
-        values = [_tree.get(tree, column.path) for column in self.columns]
+        values = [_tree.get(tree, column.path) for column in self._columns]
         sizes = np.zeros(len(fixed[0]), np.int64)
         for column in [*fixed, *values]:
             sizes += _columns.row_sizes(column)
         # The first slice fills up the row group that is under way.
         sizes[0] += self._pending_bytes
-        schema = _arrow.make_schema(self._fixed, self.columns)
         for start, stop in group_by_size(sizes, ROW_GROUP_BYTES):
             arrays = itertools.chain(
-                (_arrow.primitives(column[start:stop], field.type) for column, field in zip(fixed, self._fixed)),
-                (_arrow.to_arrow(column[start:stop], planned) for column, planned in zip(values, self.columns)),
+                (_arrow.primitives(column[start:stop], field.type) for column, field in zip(fixed, self._schema)),
+                (_arrow.to_arrow(column[start:stop], planned) for column, planned in zip(values, self._columns)),
             )
-            self._pending.append(pa.RecordBatch.from_arrays(list(arrays), schema=schema))
+            self._pending.append(pa.RecordBatch.from_arrays(list(arrays), schema=self._schema))
             self._pending_bytes = int(sizes[start:stop].sum())
             if stop < len(sizes) or self._pending_bytes >= ROW_GROUP_BYTES:
                 self._flush()
 
     def _flush(self) -> None:
-        table = pa.Table.from_batches(self._pending, _arrow.make_schema(self._fixed, self.columns))
+        table = pa.Table.from_batches(self._pending, self._schema)
         if self._writer is None:
             self._sink = pa.BufferedOutputStream(pa.PythonFile(self._output, "w"), _PAGE_BYTES)
             self._writer = pq.ParquetWriter(self._sink, table.schema, **_encodings(table))

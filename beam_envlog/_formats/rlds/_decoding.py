@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ class Example:
     def items(self, name: str) -> Any:
         if name not in self._places:
             raise _MalformedError(f"lacks the feature {name}")
-        items = parse_feature(self._record[slice(*self._places[name])])
+        start, stop = self._places[name]
+        items = parse_feature(self._record[start:stop])
         return [] if items is None else items
 
     def column(self, feature: Feature, as_text: bool | None = None) -> Array:
@@ -39,7 +41,11 @@ class Example:
             rows = self._rows(feature, as_text)
         except (ValueError, TypeError, AttributeError, OverflowError, zlib.error):
             raise _MalformedError(f"holds values for {feature.name} that do not fit its feature") from None
-        return rows if feature.key[0] == "steps" or not feature.depth else _columns.object_array([rows])
+        return (
+            rows
+            if feature.key[0] == "steps" or not feature.depth
+            else _columns.object_array([_as_pixels(rows, feature)])
+        )
 
     def _rows(self, feature: Feature, as_text: bool | None) -> Array:
         if feature.encoding in ("bytes", "zlib") and feature.shape.count(None) > 1:
@@ -55,7 +61,7 @@ class Example:
             if lengths.min(initial=0) < 0 or lengths.sum() != len(rows) or lengths.max(initial=0) > len(rows):
                 raise ValueError
             parts = [rows[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(lengths).tolist()])]
-            rows = _columns.object_array(parts)
+            rows = _columns.object_array([_as_pixels(part, feature) for part in parts])
         return rows
 
     def _nested(self, name: str, depth: int) -> tuple[Any, list[Array]]:
@@ -64,6 +70,23 @@ class Example:
             return self.items(name), []
         levels = [np.asarray(self.items(f"{name}/ragged_row_lengths_{level}"), np.int64) for level in range(depth - 1)]
         return self.items(f"{name}/ragged_flat_values"), levels
+
+
+class Examples(Example):
+    """Several examples of `lengths` rows as if they were one, which makes one column for a whole block."""
+
+    def __init__(self, examples: Sequence[Example], lengths: Array) -> None:
+        self._examples, self._lengths = examples, lengths
+
+    def items(self, name: str) -> Any:
+        parts = [example.items(name) for example in self._examples]
+        counts = np.fromiter(map(len, parts), np.int64, len(parts))
+        is_by_row = "/ragged_" not in name or name.endswith("/ragged_row_lengths_0")
+        if is_by_row and (counts * self._lengths.sum() != counts.sum() * self._lengths).any():
+            raise _MalformedError(f"has too many or too few values for {name}")
+        if all(isinstance(part, np.ndarray) for part in parts):
+            return np.concatenate(parts, casting="no")
+        return list(itertools.chain.from_iterable(parts))
 
 
 def _elements(items: Any, feature: Feature, as_text: bool | None) -> Array:
@@ -83,7 +106,18 @@ def _elements(items: Any, feature: Feature, as_text: bool | None) -> Array:
     else:
         with np.errstate(all="ignore"):
             values = np.asarray(items).astype(feature.dtype, copy=False)
-    return values.reshape(-1 if feature.depth else 1, *shape)
+    if None in feature.shape:  # one unknown dimension, which only a feature outside any sequence can have
+        return values.reshape(1, *shape)
+    return values.reshape(len(values) // max(math.prod(shape), 1), *shape)
+
+
+def _as_pixels(items: Array, feature: Feature) -> Array:
+    """A sequence of images becomes one array, even if it is empty."""
+    if feature.kind != "image" or not all(isinstance(item, _images.EncodedImage) for item in items):
+        return items
+    if not len(items):
+        return np.zeros((0, *(size or 0 for size in feature.shape)), feature.dtype)
+    return _columns.stack_if_regular(_columns.object_array([image.pixels() for image in items]))
 
 
 def _bytes(item: Any) -> bytes:

@@ -1,10 +1,10 @@
 """Writes columns as the features of tf.train.Examples."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from beam_envlog._formats.rlds._example import pack_integers, pack_rows
 from beam_envlog._formats.rlds._features import Feature
@@ -32,7 +32,7 @@ def encoders(feature: Feature, column: Array) -> Iterator[Encoder]:
     elif None in feature.shape:
         yield _items(name, column, lambda value: value.astype(feature.dtype).tobytes())
     elif feature.encoding == "zlib":
-        yield _items(name, column, lambda value: zlib.compress(value.tobytes(), 1))
+        yield _items(name, column, lambda value: isal_zlib.compress(value.tobytes(), 1))
     elif feature.encoding == "bytes":
         rows = np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
         head = _Head(name, _BYTES_LIST)

@@ -14,20 +14,25 @@ STEPS = "steps"
 Key = tuple[str, ...]
 _MODULE = "tensorflow_datasets.core.features."
 _STRINGS = ("string", "object", "str", "bytes")
-_SUPPORTED = "FeaturesDict, Dataset, Sequence, Tensor, Scalar, Text, Image, ClassLabel and BBoxFeature"
 
 
 class Feature(NamedTuple):
     key: Key
-    kind: str  # "tensor", "text" or "image"
+    kind: str  # "tensor", "text", "image", or "unknown" with the reason as its encoding
     dtype: str  # "string" for text and bytes
     shape: tuple[int | None, ...] = ()
     encoding: str = "none"  # or "bytes" or "zlib"; for an image "png", "jpeg" or ""
     depth: int = 0  # how many sequences hold it, that of the steps included
+    description: str = ""
+    classes: int | None = None  # of a ClassLabel; 0 if that is not known
 
     @property
     def name(self) -> str:
         return "/".join(self.key)
+
+    @property
+    def labels_file(self) -> str:
+        return "-".join(part.replace("/", ".") for part in self.key) + ".labels.txt"
 
 
 def to_json(features: Iterable[Feature]) -> dict[str, Any]:
@@ -51,6 +56,12 @@ def _describe(item: dict[str, Any] | Feature) -> dict[str, Any]:
     if isinstance(item, dict):
         members = {name: _describe(child) for name, child in item.items()}
         return _node("features_dict.FeaturesDict", featuresDict={"features": members})
+    return _describe_leaf(item) | ({"description": item.description} if item.description else {})
+
+
+def _describe_leaf(item: Feature) -> dict[str, Any]:
+    if item.classes:
+        return _node("class_label_feature.ClassLabel", classLabel={"numClasses": str(item.classes)})
     if item.kind == "text":
         return _node("text_feature.Text", text={})
     shape = {"dimensions": [str(-1 if size is None else size) for size in item.shape]} if item.shape else {}
@@ -88,20 +99,36 @@ def _parse(node: dict[str, Any], key: Key, depth: int) -> Iterator[Feature]:
             yield from _parse(child, (*key, name), depth)
     elif class_name in ("Dataset", "Sequence"):
         yield from _parse((node.get("sequence") or content)["feature"], key, depth + 1)
-    elif class_name == "Text":
-        yield Feature(key, "text", "string", depth=depth)
-    elif class_name == "ClassLabel":
-        yield Feature(key, "tensor", "int64", depth=depth)
-    elif class_name == "BBoxFeature":
-        yield Feature(key, "tensor", "float32", (4,), depth=depth)
-    elif class_name in ("Tensor", "Scalar", "Image"):
-        yield _array(class_name == "Image", node.get("tensor") or node.get("image") or content, key, depth)
+    elif class_name == "Translation":
+        yield from (
+            Feature((*key, name), "text", "string", depth=depth)
+            for name in (node.get("translation") or content)["languages"]
+        )
     else:
-        raise _unsupported(key, class_name)
+        yield _leaf(class_name, node, content, key, depth)._replace(description=node.get("description", ""))
 
 
-def _unsupported(key: Key, type_name: str) -> _MalformedError:
-    return _MalformedError(f"has the feature {'/'.join(key)} of type {type_name}. Only {_SUPPORTED} can be read")
+def _leaf(class_name: str, node: dict[str, Any], content: dict[str, Any], key: Key, depth: int) -> Feature:
+    described = next(
+        (node[name] for name in ("tensor", "image", "audio", "video", "classLabel") if name in node), content
+    )
+    if class_name == "Text":
+        return Feature(key, "text", "string", depth=depth)
+    if class_name == "ClassLabel":
+        classes = int(described.get("numClasses") or described.get("num_classes") or 0)
+        return Feature(key, "tensor", "int64", depth=depth, classes=max(classes, 0))
+    if class_name == "BBoxFeature":
+        return Feature(key, "tensor", "float32", (4,), depth=depth)
+    if class_name == "Video" and "shape" in described:  # a sequence of images
+        frames = _array(True, {"dtype": "uint8"} | described, key, depth + 1)
+        return frames._replace(shape=frames.shape[1:])
+    if class_name in ("Tensor", "Scalar", "Image", "Audio") and "dtype" in described:
+        return _array(class_name == "Image", described, key, depth)
+    return _unknown(key, class_name, depth)
+
+
+def _unknown(key: Key, type_name: str, depth: int) -> Feature:
+    return Feature(key, "unknown", "", encoding=type_name, depth=depth)
 
 
 def _array(is_image: bool, described: dict[str, Any], key: Key, depth: int) -> Feature:
@@ -110,16 +137,16 @@ def _array(is_image: bool, described: dict[str, Any], key: Key, depth: int) -> F
     shape = tuple(None if size is None or int(size) < 0 else int(size) for size in sizes)
     dtype = "string" if described["dtype"] in _STRINGS else described["dtype"].rstrip("_")
     if dtype != "string" and (dtype not in np.sctypeDict or np.dtype(dtype).kind not in "biuf"):
-        raise _unsupported(key, f"Tensor of {dtype}")
+        return _unknown(key, f"Tensor of {dtype}", depth)
     if math.prod(size or 1 for size in shape) > MAX_TENSOR_BYTES or len(shape) > 30:
         raise _MalformedError(f"gives {'/'.join(key)} a shape past the limit of {MAX_TENSOR_BYTES:,} bytes")
-    if described.get("optional"):
-        raise _unsupported(key, "optional Tensor")
+    if described.get("optional") and not depth:
+        return _unknown(key, "optional Tensor", depth)
     if is_image:
-        if dtype == "uint16" and shape[2:] != (1,):  # Pillow would keep only the high bytes
-            raise _unsupported(key, "Image of uint16 with several channels")
+        if dtype == "uint16" and shape[-1:] != (1,):  # Pillow would keep only the high bytes
+            return _unknown(key, "Image of uint16 with several channels", depth)
         encoding = described.get("encodingFormat") or described.get("encoding_format") or ""
         return Feature(key, "image", dtype, shape, encoding, depth)
     if (encoding := described.get("encoding", "none").lower()) not in ("none", "bytes", "zlib"):
-        raise _unsupported(key, f"Tensor with encoding {encoding}")
+        return _unknown(key, f"Tensor with encoding {encoding}", depth)
     return Feature(key, "tensor", dtype, shape, encoding, depth)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._format import Types
 from beam_envlog._formats.rlds._features import STEPS, Feature, Key
 from beam_envlog._model import _columns, _images, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText, to_json_text
+from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf, Struct, Type
 
@@ -39,21 +39,21 @@ class Mapping(NamedTuple):
         return [*filter(None, stored), *self.identity]
 
 
-def rounded(types: Types) -> Types:
-    """The types with float32 in place of float64."""
+def rounded(schema: Schema) -> Schema:
+    """The schema with float32 in place of float64."""
 
     def narrow(_: Path, leaf: Leaf) -> Leaf:
         return replace(leaf, seen=frozenset(["float32"])) if leaf.kind == "number" and leaf.dtype == float else leaf
 
-    return Types(_types.map_types(narrow, types.steps), _types.map_types(narrow, types.metadata), types.rows)
+    return Schema(_types.map_types(narrow, schema.steps), _types.map_types(narrow, schema.metadata), schema.legend)
 
 
 @functools.lru_cache(maxsize=64)
-def plan_mapping(types: Types, for_vla: bool) -> Mapping:
-    types = rounded(types) if for_vla else types
+def plan_mapping(schema: Schema, for_vla: bool) -> Mapping:
+    schema = rounded(schema) if for_vla else schema
     names = _Names()
-    top = {str(key) for key, _ in types.steps.fields} if isinstance(types.steps, Struct) else set()
-    custom = dict(types.steps.fields).get("custom_data") if isinstance(types.steps, Struct) else None
+    top = {str(key) for key, _ in schema.steps.fields} if isinstance(schema.steps, Struct) else set()
+    custom = dict(schema.steps.fields).get("custom_data") if isinstance(schema.steps, Struct) else None
     hoists = isinstance(custom, Struct) and not custom.is_tuple
 
     def step_path(path: Path) -> Path:  # as in TFDS's own converter, custom data sits beside the observation
@@ -77,8 +77,8 @@ def plan_mapping(types: Types, for_vla: bool) -> Mapping:
             for key, (path, leaf) in zip(keys, leaves)
         )
 
-    steps = store(types.steps, lambda path: (STEPS, *step_path(path)), 1)
-    metadata = store(types.metadata, metadata_path, 0)
+    steps = store(schema.steps, lambda path: (STEPS, *step_path(path)), 1)
+    metadata = store(schema.metadata, metadata_path, 0)
     index, name = (names.claim(metadata_path((field,))) for field in ("episode_index", "episode_id"))
     return Mapping(steps, metadata, (Feature(index, "tensor", "int64"), Feature(name, "text", "string")))
 
@@ -161,7 +161,9 @@ def restore_column(column: Array, nulls: Array | None, stored: Stored) -> Array:
         present = _columns.object_array([_from_lists(json.loads(text), leaf, len(leaf.shape)) for text in present])
     elif leaf.kind == "image":
         rank = len(leaf.shape)
-        present = _columns.object_array([replace(image, shape=image.shape[:rank]) for image in present])
+        present = _columns.object_array(
+            [_images.EncodedImage(image.data, image.shape[:rank], image.dtype) for image in present]
+        )
     elif feature.kind == "image":
         present = np.stack([image.pixels() for image in present]) if len(present) else present
     elif leaf.kind == "number" and feature.dtype != leaf.dtype.name:
@@ -187,7 +189,7 @@ def to_json(mapping: Mapping) -> dict[str, Any]:
     }
 
 
-def from_json(described: dict[str, Any], types: Types, features: list[Feature]) -> Mapping:
+def from_json(described: dict[str, Any], schema: Schema, features: list[Feature]) -> Mapping:
     by_key = {feature.key: feature for feature in features}
 
     def restore(type_: Type, entries: list[dict[str, Any]]) -> tuple[Stored, ...]:
@@ -196,4 +198,4 @@ def from_json(described: dict[str, Any], types: Types, features: list[Feature]) 
             for (path, leaf), entry in zip(_types.leaf_types(type_), entries, strict=True)
         )
 
-    return Mapping(restore(types.steps, described["steps"]), restore(types.metadata, described["metadata"]), ())
+    return Mapping(restore(schema.steps, described["steps"]), restore(schema.metadata, described["metadata"]), ())

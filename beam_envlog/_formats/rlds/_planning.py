@@ -1,60 +1,144 @@
-"""Lists the files of an RLDS dataset, and the episodes in each."""
+"""Recognises RLDS datasets, and lists their files and the episodes in each."""
 
+import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from beam_envlog._formats._format import Types
-from beam_envlog._formats._manifest import is_inside, read_json
-from beam_envlog._formats.rlds import _features, _mapping, _tfrecord
+from beam_envlog._formats import _manifest
+from beam_envlog._formats._manifest import MANIFEST, is_inside, read_json
+from beam_envlog._formats._reader import Found, Planning, Reader, Source
+from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
+from beam_envlog._formats.rlds import _features, _mapping, _meaning, _tfrecord
+from beam_envlog._formats.rlds._decoding import Example
+from beam_envlog._formats.rlds._features import STEPS, Feature
 from beam_envlog._formats.rlds._reading import RecordFile
-from beam_envlog._formats.rlds._schemes import ForeignScheme, OwnScheme
+from beam_envlog._formats.rlds._schemes import FACTS_KEY, ForeignScheme, OwnScheme
+from beam_envlog._model import _facts
+from beam_envlog._model._block import Block
 from beam_envlog._system import _files
+from beam_envlog._system._files import Entry
+from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 FEATURES, DATASET_INFO, METADATA = "features.json", "dataset_info.json", "metadata.json"
 FILE_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_RECORD_FILE = re.compile(r"(?P<name>\w+)-(?P<split>[\w-]+)\.tfrecord-\d+(?P<total>-of-\d+)?")
+_SAMPLED_FILES, _SAMPLED_EPISODES, _SAMPLED_BYTES = 8, 256, 16 << 20
 
 
-def read_dataset_metadata(folder: str) -> Any:
-    location = _files.join(folder, METADATA)
-    return read_json(location) if _files.kind(location) else None
+class RldsReader(Reader):
+    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+        if (MANIFEST in files or DATASET_INFO not in files) and self.remains(folder, files):
+            lost = f"its {MANIFEST} is not whole" if MANIFEST in files else f"{MANIFEST} and {DATASET_INFO} are missing"
+            raise DamageError(
+                f"{_files.shown(folder)}: beam_envlog wrote this dataset, but {lost}. Restore it from a copy, or "
+                "convert again with `overwrite=True`."
+            )
+        return [Found(folder)]
+
+    def remains(self, folder: str, files: Mapping[str, Entry]) -> set[str]:
+        records = sorted(path for path in filter(_RECORD_FILE.fullmatch, files) if files[path].size)
+        try:
+            window = _files.Window(_files.join(folder, records[0]), files[records[0]].size, 0)
+            Example(_tfrecord.read_record(window, 0, _tfrecord.record_end(window, 0))).items(FACTS_KEY)
+        except (IndexError, _MalformedError):
+            return set()
+        beside = (FEATURES, DATASET_INFO, METADATA)
+        return {
+            path for path in files if _RECORD_FILE.fullmatch(path) or path in beside or path.endswith(".labels.txt")
+        }
+
+    def plan(self, found: Found, planning: Planning) -> Source:
+        folder, manifest, present = found.location, found.manifest, _files.list_files(found.location)
+        location = _files.join(folder, FEATURES)
+        if FEATURES not in present:
+            raise DamageError(f"{_files.shown(location)}: missing. Restore it from a copy.")
+        try:
+            features = _features.from_json(read_json(location))
+        except _MalformedError as error:
+            raise UsageError(f"{_files.shown(location)}: {error}.") from None
+        if not manifest:
+            return _plan_foreign(folder, features, present, planning)
+        schema = _manifest.schema_of(manifest)
+        scheme = OwnScheme(schema, _mapping.from_json(manifest["features"], schema, features))
+        segments = _segments(folder, [file for file in manifest["files"] if "table" in file], present, scheme, planning)
+        return Source(folder, segments, schema.legend, manifest.get("final_step"))
 
 
-def plan_rlds(folder: str, manifest: Mapping[str, Any] | None, plan_id: str) -> list[RecordFile]:
-    location = _files.join(folder, FEATURES)
-    try:
-        features = _features.from_json(read_json(location))
-    except _MalformedError as error:
-        raise UsageError(f"{_files.shown(location)}: {error}.") from None
-    sizes = {path: entry.size for path, entry in _files.list_files(folder).items()}
-    scheme: OwnScheme | ForeignScheme = ForeignScheme(tuple(features))
-    if manifest:
-        types = Types.from_manifest(manifest)
-        scheme = OwnScheme(types, _mapping.from_json(manifest["features"], types, features))
-        listed = [file for file in manifest["files"] if "table" in file]
-    else:
-        listed = _listed_files(folder, sizes)
-    return [
-        RecordFile(
-            _files.join(folder, file["path"]),
-            sizes[file["path"]],
-            _files.shown(folder),
-            file["split"],
-            scheme,
-            plan_id,
-            int(file["episodes"]),
-            file.get("steps"),
-            file.get("decoded_bytes", sizes[file["path"]]),
+def _segments(
+    folder: str,
+    listed: list[dict[str, Any]],
+    present: Mapping[str, Entry],
+    scheme: OwnScheme | ForeignScheme,
+    planning: Planning,
+) -> list[Segment]:
+    def plan(file: dict[str, Any]) -> Segment:
+        location, count, entry = _files.join(folder, file["path"]), int(file["episodes"]), present.get(file["path"])
+        if entry is None or entry.size < count:
+            cause = "missing" if entry is None else f"too small for its {count} episodes"
+            return LostSegment.of(
+                location, count, file["split"], f"listed but {cause}. Finish the download, or restore it"
+            )
+        return RecordFile(
+            location=location,
+            stamps=(Stamp.of(location, entry),),
+            num_episodes=count,
+            num_steps=file.get("steps"),
+            stored_bytes=entry.size,
+            decoded_bytes=file.get("decoded_bytes", entry.size),
+            split=file["split"],
+            dataset=_files.shown(folder),
+            scheme=scheme,
+            plan_id=planning.id,
         )
-        for file in listed
-    ]
+
+    return _files.in_parallel(plan, listed)
 
 
-def _listed_files(folder: str, sizes: Mapping[str, int]) -> list[dict[str, Any]]:
+def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, Entry], planning: Planning) -> Source:
+    name = _files.shown(folder)
+    info = read_json(_files.join(folder, DATASET_INFO)) if DATASET_INFO in present else {}
+    listed = _listed_files(folder, info, {path: entry.size for path, entry in present.items()})
+    scheme = ForeignScheme(tuple(features), _meaning.read_legend(folder, features, info, present), name)
+    segments = _segments(folder, listed, present, scheme, planning)
+    are_blank, are_marked = _look_at_final_rows(segments)
+    has_moves = any(feature.key[:2] in ((STEPS, "action"), (STEPS, "reward")) for feature in features)
+    guess = "filler" if are_blank and all(are_blank) and has_moves else "action"
+    scheme = dataclasses.replace(
+        scheme,
+        final_step=guess if planning.final_step == "auto" else planning.final_step,
+        is_guessed=planning.final_step == "auto",
+        sets_is_last=any(are_marked) or not are_marked,
+    )
+    if not scheme.sets_is_last:
+        planning.notes.append(f"{name}: is_last is never set, so episodes without is_terminal count as truncated.")
+    for feature in features:
+        if feature.kind == "unknown" and feature.key[0] != STEPS:
+            planning.notes.append(f"{name}: the metadata {feature.name} of type {feature.encoding} is left out.")
+    segments = [dataclasses.replace(file, scheme=scheme) if isinstance(file, RecordFile) else file for file in segments]
+    metadata = read_json(_files.join(folder, METADATA)) if METADATA in present else None
+    return Source(folder, segments, scheme.legend, scheme.final_step, metadata, is_guessed=scheme.is_guessed)
+
+
+def _look_at_final_rows(segments: Sequence[Segment]) -> tuple[list[bool], list[bool]]:
+    """For episodes from all over, whether the final row is blank, and whether it has is_last."""
+    files = [file for file in segments if isinstance(file, RecordFile) and file.num_episodes]
+    files = files[:: max(1, len(files) // _SAMPLED_FILES)][:_SAMPLED_FILES]
+    are_blank, are_marked = [], []
+    for file in files:
+        fitting = min(_SAMPLED_EPISODES, _SAMPLED_BYTES // max(file.largest_episode_bytes, 1)) // len(files)
+        count = min(file.num_episodes, max(1, fitting))
+        for item in file.read(0, count, 0, ReadOptions(("reward",), skip_damaged=True), True):
+            for run in item.runs() if isinstance(item, Block) else ():
+                are_blank += _facts.blank_rows(run.columns, run.last_rows).tolist()
+                are_marked += _facts.flag_at(run.columns, "is_last", run.last_rows).tolist()
+    return are_blank, are_marked
+
+
+def _listed_files(folder: str, info: Any, sizes: Mapping[str, int]) -> list[dict[str, Any]]:
     """The files of someone else's dataset, with the counts from dataset_info.json where it has them."""
     location = _files.join(folder, DATASET_INFO)
-    info = read_json(location) if DATASET_INFO in sizes else {}
     files: list[dict[str, Any]] = []
     try:
         if (file_format := info.get("fileFormat", "tfrecord")) != "tfrecord":
@@ -72,20 +156,17 @@ def _listed_files(folder: str, sizes: Mapping[str, int]) -> list[dict[str, Any]]
                         "SHARD_X_OF_Y": f"{number:05d}-of-{len(lengths):05d}",
                     }
                 )
-                if not is_inside(path) or path not in sizes:
-                    raise DamageError(f"{_files.shown(folder)}: {path} is listed but missing. Finish the download.")
-                if not 0 <= int(length) <= sizes[path]:
-                    raise DamageError(
-                        f"{_files.shown(folder)}: {path} is too small for its {length} episodes. Restore it."
-                    )
-                files.append({"path": path, "split": split["name"], "episodes": int(length)})
+                if not is_inside(path) or int(length) < 0:
+                    raise ValueError(f"{path} with {length} episodes")
+                count = int(length) or _count(_files.join(folder, path), sizes.get(path, 0))  # "0" may mean unknown
+                files.append({"path": path, "split": split["name"], "episodes": count})
     except UsageError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise DamageError(f"{_files.shown(location)}: an entry is missing or wrong ({error}). Restore it.") from None
     listed_splits = {file["split"] for file in files}
     for path in sorted(sizes.keys() - {file["path"] for file in files}):
-        match = re.fullmatch(r"(?P<name>\w+)-(?P<split>[\w-]+)\.tfrecord-\d+(?P<total>-of-\d+)?", path)
+        match = _RECORD_FILE.fullmatch(path)
         if not match or match["name"] != info.get("name", match["name"]):
             continue
         # EnvLogger's TFDS backend names files without a total, and lists one only when it closes it.

@@ -1,62 +1,70 @@
-"""What an Example means as an episode: in a dataset of ours, which restores everything, or in anyone's."""
+"""What Examples mean as episodes: in a dataset of ours, which restores everything, or in anyone's."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from beam_envlog._formats._format import Types
+import numpy as np
+
+from beam_envlog._formats import _manifest
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.rlds import _mapping
-from beam_envlog._formats.rlds._decoding import Example
+from beam_envlog._formats.rlds._decoding import Example, Examples
 from beam_envlog._formats.rlds._features import STEPS, Feature
 from beam_envlog._formats.rlds._mapping import Mapping, Stored
-from beam_envlog._model import _batch, _columns, _tree, _types
-from beam_envlog._model._content import Content, infer_content
-from beam_envlog._model._episode import ENDINGS
+from beam_envlog._model import _block, _columns, _facts, _tree, _types
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import Legend
+from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
 from beam_envlog._model._types import Type
-from beam_envlog.errors import _MalformedError
+from beam_envlog.errors import DataWarning, UsageError, _MalformedError
 
-# An entry that features.json does not declare, and that TFDS therefore ignores.
+# An entry that features.json does not declare, and that TFDS therefore ignores. Format 1 has no first step.
 FACTS_KEY = "beam_envlog/episode"
-FACT_NAMES = ("index", "id", "source", "total_reward", "ending", "padded")  # after the number of steps
+FACT_NAMES = ("num_steps", "index", "id", "source", "total_reward", "ending", "has_filler", "first_step")
 
 
-class Heading(NamedTuple):
-    """What is known of an episode without decoding its steps."""
-
-    num_steps: int
-    metadata: Any
-    facts: dict[str, Any]
+def _joined(examples: Sequence[Example], lengths: Array) -> Example:
+    return examples[0] if len(examples) == 1 else Examples(examples, lengths)
 
 
 @dataclass(frozen=True)
 class OwnScheme:
-    types: Types
+    schema: Schema
     mapping: Mapping
 
     @property
-    def rows(self) -> str:
-        return self.types.rows
+    def legend(self) -> Legend:
+        return self.schema.legend
 
-    def heading(self, example: Example) -> Heading:
+    def facts(self, examples: Sequence[Example]) -> dict[str, Any]:
+        """What is known of episodes without decoding their steps."""
         try:
-            num_steps, *values = json.loads(example.items(FACTS_KEY)[0])
-            facts = dict(zip(FACT_NAMES, values, strict=True))
-            if num_steps < 1 or facts["ending"] not in ENDINGS:
+            entries = json.loads(b"[%s]" % b",".join([example.items(FACTS_KEY)[0] for example in examples]))
+            facts: dict[str, Any] = {name: list(values) for name, values in zip(FACT_NAMES, zip(*entries, strict=True))}
+            if "first_step" not in facts:
+                facts["first_step"] = list(map(_manifest.first_step_in_format_1, facts["id"]))
+            facts["id"] = list(map(_facts.whole_id, facts["id"], facts["first_step"]))
+            facts = _facts.as_facts(len(examples), {name: facts[name] for name in FACT_NAMES})
+            if facts["num_steps"].min() < 1 or not set(facts["ending"]) <= set(_facts.ENDINGS):
                 raise ValueError
-        except (ValueError, TypeError, IndexError):
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
             raise _MalformedError(f"has a wrong {FACTS_KEY} entry") from None
-        metadata = _restore(example, self.types.metadata, self.mapping.metadata, 1, ReadOptions())
-        return Heading(num_steps, _batch.metadata_values(metadata, 1)[0], facts)
+        ones = np.ones(len(examples), np.int64)
+        metadata = _restore(
+            _joined(examples, ones), self.schema.metadata, self.mapping.metadata, len(ones), ReadOptions()
+        )
+        return facts | {"metadata": _block.metadata_values(metadata, len(ones))}
 
-    def columns(self, example: Example, heading: Heading, options: ReadOptions) -> Tree:
-        return _restore(example, self.types.steps, self.mapping.steps, heading.num_steps, options)
-
-    def content(self, example: Example, heading: Heading, options: ReadOptions) -> Content:
-        columns, facts = _columns.as_columns(self.columns(example, heading, options)), heading.facts
-        return Content(columns, facts["total_reward"], facts["ending"], facts["padded"])
+    def block(self, examples: Sequence[Example], lengths: Array, options: ReadOptions) -> Block:
+        columns = _restore(
+            _joined(examples, lengths), self.schema.steps, self.mapping.steps, int(lengths.sum()), options
+        )
+        return Block({"num_steps": lengths}, _columns.as_columns(columns or {}), self.legend)
 
 
 def _restore(example: Example, type_: Type, fields: Sequence[Stored], rows: int, options: ReadOptions) -> Tree:
@@ -64,7 +72,7 @@ def _restore(example: Example, type_: Type, fields: Sequence[Stored], rows: int,
     for stored in fields:
         if options.enters(stored.path):
             column = _checked(example.column(stored.feature, stored.leaf.kind != "bytes"), stored.feature, rows)
-            nulls = stored.nulls and _checked(example.column(stored.nulls), stored.nulls, rows)
+            nulls = _checked(example.column(stored.nulls), stored.nulls, rows) if stored.nulls else None
             try:
                 columns[stored.path] = _mapping.restore_column(column, nulls, stored)
             except (ValueError, TypeError, KeyError, OverflowError):
@@ -81,26 +89,66 @@ def _checked(column: Any, feature: Feature, rows: int) -> Any:
 @dataclass(frozen=True)
 class ForeignScheme:
     features: tuple[Feature, ...]
-    rows = "rlds"
+    legend: Legend
+    location: str = ""
+    final_step: str = "action"
+    is_guessed: bool = False  # the final step was decided from a sample
+    sets_is_last: bool = True
 
-    def heading(self, example: Example) -> Heading:
+    def facts(self, examples: Sequence[Example]) -> dict[str, Any]:
+        steps = [feature for feature in self.features if feature.key[0] == STEPS and feature.kind != "unknown"]
+        # The smallest scalar tells the length at the least cost.
+        counted = min(steps, key=lambda f: (f.depth > 1 or None in f.shape, examples[0].size_of(f.name) or np.inf))
+        lengths = [len(example.column(counted)) for example in examples]
+        return {"num_steps": lengths, "metadata": list(map(self._metadata, examples))}
+
+    def _metadata(self, example: Example) -> Any:
         metadata: Tree = None
         for feature in self.features:
-            if feature.key[0] != STEPS:
+            if feature.key[0] != STEPS and feature.kind != "unknown":
                 column = _columns.decoded(_columns.as_columns(_checked(example.column(feature), feature, 1)))
                 metadata = _tree.replaced(metadata, feature.key, column)
-        steps = (feature for feature in self.features if feature.key[0] == STEPS)
-        smallest = min(steps, key=lambda feature: example.size_of(feature.name) or float("inf"))
-        return Heading(len(example.column(smallest)), _batch.metadata_values(metadata, 1)[0], {})
+        return metadata and _block.metadata_values(metadata, 1)[0]
 
-    def content(self, example: Example, heading: Heading, options: ReadOptions) -> Content:
-        if not heading.num_steps:
-            raise _MalformedError("holds an episode without steps")
+    def _columns(self, example: Example, rows: int, options: ReadOptions) -> Tree:
         columns: Tree = {}
         for feature in self.features:
             path = feature.key[1:]
-            if feature.key[0] == STEPS and (options.enters(path) or path[0] == "reward"):
-                columns = _tree.replaced(columns, path, _checked(example.column(feature), feature, heading.num_steps))
-        content = infer_content(_columns.as_columns(columns))
-        kept = _tree.map_paths(lambda path, column: column if options.enters(path) else None, content.columns)
-        return content._replace(columns=kept)
+            if feature.key[0] == STEPS and (
+                options.enters(path) or (path[0] == "action" and feature.kind != "unknown")
+            ):
+                if feature.kind == "unknown":
+                    raise UsageError(
+                        f"{self.location}: the feature {feature.name} of type {feature.encoding} cannot be read. "
+                        "Name the others with `fields=`."
+                    )
+                columns = _tree.replaced(columns, path, _checked(example.column(feature), feature, rows))
+        return _columns.as_columns(columns)
+
+    def block(self, examples: Sequence[Example], lengths: Array, options: ReadOptions) -> Block:
+        columns = self._columns(_joined(examples, lengths), int(lengths.sum()), options)
+        has_bytes = any(type(column.flat[0]) is bytes for _, column in _tree.leaves(columns) if column.size)
+        if len(examples) > 1 and (has_bytes or not all(_columns.is_regular(c) for _, c in _tree.leaves(columns))):
+            return _block.stacked(
+                [self.block([example], lengths[[slot]], options) for slot, example in enumerate(examples)]
+            )
+        bounds = np.concatenate([[0], np.cumsum(lengths)])
+        last_rows = bounds[1:] - 1
+        has_filler = np.full(len(lengths), self.final_step == "filler")
+        if self.is_guessed and has_filler.all():
+            has_filler = _facts.blank_rows(columns, last_rows)
+            if not has_filler.all():
+                warnings.warn(
+                    f"{self.location}: its final rows looked like filler, but some hold an action or a reward, and "
+                    "those are kept. If all are real, pass `final_step='action'`.",
+                    DataWarning,
+                    stacklevel=1,
+                )
+        ended = _facts.flag_at(columns, "is_last", last_rows) | (not self.sets_is_last)
+        facts = {
+            "num_steps": lengths,
+            "total_reward": _facts.total_rewards(_facts.row_rewards(columns.get("reward")), bounds, has_filler),
+            "ending": _facts.endings_of(_facts.flag_at(columns, "is_terminal", last_rows), ended),
+            "has_filler": has_filler,
+        }
+        return Block(facts, columns, self.legend)

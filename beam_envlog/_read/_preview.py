@@ -1,0 +1,173 @@
+"""Tries a recipe on a few episodes first, so that a wrong name fails the call and not an hour's work."""
+
+import contextlib
+import difflib
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model import _images, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._legend import METADATA
+from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
+from beam_envlog.operations._counting import counting_into
+from beam_envlog.operations._mapping import MapEpisodes
+from beam_envlog.operations._step import ANY_IMAGE, Step
+
+SCAN_BYTES = 512 << 20
+_SEARCH_BYTES = 256 << 20
+_TRIAL_BLOCKS = 8  # in which to find an episode that passes the filters
+_MOST_EPISODES = 20_000
+_PLACES = 16
+_USUAL_FIELDS = ("observation", "action", "reward", "discount", "custom_data", "is_first", "is_last", "is_terminal")
+
+
+def spread_sample(episodes: EpisodeRange, budget: int) -> list[EpisodeRange]:
+    """All episodes if they fit the budget in bytes, else runs of them from the first to the last."""
+    if episodes.decoded_bytes <= budget:
+        return [episodes]
+    count = max(1, episodes.count * budget // episodes.decoded_bytes)
+    parts = episodes.split(min(count, _PLACES))
+    length = max(1, count // len(parts))
+    last = parts[-1].part(max(parts[-1].start, parts[-1].stop - length), parts[-1].stop)
+    return [*(part.part(part.start, min(part.stop, part.start + length)) for part in parts[:-1]), last]
+
+
+def safe_piece_steps(episodes: EpisodeRange) -> int | None:
+    """A `max_episode_steps` under which a look at the data stays small, or None if no episode is huge."""
+    segments = (span.segment for span in episodes.spans)
+    sizes = [s.decoded_bytes // (s.num_steps or 1) for s in segments if s.largest_episode_bytes > SCAN_BYTES]
+    return max(1, SCAN_BYTES // 4 // max(*sizes, 1)) if sizes else None
+
+
+def sample_blocks(episodes: EpisodeRange, options: ReadOptions, budget: int) -> tuple[Iterator[Block], bool]:
+    """Some episodes from all over, and whether they are all. The very first comes alone, as it is often enough."""
+    ranges = spread_sample(episodes, min(budget, episodes.decoded_bytes * _MOST_EPISODES // max(episodes.count, 1)))
+    options = replace(options, max_episode_steps=options.max_episode_steps or safe_piece_steps(episodes))
+    first = ranges[0]
+    parts = [first.part(first.start, first.start + 1), first.part(first.start + 1, first.stop), *ranges[1:]]
+    items = (item for part in parts for item in part.read(options))
+    return (item for item in items if isinstance(item, Block)), sum(part.count for part in ranges) >= episodes.count
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The job itself will give these warnings, and meet any damage."""
+    with warnings.catch_warnings(action="ignore"), counting_into(Counter()), contextlib.suppress(DamageError):
+        yield
+
+
+def through(steps: Sequence[Step], blocks: list[Block]) -> list[Block]:
+    for step in steps:
+        blocks = [result for block in blocks for result in step.apply(block)]
+    return blocks
+
+
+@dataclass(frozen=True)
+class _Reading(Step):
+    fields: tuple[str, ...]
+
+    @property
+    def description(self) -> str:
+        return f"`fields={','.join(self.fields)}`"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fields
+
+
+def check_recipe(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> None:
+    """Raises for a name that no episode has, and for what fails on the first. It stops before the user's own code."""
+    check_fields(episodes, options, strict=True)
+    own = list(itertools.takewhile(lambda step: not isinstance(step, MapEpisodes), steps))
+    _check_names(episodes, options, own, range(len(own)), strict=True)
+    with quietly():
+        for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS if own else 0):
+            filters = list(itertools.takewhile(lambda step: step.picks, own))
+            if kept := through(filters, [block]):
+                through(own[len(filters) :], [kept[0].take([0])])
+                return
+
+
+def check_fields(episodes: EpisodeRange, options: ReadOptions, strict: bool = False) -> None:
+    """Unless `strict`, only a name that looks misspelt is an error, as a program may meet data that lacks a field."""
+    if options.fields and _search(episodes, options, [_Reading(options.fields)], [0], strict):
+        _check_names(episodes, replace(options, fields=None), [_Reading(options.fields)], [0], strict)
+
+
+def check_last_step(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> None:
+    """As `check_fields`, for the names of the last step."""
+    if not any(isinstance(step, MapEpisodes) for step in steps):
+        _check_names(episodes, options, steps, [len(steps) - 1], strict=False)
+
+
+def _check_names(
+    episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], checked: Sequence[int], strict: bool
+) -> None:
+    for step, name, seen, complete in _search(episodes, options, steps, checked, strict):
+        _report(step, name, seen, complete, strict)
+
+
+def _names_in(block: Block, step: Step, missing: set[str]) -> Iterator[str]:
+    of_metadata = {name for name in missing if _tree.is_within(name, [METADATA])}
+    if step.takes_metadata and of_metadata:
+        yield METADATA
+        for metadata in block.values("metadata"):
+            yield from _tree.all_names(metadata, (METADATA,))
+    if missing - of_metadata or not step.takes_metadata:
+        for tree in block.trees:
+            yield from _tree.all_names(tree)
+            leaves = _tree.leaves(tree) if ANY_IMAGE in missing else ()
+            if any(_images.looks_like_picture(_tree.name_of(p), _images.first_value(c)) for p, c in leaves):
+                yield ANY_IMAGE
+
+
+def _search(
+    episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], checked: Sequence[int], strict: bool
+) -> list[tuple[Step, str, set[str], bool]]:
+    """Reads until every name has been seen. Returns those that were not, each with the names that were."""
+    missing = {n: {name for name in steps[n].names if strict or name not in _USUAL_FIELDS} for n in checked}
+    seen: dict[int, set[str]] = {}
+    sample, complete = sample_blocks(episodes, options, _SEARCH_BYTES)
+    with quietly():
+        while (last := max((n for n in missing if missing[n]), default=None)) is not None and (
+            first := next(sample, None)
+        ):
+            blocks = [first]
+            for number, step in enumerate(steps[: last + 1]):
+                for block in blocks if missing.get(number) else ():
+                    seen.setdefault(number, set()).update(_names_in(block, step, missing[number]))
+                    missing[number] -= seen[number]
+                if number < last and not step.picks:
+                    try:
+                        blocks = through([step], blocks)
+                    except UsageError:  # the job may never get this far with these episodes
+                        break
+        return [(steps[n], name, seen[n], complete) for n in sorted(seen) for name in sorted(missing[n])]
+    return []
+
+
+def _report(step: Step, name: str, seen: set[str], complete: bool, strict: bool) -> None:
+    is_metadata = name.startswith(f"{METADATA}/")
+    siblings = {known for known in seen if known.startswith(f"{METADATA}/") == is_metadata} - {METADATA}
+    group, _, key = name.rpartition("/")
+    neighbours = [known.rpartition("/")[2] for known in siblings if known.rpartition("/")[0] == group]
+    is_misspelt = bool(
+        difflib.get_close_matches(key, neighbours, cutoff=0.8) or difflib.get_close_matches(name, siblings, cutoff=0.9)
+    )
+    has_dots = any(name.replace("/", ".") in text for text in step.expressions)
+    spelt, *valid = (text.replace("/", ".") if has_dots else text for text in (name, *siblings))
+    hint = "Name the fields with `image_fields=`." if name == ANY_IMAGE else _suggestion(spelt, valid)
+    if complete and (strict or is_misspelt):
+        raise UsageError(f"{step.description}: no episode has a value for {spelt}. {hint}")
+    if is_misspelt and has_dots and group:
+        rare = f"If it is only rare, write {group.replace('/', '.')}[{key!r}]."
+        raise UsageError(f"{step.description}: no episode tried has {spelt}. {hint} {rare}")
+    if is_misspelt and not step.expressions and not group:
+        raise UsageError(f"{step.description}: no episode tried has {spelt}. {hint}")
+    message = f"{step.description}: no episode tried has {spelt}. It may be rare, or misspelt. {hint}"
+    warnings.warn(message, DataWarning, stacklevel=2)

@@ -1,0 +1,192 @@
+"""The stages of a job, in their order. A runner, or a plain loop, passes the results of each to the next."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from beam_envlog._formats._manifest import describe_logs
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model._block import Block
+from beam_envlog._system import _files
+from beam_envlog._write import _accounting, _appending, _assembly, _folder, _layout, _ledger, _recipes, _resuming
+from beam_envlog._write._intake import Intake
+from beam_envlog._write._job import Job, Staged, Tally
+from beam_envlog._write._keys import Keys
+from beam_envlog._write._layout import Blueprint
+from beam_envlog._write._passes import Pass
+from beam_envlog._write._publishing import Inflow
+from beam_envlog._write._staging import Stager
+from beam_envlog.errors import Error, UsageError
+from beam_envlog.operations._counting import counting_into
+from beam_envlog.operations._step import Step
+
+Progress = Callable[[int], None]
+_MOST_NOTES = 100
+
+
+class Prepared(NamedTuple):
+    job: Job
+    inflow: Inflow
+    ranges: Sequence[EpisodeRange] = ()  # that are still to be read
+    is_done: bool = False  # the output is what the job would make of it
+
+
+def with_writers_steps(job: Job, steps: Sequence[Step]) -> tuple[Step, ...]:
+    return (*steps, *(step for step in job.writer.steps() if step not in steps))
+
+
+def prepare(job: Job, intake: Intake) -> Prepared:
+    """Checks the output and decides what is left to do. It writes nothing."""
+    intake = dataclasses.replace(intake, steps=with_writers_steps(job, intake.steps))
+    job, inflow, folder, earlier = _prepare(job, intake.steps, [intake], is_ours=True)
+    episodes, seen = intake.episodes, _appending.seen_now(intake)
+    if job.extends:
+        assert earlier
+        episodes, seen, redone = _appending.additions(job, intake, earlier)
+        inflow = inflow._replace(redone=redone)
+    terms = _resuming.terms(job, inflow.recipe, episodes)
+    inflow = inflow._replace(episodes=episodes.count, seen=seen, next_origin=episodes.stop, terms=terms)
+    if job.extends and not episodes.count and not inflow.redone:
+        return Prepared(job, inflow, is_done=True)
+    if job.resume and earlier and not job.extends and earlier.get("terms") == _resuming.digest(terms):
+        return Prepared(dataclasses.replace(job, extends=earlier["job"]), inflow, is_done=True)
+    folder.check()
+    if job.resume and not folder.intents:
+        adopted, markers = _resuming.find_work(job, folder, terms)
+        job = dataclasses.replace(job, adopted=adopted, kept_markers=markers)
+    return Prepared(job, inflow, intake.ranges(_resuming.remaining(episodes, _resuming.kept_ranges(job))))
+
+
+def prepare_for_any(job: Job, steps: Sequence[Step], intakes: Sequence[Intake]) -> Prepared:
+    """As `prepare`, for episodes that come through the user's own code."""
+    if job.resume:
+        raise UsageError(
+            "`resume=True` needs episodes that come straight from `ReadEpisodes` or `open_episodes`, through this "
+            "package's transforms alone. Use `MapEpisodes` in place of beam.Map."
+        )
+    job, inflow, folder, _ = _prepare(job, with_writers_steps(job, steps), intakes, is_ours=False)
+    folder.check()
+    return Prepared(
+        job, inflow._replace(episodes=sum(intake.episodes.count for intake in intakes) if intakes else None)
+    )
+
+
+def _prepare(
+    job: Job, steps: Sequence[Step], intakes: Sequence[Intake], is_ours: bool
+) -> tuple[Job, Inflow, _folder.Folder, dict[str, Any] | None]:
+    own = intakes[0] if is_ours else None
+    _folder.check_overlap(job.output, (place for intake in intakes for place in intake.folders))
+    recipe, folder, earlier = _recipes.describe(job, steps, own), _folder.Folder(job), None
+    folder.refuse_live_jobs()
+    if job.append:
+        _appending.check_recipe(steps, own)
+        if earlier := folder.dataset():
+            _appending.check_dataset(job, earlier, recipe)
+            job = dataclasses.replace(job, extends=earlier["job"])
+            folder = _folder.Folder(job)
+    elif job.resume:
+        earlier = folder.dataset(or_none=True)
+    options: dict[str, Any] = {"sources": [_files.shown(root) for intake in intakes for root in intake.roots]}
+    for intake in intakes:
+        options |= dataclasses.asdict(intake.options) | {"episodes": [intake.episodes.start, intake.episodes.stop]}
+    inflow = Inflow(
+        recipe,
+        steps,
+        is_ours=is_ours,
+        logs=[log for intake in intakes for log in describe_logs(intake.sources)],
+        warnings=[note for intake in intakes for note in intake.notes[:_MOST_NOTES]],
+        options=options | {"transforms": [step.description for step in steps if not step.is_implied]},
+    )
+    return job, inflow, folder, earlier
+
+
+def begin(job: Job, terms: dict[str, Any] | None) -> None:
+    _folder.claim(job)
+    if terms and _folder.has_claim(job):
+        _resuming.record_terms(job, terms)
+
+
+def tidy(job: Job) -> None:
+    """All that a job with nothing to do does."""
+    if _folder.Folder(job).other_jobs:
+        _folder.claim(job)
+        _folder.release(job)
+
+
+def stage(
+    job: Job, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], on_progress: Progress
+) -> Staged:
+    if not _folder.has_claim(job) and _folder.is_published(job):  # a straggler, whose result no one will take
+        return Staged((), Tally())
+    indices = range(episodes.start, episodes.stop)
+    tally, reading, sent = Tally(indices), Pass(episodes, options, steps), 0
+    stager = Stager(job, tally)
+    for block in reading.blocks(on_progress):
+        sent += len(block)
+        stager.add(block)
+    staged = Staged(stager.finish().receipts, reading.tally(tally), indices)
+    if (arrived := sum(receipt.episodes for receipt in staged.receipts)) != sent:
+        raise Error(f"{sent} episodes were read, but {arrived} arrived. Nothing was published. Please report this.")
+    if _folder.has_claim(job):
+        _resuming.keep_range(job, staged)
+    elif _folder.is_published(job):
+        _folder.release(job)
+    return staged
+
+
+def stage_block(job: Job, stager: Stager, tally: Tally, block: Block) -> None:
+    """For episodes that come through the user's own code."""
+    blocks = [block]
+    with counting_into(tally.counts):
+        for step in job.writer.steps():
+            before, blocks = sum(map(len, blocks)), [result for item in blocks for result in step.apply(item)]
+            if dropped := before - sum(map(len, blocks)):
+                tally.dropped[step.description] += dropped
+    for result in blocks:
+        stager.add(result)
+
+
+def lay_out(
+    job: Job, inflow: Inflow, staged: Iterable[Staged], tallies: Iterable[Tally] = ()
+) -> tuple[list[Blueprint], Tally]:
+    """Also returns the sum of all tallies."""
+    if _folder.is_published(job):
+        return [], Tally()
+    if not inflow.is_ours:
+        _folder.claim(job)
+    unique = {piece.tally.key: piece for piece in (*_resuming.kept_ranges(job), *staged)}
+    pieces = sorted(unique.values(), key=lambda piece: piece.indices.start if piece.indices else 0)
+    new = [receipt for piece in pieces for receipt in piece.receipts]
+    tally = _accounting.total([*(piece.tally for piece in pieces), *tallies])
+    earlier = _folder.Folder(job).dataset() if job.extends else None
+    old, gone = _ledger.decode(job.output, earlier).parts if earlier else [], None
+    if old or not inflow.is_ours:
+        old_keys, new_keys = (Keys.join([Keys.unpack(receipt.keys) for receipt in receipts]) for receipts in (old, new))
+        known = np.zeros(len(new_keys.names), bool) if inflow.is_ours else _appending.already_there(old_keys, new_keys)
+        gone = np.concatenate([np.isin(old_keys.origins, list(inflow.redone or ())), known])
+        if not inflow.is_ours:
+            arrived, again = (_count_episodes(new_keys.take(marks), inflow) for marks in (~known, known))
+            _accounting.with_other_transforms(tally, inflow.episodes and inflow.episodes - again, arrived)
+    if earlier and not inflow.is_ours and not tally.written:
+        return [], tally
+    return _layout.lay_out(job, new, old, gone), tally
+
+
+def _count_episodes(keys: Keys, inflow: Inflow) -> int:
+    """Pieces count once. So do the copies of an episode, if it is known how many were read."""
+    wholes = np.stack([keys.indices, keys.names, keys.copies])
+    is_whole = (keys.first_steps < 0) & (inflow.episodes is None)
+    return int(is_whole.sum() + np.unique(wholes[:, ~is_whole], axis=1).shape[1])
+
+
+def assemble(job: Job, blueprint: Blueprint, on_progress: Progress) -> Blueprint:
+    if not blueprint.tables or _folder.is_published(job):
+        return blueprint
+    if kept := _resuming.kept_part(job, blueprint):
+        return kept
+    assembled = _assembly.assemble(job, blueprint, on_progress)
+    _resuming.keep_part(job, blueprint, assembled)
+    return assembled

@@ -1,0 +1,56 @@
+"""Passes over the ranges of a flow that is ours, each of which gives one small result."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._write._passes import Pass
+from beam_envlog.operations._ranking import Ranking
+from beam_envlog.operations._step import Step
+from beam_envlog.transforms import _flow, _metrics
+from beam_envlog.transforms._flow import ANY, Flow
+
+Work = Callable[[EpisodeRange, ReadOptions, Sequence[Step]], Any]
+
+
+class _PassFn(beam.DoFn):
+    def __init__(self, work: Work, options: ReadOptions, steps: Sequence[Step]) -> None:
+        self._work, self._options, self._steps = work, options, steps
+
+    def process(self, episodes: EpisodeRange, **sides: Any) -> Iterator[Any]:
+        yield self._work(episodes, self._options, _flow.bound(self._steps, sides))
+
+
+def over(flow: Flow, work: Work, steps: Sequence[Step] | None = None) -> Any:
+    """A transform from ranges to what `work` gives for each. `steps` may go on beyond the flow's own."""
+    flow.is_taken = True
+    dofn = _PassFn(work, flow.intakes[0].options, flow.steps if steps is None else steps)
+    return beam.ParDo(dofn, **flow.side_inputs).with_output_types(ANY)
+
+
+def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
+    """A step that compares episodes first gets a pass of its own, from which only keys come."""
+    if isinstance(step, Ranking):
+        label = f"Rank{len(flow.steps)}"
+
+        def keys(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Any:
+            found = [step.keys(block) for block in Pass(episodes, options, steps).blocks()]
+            _metrics.report_time()
+            return [np.concatenate(found)] if found else []
+
+        ranges = _flow.spread_ranges(pipeline, label, flow.intake.ranges)
+        side = decision(ranges | f"{label}Keys" >> over(flow, keys) | f"{label}Each" >> beam.FlatMap(iter), step, label)
+    flow.is_taken = True
+    return flow.then(step, side)
+
+
+def decision(keys: Any, step: Ranking, label: str) -> Any:
+    def decide(_: Any, parts: Any) -> Any:
+        return step.decide(parts)
+
+    start = keys.pipeline | f"{label}Gather" >> beam.Impulse()
+    return start | f"{label}Decide" >> _flow.call(decide, beam.pvalue.AsIter(keys))

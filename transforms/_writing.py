@@ -1,0 +1,111 @@
+"""The stages of a job as Beam steps. Only receipts cross a shuffle; docs/architecture.md describes the stages."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
+
+from beam_envlog._formats._manifest import MANIFEST
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model._gathering import Gatherer
+from beam_envlog._system import _files
+from beam_envlog._write import _folder, _publishing, _stages
+from beam_envlog._write._job import Job, Staged, Tally
+from beam_envlog._write._layout import Blueprint
+from beam_envlog._write._publishing import Inflow
+from beam_envlog._write._stages import Prepared
+from beam_envlog._write._staging import Stager
+from beam_envlog.operations._step import Step
+from beam_envlog.transforms import _flow, _metrics, _passes
+from beam_envlog.transforms._flow import ANY, Flow
+from beam_envlog.transforms._operation import in_one_window
+
+
+def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -> Any:
+    """Gives the path of the manifest. `episodes` is used only if the flow is not ours."""
+    job, inflow, ranges, is_done = prepared
+    flow.is_taken = flow.is_ours
+    start = pipeline | "Start" >> beam.Impulse()
+    if is_done:
+        return start | "Tidy" >> _flow.call(_tidy, job).with_output_types(str)
+    # What grows with the sources is in the job's graph once. Steps may hold lambdas, which an element cannot.
+    plan = start | "Plan" >> _flow.give(lambda: [(inflow._replace(steps=()), ranges)])
+    if flow.is_ours:
+        spread = plan | "Claim" >> _flow.call(_claim, job, many=True) | "Share" >> beam.Reshuffle()
+        staged, tallies = spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), inflow.steps), ()
+    else:
+        staged = in_one_window(episodes) | "Stage" >> beam.ParDo(_StageFn(job)).with_output_types(ANY)
+        tallies = flow.tallies
+    laid_out = plan | "LayOut" >> _flow.call(_lay_out, job, *map(beam.pvalue.AsIter, (staged, *tallies)), many=True)
+    assembled = laid_out | "Spread" >> beam.Reshuffle() | "Assemble" >> _flow.call(_assemble, job)
+    publish = _flow.call(_publish, job, inflow.steps, beam.pvalue.AsIter(assembled))
+    return plan | "Publish" >> publish.with_output_types(str)
+
+
+def _manifest_path(job: Job) -> str:
+    return _files.join(job.output, MANIFEST).encode(errors="backslashreplace").decode()  # Beam wants valid Unicode
+
+
+def _tidy(_: Any, job: Job) -> str:
+    _stages.tidy(job)
+    return _manifest_path(job)
+
+
+def _claim(plan: tuple[Inflow, Sequence[EpisodeRange]], job: Job) -> Sequence[EpisodeRange]:
+    _stages.begin(job, plan[0].terms)
+    return plan[1]
+
+
+def _report(staged: Staged) -> Staged:
+    _metrics.report_tally(staged.tally)
+    _metrics.count("steps_staged", sum(receipt.steps for receipt in staged.receipts))
+    return staged
+
+
+def _stage(job: Job, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Staged:
+    return _report(_stages.stage(job, episodes, options, steps, lambda count: _metrics.progress.update(read=count)))
+
+
+class _StageFn(beam.DoFn):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def start_bundle(self) -> None:
+        _folder.announce(self._job)
+        self._gatherer, self._tally = Gatherer(), Tally()
+        self._stager = Stager(self._job, self._tally)
+
+    def process(self, episode: Any) -> None:
+        for block in self._gatherer.add(episode):
+            _stages.stage_block(self._job, self._stager, self._tally, block)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        for block in self._gatherer.finish():
+            _stages.stage_block(self._job, self._stager, self._tally, block)
+        yield GlobalWindows.windowed_value(_report(self._stager.finish()))
+
+
+def _lay_out(plan: tuple[Inflow, Any], job: Job, staged: Iterable[Staged], *tallies: Any) -> list[Blueprint | Tally]:
+    blueprints, tally = _stages.lay_out(job, plan[0], staged, (item for collection in tallies for item in collection))
+    _metrics.progress["to assemble"] = sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables)
+    return [*blueprints, tally]
+
+
+def _assemble(item: Blueprint | Tally, job: Job) -> Blueprint | Tally:
+    if isinstance(item, Tally):
+        return item
+    assembled = _stages.assemble(job, item, lambda count: _metrics.progress.update(assembled=count))
+    _metrics.report_time()
+    return assembled
+
+
+def _publish(plan: tuple[Inflow, Any], job: Job, steps: Sequence[Step], results: Iterable[Blueprint | Tally]) -> str:
+    items = list(results)
+    tally = next(item for item in items if isinstance(item, Tally))
+    _publishing.publish(
+        job, plan[0]._replace(steps=steps), [item for item in items if isinstance(item, Blueprint)], tally
+    )
+    return _manifest_path(job)
