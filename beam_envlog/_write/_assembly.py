@@ -9,6 +9,7 @@ from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._writer import DATA
 from beam_envlog._model import _types
 from beam_envlog._model._block import Block, group_by_size
+from beam_envlog._model._columns import Array
 from beam_envlog._system import _meter
 from beam_envlog._write import _identities, _spill
 from beam_envlog._write._job import Job
@@ -48,7 +49,9 @@ def assemble(job: Job, blueprint: Blueprint, on_progress: Callable[[int], None])
         with _meter.timing("encoding"):
             order = (np.cumsum(high - low) - high)[owners] + slots[start:stop]
             blocks = arranged([run for block in read for run in _shared(block)], order, needed)
-            writer.write(_renamed(blocks, keys.take(slice(start, stop))) if blueprint.renames else blocks, schema)
+            if blueprint.unnamed is not None:
+                blocks = list(_renamed(blocks, keys.take(slice(start, stop)), blueprint.unnamed[start:stop]))
+            writer.write(blocks, schema)
         on_progress(stop - start)
     with _meter.timing("encoding"):
         summary = writer.close()
@@ -61,9 +64,7 @@ def _shared(block: Block) -> Iterable[Block]:
     return [block] if len(block.trees) == 1 else block.runs()
 
 
-def _renamed(blocks: list[Block], keys: Keys) -> list[Block]:
-    ends = np.cumsum(list(map(len, blocks)))
-    return [
-        _identities.renamed(block, keys.indices[end - len(block) : end], keys.copies[end - len(block) : end])
-        for block, end in zip(blocks, ends)
-    ]
+def _renamed(blocks: list[Block], keys: Keys, unnamed: Array) -> Iterable[Block]:
+    for block, end in zip(blocks, np.cumsum(list(map(len, blocks)))):
+        own = slice(end - len(block), end)
+        yield _identities.renamed(block.replace(is_named=~unnamed[own]), keys.indices[own], keys.copies[own])

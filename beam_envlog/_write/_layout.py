@@ -16,7 +16,7 @@ from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._write import _identities, _spill
 from beam_envlog._write._job import Job, Receipt
-from beam_envlog._write._keys import Keys
+from beam_envlog._write._keys import UNNAMED, Keys
 from beam_envlog._write._sharding import DEFAULT_SPLIT
 
 _FLAG = _types.Leaf("number", seen=frozenset(["bool"]))
@@ -41,7 +41,7 @@ class Blueprint(NamedTuple):
     tables: tuple[str, ...]  # still to be written
     runs: Sequence[Run] = ()
     picks: Array | None = None  # for each episode its run, its place there, and its decoded bytes
-    renames: bool = False
+    unnamed: Array | None = None  # if any episode is renamed, those whose id follows their index
 
 
 class _Draft(NamedTuple):
@@ -115,7 +115,7 @@ def lay_out(
                     for number, start, stop in zip(used, low.tolist(), high.tolist())
                 ],
                 picks=np.stack([runs, slots, decoded[places].astype(np.int64)]),
-                renames=bool(is_renamed[places].any()),
+                unnamed=staged.copies[places] == UNNAMED if is_renamed[places].any() else None,
             )
         blueprints.append(blueprint)
     return blueprints
