@@ -145,17 +145,18 @@ def _values(array: Any, leaf: Leaf) -> Array:
         start = array.offset * array.type.byte_width
         return np.frombuffer(array.buffers()[1] or b"", leaf.dtype, math.prod(shape), start).reshape(shape)
     if None in shape:
-        return _ragged(array)
+        return _ragged(array, leaf.shape, leaf.dtype)
     while pa.types.is_nested(array.type):
         array = array.flatten()
     return to_numpy(array).reshape(shape)
 
 
-def _ragged(array: Any) -> Array:
-    if not pa.types.is_nested(array.type):
+def _ragged(array: Any, shape: tuple[int | None, ...], dtype: np.dtype[Any]) -> Array:
+    if not shape:
         return to_numpy(array)
-    inner, offsets = _ragged(array.flatten()), to_numpy(array.offsets)
+    inner, offsets = _ragged(array.flatten(), shape[1:], dtype), to_numpy(array.offsets)
     rows = [inner[start:stop] for start, stop in itertools.pairwise((offsets - offsets[0]).tolist())]
-    if pa.types.is_nested(array.type.value_type):
-        rows = list(map(_columns.stack_if_regular, rows))
+    if len(shape) > 1:
+        empty = np.zeros((0, *(size or 0 for size in shape[1:])), dtype)
+        rows = [_columns.stack_if_regular(row) if len(row) else empty for row in rows]
     return _columns.object_array(rows)
