@@ -81,7 +81,7 @@ def _made_whole(pieces: Block, is_cut: Array, follows_cut: Array) -> Block:
         ending=np.where(is_cut, "truncated", pieces.fact("ending")), has_filler=is_cut | pieces.fact("has_filler")
     )
     ended = _rows.with_flags(ended, opens | follows_cut, closes | is_cut)
-    ended = ended.with_columns(_rows.blank_filler(ended, ended.columns))
+    ended = ended.with_columns(_rows.blank_filler(ended.replace(has_filler=is_cut), ended.columns))
     return ended.replace(
         total_reward=np.where(is_cut, _rows.with_totals(ended).fact("total_reward"), ended.fact("total_reward"))
     )
