@@ -1,5 +1,6 @@
 """Beam transforms. Every PCollection between them holds `Episode`s, so `beam.Map` and `beam.Filter` mix in freely."""
 
+from beam_envlog.transforms import _importing  # noqa: F401  (before anything else imports Beam)
 from beam_envlog.transforms._conversions import (
     AddReturnsToGo,
     CastFields,

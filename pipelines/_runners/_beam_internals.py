@@ -44,7 +44,8 @@ def make_pipeline(workers: Sequence[Callable[[str, str], None]], host: str, beam
 
     worker_handlers.WorkerHandler.register_environment(_URN, bytes)(Handler)
     runner = fn_runner.FnApiRunner(default_environment=_Environment(environments.python_sdk_capabilities()))
-    options = PipelineOptions(list(beam_options), direct_num_workers=len(idle), direct_running_mode="in_memory")
+    # Under any mode that Beam knows, it would start workers of its own, or warn that it starts none.
+    options = PipelineOptions(list(beam_options), direct_num_workers=len(idle), direct_running_mode="supervised")
     return beam.Pipeline(runner, options)
 
 

@@ -50,8 +50,8 @@ def choose_workers(intake: Intake, is_plain: bool) -> int:
 
 def import_beam() -> None:
     gc.disable()  # importing makes many objects and no garbage
-    importlib.import_module("beam_envlog.pipelines._runners._beam_internals")
     importlib.import_module("beam_envlog.transforms")
+    importlib.import_module("beam_envlog.pipelines._runners._beam_internals")
     gc.freeze()
     gc.enable()
 
