@@ -1,10 +1,12 @@
 """Object stores, on moto and gcp-storage-emulator."""
 
 import json
+import subprocess
+import sys
 
 import oracle
 import pytest
-from support import EXAMPLE, cli, convert, manifest, recorded, rows_by_file, snapshot, table
+from support import EXAMPLE, ROOT, cli, convert, manifest, recorded, rows_by_file, snapshot, table
 
 from beam_envlog import open_episodes, reader
 
@@ -60,3 +62,19 @@ def test_requests_do_not_grow_with_episodes(s3, tmp_path, form, monkeypatch):
     source, before = s3.upload(folder, f"count/{form}"), s3.requests()
     assert len(list(open_episodes(source))) == 100
     assert 0 < s3.requests() - before <= 25
+
+
+@pytest.mark.parametrize("to", ["parquet", "tfrecord"])
+@pytest.mark.parametrize("mode", ["first", "overwrite", "append"])
+def test_a_stop_at_any_request_of_publishing_loses_nothing(s3, to, mode, tmp_path):
+    command = [
+        sys.executable,
+        ROOT / "tests" / "write" / "stopping.py",
+        tmp_path,
+        s3.uri(f"stop/{to}/{mode}"),
+        to,
+        mode,
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert set(json.loads(result.stdout)) == {"new", "refusal"} | (set() if mode == "first" else {"old"})

@@ -1,0 +1,101 @@
+"""Stops a job at each file operation of its publishing in turn, and checks what a reader and the next run then get.
+
+python stopping.py SCRATCH OUTPUT_ROOT FORMAT first|overwrite|append
+
+Each attempt is a fork of this process, which itself opens no store. It prints the kinds of result that readers got.
+"""
+
+import itertools
+import json
+import os
+import shutil
+import sys
+import traceback
+from pathlib import Path
+
+import pyarrow.parquet  # noqa: F401  (so that no fork imports it again)
+
+from beam_envlog import Error, open_episodes, write_episodes
+from beam_envlog._formats import _registry
+from beam_envlog._system import _files
+from beam_envlog._write import _publishing
+
+LOG = Path(__file__).parents[1] / "data" / "recorded" / "envlogger-1.2" / "many_shards"
+OPERATIONS = ("create", "close_durably", "move", "delete", "delete_tree", "delete_if_empty", "sync_folder")
+scratch, root, to, mode = sys.argv[1:]
+options = {"format": to, "num_shards": 2}
+
+
+def in_fork(function, *arguments):
+    if not (child := os.fork()):
+        try:
+            os._exit(function(*arguments) or 0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(99)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status != 99
+    return status
+
+
+def write(source, output):
+    write_episodes(open_episodes(source), output, **options, **({} if mode == "first" else {mode: True}))
+
+
+def write_until(count, kills, output):
+    """Returns 0 if the job had fewer operations."""
+    numbers, publish = itertools.count(), _publishing.publish
+
+    def stopping(function):
+        def call(*arguments):
+            if next(numbers) == count:
+                os.kill(os.getpid(), 9) if kills else None
+                raise OSError(5, "Input/output error")
+            return function(*arguments)
+
+        return call
+
+    def armed(*arguments):
+        for name in OPERATIONS:
+            setattr(_files, name, stopping(getattr(_files, name)))
+        publish(*arguments)
+
+    _publishing.publish = armed
+    try:
+        write(new, output)
+    except OSError:
+        return 1
+
+
+def look(output):
+    try:
+        found = list(open_episodes(output))
+    except Error as error:
+        assert any(text in str(error) for text in ("has not finished", "no such folder", "found no files")), error
+        return 1
+    return 2 + [list(open_episodes(old)), list(open_episodes(new))].index(found)
+
+
+def finish(output):
+    write_episodes(open_episodes(new), output, **options, resume=True, **({} if mode == "first" else {mode: True}))
+    assert look(output) == 3
+    manifest = json.loads(_files.read(_files.join(output, "manifest.json")))
+    assert set(_files.list_files(output)) == {"manifest.json", *(file["path"] for file in manifest["files"])}
+
+
+old, new, seen = Path(scratch, "old"), Path(scratch, "new"), set()
+for copy, count in ((old, 2), (new, 4)):
+    for shard in sorted(LOG.glob("2*"))[:count]:
+        shutil.copytree(shard, copy / shard.name)
+_registry.writer_class(to)
+for kills in (False, True):
+    for count in itertools.count():
+        output = _files.join(root, f"{kills}-{count}", "out")
+        if mode != "first":
+            in_fork(write, old, output)
+        stopped = in_fork(write_until, count, kills, output)
+        seen.add(["refusal", "old", "new"][in_fork(look, output) - 1])
+        in_fork(finish, output)
+        if not stopped:
+            break
+print(json.dumps(sorted(seen)))
