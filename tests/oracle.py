@@ -57,7 +57,7 @@ def exact(value):
     As in the output, a key or last position that holds None is the same as one that is absent.
     """
     if isinstance(value, np.ndarray | np.generic):
-        return exact(value.tolist())
+        return value.tolist() if value.dtype.kind in "iu" else exact(value.tolist())
     if type(value).__name__ == "JsonText":
         return exact(json.loads(value))
     if isinstance(value, dict):

@@ -71,11 +71,13 @@ class Episodes(Sequence[Episode]):
             return Episodes(self._intake, np.asarray(self._indices, np.int64)[chosen])
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no episode {position}: there are {len(self):,}.")
-        index = int(self._indices[position])
+        return view(self._block_of(int(self._indices[position])).load(), 0)
+
+    def _block_of(self, index: int) -> Block:
         (item,) = self._intake.episodes.part(index, index + 1).read(self._intake.options, cached=True)
         if not isinstance(item, Block):
             raise UsageError(f"Episode {index} ({item.episode_id}) has no steps. Leave it out with .where('True').")
-        return view(item.load(), 0)
+        return item
 
     def __iter__(self) -> Iterator[Episode]:
         if not self._is_in_order:
@@ -123,7 +125,7 @@ class Episodes(Sequence[Episode]):
             raise _NoSuchIdError(f"No episode has the id {id!r}. {_suggestion(id, list(self._by_id)[:10_000])}")
         if len(indices) > 1:
             raise UsageError(f"The episodes {indices} of different sources have the id {id!r}. Open one source.")
-        return Episodes(self._intake, np.array(indices))[0]
+        return view(self._block_of(indices[0]), 0)
 
     def table(self) -> Any:
         """A pyarrow table with a row for each episode: its facts and its metadata.

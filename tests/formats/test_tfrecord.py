@@ -35,6 +35,10 @@ def test_log_to_parquet_to_tfrecord_to_parquet(log, tmp_path):
     convert(middle, last, read={"num_ranges": 3})
     for dataset in (first, middle):
         oracle.assert_episodes(list(open_episodes(dataset)), log)
+    facts = [
+        [(e.final_step, e.ending, e.total_reward, e.id) for e in open_episodes(at)] for at in (log, first, middle, last)
+    ]
+    assert facts == [facts[0]] * 4
     oracle.assert_tables(table(last), table(last, "episodes"), log)
     assert table(last).schema.equals(table(first).schema, check_metadata=True)
     assert table(last, "episodes") == table(first, "episodes")
@@ -56,15 +60,10 @@ def test_episodes_read_back_equal(name, to, alignment, out):
     )
 
 
-@pytest.mark.parametrize("name", ["parquet", "tfrecord"])
-def test_format_version_1_stays_readable(name):
-    oracle.assert_episodes(list(open_episodes(DATA / "format-1" / name)), recorded("jagged"))
-    cli("verify", DATA / "format-1" / name)
-
-
-def test_a_later_format_version_is_refused(tmp_path):
+@pytest.mark.parametrize("change", [{"format_version": 99}, {"format": "hologram"}])
+def test_a_later_format_is_refused(tmp_path, change):
     folder = shutil.copytree(DATA / "format-1" / "parquet", tmp_path / "new")
-    (folder / "manifest.json").write_text(json.dumps(manifest(folder) | {"format_version": 99}))
+    (folder / "manifest.json").write_text(json.dumps(manifest(folder) | change))
     with pytest.raises(UsageError, match="written by a newer release"):
         open_episodes(folder)
 

@@ -1,0 +1,80 @@
+"""Programs and data of the released main keep working. released.json and data/format-1 are from f8e5f46."""
+
+import json
+import shutil
+from pathlib import Path
+
+import oracle
+import pytest
+from compatibility.surface import surface
+from support import DATA, cli, recorded, rlds
+
+from beam_envlog import open_episodes
+
+RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
+both_formats = pytest.mark.parametrize("to", ["parquet", "tfrecord"])
+
+
+def breaks(old, new):
+    """Why a call that fits the `old` parameters might not fit the `new`, or None."""
+    if old is None or new is None:
+        return None if old == new or old is None else "is no longer callable"
+    positional = [parameter for parameter in old if parameter[1] == "POSITIONAL_OR_KEYWORD"]
+    if [parameter[:2] for parameter in new[: len(positional)]] != [parameter[:2] for parameter in positional]:
+        return "has other positional parameters"
+    defaults = {name: default for name, kind, default in new if not kind.startswith("VAR")}
+    for name, kind, default in old:
+        if not kind.startswith("VAR") and (name not in defaults or default not in (None, defaults[name])):
+            return f"has lost {name} or its default"
+    added = defaults.keys() - {name for name, _, _ in old}
+    return next((f"requires {name}" for name in added if defaults[name] is None), None)
+
+
+def test_the_check_notices_a_break():
+    old = [["a", "POSITIONAL_OR_KEYWORD", None], ["b", "KEYWORD_ONLY", "1"]]
+    assert breaks(old, [*old, ["c", "KEYWORD_ONLY", "2"]]) is None
+    for new in (old[:1], old[1:], [old[0], ["b", "KEYWORD_ONLY", "2"]], [*old, ["c", "KEYWORD_ONLY", None]]):
+        assert breaks(old, new)
+
+
+def test_every_released_signature_and_flag_is_kept():
+    now = surface()
+    assert RELEASED["names"].keys() <= now["names"].keys()
+    assert {name: why for name, old in RELEASED["names"].items() if (why := breaks(old, now["names"][name]))} == {}
+    for name, old in RELEASED["flags"].items():
+        new = now["flags"][name]
+        assert (new["takes_value"], new["repeats"]) == (old["takes_value"], old["repeats"]), name
+        assert set(old["choices"] or ()) <= set(new["choices"] or ()), name
+
+
+@both_formats
+def test_format_1_opens_whole(to):
+    oracle.assert_episodes(list(open_episodes(DATA / "format-1" / to)), recorded("jagged"))
+    assert {episode.final_step for episode in open_episodes(DATA / "format-1" / to)} == {"filler"}
+    cli("verify", *(DATA / "format-1").glob(f"{to}*"))
+
+
+@both_formats
+def test_pieces_in_format_1_are_still_pieces(to, out):
+    cli("convert", recorded("plain"), "-o", out, "--max-episode-steps", 5)
+    old, new = (
+        {e.id: e.replace(index=0) for e in open_episodes(at)} for at in (DATA / "format-1" / f"{to}-pieces", out)
+    )
+    assert old == new
+    assert len(old) == 9
+
+
+@both_formats
+def test_final_actions_in_format_1_keep_their_values(to):
+    for old, source in zip(
+        open_episodes(DATA / "format-1" / f"{to}-actions"), open_episodes(rlds("stop_action")), strict=True
+    ):
+        assert old.replace(final_step="action") == source
+        assert to == "tfrecord" or old.final_step == "action"  # that one stored its guess
+
+
+def test_format_1_cannot_be_appended_to(tmp_path):
+    old = shutil.copytree(DATA / "format-1" / "parquet", tmp_path / "old")
+    assert "cannot show how" in cli("convert", recorded("jagged"), "-o", old, "--append", status=2).stderr
+    cli("convert", recorded("plain"), "-o", old, "--overwrite")
+    assert len(open_episodes(old)) == 5

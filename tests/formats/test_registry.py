@@ -1,0 +1,52 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import EXAMPLE, table
+
+from beam_envlog import open_episodes
+from beam_envlog._formats import _registry
+
+LINE = 'Format("toy", ("*.toy",), "toy_format:ToyReader", "toy_format:ToyWriter")'
+EPISODES = [{"action": [1, 2, 3], "reward": [0.0, 0.0, 1.0]}, {"action": [4], "reward": [5.0]}]
+
+
+def cli(*arguments, status=0):
+    code = f"from beam_envlog._formats._registry import *; FORMATS.append({LINE}); "
+    code += "from beam_envlog.pipelines.cli import main; main()"
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, env=variables
+    )
+    assert result.returncode == status, result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def toys(tmp_path, monkeypatch):
+    monkeypatch.setattr(_registry, "FORMATS", [*_registry.FORMATS, eval(LINE, vars(_registry))])
+    (tmp_path / "toys").mkdir()
+    (tmp_path / "toys" / "a.toy").write_text(json.dumps(EPISODES))
+    return tmp_path / "toys"
+
+
+def test_a_format_is_one_file_and_one_line(toys, tmp_path):
+    assert [(episode.id, episode.total_reward) for episode in open_episodes(toys)] == [("a.toy/0", 1), ("a.toy/1", 5)]
+    assert "(toy)" in cli("inspect", toys)
+    assert "ok, 2 episodes" in cli("verify", toys)
+    cli("convert", toys, "-o", tmp_path / "table", "--where", "total_reward > 1")
+    assert table(tmp_path / "table")["action"].to_pylist() == [4]
+    cli("convert", EXAMPLE, "-o", tmp_path / "again", "--format", "toy", "--num-shards", 2, "--select", "reward")
+    assert sum(episode.total_reward for episode in open_episodes(tmp_path / "again")) == 11_987
+    (toys / "a.toy").write_text(json.dumps([*EPISODES, 7]))
+    assert "this is no episode (episode 2)" in cli("verify", toys, status=1)
+
+
+def test_a_format_is_imported_only_when_it_is_met():
+    code = f"import beam_envlog, sys; beam_envlog.open_episodes({str(EXAMPLE)!r})[0]; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
+    folders = {name.split(".")[2] for name in modules if name.startswith("beam_envlog._formats.")}
+    assert {name for name in folders if not name.startswith("_")} == {"envlogger"}
