@@ -26,6 +26,7 @@ with beam.Pipeline("FnApiRunner") as pipeline:
     (
         pipeline
         | transforms.ReadEpisodes(sys.argv[1])
+        | transforms.DropFiller()
         | transforms.FilterEpisodes(f"num_steps >= {LENGTH}")
         | beam.Map(insert, address=sys.argv[2], table=sys.argv[3])
     )

@@ -7,7 +7,8 @@ from beam_envlog import open_episodes
 
 @pytest.mark.parametrize("name", ["with_ray.py", "with_torch.py"])
 def test_examples(name):
-    assert float(run("ray", ROOT / "examples" / name, EXAMPLE).splitlines()[-1]) == 11_987
+    totals = run("ray", ROOT / "examples" / name, EXAMPLE).splitlines()[-2 if "torch" in name else -1 :]
+    assert set(map(float, totals)) == {11_987}
 
 
 def test_rllib_clones_the_expert(out, tmp_path):
@@ -35,8 +36,8 @@ def test_a_pipeline_fills_a_reverb_table():
     size, (actions, observations, rewards) = ask(
         "reverb", "serve_reverb.py", ROOT / "examples" / "fill_reverb.py", EXAMPLE
     )
-    episodes = [episode for episode in open_episodes(EXAMPLE) if episode.num_steps >= 20]
-    assert size == sum(episode.num_steps - 19 for episode in episodes)
+    episodes = [episode for episode in open_episodes(EXAMPLE) if episode.num_steps > 20]
+    assert size == sum(episode.num_steps - 20 for episode in episodes)
     starts = [
         [episode.steps[name][:20].tolist() for name in ("action", "observation", "reward")] for episode in episodes
     ]

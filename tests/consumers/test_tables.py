@@ -8,10 +8,11 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from PIL import Image
-from support import LOGS, PUBLIC, PUBLIC_COUNTS, convert, recorded, table
+from support import AS_JSON, KILLED, LOGS, PUBLIC, PUBLIC_COUNTS, convert, expects, recorded, table
 
 from beam_envlog import open_episodes, transforms
 
+pytestmark = expects(KILLED, AS_JSON, "dataset is empty")
 SOURCES = LOGS + [PUBLIC / name for name, counts in PUBLIC_COUNTS.items() if counts[0] and PUBLIC.is_dir()]
 
 

@@ -1,13 +1,32 @@
 import json
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import oracle
 import pytest
 from environments import ask
-from support import EXAMPLE, LOGS, PUBLIC, PUBLIC_COUNTS, convert, manifest, needs_public, recorded
+from support import (
+    AS_JSON,
+    EXAMPLE,
+    KILLED,
+    LOGS,
+    PUBLIC,
+    PUBLIC_COUNTS,
+    ROOT,
+    cli,
+    convert,
+    expects,
+    manifest,
+    needs_public,
+    recorded,
+    rlds,
+)
 
 from beam_envlog import open_episodes, transforms
 
+pytestmark = expects(KILLED, AS_JSON, "float32", "dataset is empty")
 SOURCES = LOGS + [PUBLIC / name for name in PUBLIC_COUNTS if PUBLIC.is_dir()]
 # TFDS's converter needs regular fields, with text for keys.
 REGULAR = [recorded(name) for name in ("plain", "images", "many_shards", "appended", "message_lookalike", "constant")]
@@ -87,10 +106,12 @@ def row_of(tree, t):
 
 
 def test_our_steps_equal_those_of_tfdss_converter(tmp_path):
-    """It rounds doubles to float32, which the vla preset does too."""
+    """It rounds doubles to float32."""
     folders = [tmp_path / str(number) for number in range(len(REGULAR))]
     for log, folder in zip(REGULAR, folders):
-        convert(log, folder, to="tfrecord", preset="vla", name="ours")
+        fields = json.loads(cli("inspect", log, "--json").stdout)["fields"]
+        doubles = {name: "float32" for name, field in fields.items() if field["dtype"] == "float64"}
+        convert(log, folder, *([transforms.CastFields(doubles)] if doubles else []), to="tfrecord", name="ours")
     ours, theirs = ask("tfds", "use_tfds.py", "read", *folders), ask("tfds", "use_tfds.py", "convert", *REGULAR)
     for log, *pair in zip(REGULAR, ours, theirs):
         steps = [sorted(repr(oracle.exact(episode["steps"])) for episode in found["train"]) for found in pair]
@@ -134,3 +155,44 @@ def test_we_read_what_tfds_wrote(tmp_path):
 def test_we_read_a_public_dataset():
     folder = PUBLIC / "rlds_tfds_bridge" / "1.0.0"
     assert_reads_as_tfds(folder, ask("tfds", "use_tfds.py", "read", folder)[0])
+
+
+def test_tfds_loads_the_rollouts_of_the_example(tmp_path):
+    subprocess.run([sys.executable, ROOT / "examples" / "from_rollouts.py", tmp_path / "reach" / "1.0.0"], check=True)
+    ((found, _),) = ask("tfds", "use_tfds.py", "load", tmp_path / "reach" / "1.0.0")
+    assert len({episode["episode_id"] for episode in found["train"]}) == 200
+    steps = found["train"][1]["steps"]
+    assert [step["action"]["push"] for step in steps] == [0, 1, 2, 0, 1, 2, 0]
+    assert [(step["is_first"], step["is_last"], step["is_terminal"]) for step in (steps[0], steps[-1])] == [
+        (True, False, False),
+        (False, True, True),
+    ]
+
+
+def test_tfds_loads_an_appended_dataset(tmp_path, out):
+    for shard in sorted(recorded("late_keys").glob("2*")):
+        shutil.copytree(shard, tmp_path / "log" / shard.name)
+        cli("convert", tmp_path / "log", "-o", out, "--format", "tfrecord", "--append")
+    cli("convert", tmp_path / "log", "-o", tmp_path / "at_once", "--format", "tfrecord")
+    appended, at_once = ask("tfds", "use_tfds.py", "read", out, tmp_path / "at_once")
+    assert len(appended["train"]) == len(open_episodes(recorded("late_keys")))
+    assert repr(appended) == repr(at_once)
+
+
+@pytest.mark.parametrize("way", ["parquet", "tfrecord"])
+def test_tfds_shows_the_meaning_again(way, tmp_path, out):
+    convert(rlds("labels"), tmp_path / "between", to=way)
+    convert(tmp_path / "between", out, to="tfrecord")
+    theirs, ours = ask("tfds", "use_tfds.py", "meaning", rlds("labels"), out)
+    assert all(theirs.values())
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("log", [EXAMPLE, recorded("plain")], ids=["cartpole", "plain"])
+def test_a_vla_loaders_statistics_are_those_of_stats(log, out):
+    convert(log, out, to="tfrecord", preset="vla")
+    (theirs,) = ask("tfds", "use_tfds.py", "action_statistics", out)
+    ours = json.loads(cli("stats", log, "--json").stdout)["fields"]["action"]
+    assert theirs.pop("count") == ours["count"]
+    for name, value in theirs.items():
+        np.testing.assert_allclose(value, ours[name], rtol=1e-5, atol=1e-6)

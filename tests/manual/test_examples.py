@@ -23,3 +23,8 @@ def test_custom_pipeline(out):
     assert manifest(out)["episodes"] == {"read": 100, "written": 20, "filtered": 80, "damaged": 0}
     assert [split["files"] for split in manifest(out)["splits"].values()] == [2, 2]
     assert 2.5 < table(out)["reward"].to_numpy().mean() < 1 + 0.99 + 0.99**2
+
+
+def test_rollouts(out):
+    subprocess.run([sys.executable, ROOT / "examples" / "from_rollouts.py", out], check=True)
+    assert manifest(out)["episodes"]["written"] == 200

@@ -1,4 +1,4 @@
-"""What the real TFDS reads and writes: ANSWER load|convert|write|read PATH..."""
+"""What the real TFDS reads and writes: ANSWER ACTION PATH..."""
 
 import pickle
 import sys
@@ -131,7 +131,36 @@ def write_with_backend(folder):
                 timestep = env.step(1)
 
 
+def meaning(folder):
+    info = tfds.builder_from_directory(str(folder)).info
+
+    def walk(feature, path=()):
+        if isinstance(feature, tfds.features.FeaturesDict | tfds.features.Sequence) and hasattr(feature, "keys"):
+            return [item for key in sorted(feature.keys()) for item in walk(feature[key], (*path, key))]
+        return [(path, feature.doc.desc, getattr(feature, "names", None))]
+
+    fields = [field for field in walk(info.features) if any(field[1:])]
+    return {
+        "fields": fields,
+        "description": info.description,
+        "citation": info.citation,
+        "license": info.redistribution_info.license,
+    }
+
+
+def action_statistics(folder):
+    """As loaders built on dlimp go about it: whole trajectories as tensors, and every row counts."""
+    builder = tfds.builder_from_directory(str(folder))
+    episodes = builder.as_dataset(split="all", decoders={"steps": tfds.decode.SkipDecoding()})
+    actions = np.concatenate([episode["steps"]["action"].numpy() for episode in episodes])
+    found = {name: getattr(actions, name)(0) for name in ("mean", "std", "min", "max")}
+    found |= {"q01": np.quantile(actions, 0.01, axis=0), "q99": np.quantile(actions, 0.99, axis=0)}
+    return {name: value.tolist() for name, value in found.items()} | {"count": len(actions)}
+
+
 action = {
+    "meaning": meaning,
+    "action_statistics": action_statistics,
     "load": load,
     "convert": convert,
     "write": write,
