@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics._numbers import Numbers, dimensions_of
 from beam_envlog._model import _columns, _images, _rows, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._legend import Legend
+from beam_envlog._model._numbers import Numbers, dimensions_of
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
 from beam_envlog._system import _meter

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats import _manifest, _segment
+from beam_envlog._formats import _arrow, _manifest, _segment
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import Item, LostSegment, ReadOptions, Segment
 from beam_envlog._formats._writer import DATA
-from beam_envlog._formats.parquet import _arrow, _tables
+from beam_envlog._formats.parquet import _tables
 from beam_envlog._formats.parquet._tables import EPISODES
 from beam_envlog._model import _block, _columns, _facts, _tree, _types
 from beam_envlog._model._block import Block

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics._sketch import Sketch
 from beam_envlog._model._columns import Array
+from beam_envlog._model._sketch import Sketch
 
 _LARGE_TENSOR = 1024
 _MOST_CHANNELS = 16
