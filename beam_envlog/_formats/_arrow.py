@@ -16,7 +16,7 @@ from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf, Type
 
 _BINARY_ELEMENTS = 1024
-_IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 
 class Column(NamedTuple):
@@ -34,7 +34,7 @@ def plan_columns(type_: Type, prefix: Path, taken: tuple[str, ...], as_tensors: 
 
 def _field(name: str, leaf: Leaf, as_tensors: bool) -> Any:
     if leaf.kind == "image":
-        return pa.field(name, _IMAGE)
+        return pa.field(name, IMAGE)
     if leaf.kind == "json":
         return pa.field(name, pa.string(), metadata={"encoding": "json"})
     item = pa.from_numpy_dtype(leaf.dtype) if leaf.kind == "number" else pa.string()
@@ -46,10 +46,14 @@ def _field(name: str, leaf: Leaf, as_tensors: bool) -> Any:
         if math.prod(sizes) >= _BINARY_ELEMENTS:
             described = {"dtype": leaf.dtype.name, "shape": json.dumps(sizes)}
             return pa.field(name, pa.binary(math.prod(sizes) * leaf.dtype.itemsize), metadata=described)
+    return pa.field(name, nested_lists(item, leaf))
+
+
+def nested_lists(item: Any, leaf: Leaf) -> Any:
     for size in reversed(leaf.shape):
         # pyarrow cannot read back a null in a fixed-size list, or such a list of no elements.
-        item = pa.list_(item, size) if leaf.dense and all(sizes) else pa.list_(item)
-    return pa.field(name, item)
+        item = pa.list_(item, size) if leaf.dense and all(leaf.shape) else pa.list_(item)
+    return item
 
 
 def primitives(values: Array, type_: Any) -> Any:
@@ -87,7 +91,7 @@ def _complete(values: Array, leaf: Leaf, type_: Any) -> Any:
     """Converts a column without nulls."""
     if leaf.kind == "image":
         content = primitives(_columns.object_array([image.data for image in values]), pa.binary())
-        return pa.StructArray.from_arrays([content, pa.nulls(len(values), pa.string())], fields=list(_IMAGE))
+        return pa.StructArray.from_arrays([content, pa.nulls(len(values), pa.string())], fields=list(IMAGE))
     if isinstance(type_, pa.FixedShapeTensorType):
         return pa.ExtensionArray.from_storage(type_, _nested(values.reshape(len(values), -1), leaf, type_.storage_type))
     if pa.types.is_fixed_size_binary(type_):

@@ -1,6 +1,7 @@
 """The statistics of one numeric field."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ _MOST_CHANNELS = 16
 _MOST_DIMENSIONS = 16384
 _SLICE_ELEMENTS = 1 << 21
 _BINS = 20
+_SUMS = ("count", "nan", "infinite", "mean", "squares", "low", "high")
 
 
 def dimensions_of(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -91,6 +93,23 @@ class Numbers:
         result.sketch = self.sketch.pooled()
         return result
 
+    def to_arrays(self) -> dict[str, Array]:
+        levels = {str(level): values for level, values in self.sketch.levels.items()}
+        return {name: getattr(self, name).reshape(self.shape) for name in _SUMS} | levels
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Numbers":
+        numbers = cls(arrays["count"].shape)
+        vars(numbers).update({name: arrays[name].ravel() for name in _SUMS})
+        numbers.sketch.levels = {int(name): values for name, values in arrays.items() if name not in _SUMS}
+        return numbers
+
+    def moments(self) -> dict[str, Array]:
+        with np.errstate(all="ignore"):
+            varies = self.low < self.high  # or rounding would leave a deviation near 1e-17
+            deviation = np.where(varies, np.sqrt(self.squares / self.count), 0)
+        return {"mean": np.where(varies, self.mean, self.low), "std": deviation, "min": self.low, "max": self.high}
+
     def result(self) -> dict[str, Any]:
         """Plain JSON values, with null for a dimension that has no finite value."""
         if not self.count.any():
@@ -100,17 +119,12 @@ class Numbers:
         else:
             with np.errstate(all="ignore"):
                 q01, median, q99 = self.sketch.quantiles((0.01, 0.5, 0.99))
-                varies = self.low < self.high  # or rounding would leave a deviation near 1e-17
-                deviation = np.where(varies, np.sqrt(self.squares / self.count), 0)
-                moments = {"mean": np.where(varies, self.mean, self.low), "std": deviation}
                 histogram = self.sketch.histogram(self.low.min(), self.high.max(), _BINS)
             described = {
                 name: np.where((self.count > 0) & np.isfinite(values), values.astype(object), np.array(None))
                 .reshape(self.shape)
                 .tolist()
-                for name, values in (
-                    moments | {"min": self.low, "max": self.high, "q01": q01, "median": median, "q99": q99}
-                ).items()
+                for name, values in (self.moments() | {"q01": q01, "median": median, "q99": q99}).items()
             }
             described["histogram"] = histogram
         counted = {"finite_count": self.count, "nan_count": self.nan, "infinite_count": self.infinite}

@@ -67,7 +67,8 @@ def _discover_one(location: str) -> Discovery:
         if kind == "file":
             hint = f" Name its folder, {_files.shown(_files.parent(location))}."
             is_ours = re.search(r"\.(riegeli|json|tfrecord|parquet|mp4)", name)
-            raise UsageError(f"{name}: this is a file, and a log or dataset is a folder.{hint if is_ours else ''}")
+            cause = "this is a file, and a log or dataset is a folder" if is_ours else "not a log or dataset"
+            raise UsageError(f"{name}: {cause}.{hint if is_ours else ' Only D4RL and robomimic are single files.'}")
         raise UsageError(f"{name}: {_describe(sorted(discovery.others))}")
     discovery.notes += [f"{error} It is left out." for error in discovery.refused]
     formats = discovery.by_format()

@@ -89,7 +89,8 @@ def check_recipe(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[S
         for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS if own else 0):
             filters = list(itertools.takewhile(lambda step: step.picks, own))
             if kept := through(filters, [block]):
-                through(own[len(filters) :], [kept[0].take([0])])
+                tried = [step for step in own[len(filters) :] if not (step.is_implied and step.is_costly)]
+                through(tried, [kept[0].take([0])])
                 return
 
 

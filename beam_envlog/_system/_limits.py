@@ -5,6 +5,8 @@ MAX_CHUNK_RECORDS = 2**27
 MAX_TENSOR_BYTES = 2**31 - 1
 MAX_NESTING = 64
 MAX_FIELDS = 100_000
+MAX_TABLE_ROWS = 2**32  # of a D4RL file
+MAX_FRAME_SIDE = 16_384  # of a video
 
 # What a call may ask for.
 MAX_IMAGE_SIDE = 8192

@@ -20,6 +20,11 @@ class Stamp(NamedTuple):
     def of(cls, location: str, entry: Entry) -> "Stamp":
         return cls(location, *entry, digest(location, entry.size))
 
+    @classmethod
+    def unread(cls, location: str, entry: Entry) -> "Stamp":
+        """Costs no request, but takes a file that was only touched for another."""
+        return cls(location, *entry, f"at {entry.modified}")
+
     @property
     def covers_every_byte(self) -> bool:
         return self.size <= 3 * _SAMPLE_BYTES

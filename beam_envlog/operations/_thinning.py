@@ -15,6 +15,9 @@ from beam_envlog.operations._cutting import RowCondition
 from beam_envlog.operations._filtering import Condition, describe
 from beam_envlog.operations._step import Step, result_or_none
 
+# What a row's action led to. It has happened if it did in any of the rows that are folded into one.
+_EVENTS = {("next", name) for name in ("done", "success", "truncated")}
+
 
 def _summing(fields: tuple[str, ...]) -> str:
     return f", summing {','.join(fields)}" if fields else ""
@@ -89,6 +92,8 @@ def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
     summed = _tree.chosen_paths(columns, ("reward", *sum_fields))
 
     def fold(path: Path, own: Array) -> Array:
+        if path in _EVENTS and own.dtype != object:
+            return np.asarray(np.maximum.reduceat(_tree.get(columns, path), starts, axis=0))
         if path not in summed and path[0] != "discount":
             return own
         values = numbers(path, _tree.get(columns, path), "for steps to be dropped")

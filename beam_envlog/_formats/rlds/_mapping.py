@@ -117,7 +117,7 @@ def _feature(key: Key, leaf: Leaf, for_vla: bool) -> Feature:
     dtype = leaf.dtype.name
     if leaf.kind == "image":
         shape = leaf.shape if len(leaf.shape) == 3 else (*leaf.shape, 1)
-        return Feature(key, "image", dtype, shape, leaf.encoding)
+        return Feature(key, "image", dtype, shape, _file_kind(leaf))
     if ragged:  # TFDS cannot decode raw uint32 or uint64
         return Feature(key, "tensor", "int64" if dtype in ("uint32", "uint64") else dtype, leaf.shape, "bytes")
     sizes = [size or 0 for size in leaf.shape]
@@ -146,7 +146,7 @@ def store_column(column: Array, stored: Stored) -> Array:
 def _blank(leaf: Leaf, feature: Feature) -> Any:
     if leaf.kind == "image":
         pixels = np.zeros([size or 1 for size in feature.shape], leaf.dtype)
-        return _images.encode(pixels.view(np.uint8) if leaf.dtype.kind == "f" else pixels, leaf.encoding or "png")
+        return _images.encode(pixels.view(np.uint8) if leaf.dtype.kind == "f" else pixels, _file_kind(leaf) or "png")
     zero = {"text": "", "bytes": b""}.get(leaf.kind, 0)
     return np.full([size or 0 for size in leaf.shape], np.array(zero, leaf.dtype), leaf.dtype)[()]
 
@@ -199,3 +199,8 @@ def from_json(described: dict[str, Any], schema: Schema, features: list[Feature]
         )
 
     return Mapping(restore(schema.steps, described["steps"]), restore(schema.metadata, described["metadata"]), ())
+
+
+def _file_kind(leaf: Leaf) -> str:
+    """Empty where the files may be of either kind."""
+    return leaf.encoding if leaf.encoding in ("png", "jpeg") else ""

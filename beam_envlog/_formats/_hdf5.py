@@ -1,0 +1,185 @@
+"""HDF5 files, read through h5py's low-level calls, which are far quicker. Nothing leads outside a file."""
+
+import contextlib
+import math
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats._pointers import refuse_pointer
+from beam_envlog._formats._reader import Found
+from beam_envlog._formats._segment import episode_memory_limit, too_long
+from beam_envlog._model import _columns
+from beam_envlog._model._columns import Array
+from beam_envlog._system import _extras, _files
+from beam_envlog._system._files import Entry
+from beam_envlog._system._limits import MAX_FIELDS, MAX_NESTING
+from beam_envlog._system._pages import PagedFile
+from beam_envlog._system._stamps import Stamp
+from beam_envlog.errors import DamageError, Error, _MalformedError
+
+MARKERS = (".hdf5", ".h5")
+Names = tuple[str, ...]
+_SMALL_BYTES = 64 << 20
+
+
+def library() -> Any:
+    return _extras.require("h5py", "HDF5")
+
+
+@contextlib.contextmanager
+def opened(stamp: Stamp) -> Iterator[Any]:
+    """Gives the root group."""
+    h5py, name = library(), _files.shown(stamp.location)
+    refuse_pointer(stamp.location, stamp.size)
+    try:
+        with _open(h5py, stamp) as file:
+            yield h5py.h5o.open(file.id, b"/")
+    except _MalformedError as error:
+        raise DamageError(f"{name}: {error}") from None
+    except Error:
+        raise
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+        if _files.is_access_error(error):
+            raise
+        raise DamageError(f"{name}: the HDF5 file is damaged: {str(error).rstrip('.')}") from None
+
+
+def _open(h5py: Any, stamp: Stamp) -> Any:
+    try:  # without a lock, which many shared file systems lack
+        return h5py.File(PagedFile(stamp) if _files.is_remote(stamp.location) else stamp.location, "r", locking=False)
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+        return h5py.File(stamp.location, "r")  # the caller has it open too, with one
+
+
+def is_group(node: Any) -> bool:
+    return type(node).__name__ == "GroupID"
+
+
+def names_in(group: Any) -> list[str]:
+    names: list[bytes] = []
+    group.links.iterate(names.append)
+    return [name.decode(errors="surrogateescape") for name in names]
+
+
+def child(group: Any, name: str, depth: int = 0) -> Any:
+    """The group or dataset, or None."""
+    h5py, key = library(), name.encode(errors="surrogateescape")
+    if not is_group(group) or not group.links.exists(key):
+        return None
+    kind = group.links.get_info(key).type
+    if kind == h5py.h5l.TYPE_SOFT and depth < 8:  # followed by hand, as HDF5 would follow it into other files
+        target = group.links.get_val(key).decode(errors="surrogateescape")
+        node = h5py.h5o.open(group, b"/") if posixpath.isabs(target) else group
+        for step in filter(None, target.split("/")):
+            node = child(node, step, depth + 1)
+        return node
+    if kind != h5py.h5l.TYPE_HARD:
+        raise _MalformedError(f"{name} is a link that leads out of the file, or in a circle. Copy its data in")
+    node = h5py.h5o.open(group, key)
+    if isinstance(node, h5py.h5d.DatasetID):
+        layout = node.get_create_plist()
+        if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
+            raise _MalformedError(f"{name} keeps its values in other files, which are not read. Copy its data in")
+    return node
+
+
+def datasets(group: Any, path: Names = (), found: dict[Names, Any] | None = None) -> dict[Names, Any]:
+    """Every dataset in a group, at any depth. Groups are among the values, as None, only until the end."""
+    every: dict[Names, Any] = {} if found is None else found
+    for name in names_in(group):
+        if len(path) >= MAX_NESTING or len(every) >= MAX_FIELDS:
+            raise _MalformedError(f"it has more than {MAX_NESTING} levels or {MAX_FIELDS:,} fields, which is the limit")
+        node = child(group, name)
+        every[*path, name] = node if type(node).__name__ == "DatasetID" else None
+        if is_group(node):
+            datasets(node, (*path, name), every)
+    return every if path else {names: node for names, node in every.items() if node is not None}
+
+
+def num_rows(dataset: Any) -> int | None:
+    shape = dataset.shape
+    return int(shape[0]) if shape else None
+
+
+def row_bytes(dataset: Any) -> int:
+    return int(math.prod(dataset.shape[1:]) * dataset.dtype.itemsize)
+
+
+def read(dataset: Any, rows: slice | None = None) -> Any:
+    """Numbers as an array, and strings as text. A dataset without rows gives its one value."""
+    h5py, shape, dtype = library(), dataset.shape, dataset.dtype
+    if shape is None:
+        return None
+    count = (shape[0] if shape else 1) if rows is None else rows.stop - rows.start
+    if (size := count * math.prod(shape[1:]) * dtype.itemsize) > _SMALL_BYTES and size > episode_memory_limit():
+        raise too_long(h5py.h5i.get_name(dataset).decode(errors="replace"), size, count)
+    if rows is None and shape and dtype.kind in "biuf":
+        values = np.empty(shape, dtype)
+        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+        return values
+    return natural(h5py.Dataset(dataset, readonly=True)[() if rows is None else rows])
+
+
+def natural(value: Any) -> Any:
+    """With text for strings that are UTF-8, and a dict for a compound value."""
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return value.decode()
+        return bytes(value)
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        return {name: natural(value[name]) for name in value.dtype.names}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SO":
+        return _columns.object_array(list(map(natural, value.flat))).reshape(value.shape)
+    return value if isinstance(value, np.ndarray | np.generic | str) else None
+
+
+def attributes(node: Any, passed_over: frozenset[str] = frozenset()) -> dict[str, Any]:
+    h5py = library()
+    names: list[bytes] = []
+    h5py.h5a.iterate(node, names.append)
+    wanted = [name for name in map(bytes.decode, names) if name not in passed_over]
+    stored = h5py.Group(node).attrs if wanted else {}
+    values = {name: natural(stored[name]) for name in wanted}
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
+
+
+def nested(columns: Mapping[tuple[Any, ...], Array]) -> dict[Any, Any]:
+    """A group whose keys are all numbers is a tuple."""
+
+    def finished(tree: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        children = {key: finished(value) for key, value in tree.items()}
+        return (
+            tuple(map(children.get, range(len(children)))) if set(children) == set(range(len(children))) else children
+        )
+
+    root: dict[Any, Any] = {}
+    for (*way, last), column in columns.items():
+        group = root
+        for key in way:
+            group = group.setdefault(key, {})
+        group[last] = column
+    return dict(finished(root))
+
+
+def same_shapes(stored: Mapping[Names, Any], first: str, second: str) -> bool:
+    """Whether two groups, or two datasets, have the same fields with the same shapes."""
+    left, right = ({n[1:]: node.shape for n, node in stored.items() if n[0] == name} for name in (first, second))
+    return bool(left) and left == right
+
+
+def files_with(folder: str, files: Mapping[str, Entry], is_wanted: Callable[[Any], bool]) -> list[Found]:
+    """The HDF5 files in a folder whose root group passes a test, each with its stamp."""
+    found = []
+    for name in sorted(files):
+        if name.lower().endswith(MARKERS) and not name.startswith("._"):  # macOS leaves those beside each file
+            stamp = Stamp.of(_files.join(folder, name), files[name])
+            with opened(stamp) as root:
+                found += [Found(stamp.location, stamp)] if is_wanted(root) else []
+    return found

@@ -1,0 +1,17 @@
+"""Libraries that only some formats need."""
+
+import importlib
+from typing import Any
+
+from beam_envlog.errors import UsageError
+
+EXTRAS = {"av": "lerobot", "h5py": "hdf5"}  # by module
+
+
+def require(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise UsageError(
+            f"{purpose} needs {module}. Install it: pip install 'beam-envlog[{EXTRAS[module]}]'."
+        ) from None
