@@ -1,0 +1,163 @@
+"""Reads D4RL files. An episode ends on a row with either flag."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats import _hdf5, _segment, _transitions
+from beam_envlog._formats._hdf5 import Names
+from beam_envlog._formats._reader import Found, Planning, Reader, Source
+from beam_envlog._formats._segment import ReadOptions, Segment
+from beam_envlog._formats._transitions import FOLLOWING
+from beam_envlog._model import _facts, _tree
+from beam_envlog._model._block import Block, stacked
+from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import MOVES, Legend
+from beam_envlog._system import _files
+from beam_envlog._system._files import Entry
+from beam_envlog._system._limits import MAX_TABLE_ROWS
+from beam_envlog.errors import DamageError, _MalformedError
+
+_FLAGS = (("terminals",), ("timeouts",))
+_RENAMED = {
+    "observations": "observation",
+    "next_observations": FOLLOWING,
+    "actions": "action",
+    "rewards": "reward",
+    "infos": "custom_data",
+}
+_FLAG_ROWS = 1 << 22  # that are read at a time
+_SEGMENT_EPISODES = 4096  # keeps each range a small element
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Rows(Segment):
+    bounds: Array  # in the file's rows
+    endings: Array
+    first_number: int
+    fields: tuple[Names, ...]
+    closes: bool  # the file has the observation that each action led to
+    legend: Legend
+
+    @property
+    def largest_episode_bytes(self) -> int:
+        return int(self.episode_bytes().max())
+
+    def episode_bytes(self) -> Array:
+        return np.asarray(np.diff(self.bounds) * (self.decoded_bytes / (self.bounds[-1] - self.bounds[0])))
+
+    def episode_id(self, number: int) -> str:
+        return super().episode_id(self.first_number + number)
+
+    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterator[Block]:
+        def decode(low: int, high: int) -> Block:
+            try:
+                return self._decode(low, high, options)
+            except DamageError as error:
+                raise _segment.damage(error, first_index + low, first_index + high - 1) from None
+
+        facts = _facts.new_facts(
+            stop - start,
+            index=np.arange(start, stop) + first_index,
+            id=list(map(self.episode_id, range(start, stop))),
+            source=_files.shown(self.location),
+            num_steps=np.diff(self.bounds[start : stop + 1]) + self.closes,
+            ending=self.endings[start:stop],
+            has_filler=self.closes,
+        )
+        yield Block.lazy(facts, self.legend, _segment.loader(decode, start, stop))
+
+    def _decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        rows, bounds = slice(*self.bounds[[start, stop]].tolist()), self.bounds[start : stop + 1] - self.bounds[start]
+        with _hdf5.opened(self.stamps[0]) as root:
+            stored = _hdf5.datasets(root)
+            wanted = [n for n in self.fields if options.enters(_path(n)) or (self.closes and "observations" in n[0])]
+            columns = _hdf5.nested({_path(names): _hdf5.read(stored[names], rows) for names in wanted})
+        if isinstance(reward := columns.get("reward"), np.ndarray) and reward.shape[1:] == (1,):
+            columns["reward"] = reward[:, 0]
+        endings = self.endings[start:stop]
+        columns["discount"] = np.ones(bounds[-1], np.float32)
+        columns["discount"][bounds[1:] - 1] = endings != "terminated"
+        if not self.closes or _transitions.repeats(columns, bounds).all():
+            return self._block(columns, bounds, endings)
+        return stacked(  # so that an episode keeps `next_observation` or not, whoever its neighbours are
+            [
+                self._block(_tree.sliced(columns, slice(low, high), dict), np.array([0, high - low]), endings[[slot]])
+                for slot, (low, high) in enumerate(zip(bounds[:-1], bounds[1:]))  # noqa: RUF007
+            ]
+        )
+
+    def _block(self, columns: dict[str, Any], bounds: Array, endings: Array) -> Block:
+        columns = _transitions.with_closing_row(columns, bounds) if self.closes else columns
+        return _transitions.flagged(columns, np.diff(bounds) + self.closes, endings, self.closes, self.legend)
+
+
+def _path(names: Names) -> Names:
+    return (_RENAMED.get(names[0], names[0]), *names[1:])
+
+
+class D4rlReader(Reader):
+    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+        return _hdf5.files_with(
+            folder, files, lambda root: {"observations", "actions", "terminals"} <= set(_hdf5.names_in(root))
+        )
+
+    def plan(self, found: Found, planning: Planning) -> Source:
+        stamp = found.detail
+        with _hdf5.opened(stamp) as root:
+            stored = _hdf5.datasets(root)
+            count = _hdf5.num_rows(stored[_FLAGS[0]]) or 0
+            if count > MAX_TABLE_ROWS:
+                raise _MalformedError(f"it claims {count:,} rows, and the limit is {MAX_TABLE_ROWS:,}")
+            fields = {n: d for n, d in stored.items() if n[0] != "metadata" and _hdf5.num_rows(d) == count}
+            for names in (
+                n for n in stored.keys() - fields.keys() if n[0] in (*_RENAMED, "timeouts") and n[0] != "infos"
+            ):
+                raise _MalformedError(
+                    f"{'/'.join(names)} does not have the {count:,} rows of terminals. Restore the file"
+                )
+            others = {n[n[0] == "metadata" and len(n) > 1 :]: _hdf5.read(stored[n]) for n in stored if n not in fields}
+            bounds, endings = _episodes([fields.pop(names, None) for names in _FLAGS], count)
+            row_bytes = sum(map(_hdf5.row_bytes, fields.values()))
+            closes = _hdf5.same_shapes(fields, "observations", "next_observations")
+        extras = sorted({_path(names)[0] for names in fields} - {"observation", *MOVES})
+        legend = Legend(moves=(*MOVES, *extras))  # they have a row for each action
+        segments = []
+        for first in range(0, len(endings), _SEGMENT_EPISODES):
+            own = bounds[first : first + _SEGMENT_EPISODES + 1]
+            rows = int(own[-1] - own[0])
+            segments.append(
+                _Rows(
+                    location=stamp.location,
+                    stamps=(stamp,),
+                    num_episodes=len(own) - 1,
+                    num_steps=rows + closes * (len(own) - 1),
+                    stored_bytes=stamp.size * rows // count,
+                    decoded_bytes=rows * row_bytes,
+                    bounds=own,
+                    endings=endings[first : first + _SEGMENT_EPISODES],
+                    first_number=first,
+                    fields=tuple(fields),
+                    closes=closes,
+                    legend=legend,
+                )
+            )
+        return Source(stamp.location, segments, legend, _facts.FINAL_STEPS[closes], _hdf5.nested(others) or None)
+
+
+def _episodes(flags: list[Any], count: int) -> tuple[Array, Array]:
+    """The bounds and the endings. Rows after the last flag are an unfinished episode."""
+    bounds, endings = [np.zeros(1, np.int64)], [np.zeros(0, object)]
+    for start in range(0, count, _FLAG_ROWS):
+        rows = slice(start, min(count, start + _FLAG_ROWS))
+        terminal, timeout = (
+            False if flag is None else _hdf5.read(flag, rows).reshape(rows.stop - start) != 0 for flag in flags
+        )
+        ended = np.asarray(terminal | timeout)
+        is_end = ended.copy()
+        is_end[-1] |= rows.stop == count
+        bounds.append(start + np.flatnonzero(is_end) + 1)
+        endings.append(_facts.endings_of(np.asarray(terminal)[is_end], ended[is_end]))
+    return np.concatenate(bounds), np.concatenate(endings)

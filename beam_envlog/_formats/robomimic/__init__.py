@@ -1,0 +1,1 @@
+"""robomimic: a group for each demonstration in an HDF5 file. Private."""
