@@ -1,0 +1,84 @@
+"""Encodes an episode's frames straight from memory."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats.lerobot import _clips
+from beam_envlog._formats.lerobot._clips import Clip
+from beam_envlog._model._columns import Array
+
+# The encoder, its pixel format and its options. The first two are LeRobot's. Each worker has one core.
+_CODECS = {
+    "av1": ("libsvtav1", "yuv420p", {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "lp=1"}),
+    "h264": ("libx264", "yuv420p", {"g": "2", "crf": "30", "threads": "1"}),
+    "lossless": ("libx264rgb", "rgb24", {"g": "2", "qp": "0", "preset": "veryfast", "threads": "1"}),
+}
+_LEAST_LOSSY_SIDE = 64
+
+
+def rate_of(fps: float) -> Fraction:
+    return Fraction(fps).limit_denominator(1001)
+
+
+def codec_for(wanted: str, shape: tuple[int, ...]) -> str:
+    """The lossy codecs need even sides, and SVT-AV1 crashes on tiny frames."""
+    return wanted if min(shape[:2]) >= _LEAST_LOSSY_SIDE and shape[0] % 2 == shape[1] % 2 == 0 else "lossless"
+
+
+def codec_of(clip: Clip) -> str:
+    return "lossless" if clip.form.pixel_format == "gbrp" else clip.form.codec
+
+
+@contextlib.contextmanager
+def _usual_priority() -> Iterator[None]:
+    """Run as root, SVT-AV1 gives the thread that opens it real-time priority."""
+    before = (os.sched_getscheduler(0), os.sched_getparam(0)) if hasattr(os, "sched_getscheduler") else None
+    yield
+    if before and os.sched_getscheduler(0) != before[0]:
+        os.sched_setscheduler(0, *before)
+
+
+@contextlib.contextmanager
+def _new_video(file: io.BytesIO, encoder: str, shape: tuple[int, ...], fps: float, **settings: Any) -> Iterator[Any]:
+    os.environ.setdefault("SVT_LOG", "1")  # errors only
+    with _clips.library().open(file, "w", format="mp4") as container:
+        stream = container.add_stream(encoder, rate_of(fps), height=shape[0], width=shape[1], **settings)
+        with _usual_priority():
+            container.start_encoding()
+        yield stream
+
+
+def _as_clip(file: io.BytesIO) -> Clip:
+    with _clips.open_video(io.BytesIO(file.getvalue())) as stream:
+        return _clips.from_packets(stream, [packet for packet in stream.container.demux(stream) if packet.size])
+
+
+def encode(frames: Iterable[Array], shape: tuple[int, ...], codec: str, fps: float) -> Clip:
+    av, file = _clips.library(), io.BytesIO()
+    encoder, pixel_format, options = _CODECS[codec]
+    converter = av.video.reformatter.VideoReformatter()
+    with _new_video(file, encoder, shape, fps, options=options, pix_fmt=pixel_format) as stream:
+        for pixels in frames:
+            colour = pixels if shape[2:] == (3,) else np.repeat(np.atleast_3d(pixels), 3, axis=2)
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(colour), "rgb24")
+            stream.container.mux(stream.encode(converter.reformat(frame, format=pixel_format)))
+        stream.container.mux(stream.encode())
+    return _as_clip(file)
+
+
+def of_jpegs(files: Sequence[bytes], shape: tuple[int, ...], fps: float) -> Clip:
+    """Each file becomes a packet, unchanged."""
+    file = io.BytesIO()
+    with _new_video(file, "mjpeg", shape, fps, pix_fmt="yuvj420p") as stream:
+        for number, content in enumerate(files):
+            packet = _clips.library().Packet(content)
+            packet.stream, packet.time_base, packet.is_keyframe = stream, 1 / rate_of(fps), True
+            packet.pts, packet.dts, packet.duration = number, number, 1
+            stream.container.mux_one(packet)
+    return _as_clip(file)

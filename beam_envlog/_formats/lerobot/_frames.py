@@ -1,0 +1,116 @@
+"""Frames that stay in their video until someone needs their pixels."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats.lerobot import _clips
+from beam_envlog._formats.lerobot._clips import Clip
+from beam_envlog._model import _columns, _images
+from beam_envlog._model._columns import Array
+from beam_envlog._model._images import EncodedImage
+from beam_envlog.errors import DamageError, _MalformedError
+
+VIDEO = "video"
+_MOST_CURSORS = 4
+
+
+class VideoFrame(EncodedImage):
+    """As a file, it is the JPEG that the video holds, or else a PNG of its pixels."""
+
+    __slots__ = ("clip", "number")
+
+    def __init__(self, clip: Clip, number: int, shape: tuple[int, ...]) -> None:
+        super().__init__(b"", shape, "uint8")
+        self.clip, self.number = clip, number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.clip, self.number, self.shape)
+
+    @property
+    def is_jpeg(self) -> bool:
+        return self.clip.form.codec == "mjpeg"
+
+    @property
+    def data(self) -> bytes:
+        return bytes(_cursor(self.clip).packets[self.number]) if self.is_jpeg else _images.encode(self.pixels()).data
+
+    @property
+    def encoding(self) -> str:
+        return VIDEO
+
+    @property
+    def nbytes(self) -> int:
+        """What it will take, as most writers need its pixels."""
+        return self.pixel_bytes
+
+    def pixels(self) -> Array:
+        if self.is_jpeg:  # so that they are those of the same JPEG anywhere else
+            return EncodedImage(self.data, self.shape, self.dtype).pixels()
+        pixels = _cursor(self.clip).pixels(self.number)
+        if pixels.shape[:2] != self.shape[:2]:
+            raise DamageError(f"A video of {self.shape[0]} by {self.shape[1]} changes its size. Drop its field.")
+        return pixels if self.shape[2:] == (3,) else np.ascontiguousarray(pixels[..., 1]).reshape(self.shape)
+
+
+class PackedFrame(VideoFrame):
+    """One whose clip is exactly its episode's video, ready to be written."""
+
+    __slots__ = ()
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.clip.content) // len(self.clip) + 64
+
+
+def column_of(kind: type[VideoFrame], clip: Clip, numbers: Array, shape: tuple[int, ...]) -> Array:
+    return _columns.object_array([kind(clip, number, shape) for number in numbers.tolist()])
+
+
+class _Cursor:
+    """A decoder that goes on from where it is, so that frames in order are each decoded once."""
+
+    def __init__(self, clip: Clip) -> None:
+        self._clip, self._stack = clip, contextlib.ExitStack()
+        self._stream, self.packets = self._stack.enter_context(clip.opened())
+        self._stream.codec_context.thread_count = 1  # each worker has a core
+        self._numbers = dict(zip((packet.pts for packet in self.packets), clip.frames.tolist()))
+        self._converter = _clips.library().video.reformatter.VideoReformatter()
+        self._decoded: Iterator[Any] = iter(())
+        self._next = len(clip)
+
+    def pixels(self, number: int) -> Array:
+        start, codec = self._clip.key_before(number), self._stream.codec_context
+        try:
+            if not self._clip.frames[start] <= self._next <= number:
+                codec.flush_buffers()
+                self._decoded = (frame for packet in [*self.packets[start:], None] for frame in codec.decode(packet))
+            self._next = len(self._clip)
+            frame = next(frame for frame in self._decoded if self._numbers.get(frame.pts) == number)
+        except (StopIteration, _MalformedError, _clips.library().FFmpegError):
+            raise DamageError(f"Frame {number} of an episode's video cannot be decoded. Drop its field.") from None
+        self._next = number + 1
+        return np.asarray(self._converter.reformat(frame, format="rgb24").to_ndarray())
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class _Cursors(threading.local):
+    def __init__(self) -> None:
+        self.by_clip: dict[Clip, _Cursor] = {}
+
+
+_cursors = _Cursors()
+
+
+def _cursor(clip: Clip) -> _Cursor:
+    held = _cursors.by_clip
+    if clip not in held:
+        if len(held) >= _MOST_CURSORS:
+            held.pop(next(iter(held))).close()
+        held[clip] = _Cursor(clip)
+    return held[clip]
