@@ -1,0 +1,92 @@
+"""LeRobot's features, and the fields that they stand for."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from beam_envlog._formats import _arrow
+from beam_envlog._formats.lerobot._frames import VIDEO
+from beam_envlog._model import _tree, _types
+from beam_envlog._model._legend import Note
+from beam_envlog._model._tree import Path
+from beam_envlog._model._types import Leaf, Type
+from beam_envlog.errors import UsageError
+
+INDICES = ("frame_index", "episode_index", "index", "task_index")
+TIMESTAMP, TASK, TASK_INDEX = "timestamp", "task", "task_index"
+CLOCK = Note("Seconds since the episode's first frame, as LeRobot counts them.")  # marks a timestamp that is LeRobot's
+CAMERAS = "cameras"  # in a legend, the pictures that keep a name outside observation.images
+_REWARD = "next.reward"
+_MOST_DIMENSIONS = 5
+
+
+class Feature(NamedTuple):
+    key: str
+    path: Path
+    leaf: Leaf
+
+    @property
+    def dtype(self) -> str:
+        if self.leaf.kind == "image":
+            return VIDEO if self.leaf.encoding == VIDEO else "image"
+        return "string" if self.leaf.kind == "text" else self.leaf.dtype.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = tuple(size or 0 for size in self.leaf.shape)
+        if self.leaf.kind == "image":
+            return (*shape[:2], 3 if self.dtype == VIDEO else shape[2] if len(shape) == 3 else 1)
+        return shape or (1,)
+
+    @property
+    def column(self) -> _arrow.Column:
+        item = pa.string() if self.leaf.kind == "text" else pa.from_numpy_dtype(self.leaf.dtype)
+        type_ = _arrow.IMAGE if self.leaf.kind == "image" else _arrow.nested_lists(item, self.leaf)
+        return _arrow.Column(self.path, self.leaf, pa.field(self.key, type_))
+
+
+def key_of(path: Iterable[Any]) -> str:
+    key = ".".join(map(str, path)).replace("/", ".")
+    return f"next.{key}" if key.partition(".")[0] == "reward" else key
+
+
+def paths_of(keys: Iterable[str]) -> dict[str, Path]:
+    """Dots nest, except after a name that is itself a feature."""
+    listed = list(keys)
+    has_reward = any(key.partition(".")[0] == "reward" for key in listed)
+    names = {
+        key: key.removeprefix("next.") if f"{key}.".startswith(f"{_REWARD}.") and not has_reward else key
+        for key in listed
+    }
+    known, paths = set(names.values()), {}
+    for key, name in names.items():
+        parts = name.split(".")
+        depth = next((depth for depth in range(1, len(parts)) if ".".join(parts[:depth]) in known), len(parts))
+        paths[key] = (*parts[: depth - 1], ".".join(parts[depth - 1 :]))
+    return paths
+
+
+@functools.lru_cache(maxsize=16)
+def features_of(steps: Type) -> list[Feature]:
+    """Of prepared episodes, and then the five that every dataset has. Raises for a field that LeRobot cannot hold."""
+    features = [Feature(key_of(path), path, leaf) for path, leaf in _types.leaf_types(steps) if path != (TASK_INDEX,)]
+    for _, path, leaf in features:
+        if problem := _obstacle(leaf):
+            raise UsageError(f"{_tree.name_of(path)} {problem[0]}, which LeRobot cannot store. {problem[1]}")
+    dtypes = {TIMESTAMP: "float32"} | dict.fromkeys(INDICES, "int64")
+    return features + [Feature(key, (key,), Leaf("number", seen=frozenset([dtype]))) for key, dtype in dtypes.items()]
+
+
+def _obstacle(leaf: Leaf) -> tuple[str, str] | None:
+    drop = "Leave it out with `DropFields`"
+    if leaf.nullable:
+        return "is missing in some steps", f"{drop}, or keep only the episodes that have it."
+    if None in leaf.shape:
+        return "varies in shape", "Use `ResizeImages`." if leaf.kind == "image" else f"{drop}."
+    if leaf.kind in ("json", "bytes") or (leaf.kind == "text" and leaf.shape):
+        return "is neither numbers nor one text", f"{drop}."
+    if len(leaf.shape) > _MOST_DIMENSIONS or 0 in leaf.shape:
+        return f"has the shape {list(leaf.shape)}", f"{drop}."
+    return None

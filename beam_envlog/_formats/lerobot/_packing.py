@@ -1,0 +1,90 @@
+"""Turns each episode's pictures into a clip, or into files, where the episode is read."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from beam_envlog._formats.lerobot import _encoding, _frames, _statistics
+from beam_envlog._formats.lerobot._arranging import is_picture
+from beam_envlog._formats.lerobot._clips import Clip
+from beam_envlog._formats.lerobot._frames import PackedFrame, VideoFrame
+from beam_envlog._model import _columns, _images, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._images import EncodedImage
+from beam_envlog._model._tree import Path
+from beam_envlog._system import _meter
+from beam_envlog.errors import UsageError
+from beam_envlog.operations import _counting
+from beam_envlog.operations._step import Step
+
+_EXACT_SECONDS = 1024  # from here on, float32 times are further apart than LeRobot's tolerance
+
+
+@dataclass(frozen=True)
+class PackPictures(Step):
+    is_implied = is_costly = True
+    video: str | None
+
+    @property
+    def description(self) -> str:
+        return "encode the videos"
+
+    def change(self, block: Block) -> Iterator[Block]:
+        (fps,) = block.legend.values("fps")
+
+        def pack(path: Path, column: Array) -> Array:
+            if not is_picture(column):
+                return column
+            name, first = _tree.name_of(path), column[0]
+            is_exact = first.shape[2:] not in ((), (1,), (3,)) or _images.is_measurement(name, first)
+            if self.video == "none" or (is_exact and not isinstance(first, VideoFrame)):
+                return _columns.object_array([_as_file(value) for value in column])
+            episodes = np.split(column, block.bounds[1:-1])
+            clips = ((self._clip(name, frames, fps), len(frames)) for frames in episodes)
+            return np.concatenate([_frames.column_of(PackedFrame, c, np.arange(n), first.shape) for c, n in clips])
+
+        _counting.count(
+            int((block.lengths > _EXACT_SECONDS * fps).sum()),
+            f"Episodes of more than {_EXACT_SECONDS:,} seconds, whose times LeRobot cannot hold within its tolerance",
+            "Cut them with `max_episode_steps=`, or load them with a larger tolerance_s.",
+        )
+        with _meter.timing("encoding"):
+            result = block.with_columns(_tree.map_paths(pack, block.columns))
+        yield result
+
+    def _clip(self, name: str, frames: Array, fps: float) -> Clip:
+        shape, source = frames[0].shape, getattr(frames[0], "clip", None)
+        if source is not None and any(getattr(frame, "clip", None) is not source for frame in frames):
+            source = None
+        codec = source and _encoding.codec_of(source)
+        is_wanted = self.video in (None, "copy", codec) or (self.video == "lossless" and codec != "mjpeg")
+        clip: Clip | None = source.part(np.array([frame.number for frame in frames])) if source and is_wanted else None
+        if clip is None and self.video == "copy":
+            if not all(getattr(frame, "encoding", "") == "jpeg" for frame in frames):
+                cause = "needs frames that were dropped" if source else "is neither a video nor JPEG files"
+                raise UsageError(f"{name} {cause}, so it cannot be copied. Use `video='lossless'` or `video='av1'`.")
+            clip = _encoding.of_jpegs([frame.data for frame in frames], shape, fps)
+        if clip is not None:
+            return (
+                clip if clip.colours is not None else dataclasses.replace(clip, colours=_statistics.colours_of(frames))
+            )
+
+        codec = _encoding.codec_for(self.video or (codec if codec in ("h264", "lossless") else "av1"), shape)
+        if source and is_wanted:
+            what = f"Episodes whose video {name} was encoded again, as they drop frames or start between key frames"
+            _counting.count(1, what, "" if codec == "lossless" else "That is lossy; `video='lossless'` is not.")
+        elif self.video is None and codec != "lossless":
+            what = f"Frames of {name} that became av1 video, which is lossy"
+            _counting.count(len(frames), what, "`video='lossless'` keeps every pixel.")
+        colours = _statistics.Colours(len(frames))
+        clip = _encoding.encode(map(colours.noted, map(_images.pixels_of, frames)), shape, codec, fps)
+        return dataclasses.replace(clip, colours=colours.counts)
+
+
+def _as_file(value: Array | EncodedImage) -> EncodedImage:
+    return (
+        EncodedImage(value.data, value.shape, value.dtype) if isinstance(value, EncodedImage) else _images.encode(value)
+    )

@@ -1,0 +1,228 @@
+"""Writes one part: its rows, its videos, and what is said of each episode."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from beam_envlog._formats import _arrow, _sidecar
+from beam_envlog._formats._output import Outputs
+from beam_envlog._formats._writer import Place
+from beam_envlog._formats.lerobot import _clips, _encoding, _features, _layouts, _statistics
+from beam_envlog._formats.lerobot._clips import Clip, Form
+from beam_envlog._formats.lerobot._features import TASK_INDEX, TIMESTAMP, Feature
+from beam_envlog._formats.lerobot._frames import VIDEO
+from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
+from beam_envlog._formats.lerobot._statistics import QUANTILES, Statistics
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._schema import Schema
+from beam_envlog._model._types import Leaf
+
+COLOURS, TOTALS, LINES = "colours.parquet", "statistics.npz", "episodes.jsonl"
+VIDEO_FILE_BYTES = 200 << 20
+# LeRobot looks frames up by float32 times, which soon after this are further apart than its tolerance.
+_VIDEO_FILE_SECONDS = 1000
+
+
+class _Table:
+    """A Parquet file whose columns are those of the first rows that it is given."""
+
+    def __init__(self, outputs: Outputs, path: str) -> None:
+        self._output = outputs.stream(path)
+        self._writer: Any = None
+
+    def add(self, table: Any) -> None:
+        if self._writer is None:
+            self._sink = pa.BufferedOutputStream(pa.PythonFile(self._output, "w"), 1 << 20)
+            self._writer = pq.ParquetWriter(self._sink, table.schema, compression="zstd", write_page_checksum=True)
+        self._writer.write_table(table)
+
+    def close(self) -> None:
+        self._writer.close()
+        self._sink.detach()
+        self._output.finish()
+
+
+def table_of(columns: dict[str, Array]) -> Any:
+    """With plain lists for tensors, as LeRobot's tables of episodes have."""
+    arrays = {}
+    for name, values in columns.items():
+        leaf = _columns.type_of(values, measure=False)
+        assert isinstance(leaf, Leaf)
+        type_ = (
+            pa.from_numpy_dtype(leaf.dtype)
+            if leaf.kind == "number"
+            else pa.string()
+            if leaf.kind == "text"
+            else pa.binary()
+        )
+        for _ in leaf.shape:
+            type_ = pa.list_(type_)
+        arrays[name] = _arrow.to_arrow(values, _arrow.Column((), leaf, pa.field(name, type_)))
+    return pa.Table.from_arrays(list(arrays.values()), list(arrays))
+
+
+class _Camera:
+    """Joins clips into files, each of which has the number of its first episode."""
+
+    def __init__(self, outputs: Outputs, key: str, version: str, fps: float) -> None:
+        self._outputs, self._key, self._version, self._fps = outputs, key, version, fps
+        self._stack = contextlib.ExitStack()
+        self._form: Form | None = None
+        self._size = self._number = 0
+        self.codecs: set[tuple[str, str]] = set()
+
+    def add(self, clip: Clip, episode: int) -> tuple[int, int]:
+        """Returns the number of the file, and the clip's first frame there."""
+        if self._version == "2.1" or clip.form != self._form or self._is_full(clip):
+            self.close()
+            path = _layouts.numbered(LAYOUTS[self._version].video, episode, self._key)
+            file = self._stack.enter_context(open(self._stack.enter_context(self._outputs.seekable(path)), "wb"))  # noqa: SIM115
+            self._muxer: _clips.Muxer = _clips.Muxer(file, _encoding.rate_of(self._fps))
+            self._stack.callback(self._muxer.close)
+            self._form, self._size, self._number = clip.form, 0, episode
+        first = self._muxer.count
+        with clip.opened() as (stream, packets):
+            self._muxer.add(stream, packets, clip.frames)
+        self._size += len(clip.content)
+        self.codecs.add((clip.form.codec, clip.form.pixel_format))
+        return self._number, first
+
+    def _is_full(self, clip: Clip) -> bool:
+        return (
+            self._size + len(clip.content) > VIDEO_FILE_BYTES
+            or self._muxer.count + len(clip) > _VIDEO_FILE_SECONDS * self._fps
+        )
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class LeRobotPart:
+    def __init__(self, outputs: Outputs, schema: Schema, place: Place, version: str, fps: float) -> None:
+        self._outputs, self._place, self._version, self._fps = outputs, place, version, fps
+        self._features, self._tasks = _features.features_of(schema.steps), schema.legend.note(TASK_INDEX).labels
+        self._stored = [feature for feature in self._features if feature.dtype != VIDEO]
+        pictures = {feature.key: {"_type": "Image"} for feature in self._stored if feature.dtype == "image"}
+        described = {"huggingface": json.dumps({"info": {"features": pictures}})} if pictures else None
+        self._schema = pa.schema([feature.column.field for feature in self._stored], described)
+        self._cameras = {f.key: _Camera(outputs, f.key, version, fps) for f in self._features if f.dtype == VIDEO}
+        self._sidecar, self._totals = _sidecar.open_writer(outputs, schema), _statistics.Totals()
+        self._tables: dict[str, _Table] = {}
+        self._lines = outputs.stream(_layouts.own_file(place.serial, LINES)) if version == "2.1" else None
+        self._episode, self._row = place.first_episode, place.first_row
+
+    def _table(self, path: str) -> _Table:
+        if path not in self._tables:
+            self._tables[path] = _Table(self._outputs, path)
+        return self._tables[path]
+
+    def write(self, blocks: Sequence[Block], schema: Schema) -> None:
+        self._sidecar.write(blocks, schema)
+        tables: dict[str, list[Any]] = {}
+        for block in blocks:
+            for path, table in self._write_block(block).items():
+                tables.setdefault(path, []).append(table)
+            self._episode, self._row = self._episode + len(block), self._row + block.num_rows
+        for path, parts in tables.items():  # as one row group
+            self._table(path).add(pa.concat_tables(parts))
+
+    def _write_block(self, block: Block) -> dict[str, Any]:
+        """Returns the rows for the tables that all of the part's episodes share."""
+        numbers, serial = self._episode + np.arange(len(block)), self._place.serial
+        tree = block.columns | {
+            TIMESTAMP: (block.positions / self._fps).astype(np.float32),
+            "frame_index": block.positions,
+            "episode_index": block.by_row(numbers),
+            "index": self._row + np.arange(block.num_rows),
+        }
+        columns = {feature.key: _tree.get(tree, feature.path) for feature in self._features}
+        data = pa.Table.from_arrays(
+            [_arrow.to_arrow(columns[f.key], f.column) for f in self._stored], schema=self._schema
+        )
+        measured = {
+            f.key: self._measure(f, columns[f.key], block) for f in self._features if _statistics.is_measured(f)
+        }
+        tasks = [
+            [self._tasks[n] for n in dict.fromkeys(own.tolist())]
+            for own in np.split(columns[TASK_INDEX], block.bounds[1:-1])
+        ]
+        clips = {key: [frame.clip for frame in columns[key][block.bounds[:-1]]] for key in self._cameras}
+        places = {key: np.array(list(map(self._cameras[key].add, clips[key], numbers.tolist()))) for key in clips}
+        colours = {
+            key: _columns.object_array([clip.colours.astype("<i8").tobytes() for clip in own])
+            for key, own in clips.items()
+        }
+        tables = {_layouts.own_file(serial, COLOURS): table_of(colours)} if colours else {}
+        if self._lines is not None:
+            self._write_episodes(block, data, tasks, measured)
+            return tables
+        return tables | {
+            _layouts.numbered(LAYOUTS["3.0"].data, serial): data,
+            _layouts.numbered(_layouts.EPISODE_TABLE, serial): self._episode_rows(block, tasks, places, measured),
+        }
+
+    def _measure(self, feature: Feature, column: Array, block: Block) -> Statistics:
+        if feature.leaf.kind == "number":
+            self._totals.add_numbers(feature.key, column)
+            return _statistics.of_numbers(column, block.bounds)
+        episodes = np.split(column, block.bounds[1:-1])
+        counts = np.array(
+            [own[0].clip.colours if feature.dtype == VIDEO else _statistics.colours_of(own) for own in episodes]
+        )
+        frames = np.array([len(_statistics.sampled_rows(len(own))) for own in episodes])
+        self._totals.add_colours(feature.key, counts.sum(axis=0), int(frames.sum()))
+        return _statistics.of_colours(counts, frames)
+
+    def _episode_rows(
+        self, block: Block, tasks: list[list[str]], places: dict[str, Array], measured: dict[str, Statistics]
+    ) -> Any:
+        def file_numbers(prefix: str, numbers: Any) -> dict[str, Array]:
+            chunks, files = np.divmod(np.broadcast_to(numbers, len(block)), CHUNK_FILES)
+            return {f"{prefix}/chunk_index": chunks, f"{prefix}/file_index": files}
+
+        columns = {
+            "episode_index": self._episode + np.arange(len(block)),
+            "tasks": _columns.object_array(list(map(_columns.object_array, tasks))),
+            "length": block.lengths,
+            **file_numbers("data", self._place.serial),
+            "dataset_from_index": self._row + block.bounds[:-1],
+            "dataset_to_index": self._row + block.bounds[1:],
+        }
+        for key, (numbers, firsts) in ((key, own.T) for key, own in places.items()):
+            columns |= file_numbers(f"videos/{key}", numbers)
+            columns[f"videos/{key}/from_timestamp"] = firsts / self._fps
+            columns[f"videos/{key}/to_timestamp"] = (firsts + block.lengths) / self._fps
+        columns |= {f"stats/{key}/{name}": values for key, own in measured.items() for name, values in own.items()}
+        return table_of(columns | file_numbers("meta/episodes", self._place.serial))
+
+    def _write_episodes(self, block: Block, data: Any, tasks: list[list[str]], measured: dict[str, Statistics]) -> None:
+        """For v2.1: a file of rows for each, and a line for each of two files that all parts share."""
+        assert self._lines is not None
+        lists = {
+            key: {n: values.tolist() for n, values in own.items() if n not in QUANTILES}
+            for key, own in measured.items()
+        }
+        for slot, (start, length) in enumerate(zip(block.bounds.tolist(), block.lengths.tolist())):
+            number = self._episode + slot
+            table = _Table(self._outputs, _layouts.numbered(LAYOUTS["2.1"].data, number))
+            table.add(data.slice(start, length))
+            table.close()
+            own = {key: {name: values[slot] for name, values in measures.items()} for key, measures in lists.items()}
+            for line in ({"tasks": tasks[slot], "length": length}, {"stats": own}):
+                self._lines.write(json.dumps({"episode_index": number} | line).encode() + b"\n")
+
+    def close(self) -> dict[str, list[tuple[str, str]]]:
+        """Returns the codecs of each camera."""
+        files: list[Any] = [self._sidecar, *self._cameras.values(), *self._tables.values()]
+        for closing in files:
+            closing.close()
+        totals = self._totals.to_bytes(feature.key for feature in self._features)
+        self._outputs.put(_layouts.own_file(self._place.serial, TOTALS), totals)
+        return {key: sorted(camera.codecs) for key, camera in self._cameras.items()}

@@ -1,0 +1,142 @@
+"""Statistics in LeRobot's form, for each episode and for the dataset. Those of the dataset are of all its values."""
+
+import io
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats.lerobot._features import Feature
+from beam_envlog._model import _images
+from beam_envlog._model._columns import Array
+from beam_envlog._model._numbers import Numbers, dimensions_of
+
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+Statistics = dict[str, Array]  # by the measure's name, with a row for each episode
+_LEVELS = np.arange(256) / 255
+
+
+def is_measured(feature: Feature) -> bool:
+    """LeRobot takes any key with "image" in it for a picture, and refuses other statistics under it."""
+    return feature.leaf.kind == "image" or (feature.leaf.kind == "number" and "image" not in feature.key)
+
+
+def sampled_rows(length: int) -> Array:
+    """As LeRobot picks the frames for its statistics."""
+    count = max(min(100, length), min(int(length**0.75), 10_000))
+    return np.round(np.linspace(0, length - 1, count)).astype(np.int64)
+
+
+def _histogram(pixels: Array) -> Array:
+    from PIL import Image
+
+    step = max(pixels.shape[:2]) // 150 if max(pixels.shape[:2]) >= 300 else 1  # as LeRobot thins large frames
+    thinned = np.atleast_3d(pixels)[::step, ::step]
+    counts = np.array(Image.fromarray(thinned[..., :3] if thinned.shape[2] >= 3 else thinned[..., 0]).histogram())
+    return np.broadcast_to(counts.reshape(-1, 256), (3, 256))
+
+
+class Colours:
+    """Counts the values in an episode's sampled frames, as all its frames go by."""
+
+    def __init__(self, length: int) -> None:
+        self._rows, self._row = set(sampled_rows(length).tolist()), 0
+        self.counts = np.zeros((3, 256), np.int64)
+
+    def noted(self, pixels: Array) -> Array:
+        if self._row in self._rows:
+            self.counts += _histogram(pixels)
+        self._row += 1
+        return pixels
+
+
+def colours_of(frames: Array) -> Array:
+    return np.asarray(sum(_histogram(_images.pixels_of(frame)) for frame in frames[sampled_rows(len(frames))]))
+
+
+def of_colours(counts: Array, frames: Array) -> Statistics:
+    """From `[episodes, 3, 256]`, and the number of frames behind each."""
+    ends, totals = counts.cumsum(axis=-1), counts.sum(axis=-1)
+
+    def at(ranks: Array) -> Array:
+        return np.asarray(_LEVELS[(ends <= ranks[..., np.newaxis]).sum(axis=-1)])
+
+    mean = counts @ _LEVELS / totals
+    found = {"min": at(0 * totals), "max": at(totals - 1), "mean": mean}
+    found["std"] = np.sqrt((counts * np.square(_LEVELS - mean[..., np.newaxis])).sum(axis=-1) / totals)
+    for name, fraction in QUANTILES.items():
+        ranks = fraction * (totals - 1)
+        found[name] = at(np.floor(ranks)) + (at(np.ceil(ranks)) - at(np.floor(ranks))) * (ranks % 1)
+    return {name: values.reshape(-1, 3, 1, 1) for name, values in found.items()} | {"count": frames.reshape(-1, 1)}
+
+
+def of_numbers(values: Array, bounds: Array) -> Statistics:
+    """Episodes of equal length are done together."""
+    shape, lengths = dimensions_of(values.shape[1:]) or (1,), np.diff(bounds)
+    found = {name: np.zeros((len(lengths), math.prod(shape))) for name in ("min", "max", "mean", "std", *QUANTILES)}
+    for length in np.unique(lengths).tolist():
+        slots = np.flatnonzero(lengths == length)
+        own = values[bounds[slots, np.newaxis] + np.arange(length)].reshape(len(slots), -1, math.prod(shape))
+        with np.errstate(all="ignore"):
+            ordered = np.sort(own, axis=1).astype(np.float64)
+            is_constant = ordered[:, 0] == ordered[:, -1]
+            found["min"][slots], found["max"][slots] = ordered[:, 0], ordered[:, -1]
+            found["mean"][slots] = np.where(is_constant, ordered[:, 0], ordered.mean(axis=1))
+            found["std"][slots] = np.where(is_constant, 0, ordered.std(axis=1))
+            for name, fraction in QUANTILES.items():
+                rank = fraction * (ordered.shape[1] - 1)
+                low, high = ordered[:, math.floor(rank)], ordered[:, math.ceil(rank)]
+                found[name][slots] = low + (high - low) * (rank % 1)
+    return {name: table.reshape(-1, *shape) for name, table in found.items()} | {"count": lengths.reshape(-1, 1)}
+
+
+class Totals:
+    """Of a part, or of several."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, Numbers] = {}
+        self._colours: dict[str, Array] = {}
+        self._counts: dict[str, int] = {}
+
+    def add_numbers(self, key: str, values: Array) -> None:
+        self._numbers.setdefault(key, Numbers(dimensions_of(values.shape[1:]) or (1,))).add(values)
+        self._counts[key] = self._counts.get(key, 0) + len(values)
+
+    def add_colours(self, key: str, counts: Array, frames: int) -> None:
+        self._colours[key] = self._colours.get(key, 0) + counts
+        self._counts[key] = self._counts.get(key, 0) + frames
+
+    def to_bytes(self, keys: Iterable[str]) -> bytes:
+        arrays: dict[str, Any] = {}
+        for place, key in enumerate(keys):
+            if key in self._counts:
+                own = self._numbers[key].to_arrays() if key in self._numbers else {"colours": self._colours[key]}
+                arrays |= {f"{place}.{name}": values for name, values in (own | {"rows": self._counts[key]}).items()}
+        file = io.BytesIO()
+        np.savez_compressed(file, **arrays)
+        return file.getvalue()
+
+    def add_bytes(self, content: bytes, keys: Iterable[str]) -> None:
+        stored = np.load(io.BytesIO(content), allow_pickle=False)
+        for place, key in enumerate(keys):
+            own = {name.partition(".")[2]: stored[name] for name in stored.files if name.startswith(f"{place}.")}
+            if "colours" in own:
+                self.add_colours(key, own["colours"], int(own["rows"]))
+            elif own:
+                self._counts[key] = self._counts.get(key, 0) + int(own.pop("rows"))
+                numbers = Numbers.from_arrays(own)
+                self._numbers[key] = self._numbers.get(key, Numbers(numbers.shape)).merged(numbers)
+
+    def to_json(self) -> dict[str, dict[str, Any]]:
+        found = {}
+        for key, count in self._counts.items():
+            if key in self._colours:
+                measures = of_colours(self._colours[key][np.newaxis], np.array([count]))
+                found[key] = {name: values[0].tolist() for name, values in measures.items()}
+            else:
+                numbers = self._numbers[key]
+                measures = numbers.moments() | dict(zip(QUANTILES, numbers.sketch.quantiles(tuple(QUANTILES.values()))))
+                found[key] = {name: values.reshape(numbers.shape).tolist() for name, values in measures.items()}
+                found[key]["count"] = [count]
+        return found
