@@ -1,0 +1,199 @@
+"""Reads some episodes that share a data file. Their videos are cut out, and not decoded."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from beam_envlog._formats import _segment, _transitions
+from beam_envlog._formats._output import StoredFile
+from beam_envlog._formats._segment import Empty, ReadOptions, Segment
+from beam_envlog._formats._sidecar import Sidecar
+from beam_envlog._formats.lerobot import _clips, _frames, _meta, _rows
+from beam_envlog._formats.lerobot._clips import Clip
+from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX, TIMESTAMP
+from beam_envlog._formats.lerobot._frames import VIDEO, VideoFrame
+from beam_envlog._formats.lerobot._meta import Listed, about
+from beam_envlog._model import _columns, _facts, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import Legend
+from beam_envlog._model._tree import Path
+from beam_envlog._system import _cache, _files, _meter
+from beam_envlog._system._pages import PagedFile
+from beam_envlog.errors import DamageError, UsageError, _MalformedError
+
+_ENDS = ("next.done", "next.success", "next.truncated")
+
+
+class Field(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int | None, ...] | None = None  # of a picture that we wrote, which may have been grey
+    is_depth: bool = False
+
+
+class Dataset(NamedTuple):
+    folder: str
+    is_v3: bool
+    fps: float
+    fields: dict[str, Field]  # by LeRobot's key
+    legend: Legend
+    plan_id: str
+
+    def tasks(self) -> dict[int, str]:
+        if (tasks := _cache.indexes.get((self.plan_id, self.folder))) is None:
+            tasks = _meta.read_tasks(self.folder, self.is_v3)
+            _cache.indexes.put((self.plan_id, self.folder), tasks, sum(len(task) + 100 for task in tasks.values()))
+        return cast(dict[int, str], tasks)
+
+
+class Ours(NamedTuple):
+    """What we keep beside a part, and where in it some episodes start."""
+
+    sidecar: Sidecar
+    colours: StoredFile | None
+    first: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DataFile(Segment):
+    dataset: Dataset
+    episodes: Sequence[Listed]
+    ours: Ours | None
+    num_steps: int
+
+    @property
+    def largest_episode_bytes(self) -> int:
+        """As stored, since only those who need the pixels decode them."""
+        return 4 * self.stored_bytes * max(episode.length for episode in self.episodes) // max(self.num_steps, 1)
+
+    def episode_bytes(self) -> Array:
+        return np.array([episode.length * self.decoded_bytes / max(self.num_steps, 1) for episode in self.episodes])
+
+    def episode_id(self, number: int) -> str:
+        return f"{_files.basename(self.dataset.folder)}/{self.episodes[number].number}"
+
+    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterator[Block | Empty]:
+        def decode(low: int, high: int) -> Block:
+            try:
+                return self._decode(low, high, options)
+            except DamageError as error:
+                raise _segment.damage(str(error).rstrip("."), first_index + low, first_index + high - 1) from None
+
+        for has_steps, run in itertools.groupby(range(start, stop), lambda number: self.episodes[number].length > 0):
+            numbers = list(run)
+            if has_steps:
+                low, high = numbers[0], numbers[-1] + 1
+                yield Block.lazy(
+                    self._facts(low, high, first_index), self.dataset.legend, _segment.loader(decode, low, high)
+                )
+            else:
+                yield from (Empty(first_index + number, self.episode_id(number)) for number in numbers)
+
+    def _facts(self, start: int, stop: int, first_index: int) -> _facts.Facts:
+        indices = np.arange(start, stop) + first_index
+        place = {"index": indices, "origin": indices, "split": self.split}
+        if self.ours:
+            return self.ours.sidecar.facts(self.ours.first + start, self.ours.first + stop) | _facts.as_facts(
+                stop - start, place
+            )
+        return _facts.new_facts(
+            stop - start,
+            id=list(map(self.episode_id, range(start, stop))),
+            source=_files.shown(self.dataset.folder),
+            num_steps=[episode.length for episode in self.episodes[start:stop]],
+            has_filler=False,
+            **place,
+        )
+
+    def read_rows(self, start: int, stop: int, keys: Sequence[str]) -> dict[str, Any]:
+        episodes, fields = self.episodes[start:stop], self.dataset.fields
+        with about(self.location, ""):
+            last = episodes[-1].first_row + episodes[-1].length
+            table = _rows.read(self.stamps[0], sorted({*keys, "episode_index"}), episodes[0].first_row, last)
+            owners = np.repeat([episode.number for episode in episodes], [episode.length for episode in episodes])
+            if not np.array_equal(np.ravel(_rows.values(table["episode_index"])), owners):
+                raise _MalformedError("its rows are of other episodes than the dataset's list of episodes says")
+            return {
+                key: _rows.pictures(table[key], self.dataset.folder, fields[key].shape)
+                if key in fields and fields[key].dtype == "image"
+                else _single(_rows.values(table[key]))
+                for key in keys
+            }
+
+    def _decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        fields, lengths = self.dataset.fields, np.array([episode.length for episode in self.episodes[start:stop]])
+        wanted = [key for key, field in fields.items() if options.enters(field.path) or key in _ENDS]
+        columns = self.read_rows(
+            start,
+            stop,
+            [*(key for key in wanted if fields[key].dtype != VIDEO and key != TIMESTAMP), TIMESTAMP, TASK_INDEX],
+        )
+        for key in (key for key in wanted if fields[key].dtype == VIDEO):
+            columns[key] = self._frames(start, stop, key, np.split(columns[TIMESTAMP], np.cumsum(lengths)[:-1]))
+        tasks = self.dataset.tasks()
+        for number in set(columns[TASK_INDEX].tolist()) - tasks.keys():
+            raise DamageError(
+                f"{_files.shown(self.location)}: it has the task {number}, which the dataset does not list"
+            )
+        tree: dict[Any, Any] = {TASK: _columns.object_array([tasks[number] for number in columns[TASK_INDEX].tolist()])}
+        for key in wanted:
+            tree = _tree.replaced(tree, fields[key].path, columns[key])
+        if self.ours:
+            endings = self._facts(start, stop, 0)["ending"]
+        else:
+            done, success, truncated = (_facts.flag_at(columns, key, np.cumsum(lengths) - 1) for key in _ENDS)
+            endings = _facts.endings_of(success | (done & ~truncated), np.ones(len(lengths), bool))
+        return _transitions.flagged(tree, lengths, endings, False, self.dataset.legend)
+
+    def _frames(self, start: int, stop: int, key: str, times: list[Array]) -> Array:
+        field, columns = self.dataset.fields[key], []
+        if field.is_depth:
+            raise UsageError(
+                f"{_files.shown(self.dataset.folder)}: {key} is a depth video, whose quantised values are not read. "
+                "Name the other fields with `fields=`."
+            )
+        for number, (clip, frames, _) in enumerate(self.clips(start, stop, key, times), start):
+            if self.ours and self.ours.colours and len(clip) == len(frames):
+                clip = dataclasses.replace(clip, colours=_colours(self.ours.colours, key, self.ours.first + number))
+            shape = (clip.form.height, clip.form.width, *((3,) if field.shape is None else field.shape[2:]))
+            columns.append(_frames.column_of(VideoFrame, clip, frames, shape))  # type: ignore[arg-type]
+        return np.concatenate(columns)
+
+    def clips(self, start: int, stop: int, key: str, times: Sequence[Array]) -> Iterator[tuple[Clip, Array, float]]:
+        """For each episode, what `_clips.cut` gives."""
+        stamps = {stamp.location: stamp for stamp in self.stamps}
+        for path, run in itertools.groupby(zip(self.episodes[start:stop], times), lambda pair: pair[0].videos[key][0]):
+            location = _files.join(self.dataset.folder, path)
+            with about(location, ""), contextlib.ExitStack() as stack, _meter.timing("reading"):
+                if location not in stamps:
+                    raise FileNotFoundError
+                is_remote = _files.is_remote(location)
+                file = PagedFile(stamps[location]) if is_remote else stack.enter_context(open(location, "rb"))
+                stream = stack.enter_context(_clips.open_video(file))
+                found = [
+                    _clips.cut(stream, own.astype(float) + episode.videos[key][1], self.dataset.fps)
+                    for episode, own in run
+                ]
+            yield from found
+
+
+def _single(column: Any) -> Any:
+    return column[:, 0] if isinstance(column, np.ndarray) and column.shape[1:] == (1,) else column
+
+
+def _colours(file: StoredFile, key: str, number: int) -> Array:
+    if (table := _cache.indexes.get(file)) is None:
+        with about(file.location, ""):
+            table = pq.ParquetFile(pa.BufferReader(_files.read(file.location)), page_checksum_verification=True).read(
+                use_threads=False
+            )
+        _cache.indexes.put(file, table, table.nbytes)
+    return np.frombuffer(table[key][number].as_py(), "<i8").reshape(3, 256)
