@@ -129,3 +129,11 @@ def flip(path, position, bit=0):
 
 def shard_file(log, name="steps.riegeli", shard=0):
     return sorted(log.glob(f"*/{name}"))[shard]
+
+
+def lerobot(name):
+    return DATA / "lerobot" / name
+
+
+def minari(name):
+    return DATA / "minari" / name

@@ -28,7 +28,12 @@ from beam_envlog.transforms._conversions import (
     ToTransitions,
     ToWindows,
 )
-from beam_envlog.transforms._sinks import WriteEpisodesToParquet, WriteEpisodesToTFRecord
+from beam_envlog.transforms._sinks import (
+    WriteEpisodesToLeRobot,
+    WriteEpisodesToMinari,
+    WriteEpisodesToParquet,
+    WriteEpisodesToTFRecord,
+)
 from beam_envlog.transforms._source import ReadEpisodes
 from beam_envlog.transforms._statistics import ComputeStatistics
 
@@ -60,6 +65,8 @@ __all__ = [
     "ToTransitions",
     "ToWindows",
     "TopEpisodes",
+    "WriteEpisodesToLeRobot",
+    "WriteEpisodesToMinari",
     "WriteEpisodesToParquet",
     "WriteEpisodesToTFRecord",
 ]

@@ -115,3 +115,40 @@ class WriteEpisodesToTFRecord(WriteEpisodes):
         options = {"name": name, "version": version, "preset": preset}
         sharding = Sharding(num_shards, shard_size, shuffle, seed, splits)
         super().__init__(path, "tfrecord", options, **vars(sharding), overwrite=overwrite, resume=resume, append=append)
+
+
+class WriteEpisodesToLeRobot(WriteEpisodes):
+    """Writes a dataset that `LeRobotDataset(name, root=path)` opens, and gives the path of its manifest.
+
+        episodes | WriteEpisodesToLeRobot("out", fps=10, video="lossless")
+
+    Args:
+        fps: Steps a second. By default the source's.
+        video: "av1", "h264", "lossless", "copy" or "none". By default videos are copied, and other frames become av1.
+        lerobot_version: "3.0" or "2.1".
+        options: The other arguments of `WriteEpisodesToParquet`.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        fps: float | None = None,
+        video: str | None = None,
+        lerobot_version: str = "3.0",
+        **options: Any,
+    ) -> None:
+        super().__init__(path, "lerobot", {"fps": fps, "video": video, "lerobot_version": lerobot_version}, **options)
+
+
+class WriteEpisodesToMinari(WriteEpisodes):
+    """Writes a dataset that `minari.MinariDataset(f"{path}/data")` opens, and gives the path of its manifest.
+
+        episodes | WriteEpisodesToMinari("cartpole-v0")
+
+    Args:
+        options: The arguments of `WriteEpisodesToParquet`. Each split is one file, whatever they say of shards.
+    """
+
+    def __init__(self, path: PathLike, **options: Any) -> None:
+        super().__init__(path, "minari", {}, **options)

@@ -26,6 +26,10 @@ FORMATS = [
     Format("envlogger", ("steps.riegeli", "*.riegeli"), ".envlogger._log:LogReader"),
     Format("parquet", (), ".parquet._reading:ParquetReader", ".parquet._writing:ParquetWriter"),
     Format("rlds", ("features.json",), ".rlds._planning:RldsReader", ".rlds._writing:TFRecordWriter", "tfrecord"),
+    Format("lerobot", ("info.json",), ".lerobot._planning:LeRobotReader", ".lerobot._writing:LeRobotWriter"),
+    Format("minari", ("metadata.json",), ".minari._reading:MinariReader", ".minari._writing:MinariWriter"),
+    Format("d4rl", ("*.hdf5", "*.h5"), ".d4rl._reading:D4rlReader"),
+    Format("robomimic", ("*.hdf5", "*.h5"), ".robomimic._reading:RobomimicReader"),
 ]
 
 

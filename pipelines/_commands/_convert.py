@@ -37,6 +37,7 @@ def _make_job(flags: SimpleNamespace) -> Job:
         raise UsageError(f"--preset {flags.preset} writes {wanted}, not {format_}. Leave --format out.")
     output = _files.locate(flags.output)
     options = {"name": flags.name, "version": flags.dataset_version, "preset": "vla" if flags.preset == "vla" else None}
+    options |= {name: getattr(flags, name) for name in ("fps", "video", "lerobot_version")}
     sharding = Sharding(flags.num_shards, flags.shard_size, flags.shuffle, flags.seed, flags.splits)
     writer = _registry.writer(format_, output, **options)
     return Job(output, writer, sharding, flags.overwrite, flags.resume, flags.append)

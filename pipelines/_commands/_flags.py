@@ -164,4 +164,11 @@ writing: Flags = section(
     click.option(
         "--dataset-version", metavar="X.Y.Z", help="The dataset's version in TFDS. By default from OUT, or 1.0.0."
     ),
+    click.option("--fps", type=float, metavar="F", help="Steps a second, for LeRobot. By default the source's."),
+    _choice(
+        "--video",
+        *("av1", "h264", "lossless", "copy", "none"),
+        help="How LeRobot's frames are stored. By default videos are copied, and other frames become av1.",
+    ),
+    _choice("--lerobot-version", "3.0", "2.1", help="By default 3.0."),
 )
