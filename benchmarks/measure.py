@@ -4,42 +4,30 @@ Our times are medians of several runs. A baseline that takes many seconds runs o
 """
 
 import argparse
-import json
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from processes import ROOT, Run, medians, python, run
+import costs
+import trainers
+from converting import HERE, OUT, Rows, against, convert, cpu, timed, written
+from processes import ROOT, medians, python, run
 from workloads import HOME, NAMES, repeated, workload
-
-HERE, OUT = ROOT / "benchmarks", HOME / "out"
-Rows = Iterator[list[str]]
-
-
-def convert(log: Path, *flags: object, workers: int = 1, **limits: Any) -> Run:
-    shutil.rmtree(OUT, ignore_errors=True)
-    command = [Path(sys.executable).with_name("beam-envlog"), "convert", log, "-o", OUT, "--workers", workers, *flags]
-    return run(command, **limits)
-
-
-def timed(log: Path, *flags: object, **options: Any) -> Callable[[], float]:
-    return lambda: convert(log, *flags, **options).seconds
 
 
 def baseline(environment: str, script: str, log: Path, cores: int | None = None) -> float:
     shutil.rmtree(OUT, ignore_errors=True)
-    return run([*python(environment), HERE / script, log, OUT], cores).seconds
+    return run([*python(environment), HERE / script, log, OUT], cores).cpu
 
 
 def read(way: str, log: Path, cores: int, *limit: int) -> tuple[float, float, int]:
-    """Seconds for the whole process, seconds for the reading alone, and the steps read."""
+    """CPU seconds for the whole process, seconds for the reading alone, and the steps read."""
     result = run(
         [*python("envlogger" if way == "envlogger" else "ours"), HERE / "read_log.py", way, log, *limit], cores
     )
     steps, seconds = result.output.split()
-    return result.seconds, float(seconds), int(steps)
+    return result.cpu, float(seconds), int(steps)
 
 
 def reading_time(way: str, log: Path, cores: int, steps: int, whole_process: bool) -> Callable[[], float]:
@@ -52,22 +40,18 @@ def reading_time(way: str, log: Path, cores: int, steps: int, whole_process: boo
     return measure
 
 
-def against(theirs: float, ours: float) -> str:
-    return f"{ours:.2f} s, **{theirs / ours:.3g}x**"
-
-
 def parquet(repeat: int) -> Rows:
-    """Converting to Parquet on one worker, whole process"""
+    """Converting to Parquet on one worker, in CPU time"""
     yield ["workload", "steps", "baseline", "beam_envlog"]
     for name in NAMES:
         theirs = baseline("envlogger", "baseline_convert.py", workload(name, repeat))
-        (ours,) = medians(timed(workload(name, repeat)))
-        steps = json.loads((OUT / "manifest.json").read_text())["steps"]
+        (ours,) = medians(cpu(workload(name, repeat)), rounds=3)
+        steps = written()["steps"]
         yield [name, f"{steps:,}", f"{theirs:.1f} s", against(theirs, ours)]
 
 
 def reading(repeat: int) -> Rows:
-    """Reading every step on one core, whole process"""
+    """Reading every step on one core, in CPU time"""
     yield ["workload", "EnvLogger", "`Reader`", "`open_episodes`"]
     for name in NAMES:
         log = workload(name, repeat)
@@ -106,7 +90,7 @@ def threads(repeat: int) -> Rows:
 
 
 def loading(repeat: int) -> Rows:
-    """Loading 100,000 CartPole episodes on one core, whole process"""
+    """Loading 100,000 CartPole episodes on one core, in CPU time"""
     yield ["EnvLogger", "`Reader`", "`open_episodes`"]
     log = workload("cartpole", 25)
     theirs, stepwise, whole = (read(way, log, 1, 100_000)[0] for way in ("envlogger", "reader", "episodes"))
@@ -123,12 +107,12 @@ def sampling(repeat: int) -> Rows:
 
 
 def tfrecord(repeat: int) -> Rows:
-    """Converting walker to TFRecord on one core, whole process"""
+    """Converting walker to TFRecord on one core, in CPU time"""
     yield ["TFDS's converter", "beam_envlog"]
     theirs = baseline("tfds", "tfds_convert.py", workload("walker", repeat), cores=1)
     yield [
         f"{theirs:.1f} s",
-        against(theirs, *medians(timed(workload("walker", repeat), "--format", "tfrecord", cores=1))),
+        against(theirs, *medians(cpu(workload("walker", repeat), "--format", "tfrecord", cores=1))),
     ]
 
 
@@ -161,8 +145,8 @@ def shards(repeat: int) -> Rows:
     for count in (10_000, 100_000):
         log = repeated(ROOT / "tests" / "data" / "recorded" / "envlogger-1.2" / "many_shards", count)
         result = convert(log, workers=2, open_files=256, memory=True)
-        written = json.loads((OUT / "manifest.json").read_text())["episodes"]["written"]
-        yield [f"{count:,}", f"{written:,}", f"{result.seconds:.1f} s", f"{result.peak_bytes / 2**20:.0f} MiB"]
+        episodes = written()["episodes"]["written"]
+        yield [f"{count:,}", f"{episodes:,}", f"{result.seconds:.1f} s", f"{result.peak_bytes / 2**20:.0f} MiB"]
 
 
 def example(repeat: int) -> Rows:
@@ -173,7 +157,8 @@ def example(repeat: int) -> Rows:
 
 def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
-    sections = {section.__name__: section for section in every}
+    own = (costs.released, costs.operations, costs.images, costs.shapes, costs.resuming)
+    sections = {section.__name__: section for section in (*every, *own, trainers.lerobot, trainers.minari)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
     parser.add_argument("--repeat", type=int, default=10, help="how many shards each workload has")

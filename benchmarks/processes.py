@@ -20,6 +20,7 @@ Command = Sequence[object]
 
 class Run(NamedTuple):
     seconds: float
+    cpu: float  # of the process and all that it started
     peak_bytes: int  # resident, summed over all processes, so pages that they share count more than once
     output: str
 
@@ -28,6 +29,8 @@ class Run(NamedTuple):
 def python(environment: str) -> list[object]:
     if environment == "ours":
         return [sys.executable]
+    if environment in ("lerobot", "minari"):
+        return [ROOT / "tests" / "recording" / "with-peer", environment]
     if environment == "envlogger":
         return [ROOT / "tests" / "recording" / "with-envlogger", "1.2"]
     return [
@@ -43,7 +46,7 @@ def run(command: Command, cores: int | None = None, open_files: int | None = Non
             resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
 
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        started, peak = time.perf_counter(), 0
+        started, spent, peak = time.perf_counter(), sum(os.times()[2:4]), 0
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, preexec_fn=confine)
         while memory and process.poll() is None:  # watching costs time, so timed runs go without
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -56,7 +59,7 @@ def run(command: Command, cores: int | None = None, open_files: int | None = Non
         errors.seek(0)
         if status:
             sys.exit(f"{command} failed:\n{errors.read()[-3000:]}")
-        return Run(seconds, peak, output.read())
+        return Run(seconds, sum(os.times()[2:4]) - spent, peak, output.read())
 
 
 def medians(*contenders: Callable[[], float], rounds: int = 5) -> list[float]:

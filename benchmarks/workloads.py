@@ -19,6 +19,23 @@ def workload(name: str, repeat: int) -> Path:
     return repeated(recorded / name, repeat)
 
 
+def _made(target: Path, environment: str, script: str, *arguments: object) -> Path:
+    if not target.with_suffix(".ready").exists():
+        shutil.rmtree(target, ignore_errors=True)
+        helpers = f"PYTHONPATH={ROOT / 'tests' / 'recording'}"
+        run(["env", helpers, "NO_GCE_CHECK=true", *python(environment), ROOT / "benchmarks" / script, *arguments])
+        target.with_suffix(".ready").touch()
+    return target
+
+
+def shape(name: str) -> Path:
+    return _made(HOME / "shapes" / name, "envlogger", "record_shapes.py", HOME / "shapes", name)
+
+
+def robot() -> Path:
+    return _made(HOME / "robot", "tfds", "make_robot_workload.py", HOME / "robot")
+
+
 def repeated(log: Path, times: int) -> Path:
     """A log with `times` shards that are each the first of `log`, as record_workloads.py --repeat makes."""
     target = HOME / f"{log.name}-{times}"

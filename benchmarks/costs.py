@@ -1,0 +1,121 @@
+"""What our own options and awkward inputs cost, against a plain conversion in the same run."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from converting import OURS, OUT, Rows, convert, converted, cpu, relative, written
+from processes import ROOT, medians, run
+from workloads import HOME, NAMES, shape, workload
+
+from beam_envlog import open_episodes
+
+RELEASED = "f8e5f46"
+SHAPES = ("sparse_info", "random_keys", "contacts", "wide_metadata", "int_or_float_reward", "flush_every_step")
+
+
+def released(repeat: int) -> Rows:
+    """Converting to Parquet on one worker, against the first release, in CPU time"""
+    home = HOME.parent / f"released-{RELEASED}"
+    if not (home / "bin" / "beam-envlog").exists():
+        run([sys.executable, "-m", "venv", home])
+        run([home / "bin" / "pip", "install", "-q", f"git+{ROOT.as_uri()}@{RELEASED}"])
+    yield ["workload", "first release", "now"]
+    for name in NAMES:
+        log = workload(name, repeat)
+        then, now = medians(cpu(log, program=home / "bin" / "beam-envlog"), cpu(log), rounds=3)
+        yield [name, f"{then:.2f} s", relative(then, now)]
+
+
+def operations(repeat: int) -> Rows:
+    """Operations on cartpole, against the plain conversion, in CPU time"""
+    log, statistics = workload("cartpole", repeat), HOME / "statistics.json"
+    statistics.write_text(run([OURS, "stats", log, "--json"]).output)
+    calls = [
+        ["--normalize", statistics],
+        ["--returns-to-go"],
+        ["--where", "max(abs(observation[:, 2])) < 9"],
+        ["--keep-steps", "observation[:, 0] > -0.02"],
+        ["--every", 2],
+        ["--set", "reward=clip(reward, 0, 0.5)"],
+        ["--transitions", 3],
+        ["--stack-frames", 4],
+        ["--top", "50%"],
+        ["--dedupe"],
+        ["--shuffle", "--num-shards", 1000],
+    ]
+    contenders = {f"`{call[0]}`": cpu(log, *call) for call in calls}
+    contenders["a TFRecord source"] = cpu(converted(log, "tfrecord", "--format", "tfrecord"))
+    contenders["`stats`"] = lambda: run([OURS, "stats", log, "--workers", 1]).cpu
+    plain, *others = medians(cpu(log), *contenders.values(), rounds=3)
+    yield ["", "time"]
+    yield ["plain", f"{plain:.2f} s"]
+    yield from ([name, relative(plain, seconds)] for name, seconds in zip(contenders, others))
+
+
+def images(repeat: int) -> Rows:
+    """Atari to TFRecord, against Parquet, in CPU time"""
+    log = workload("atari", repeat)
+    parquet, tfrecord = medians(cpu(log), cpu(log, "--format", "tfrecord"), rounds=3)
+    yield ["Parquet", "TFRecord"]
+    yield [f"{parquet:.2f} s", relative(parquet, tfrecord)]
+
+
+def shapes(repeat: int) -> Rows:
+    """Irregular logs against their regular twin, in CPU time for each step, without start-up"""
+    names = ("regular", *SHAPES)
+    counts = [sum(episode.num_steps for episode in open_episodes(shape(name), fields="reward")) for name in names]
+    start, *times = medians(cpu(shape("regular"), "--episodes", ":1"), *(cpu(shape(name)) for name in names), rounds=3)
+    costs = [(seconds - start) / count * 1e6 for seconds, count in zip(times, counts)]
+    yield ["shape", "cost"]
+    yield from ([name, f"{cost:.1f} µs, **{cost / costs[0]:.2f}**"] for name, cost in zip(names, costs))
+    shards = len(list(shape("episode_per_shard").glob("*/steps.riegeli")))
+    yield ["episode_per_shard", f"{shards / (convert(shape('episode_per_shard')).cpu - start):,.0f} shards a second"]
+    yield ["early_frames", f"{convert(shape('early_frames'), memory=True).peak_bytes / 2**20:,.0f} MiB at the peak"]
+
+
+def _digest() -> str:
+    digest = hashlib.sha256(repr(written()["episodes"]).encode())
+    for episode in open_episodes(OUT):
+        digest.update(episode.id.encode() + b"".join(column.tobytes() for column in episode.steps.values()))
+    return digest.hexdigest()
+
+
+def _kill_at(log: Path, seconds: float) -> None:
+    """Once the job has had this much CPU time."""
+    shutil.rmtree(OUT)
+    job = psutil.Popen([OURS, "convert", log, "-o", OUT, "--workers", "1"], stdout=subprocess.DEVNULL, process_group=0)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while sum(sum(each.cpu_times()[:2]) for each in (job, *job.children())) < seconds and job.poll() is None:
+            time.sleep(0.02)
+    os.killpg(job.pid, signal.SIGKILL)
+    job.wait()
+
+
+def resuming(repeat: int) -> Rows:
+    """Atari killed at 70% and resumed, and with its last shard appended, in CPU time"""
+    log, shorter = workload("atari", repeat), workload("atari", repeat - 1)
+    (whole,), wanted = medians(cpu(log), rounds=3), _digest()
+
+    def resumed() -> float:
+        _kill_at(log, 0.7 * whole)
+        return convert(log, "--resume", keep=True).cpu
+
+    def appended() -> float:
+        convert(shorter)
+        return convert(log, "--append", keep=True).cpu
+
+    cells = []
+    for contender in (resumed, appended):
+        cells.append(relative(whole, *medians(contender, rounds=3)))
+        if _digest() != wanted:
+            sys.exit(f"The dataset that was {contender.__name__} differs from that of an unbroken run.")
+    yield ["unbroken", "`--resume`", "`--append`"]
+    yield [f"{whole:.2f} s", *cells]
