@@ -22,6 +22,8 @@ from beam_envlog.pipelines._runners._exiting import exit_at_once
 
 __all__ = ["main"]
 
+_CLEAN_UP_SECONDS = 20  # it may be waiting for a store that is down
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="beam-envlog")
@@ -143,9 +145,17 @@ def verify(paths: tuple[str, ...], as_json: bool) -> None:
         raise Error(f"Found {_console.counted(count, 'problem')}. Restore these files, or convert with --skip-damaged.")
 
 
+def _give_up() -> None:
+    _console.note("error: Interrupted, and the clean-up did not end. The next run on this output will finish it.")
+    os._exit(1)
+
+
 def _interrupt(number: int, frame: object) -> None:
     for each in (signal.SIGINT, signal.SIGTERM):  # the clean-up is short, and a second signal must not cut it off
         signal.signal(each, signal.SIG_IGN)
+    deadline = threading.Timer(_CLEAN_UP_SECONDS, _give_up)
+    deadline.daemon = True
+    deadline.start()
     raise Interrupted(signal.Signals(number).name)
 
 

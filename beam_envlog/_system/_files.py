@@ -7,22 +7,24 @@ import contextlib
 import errno
 import functools
 import hashlib
+import itertools
 import os
-import re
 import shutil
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple, TypeVar
+from urllib.parse import unquote
 
-from beam_envlog._system import _meter
+from beam_envlog._system import _meter, _stores
+from beam_envlog._system._stores import URI
 from beam_envlog.errors import DamageError, UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
 PathLike = str | os.PathLike[str]
 
-_URI = re.compile(r"(?P<scheme>[a-z][a-z0-9]+)://(?P<user>[^/@]*@)?(?P<path>.*?)(?P<query>\?[a-z_]+=.*)?", re.DOTALL)
 _LOCAL_READ_AHEAD = 1 << 20
 _REMOTE_READ_AHEAD = 16 << 20
 _LARGEST_SERVER_COPY = 5 * 10**9
@@ -35,13 +37,14 @@ class Entry(NamedTuple):
 
 def locate(path: PathLike) -> str:
     """Turns what a user typed into a location that means the same on every worker."""
-    text = os.fspath(path).removeprefix("file://")
+    text = os.fspath(path)
+    if text[:7].lower() == "file://":
+        text = text[7:].removeprefix("localhost")
+        text = text if os.path.lexists(text) else unquote(text, errors="surrogateescape")
     if not text:
         raise UsageError("The path is empty.")
-    if uri := _URI.fullmatch(text):
-        if uri["scheme"] not in ("gs", "s3"):
-            raise UsageError(f"{shown(text)}: {uri['scheme']}:// is not supported. Use a local path, gs:// or s3://.")
-        return with_path(text, uri["path"].rstrip("/"))
+    if uri := URI.fullmatch(text):
+        return _stores.normalised(uri)
     return os.path.abspath(text if os.path.lexists(text) else os.path.expanduser(text))
 
 
@@ -50,12 +53,12 @@ def is_remote(location: str) -> bool:
 
 
 def path_of(location: str) -> str:
-    return uri["path"] if is_remote(location) and (uri := _URI.fullmatch(location)) else location
+    return uri["path"] if is_remote(location) and (uri := URI.fullmatch(location)) else location
 
 
 def with_path(location: str, path: str) -> str:
     """The location of `path` on the same store."""
-    if is_remote(location) and (uri := _URI.fullmatch(location)):
+    if is_remote(location) and (uri := URI.fullmatch(location)):
         return f"{uri['scheme']}://{uri['user'] or ''}{path}{uri['query'] or ''}"
     return path
 
@@ -95,28 +98,26 @@ def contains(folder: str, location: str) -> bool:
     return (location + separator).startswith(folder.rstrip(separator) + separator)
 
 
-@functools.lru_cache(maxsize=32)
-def _connect(bucket_uri: str, process: int) -> Any:  # a connection must not be shared with a forked child
-    import pyarrow.fs
-
-    try:
-        return pyarrow.fs.FileSystem.from_uri(bucket_uri)[0]
-    except (OSError, ValueError) as error:
-        cause = str(error).replace(bucket_uri, shown(bucket_uri))
-        raise UsageError(f"{shown(bucket_uri)}: cannot reach the bucket ({cause}). Check its name.") from None
-
-
-def _store(location: str) -> tuple[Any, str]:
+def _store(location: str, copies: bool = False) -> tuple[Any, str]:
     path = path_of(location)
-    return _connect(with_path(location, path.partition("/")[0]), os.getpid()), path
+    bucket = with_path(location, path.partition("/")[0])
+    return _stores.connect(bucket, shown(bucket), copies), path
+
+
+def _ask(location: str, call: Callable[[Any, str], T], copies: bool = False) -> T:
+    """`call` gets the store and the path there."""
+    return _stores.waiting_for(shown(location), lambda: call(*_store(location, copies)))
+
+
+def _info(location: str) -> Any:
+    return _ask(location, lambda store, path: store.get_file_info(path))
 
 
 def kind(location: str) -> str | None:
     """Returns "file", "folder" or None."""
     if not is_remote(location):
         return "folder" if os.path.isdir(location) else "file" if os.path.exists(location) else None
-    store, path = _store(location)
-    return {"File": "file", "Directory": "folder"}.get(store.get_file_info(path).type.name)
+    return {"File": "file", "Directory": "folder"}.get(_info(location).type.name)
 
 
 def size(location: str) -> int:
@@ -127,8 +128,7 @@ def entry(location: str) -> Entry:
     if not is_remote(location):
         status = os.stat(location)
         return Entry(status.st_size, status.st_mtime)
-    store, path = _store(location)
-    if not (info := store.get_file_info(path)).is_file:
+    if not (info := _info(location)).is_file:
         raise FileNotFoundError(2, "No such file", shown(location))
     return Entry(info.size, (info.mtime_ns or 0) / 1e9)
 
@@ -145,9 +145,10 @@ def list_files(root: str) -> dict[str, Entry]:
 def _walk_store(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
     import pyarrow.fs
 
-    store, path = _store(root)
+    path = path_of(root)
+    selector = pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True)
     folders: dict[str, dict[str, Entry]] = {}
-    for info in store.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True)):
+    for info in _ask(root, lambda store, _: store.get_file_info(selector)):
         if info.is_file:
             folder, _, name = info.path[len(path) + 1 :].rpartition("/")
             folders.setdefault(folder, {})[name] = Entry(info.size, (info.mtime_ns or 0) / 1e9)
@@ -181,11 +182,23 @@ def _walk_disk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
 def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     with _meter.timing("reading"):
         if is_remote(location):
-            with open_for_reading(location) as source:
-                return bytes(source.read_at((source.size() if stop is None else stop) - start, start))
+            return _ask(location, functools.partial(_read_from_store, location, start, stop))
         with open(location, "rb") as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
+
+
+def _read_from_store(location: str, start: int, stop: int | None, store: Any, path: str) -> bytes:
+    if stop is not None:
+        with (
+            contextlib.suppress(OSError),
+            _stores.open_of_size(store, path, stop) as source,
+        ):  # one request, if all is well
+            return bytes(source.read_at(stop - start, start))
+    with store.open_input_file(path) as source:
+        return bytes(
+            source.read_at(max(0, (source.size() if stop is None else stop) - start), min(start, source.size()))
+        )
 
 
 def open_for_reading(location: str) -> Any:
@@ -194,8 +207,7 @@ def open_for_reading(location: str) -> Any:
         import pyarrow as pa
 
         return pa.OSFile(os.fsencode(location))
-    store, path = _store(location)
-    return store.open_input_file(path)
+    return _ask(location, lambda store, path: store.open_input_file(path))
 
 
 def is_access_error(error: BaseException) -> bool:
@@ -205,8 +217,7 @@ def is_access_error(error: BaseException) -> bool:
 
 def create(location: str) -> BinaryIO:
     if is_remote(location):
-        store, path = _store(location)
-        stream: BinaryIO = store.open_output_stream(path, compression=None)
+        stream: BinaryIO = _ask(location, lambda store, path: store.open_output_stream(path, compression=None))
         return stream
     os.makedirs(os.path.dirname(location), exist_ok=True)
     return open(location, "wb")
@@ -271,20 +282,18 @@ def move(source: str, target: str, size: int = 0) -> None:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.replace(source, target)
         return
-    store, path = _store(source)
     if size < _LARGEST_SERVER_COPY:
-        store.copy_file(path, path_of(target))
+        _ask(source, lambda store, path: store.copy_file(path, path_of(target)), copies=True)
     else:
         with open_for_reading(source) as old, create(target) as new:
             shutil.copyfileobj(old, new, _REMOTE_READ_AHEAD)
-    store.delete_file(path)
+    delete(source)
 
 
 def delete(location: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         if is_remote(location):
-            store, path = _store(location)
-            store.delete_file(path)
+            _ask(location, lambda store, path: store.delete_file(path))
         else:
             os.remove(location)
 
@@ -293,9 +302,8 @@ def delete_tree(location: str) -> None:
     if not is_remote(location):
         shutil.rmtree(location, ignore_errors=True)
     elif kind(location):
-        store, path = _store(location)
         with contextlib.suppress(FileNotFoundError):
-            store.delete_dir(path)
+            _ask(location, lambda store, path: store.delete_dir(path))
 
 
 def delete_if_empty(folder: str) -> None:
@@ -317,14 +325,27 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 1
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def ahead(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> Iterator[R]:
+    """As `map`, with the next few results under way."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        futures = (pool.submit(function, item) for item in items)
+        pending = deque(itertools.islice(futures, 2 * threads))
+        while pending:
+            yield pending.popleft().result()
+            pending.extend(itertools.islice(futures, 1))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 class Window:
     """Reads the first `size` bytes of a file in large pieces, so that neighbouring reads share one request."""
 
-    def __init__(self, location: str, size: int, expected_end: int | None = None) -> None:
+    def __init__(self, location: str, size: int, expected_end: int | None = None, content: bytes = b"") -> None:
         self.location, self.size = location, size
         self._expected_end = size if expected_end is None else min(size, expected_end)
         self._ahead = _REMOTE_READ_AHEAD if is_remote(location) else _LOCAL_READ_AHEAD
-        self._held = (b"", 0)
+        self._held = (content, 0)
 
     def around(self, start: int, stop: int) -> tuple[bytes, int]:
         """Returns bytes that cover `start` to `stop`, and the position of their first."""

@@ -8,6 +8,7 @@ from beam_envlog._system._files import Entry
 from beam_envlog.errors import Error
 
 _SAMPLE_BYTES = 64 << 10
+SMALL_BYTES = 3 * _SAMPLE_BYTES  # up to here, a digest covers every byte
 
 
 class Stamp(NamedTuple):
@@ -27,7 +28,7 @@ class Stamp(NamedTuple):
 
     @property
     def covers_every_byte(self) -> bool:
-        return self.size <= 3 * _SAMPLE_BYTES
+        return self.size <= SMALL_BYTES
 
     def check(self, may_grow: bool) -> None:
         try:
@@ -45,6 +46,9 @@ class Stamp(NamedTuple):
 def digest(location: str, size: int) -> str:
     """Of the file's first `size` bytes."""
     starts = (0, size // 2, size - _SAMPLE_BYTES)
-    spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > 3 * _SAMPLE_BYTES else [(0, size)]
-    content = b"".join(_files.read(location, start, stop) for start, stop in spans if stop)
+    spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > SMALL_BYTES else [(0, size)]
+    return digest_of(b"".join(_files.read(location, start, stop) for start, stop in spans if stop))
+
+
+def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:24]
