@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,7 +116,10 @@ class EpisodeRange:
 
     def read(self, options: ReadOptions, cached: bool = False) -> Iterator[Item]:
         """`cached` is for random access."""
-        for span in self.spans:
+        spans: Iterable[Span] = self.spans
+        if not cached and any(_files.is_remote(span.segment.location) for span in self.spans):
+            spans = _files.ahead(lambda span: span._replace(segment=span.segment.fetched()), spans)
+        for span in spans:
             if not _files.is_remote(span.segment.location):  # where it would cost a request, the check below must do
                 span.check()
             try:

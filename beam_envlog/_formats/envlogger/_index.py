@@ -13,6 +13,7 @@ from beam_envlog._formats.envlogger._values import decode_datum
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _files
+from beam_envlog._system._stamps import SMALL_BYTES
 from beam_envlog.errors import _MalformedError
 
 STEPS, OFFSETS, EPISODES, METADATA = FILES = (
@@ -31,6 +32,7 @@ class ShardFiles(NamedTuple):
     folder: str
     sizes: tuple[int | None, ...]
     modified: float = 0  # of the steps
+    contents: tuple[bytes, ...] = (b"",) * len(FILES)  # of those that have been fetched
 
     def size(self, name: str) -> int:
         return self.sizes[FILES.index(name)] or 0
@@ -42,7 +44,25 @@ class ShardFiles(NamedTuple):
         return _files.join(self.folder, name)
 
     def open(self, name: str) -> RiegeliFile:
-        return RiegeliFile(_files.Window(self.location(name), self.size(name)))
+        return RiegeliFile(self.window(name))
+
+    def window(self, name: str, expected_end: int | None = None) -> _files.Window:
+        return _files.Window(self.location(name), self.size(name), expected_end, self.contents[FILES.index(name)])
+
+    @property
+    def is_small(self) -> bool:
+        return sum(filter(None, self.sizes)) <= SMALL_BYTES
+
+    def fetched(self) -> "ShardFiles":
+        """With each file in memory, at the cost of one request."""
+        due = [(self.location(name), self.size(name)) for name in FILES]
+        contents = (
+            known or (_files.read(location, 0, size) if size > _EMPTY_FILE_SIZE or name != METADATA else b"")
+            if size
+            else b""
+            for name, known, (location, size) in zip(FILES, self.contents, due)
+        )
+        return self._replace(contents=tuple(contents))
 
 
 @dataclass
@@ -100,7 +120,7 @@ def read_index(files: ShardFiles) -> ShardIndex:
         )
 
     tail_start = int(starts[-1]) if len(starts) else 0
-    reader = RecordReader(files.location(STEPS), files.size(STEPS), anchors, count, count)
+    reader = RecordReader(functools.partial(files.window, STEPS), anchors, count, count)
     in_steps = count > 0 and files.size(METADATA) <= _EMPTY_FILE_SIZE and _has_early_metadata(reader, tail_start)
     types, step_bytes = step_types(reader, tail_start, count)
     opens = types == FIRST

@@ -19,12 +19,13 @@ from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
 from beam_envlog._model import _columns
 from beam_envlog._model._legend import MOVES
 from beam_envlog._model._tree import Tree
-from beam_envlog._system import _cache, _files, _machine
+from beam_envlog._system import _cache, _files, _machine, _stamps
 from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 LOG_METADATA = "metadata.riegeli"
+_CARRIED_BYTES = 2048  # of a shard's index files, which then travel with the plan and spare a worker three requests
 
 
 class Log(NamedTuple):
@@ -125,13 +126,17 @@ def _logs(found: Sequence[Found]) -> list[Log]:
 
 
 def _plan_shard(log: str, name: str, files: ShardFiles, plan_id: str) -> tuple[Shard, list[str]]:
-    index = _index.read_index(files)
+    whole = files.fetched() if files.is_small else files
+    index, size = _index.read_index(whole), files.size(STEPS)
+    digest = _stamps.digest_of(whole.contents[0]) if files.is_small else _stamps.digest(files.location(STEPS), size)
+    if _files.is_remote(files.folder) and sum(map(len, whole.contents[1:])) <= _CARRIED_BYTES:
+        files = files._replace(contents=(b"", *whole.contents[1:]))
     _cache.indexes.put((plan_id, files.folder), index, index.nbytes)
     lengths, steps = np.diff(index.bounds), int(index.bounds[-1])
     step_bytes = max(1, index.step_bytes, files.size(STEPS) // max(steps, 1))
     shard = Shard(
         location=files.folder,
-        stamps=(Stamp.of(files.location(STEPS), Entry(files.size(STEPS), files.modified)),) if files.has(STEPS) else (),
+        stamps=(Stamp(files.location(STEPS), size, files.modified, digest),) if files.has(STEPS) else (),
         num_episodes=len(lengths),
         num_steps=steps,
         stored_bytes=sum(size or 0 for size in files.sizes),

@@ -1,6 +1,6 @@
 """Reaches a file's records by their number."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,12 +48,18 @@ class RecordReader:
     """Reads records `0` to `count`. With a `cache_key`, chunks are shared with other readers of that key."""
 
     def __init__(
-        self, location: str, size: int, anchors: Anchors, count: int, last_needed: int, cache_key: Hashable = None
+        self,
+        window: Callable[[int | None], _files.Window],
+        anchors: Anchors,
+        count: int,
+        last_needed: int,
+        cache_key: Hashable = None,
     ) -> None:
-        self._location, self._anchors, self._count, self._cache_key = location, anchors, count, cache_key
         following = anchors.before(last_needed) + 1
-        end = int(anchors.positions[following]) if following < len(anchors.positions) else size
-        self._file = RiegeliFile(_files.Window(location, size, end))
+        end = int(anchors.positions[following]) if following < len(anchors.positions) else None
+        own = window(end)
+        self._location, self._anchors, self._count, self._cache_key = own.location, anchors, count, cache_key
+        self._file = RiegeliFile(own)
         self._last: Chunk | None = None
 
     def chunks(self, start: int, stop: int) -> Iterator[tuple[Chunk, int, int]]:

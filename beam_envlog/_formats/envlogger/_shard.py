@@ -1,5 +1,6 @@
 """Reads the episodes of one shard."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from beam_envlog._model._block import BLOCK_BYTES, Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Tree
-from beam_envlog._system import _cache, _files, _meter
+from beam_envlog._system import _cache, _files, _meter, _stamps
 from beam_envlog.errors import DamageError, _MalformedError
 
 
@@ -55,6 +56,16 @@ class Shard(Segment):
     def episode_bytes(self) -> Array:
         return np.diff(self.index().bounds) * self.step_bytes
 
+    def fetched(self) -> "Shard":
+        if not self.files.is_small or not self.stamps:
+            return self
+        try:
+            files = self.files.fetched()
+        except FileNotFoundError:
+            return self  # the check of its stamps will say so
+        is_same = _stamps.digest_of(files.contents[0]) == self.stamps[0].digest
+        return dataclasses.replace(self, files=files, stamps=()) if is_same else self
+
     def index(self) -> ShardIndex:
         key = self.plan_id, self.files.folder
         index: ShardIndex | None = _cache.indexes.get(key)
@@ -88,7 +99,7 @@ class ShardReader:
     def _open(self, name: str, anchors: Any, count: int, last_needed: int) -> RecordReader:
         files = self._shard.files
         key = (self._shard.plan_id, files.folder, name) if self._cached else None
-        return RecordReader(files.location(name), files.size(name), anchors, count, last_needed, key)
+        return RecordReader(functools.partial(files.window, name), anchors, count, last_needed, key)
 
     @functools.cached_property
     def _metadata(self) -> RecordReader:
