@@ -131,9 +131,11 @@ def spread_ranges(pipeline: Any, label: str, ranges: Callable[[], Sequence[Episo
     return listed | f"{label}Spread" >> beam.Reshuffle()
 
 
-def local_workers(pipeline: Any) -> int | None:
-    """How many workers will share the ranges, if the runner is one that tells."""
-    from apache_beam.options.pipeline_options import DirectOptions
-
-    is_local = type(pipeline.runner).__name__ == "FnApiRunner"
-    return (pipeline.options.view_as(DirectOptions).direct_num_workers or None) if is_local else None
+def for_runner(intake: Intake, pipeline: Any) -> Intake:
+    """With how many workers will share the ranges, if the runner is one that tells."""
+    runner, options = type(pipeline.runner).__name__, pipeline.options.get_all_options()
+    if runner == "FlinkRunner":
+        slots = max(int(options.get("parallelism") or 0), 0)
+        return dataclasses.replace(intake, workers=intake.workers or slots or None, is_hashed=True)
+    workers = options.get("direct_num_workers") if runner == "FnApiRunner" else None
+    return dataclasses.replace(intake, workers=intake.workers or workers or None)

@@ -78,7 +78,7 @@ class ReadEpisodes(beam.PTransform):
         self._intake = dataclasses.replace(intake, options=options, num_ranges=num_ranges)
 
     def expand(self, begin: Any) -> Any:
-        intake = dataclasses.replace(self._intake, workers=_flow.local_workers(begin.pipeline))
+        intake = _flow.for_runner(self._intake, begin.pipeline)
         return read(begin.pipeline, Flow((intake,), is_ours=True))
 
 

@@ -15,6 +15,7 @@ _LARGEST_RANGE_BYTES = 1 << 30
 _LARGEST_COSTLY_RANGE_BYTES = 64 << 20
 _SMALLEST_RANGE_BYTES = 8 << 20
 _USUAL_RANGES = 20  # so that a kill loses little, and workers finish together
+_HASHED_RANGES = 100  # for each worker, so that the luckiest and the unluckiest differ by little
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Intake:
     steps: tuple[Step, ...] = ()
     num_ranges: int | None = None
     workers: int | None = None  # if it is known
+    is_hashed: bool = False  # the runner deals ranges to workers by a hash, and not evenly
 
     def then(self, *steps: Step) -> "Intake":
         return dataclasses.replace(self, steps=(*self.steps, *steps))
@@ -51,6 +53,7 @@ class Intake:
         count = max(
             math.ceil(size / (_LARGEST_COSTLY_RANGE_BYTES if is_costly else _LARGEST_RANGE_BYTES)),
             min(_USUAL_RANGES, size // smallest),
+            min(_HASHED_RANGES * (self.workers or 1), size // smallest) if self.is_hashed else 1,
             _USUAL_RANGES // 2 if is_unknown else 1,
         )
         return math.ceil(count / (self.workers or 1)) * (self.workers or 1)

@@ -17,12 +17,17 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
+import grpc
+from apache_beam.portability.api import beam_fn_api_pb2, beam_fn_api_pb2_grpc
 
-from beam_envlog.pipelines._runners._runner import loopback_only
-
+WORKER = """
+import sys
+from apache_beam.runners.worker.sdk_worker import SdkHarness
+SdkHarness(sys.argv[1], worker_id=sys.argv[2]).run()
+"""
 FLINK_VERSION = "2.2.1"
 SLOTS = 2
 
@@ -82,6 +87,24 @@ def slots(rest_port: int) -> int:
         return 0
 
 
+class WorkerPool(beam_fn_api_pb2_grpc.BeamFnExternalWorkerPoolServicer):
+    """Beam's own pool listens on every interface, and hangs once a worker has printed much."""
+
+    def __init__(self) -> None:
+        self.workers: dict[str, subprocess.Popen[bytes]] = {}
+
+    def StartWorker(self, request, context):
+        command = [sys.executable, "-P", "-c", WORKER, request.control_endpoint.url, request.worker_id]
+        self.workers[request.worker_id] = subprocess.Popen(command, stdout=sys.stderr)
+        return beam_fn_api_pb2.StartWorkerResponse()
+
+    def StopWorker(self, request, context):
+        if worker := self.workers.pop(request.worker_id, None):
+            worker.kill()
+            worker.wait()
+        return beam_fn_api_pb2.StopWorkerResponse()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rest-port", type=int, default=8081)
@@ -89,21 +112,23 @@ def main() -> None:
     parser.add_argument("--pool-only", action="store_true", help="only the workers, for another portable runner")
     flags = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # the pool runs "python"
-    os.environ["PYTHONSAFEPATH"] = "1"  # or in a checkout, the source folder would hide the installed package
     with (
         contextlib.suppress(KeyboardInterrupt),
         contextlib.nullcontext() if flags.pool_only else flink(flags.rest_port),
     ):
-        with loopback_only():
-            _, pool = BeamFnExternalWorkerPoolServicer.start(use_process=True, port=flags.pool_port)
+        pool, server = WorkerPool(), grpc.server(ThreadPoolExecutor())
+        beam_fn_api_pb2_grpc.add_BeamFnExternalWorkerPoolServicer_to_server(pool, server)
+        server.add_insecure_port(f"127.0.0.1:{flags.pool_port}")
+        server.start()
         print(
             f"Ready. Workers: --environment_type=EXTERNAL --environment_config=127.0.0.1:{flags.pool_port}", flush=True
         )
         try:
-            pool.wait_for_termination()
+            server.wait_for_termination()
         finally:
-            pool.stop(None)
+            server.stop(None)
+            for worker in pool.workers.values():
+                worker.kill()
 
 
 if __name__ == "__main__":

@@ -28,5 +28,8 @@ services:
     # The task manager and the workers call each other on localhost.
     network_mode: service:taskmanager
     user: ${DATA_OWNER:-1000}
+    environment:
+      # Otherwise each worker first makes a virtual environment, in a folder that only root may write to.
+      RUN_PYTHON_SDK_IN_DEFAULT_ENVIRONMENT: "1"
     volumes:
       - ${DATA:?set DATA to the folder of your sources and output}:${DATA}

@@ -53,7 +53,9 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
     _folder.check_overlap(job.output, intake.folders)
     is_plain = not any(getattr(flags, name) for name in _COSTLY) and not any(s.is_costly for s in job.writer.steps())
     workers = flags.workers or (None if cluster else _local.choose_workers(intake, is_plain))
-    job, intake = job.started(detached=bool(cluster)), dataclasses.replace(intake, workers=workers)
+    slots = cluster.hashed_slots if cluster else None
+    intake = dataclasses.replace(intake, workers=workers or slots, is_hashed=bool(slots))
+    job = job.started(detached=bool(cluster))
     if flags.dry_run:
         _dry_run(*_prepare(flags, job, intake), cluster)
         return
@@ -76,6 +78,9 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
         if prepared and not prepared.is_done and not (cluster and cluster.may_be_running):
             _abandon(prepared, error)
         raise
+    if cluster and cluster.template:
+        _console.say(f"Wrote the template {cluster.template}. It converts the episodes that are there now, once.")
+        return
     manifest = read_manifest(job.output)
     for warning in manifest["warnings"]:
         _console.warn(warning)

@@ -12,8 +12,10 @@ from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._failures import Interrupted, JobError
+from beam_envlog.pipelines._runners import _flink
 
 _BRINGS_THE_PACKAGE = ("sdk_container_image", "worker_harness_container_image")
+_ARM_MACHINE = re.compile(r"(t2a|c4a|n4a|a4x)-", re.IGNORECASE)
 _OUR_ERROR = re.compile(r"beam_envlog\.[\w.]*Error: (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 
@@ -39,8 +41,12 @@ class Cluster:
         self.runner, self._options = runner, options
         self.may_be_running = False
         self._is_dataflow = "dataflow" in runner.lower()
+        given = options.get_all_options()
+        self.template: str | None = given.get("template_location") if self._is_dataflow else None
+        self.hashed_slots = max(int(given.get("parallelism") or 1), 1) if "flink" in runner.lower() else None
+        self._flink = _flink.job_of(options) if self.hashed_slots else None
         if self._is_dataflow:
-            _check_dataflow(options.get_all_options(), locations)
+            _check_dataflow(given, locations)
         try:
             create_runner(runner)
         except (ValueError, ImportError) as error:
@@ -49,7 +55,7 @@ class Cluster:
     @contextlib.contextmanager
     def pipeline(self) -> Iterator[Any]:
         import apache_beam as beam
-        from apache_beam.options.pipeline_options import SetupOptions
+        from apache_beam.options.pipeline_options import PortableOptions, SetupOptions
 
         from beam_envlog.pipelines._runners._packaging import build_package
 
@@ -59,16 +65,25 @@ class Cluster:
         setup, given = self._options.view_as(SetupOptions), self._options.get_all_options()
         setup.save_main_session = False  # the main module is only this command
         packages = setup.extra_packages or []
-        has_ours = any(map(given.get, _BRINGS_THE_PACKAGE)) or any(re.search("beam.envlog", name) for name in packages)
-        in_containers = self._is_dataflow or (given["environment_type"] or "").upper() == "DOCKER"
+        image = next(filter(None, map(given.get, _BRINGS_THE_PACKAGE)), None)
+        in_docker = not self._is_dataflow and self._uses_docker(given)
+        if in_docker:  # only Dataflow looks at --sdk_container_image
+            image = self._options.view_as(PortableOptions).environment_config = given["environment_config"] or image
+        has_ours = image or any(re.search("beam.envlog", name) for name in packages)
         with tempfile.TemporaryDirectory() as folder:
-            if in_containers and not has_ours and not (given["environment_config"] and not self._is_dataflow):
-                setup.extra_packages = [*packages, str(build_package(folder))]
+            if (self._is_dataflow or in_docker) and not has_ours:
+                is_arm = bool(_ARM_MACHINE.match(given.get("machine_type") or ""))
+                setup.extra_packages = [*packages, str(build_package(folder, is_arm))]
             try:
                 pipeline = beam.Pipeline(options=self._options)
             except ValueError as error:
                 raise UsageError(" ".join(str(error).split())) from None
             yield pipeline
+
+    def _uses_docker(self, given: dict[str, Any]) -> bool:
+        """It is Beam's default for a cluster, while runners that start on this machine work in this process."""
+        is_on_cluster = self._flink is not None or "portable" in self.runner.lower() or "spark" in self.runner.lower()
+        return (given["environment_type"] or ("DOCKER" if is_on_cluster else "")).upper() == "DOCKER"
 
     def run(self, pipeline: Any) -> Any:
         from beam_envlog.pipelines._runners import _beam_internals
@@ -76,22 +91,27 @@ class Cluster:
         result = None
         try:
             result = pipeline.run()
+            if self.template:
+                return result
             self.may_be_running = True
             job_id = result.job_id() if self._is_dataflow else _beam_internals.job_id(result)
             if job_id:
                 _console.note(f"Submitted job {job_id}. Waiting for it; Ctrl-C cancels it.")
             result.wait_until_finish()
-        except Interrupted:
-            if result is not None:
+        except Interrupted as interruption:
+            if self._flink:  # cancelling through Beam leaves Flink's job running
+                interruption.add_note(self._flink.cancel())
+            elif result is not None:
                 with contextlib.suppress(Exception):
                     result.cancel()
             raise
         except Exception as error:
             self.may_be_running = self.may_be_running and not _has_ended(result)
-            ours = _OUR_ERROR.findall(f"{type(error).__module__}.{type(error).__name__}: {error}")
+            report = f"{error}\n{self._flink.failure() if self._flink else ''}".strip()
+            ours = _OUR_ERROR.findall(f"{type(error).__module__}.{type(error).__name__}: {report}")
             if ours:
                 raise JobError(ours[0]) from None
-            raise JobError(f"The job failed on {self.runner}. Its report is above.", f"{error}\n") from None
+            raise JobError(f"The job failed on {self.runner}. Its report is above.", f"{report}\n") from None
         self.may_be_running = False
         if result.state != "DONE":
             raise JobError(f"The job ended as {result.state} on {self.runner}. See that runner's logs.")

@@ -11,10 +11,11 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+from beam_envlog._system._extras import EXTRAS
 from beam_envlog._version import __version__
 
 _NAME = f"beam_envlog-{__version__}"
-_SOURCES = (".py", ".pyi", ".pyx", ".pxd", ".css", ".typed")
+_SOURCES = (".py", ".pyi", ".pyx", ".pxd", ".css", ".js", ".html", ".typed")
 _BUILD_SYSTEM = """\
 [build-system]
 requires = ["setuptools>=77", "Cython>=3.1,<4"]
@@ -29,17 +30,18 @@ setup(
     version={version!r},
     packages=find_packages(),
     entry_points={{"console_scripts": ["beam-envlog = beam_envlog.pipelines.cli:main"]}},
-    package_data={{"": ["*.css"]}},
+    package_data={{"": ["*.css", "*.js", "*.html"]}},
     install_requires={requirements!r},
     ext_modules=cythonize("beam_envlog/**/*.pyx", compiler_directives={{"language_level": 3, "cdivision": True}}),
 )
 """
 
 
-def build_package(folder: str) -> Path:
+def build_package(folder: str, for_arm: bool = False) -> Path:
     """A wheel if what is compiled here runs on a worker, which has this Python's version. Otherwise an sdist."""
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
-    return build_wheel(Path(folder)) if suffix.endswith("x86_64-linux-gnu.so") else build_sdist(Path(folder))
+    fits = suffix.endswith("x86_64-linux-gnu.so") and not for_arm
+    return build_wheel(Path(folder)) if fits else build_sdist(Path(folder))
 
 
 def _installed_files(suffixes: tuple[str, ...]) -> dict[str, bytes]:
@@ -56,7 +58,10 @@ def _installed_files(suffixes: tuple[str, ...]) -> dict[str, bytes]:
 
 
 def _requirements() -> list[str]:
-    return [line for line in importlib.metadata.requires("beam-envlog") or [] if "extra ==" not in line]
+    """With the extras for formats that are installed here, which the job may need there."""
+    extras = [f'extra == "{extra}"' for module, extra in EXTRAS.items() if importlib.util.find_spec(module)]
+    lines = (line.partition("; ") for line in importlib.metadata.requires("beam-envlog") or [])
+    return [requirement for requirement, _, condition in lines if not condition or condition in extras]
 
 
 def build_wheel(folder: Path) -> Path:

@@ -116,3 +116,21 @@ def test_options_are_checked_before_anything_is_uploaded(service, gcs, change, m
     )
     assert not jobs
     assert {gcs.files.get_file_info(f"bucket/{name}").type.name for name in ("tmp/refused", "refused")} == {"NotFound"}
+
+
+def test_a_template_for_arm_workers(service, gcs, tmp_path):
+    endpoint, jobs = service
+    more = ["--template_location=gs://bucket/templates/one", "--machine_type=t2a-standard-4"]
+    arguments = [
+        gcs.upload(EXAMPLE, "template/log"),
+        "-o",
+        gcs.uri("template/out"),
+        *options(endpoint, "template"),
+        *more,
+    ]
+    assert (
+        "Wrote the template"
+        in cli("convert", *arguments, env=os.environ | {"STORAGE_EMULATOR_HOST": gcs.endpoint}).stdout
+    )
+    template = (gcs.download("templates", tmp_path) / "one").read_text()
+    assert (jobs, ".tar.gz" in template, ".whl" in template) == ([], True, False)

@@ -2,17 +2,22 @@
 
 import json
 import os
+import pathlib
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import urllib.request
 
 import psutil
 import pytest
 from services import free_port, serving
-from support import EXAMPLE, ROOT, cli, convert, manifest, rows_by_file
+from support import EXAMPLE, ROOT, cli, convert, manifest, rlds, rows_by_file
 
-from beam_envlog import transforms
+from beam_envlog import open_episodes, transforms
+from beam_envlog.pipelines._failures import Interrupted, JobError
+from beam_envlog.pipelines._runners import _cluster
 
 CLUSTER = ROOT / "examples" / "flink" / "cluster.py"
 FLAGS = ["--where", "num_steps > 15", "--shuffle", "--seed", 5, "--num-shards", 3, "--workers", 8]
@@ -22,6 +27,7 @@ import os, pathlib, time
 def note(episode):
     pathlib.Path(__file__).with_name(f"reader-{os.getpid()}").touch()
     time.sleep(0.05)
+    print("more than a pipe holds" * 200)
     return episode
 """
 
@@ -78,6 +84,42 @@ def test_prism_with_external_workers(tmp_path):
     ]
 
 
+FAILING = """
+import pathlib
+
+def note(episode):
+    folder = pathlib.Path(__file__).parent
+    if episode.index == 90 and not (folder / "mended").exists():
+        raise ValueError("not yet")
+    with open(folder / "seen", "a") as file:
+        print(episode.index, file=file)
+    return episode
+"""
+
+
+def test_lerobot_and_resuming_on_external_workers(tmp_path, out):
+    port, prism = free_port(), shutil.copy(os.environ["PRISM"], tmp_path)
+    there = [
+        "--",
+        "--runner=PrismRunner",
+        f"--prism_location={prism}",
+        "--environment_type=EXTERNAL",
+        f"--environment_config=127.0.0.1:{port}",
+    ]
+    (tmp_path / "failing.py").write_text(FAILING)
+    robot = ["convert", rlds("robot"), "--format", "lerobot", "--fps", 5, "--video", "lossless", "--workers", 2, "-o"]
+    job = ["convert", EXAMPLE, "-o", out, "--map", f"{tmp_path}/failing.py:note", "--resume"]
+    with serving([sys.executable, CLUSTER, "--pool-only", "--pool-port", port], port, tmp_path / "log"):
+        cli(*robot, tmp_path / "there", *there)
+        assert "Go on with --resume" in cli(*job, "--workers", 1, status=1).stderr
+        (tmp_path / "seen").rename(tmp_path / "mended")
+        cli(*job, *there)
+    cli(*robot, tmp_path / "here")
+    assert list(open_episodes(tmp_path / "there")) == list(open_episodes(tmp_path / "here"))
+    assert list(open_episodes(out)) == list(open_episodes(EXAMPLE))
+    assert 10 <= len((tmp_path / "seen").read_text().split()) < 50
+
+
 @pytest.fixture
 def flink(tmp_path):
     rest_port, pool_port = free_port(), free_port()
@@ -98,6 +140,59 @@ def test_the_flink_cluster_starts_on_loopback_and_stops(flink):
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
     process.terminate()
     assert psutil.wait_procs(family, timeout=60)[1] == []
+
+
+class SqlJob:
+    """Stands in for a Beam pipeline, whose Flink runner may not be at hand. The job on the cluster is a real one."""
+
+    state, _job_id = "RUNNING", None
+
+    def __init__(self, rest_port, folder, query, ending):
+        self._url, self._folder, self._query, self._ending = f"127.0.0.1:{rest_port}", folder, query, ending
+        self.cluster = _cluster.choose(["--runner=FlinkRunner", f"--flink_master={self._url}"], [])
+
+    def run(self):
+        cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", pathlib.Path.home() / ".cache"))
+        host, port = self._url.split(":")
+        (self._folder / "config.yaml").write_text(
+            f"rest.address: {host}\nrest.port: {port}\nexecution.target: remote\njobmanager.rpc.address: {host}\n"
+        )
+        (self._folder / "job.sql").write_text(
+            f"SET 'pipeline.name' = '{self.cluster._flink.name}';\n"
+            "CREATE TABLE a (x STRING) WITH ('connector' = 'datagen', 'rows-per-second' = '5');\n"
+            f"CREATE TABLE b (x INT) WITH ('connector' = 'blackhole');\nINSERT INTO b SELECT {self._query} FROM a;\n"
+        )
+        client = next(cache.glob("beam_envlog/flink-*/lib/*/site-packages/pyflink/bin/sql-client.sh"))
+        variables = os.environ | {"FLINK_CONF_DIR": str(self._folder), "FLINK_LOG_DIR": str(self._folder)}
+        subprocess.run(["bash", client, "-f", self._folder / "job.sql"], env=variables, check=True, timeout=200)
+        return self
+
+    def reaches(self, state):
+        for _ in range(240):
+            with urllib.request.urlopen(f"http://{self._url}/jobs/overview") as answer:
+                if [
+                    job
+                    for job in json.load(answer)["jobs"]
+                    if (job["name"], job["state"]) == (self.cluster._flink.name, state)
+                ]:
+                    return True
+            time.sleep(0.25)
+        return False
+
+    def wait_until_finish(self):
+        assert self.reaches(self._ending[0])
+        raise self._ending[1]
+
+
+def test_flink_is_asked_to_cancel_and_for_the_cause_of_a_failure(flink, tmp_path):
+    endless = SqlJob(flink[1], tmp_path, "CHAR_LENGTH(x)", ("RUNNING", Interrupted(signal.SIGINT.name)))
+    with pytest.raises(Interrupted, match="Cancelled the Flink job"):
+        endless.cluster.run(endless)
+    assert endless.reaches("CANCELED")
+    failing = SqlJob(flink[1], tmp_path, "CAST(x AS INT)", ("FAILED", RuntimeError("failed in state FAILED")))
+    with pytest.raises(JobError) as caught:
+        failing.cluster.run(failing)
+    assert "NumberFormatException" in caught.value.details
 
 
 def test_flink_gives_the_same_files_as_a_local_run(flink, tmp_path):
