@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from beam_envlog._analysis.statistics import _presentation
-from beam_envlog._analysis.statistics._report import render_report
+from beam_envlog._analysis.viewer._page import render_report
 from beam_envlog._read import _preview
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files

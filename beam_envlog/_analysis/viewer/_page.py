@@ -13,7 +13,7 @@ _LISTED_DIMENSIONS = 64
 
 
 def render_report(statistics: dict[str, Any], title: str) -> str:
-    style = resources.files(__package__).joinpath("report.css").read_text(encoding="utf-8")
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     sections = [f"<h1>{escape(title)}</h1><p>{escape(_presentation.headline(statistics))}</p>"]
     if statistics["episodes"]:
         plots = "".join(_distribution(name, statistics[name.lower()]) for name in ("Return", "Length"))
