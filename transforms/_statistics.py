@@ -33,7 +33,11 @@ def by_range(pipeline: Any, flow: Flow) -> Any:
 
 
 def merged(accumulators: Any) -> Any:
-    return accumulators | "Merge" >> beam.CombineGlobally(_MergeFn())
+    return combined(accumulators) | "Describe" >> _flow.call(Accumulator.result)
+
+
+def combined(accumulators: Any) -> Any:
+    return accumulators | "Merge" >> beam.CombineGlobally(_MergeFn()).with_output_types(ANY)
 
 
 def _accumulate(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> tuple[Accumulator, Tally]:
@@ -75,5 +79,5 @@ class _MergeFn(beam.CombineFn):
             total.merge(part)
         return total
 
-    def extract_output(self, total: Accumulator) -> dict[str, Any]:
-        return total.result()
+    def extract_output(self, total: Accumulator) -> Accumulator:
+        return total

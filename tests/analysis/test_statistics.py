@@ -101,10 +101,8 @@ def test_text_from_a_log_stays_text(tmp_path):
         texts.append,
     )
     parser.feed((tmp_path / "page.html").read_text())
-    sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
-    assert len(sources) == 6
-    assert all(source.startswith("data:image/png") for source in sources)
-    assert not {"script", "link"} & {tag for tag, _ in tags}
+    assert not {"img", "link"} & {tag for tag, _ in tags}
+    assert [attributes.get("type") for tag, attributes in tags if tag == "script"].count(None) == 1
     assert any("<img src=x onerror=alert(1)>" in text for text in texts)
 
 

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._analysis.statistics import _symptoms, _thumbnails
+from beam_envlog._analysis.statistics._groups import Groups, Values
+from beam_envlog._analysis.statistics._register import Register
 from beam_envlog._model import _columns, _images, _rows, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
-from beam_envlog._model._legend import Legend
+from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._model._numbers import Numbers, dimensions_of
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
@@ -31,6 +34,8 @@ class Accumulator:
         self.present: Counter[Path] = Counter()
         self.numbers: dict[Path, Numbers] = {}
         self.frames: dict[Path, list[tuple[int, int, int, bytes]]] = {}  # lot, episode, step, PNG
+        self.register, self.values = Register(), Values()
+        self.groups = {"sources": Groups("source"), "splits": Groups("split")}
 
     def add(self, block: Block) -> None:
         block.load()
@@ -50,10 +55,32 @@ class Accumulator:
         self.endings.update(block.values("ending"))
         self.returns.add(block.fact("total_reward"))
         self.lengths.add(block.lengths)
+        prints: dict[Path, Array] = {}
         for path, column in _tree.leaves(columns):
+            name, own = _tree.name_of(path), column[~filler] if legend.is_move(path) else column
             if legend.rows != "windows":
                 self._pick_frames(path, column, block)
-            self._add_column(path, column[~filler] if legend.is_move(path) else column)
+            if legend.rows != "windows" and own is column and _is_camera(column):
+                prints[path] = self._add_camera(path, column)
+            else:
+                self._add_column(path, own)
+                self.values.add_column(name, own, legend.note(name).labels)
+        self.register.add(block, _symptoms.examine(block, prints))
+        self.values.add_metadata(block)
+        for groups in self.groups.values():
+            groups.add(block)
+
+    def _add_camera(self, path: Path, column: Array) -> Array:
+        """Returns the print of each frame. Files are decoded once, and one at a time."""
+        if column.dtype != object:
+            self._add_column(path, column)
+            return np.array(list(map(_symptoms.frame_print, column)), np.int64)
+        prints = []
+        for pixels in map(_images.pixels_of, column):
+            self._add_numbers(path, pixels[np.newaxis])
+            prints.append(_symptoms.frame_print(pixels))
+        self.present[path] += len(column)
+        return np.array(prints, np.int64)
 
     def _merge_meaning(self, type_: Type, legend: Legend) -> None:
         self.type = _types.union(self.type or type_, type_)
@@ -86,14 +113,17 @@ class Accumulator:
 
     def _pick_frames(self, path: Path, column: Array, block: Block) -> None:
         """Keeps the middle frames of the episodes that draw the lowest lots, whichever worker reads them."""
-        if column.dtype != object and not _images.looks_like_image(column[0]):
+        name = _tree.name_of(path)
+        if not _images.looks_like_picture(name, _images.first_value(column)):
             return
         lots = (block.fact("index") * 2654435761 % 2**32).tolist()
         frames = self.frames.get(path, [])
         for slot in np.argsort(lots)[:_FRAMES_PER_FIELD].tolist():
             step = int(block.lengths[slot]) // 2
             value = column[block.bounds[slot] + step]
-            if _images.looks_like_image(value) and (len(frames) < _FRAMES_PER_FIELD or lots[slot] < frames[-1][0]):
+            if _images.looks_like_picture(name, value) and (
+                len(frames) < _FRAMES_PER_FIELD or lots[slot] < frames[-1][0]
+            ):
                 frame = lots[slot], int(block.fact("index")[slot]), step, _thumbnail(value)
                 frames = self.frames[path] = sorted([*frames, frame])[:_FRAMES_PER_FIELD]
 
@@ -104,6 +134,10 @@ class Accumulator:
         self.totals.update(other.totals)
         self.endings.update(other.endings)
         self.present.update(other.present)
+        self.register.merge(other.register)
+        self.values.merge(other.values)
+        for name, groups in self.groups.items():
+            groups.absorb(other.groups[name].numbers.items())
         self.returns, self.lengths = self.returns.merged(other.returns), self.lengths.merged(other.lengths)
         for path, numbers in other.numbers.items():
             self.numbers[path] = self.numbers.get(path, Numbers(numbers.shape)).merged(numbers)
@@ -132,6 +166,14 @@ class Accumulator:
             "return": self.returns.result(),
             "length": self.lengths.result(),
             "fields": fields,
+            **self.register.result(),
+            "constant_dimensions": {
+                name: own
+                for name, field in fields.items()
+                if name not in (*FLAGS, *frames) and (own := _constant(field))
+            },
+            "values": self.values.result(),
+            **{name: groups.result() for name, groups in self.groups.items()},
             "frames": frames,
         }
 
@@ -144,11 +186,19 @@ def _unwindowed(column: Array, mask: Array) -> Array:
     return _columns.object_array(rows + [None] * (int(mask.sum()) - len(rows)))
 
 
+def _is_camera(column: Array) -> bool:
+    """Pictures of whole numbers in every row. Those of floats are searched for NaN like any other field."""
+    return _images.looks_like_image(column[0]) and column[0].dtype != "float32" and _columns.is_regular(column)
+
+
+def _constant(field: dict[str, Any]) -> list[str]:
+    """The names, or else the places, of a field's dimensions that have only one value."""
+    if "min" not in field or field["count"] < 2:
+        return []
+    low, high = np.array(field["min"], float), np.array(field["max"], float)
+    names = field.get("dimensions") if low.ndim == 1 and len(field.get("dimensions", ())) == len(low) else None
+    return [names[place[0]] if names else str(place.tolist()) for place in np.argwhere(low == high)]
+
+
 def _thumbnail(value: Any) -> bytes:
-    pixels = value.pixels() if isinstance(value, EncodedImage) else value
-    step = -(-max(pixels.shape[:2]) // _THUMBNAIL_SIDE)
-    pixels = pixels[::step, ::step]
-    if pixels.dtype != np.uint8:  # such as depth, which would look black
-        pixels = np.nan_to_num(pixels.astype(float), posinf=0, neginf=0)
-        pixels = ((pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))).astype(np.uint8)
-    return _images.encode(pixels[..., :3] if pixels.ndim == 3 else pixels).data
+    return _images.encode(_thumbnails.displayable(_images.pixels_of(value), _THUMBNAIL_SIDE)).data

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._analysis.statistics._register import KINDS
+
 _MEASURES = ("mean", "std", "min", "q01", "q99", "max")
 HEADINGS = ("type", "count", "null", "NaN", *_MEASURES)
+GROUP_HEADINGS = ("episodes", "steps", "mean return", "mean length")
 
 
 def number(value: float | None) -> str:
@@ -42,8 +45,51 @@ def field_rows(field: dict[str, Any], most: int) -> list[list[str]]:
     if not columns[0].ndim:
         return [head + [number(column.item()) for column in columns]]
     rows = [[*head, number(int(columns[0].sum())), *[""] * len(_MEASURES)]]
+    names, most = field.get("dimensions", ()), most if columns[0].ndim == 1 else min(most, 4)
     for place in itertools.islice(np.ndindex(columns[0].shape), most):
-        rows.append([f"  {list(place)}", "", "", *(number(column.item(place)) for column in columns)])
+        label = names[place[0]] if (len(names),) == columns[0].shape else list(place)
+        rows.append([f"  {label}", "", "", *(number(column.item(place)) for column in columns)])
     if columns[0].size > most:
         rows.append([f"  {columns[0].size - most:,} more", *[""] * (len(HEADINGS) - 1)])
     return rows
+
+
+def group_rows(statistics: dict[str, Any]) -> list[list[str]]:
+    """A name and the cells under `GROUP_HEADINGS`, for each source and split, where there are several."""
+    return [
+        [
+            name,
+            f"{own['episodes']:,}",
+            f"{own['steps']:,}",
+            number(own["return"]["mean"]),
+            number(own["length"]["mean"]),
+        ]
+        for groups in (statistics["splits"], statistics["sources"])
+        for name, own in (groups.items() if len(groups) > 1 else ())
+    ]
+
+
+def counted_values(values: dict[str, Any], most: int) -> str:
+    listed = list(values["counts"].items())
+    others = values["others"] + sum(count for _, count in listed[most:])
+    return ", ".join(
+        [
+            *(f"{value.strip() or '(empty)'} ({count:,})" for value, count in listed[:most]),
+            *[f"others ({others:,})"] * bool(others),
+        ]
+    )
+
+
+def remarks(statistics: dict[str, Any]) -> list[str]:
+    """What goes with the suspects."""
+    found = [] if statistics["suspects"] else ["No episode is a suspect."]
+    found += [f"Not counted, as it holds for every episode: {KINDS[kind]}." for kind in statistics["shared_traits"]]
+    if statistics["compared_episodes"] < statistics["episodes"]:
+        found.append(
+            f"Duplicates, stillness and outliers are from a sample of {statistics['compared_episodes']:,} episodes."
+        )
+    constant = [
+        name if own == ["[]"] else f"{name} {', '.join(own[:8])}{' and more' * (len(own) > 8)}"
+        for name, own in statistics["constant_dimensions"].items()
+    ]
+    return found + [f"Constant: {'; '.join(constant[:12])}{'; and more' * (len(constant) > 12)}."] * bool(constant)

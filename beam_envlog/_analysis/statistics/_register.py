@@ -1,0 +1,112 @@
+"""A few numbers for each episode, from which the suspects are named once all episodes are known."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._analysis.statistics._symptoms import Symptoms
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+
+KINDS = {
+    "non_finite": "NaN or infinite values",
+    "duplicate": "duplicate",
+    "motionless": "never moves",
+    "frozen_camera": "frozen camera",
+    "blank_camera": "blank camera",
+    "outlying_length": "outlying length",
+    "outlying_return": "outlying return",
+    "unfinished": "unfinished",
+    "empty_instruction": "empty instruction",
+}
+MOST_EPISODES = 1 << 19
+_MOST_MARKED = 1000  # of each kind, that are kept whatever the sample
+_LISTED_IDS = 20
+_TRAITS = ("motionless", "frozen_camera", "unfinished", "empty_instruction")  # no fault where every episode has them
+_LEAST_FOR_OUTLIERS = 10
+
+
+class Register:
+    """Past `MOST_EPISODES` it keeps a sample, drawn by the steps' digest so that duplicates stay together."""
+
+    def __init__(self) -> None:
+        self.parts: list[dict[str, Array]] = []
+        self.counts: Counter[str] = Counter()
+        self._held = self.halvings = 0
+
+    def add(self, block: Block, symptoms: Symptoms) -> None:
+        facts = {name: block.fact(name) for name in ("origin", "first_step", "id", "num_steps", "total_reward")}
+        self.counts.update({kind: int(marks.sum()) for kind, marks in symptoms.marks.items()})
+        self._hold([facts | symptoms.marks | {"digest": symptoms.digests, "motion": symptoms.motions}])
+
+    def merge(self, other: "Register") -> None:
+        self.counts.update(other.counts)
+        self.halvings = max(self.halvings, other.halvings)
+        self._hold(other.parts)
+
+    def _hold(self, parts: list[dict[str, Array]]) -> None:
+        self.parts += parts
+        self._held += sum(len(part["id"]) for part in parts)
+        if self._held > MOST_EPISODES + len(KINDS) * _MOST_MARKED:
+            self._table()
+
+    def _table(self) -> dict[str, Array]:
+        """In index order, and with no more rows than may be held."""
+        table = {name: np.concatenate([part[name] for part in self.parts]) for name in self.parts[0]}
+        order = np.lexsort((table["digest"], table["first_step"], table["origin"]))
+        table = {name: values[order] for name, values in table.items()}
+        while self._is_sampled(table).sum() > MOST_EPISODES and self.halvings < 63:
+            self.halvings += 1
+        kept = self._is_sampled(table)
+        for kind in self.counts:
+            kept[np.flatnonzero(table[kind])[:_MOST_MARKED]] = True
+        self.parts, self._held = [{name: values[kept] for name, values in table.items()}], int(kept.sum())
+        return self.parts[0]
+
+    def _is_sampled(self, table: dict[str, Array]) -> Array:
+        return np.asarray(table["digest"] % np.uint64(1 << self.halvings) == 0)
+
+    def judged(self) -> tuple[dict[str, Array], list[str]]:
+        """The table with a bool for every kind, and the traits that all episodes have, which mark none."""
+        if not self.parts:
+            return {
+                name: np.zeros(0, bool) for name in (*KINDS, "id", "origin", "first_step", "num_steps", "total_reward")
+            }, []
+        table = dict(self._table())
+        table["duplicate"] = np.ones(len(table["id"]), bool)
+        table["duplicate"][np.unique(table["digest"], return_index=True)[1]] = False
+        motions = table["motion"][np.isfinite(table["motion"])]
+        table["motionless"] = table["motion"] <= (0.01 * np.median(motions) if len(motions) else -1)
+        table["outlying_length"] = _outliers(np.log(table["num_steps"]), 1.5, np.log(1.6))
+        table["outlying_return"] = _outliers(table["total_reward"], 10, 0)
+        traits = [kind for kind in _TRAITS if table[kind].all()]
+        return table | {kind: np.zeros(len(table["id"]), bool) for kind in traits}, traits
+
+    def result(self) -> dict[str, Any]:
+        table, traits = self.judged()
+        counts = {kind: int(table[kind].sum()) for kind in KINDS} | {
+            k: n for k, n in self.counts.items() if k not in traits
+        }
+        return {
+            "suspects": {
+                kind: {
+                    "count": count,
+                    "ids": list(dict.fromkeys(table["id"][table[kind]][:_MOST_MARKED]))[:_LISTED_IDS],
+                }
+                for kind, count in counts.items()
+                if count
+            },
+            "shared_traits": traits,
+            "compared_episodes": len(table["id"]),
+        }
+
+
+def _outliers(values: Array, reach: float, least_spread: float) -> Array:
+    """Those beyond the middle four fifths by more than `reach` times its width."""
+    finite = values[np.isfinite(values)]
+    if len(finite) < _LEAST_FOR_OUTLIERS:
+        return np.zeros(len(values), bool)
+    low, high = np.quantile(finite, 0.1, method="higher"), np.quantile(finite, 0.9, method="lower")
+    margin = reach * max(high - low, least_spread) or max(abs(high), 1)  # so a rare success, or failure, is none
+    return np.asarray(np.isfinite(values) & ((values < low - margin) | (values > high + margin)))

@@ -1,0 +1,129 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from analysis.faults import PLANTED, demo, with_faults
+from support import COMMAND, EXAMPLE, PUBLIC, cli, lerobot, minari, needs_public, rlds
+
+from beam_envlog import write_episodes
+from beam_envlog._analysis.statistics import _register
+from beam_envlog._analysis.statistics._accumulator import Accumulator
+from beam_envlog._analysis.viewer import _choosing
+from beam_envlog._model._episode import block_of
+
+
+def stats(*arguments):
+    return json.loads(cli("stats", *arguments, "--json").stdout)
+
+
+def accumulated(episodes, workers=3):
+    parts = [Accumulator() for _ in range(workers)]
+    for number, episode in enumerate(episodes):
+        parts[number % workers].add(block_of(episode))
+    for part in parts[1:]:
+        parts[0].merge(part)
+    return parts[0]
+
+
+def data_of(page, name):
+    return json.loads(re.search(rf'id="{name}">(.*?)</script>', page.read_text())[1])
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    write_episodes(with_faults(), folder := tmp_path_factory.mktemp("faulty") / "data", num_shards=3)
+    return folder
+
+
+def test_each_planted_fault_is_named_and_nothing_else(faulty):
+    found = stats(faulty, "--workers", 2)
+    assert found["suspects"] == {kind: {"count": 1, "ids": [name]} for kind, name in PLANTED.items()}
+    assert found["suspects"] == accumulated(with_faults()).result()["suspects"]
+    assert found["constant_dimensions"] == {"observation/state": ["[2]"], "discount": ["[]"]}
+    assert found["values"]["metadata/operator"] == {"counts": {"a": 20, "b": 20}, "others": 0}
+    assert "Suspect, frozen camera: 1 episode (demo/7)" in cli("stats", faulty).stdout
+
+
+@pytest.mark.parametrize("source", [EXAMPLE, lerobot("v30_image"), minari("cartpole-v0")], ids=lambda path: path.name)
+def test_clean_data_has_no_suspects(source):
+    assert (
+        stats(source, "--fields", "observation/state,action" if "v30" in source.name else "observation")["suspects"]
+        == {}
+    )
+
+
+@needs_public
+@pytest.mark.parametrize(
+    "name",
+    ["tfds_locomotion", "archgym/2023_latency_100", "d4rl/hopper_medium-v2.hdf5", "robomimic"],
+)
+def test_public_data_has_no_suspects(name):
+    assert stats(PUBLIC / name)["suspects"] == {}
+
+
+@needs_public
+def test_tfdss_placeholder_frames_are_blank():
+    assert list(stats(PUBLIC / "rlds_tfds_bridge")["suspects"]) == ["blank_camera"]
+
+
+def test_what_every_episode_has_is_a_trait():
+    found = accumulated([demo(number).replace(ending="unfinished") for number in range(4)]).result()
+    assert (found["suspects"], found["shared_traits"]) == ({}, ["unfinished"])
+
+
+def test_sources_splits_and_labels():
+    found = stats(rlds("robot"), rlds("robot_b"), rlds("labels"))
+    assert sum(own["episodes"] for own in found["sources"].values()) == found["episodes"]
+    assert found["splits"]["val"]["steps"] == stats(rlds("robot"), rlds("robot_b"), "--from-split", "val")["steps"]
+    assert found["values"]["metadata/episode_metadata/task"]["counts"]["wipe"] == 1
+
+
+def test_memory_is_bounded_by_a_sample_that_keeps_what_was_seen(monkeypatch):
+    monkeypatch.setattr(_register, "MOST_EPISODES", 12)
+    found = accumulated(with_faults(60)).result()
+    assert found["compared_episodes"] <= 12 + 5
+    assert all(
+        found["suspects"][kind]["ids"] == [PLANTED[kind]] for kind in ("non_finite", "blank_camera", "unfinished")
+    )
+
+
+def test_of_many_episodes_the_page_takes_suspects_extremes_and_a_sample(monkeypatch):
+    for name, value in {"ALL_UP_TO": 20, "_EXTREMES": 1, "_SAMPLE": 4}.items():
+        monkeypatch.setattr(_choosing, name, value)
+    chosen = _choosing.chosen(accumulated(with_faults()).register)
+    assert [chosen[number, -1] for number in range(1, 19, 2)] == [[kind] for kind in PLANTED]
+    assert 9 < len(chosen) <= 9 + 4 + 4
+
+
+def test_the_page_shows_exactly_the_episodes_asked_for_as_the_recipe_leaves_them(faulty, tmp_path):
+    (tmp_path / "ids.txt").write_text("demo/11\ndemo/20\n")
+    cli("stats", faulty, "--ids", tmp_path / "ids.txt", "--every", 2, "--report", page := tmp_path / "page.html")
+    assert [(row["id"], row["steps"]) for row in data_of(page, "rows")["rows"]] == [
+        ("demo/11", 200),
+        ("demo/20", (demo(20).num_steps + 1) // 2),
+    ]
+    shown = data_of(page, "episode-0")
+    assert [camera["name"] for camera in shown["cameras"]] == ["observation/depth", "observation/front"]
+    assert [plot["name"] for plot in shown["plots"]] == ["reward", "action", "observation/state"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_no_number_is_split_at_80_columns():
+    import pty
+
+    reading, writing = pty.openpty()
+    variables = os.environ | {"COLUMNS": "80", "NO_COLOR": "1", "TERM": "dumb"}
+    process = subprocess.Popen([*COMMAND, "stats", rlds("robot")], stdout=writing, env=variables)
+    os.close(writing)
+    shown = b""
+    with pytest.raises(OSError), open(reading, "rb", 0) as terminal:
+        while chunk := terminal.read(4096):
+            shown += chunk
+        raise OSError
+    process.wait()
+    numbers = re.findall(r"(?<= )-?\d[\d.,e+-]*(?=\s)", cli("stats", rlds("robot")).stdout)
+    assert len(numbers) > 100
+    assert set(numbers) <= set(shown.decode().split())
