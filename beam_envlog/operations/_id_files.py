@@ -9,6 +9,7 @@ from beam_envlog._system._files import PathLike
 from beam_envlog.errors import UsageError
 
 _HEADING = re.compile(r"(episode[ _-]?)?ids?:?", re.IGNORECASE)
+_FORMULA_GUARD = re.compile(r"^'(?='*[=+\-@])")  # as the report, and spreadsheets, mark a cell as text
 _SEPARATORS = (",", ";", "\t", "|")
 _FORMS = "Give an id on each line, or a CSV with the column episode_id."
 _MOST_TITLE_LINES = 20
@@ -54,7 +55,8 @@ def _column(text: str) -> list[str]:
     assert heading
     number, separator, place = heading
     rows = _cells(text.splitlines(keepends=True)[number + 1 :], separator)
-    return [row[place] for row in rows if len(row) > place and not _HEADING.fullmatch(row[place])]
+    cells = (row[place] for row in rows if len(row) > place and not _HEADING.fullmatch(row[place]))
+    return [_FORMULA_GUARD.sub("", cell) for cell in cells]
 
 
 def _single_ids(lines: list[str]) -> list[str]:

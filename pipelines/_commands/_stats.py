@@ -2,17 +2,21 @@
 
 import dataclasses
 import pickle
+import shlex
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from beam_envlog._analysis.statistics import _presentation
-from beam_envlog._analysis.viewer._page import render_report
+from beam_envlog._analysis.statistics._accumulator import Accumulator
+from beam_envlog._analysis.statistics._register import KINDS
+from beam_envlog._analysis.viewer import _page
 from beam_envlog._read import _preview
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
 from beam_envlog._write import _accounting
+from beam_envlog._write._intake import Intake
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._counting import as_warnings
 from beam_envlog.pipelines import _console
@@ -21,6 +25,7 @@ from beam_envlog.pipelines._runners import _local
 
 _BAR_WIDTH = 40
 _LISTED_DIMENSIONS = 12
+_LISTED_IDS, _LISTED_VALUES, _LISTED_GROUPS = 3, 5, 20
 
 
 def stats(flags: SimpleNamespace) -> None:
@@ -29,10 +34,14 @@ def stats(flags: SimpleNamespace) -> None:
     if report and _files.kind(report) == "folder":
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")
     plan = make_plan(flags.sources, flags.final_step)
-    statistics = _compute(flags, plan)
+    intake, accumulator, dropped = _compute(flags, plan)
+    statistics = dict(accumulator.result(), dropped=dropped)
     if report:
         title = ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)
-        _files.write(report, render_report(statistics, title).encode(errors="backslashreplace"))
+        sources = (_files.shown(_files.locate(source)) for source in flags.sources)
+        command = shlex.join(["beam-envlog", "convert", *sources, "-o", "curated", "--exclude-ids", "exclude.csv"])
+        page = _page.render(statistics, accumulator.register, intake, title, command)
+        _files.write(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
     if flags.as_json:
         _console.print_json({key: value for key, value in statistics.items() if key != "frames"})
@@ -40,7 +49,7 @@ def stats(flags: SimpleNamespace) -> None:
         _show(statistics)
 
 
-def _compute(flags: SimpleNamespace, plan: Plan) -> dict[str, Any]:
+def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[Intake, Accumulator, dict[str, int]]:
     intake = _recipe.make_intake(flags, plan)
     workers = flags.workers or _local.choose_workers(intake, is_plain=not flags.maps)
     may_fork = not any(map(_files.is_remote, plan.roots))
@@ -55,19 +64,19 @@ def _compute(flags: SimpleNamespace, plan: Plan) -> dict[str, Any]:
         parts = _statistics.by_range(pipeline, _recipe.make_flow(pipeline, intake))
         tallies = parts | "Tallies" >> beam.Values().with_output_types(beam.typehints.Any)
         accumulators = parts | "Parts" >> beam.Keys().with_output_types(beam.typehints.Any)
-        _statistics.merged(accumulators) | beam.Map(_save, result, beam.pvalue.AsList(tallies))
+        _statistics.combined(accumulators) | beam.Map(_save, result, beam.pvalue.AsList(tallies))
         run.run(pipeline, intake.episodes.count)
-        statistics, tally = pickle.loads(result.read_bytes())
+        accumulator, tally = pickle.loads(result.read_bytes())
     dropped = dict(tally.dropped) | ({"damaged": len(tally.damaged)} if tally.damaged else {})
     for warning in (*as_warnings(tally.counts), *_accounting.id_warnings(tally, intake.steps)):
         _console.warn(warning)
     for name, count in dropped.items():
         _console.note(f"{count:,} dropped by: {name}")
-    return dict(statistics, dropped=dropped)
+    return intake, accumulator, dropped
 
 
-def _save(statistics: dict[str, Any], path: Path, tallies: list[Any]) -> None:
-    path.write_bytes(pickle.dumps((statistics, _accounting.total(tallies))))
+def _save(accumulator: Any, path: Path, tallies: list[Any]) -> None:
+    path.write_bytes(pickle.dumps((accumulator, _accounting.total(tallies))))
 
 
 def _show(statistics: dict[str, Any]) -> None:
@@ -81,10 +90,31 @@ def _show(statistics: dict[str, Any]) -> None:
         tallest = max((count for _, count in bins), default=1)
         rows = ([label, f"{count:,}", "█" * -(-_BAR_WIDTH * count // tallest)] for label, count in bins)
         _console.table([title.lower(), "episodes", ""], rows, right=(0, 1))
+    _show_fields(statistics["fields"])
+    if groups := _presentation.group_rows(statistics)[:_LISTED_GROUPS]:
+        _console.say()
+        _console.table(["split or source", *_presentation.GROUP_HEADINGS], groups, right=range(1, 5))
+    if values := list(statistics["values"].items())[:_LISTED_GROUPS]:
+        _console.say()
+        _console.table(
+            ["field", "values"], ([name, _presentation.counted_values(own, _LISTED_VALUES)] for name, own in values)
+        )
     _console.say()
-    rows = (
-        [name if not place else "", *row]
-        for name, field in statistics["fields"].items()
-        for place, row in enumerate(_presentation.field_rows(field, _LISTED_DIMENSIONS))
+    for kind, own in statistics["suspects"].items():
+        ids = ", ".join(own["ids"][:_LISTED_IDS]) + ", ..." * (own["count"] > _LISTED_IDS)
+        _console.say(f"Suspect, {KINDS[kind]}: {_console.counted(own['count'], 'episode')} ({ids})")
+    for remark in _presentation.remarks(statistics):
+        _console.say(remark)
+
+
+def _show_fields(fields: dict[str, Any]) -> None:
+    """In two tables, so that each fits 80 columns."""
+    rows = {name: _presentation.field_rows(field, _LISTED_DIMENSIONS) for name, field in fields.items()}
+    _console.say()
+    _console.table(
+        ["field", *_presentation.HEADINGS[:4]], ([name, *own[0][:4]] for name, own in rows.items()), right=(2, 3, 4)
     )
-    _console.table(["field", *_presentation.HEADINGS], rows, right=range(2, 12))
+    _console.say()
+    numeric = ((name, own) for name, own in rows.items() if "mean" in fields[name])
+    cells = ([row[0] if place else name, *row[4:]] for name, own in numeric for place, row in enumerate(own))
+    _console.table(["field", *_presentation.HEADINGS[4:]], cells, right=range(1, 7))

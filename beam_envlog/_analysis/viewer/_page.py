@@ -1,33 +1,105 @@
-"""Statistics as one HTML page that needs no other file, and runs no script."""
+"""One HTML page that needs no other file. Only its own script and style may run, and it can load nothing."""
 
-from collections.abc import Iterable
+import base64
+import hashlib
+import json
+import string
+from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
 from typing import Any
 
 from beam_envlog._analysis.statistics import _presentation
 from beam_envlog._analysis.statistics._presentation import number
+from beam_envlog._analysis.statistics._register import KINDS, Register
+from beam_envlog._analysis.viewer import _choosing, _episodes
+from beam_envlog._write._intake import Intake
 
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_LISTED_DIMENSIONS = 64
+_POLICY = "default-src 'none'; base-uri 'none'; img-src data:"
+_EPISODES_BYTES = 15_000_000
+_MOST_FIELDS, _LISTED_DIMENSIONS = 200, 32
 
 
-def render_report(statistics: dict[str, Any], title: str) -> str:
-    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    sections = [f"<h1>{escape(title)}</h1><p>{escape(_presentation.headline(statistics))}</p>"]
-    if statistics["episodes"]:
-        plots = "".join(_distribution(name, statistics[name.lower()]) for name in ("Return", "Length"))
-        sections += [f'<div class="plots">{plots}</div>', *map(_frames, statistics["frames"].items())]
-        sections.append(_fields(statistics["fields"]))
+def render(statistics: dict[str, Any], register: Register, intake: Intake, title: str, command: str) -> str:
+    wanted = _choosing.chosen(register)
+    rows: list[dict[str, Any]] = []
+    data: list[str] = []
+    for block, suspicions in _choosing.read(intake, wanted):
+        if len(rows) < 2 * len(wanted):  # a user's function can make many of one
+            rows.append(_episodes.row(block, suspicions))
+            data.append(_data(f"episode-{len(data)}", _episodes.details(block, _EPISODES_BYTES // len(wanted))))
+    kinds = {kind: {"title": KINDS[kind], "count": own["count"]} for kind, own in statistics["suspects"].items()}
+    kinds = {kind: {"title": KINDS[kind], "count": 0} for row in rows for kind in row["suspect"]} | kinds
+    fps = next(iter(intake.episodes.meaning.values("fps")), None)
+    data.append(_data("rows", {"rows": rows, "kinds": kinds, "fps": fps}))
+    coverage = (
+        f"All {len(rows):,} are here."
+        if len(rows) >= statistics["episodes"]
+        else f"{len(rows):,} of {statistics['episodes']:,} are here: suspects of each kind, the extremes and a sample. "
+        "To see others, name them with stats --ids."
+    )
+    page, style, script = (
+        resources.files(__package__).joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "css", "js")
+    )
+    return string.Template(page).substitute(
+        policy=f"{_POLICY}; style-src {_hash(style)}; script-src {_hash(script)}",
+        title=escape(title),
+        headline=escape(_presentation.headline(statistics)),
+        coverage=escape(" ".join([coverage, *_presentation.remarks(statistics)])),
+        command=escape(command),
+        statistics="".join(_sections(statistics)) if statistics["episodes"] else "",
+        data="\n".join(data),
+        style=style,
+        script=script,
+    )
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _data(name: str, value: Any) -> str:
+    text = json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return f'<script type="application/json" id="{name}">{text}</script>'
+
+
+def _sections(statistics: dict[str, Any]) -> Iterable[str]:
+    plots = "".join(_distribution(name, statistics[name.lower()]) for name in ("Return", "Length"))
+    yield f'<div class="panes">{plots}</div>'
+    if groups := _presentation.group_rows(statistics):
+        yield _table(
+            "Sources and splits", ["", *_presentation.GROUP_HEADINGS], [[_row(row[0], row[1:])] for row in groups]
+        )
+    bodies = []
+    for name, field in list(statistics["fields"].items())[:_MOST_FIELDS]:
+        first, *rest = _presentation.field_rows(field, _LISTED_DIMENSIONS)
+        plot = _histogram(field, "small") if "histogram" in field else ""
+        bodies.append([_row(name, first, f"<td>{plot}</td>"), *(_row("", row, "<td></td>") for row in rest)])
+    title = "Fields" if len(statistics["fields"]) <= _MOST_FIELDS else f"The first {_MOST_FIELDS} fields"
+    yield _table(title, ["field", *_presentation.HEADINGS, "all values"], bodies)
+    if values := list(statistics["values"].items())[:_MOST_FIELDS]:
+        rows = [
+            [_row(name, [], f'<td class="words">{escape(_presentation.counted_values(own, 20))}</td>')]
+            for name, own in values
+        ]
+        yield _table("Values", [], rows)
+
+
+def _row(name: str, cells: Iterable[str], rest: str = "") -> str:
+    breakable = escape(name).replace("/", "/<wbr>")
+    return f'<tr><th scope="row">{breakable}</th>{"".join(f"<td>{escape(cell)}</td>" for cell in cells)}{rest}</tr>'
+
+
+def _table(title: str, headings: Sequence[str], bodies: Iterable[Sequence[str]]) -> str:
+    head = "".join(f'<th scope="col">{escape(heading)}</th>' for heading in headings)
+    body = "".join(f"<tbody>{''.join(rows)}</tbody>" for rows in bodies)
     return (
-        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f'<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(title)}</title><style>{style}</style></head><body>{''.join(sections)}</body></html>\n"
+        f'<h2>{title}</h2><div class="scrolls" tabindex="0"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
     )
 
 
 def _histogram(summary: dict[str, Any], css_class: str) -> str:
+    """The bars span the whole width, so that the first stands over the least value and the last over the greatest."""
     bins = _presentation.bins(summary)
     tallest = max([1, *(count for _, count in bins)])
     bars = "".join(
@@ -36,9 +108,7 @@ def _histogram(summary: dict[str, Any], css_class: str) -> str:
         for place, (label, count) in enumerate(bins)
         if count and (height := max(1.5, 100 * count / tallest))
     )
-    margin = max(0, 6 - len(bins)) / 2  # so that a lone bar does not fill the plot
-    box = f"{-margin} 0 {len(bins) + 2 * margin} 100"
-    geometry = f'viewBox="{box}" preserveAspectRatio="none"'
+    geometry = f'viewBox="0 0 {max(len(bins), 1)} 100" preserveAspectRatio="none"'
     return f'<svg class="{css_class}" role="img" aria-label="histogram" {geometry}>{bars}</svg>'
 
 
@@ -49,28 +119,3 @@ def _distribution(name: str, summary: dict[str, Any]) -> str:
         f'<div class="axis"><span>{tallest:,} episodes</span></div>{_histogram(summary, "large")}'
         f'<div class="axis"><span>{number(summary["min"])}</span><span>{number(summary["max"])}</span></div></section>'
     )
-
-
-def _frames(entry: tuple[str, list[dict[str, Any]]]) -> str:
-    name, frames = entry
-    figures = "".join(
-        f'<figure><img alt="a frame of {escape(name)}" src="data:image/png;base64,{escape(frame["png"])}">'
-        f"<figcaption>episode {frame['episode']}, step {frame['step']}</figcaption></figure>"
-        for frame in frames
-    )
-    return f'<h2>Frames of {escape(name)}</h2><div class="frames">{figures}</div>'
-
-
-def _cells(tag: str, values: Iterable[str]) -> str:
-    return "".join(f"<{tag}>{escape(value)}</{tag}>" for value in values)
-
-
-def _fields(fields: dict[str, dict[str, Any]]) -> str:
-    groups = []
-    for name, field in fields.items():
-        first, *rest = _presentation.field_rows(field, _LISTED_DIMENSIONS)
-        plot = _histogram(field, "small") if "histogram" in field else ""
-        rows = "".join(f"<tr><th></th>{_cells('td', row)}<td></td></tr>" for row in rest)
-        groups.append(f"<tbody><tr>{_cells('th', [name])}{_cells('td', first)}<td>{plot}</td></tr>{rows}</tbody>")
-    head = _cells("th", ["field", *_presentation.HEADINGS, "all values"])
-    return f'<h2>Fields</h2><div class="wide"><table><thead><tr>{head}</tr></thead>{"".join(groups)}</table></div>'
