@@ -9,6 +9,7 @@ from beam_envlog.pipelines._flag_names import with_flags
 
 _warned: set[str] = set()
 _MOST_WARNINGS = 40
+_LEAST_COLUMN = 14
 
 
 def printable(text: object, keep_lines: bool = False) -> str:
@@ -48,12 +49,15 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequ
     from rich.table import Table
     from rich.text import Text
 
-    grid = Table(box=None, pad_edge=False, header_style="bold")
+    grid, cells = Table(box=None, pad_edge=False, header_style="bold"), [list(map(printable, row)) for row in rows]
     for place, heading in enumerate(headings):
-        grid.add_column(heading, justify="right" if place in right else "left", overflow="fold")
-    for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
+        grid.add_column(heading, justify="right" if place in right else "left", overflow="fold", no_wrap=place in right)
+    for row in cells:
+        grid.add_row(*map(Text, row))
+    # Numbers are never split or cut. Where they do not fit, the terminal wraps the whole line.
+    widths = [max(map(len, column)) + 2 for column in zip(headings, *cells)]
+    least = sum(width if place in right else min(width, _LEAST_COLUMN) for place, width in enumerate(widths))
+    console = Console(width=max(Console().width, least) if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(grid)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -8,6 +8,7 @@ from beam_envlog._system._meter import PHASES
 from beam_envlog.pipelines._console import counted, say, size, warn
 
 _LISTED_CAUSES = 5
+_SHORT_RUN_SECONDS = 30  # below this, nothing is worth tuning
 
 
 def summarize(
@@ -42,7 +43,8 @@ def summarize(
     spent = _seconds_by_phase(result)
     if total := sum(spent.values()):
         say("Time: " + ", ".join(f"{phase} {spent[phase] / total:.0%}" for phase in PHASES) + ".")
-        say(advice(spent, seconds, local_workers, _machine.usable_cores()))
+        if seconds >= _SHORT_RUN_SECONDS:
+            say(advice(spent, local_workers, _machine.usable_cores()))
 
 
 def _seconds_by_phase(result: Any) -> dict[str, float]:
@@ -58,9 +60,7 @@ def _seconds_by_phase(result: Any) -> dict[str, float]:
     return spent
 
 
-def advice(spent: dict[str, float], seconds: float, local_workers: int | None, cores: int) -> str:
-    if local_workers and sum(spent.values()) / local_workers < seconds / 2 and seconds < 10:
-        return "Most of this run was start-up. There is nothing to tune."
+def advice(spent: dict[str, float], local_workers: int | None, cores: int) -> str:
     if local_workers and local_workers < cores:
         more = f"--workers {cores} would use every core"
     else:

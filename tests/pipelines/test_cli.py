@@ -55,8 +55,8 @@ def test_a_piped_run_prints_its_summary_and_nothing_else(out):
     assert lines[0] == f"Read 90 episodes: {counts['written']} written, {counts['filtered']} filtered, 0 damaged."
     assert [line.partition(": ")[2] for line in lines[1:3]] == ["sample 0.5 with seed 0", "where num_steps > 100"]
     assert lines[3].endswith("steps/s.")
-    assert lines[-2].startswith("Time: reading ")
-    assert sum(int(share.strip("%,.")) for share in lines[-2].split()[2::2]) in range(97, 104)
+    assert lines[-1].startswith("Time: reading ")
+    assert sum(int(share.strip("%,.")) for share in lines[-1].split()[2::2]) in range(97, 104)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
@@ -189,8 +189,8 @@ def test_workers_follow_cores_and_memory(monkeypatch):
 
 def test_the_advice_follows_the_bottleneck():
     spent = {"reading": 1, "decoding": 50, "transforms": 2, "encoding": 3, "writing": 4}
-    assert "--workers 8" in _summary.advice(spent, 61, 1, 8)
-    assert "faster disk" in _summary.advice(spent | {"writing": 99}, 160, 1, 8)
+    assert "--workers 8" in _summary.advice(spent, 1, 8)
+    assert "faster disk" in _summary.advice(spent | {"writing": 99}, 1, 8)
 
 
 def test_the_console_script_is_installed():
