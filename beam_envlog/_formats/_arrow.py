@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf, Type
 
 _BINARY_ELEMENTS = 1024
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 
@@ -80,7 +82,7 @@ def to_arrow(values: Array, column: Column) -> Any:
     leaf, type_ = column.leaf, column.field.type
     if not leaf.nullable:
         return _complete(values, leaf, type_)
-    present = np.array([value is not None for value in values], bool)
+    present = _columns.is_present(values)
     compact = _complete(values[present], leaf, type_)
     validity = pa.py_buffer(np.packbits(present, bitorder="little"))
     places = pa.py_buffer(np.maximum(np.cumsum(present) - 1, 0))
@@ -108,7 +110,7 @@ def _nested(values: Array, leaf: Leaf, type_: Any) -> Any:
         inner = values.reshape(len(values) * values.shape[1], *values.shape[2:])
     else:
         lengths = np.fromiter(map(len, values), np.int64, len(values))
-        if len({(value.dtype, value.shape[1:]) for value in values}) == 1:
+        if len({(dtype, shape[1:]) for dtype, shape in set(map(_DTYPE_AND_SHAPE, values))}) == 1:
             inner = np.concatenate(list(values))
         else:
             inner = _columns.object_array([item for value in values for item in value])

@@ -17,6 +17,7 @@ from beam_envlog._model._types import Type
 from beam_envlog.errors import DamageError
 
 BLOCK_BYTES = 4 << 20
+_SIZED_METADATA = 32  # episodes of a block that stand for all
 _BYTES_PER_EPISODE = 300  # its id, source and so on
 
 
@@ -210,7 +211,10 @@ class Block:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        return _columns.size_in_bytes((*self.trees, self.fact("metadata"))) + _BYTES_PER_EPISODE * len(self)
+        metadata = self.fact("metadata")
+        sample = metadata[:: -(-len(metadata) // _SIZED_METADATA) or 1]
+        metadata_bytes = _columns.size_in_bytes(sample) * len(metadata) // max(len(sample), 1)
+        return _columns.size_in_bytes(tuple(self.trees)) + metadata_bytes + _BYTES_PER_EPISODE * len(self)
 
     def replace(self, *, legend: Legend | None = None, range_start: int | None = None, **facts: Any) -> "Block":
         """The same rows with other facts. It decodes nothing."""
@@ -341,19 +345,23 @@ class Block:
 
     def conformed(self, type_: Type) -> "Block":
         """With the columns brought to a type that includes their own."""
-        columns = _columns.conform(self.columns, self.type, type_, self.num_rows)
-        return Block(self.facts, columns, self.legend, None, self.range_start)._typed(type_)
+        columns = (
+            self.columns if self.type == type_ else _columns.conform(self.columns, self.type, type_, self.num_rows)
+        )
+        block = Block(self.facts, columns, self.legend, None, self.range_start)._typed(type_)
+        vars(block).update({name: value for name, value in vars(self).items() if name == "_metadata_columns"})
+        return block
 
 
 def merge(blocks: Sequence[Block], type_: Type | None = None) -> Block:
     """Joins blocks with shared columns under `type_`, by default the union of their own."""
     type_ = type_ or _types.union_of(block.type for block in blocks)
-    parts = [block.conformed(type_) for block in blocks]
+    parts = [block if len(blocks) > 1 and block.type == type_ else block.conformed(type_) for block in blocks]
     if len(parts) == 1:
         return parts[0]
     facts = {name: np.concatenate([part.fact(name) for part in parts]) for name in _facts.DTYPES}
     legend = functools.reduce(Legend.union, (block.legend for block in blocks))
-    return Block(facts, _columns.concatenate([part.columns for part in parts]), legend)._typed(type_)
+    return Block(facts, _columns.concatenate([part.trees[0] for part in parts]), legend)._typed(type_)
 
 
 def stacked(singles: Sequence[Block]) -> Block:

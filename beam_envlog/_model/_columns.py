@@ -3,8 +3,10 @@
 A column is one array `[rows, ...]`. Where values are missing or differ in shape, it is a flat object array of them.
 """
 
+import contextlib
 import functools
 import json
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +23,9 @@ from beam_envlog.errors import UsageError
 
 Array = npt.NDArray[Any]
 _TEXT_KINDS: dict[frozenset[type], str] = {frozenset([str]): "text", frozenset([bytes]): "bytes", frozenset(): "text"}
+_PLAIN_NUMBERS: dict[type, Any] = {float: np.float64, int: np.int64, bool: np.bool_}
+_PLAIN_NUMBERS |= {np.dtype(code).type: np.dtype(code).type for code in "?bBhHiIlLqQefd"}
+_DTYPE_AND_SHAPE, _NBYTES = operator.attrgetter("dtype", "shape"), operator.attrgetter("nbytes")
 
 
 class _NoArrayFormError(Exception):
@@ -31,14 +36,27 @@ def object_array(items: Sequence[Any] | Array) -> Array:
     return np.fromiter(items, object, len(items))
 
 
+def is_present(column: Array) -> Array:
+    """Which items of a flat object array are not None. Its bytes are their addresses, so none is looked at."""
+    return np.asarray(np.frombuffer(column.tobytes(), np.uintp) != id(None))
+
+
 def from_values(values: Sequence[Any]) -> Tree:
     """The columns that hold one value a row."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and (dtype := _PLAIN_NUMBERS.get(next(iter(kinds)))):
+        with contextlib.suppress(OverflowError):
+            return np.array(values, dtype)
+    if kinds == {dict} and len(values[0]) > 1 and len(set(map(len, values))) == 1:
+        with contextlib.suppress(KeyError):  # unless all have the same keys
+            rows = list(map(operator.itemgetter(*values[0]), values))
+            return dict(zip(values[0], map(from_values, zip(*rows))))
     present = [value for value in values if value is not None]
     if not present:
         return None
     if all(isinstance(value, dict) for value in present):
-        keys = dict.fromkeys(key for value in present for key in value)
-        return {key: from_values([value.get(key) if value else None for value in values]) for key in keys}
+        every = dict.fromkeys(key for value in present for key in value)
+        return {key: from_values([value.get(key) if value else None for value in values]) for key in every}
     if all(isinstance(value, tuple) for value in present):
         positions = range(max(map(len, present)))
         return tuple(from_values([row[i] if row and i < len(row) else None for row in values]) for i in positions)
@@ -106,6 +124,8 @@ def is_regular(column: Array) -> bool:
 
 
 def text_kind(array: Array) -> str | None:
+    if array.size and type(array.flat[0]) not in (str, bytes):
+        return None
     return _TEXT_KINDS.get(frozenset(map(type, array.flat)))
 
 
@@ -223,6 +243,27 @@ def _type_key(item: Any) -> Any:
     return item.type_name if type(item) is JsonText else type(item)
 
 
+def _type_of_numbers(column: Array, measure: bool) -> Type | None:
+    """The quick way for an object array of numbers of one dtype, with gaps or of several shapes."""
+    items = column[is_present(column)].tolist()
+    kinds, shapes = set(map(type, items)), {()}
+    if kinds == {np.ndarray}:
+        dtypes, shapes = map(set, zip(*set(map(_DTYPE_AND_SHAPE, items))))
+        if len(dtypes) > 1 or items[0].dtype == object:
+            return None
+    elif len(kinds) != 1 or not isinstance(items[0], np.number | np.bool_):
+        return None
+    dtype, bits = items[0].dtype, 32
+    if measure and dtype.itemsize >= 4 and dtype != np.float32:
+        for part in (items[:8], items):  # for floats, the first few nearly always decide
+            bits = float_bits(np.concatenate(part, axis=None) if kinds == {np.ndarray} else np.array(part, dtype))
+            if bits == 64 and dtype.kind == "f":
+                break
+    return _types.union_of(
+        [*(_number_type(dtype, shape, bits) for shape in shapes), *[NONE] * (len(items) < len(column))]
+    )
+
+
 def _type_of_items(items: Sequence[Any] | Array, measure: bool) -> Leaf:
     samples = {_type_key(item): item for item in items}
     types = set(map(_type_of_item, samples.values()))
@@ -252,7 +293,7 @@ def type_of(tree: Tree, measure: bool = True) -> Type:
     if tree.dtype != object:
         return _number_type(tree.dtype, tree.shape[1:], float_bits(tree) if measure else 32)
     kind = text_kind(tree)
-    return Leaf(kind, tree.shape[1:]) if kind else _type_of_items(tree, measure)
+    return Leaf(kind, tree.shape[1:]) if kind else _type_of_numbers(tree, measure) or _type_of_items(tree, measure)
 
 
 def signature(tree: Tree) -> Any:
@@ -348,9 +389,13 @@ def row_sizes(column: Array) -> int | list[int]:
     """The bytes of each row, or of every row if they are alike."""
     if column.dtype != object:
         return column[:1].nbytes
-    kinds = set(map(type, column))
-    if all(kind is type(None) or issubclass(kind, np.generic) for kind in kinds):
-        return 16
+    items = column[is_present(column)].tolist() if column.ndim == 1 else []
+    kinds = set(map(type, items if column.ndim == 1 else column))
+    if all(issubclass(kind, np.generic) for kind in kinds):
+        return 8 + 8 * len(items) // max(len(column), 1)
+    if len(items) == len(column) and kinds == {np.ndarray} and items[0].dtype != object:
+        return list(map(_NBYTES, items))
+    kinds |= {type(None)} if len(items) < len(column) else set()
     return [8 + size for size in map(len if kinds <= {str, bytes} else size_in_bytes, column)]
 
 

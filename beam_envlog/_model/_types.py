@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._model._tree import Path, Tree, key_order
+from beam_envlog._system._limits import MAX_SPARSE_KEYS
+from beam_envlog.errors import UsageError
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +87,12 @@ def union(a: Type, b: Type) -> Type:
         return _nullable(b if a == NONE else a)
     if isinstance(a, Struct) and isinstance(b, Struct) and a.is_tuple == b.is_tuple:
         left, right = dict(a.fields), dict(b.fields)
+        if len(left) >= MAX_SPARSE_KEYS > 100 * len(right) and (new := right.keys() - left.keys()):
+            raise UsageError(
+                f"A group has over {MAX_SPARSE_KEYS:,} keys that each occur in few episodes, such as "
+                f"{new.pop()!r}, and "
+                "each would be a column of every row. Name the other fields with `fields=`."
+            )
         return struct({key: union(left.get(key, NONE), right.get(key, NONE)) for key in left | right}, a.is_tuple)
     if isinstance(a, Leaf) and isinstance(b, Leaf) and (leaf := _common_leaf(a, b)):
         return leaf

@@ -5,6 +5,7 @@ MAX_CHUNK_RECORDS = 2**27
 MAX_TENSOR_BYTES = 2**31 - 1
 MAX_NESTING = 64
 MAX_FIELDS = 100_000
+MAX_SPARSE_KEYS = 1000  # in one group, of which each episode has a few of its own
 MAX_TABLE_ROWS = 2**32  # of a D4RL file
 MAX_FRAME_SIDE = 16_384  # of a video
 

@@ -25,7 +25,7 @@ from support import (
     table,
 )
 
-from beam_envlog import DataWarning, Episode, UsageError, open_episodes, transforms
+from beam_envlog import DataWarning, Episode, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.parquet import _writing
 from beam_envlog._write import _staging
 
@@ -176,3 +176,9 @@ def test_options_are_checked_at_construction(out):
     ):
         with pytest.raises(UsageError):
             transforms.WriteEpisodesToParquet(out, **options)
+
+
+def test_keys_of_each_episodes_own_are_refused_past_a_limit(out):
+    episodes = (Episode({"reward": [0.0], "agents": {f"car_{n}": [1.0]}}) for n in range(1100))
+    with pytest.raises(UsageError, match=r"over 1,000 keys .* `fields=`"):
+        write_episodes(episodes, out)

@@ -67,7 +67,7 @@ def align(
     shared: dict[str, Tree] = dict(flags)
     single_steps = (np.diff(bounds) == 1).any()
     for name, field in fields.items():
-        if field.is_regular() and not (shifts and name in MOVES):
+        if not (shifts and name in MOVES) and (field.is_shareable() if len(episodes) > 1 else field.is_regular()):
             shared[name] = field.block_columns()
         elif field.is_regular() and not single_steps:
             shared[name] = _tree.map_leaves(lambda column: _spread(column, flags["is_last"]), field.block_columns())
@@ -82,13 +82,17 @@ def align(
             own[name] = (
                 _tree.map_leaves(_columns.extended, own[name]) if rows.stop - rows.start > 1 else filler.get(name)
             )
-        own = _finish(own, options) | _tree.map_leaves(lambda column: column[rows], shared)
+        own = _finish(own, options) | _tree.map_leaves(lambda column: _own_rows(column, rows), shared)
         return {name: own[name] for name in names}
 
     facts = {"total_reward": totals, "ending": _facts.endings_of(terminal, ended), "has_filler": shifts}
     if len(shared) == len(names):
         return shared, facts
     return own_columns(0) if len(episodes) == 1 else [own_columns(episode) for episode in episodes], facts
+
+
+def _own_rows(column: Array, rows: slice) -> Tree:
+    return _columns.as_columns(column[rows]) if column.dtype == object else column[rows]
 
 
 def _finish(columns: Tree, options: ReadOptions) -> Tree:

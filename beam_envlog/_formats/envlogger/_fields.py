@@ -1,6 +1,5 @@
 """Nests the decoder's columns as they were logged, for a block of episodes or for each one by its own types."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +11,8 @@ from beam_envlog._model import _columns
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path, Tree, key_order
 
+_MOST_CELLS_PER_VALUE = 64  # in the columns of a group whose keys come and go
+
 
 @dataclass
 class Form:
@@ -21,6 +22,7 @@ class Form:
     rows: Array
     values: Any
     bounds: Array  # of the episodes
+    is_ragged: bool = False  # its values are arrays of several shapes
 
     @cached_property
     def cuts(self) -> list[int]:
@@ -45,10 +47,10 @@ class Field:
         for form in self.forms:
             mask = kept[form.rows]
             if mask.all():
-                forms.append(Form(form.name, numbers[form.rows], form.values, bounds))
+                forms.append(Form(form.name, numbers[form.rows], form.values, bounds, form.is_ragged))
             elif mask.any():
                 values = None if form.values is None else form.values[mask]
-                forms.append(Form(form.name, numbers[form.rows[mask]], values, bounds))
+                forms.append(Form(form.name, numbers[form.rows[mask]], values, bounds, form.is_ragged))
         return Field(bounds, forms, {key: child.keep(kept, numbers, bounds) for key, child in self.children.items()})
 
     def all_forms(self) -> Iterator[Form]:
@@ -61,17 +63,55 @@ class Field:
         """Whether every row has the same fields, of the same types."""
         forms = [form for form in self.forms if form.name != "none"]
         if len(forms) != 1 or len(forms[0].rows) != self.bounds[-1]:
-            return not forms
+            return not forms or self._is_promoted(forms)
         if forms[0].name == "array":
             return forms[0].values.dtype != object or _columns.text_kind(forms[0].values) is not None
         return forms[0].name != "other" and all(child.is_regular() for child in self.children.values())
 
+    def is_shareable(self) -> bool:
+        """Whether one column can serve all episodes, although it has gaps or its numbers vary in shape."""
+        forms = [form for form in self.forms if form.name != "none"]
+        if len(forms) == 1 and forms[0].name in ("dict", "tuple"):
+            counts = [sum(len(form.rows) for form in child.forms) for child in self.children.values()]
+            is_crowded = len(counts) * self.bounds[-1] > _MOST_CELLS_PER_VALUE * max(sum(counts), self.bounds[-1])
+            return not is_crowded and all(child.is_shareable() for child in self.children.values())
+        if self.is_regular():
+            return True
+        if not all(form.name == "array" for form in forms):
+            return False
+        samples = [np.asarray(form.values[0]) for form in forms]
+        if len({(sample.dtype, sample.ndim) for sample in samples}) > 1 or samples[0].dtype.kind not in "biuf":
+            return False
+        return all(form.values.dtype != object or form.is_ragged for form in forms)
+
+    def _is_promoted(self, forms: list[Form]) -> bool:
+        """Whether its numbers are of several dtypes, all of which each episode has."""
+        return (
+            all(form.name == "array" and form.values.dtype != object for form in forms)
+            and sum(len(form.rows) for form in forms) == self.bounds[-1]
+            and len({form.values.shape[1:] for form in forms}) == 1
+            and all(np.diff(form.rows.searchsorted(self.bounds)).all() for form in forms)
+            and all(form.values.dtype.kind not in "iu" or _columns.float_bits(form.values) <= 64 for form in forms)
+        )
+
     def block_columns(self) -> Tree:
-        """The columns of all rows of a regular field."""
-        form = next((form for form in self.forms if form.name != "none"), None)
-        if form is None or form.name == "array":
-            return form and form.values
-        return _nest(form.name, {key: child.block_columns() for key, child in self.children.items() if child.forms})
+        """The columns of all rows of a field that is regular or shareable."""
+        forms, rows = [form for form in self.forms if form.name != "none"], int(self.bounds[-1])
+        if not forms:
+            return None
+        if forms[0].name != "array":
+            return _nest(
+                forms[0].name, {key: child.block_columns() for key, child in self.children.items() if child.forms}
+            )
+        if len(forms[0].rows) == rows:
+            return forms[0].values
+        if self._is_promoted(forms):
+            column = np.empty((rows, *forms[0].values.shape[1:]), np.result_type(*(form.values for form in forms)))
+        else:
+            column = np.full(rows, None, object)
+        for form in forms:
+            column[form.rows] = _columns.object_array(form.values) if column.dtype == object else form.values
+        return column
 
     def episode_columns(self, episode: int) -> Tree:
         """The columns of one episode. Its neighbours have no say in their types."""
@@ -147,10 +187,14 @@ def nest_columns(columns: list[tuple[Any, ...]], bounds: Array) -> dict[Path, Fi
             if path:
                 fields[path[:-1]].children[path[-1]] = fields[path]
         if shapes is not None:
-            ends = np.cumsum([math.prod(shape) for shape in shapes.tolist()])
-            pieces = np.split(_columns.frozen(values), ends[:-1])
-            values = _columns.object_array([piece.reshape(shape) for piece, shape in zip(pieces, shapes)])
-        fields[path].forms.append(Form(name, rows, None if values is None else _columns.frozen(values), bounds))
+            flat, ends = _columns.frozen(values), np.cumsum(shapes.prod(axis=1)).tolist()
+            pieces = list(map(flat.__getitem__, map(slice, [0, *ends], ends)))
+            values = _columns.object_array(
+                pieces if shapes.shape[1] == 1 else list(map(np.reshape, pieces, shapes.tolist()))
+            )
+        fields[path].forms.append(
+            Form(name, rows, None if values is None else _columns.frozen(values), bounds, shapes is not None)
+        )
     for nested in fields.values():
         if len(nested.children) > 1:
             nested.children = {key: nested.children[key] for key in sorted(nested.children, key=key_order)}

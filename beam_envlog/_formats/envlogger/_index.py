@@ -1,5 +1,6 @@
 """Reads a shard's index, and completes it from the steps where the writer was killed or a file is broken."""
 
+import contextlib
 import functools
 import itertools
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ STEPS, OFFSETS, EPISODES, METADATA = FILES = (
     "episode_metadata.riegeli",
 )
 FIRST, LAST, UNKNOWN = 0, 2, -1
+_SAMPLED_CHUNKS = 5
 _EMPTY_FILE_SIZE = 64  # a signature chunk alone
 
 
@@ -123,6 +125,7 @@ def read_index(files: ShardFiles) -> ShardIndex:
     reader = RecordReader(functools.partial(files.window, STEPS), anchors, count, count)
     in_steps = count > 0 and files.size(METADATA) <= _EMPTY_FILE_SIZE and _has_early_metadata(reader, tail_start)
     types, step_bytes = step_types(reader, tail_start, count)
+    step_bytes = max(step_bytes, _usual_step_bytes(files, anchors))
     opens = types == FIRST
     opens[1:] |= (types[1:] == UNKNOWN) & (types[:-1] == LAST)
     opens[:1] = not len(starts)
@@ -226,6 +229,16 @@ def step_types(reader: RecordReader, start: int, stop: int) -> tuple[Array, int]
             types.append(np.full(end - start, UNKNOWN, np.int8))
         start = end
     return np.concatenate(types), -(-size // max(counted, 1))
+
+
+def _usual_step_bytes(files: ShardFiles, anchors: Anchors) -> int:
+    """From a few chunks all over the file, as its last episode may be lighter than the rest."""
+    sizes = []
+    for position in anchors.positions[:-1][:: len(anchors.positions) // _SAMPLED_CHUNKS + 1].tolist():
+        with contextlib.suppress(ChunkError):
+            header = RiegeliFile(files.window(STEPS, position + 256)).header(position)
+            sizes += [header.decoded_size // header.records] if header and header.records else []
+    return sorted(sizes)[len(sizes) // 2] if sizes else 0
 
 
 def collect_step_types(columns: list[tuple[Any, ...]], rows: int) -> Array:
