@@ -1,4 +1,4 @@
-"""Minari's own writing and reading of a dataset. Prints the CPU seconds of each, without imports.
+"""Minari's own writing of a dataset as SCRATCH/copy-v0, and its reading of that. Prints the CPU seconds of each.
 
 with-peer minari baseline_minari.py DATA_FOLDER SCRATCH
 """
@@ -13,14 +13,14 @@ from minari.data_collector import EpisodeBuffer
 
 warnings.simplefilter("ignore")
 os.environ["MINARI_DATASETS_PATH"] = sys.argv[2]
-started = time.process_time()
 dataset = minari.MinariDataset(sys.argv[1])
 episodes = list(dataset.iterate_episodes())
-reading = time.process_time() - started
 
 names = ("observations", "actions", "rewards", "terminations", "truncations")
 buffers = [EpisodeBuffer(**{name: getattr(episode, name) for name in names}) for episode in episodes]
 spaces = {"observation_space": dataset.observation_space, "action_space": dataset.action_space}
 started = time.process_time()
 minari.create_dataset_from_buffers("copy-v0", buffers, **spaces)
-print(time.process_time() - started, reading)
+written = time.process_time()
+list(minari.load_dataset("copy-v0").iterate_episodes())
+print(written - started, time.process_time() - written)

@@ -1,6 +1,7 @@
 """What our own options and awkward inputs cost, against a plain conversion in the same run."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -21,25 +22,38 @@ RELEASED = "f8e5f46"
 SHAPES = ("sparse_info", "random_keys", "contacts", "wide_metadata", "int_or_float_reward", "flush_every_step")
 
 
-def released(repeat: int) -> Rows:
-    """Converting to Parquet on one worker, against the first release, in CPU time"""
+def _released() -> Path:
     home = HOME.parent / f"released-{RELEASED}"
     if not (home / "bin" / "beam-envlog").exists():
         run([sys.executable, "-m", "venv", home])
         run([home / "bin" / "pip", "install", "-q", f"git+{ROOT.as_uri()}@{RELEASED}"])
+    return home / "bin" / "beam-envlog"
+
+
+def released(repeat: int) -> Rows:
+    """Converting to Parquet on one worker, against the first release, in CPU time"""
     yield ["workload", "first release", "now"]
     for name in NAMES:
         log = workload(name, repeat)
-        then, now = medians(cpu(log, program=home / "bin" / "beam-envlog"), cpu(log), rounds=3)
+        then, now = medians(cpu(log, program=_released()), cpu(log), rounds=3)
+        yield [name, f"{then:.2f} s", relative(then, now)]
+
+
+def statistics(repeat: int) -> Rows:
+    """`stats` on one worker, against the first release, in CPU time"""
+    yield ["workload", "first release", "now"]
+    for name, log in ((name, workload(name, 2 if name == "atari" else repeat)) for name in NAMES):
+        calls = ([program, "stats", log, "--workers", 1] for program in (_released(), OURS))
+        then, now = medians(*(functools.partial(lambda call: run(call).cpu, call) for call in calls), rounds=3)
         yield [name, f"{then:.2f} s", relative(then, now)]
 
 
 def operations(repeat: int) -> Rows:
     """Operations on cartpole, against the plain conversion, in CPU time"""
-    log, statistics = workload("cartpole", repeat), HOME / "statistics.json"
-    statistics.write_text(run([OURS, "stats", log, "--json"]).output)
+    log, saved = workload("cartpole", repeat), HOME / "statistics.json"
+    saved.write_text(run([OURS, "stats", log, "--json"]).output)
     calls = [
-        ["--normalize", statistics],
+        ["--normalize", saved],
         ["--returns-to-go"],
         ["--where", "max(abs(observation[:, 2])) < 9"],
         ["--keep-steps", "observation[:, 0] > -0.02"],
@@ -53,7 +67,6 @@ def operations(repeat: int) -> Rows:
     ]
     contenders = {f"`{call[0]}`": cpu(log, *call) for call in calls}
     contenders["a TFRecord source"] = cpu(converted(log, "tfrecord", "--format", "tfrecord"))
-    contenders["`stats`"] = lambda: run([OURS, "stats", log, "--workers", 1]).cpu
     plain, *others = medians(cpu(log), *contenders.values(), rounds=3)
     yield ["", "time"]
     yield ["plain", f"{plain:.2f} s"]
@@ -100,12 +113,14 @@ def _kill_at(log: Path, seconds: float) -> None:
 
 
 def resuming(repeat: int) -> Rows:
-    """Atari killed at 70% and resumed, and with its last shard appended, in CPU time"""
+    """Atari killed 70% of the way through its episodes and resumed, and with its last shard appended, in CPU time"""
     log, shorter = workload("atari", repeat), workload("atari", repeat - 1)
     (whole,), wanted = medians(cpu(log), rounds=3), _digest()
 
+    (start,) = medians(cpu(log, "--episodes", ":0"), rounds=3)
+
     def resumed() -> float:
-        _kill_at(log, 0.7 * whole)
+        _kill_at(log, start + 0.7 * (whole - start))
         return convert(log, "--resume", keep=True).cpu
 
     def appended() -> float:

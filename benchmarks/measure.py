@@ -157,7 +157,7 @@ def example(repeat: int) -> Rows:
 
 def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
-    own = (costs.released, costs.operations, costs.images, costs.shapes, costs.resuming)
+    own = (costs.released, costs.statistics, costs.operations, costs.images, costs.shapes, costs.resuming)
     sections = {section.__name__: section for section in (*every, *own, trainers.lerobot, trainers.minari)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")

@@ -4,7 +4,7 @@ import shutil
 
 from converting import HERE, OUT, Rows, against, convert, converted, cpu, relative, timed
 from processes import medians, python, run
-from workloads import robot, workload
+from workloads import HOME, robot, workload
 
 LEROBOT = ("--format", "lerobot", "--fps", 10)
 
@@ -35,8 +35,9 @@ def minari(repeat: int) -> Rows:
     """Two shards of cartpole as a Minari dataset, in CPU time: our whole process, against Minari's calls alone"""
     log = workload("cartpole", 2)
     dataset = converted(log, "cartpole-v0", "--format", "minari")
-    theirs = run([*python("minari"), HERE / "baseline_minari.py", dataset / "data", OUT]).output.split()[-2:]
-    reading = [*python("ours"), HERE / "read_log.py", "episodes", dataset / "data"]
+    shutil.rmtree(scratch := HOME / "minari", ignore_errors=True)
+    theirs = run([*python("minari"), HERE / "baseline_minari.py", dataset / "data", scratch]).output.split()[-2:]
+    reading = [*python("ours"), HERE / "read_log.py", "episodes", scratch / "copy-v0"]
     ours = medians(cpu(log, "--format", "minari"), lambda: run(reading).cpu, rounds=3)
     yield ["", "Minari", "beam_envlog"]
     for name, before, now in zip(("writing", "reading"), map(float, theirs), ours):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import posixpath
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,10 +24,11 @@ from beam_envlog.errors import DamageError, Error, _MalformedError
 MARKERS = (".hdf5", ".h5")
 Names = tuple[str, ...]
 _SMALL_BYTES = 64 << 20
+_types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
 
 
 def library() -> Any:
-    return _extras.require("h5py", "HDF5")
+    return sys.modules.get("h5py") or _extras.require("h5py", "HDF5")
 
 
 @contextlib.contextmanager
@@ -68,10 +70,16 @@ def names_in(group: Any) -> list[str]:
 
 def child(group: Any, name: str, depth: int = 0) -> Any:
     """The group or dataset, or None."""
-    h5py, key = library(), name.encode(errors="surrogateescape")
-    if not is_group(group) or not group.links.exists(key):
-        return None
-    kind = group.links.get_info(key).type
+    key = name.encode(errors="surrogateescape")
+    return (
+        _follow(group, key, group.links.get_info(key).type, depth)
+        if is_group(group) and group.links.exists(key)
+        else None
+    )
+
+
+def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
+    h5py, name = library(), key.decode(errors="replace")
     if kind == h5py.h5l.TYPE_SOFT and depth < 8:  # followed by hand, as HDF5 would follow it into other files
         target = group.links.get_val(key).decode(errors="surrogateescape")
         node = h5py.h5o.open(group, b"/") if posixpath.isabs(target) else group
@@ -81,7 +89,7 @@ def child(group: Any, name: str, depth: int = 0) -> Any:
     if kind != h5py.h5l.TYPE_HARD:
         raise _MalformedError(f"{name} is a link that leads out of the file, or in a circle. Copy its data in")
     node = h5py.h5o.open(group, key)
-    if isinstance(node, h5py.h5d.DatasetID):
+    if isinstance(node, h5py.h5d.DatasetID) and node.get_offset() is None:  # or it lies in one piece in this file
         layout = node.get_create_plist()
         if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
             raise _MalformedError(f"{name} keeps its values in other files, which are not read. Copy its data in")
@@ -91,10 +99,12 @@ def child(group: Any, name: str, depth: int = 0) -> Any:
 def datasets(group: Any, path: Names = (), found: dict[Names, Any] | None = None) -> dict[Names, Any]:
     """Every dataset in a group, at any depth. Groups are among the values, as None, only until the end."""
     every: dict[Names, Any] = {} if found is None else found
-    for name in names_in(group):
+    links: list[tuple[bytes, int]] = []
+    group.links.iterate(lambda key, link: links.append((key, link.type)), info=True)
+    for key, kind in links:
         if len(path) >= MAX_NESTING or len(every) >= MAX_FIELDS:
             raise _MalformedError(f"it has more than {MAX_NESTING} levels or {MAX_FIELDS:,} fields, which is the limit")
-        node = child(group, name)
+        name, node = key.decode(errors="surrogateescape"), _follow(group, key, kind)
         every[*path, name] = node if type(node).__name__ == "DatasetID" else None
         if is_group(node):
             datasets(node, (*path, name), every)
@@ -110,9 +120,21 @@ def row_bytes(dataset: Any) -> int:
     return int(math.prod(dataset.shape[1:]) * dataset.dtype.itemsize)
 
 
+def _type_of(dataset: Any) -> tuple[np.dtype[Any], Any]:
+    """NumPy's, and for numbers HDF5's in memory. Working them out takes longer than reading a small dataset."""
+    stored = dataset.get_type()
+    if (key := stored.encode()) not in _types:
+        dtype = stored.dtype
+        if dtype.kind not in "biuf" or len(_types) > 256:
+            return dtype, None
+        _types[key] = dtype, library().h5t.py_create(dtype)
+    return _types[key]
+
+
 def read(dataset: Any, rows: slice | None = None) -> Any:
     """Numbers as an array, and strings as text. A dataset without rows gives its one value."""
-    h5py, shape, dtype = library(), dataset.shape, dataset.dtype
+    h5py, shape = library(), dataset.shape
+    dtype, in_memory = _type_of(dataset)
     if shape is None:
         return None
     count = (shape[0] if shape else 1) if rows is None else rows.stop - rows.start
@@ -120,7 +142,7 @@ def read(dataset: Any, rows: slice | None = None) -> Any:
         raise too_long(h5py.h5i.get_name(dataset).decode(errors="replace"), size, count)
     if rows is None and shape and dtype.kind in "biuf":
         values = np.empty(shape, dtype)
-        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, in_memory)
         return values
     return natural(h5py.Dataset(dataset, readonly=True)[() if rows is None else rows])
 

@@ -44,21 +44,34 @@ class EncodedImage:
     def pixel_bytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
-    def pixels(self) -> npt.NDArray[Any]:
+    def picture(self) -> Any:
+        """Decoded, as Pillow's image."""
         image = _open(self._data)
         try:
             if (image.height, image.width) != self.shape[:2]:  # before the memory that it claims is touched
                 raise ValueError(f"its header says {image.height} by {image.width}")
-            if self.dtype == "float32":  # TFDS keeps a float's four bytes in the four channels
-                return np.asarray(image.convert("RGBA")).view("<f4").reshape(self.shape)
+            image.load()
             if self.dtype == "uint16":
-                if not image.mode.startswith("I"):
+                if not image.mode.startswith("I") or self.shape[2:] not in ((), (1,)):
                     raise ValueError("16-bit colour is not supported")
-                return np.asarray(image).astype(np.uint16).reshape(self.shape)
-            mode = _MODES[self.shape[2] if len(self.shape) == 3 else 1]
-            return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(self.shape)
+                return image
+            # TFDS keeps a float's four bytes in the four channels.
+            mode = "RGBA" if self.dtype == "float32" else _MODES[self.shape[2] if len(self.shape) == 3 else 1]
+            if self.dtype == "float32" and self.shape[2:] not in ((), (1,)):
+                raise ValueError("floats have only one channel")
+            return image if image.mode == mode else image.convert(mode)
         except (OSError, ValueError, SyntaxError, KeyError) as error:
             raise DamageError(f"An image of shape {self.shape} cannot be decoded ({error}). Drop its field.") from None
+
+    def pixels(self) -> npt.NDArray[Any]:
+        values = np.asarray(self.picture())
+        return (
+            values.view("<f4")
+            if self.dtype == "float32"
+            else values.astype(np.uint16)
+            if self.dtype == "uint16"
+            else values
+        ).reshape(self.shape)
 
 
 class FutureJpeg(EncodedImage):

@@ -25,6 +25,7 @@ from beam_envlog.operations._step import Step
 
 Progress = Callable[[int], None]
 _MOST_NOTES = 100
+_LEAST_KEPT_BYTES = 1 << 20  # a smaller part is written again about as quickly as its marker is synced
 
 
 class Prepared(NamedTuple):
@@ -188,5 +189,6 @@ def assemble(job: Job, blueprint: Blueprint, on_progress: Progress) -> Blueprint
     if kept := _resuming.kept_part(job, blueprint):
         return kept
     assembled = _assembly.assemble(job, blueprint, on_progress)
-    _resuming.keep_part(job, blueprint, assembled)
+    if assembled.part.decoded_bytes >= _LEAST_KEPT_BYTES:
+        _resuming.keep_part(job, blueprint, assembled)
     return assembled

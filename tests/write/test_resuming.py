@@ -6,7 +6,7 @@ import pytest
 from support import EXAMPLE, cli, convert, flip, manifest, recorded, shard_file, snapshot
 
 from beam_envlog import UsageError, open_episodes, write_episodes
-from beam_envlog._write import _assembly
+from beam_envlog._write import _assembly, _stages
 
 MAP = """
 import os, pathlib, signal
@@ -99,6 +99,7 @@ def test_with_nothing_to_resume_it_is_a_plain_run(out):
 
 
 def test_assembled_files_are_kept_too(out, monkeypatch):
+    monkeypatch.setattr(_stages, "_LEAST_KEPT_BYTES", 0)
     made, assemble = [], _assembly.assemble
 
     def counted(job, blueprint, on_progress):

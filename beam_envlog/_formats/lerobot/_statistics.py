@@ -28,13 +28,16 @@ def sampled_rows(length: int) -> Array:
     return np.round(np.linspace(0, length - 1, count)).astype(np.int64)
 
 
-def _histogram(pixels: Array) -> Array:
+def _histogram(frame: Any) -> Array:
     from PIL import Image
 
-    step = max(pixels.shape[:2]) // 150 if max(pixels.shape[:2]) >= 300 else 1  # as LeRobot thins large frames
-    thinned = np.atleast_3d(pixels)[::step, ::step]
-    counts = np.array(Image.fromarray(thinned[..., :3] if thinned.shape[2] >= 3 else thinned[..., 0]).histogram())
-    return np.broadcast_to(counts.reshape(-1, 256), (3, 256))
+    step = max(frame.shape[:2]) // 150 if max(frame.shape[:2]) >= 300 else 1  # as LeRobot thins large frames
+    if step == 1 and type(frame) is _images.EncodedImage and frame.shape[2:] == (3,):
+        image = frame.picture()  # without two copies of its pixels
+    else:
+        thinned = np.atleast_3d(_images.pixels_of(frame))[::step, ::step]
+        image = Image.fromarray(thinned[..., :3] if thinned.shape[2] >= 3 else thinned[..., 0])
+    return np.broadcast_to(np.array(image.histogram(), np.int64).reshape(-1, 256), (3, 256))
 
 
 class Colours:
@@ -52,7 +55,7 @@ class Colours:
 
 
 def colours_of(frames: Array) -> Array:
-    return np.asarray(sum(_histogram(_images.pixels_of(frame)) for frame in frames[sampled_rows(len(frames))]))
+    return np.asarray(sum(map(_histogram, frames[sampled_rows(len(frames))])))
 
 
 def of_colours(counts: Array, frames: Array) -> Statistics:
