@@ -7,7 +7,7 @@ from pathlib import Path
 import oracle
 import pytest
 from compatibility.surface import surface
-from support import DATA, cli, recorded, rlds
+from support import AS_JSON, DATA, cli, expects, recorded, rlds
 
 from beam_envlog import open_episodes
 
@@ -52,6 +52,22 @@ def test_format_1_opens_whole(to):
     oracle.assert_episodes(list(open_episodes(DATA / "format-1" / to)), recorded("jagged"))
     assert {episode.final_step for episode in open_episodes(DATA / "format-1" / to)} == {"filler"}
     cli("verify", *(DATA / "format-1").glob(f"{to}*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("parquet", recorded("jagged")),
+        ("tfrecord", recorded("jagged")),
+        ("minari", recorded("plain")),
+        ("lerobot", DATA / "lerobot" / "v30_video"),
+    ],
+)
+@expects(AS_JSON)
+def test_format_2_opens_whole(name, source, out):
+    cli("convert", source, "-o", out)
+    assert list(open_episodes(DATA / "format-2" / name)) == list(open_episodes(out))
+    cli("verify", DATA / "format-2" / name)
 
 
 @both_formats
