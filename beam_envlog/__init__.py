@@ -1,4 +1,4 @@
-"""Reads EnvLogger trajectories fast, and converts them to Parquet or RLDS.
+"""Reads trajectory data fast, curates it, and writes it for any trainer.
 
 Importing this package imports neither Beam nor NumPy. The Beam transforms are in `beam_envlog.transforms`.
 """

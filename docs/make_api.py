@@ -28,6 +28,8 @@ def signature(item: Any) -> str:
 def text(item: Any) -> str:
     arguments = re.sub(r"^    (\w+): ", r"- `\1`: ", inspect.cleandoc(item.__doc__ or ""), flags=re.MULTILINE)
     prose, _, listed = arguments.partition("Args:\n")
+    # The formatter takes the indent off an example that is all there is after a docstring's first line.
+    prose = re.sub(r"\n\n *((?:\w+ = )?[\w.]+(?:\(| \| ).*)(?=\n\n|\Z)", r"\n\n    \1", prose)
     return prose + re.sub(r"^ {8}", "  ", listed, flags=re.MULTILINE)
 
 

@@ -33,6 +33,8 @@ class FilterEpisodes(Operation):
     """Keeps the episodes for which an expression or a function is true.
 
     Steps are decoded only if the condition looks at them, at `total_reward` or at `ending`.
+
+        episodes | FilterEpisodes("total_reward > 0")
     """
 
     def __init__(self, condition: Condition) -> None:
@@ -40,14 +42,20 @@ class FilterEpisodes(Operation):
 
 
 class SampleEpisodes(Operation):
-    """Keeps a stable, seeded fraction of the episodes. See `operations.in_sample`."""
+    """Keeps a stable, seeded fraction of the episodes. See `operations.in_sample`.
+
+    episodes | SampleEpisodes(0.1)
+    """
 
     def __init__(self, fraction: float, seed: int = 0) -> None:
         super().__init__(_filtering.SampleEpisodes(fraction, seed))
 
 
 class FilterByIds(Operation):
-    """Keeps the episodes with these ids, or with `exclude` the others. A path is that of a file of ids."""
+    """Keeps the episodes with these ids, or with `exclude` the others. A path is that of a file of ids.
+
+    episodes | FilterByIds(["run/3", "run/8"], exclude=True)
+    """
 
     def __init__(self, ids: Iterable[str] | PathLike, exclude: bool = False) -> None:
         listed = read_ids(ids) if isinstance(ids, str | os.PathLike) else frozenset(ids)
@@ -55,7 +63,10 @@ class FilterByIds(Operation):
 
 
 class DedupeEpisodes(Operation):
-    """Of episodes whose steps are equal, keeps the one with the lowest index. It reads its input twice."""
+    """Of episodes whose steps are equal, keeps the one with the lowest index. It reads its input twice.
+
+    episodes | DedupeEpisodes()
+    """
 
     def __init__(self) -> None:
         super().__init__(_ranking.DedupeEpisodes())
@@ -65,6 +76,8 @@ class TopEpisodes(Operation):
     """Keeps the best `amount`, such as 50 or "10%", by an expression or a function, in each group of `per`.
 
     A share rounds up, and ties go to the lower index. It reads its input twice.
+
+        episodes | TopEpisodes("10%", by="total_reward")
     """
 
     def __init__(self, amount: int | str, by: Condition = "total_reward", per: Condition | None = None) -> None:
@@ -72,112 +85,160 @@ class TopEpisodes(Operation):
 
 
 class CutEpisodes(Operation):
-    """Cuts episodes after each row where a condition holds. See `operations.cut_episode`."""
+    """Cuts episodes after each row where a condition holds. See `operations.cut_episode`.
+
+    episodes | CutEpisodes("reward > 0")
+    """
 
     def __init__(self, condition: Condition, first_only: bool = False) -> None:
         super().__init__(_cutting.CutEpisodes(condition, first_only))
 
 
 class SetField(Operation):
-    """Sets a field or metadata to the value of an expression. See `operations.set_field`."""
+    """Sets a field or metadata to the value of an expression. See `operations.set_field`.
+
+    episodes | SetField("reward", "clip(reward, -1, 1)")
+    """
 
     def __init__(self, name: str, expression: str) -> None:
         super().__init__(_setting.SetField(name, expression))
 
 
 class KeepSteps(Operation):
-    """Keeps the rows where a condition holds. See `operations.keep_steps`."""
+    """Keeps the rows where a condition holds. See `operations.keep_steps`.
+
+    episodes | KeepSteps("norm(action) > 0.001")
+    """
 
     def __init__(self, condition: Condition, sum_fields: Names = ()) -> None:
         super().__init__(_thinning.KeepSteps(condition, as_names(sum_fields)))
 
 
 class KeepEvery(Operation):
-    """Keeps rows 0, n, 2n and so on. See `operations.keep_every`."""
+    """Keeps rows 0, n, 2n and so on. See `operations.keep_every`.
+
+    episodes | KeepEvery(2, sum_fields="action")
+    """
 
     def __init__(self, n: int, sum_fields: Names = ()) -> None:
         super().__init__(_thinning.KeepEvery(n, as_names(sum_fields)))
 
 
 class MapEpisodes(Operation):
-    """Applies a function that gives an episode, several, or None. Unlike beam.Map, it lets a writer resume."""
+    """Applies a function that gives an episode, several, or None. Unlike beam.Map, it lets a writer resume.
+
+    episodes | MapEpisodes(lambda episode: episode.slice(0, 100))
+    """
 
     def __init__(self, function: Callable[[Episode], Any]) -> None:
         super().__init__(_mapping.MapEpisodes(function))
 
 
 class DropFiller(Operation):
-    """Removes the filler row. See `operations.drop_filler`."""
+    """Removes the filler row. See `operations.drop_filler`.
+
+    episodes | DropFiller()
+    """
 
     def __init__(self) -> None:
         super().__init__(_thinning.DropFiller())
 
 
 class SelectFields(Operation):
-    """Keeps these fields and the flags. See `operations.select_fields`."""
+    """Keeps these fields and the flags. See `operations.select_fields`.
+
+    episodes | SelectFields(["observation/state", "action"])
+    """
 
     def __init__(self, fields: Names) -> None:
         super().__init__(_fields.SelectFields(as_names(fields)))
 
 
 class DropFields(Operation):
-    """Removes these fields. See `operations.drop_fields`."""
+    """Removes these fields. See `operations.drop_fields`.
+
+    episodes | DropFields(["discount"])
+    """
 
     def __init__(self, fields: Names) -> None:
         super().__init__(_fields.DropFields(as_names(fields)))
 
 
 class RenameFields(Operation):
-    """Renames fields, given `{old: new}`. See `operations.rename_fields`."""
+    """Renames fields, given `{old: new}`. See `operations.rename_fields`.
+
+    episodes | RenameFields({"observation/state": "proprio"})
+    """
 
     def __init__(self, names: Mapping[str, str]) -> None:
         super().__init__(_fields.RenameFields(dict(names)))
 
 
 class CastFields(Operation):
-    """Casts fields, given `{name: dtype}`. See `operations.cast_fields`."""
+    """Casts fields, given `{name: dtype}`. See `operations.cast_fields`.
+
+    episodes | CastFields({"reward": "float32"})
+    """
 
     def __init__(self, dtypes: Mapping[str, Any]) -> None:
         super().__init__(_fields.CastFields(_fields.checked_dtypes(dtypes)))
 
 
 class FlattenField(Operation):
-    """Joins a group of fields into one vector. See `operations.flatten_field`."""
+    """Joins a group of fields into one vector. See `operations.flatten_field`.
+
+    episodes | FlattenField("observation")
+    """
 
     def __init__(self, field: str = "observation") -> None:
         super().__init__(_fields.FlattenField(field))
 
 
 class ToTransitions(Operation):
-    """Makes n-step transitions, and drops episodes that have none. See `operations.to_transitions`."""
+    """Makes n-step transitions, and drops episodes that have none. See `operations.to_transitions`.
+
+    episodes | ToTransitions(n=3, gamma=0.99)
+    """
 
     def __init__(self, n: int = 1, gamma: float = 1.0) -> None:
         super().__init__(_rewards.ToTransitions(n, gamma))
 
 
 class ToRLlib(Operation):
-    """Makes the transitions that RLlib's offline API reads. See `operations.to_rllib`."""
+    """Makes the transitions that RLlib's offline API reads. See `operations.to_rllib`.
+
+    episodes | ToRLlib()
+    """
 
     def __init__(self) -> None:
         super().__init__(_rewards.ToRLlib())
 
 
 class ToWindows(Operation):
-    """Makes windows of fixed length, and drops episodes too short for one. See `operations.to_windows`."""
+    """Makes windows of fixed length, and drops episodes too short for one. See `operations.to_windows`.
+
+    episodes | ToWindows(8, pad=True)
+    """
 
     def __init__(self, length: int, stride: int | None = None, pad: bool = False) -> None:
         super().__init__(_windows.ToWindows(length, stride, pad))
 
 
 class StackFrames(Operation):
-    """Stacks each value with those before it. See `operations.stack_frames`."""
+    """Stacks each value with those before it. See `operations.stack_frames`.
+
+    episodes | StackFrames(4)
+    """
 
     def __init__(self, count: int, fields: Names = "observation", axis: int = 0) -> None:
         super().__init__(_windows.StackFrames(count, as_names(fields), axis))
 
 
 class AddReturnsToGo(Operation):
-    """Adds the field `return_to_go`. See `operations.add_returns_to_go`."""
+    """Adds the field `return_to_go`. See `operations.add_returns_to_go`.
+
+    episodes | AddReturnsToGo(gamma=0.99)
+    """
 
     def __init__(self, gamma: float = 1.0) -> None:
         super().__init__(_rewards.AddReturnsToGo(gamma))
@@ -187,6 +248,8 @@ class Normalize(Operation):
     """Scales fields by statistics: a dict, a JSON file, or what `ComputeStatistics` gives in the same pipeline.
 
     See `operations.normalize`.
+
+        episodes | Normalize(statistics, method="quantile")
     """
 
     def __init__(
@@ -202,21 +265,30 @@ class Normalize(Operation):
 
 
 class ResizeImages(Operation):
-    """Resizes images. See `operations.resize_images`."""
+    """Resizes images. See `operations.resize_images`.
+
+    episodes | ResizeImages(224, 224)
+    """
 
     def __init__(self, height: int, width: int, fields: Names | None = None, method: str | None = None) -> None:
         super().__init__(_pictures.ResizeImages(height, width, optional_names(fields), method))
 
 
 class EncodeImages(Operation):
-    """Has writers store images as PNG or JPEG. See `operations.encode_images`."""
+    """Has writers store images as PNG or JPEG. See `operations.encode_images`.
+
+    episodes | EncodeImages("jpeg", quality=90)
+    """
 
     def __init__(self, encoding: str = "png", fields: Names | None = None, quality: int = 95) -> None:
         super().__init__(_pictures.EncodeImages(encoding, optional_names(fields), quality))
 
 
 class ToSteps(beam.PTransform):
-    """Turns episodes into one dict for each step. See `operations.to_steps`."""
+    """Turns episodes into one dict for each step. See `operations.to_steps`.
+
+    episodes | ToSteps()
+    """
 
     def expand(self, episodes: Any) -> Any:
         return episodes | beam.FlatMap(operations.to_steps).with_output_types(beam.typehints.Any)

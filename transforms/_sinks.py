@@ -57,6 +57,8 @@ class WriteEpisodes(beam.PTransform):
 class WriteEpisodesToParquet(WriteEpisodes):
     """Writes a Parquet dataset, and gives the path of its manifest. No schema is needed.
 
+        episodes | WriteEpisodesToParquet("parquet", num_shards=4)
+
     Args:
         path: The output folder. It must be empty, unless `overwrite`.
         num_shards: Exactly this many files in each split, balanced by rows, given enough episodes.
@@ -87,6 +89,8 @@ class WriteEpisodesToParquet(WriteEpisodes):
 
 class WriteEpisodesToTFRecord(WriteEpisodes):
     """Writes an RLDS dataset that `tfds.builder_from_directory(path)` opens, and gives the path of its manifest.
+
+        episodes | WriteEpisodesToTFRecord("tfds/robot/1.0.0")
 
     Args:
         name: The dataset's name in TFDS. By default the folder's, or its parent's in `<name>/<x.y.z>`.

@@ -19,7 +19,10 @@ from beam_envlog.transforms._operation import in_one_window
 
 
 class ComputeStatistics(beam.PTransform):
-    """Gives one dict of plain JSON values, in one pass. docs/statistics.md describes its keys."""
+    """Gives one dict of plain JSON values, in one pass. docs/statistics.md describes its keys.
+
+    episodes | ComputeStatistics()
+    """
 
     def expand(self, episodes: Any) -> Any:
         if (flow := _flow.flow_of(episodes)).is_ours:

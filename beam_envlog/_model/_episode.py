@@ -22,6 +22,8 @@ _REPLACEABLE = ("steps", "metadata", "index", "id", "ending", "split", "final_st
 class Episode:
     """One trajectory: immutable, compared by value, and pickled with its own data alone.
 
+        Episode({"observation": [[0.0], [0.5]], "action": [1, 0]}, id="run/0")
+
     Args:
         steps: Nested dicts and tuples of arrays, each shaped `[T, ...]`. They are copied.
         index: The position among all episodes of the sources.

@@ -92,5 +92,7 @@ def cut_episode(episode: Episode, condition: Condition, first_only: bool = False
 
     In RLDS's alignment every piece is a whole episode. It ends with the observation that its last action led to, and
     the next piece starts with the same observation, so no transition is lost. `first_only` keeps the first piece alone.
+
+        cut_episode(episode, "reward > 0")
     """
     return results(CutEpisodes(condition, first_only), episode)

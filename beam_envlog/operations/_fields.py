@@ -60,6 +60,8 @@ def select_fields(episode: Episode, fields: Names) -> Episode:
     """Keeps these fields, and the flags `is_first`, `is_last`, `is_terminal` and `step_type`.
 
     Metadata stays whole, unless some of it is named.
+
+        select_fields(episode, ["observation/state", "action"])
     """
     return result(SelectFields(_tree.as_names(fields)), episode)
 
@@ -87,7 +89,10 @@ class DropFields(Step):
 
 
 def drop_fields(episode: Episode, fields: Names) -> Episode:
-    """Removes these fields, or metadata named as `metadata/...`."""
+    """Removes these fields, or metadata named as `metadata/...`.
+
+    drop_fields(episode, ["discount"])
+    """
     return result(DropFields(_tree.as_names(fields)), episode)
 
 
@@ -141,7 +146,10 @@ def _renamed(renames: Mapping[str, str], tree: Tree) -> Tree:
 
 
 def rename_fields(episode: Episode, names: Mapping[str, str]) -> Episode:
-    """Moves each field, group or `metadata/...` from its old name to its new one. A slash in the new name nests it."""
+    """Moves each field, group or `metadata/...` from its old name to its new one. A slash in the new name nests it.
+
+    rename_fields(episode, {"observation/state": "proprio"})
+    """
     return result(RenameFields(dict(names)), episode)
 
 
@@ -201,7 +209,10 @@ class CastFields(Step):
 
 
 def cast_fields(episode: Episode, dtypes: Mapping[str, Any]) -> Episode:
-    """Casts the numbers in each field or group. Floats may round; any other change of value is an error."""
+    """Casts the numbers in each field or group. Floats may round; any other change of value is an error.
+
+    cast_fields(episode, {"reward": "float32"})
+    """
     return result(CastFields(checked_dtypes(dtypes)), episode)
 
 
@@ -253,6 +264,8 @@ def flatten_field(episode: Episode, field: str = "observation") -> Episode:
     """Joins all numbers of a group into one vector, in the order of the output's columns.
 
     Writers keep that order as the names of the vector's dimensions.
+
+        flatten_field(episode, "observation")
     """
     return result(FlattenField(field), episode)
 

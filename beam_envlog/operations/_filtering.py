@@ -70,7 +70,10 @@ def _as_bool(result: Any) -> bool:
 
 
 def matches(episode: Episode, expression: str) -> bool:
-    """Evaluates a filter expression such as `"num_steps > 10 and max(reward) > 0"`."""
+    """Evaluates a filter expression such as `"num_steps > 10 and max(reward) > 0"`.
+
+    matches(episode, "total_reward > 0")
+    """
     return bool(parse(expression).holds_for(block_of(episode))[0])
 
 
@@ -91,7 +94,10 @@ class SampleEpisodes(Filter):
 
 
 def in_sample(episode: Episode, fraction: float, seed: int = 0) -> bool:
-    """Picks about `fraction` of all episodes by their ids. A larger fraction with the same seed keeps them all."""
+    """Picks about `fraction` of all episodes by their ids. A larger fraction with the same seed keeps them all.
+
+    in_sample(episode, 0.1)
+    """
     return bool(SampleEpisodes(fraction, seed).keeps(block_of(episode))[0])
 
 

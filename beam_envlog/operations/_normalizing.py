@@ -157,5 +157,7 @@ def normalize(
     `statistics` is what `ComputeStatistics` gives. The fields are by default the observation and the action. Integers
     are scaled only if named themselves, as they are mostly pixels or choices. A constant dimension becomes 0. Where
     q01 equals q99 the extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
+
+        normalize(episode, statistics, method="quantile", clip=True)
     """
     return result(Normalize(statistics["fields"], optional_names(fields), method, clip), episode)

@@ -106,6 +106,8 @@ def resize_images(
 
     `method` is "bilinear", Pillow's filter, which also smooths when it shrinks, or "nearest", which makes up no values.
     By default it is "nearest" for depth and masks: those named so, and those of one channel that are not uint8.
+
+        resize_images(episode, 224, 224)
     """
     return result(ResizeImages(height, width, optional_names(fields), method), episode)
 
@@ -153,5 +155,7 @@ def encode_images(
 
     With "jpeg", images that JPEG cannot hold (16 bits, or four channels) become PNG. So do depth and masks, unless
     they are named themselves.
+
+        encode_images(episode, "jpeg", quality=90)
     """
     return result(EncodeImages(encoding, optional_names(fields), quality), episode)

@@ -106,6 +106,8 @@ def to_transitions(episode: Episode, n: int = 1, gamma: float = 1.0) -> Episode 
     for that observation's value, gamma included. `terminated` or `truncated` is set where they reach the episode's end.
     An unfinished episode counts as truncated. If the final step is an action, a terminated episode repeats its last
     observation, and any other loses that action, with a warning.
+
+        to_transitions(episode, n=3, gamma=0.99)
     """
     return result_or_none(ToTransitions(n, gamma), episode)
 
@@ -149,7 +151,10 @@ class AddReturnsToGo(Step):
 
 
 def add_returns_to_go(episode: Episode, gamma: float = 1.0) -> Episode:
-    """Adds `return_to_go`: each row's reward plus all later ones, discounted by gamma and the logged discounts."""
+    """Adds `return_to_go`: each row's reward plus all later ones, discounted by gamma and the logged discounts.
+
+    add_returns_to_go(episode, gamma=0.99)
+    """
     return result(AddReturnsToGo(gamma), episode)
 
 
@@ -216,5 +221,7 @@ def to_rllib(episode: Episode) -> Episode | None:
     """Makes the rows that RLlib's offline API reads. Steps become one-step transitions, unless they already are some.
 
     Observations become float32, and dicts of them one vector, because RLlib's default models take nothing else.
+
+        to_rllib(episode)
     """
     return result_or_none(ToRLlib(), episode)

@@ -127,5 +127,8 @@ def keep_every(episode: Episode, n: int, sum_fields: Names = ()) -> Episode | No
 
 
 def drop_filler(episode: Episode) -> Episode | None:
-    """Removes the filler row, and moves `is_last` and `is_terminal` to the row before. Filler alone gives None."""
+    """Removes the filler row, and moves `is_last` and `is_terminal` to the row before. Filler alone gives None.
+
+    drop_filler(episode)
+    """
     return result_or_none(DropFiller(), episode)

@@ -67,6 +67,8 @@ def to_windows(episode: Episode, length: int, stride: int | None = None, pad: bo
 
     With `pad`, windows that run past the end are filled with zeros; otherwise they are left out, and an episode that
     is too short gives None. The new field `mask` is False on padding.
+
+        to_windows(episode, 8, pad=True)
     """
     return result_or_none(ToWindows(length, stride, pad), episode)
 
@@ -112,12 +114,17 @@ def stack_frames(episode: Episode, count: int, fields: Names = "observation", ax
     """Replaces each value by the last `count` values, oldest first, on a new `axis` (0 or -1).
 
     The first step's value stands in for those before the episode began.
+
+        stack_frames(episode, 4)
     """
     return result(StackFrames(count, _tree.as_names(fields), axis), episode)
 
 
 def to_steps(episode: Episode) -> Iterator[dict[Any, Any]]:
-    """Yields each row as a dict, nested like `Episode.steps`, with `episode_index` and `step_index`."""
+    """Yields each row as a dict, nested like `Episode.steps`, with `episode_index` and `step_index`.
+
+    to_steps(episode)
+    """
     block, slot = place_of(episode)
     steps, first = episode.steps, max(0, block.values("first_step")[slot])
     for row in range(episode.num_steps):
