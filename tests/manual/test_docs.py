@@ -8,27 +8,42 @@ import subprocess
 import sys
 
 import pytest
-from support import EXAMPLE, ROOT
+from support import ROOT, expects, pipeline
 
+from beam_envlog import Episode, open_episodes, operations, transforms
+from beam_envlog._analysis.statistics._accumulator import Accumulator
+from beam_envlog._model._episode import block_of
 from beam_envlog.pipelines import cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SNIPPETS = [
-    pytest.param(language, code, id=f"{page.stem}-{number}")
-    for page in PAGES
-    for number, (language, code) in enumerate(
-        re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    )
-]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SNIPPETS = {page: re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL) for page in PAGES}
 
 
-@pytest.mark.parametrize(("language", "code"), SNIPPETS)
-def test_snippet(language, code, tmp_path):
-    shutil.copytree(EXAMPLE, tmp_path / "examples" / "cartpole")
+@pytest.mark.parametrize("page", [page for page in PAGES if SNIPPETS[page]], ids=lambda page: page.stem)
+def test_a_page_can_be_followed_from_top_to_bottom(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     variables = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
-    command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
-    result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
+    for language, code in SNIPPETS[page]:
+        command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
+        result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=300)
+        assert (result.returncode, "Traceback" in result.stderr) == (0, False), code + result.stderr
+
+
+@expects("float32", "lost their last action")
+@pytest.mark.parametrize("module", [operations, transforms], ids=lambda module: module.__name__)
+def test_each_operation_has_an_example_that_runs(module, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples" / "cartpole", tmp_path / "logs" / "run")
+    monkeypatch.chdir(tmp_path)
+    episode, totals = (
+        open_episodes(ROOT / "examples" / "robot", fields=["observation/state", "action", "reward"])[0],
+        Accumulator(),
+    )
+    totals.add(block_of(episode))
+    for name in module.__all__:
+        (example,) = re.findall(rf"^\s*((?:\w+ \| )?{name}\(.*)$", getattr(module, name).__doc__, re.MULTILINE)
+        known = {"episode": episode, "statistics": totals.result(), "pipeline": pipeline()}
+        known["episodes"] = known["pipeline"] | "Given" >> transforms._flow.beam.Create([]).with_output_types(Episode)
+        assert eval(example, vars(module) | known) is not None
 
 
 def test_links_lead_somewhere():
