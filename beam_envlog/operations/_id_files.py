@@ -3,10 +3,11 @@
 import csv
 import json
 import re
+import warnings
 
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
-from beam_envlog.errors import UsageError
+from beam_envlog.errors import DataWarning, UsageError
 
 _HEADING = re.compile(r"(episode[ _-]?)?ids?:?", re.IGNORECASE)
 _FORMULA_GUARD = re.compile(r"^'(?='*[=+\-@])")  # as the report, and spreadsheets, mark a cell as text
@@ -24,11 +25,14 @@ def read_ids(path: PathLike) -> frozenset[str]:
         if "\0" in text:
             raise ValueError("it is not text")
         lines = [line for line in map(str.strip, text.splitlines()) if line.strip('",;\t| ')]
-        return frozenset(filter(None, _column(text) if _heading(text) else _single_ids(lines)))
+        ids = frozenset(filter(None, _column(text) if _heading(text) else _single_ids(lines)))
     except UnicodeDecodeError:
         raise UsageError(f"{name}: this is not text in UTF-8. Save it as CSV UTF-8.") from None
     except (OSError, ValueError, csv.Error) as error:
         raise UsageError(f"{name}: cannot read ids ({getattr(error, 'strerror', error)}). {_FORMS}") from None
+    if not ids:
+        warnings.warn(f"{name}: it lists no ids. {_FORMS}", DataWarning, stacklevel=2)
+    return ids
 
 
 def _cells(lines: list[str], separator: str) -> list[list[str]]:

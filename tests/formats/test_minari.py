@@ -42,7 +42,7 @@ def test_minari_to_minari_keeps_the_episodes_and_the_spaces(name, out):
     assert as_others == [episode.replace(id="") for episode in open_episodes(minari(name))]
 
 
-@pytest.mark.parametrize("name", ["plain", "images", "abandoned", "late_keys", "many_shards"])
+@pytest.mark.parametrize("name", ["plain", "nested", "images", "abandoned", "late_keys", "many_shards"])
 def test_a_log_comes_back(name, out, tmp_path):
     convert(recorded(name), out, to="minari"), convert(recorded(name), tmp_path / "parquet")
     wanted = [episode.replace(index=0) for episode in open_episodes(tmp_path / "parquet") if episode.num_steps > 1]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import examples, neighbours, together
-from support import EXAMPLE, cli, convert, rlds, table
+from support import EXAMPLE, cli, convert, recorded, rlds, table
 
 from beam_envlog import DataWarning, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.envlogger._shard import ShardReader
@@ -149,3 +149,10 @@ def test_a_wrong_call_exits_2_before_any_work(flags, message, out):
     (line,) = cli("convert", EXAMPLE, "-o", out, *flags, status=2).stderr.splitlines()
     assert message in line
     assert not out.exists()
+
+
+def test_an_empty_list_of_ids_is_pointed_out(tmp_path, out):
+    (tmp_path / "ids.csv").write_text("episode_id\n")
+    assert (
+        "it lists no ids" in cli("convert", recorded("plain"), "-o", out, "--exclude-ids", tmp_path / "ids.csv").stderr
+    )

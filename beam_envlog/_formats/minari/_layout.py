@@ -60,9 +60,10 @@ def _names(steps: Type, path: Path) -> list[str]:
     names, type_ = [], steps
     for key in path:
         assert isinstance(type_, Struct)
-        if "/" in str(key) or "\0" in str(key) or key in ("", "."):
+        levels = str(key).split("/")  # as in dm_control's walker/position
+        if "\0" in str(key) or {"", "."} & set(levels):
             raise UsageError(f"HDF5 cannot have the key {key!r} of {_tree.name_of(path)}. Use `RenameFields`.")
-        names.append(f"{POSITION}{key}" if type_.is_tuple else str(key))
+        names += [f"{POSITION}{key}"] if type_.is_tuple else levels
         type_ = dict(type_.fields)[key]
     if path[0] in GROUPS:
         return [GROUPS[path[0]], *names[1:]]
