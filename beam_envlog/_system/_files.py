@@ -182,19 +182,13 @@ def _walk_disk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
 def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     with _meter.timing("reading"):
         if is_remote(location):
-            return _ask(location, functools.partial(_read_from_store, location, start, stop))
+            return _ask(location, functools.partial(_read_from_store, start, stop))
         with open(location, "rb") as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
 
 
-def _read_from_store(location: str, start: int, stop: int | None, store: Any, path: str) -> bytes:
-    if stop is not None:
-        with (
-            contextlib.suppress(OSError),
-            _stores.open_of_size(store, path, stop) as source,
-        ):  # one request, if all is well
-            return bytes(source.read_at(stop - start, start))
+def _read_from_store(start: int, stop: int | None, store: Any, path: str) -> bytes:
     with store.open_input_file(path) as source:
         return bytes(
             source.read_at(max(0, (source.size() if stop is None else stop) - start), min(start, source.size()))

@@ -8,7 +8,7 @@ from beam_envlog._system._files import Entry
 from beam_envlog.errors import Error
 
 _SAMPLE_BYTES = 64 << 10
-SMALL_BYTES = 3 * _SAMPLE_BYTES  # up to here, a digest covers every byte
+_WHOLE_BYTES = 3 * _SAMPLE_BYTES  # up to here, a digest covers every byte
 
 
 class Stamp(NamedTuple):
@@ -28,7 +28,7 @@ class Stamp(NamedTuple):
 
     @property
     def covers_every_byte(self) -> bool:
-        return self.size <= SMALL_BYTES
+        return self.size <= _WHOLE_BYTES
 
     def check(self, may_grow: bool) -> None:
         try:
@@ -43,12 +43,9 @@ class Stamp(NamedTuple):
             raise Error(f"{_files.shown(self.location)}: the file was {cause} after it was opened. Start again.")
 
 
-def digest(location: str, size: int) -> str:
-    """Of the file's first `size` bytes."""
+def digest(location: str, size: int, content: bytes = b"") -> str:
+    """Of the file's first `size` bytes, which are `content` if that is given."""
     starts = (0, size // 2, size - _SAMPLE_BYTES)
-    spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > SMALL_BYTES else [(0, size)]
-    return digest_of(b"".join(_files.read(location, start, stop) for start, stop in spans if stop))
-
-
-def digest_of(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
+    spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > _WHOLE_BYTES else [(0, size)]
+    samples = (content[start:stop] if content else _files.read(location, start, stop) for start, stop in spans if stop)
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:24]

@@ -75,10 +75,3 @@ def waiting_for(name: str, call: Callable[[], T]) -> T:
         bucket = "/".join(name.split("/")[:3])
         warnings.warn(f"Waiting for {bucket}, which is slow to answer or is failing.", DataWarning, stacklevel=1)
     return outcome.result()
-
-
-def open_of_size(store: Any, path: str, size: int) -> Any:
-    """Spares the request that asks for a file's size. Only pyarrow's datasets can be told it."""
-    import pyarrow.dataset
-
-    return pyarrow.dataset.IpcFileFormat().make_fragment(path, store, file_size=size).open()

@@ -5,7 +5,7 @@ import os
 import oracle
 import pytest
 from environments import SCRIPTS, run
-from support import convert, table
+from support import AS_JSON, convert, expects, table
 
 from beam_envlog import open_episodes
 from beam_envlog._analysis._inspection import inspect
@@ -23,6 +23,7 @@ def logs(tmp_path_factory):
     return folder
 
 
+@expects(AS_JSON)
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
 def test_a_random_log(seed, logs, tmp_path):
     log, alignment = logs / str(seed), "logged" if seed % 4 == 0 else "rlds"

@@ -142,6 +142,23 @@ def test_the_flink_cluster_starts_on_loopback_and_stops(flink):
     assert psutil.wait_procs(family, timeout=60)[1] == []
 
 
+JAVA_JOB = """
+import org.apache.flink.configuration.Configuration;
+import org.apache.flink.table.api.TableEnvironment;
+
+public class Job {
+    public static void main(String[] given) {
+        TableEnvironment tables = TableEnvironment.create(Configuration.fromMap(java.util.Map.of(
+            "execution.target", "remote", "rest.address", given[0], "rest.port", given[1], "pipeline.name", given[2])));
+        tables.executeSql("CREATE TABLE a (x STRING) WITH ('connector' = 'datagen', 'rows-per-second' = '5')");
+        tables.executeSql("CREATE TABLE b (x INT) WITH ('connector' = 'blackhole')");
+        tables.executeSql("INSERT INTO b SELECT " + given[3] + " FROM a");
+        System.exit(0);
+    }
+}
+"""
+
+
 class SqlJob:
     """Stands in for a Beam pipeline, whose Flink runner may not be at hand. The job on the cluster is a real one."""
 
@@ -153,18 +170,10 @@ class SqlJob:
 
     def run(self):
         cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", pathlib.Path.home() / ".cache"))
-        host, port = self._url.split(":")
-        (self._folder / "config.yaml").write_text(
-            f"rest.address: {host}\nrest.port: {port}\nexecution.target: remote\njobmanager.rpc.address: {host}\n"
-        )
-        (self._folder / "job.sql").write_text(
-            f"SET 'pipeline.name' = '{self.cluster._flink.name}';\n"
-            "CREATE TABLE a (x STRING) WITH ('connector' = 'datagen', 'rows-per-second' = '5');\n"
-            f"CREATE TABLE b (x INT) WITH ('connector' = 'blackhole');\nINSERT INTO b SELECT {self._query} FROM a;\n"
-        )
-        client = next(cache.glob("beam_envlog/flink-*/lib/*/site-packages/pyflink/bin/sql-client.sh"))
-        variables = os.environ | {"FLINK_CONF_DIR": str(self._folder), "FLINK_LOG_DIR": str(self._folder)}
-        subprocess.run(["bash", client, "-f", self._folder / "job.sql"], env=variables, check=True, timeout=200)
+        (self._folder / "Job.java").write_text(JAVA_JOB)
+        jars = next(cache.glob("beam_envlog/flink-*/lib/*/site-packages/pyflink/lib")) / "*"
+        arguments = [*self._url.split(":"), self.cluster._flink.name, self._query]
+        subprocess.run(["java", "-cp", jars, self._folder / "Job.java", *arguments], check=True, timeout=200)
         return self
 
     def reaches(self, state):

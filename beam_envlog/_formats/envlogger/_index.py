@@ -14,7 +14,6 @@ from beam_envlog._formats.envlogger._values import decode_datum
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _files
-from beam_envlog._system._stamps import SMALL_BYTES
 from beam_envlog.errors import _MalformedError
 
 STEPS, OFFSETS, EPISODES, METADATA = FILES = (
@@ -25,6 +24,7 @@ STEPS, OFFSETS, EPISODES, METADATA = FILES = (
 )
 FIRST, LAST, UNKNOWN = 0, 2, -1
 _SAMPLED_CHUNKS = 5
+_SMALL_BYTES = 1 << 20  # of a shard that is fetched whole
 _EMPTY_FILE_SIZE = 64  # a signature chunk alone
 
 
@@ -53,10 +53,10 @@ class ShardFiles(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return sum(filter(None, self.sizes)) <= SMALL_BYTES
+        return sum(filter(None, self.sizes)) <= _SMALL_BYTES
 
     def fetched(self) -> "ShardFiles":
-        """With each file in memory, at the cost of one request."""
+        """With each file in memory, so that it is asked for only once."""
         due = [(self.location(name), self.size(name)) for name in FILES]
         contents = (
             known or (_files.read(location, 0, size) if size > _EMPTY_FILE_SIZE or name != METADATA else b"")

@@ -25,7 +25,7 @@ from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 LOG_METADATA = "metadata.riegeli"
-_CARRIED_BYTES = 2048  # of a shard's index files, which then travel with the plan and spare a worker three requests
+_CARRIED_BYTES = 2048  # of a shard's index files, which then travel with the plan and are not fetched again
 
 
 class Log(NamedTuple):
@@ -128,7 +128,7 @@ def _logs(found: Sequence[Found]) -> list[Log]:
 def _plan_shard(log: str, name: str, files: ShardFiles, plan_id: str) -> tuple[Shard, list[str]]:
     whole = files.fetched() if files.is_small else files
     index, size = _index.read_index(whole), files.size(STEPS)
-    digest = _stamps.digest_of(whole.contents[0]) if files.is_small else _stamps.digest(files.location(STEPS), size)
+    digest = _stamps.digest(files.location(STEPS), size, whole.contents[0])
     if _files.is_remote(files.folder) and sum(map(len, whole.contents[1:])) <= _CARRIED_BYTES:
         files = files._replace(contents=(b"", *whole.contents[1:]))
     _cache.indexes.put((plan_id, files.folder), index, index.nbytes)

@@ -63,7 +63,7 @@ class Shard(Segment):
             files = self.files.fetched()
         except FileNotFoundError:
             return self  # the check of its stamps will say so
-        is_same = _stamps.digest_of(files.contents[0]) == self.stamps[0].digest
+        is_same = _stamps.digest(*self.stamps[0][:2], files.contents[0]) == self.stamps[0].digest
         return dataclasses.replace(self, files=files, stamps=()) if is_same else self
 
     def index(self) -> ShardIndex:
