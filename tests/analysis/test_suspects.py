@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from analysis.faults import PLANTED, demo, with_faults
 from support import COMMAND, EXAMPLE, PUBLIC, cli, lerobot, minari, needs_public, rlds
@@ -127,3 +128,7 @@ def test_no_number_is_split_at_80_columns():
     numbers = re.findall(r"(?<= )-?\d[\d.,e+-]*(?=\s)", cli("stats", rlds("robot")).stdout)
     assert len(numbers) > 100
     assert set(numbers) <= set(shown.decode().split())
+
+
+def test_metadata_that_is_one_array():
+    assert accumulated([demo(0).replace(metadata=np.arange(3))]).result()["values"].keys() == {"task"}

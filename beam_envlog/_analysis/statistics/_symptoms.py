@@ -78,7 +78,7 @@ def _empty_instructions(block: Block, columns: dict[Path, Array]) -> Array:
             if path and isinstance(value, str) and _INSTRUCTION.fullmatch(str(path[-1]))
         ]
 
-    stated = [texts(metadata) if metadata else [] for metadata in block.values("metadata")]
+    stated = [[] if metadata is None else texts(metadata) for metadata in block.values("metadata")]
     has_place, has_text = np.array(list(map(bool, stated))), np.array([any(map(str.strip, own)) for own in stated])
     for path, column in columns.items():
         if _INSTRUCTION.fullmatch(str(path[-1])) and column.ndim == 1 and column.dtype == object:
