@@ -19,7 +19,7 @@ def cli(*arguments, status=0):
     code += "from beam_envlog.pipelines.cli import main; main()"
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     result = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, env=variables
+        [sys.executable, "-P", "-c", code, *map(str, arguments)], capture_output=True, text=True, env=variables
     )
     assert result.returncode == status, result.stderr
     return result.stdout
