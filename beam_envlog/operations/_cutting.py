@@ -11,28 +11,17 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._expressions._expression import parse
-from beam_envlog.operations._filtering import Condition, bare_block, describe, expressions_in, names_in
-from beam_envlog.operations._step import Step, results
+from beam_envlog.operations._filtering import Condition, Conditional, bare_block, describe
+from beam_envlog.operations._step import results
 
 
 @dataclass(frozen=True)
-class RowCondition(Step):
+class RowCondition(Conditional):
     """A step that takes an expression over rows, or a function that gives a bool for each row."""
-
-    takes_metadata = True
-    condition: Condition
 
     def __post_init__(self) -> None:
         if isinstance(self.condition, str):
             self.marks(bare_block())
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return names_in(self.condition)
-
-    @property
-    def expressions(self) -> tuple[str, ...]:
-        return expressions_in(self.condition)
 
     def marks(self, block: Block) -> Array:
         if isinstance(self.condition, str):

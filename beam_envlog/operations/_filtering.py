@@ -15,7 +15,7 @@ from beam_envlog._model._identity import stable_fractions
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import within_unit
 from beam_envlog.operations._expressions._expression import parse
-from beam_envlog.operations._step import Filter, name_of_function
+from beam_envlog.operations._step import Filter, Step, name_of_function
 
 Condition = str | Callable[[Episode], Any]
 
@@ -38,16 +38,11 @@ def names_in(*conditions: Condition | None) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class FilterEpisodes(Filter):
+class Conditional(Step):
+    """A step that goes by one expression or function."""
+
+    takes_metadata = True
     condition: Condition
-
-    def __post_init__(self) -> None:
-        if isinstance(self.condition, str):
-            self.keeps(bare_block())
-
-    @property
-    def description(self) -> str:
-        return f"where {describe(self.condition)}"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -56,6 +51,17 @@ class FilterEpisodes(Filter):
     @property
     def expressions(self) -> tuple[str, ...]:
         return expressions_in(self.condition)
+
+
+@dataclass(frozen=True)
+class FilterEpisodes(Conditional, Filter):
+    def __post_init__(self) -> None:
+        if isinstance(self.condition, str):
+            self.keeps(bare_block())
+
+    @property
+    def description(self) -> str:
+        return f"where {describe(self.condition)}"
 
     def keeps(self, block: Block) -> Array:
         if isinstance(self.condition, str):
