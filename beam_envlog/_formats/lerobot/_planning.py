@@ -57,7 +57,8 @@ class LeRobotReader(Reader):
                 f"{info.get('total_episodes')}."
             )
         with _meta.about(_files.join(folder, _layouts.INFO)):
-            fields, legend = _fields(info, manifest), _legend(folder, info, manifest, files)
+            fields = _fields(info, manifest)
+            legend = _legend(folder, info, fields, manifest, files)
             shapes = [feature["shape"] for feature in info["features"].values() if feature["dtype"] == VIDEO]
             frame_bytes, splits = sum(map(math.prod, shapes)), _meta.read_splits(info)
         dataset = Dataset(folder, _meta.is_v3(info), float(info["fps"]), fields, legend, planning.id)
@@ -166,12 +167,16 @@ def _fields(info: Mapping[str, Any], manifest: Mapping[str, Any] | None) -> dict
 
 
 def _legend(
-    folder: str, info: Mapping[str, Any], manifest: Mapping[str, Any] | None, files: Mapping[str, Entry]
+    folder: str,
+    info: Mapping[str, Any],
+    fields: Mapping[str, Field],
+    manifest: Mapping[str, Any] | None,
+    files: Mapping[str, Entry],
 ) -> Legend:
     if manifest:
         return _manifest.schema_of(manifest).legend.without_notes(TASK_INDEX).with_notes({TIMESTAMP: CLOCK})
     notes, cameras = {TIMESTAMP: CLOCK}, []
-    for key, field in _fields(info, None).items():
+    for key, field in fields.items():
         feature = info["features"][key]
         names = feature.get("names") or ()
         if isinstance(names, dict):  # by group, or each with its position

@@ -40,11 +40,12 @@ class GroupWriter:
     def write(self, blocks: Sequence[Block], schema: Schema) -> None:
         self._sidecar.write(blocks, schema)
         fields = _layout.stored_fields(schema.steps)
+        as_jpeg = _layout.uses_jpeg(fields)
         for block in blocks:
             columns = [_tree.get(block.columns, field.path) for field in fields]
             self._measure(block, fields, columns)
             for slot in range(len(block)):
-                self._write_episode(block, slot, fields, columns)
+                self._write_episode(block, slot, fields, columns, as_jpeg)
 
     def _measure(self, block: Block, fields: list[Stored], columns: list[Array]) -> None:
         for field, column in zip(fields, columns):
@@ -55,7 +56,9 @@ class GroupWriter:
                 name = "/".join(field.names)
                 self._extents[name] = _spaces.joined([self._extents.get(name, extent), extent])
 
-    def _write_episode(self, block: Block, slot: int, fields: list[Stored], columns: list[Array]) -> None:
+    def _write_episode(
+        self, block: Block, slot: int, fields: list[Stored], columns: list[Array], as_jpeg: bool
+    ) -> None:
         start, stop = block.bounds[slot : slot + 2].tolist()
         group = self._h5py.h5g.create(self._file.id, b"episode_%d" % self._count)
         groups = {(): group, (INFOS,): self._h5py.h5g.create(group, INFOS.encode())}
@@ -70,7 +73,7 @@ class GroupWriter:
                     groups[field.names[:depth]] = self._h5py.h5g.create(
                         groups[field.names[: depth - 1]], field.names[depth - 1].encode()
                     )
-            self._put_field(groups[field.names[:-1]], field, values, _layout.uses_jpeg(fields))
+            self._put_field(groups[field.names[:-1]], field, values, as_jpeg)
             if field.path == ("reward",):
                 with np.errstate(all="ignore"):
                     summaries = (

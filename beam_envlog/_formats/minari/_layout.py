@@ -1,6 +1,7 @@
 """Where each field of a schema lies in an episode's group."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,9 +32,12 @@ class Stored(NamedTuple):
     @property
     def is_image(self) -> bool:
         """As Minari sees it."""
-        shape, is_spaced = self.leaf.shape, self.names[0] in ("observations", "actions")
-        is_large = len(shape) in (2, 3) and min(size or 0 for size in shape[:2]) >= _LEAST_IMAGE_SIDE
-        return is_spaced and is_large and self.leaf.dtype == np.uint8
+        is_spaced = self.names[0] in ("observations", "actions")
+        return is_spaced and is_image_shape(self.leaf.shape) and self.leaf.dtype == np.uint8
+
+
+def is_image_shape(shape: Sequence[int | None]) -> bool:
+    return len(shape) in (2, 3) and min(size or 0 for size in shape[:2]) >= _LEAST_IMAGE_SIDE
 
 
 @functools.lru_cache(maxsize=16)

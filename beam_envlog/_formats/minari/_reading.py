@@ -170,7 +170,7 @@ def _images_in(space: Any, names: Names) -> Iterator[tuple[Names, tuple[int, ...
             yield from _images_in(child, (*names, key))
     elif space["type"] == "Box" and space["dtype"] == "uint8":
         shape, is_full = space["shape"], np.all(np.equal(space["low"], 0)) and np.all(np.equal(space["high"], 255))
-        if len(shape) in (2, 3) and min(shape[:2]) >= 32 and is_full:
+        if _layout.is_image_shape(shape) and is_full:
             yield names, tuple(shape)
 
 
