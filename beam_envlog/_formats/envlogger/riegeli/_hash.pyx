@@ -5,6 +5,36 @@ from libc.string cimport memcpy, memset
 
 from beam_envlog._system._wire cimport Span, load64, size_of, span_of
 
+cdef extern from *:
+    """
+    #include <stdint.h>
+    #if defined(__x86_64__) && defined(__GNUC__)
+    #include <immintrin.h>
+    __attribute__((target("avx2"))) static uint64_t mix_with_avx2(__m256i* s, const uint8_t* data, uint64_t size) {
+        const __m256i zip = _mm256_broadcastsi128_si256(_mm_setr_epi8(3, 12, 2, 5, 14, 1, 15, 0, 11, 4, 10, 13, 9, 6, 8, 7));
+        __m256i v0 = _mm256_loadu_si256(s), v1 = _mm256_loadu_si256(s + 1);
+        __m256i m0 = _mm256_loadu_si256(s + 2), m1 = _mm256_loadu_si256(s + 3);
+        uint64_t at = 0;
+        for (; at + 32 <= size; at += 32) {
+            v1 = _mm256_add_epi64(v1, _mm256_add_epi64(m0, _mm256_loadu_si256((const __m256i*)(data + at))));
+            m0 = _mm256_xor_si256(m0, _mm256_mul_epu32(v1, _mm256_srli_epi64(v0, 32)));
+            v0 = _mm256_add_epi64(v0, m1);
+            m1 = _mm256_xor_si256(m1, _mm256_mul_epu32(v0, _mm256_srli_epi64(v1, 32)));
+            v0 = _mm256_add_epi64(v0, _mm256_shuffle_epi8(v1, zip));
+            v1 = _mm256_add_epi64(v1, _mm256_shuffle_epi8(v0, zip));
+        }
+        _mm256_storeu_si256(s, v0), _mm256_storeu_si256(s + 1, v1);
+        _mm256_storeu_si256(s + 2, m0), _mm256_storeu_si256(s + 3, m1);
+        return at;
+    }
+    /* Short inputs, such as every header, keep the portable code in use and so under test. */
+    #define mix_packets_at_once(s, data, size) \\
+        (size > 64 && __builtin_cpu_supports("avx2") ? mix_with_avx2((__m256i*)(s), data, size) : 0)
+    #else
+    #define mix_packets_at_once(s, data, size) 0
+    #endif
+    """
+    uint64_t mix_packets_at_once(void* state, const uint8_t* data, uint64_t size) noexcept nogil  # returns the bytes done
 
 cdef struct State:
     uint64_t v0[4]
@@ -80,6 +110,8 @@ cdef uint64_t hash_bytes(const uint8_t* data, uint64_t size) noexcept nogil:
     for lane in range(4):
         s.v0[lane] = s.m0[lane] ^ load64(key + 8 * lane)
         s.v1[lane] = s.m1[lane] ^ swap(load64(key + 8 * lane))
+    cdef uint64_t done = mix_packets_at_once(&s, data, size)
+    data, size = data + done, size - done
     while size >= 32:
         mix_packet(&s, data)
         data += 32
@@ -93,6 +125,6 @@ cdef uint64_t hash_bytes(const uint8_t* data, uint64_t size) noexcept nogil:
     return s.v0[0] + s.v1[0] + s.m0[0] + s.m1[0]
 
 
-def highway_hash(const uint8_t[::1] data):
+def highway_hash(data):
     cdef Span span = span_of(data)
     return hash_bytes(span.at, size_of(span))
