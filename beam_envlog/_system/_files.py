@@ -345,7 +345,9 @@ class Window:
         """Returns bytes that cover `start` to `stop`, and the position of their first."""
         content, base = self._held
         if not base <= start <= stop <= base + len(content):
-            end = max(stop, min(start + self._ahead, self._expected_end))
+            # What follows a large piece is likely as large, and would be cut off and read again.
+            ahead = self._ahead if stop - start < self._ahead // 4 else stop - start + 4096
+            end = max(stop, min(start + ahead, self._expected_end))
             content, base = self._held = read(self.location, start, end), start
             if len(content) < stop - start:
                 raise DamageError(f"{shown(self.location)}: the file has shrunk since it was opened. Open it again.")
