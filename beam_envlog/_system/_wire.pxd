@@ -1,6 +1,8 @@
 # Protobuf's wire format over raw memory. Every read is checked against the end of its span.
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 
 cdef struct Span:
@@ -15,10 +17,13 @@ cdef struct Field:
     Span payload     # the value's bytes, for any wire type
 
 
-cdef inline Span span_of(const uint8_t[::1] data):
-    cdef Span span
-    span.at = &data[0] if data.shape[0] else <const uint8_t*>""
-    span.end = span.at + data.shape[0]
+cdef inline Span span_of(data) except *:
+    """It holds for as long as `data` lives, which must be of a fixed size."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+    cdef const uint8_t* start = <const uint8_t*>view.buf if view.len else <const uint8_t*>""
+    cdef Span span = Span(start, start + view.len)
+    PyBuffer_Release(&view)
     return span
 
 
@@ -32,6 +37,20 @@ cdef inline uint32_t load32(const uint8_t* p) noexcept nogil:
 
 cdef inline uint64_t load64(const uint8_t* p) noexcept nogil:
     return <uint64_t>load32(p) | <uint64_t>load32(p + 4) << 32
+
+
+cdef inline void copy_few(uint8_t* out, const uint8_t* source, uint64_t size) noexcept nogil:
+    """As memcpy, without a call for the commonest sizes."""
+    if size == 1:
+        out[0] = source[0]
+    elif 2 <= size <= 4:
+        memcpy(out, source, 2)
+        memcpy(out + size - 2, source + size - 2, 2)
+    elif 8 <= size <= 16:
+        memcpy(out, source, 8)
+        memcpy(out + size - 8, source + size - 8, 8)
+    else:
+        memcpy(out, source, size)
 
 
 cdef inline bint read_varint(Span* span, uint64_t* value) noexcept nogil:

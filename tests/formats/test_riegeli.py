@@ -1,3 +1,5 @@
+import itertools
+
 import forging
 import numpy as np
 import pytest
@@ -5,9 +7,11 @@ from fuzz import targets
 from support import PUBLIC, needs_public
 
 import beam_envlog
+from beam_envlog._formats.envlogger._steps import StepColumns
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
 from beam_envlog._formats.envlogger.riegeli._hash import highway_hash
 from beam_envlog._system._protobuf import varint
+from beam_envlog.errors import _MalformedError
 
 
 def records(content):
@@ -100,3 +104,48 @@ def test_forms_that_only_cpp_writers_use(tmp_path):
 
 def test_the_fuzzers_seeds_reach_the_end_of_each_parser():
     assert {seed[0] for seed in targets.seeds() if targets.parse(seed)} == {0, 1, 2}
+
+
+def columns_of(steps):
+    """What the decoder makes of these steps, as values by path and row."""
+    decoder = StepColumns(len(steps), sum(map(len, steps)), lambda path: path != ("unwanted",))
+    decoder.add(b"".join(steps), np.cumsum([0, *map(len, steps)]), 0, len(steps))
+    found = {}
+    for path, form, rows, values, shapes in decoder.finish():
+        if shapes is not None:
+            pieces = np.split(values, np.cumsum(shapes.prod(axis=1))[:-1])
+            values = np.fromiter(map(np.reshape, pieces, shapes), object, len(rows))
+        for place, row in enumerate(rows.tolist()):
+            value = None if values is None else np.asarray(values[place])
+            found[repr(path), row] = form, None if value is None else (value.shape, repr(value.tolist()))
+    return found
+
+
+def test_a_step_that_nearly_repeats_another_is_decoded_as_it_is_alone():
+    def array(shape, number, content):
+        return forging.field(1, forging.datum(shape, forging.field(number, content)))
+
+    step = forging.data(
+        {
+            "numbers": [1.5, 2.5],
+            "whole": 7,
+            "varints": array([2], 4, b"\x81\x01\x05"),
+            "unpacked": forging.field(1, forging.datum([2], b"\x18\x81\x01\x18\x05")),
+            "text": array([-438], 8, b"abc"),
+            "mixed": [1, None],
+            "unwanted": 2.5,
+        }
+    )
+    outcomes = set()
+    for place, bit in itertools.product(range(len(step)), (1, 2, 8, 128)):
+        changed = step[:place] + bytes([step[place] ^ bit]) + step[place + 1 :]
+        try:
+            alone = columns_of([changed])
+        except _MalformedError:
+            outcomes.add("refused")
+            with pytest.raises(_MalformedError):
+                columns_of([step, changed])
+        else:
+            outcomes.add("decoded")
+            assert {(path, 0): value for (path, row), value in columns_of([step, changed]).items() if row} == alone
+    assert outcomes == {"refused", "decoded"}

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from beam_envlog._system._wire cimport Field, Span, read_field, read_varint, size_of
+from beam_envlog._system._wire cimport Field, Span, copy_few, read_field, read_varint, size_of
 
 cdef extern from *:
     """
@@ -173,54 +173,57 @@ cdef inline const char* open_datum(Span message, Datum* datum) noexcept nogil:
     return NULL
 
 
-cdef inline const char* copy_numbers(Datum* datum, uint8_t* out) noexcept nogil:
-    """Writes exactly `datum.count` elements, in the machine's byte order."""
-    cdef Span rest = datum.values
-    cdef Field field
-    cdef int kind = datum.field, width = item_size(datum.field)
-    cdef uint8_t* end = out + datum.count * width
-    cdef const uint8_t* source
-    cdef uint64_t i, size, word = 0
+cdef inline uint8_t* copy_piece(int kind, Span piece, uint8_t* out, uint8_t* end) noexcept nogil:
+    """Writes the elements of one field of Values, in the machine's byte order. Returns where they end, or NULL."""
+    cdef int width = item_size(kind)
+    cdef const uint8_t* source = piece.at
+    cdef uint64_t i, size = size_of(piece), word = 0
     cdef uint32_t half
     cdef uint16_t quarter
-    while rest.at < rest.end:
-        if not read_field(&rest, &field):
-            return garbled()
-        if <int>field.number != kind:
-            continue
-        source, size = field.payload.at, size_of(field.payload)
-        if kind == BIGINT:
-            if out == end:
-                return misshapen()
-            word = ~0ULL if size and source[0] >= 128 else 0
-            for i in range(size):
-                word = word << 8 | source[i]
-            memcpy(out, &word, 8)
-            out += 8
-        elif INT32 <= kind <= BOOL:
-            while field.payload.at < field.payload.end:
-                if out == end or not read_varint(&field.payload, &word):
-                    return misshapen()
-                if width == 8:
-                    memcpy(out, &word, 8)
-                elif width == 4:
-                    half = <uint32_t>word
-                    memcpy(out, &half, 4)
-                else:
-                    out[0] = word != 0
-                out += width
-        else:
-            if size > <uint64_t>(end - out) or size & (width - 1):
-                return misshapen()
-            if kind == FLOAT32_BUFFER:
-                for i in range(0, size, 4):
-                    half = <uint32_t>source[i] << 24 | source[i + 1] << 16 | source[i + 2] << 8 | source[i + 3]
-                    memcpy(out + i, &half, 4)
-            elif width == 2:
-                for i in range(0, size, 2):
-                    quarter = source[i] << 8 | source[i + 1]
-                    memcpy(out + i, &quarter, 2)
+    if kind == BIGINT:
+        if out == end:
+            return NULL
+        word = ~0ULL if size and source[0] >= 128 else 0
+        for i in range(size):
+            word = word << 8 | source[i]
+        memcpy(out, &word, 8)
+        return out + 8
+    if INT32 <= kind <= BOOL:
+        while piece.at < piece.end:
+            if out == end or not read_varint(&piece, &word):
+                return NULL
+            if width == 8:
+                memcpy(out, &word, 8)
+            elif width == 4:
+                half = <uint32_t>word
+                memcpy(out, &half, 4)
             else:
-                copy_to_column(out, source, size)
-            out += size
+                out[0] = word != 0
+            out += width
+        return out
+    if size > <uint64_t>(end - out) or size & (width - 1):
+        return NULL
+    if kind == FLOAT32_BUFFER:
+        for i in range(0, size, 4):
+            half = <uint32_t>source[i] << 24 | source[i + 1] << 16 | source[i + 2] << 8 | source[i + 3]
+            memcpy(out + i, &half, 4)
+    elif width == 2:
+        for i in range(0, size, 2):
+            quarter = source[i] << 8 | source[i + 1]
+            memcpy(out + i, &quarter, 2)
+    elif size <= 16:
+        copy_few(out, source, size)
+    else:
+        copy_to_column(out, source, size)
+    return out + size
+
+
+cdef inline const char* copy_numbers(Datum* datum, uint8_t* out) noexcept nogil:
+    """Writes exactly `datum.count` elements."""
+    cdef Span rest = datum.values
+    cdef Field field
+    cdef uint8_t* end = out + datum.count * item_size(datum.field)
+    while out and read_field(&rest, &field):
+        if <int>field.number == datum.field:
+            out = copy_piece(datum.field, field.payload, out, end)
     return NULL if out == end else misshapen()

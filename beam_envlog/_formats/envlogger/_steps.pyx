@@ -6,11 +6,13 @@ float32 of rank 1, ...), with the rows that had that form.
 
 from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free, realloc
+from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy
 
 from beam_envlog._system._wire cimport Field, Span, read_field, size_of, span_of
+from beam_envlog._formats.envlogger._buffers cimport *
 from beam_envlog._formats.envlogger._datum cimport *
+from beam_envlog._formats.envlogger._stencils cimport *
 
 import numpy as np
 
@@ -30,21 +32,6 @@ cdef enum:  # forms, beside the fields of Values
 
 cdef enum KeyKind:
     POSITION, TEXT_KEY, DATA_KEY
-
-cdef struct Buffer:
-    uint8_t* data
-    uint64_t size
-    uint64_t capacity
-
-cdef struct Column:
-    Column* next
-    int number
-    int form
-    int rank
-    int64_t dims[MAX_RANK]  # of the first value
-    Buffer rows
-    Buffer shapes           # of every value, once two differ
-    Buffer values           # owned by a NumPy array
 
 cdef struct Node:
     Node* parent
@@ -66,19 +53,6 @@ cdef int max_nesting = MAX_NESTING
 
 cdef inline const char* no_room() noexcept nogil:
     return "does not fit in memory"
-
-
-cdef inline bint push(Buffer* buffer, const void* data, uint64_t size) noexcept nogil:
-    cdef void* grown
-    if size > buffer.capacity - buffer.size:
-        grown = realloc(buffer.data, 2 * buffer.capacity + size + 256)
-        if not grown:
-            return False
-        buffer.data = <uint8_t*>grown
-        buffer.capacity = 2 * buffer.capacity + size + 256
-    memcpy(buffer.data + buffer.size, data, size)
-    buffer.size += size
-    return True
 
 
 cdef inline bint is_child(Node* node, KeyKind kind, uint64_t position, const uint8_t* key) noexcept nogil:
@@ -126,6 +100,7 @@ cdef class StepColumns:
     cdef Node* root
     cdef Node* buckets[BUCKETS]
     cdef Buffer nodes
+    cdef Stencils stencils
     cdef list paths, arrays
     cdef object wanted, failure
     cdef int32_t row, expected_rows
@@ -151,8 +126,9 @@ cdef class StepColumns:
                 free(column)
             free(node)
         free(self.nodes.data)
+        free_stencils(&self.stencils)
 
-    def add(self, const uint8_t[::1] data, const int64_t[::1] bounds, Py_ssize_t start, Py_ssize_t stop):
+    def add(self, data, const int64_t[::1] bounds, Py_ssize_t start, Py_ssize_t stop):
         """Takes records `start` to `stop` of a chunk."""
         cdef Span span = span_of(data)
         cdef const char* complaint = NULL
@@ -201,11 +177,45 @@ cdef class StepColumns:
             if not 0 <= edges[at] <= edges[at + 1] <= <int64_t>size_of(data):
                 return garbled()
             record.at, record.end = data.at + edges[at], data.at + edges[at + 1]
-            if complaint := self.add_value(self.root, record):
+            if complaint := self.add_record(record):
                 return complaint
             self.row += 1
             at += 1
         return NULL
+
+    cdef inline const char* add_record(self, Span record) noexcept nogil:
+        cdef Stencil* stencil = find_stencil(&self.stencils, record)
+        if stencil:
+            return NULL if self.add_cuts(stencil, record.at) else no_room()
+        start_stencil(&self.stencils, record)
+        cdef const char* complaint = self.add_value(self.root, record)
+        if complaint:
+            drop_draft(&self.stencils)
+        keep_stencil(&self.stencils)
+        return complaint
+
+    cdef inline bint add_cuts(self, Stencil* stencil, const uint8_t* record) noexcept nogil:
+        cdef Cut* cut = <Cut*>stencil.cuts.data
+        cdef Cut* end = cut + stencil.cuts.size // sizeof(Cut)
+        cdef Span value
+        cdef uint8_t* out
+        while cut < end:
+            if cut.field == EMPTY:
+                if not push_row(cut.column, self.row, <int64_t*>(stencil.dims.data + cut.start)):
+                    return False
+            else:
+                value = Span(record + cut.start, record + cut.start + cut.size)
+                if cut.field == BYTES:
+                    if self.add_bytes(cut.column, value):
+                        return False
+                elif self.reserve(cut.column, cut.stored):
+                    out = cut.column.values.data + cut.column.values.size
+                    copy_piece(cut.field, value, out, out + cut.stored)
+                    cut.column.values.size += cut.stored
+                else:
+                    return False
+            cut += 1
+        return True
 
     cdef const char* add_value(self, Node* node, Span data) noexcept nogil:
         cdef int kind
@@ -216,6 +226,7 @@ cdef class StepColumns:
         if not node:
             return no_room()
         if not node.wanted:
+            let_vary(&self.stencils, data, 0)
             return NULL
         if node.last_row == self.row:
             return "holds a dict with the same key twice"
@@ -300,21 +311,32 @@ cdef class StepColumns:
         cdef Field field
         cdef Span rest = datum.values
         cdef uint64_t count = 0
+        cdef bint is_number = datum.field != TEXT and datum.field != BYTES
+        cdef uint8_t* out = column.values.data + column.values.size
+        cdef uint8_t* end = out + datum.count * item_size(datum.field)
+        cdef uint8_t* following
         cdef const char* complaint
-        if datum.field != TEXT and datum.field != BYTES:
-            column.values.size += datum.count * item_size(datum.field)
-            return copy_numbers(datum, column.values.data + column.values.size - datum.count * item_size(datum.field))
         while read_field(&rest, &field):
-            if <int>field.number == datum.field:
-                if complaint := self.add_bytes(column, field.payload):
-                    return complaint
-                count += 1
-        return NULL if count == datum.count else misshapen()
+            if <int>field.number != datum.field:
+                continue
+            # A varint's top bits say where it ends.
+            let_vary(&self.stencils, field.payload, 128 if field.wire_type == 0 or INT32 <= datum.field <= BOOL else 0)
+            if is_number:
+                if not (following := copy_piece(datum.field, field.payload, out, end)):
+                    return misshapen()
+                note_value(&self.stencils, column, datum.field, field.payload, following - out)
+                column.values.size += following - out
+                out = following
+            elif complaint := self.add_bytes(column, field.payload):
+                return complaint
+            count += 1
+        return NULL if (out == end if is_number else count == datum.count) else misshapen()
 
     cdef const char* add_bytes(self, Column* column, Span content) noexcept nogil:
         cdef uint32_t size = <uint32_t>size_of(content)
         if not self.reserve(column, 4ULL + size):
             return no_room()
+        note_value(&self.stencils, column, BYTES, content, 0)
         push(&column.values, &size, 4)
         push(&column.values, content.at, size)
         return NULL
@@ -380,13 +402,8 @@ cdef class StepColumns:
             column.next, node.columns = node.columns, column
             if rank:
                 memcpy(column.dims, dims, 8 * rank)
-        if rank and (column.shapes.size or memcmp(column.dims, dims, 8 * rank)):
-            while column.shapes.size < 2 * rank * column.rows.size:
-                if not push(&column.shapes, column.dims, 8 * rank):
-                    return NULL
-            if not push(&column.shapes, dims, 8 * rank):
-                return NULL
-        return column if push(&column.rows, &self.row, 4) else NULL
+        note_row(&self.stencils, column, dims)
+        return column if push_row(column, self.row, dims) else NULL
 
     cdef inline bint reserve(self, Column* column, uint64_t size) noexcept nogil:
         return size <= column.values.capacity - column.values.size or self.grow(column, size)
@@ -433,7 +450,7 @@ cdef object text_or_bytes(bytes raw):
         return raw
 
 
-cdef object objects(const uint8_t[::1] packed, int form):
+cdef object objects(packed, int form):
     """Unpacks what `add_bytes` stored. A text that repeats, as an instruction does, becomes one shared object."""
     cdef Span rest = span_of(packed), last
     cdef uint32_t size
