@@ -46,9 +46,10 @@ def riegeli(content):
 
 def steps(content):
     records = content.split(SEPARATOR)
-    for decode in (_values.decode_data, _values.decode_datum):
-        with contextlib.suppress(_MalformedError):
-            decode(records[0])
+    with contextlib.suppress(_MalformedError):
+        _values.decode_data(records[0])
+    with contextlib.suppress(_MalformedError):
+        _values.decode_index(records[0], np.array([0, len(records[0])]), 1 + len(content) % 2)
     columns = StepColumns(len(records), len(content), lambda path: True)
     columns.add(b"".join(records), np.cumsum([0, *map(len, records)]), 0, len(records))
     options = ReadOptions(alignment="logged" if len(content) % 2 else "rlds")

@@ -19,7 +19,8 @@ from support import DATA, EXAMPLE, LOGS, every_log, items, named_logs, recorded,
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _steps
-from beam_envlog._formats.envlogger.riegeli._file import RiegeliFile
+from beam_envlog._formats.envlogger.riegeli import _file
+from beam_envlog._formats.envlogger.riegeli._file import Records
 from beam_envlog._read._plan import make_plan
 from beam_envlog.transforms._source import _ReadFn
 
@@ -167,10 +168,10 @@ def test_one_position_of_a_tuple_can_be_read(name, field):
 
 
 def test_random_access_decodes_only_its_chunks(monkeypatch):
-    episodes, chunks, decode = open_episodes(recorded("transposed_zstd")), [], RiegeliFile.records
-    monkeypatch.setattr(RiegeliFile, "records", lambda file, header: chunks.append(header) or decode(file, header))
+    episodes, chunks = open_episodes(recorded("transposed_zstd")), []
+    monkeypatch.setattr(_file, "Records", lambda *decoded: chunks.append(Records(*decoded)) or chunks[-1])
     assert episodes[4].num_steps == 30
-    assert 30 <= sum(header.records for header in chunks) < 120
+    assert 30 <= sum(records.size for records in chunks) < 120
 
 
 def test_sequence_protocol():

@@ -10,7 +10,7 @@ import numpy as np
 
 from beam_envlog._formats.envlogger._records import Anchors, RecordReader, UnreadableError
 from beam_envlog._formats.envlogger._steps import StepColumns
-from beam_envlog._formats.envlogger._values import decode_datum
+from beam_envlog._formats.envlogger._values import decode_index
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _files
@@ -160,17 +160,8 @@ def read_table(files: ShardFiles, name: str, faults: list[str]) -> Array:
         faults.append(f"{name} is missing, so it was rebuilt in memory")
         return parts[0]
     try:
-        for record in files.open(name):
-            rows = decode_datum(record)
-            if rows is None:
-                continue
-            if (
-                not isinstance(rows, np.ndarray)
-                or rows.dtype != np.int64
-                or rows.shape != (*rows.shape[:1], *row_shape)
-            ):
-                raise _MalformedError("holds no index")
-            parts.append(np.atleast_1d(rows))
+        for records in files.open(name).pieces():
+            parts.append(decode_index(*records, 2).reshape(-1, 2) if row_shape else decode_index(*records, 1))
     except (ChunkError, _MalformedError) as error:
         faults.append(f"{name} is damaged ({error}), so it was rebuilt in memory")
     table = np.concatenate(parts)
@@ -190,8 +181,14 @@ def _extend(file: RiegeliFile, anchors: Anchors, listed: int) -> tuple[Anchors, 
     position, number = (int(anchors.positions[kept - 1]), int(anchors.numbers[kept - 1])) if kept else (0, 0)
     listed = int(anchors.numbers[kept]) if kept < len(anchors.numbers) else listed
     kept = max(kept - 1, 0)
-    positions, numbers, damaged = [], [], False
-    while True:
+    positions: list[int] = []
+    numbers: list[int] = []
+    damaged = False
+    while position < file.size:
+        starts, counts, position = file.scan(position)
+        positions += starts
+        numbers += itertools.accumulate(counts, initial=number)
+        number = numbers.pop()
         try:
             if not (header := file.header(position)):
                 break

@@ -7,6 +7,7 @@ import numpy as np
 
 from beam_envlog._formats.envlogger._values import decode_record
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, Records, RiegeliFile
+from beam_envlog._formats.envlogger.riegeli._framing import SMALL_CHUNK_BYTES
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _cache, _files
 from beam_envlog.errors import _MalformedError
@@ -37,6 +38,8 @@ class UnreadableError(Exception):
 
 
 class Chunk(NamedTuple):
+    """Or several small ones in a row."""
+
     position: int
     end: int
     first: int  # the number of its first record
@@ -111,6 +114,10 @@ class RecordReader:
             if number < first + header.records:
                 break
             position, first = header.end, first + header.records
+        if header.decoded_size <= SMALL_CHUNK_BYTES and first + header.records < wanted.stop:
+            records, end = self._file.run(position, wanted.stop - first)
+            if records.size:
+                return Chunk(position, end, first, first + records.size, records)
         try:
             chunk = Chunk(position, header.end, first, first + header.records, self._file.records(header))
         except ChunkError as error:

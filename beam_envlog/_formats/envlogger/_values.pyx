@@ -22,17 +22,34 @@ cdef union Number:
     uint8_t flag
 
 
-def decode_data(const uint8_t[::1] message):
+def decode_data(message):
     return data_value(span_of(message), 0)
 
 
-def decode_datum(const uint8_t[::1] message):
-    return datum_value(span_of(message))
+def decode_index(data, bounds, int width):
+    """The numbers in the records of an index file, whose rows have `width` each."""
+    cdef Span records = span_of(data), edges = span_of(bounds)
+    cdef const int64_t* edge = <const int64_t*>edges.at
+    cdef Datum datum
+    numbers = empty(size_of(records), int64)  # each takes a byte at least
+    cdef uint8_t* out = <uint8_t*>span_of(numbers).at
+    cdef uint64_t i, count = 0
+    for i in range(1, size_of(edges) // 8):
+        if not 0 <= edge[i - 1] <= edge[i] <= <int64_t>size_of(records):
+            raise IndexError(i)
+        check(open_datum(Span(records.at + edge[i - 1], records.at + edge[i]), &datum))
+        if datum.field == EMPTY:
+            continue
+        if datum.field != INT64 or datum.rank > width or width > 1 and (datum.rank < 2 or datum.dims[1] != width):
+            raise _MalformedError("holds no index")
+        check(copy_numbers(&datum, out + 8 * count))
+        count += datum.count
+    return numbers[:count]
 
 
-def decode_record(const uint8_t[::1] data, const int64_t[::1] bounds, Py_ssize_t number):
+def decode_record(data, const int64_t[::1] bounds, Py_ssize_t number):
     cdef Span span = span_of(data)
-    if not 0 <= bounds[number] <= bounds[number + 1] <= data.shape[0]:
+    if not 0 <= bounds[number] <= bounds[number + 1] <= <int64_t>size_of(span):
         raise IndexError(number)
     span.at, span.end = span.at + bounds[number], span.at + bounds[number + 1]
     return data_value(span, 0)

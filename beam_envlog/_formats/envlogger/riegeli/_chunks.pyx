@@ -1,18 +1,18 @@
 """Turns the data of a simple or a transposed chunk into records."""
 
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy
+from libc.stdlib cimport calloc, free, malloc
 
-from beam_envlog._system._wire cimport Span, read_varint, size_of, span_of, take, write_varint
-
-import numpy as np
+from beam_envlog._system._wire cimport Span, copy_few, load32, read_varint, size_of, span_of, take, write_varint
+from beam_envlog._formats.envlogger.riegeli._patterns cimport *
 
 from beam_envlog._system._memory import allocate
 from beam_envlog.errors import _MalformedError
 from beam_envlog._formats.envlogger.riegeli._codecs import decompress
 
 cdef enum:
+    SMALL = 4096
     MAX_DEPTH = 256  # Riegeli's writer stops taking messages apart at 100
 
 cdef enum Action:
@@ -40,52 +40,72 @@ cdef inline uint64_t varint(Span* span) except? 0:
     return value
 
 
-cdef object read_piece(Span* data, uint64_t size, int compression, uint64_t limit):
+cdef object decode_chunk(bytes data, uint8_t kind, uint64_t count, uint64_t decoded_size, int64_t* bounds):
+    """Returns the records end to end, and fills in the `count + 1` offsets that bound them."""
+    if kind == ord("r"):
+        return decode_simple(data, count, decoded_size, bounds)
+    if kind == ord("t"):
+        return decode_transposed(data, count, decoded_size, bounds)
+    raise _MalformedError(f"is of an unknown type ({kind})")
+
+
+cdef object bytes_in(bytes data, Span part):
+    if size_of(part) <= SMALL:
+        return part.at[:size_of(part)]
+    return memoryview(data)[part.at - <const uint8_t*>data : part.end - <const uint8_t*>data]
+
+
+cdef inline bint is_stored_brotli(Span piece, uint64_t size) noexcept:
+    """Whether it is one meta-block that is not compressed, and then an empty one (RFC 7932, section 9)."""
+    return (0 < size <= 65536 and size_of(piece) == size + 4 and piece.at[0] & 1 and piece.at[0] & 14
+            and (load32(piece.at) & 0xFFFFFF) >> 4 == 1 << 19 | (size - 1) << 3 and piece.end[-1] == 3)
+
+
+cdef object read_piece(bytes data, Span* rest, uint64_t size, int compression, uint64_t limit):
     cdef Span piece
-    if not take(data, size, &piece):
+    if not take(rest, size, &piece):
         raise _MalformedError("has a part that runs past its end")
     if compression == 0:
-        return piece.at[:size_of(piece)]
+        return bytes_in(data, piece)
     cdef uint64_t decoded_size = varint(&piece)
     if decoded_size > limit:
         raise _MalformedError("has a part that claims more bytes than the whole")
-    return decompress(compression, piece.at[:size_of(piece)], decoded_size)
+    if compression == ord("b") and is_stored_brotli(piece, decoded_size):
+        return bytes_in(data, Span(piece.at + 3, piece.end - 1))
+    return decompress(compression, bytes_in(data, piece), decoded_size)
 
 
-def decode_simple(const uint8_t[::1] data, uint64_t count, uint64_t decoded_size):
-    """Returns the records end to end, and the `count + 1` offsets that bound them."""
+cdef object decode_simple(bytes data, uint64_t count, uint64_t decoded_size, int64_t* bounds):
     cdef Span rest = span_of(data)
     cdef uint64_t i, size, total = 0
     cdef int compression = varint(&rest) & 255
     size = varint(&rest)
-    size_piece = read_piece(&rest, size, compression, 10 * count)
+    size_piece = read_piece(data, &rest, size, compression, 10 * count)
     cdef Span sizes = span_of(size_piece)
     if size_of(sizes) < count:
         raise _MalformedError("has fewer records than it claims")
-    bounds = np.zeros(count + 1, np.int64)
-    cdef int64_t[::1] ends = bounds
+    bounds[0] = 0
     for i in range(count):
         size = varint(&sizes)
         if size > decoded_size - total:
             raise _MalformedError("has records larger than it claims")
         total += size
-        ends[i + 1] = total
+        bounds[i + 1] = total
     if total != decoded_size or sizes.at != sizes.end:
         raise _MalformedError("has records of another size than it claims")
-    records = read_piece(&rest, size_of(rest), compression, decoded_size)
+    records = read_piece(data, &rest, size_of(rest), compression, decoded_size)
     if <uint64_t>len(records) != decoded_size:
         raise _MalformedError("has records of another size than it claims")
-    return records, bounds
+    return records
 
 
-def decode_transposed(const uint8_t[::1] data, uint64_t count, uint64_t decoded_size):
-    """Returns the records end to end, and the `count + 1` offsets that bound them."""
+cdef object decode_transposed(bytes data, uint64_t count, uint64_t decoded_size, int64_t* bounds):
     cdef Span rest = span_of(data)
     cdef int compression = varint(&rest) & 255
     cdef uint64_t size = varint(&rest)
     # Each byte or record can add at most a state, with its tag, links and buffer.
     cdef uint64_t limit = min(32 * (decoded_size + count) + 4096, 1ULL << 31)
-    header_piece = read_piece(&rest, size, compression, limit)
+    header_piece = read_piece(data, &rest, size, compression, limit)
     cdef Span header = span_of(header_piece)
     cdef uint64_t bucket_count = varint(&header), buffer_count = varint(&header)
     if bucket_count > size_of(header) or buffer_count > size_of(header):
@@ -95,25 +115,26 @@ def decode_transposed(const uint8_t[::1] data, uint64_t count, uint64_t decoded_
     cdef uint64_t room = decoded_size + 5 * count
     for _ in range(bucket_count):
         size = varint(&header)
-        buckets.append(read_piece(&rest, size, compression, room))
+        buckets.append(read_piece(data, &rest, size, compression, room))
         room -= min(room, <uint64_t>len(buckets[-1]))
-    content = buckets[0] if bucket_count == 1 else b"".join(buckets)
-    transition_piece = read_piece(&rest, size_of(rest), compression, limit)
+    transition_piece = read_piece(data, &rest, size_of(rest), compression, limit)
 
-    cdef Span unclaimed = span_of(content), transitions = span_of(transition_piece)
+    cdef Span unclaimed = span_of(b""), transitions = span_of(transition_piece)
     cdef Span* buffers = <Span*>calloc(buffer_count + 1, sizeof(Span))
     cdef State* states = NULL
-    cdef uint64_t i, state_count, first
-    cdef uint8_t[::1] out_view
-    cdef int64_t[::1] bounds_view
-    cdef int64_t* starts
+    cdef Patterns* patterns = <Patterns*>malloc(sizeof(Patterns))
+    cdef uint64_t i, state_count, first, opened = 0
     cdef Output out
     cdef const char* complaint
     try:
-        if not buffers:
+        if not buffers or not patterns:
             raise MemoryError
         for i in range(buffer_count):
-            if not take(&unclaimed, varint(&header), buffers + i):
+            size = varint(&header)
+            while size and not size_of(unclaimed) and opened < bucket_count:
+                unclaimed = span_of(buckets[opened])
+                opened += 1
+            if not take(&unclaimed, size, buffers + i):
                 raise _MalformedError("has a buffer that runs past its bucket")
         state_count = varint(&header)
         if not 0 < state_count <= size_of(header) // 2:
@@ -127,20 +148,20 @@ def decode_transposed(const uint8_t[::1] data, uint64_t count, uint64_t decoded_
             raise _MalformedError("has a broken state machine")
 
         # Pages are claimed only as they are written, so a size that lies costs nothing.
-        records, bounds = allocate(decoded_size + 1), np.empty(count + 1, np.int64)
-        out_view, bounds_view = records, bounds
-        out.start, starts = &out_view[0], &bounds_view[0]
+        records = allocate(decoded_size) if decoded_size > SMALL else PyBytes_FromStringAndSize(NULL, decoded_size)
+        out.start = <uint8_t*>span_of(records).at
         out.at = out.start + decoded_size
-        starts[count] = decoded_size
+        bounds[count] = decoded_size
         with nogil:
             complaint = run(states, state_count, first, transitions,
-                            buffers + (buffer_count - 1 if buffer_count else 0), out, starts, count)
+                            buffers + (buffer_count - 1 if buffer_count else 0), out, bounds, count, patterns)
         if complaint:
             raise _MalformedError(complaint.decode())
-        return records[:decoded_size], bounds
+        return records
     finally:
         free(buffers)
         free(states)
+        free(patterns)
 
 
 cdef int read_states(Span* header, State* states, uint64_t count, Span* buffers, uint64_t buffer_count) except -1:
@@ -200,18 +221,13 @@ cdef inline bint prepend(Output* out, const uint8_t* data, uint64_t size) noexce
     if size > <uint64_t>(out.at - out.start):
         return False
     out.at -= size
-    if size == 1:  # the commonest sizes, without a call
-        out.at[0] = data[0]
-    elif size == 2:
-        memcpy(out.at, data, 2)
-    else:
-        memcpy(out.at, data, size)
+    copy_few(out.at, data, size)
     return True
 
 
 cdef const char* run(
     State* states, uint64_t state_count, uint64_t index, Span transitions, Span* opaque_sizes,
-    Output out, int64_t* starts, uint64_t records_left,
+    Output out, int64_t* starts, uint64_t records_left, Patterns* patterns,
 ) noexcept nogil:
     """Runs the state machine, which writes the last record first. Returns a complaint, or NULL."""
     cdef const char* overrun = "holds more or less than it claims"
@@ -223,7 +239,23 @@ cdef const char* run(
     cdef const uint8_t* mark
     cdef Span value
     cdef State* state
+    cdef Pattern* pattern
+    cdef bint is_between_records = False
+    reset_patterns(patterns)
     while True:
+        if is_between_records and patterns.credit:
+            keep_pattern(patterns, Place(index, free_moves), transitions, out.at)
+            while records_left and (
+                pattern := repeat_record(patterns, Place(index, free_moves), transitions, out.at, out.at - out.start)
+            ):
+                index, free_moves = pattern.following.index, pattern.following.free_moves
+                transitions.at += size_of(pattern.transitions)
+                out.at -= size_of(pattern.record)
+                records_left -= 1
+                starts[records_left] = out.at - out.start
+            if patterns.credit:
+                start_pattern(patterns, Place(index, free_moves), transitions, out.at)
+        is_between_records = False
         state = states + index
         if state.action == MESSAGE_END:
             if depth == MAX_DEPTH:
@@ -242,7 +274,10 @@ cdef const char* run(
         elif state.action == STRING:
             mark = state.buffer.at
             if not (read_varint(state.buffer, &size) and take(state.buffer, size, &value)
-                    and prepend(&out, mark, value.end - mark) and prepend(&out, state.tag, state.tag_size)):
+                    and prepend(&out, mark, value.end - mark)):
+                return overrun
+            note_hole(patterns, state.buffer, out.at, value.end - mark, value.at - mark, 0)
+            if not prepend(&out, state.tag, state.tag_size):
                 return overrun
         elif state.action == VARINT or state.action == FIXED:
             if not (take(state.buffer, state.size, &value) and prepend(&out, value.at, state.size)):
@@ -250,6 +285,7 @@ cdef const char* run(
             if state.action == VARINT:
                 for i in range(state.size - 1):
                     out.at[i] |= 128
+            note_hole(patterns, state.buffer, out.at, state.size, 0, state.size - 1 if state.action == VARINT else 0)
             if not prepend(&out, state.tag, state.tag_size):
                 return overrun
         elif state.action == LITERAL:
@@ -268,6 +304,9 @@ cdef const char* run(
                 return overrun
             records_left -= 1
             starts[records_left] = out.at - out.start
+            is_between_records = True
+            if state.action == OPAQUE_RECORD:
+                patterns.draft = NULL
 
         index = state.next
         if free_moves:

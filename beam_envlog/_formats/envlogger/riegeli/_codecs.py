@@ -25,14 +25,19 @@ def _first_brotli_block(data: bytes) -> int | None:
     return (bits >> 2 & (1 << 4 * nibbles) - 1) + 1 if nibbles < 7 else None
 
 
-def decompress(compression: int, data: bytes, size: int) -> memoryview:
-    return (_decompress_small if max(size, len(data)) <= _SMALL else _decompress)(compression, data, size)
+def decompress(compression: int, data: bytes, size: int) -> bytes | memoryview:
+    return (_decompress_small if size <= _SMALL >= len(data) else _decompress)(compression, data, size)
 
 
-@functools.lru_cache(64)
-def _decompress_small(compression: int, data: bytes, size: int) -> memoryview:
+@functools.lru_cache(256)
+def _decompress_small(compression: int, data: bytes, size: int) -> bytes:
     """Neighbouring chunks mostly repeat their small parts, and each call of a codec gives up the GIL twice."""
-    return memoryview(bytes(_decompress(compression, data, size)))
+    if compression == _BROTLI and _first_brotli_block(data) == size:
+        try:
+            return bytes(_CODECS[_BROTLI].decompress(data, size, True))  # as bytes, which is far quicker
+        except (OSError, pa.ArrowInvalid):
+            pass
+    return bytes(_decompress(compression, data, size))
 
 
 def _decompress(compression: int, data: bytes, size: int) -> memoryview:
@@ -40,7 +45,7 @@ def _decompress(compression: int, data: bytes, size: int) -> memoryview:
         if compression == _BROTLI and _first_brotli_block(data) != size:
             # The one-call form, which saves a copy, does not say when the output falls short of `size`.
             result = pa.CompressedInputStream(pa.BufferReader(data), "brotli").read_buffer(size + 1)
-        elif compression == _SNAPPY and not data.startswith(varint(size)):
+        elif compression == _SNAPPY and not bytes(data[:10]).startswith(varint(size)):
             result = None
         elif compression in _CODECS:
             result = _CODECS[compression].decompress(data, size)

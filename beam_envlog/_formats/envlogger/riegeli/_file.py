@@ -7,15 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from beam_envlog._formats.envlogger.riegeli._chunks import decode_simple, decode_transposed
-from beam_envlog._formats.envlogger.riegeli._framing import Header, header_end, read_data, read_header
+from beam_envlog._formats.envlogger.riegeli._framing import (
+    Header,
+    header_end,
+    read_header,
+    read_records,
+    read_run,
+    scan_headers,
+)
 from beam_envlog._formats.envlogger.riegeli._hash import highway_hash
 from beam_envlog._system._files import Window
 from beam_envlog.errors import _MalformedError
 
 _BLOCK = 65536
 _BLOCK_HEADER = struct.Struct("<QQQ")
-_DECODERS = {ord("r"): decode_simple, ord("t"): decode_transposed}
 
 
 class ChunkError(Exception):
@@ -31,6 +36,10 @@ class Records(NamedTuple):
 
     data: Any
     bounds: npt.NDArray[np.int64]
+
+    @property
+    def size(self) -> int:
+        return len(self.bounds) - 1
 
     def record(self, number: int) -> memoryview:
         return memoryview(self.data)[self.bounds[number] : self.bounds[number + 1]]
@@ -64,19 +73,33 @@ class RiegeliFile:
 
     def records(self, header: Header) -> Records:
         try:
-            data = read_data(*self._window.around(header.data_start, header.data_end), header)
-            if not header.records:
-                return Records(b"", np.zeros(1, np.int64))
-            if header.kind not in _DECODERS:
-                raise _MalformedError(f"is of an unknown type ({header.kind})")
-            return Records(*_DECODERS[header.kind](data, header.records, header.decoded_size))
+            return Records(*read_records(*self._window.around(header.data_start, header.data_end), header))
         except _MalformedError as error:
             raise ChunkError(header.start, error) from None
 
+    def run(self, position: int, wanted: int = 1 << 30) -> tuple[Records, int]:
+        """The records of the small, sound chunks from `position` on, if any are at hand, and where those end."""
+        data, bounds, end = read_run(*self._window.around(position, position + 1), position, wanted)
+        return Records(data, bounds), end
+
+    def scan(self, position: int) -> tuple[list[int], list[int], int]:
+        """The starts and record counts of some whole chunks with sound headers from `position` on, and their end."""
+        return scan_headers(*self._window.around(position, position + 1), position)
+
+    def pieces(self) -> Iterator[Records]:
+        """All records, as many at a time as is quickest."""
+        position = 0
+        while position < self.size:
+            records, end = self.run(position)
+            if end == position:
+                if not (header := self.header(position)):
+                    return
+                records, end = self.records(header), header.end
+            yield records
+            position = end
+
     def __iter__(self) -> Iterator[memoryview]:
-        for header in self.headers():
-            records = self.records(header)
-            yield from map(records.record, range(header.records))
+        return (records.record(number) for records in self.pieces() for number in range(records.size))
 
     def blocks(self, start: int = 0) -> range:
         """The positions of the block headers from `start` on."""

@@ -1,11 +1,14 @@
 """Chunk and block headers: takes a chunk's own bytes out of a window on the file, checking every hash."""
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.stdint cimport uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy
 
 from beam_envlog._system._wire cimport Span, load64, size_of, span_of
+from beam_envlog._formats.envlogger.riegeli._chunks cimport decode_chunk
 from beam_envlog._formats.envlogger.riegeli._hash cimport hash_bytes
+
+import numpy as np
 
 from beam_envlog._system._limits import MAX_CHUNK_BYTES, MAX_CHUNK_RECORDS
 from beam_envlog.errors import _MalformedError
@@ -14,6 +17,12 @@ cdef enum:
     BLOCK = 65536
     BLOCK_HEADER = 24
     CHUNK_HEADER = 40
+    RUN_BYTES = 1 << 18
+    RUN_RECORDS = 1024
+
+SMALL_CHUNK_BYTES = 16384
+cdef object empty = np.empty, int64 = np.dtype(np.int64)
+cdef uint64_t max_chunk_bytes = MAX_CHUNK_BYTES, max_chunk_records = MAX_CHUNK_RECORDS
 
 
 cdef class Header:
@@ -62,7 +71,7 @@ def header_end(uint64_t position):
     return after(position, CHUNK_HEADER)
 
 
-def read_header(const uint8_t[::1] window, uint64_t base, uint64_t position):
+cpdef Header read_header(bytes window, uint64_t base, uint64_t position):
     """Parses the header of the chunk at `position`. `window` holds the file from `base` on."""
     cdef uint8_t raw[CHUNK_HEADER]
     if 0 < position % BLOCK <= BLOCK_HEADER:
@@ -78,9 +87,9 @@ def read_header(const uint8_t[::1] window, uint64_t base, uint64_t position):
     header.kind = raw[24]
     header.records = load64(raw + 24) >> 8
     header.decoded_size = load64(raw + 32)
-    if max(header.data_size, header.decoded_size) > MAX_CHUNK_BYTES:
+    if max(header.data_size, header.decoded_size) > max_chunk_bytes:
         raise _MalformedError(f"claims more than the limit of {MAX_CHUNK_BYTES:,} bytes")
-    if header.records > MAX_CHUNK_RECORDS:
+    if header.records > max_chunk_records:
         raise _MalformedError(f"claims more than the limit of {MAX_CHUNK_RECORDS:,} records")
     header.start = position
     header.data_start = after(position, CHUNK_HEADER)
@@ -92,7 +101,7 @@ def read_header(const uint8_t[::1] window, uint64_t base, uint64_t position):
     return header
 
 
-def read_data(const uint8_t[::1] window, uint64_t base, Header header not None):
+cdef bytes read_data(bytes window, uint64_t base, Header header):
     cdef Span span = span_of(window)
     cdef const char* complaint
     if header.data_size > size_of(span):
@@ -107,3 +116,63 @@ def read_data(const uint8_t[::1] window, uint64_t base, Header header not None):
     if complaint:
         raise _MalformedError(complaint.decode())
     return data
+
+
+def read_records(bytes window, uint64_t base, Header header not None):
+    """Returns a chunk's records end to end, and the offsets that bound them."""
+    data = read_data(window, base, header)
+    if not header.records:
+        return b"", np.zeros(1, int64)
+    bounds = empty(header.records + 1, int64)
+    return decode_chunk(data, header.kind, header.records, header.decoded_size, <int64_t*>span_of(bounds).at), bounds
+
+
+cdef Header sound_header(bytes window, uint64_t base, uint64_t position):
+    """None unless the header is sound, and the window has all of the chunk."""
+    if after(position, CHUNK_HEADER) > base + len(window):
+        return None
+    try:
+        header = read_header(window, base, position)
+    except _MalformedError:
+        return None
+    return header if header.data_end <= base + len(window) else None
+
+
+def read_run(bytes window, uint64_t base, uint64_t position, uint64_t wanted):
+    """As `read_records`, for small chunks in a row, until it has `wanted` records. It also returns where it stopped.
+
+    It stops before whatever is large, damaged or outside the window.
+    """
+    cdef int64_t bounds[RUN_RECORDS + 1]
+    cdef uint64_t i, count = 0, size = 0, small = SMALL_CHUNK_BYTES
+    cdef Header header
+    pieces = []
+    while count < wanted and size < RUN_BYTES and (header := sound_header(window, base, position)):
+        if max(header.data_size, header.decoded_size) > small or count + header.records > RUN_RECORDS:
+            break
+        try:
+            data = read_data(window, base, header)
+            if header.records:
+                pieces.append(decode_chunk(data, header.kind, header.records, header.decoded_size, bounds + count))
+                for i in range(count, count + header.records):
+                    bounds[i] += size
+                count, size = count + header.records, size + header.decoded_size
+        except _MalformedError:
+            break
+        position = header.end
+    bounds[count] = size
+    result = empty(count + 1, int64)
+    memcpy(<void*>span_of(result).at, bounds, 8 * (count + 1))
+    return b"".join(pieces), result, position
+
+
+def scan_headers(bytes window, uint64_t base, uint64_t position):
+    """The starts and record counts of the chunks that have records, and where the first damaged or cut one starts."""
+    cdef Header header
+    starts, counts = [], []
+    while header := sound_header(window, base, position):
+        if header.records:
+            starts.append(position)
+            counts.append(header.records)
+        position = header.end
+    return starts, counts, position
