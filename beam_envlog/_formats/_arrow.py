@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_envlog._model import _columns, _images, _tree, _types
+from beam_envlog._model import _columns, _images, _ragged, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText
 from beam_envlog._model._tree import Path
@@ -61,9 +61,14 @@ def nested_lists(item: Any, leaf: Leaf) -> Any:
 def primitives(values: Array, type_: Any) -> Any:
     """`pa.array` would import pandas, if it is installed, which takes longer than many a conversion."""
     if values.dtype == object:
-        encoded = values.tolist() if type_ == pa.binary() else [_utf8(text) for text in values.tolist()]
-        offsets = _offsets(np.fromiter(map(len, encoded), np.int64, len(encoded)))
-        return pa.Array.from_buffers(type_, len(encoded), [None, offsets, pa.py_buffer(b"".join(encoded))])
+        items = values.tolist()
+        if type_ != pa.binary() and (text := "".join(items)).isascii():
+            joined = text.encode()
+        else:
+            items = items if type_ == pa.binary() else list(map(_utf8, items))
+            joined = b"".join(items)
+        offsets = _offsets(np.fromiter(map(len, items), np.int64, len(items)))
+        return pa.Array.from_buffers(type_, len(items), [None, offsets, pa.py_buffer(joined)])
     content = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
     return pa.Array.from_buffers(type_, len(values), [None, pa.py_buffer(content)])
 
@@ -108,6 +113,8 @@ def _nested(values: Array, leaf: Leaf, type_: Any) -> Any:
     if values.ndim > 1:
         lengths = np.full(len(values), values.shape[1])
         inner = values.reshape(len(values) * values.shape[1], *values.shape[2:])
+    elif packed := _ragged.packed(values):
+        inner, lengths = packed
     else:
         lengths = np.fromiter(map(len, values), np.int64, len(values))
         if len({(dtype, shape[1:]) for dtype, shape in set(map(_DTYPE_AND_SHAPE, values))}) == 1:
@@ -151,16 +158,16 @@ def _values(array: Any, leaf: Leaf) -> Array:
         start = array.offset * array.type.byte_width
         return np.frombuffer(array.buffers()[1] or b"", leaf.dtype, math.prod(shape), start).reshape(shape)
     if None in shape:
-        return _ragged(array, leaf.shape, leaf.dtype)
+        return _varying(array, leaf.shape, leaf.dtype)
     while pa.types.is_nested(array.type):
         array = array.flatten()
     return to_numpy(array).reshape(shape)
 
 
-def _ragged(array: Any, shape: tuple[int | None, ...], dtype: np.dtype[Any]) -> Array:
+def _varying(array: Any, shape: tuple[int | None, ...], dtype: np.dtype[Any]) -> Array:
     if not shape:
         return to_numpy(array)
-    inner, offsets = _ragged(array.flatten(), shape[1:], dtype), to_numpy(array.offsets)
+    inner, offsets = _varying(array.flatten(), shape[1:], dtype), to_numpy(array.offsets)
     rows = [inner[start:stop] for start, stop in itertools.pairwise((offsets - offsets[0]).tolist())]
     if len(shape) > 1:
         empty = np.zeros((0, *(size or 0 for size in shape[1:])), dtype)

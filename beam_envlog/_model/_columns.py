@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from beam_envlog._model import _tree, _types
+from beam_envlog._model import _ragged, _tree, _types
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._json_text import JsonText, to_json_text
 from beam_envlog._model._tree import Tree
@@ -46,7 +46,7 @@ def from_values(values: Sequence[Any]) -> Tree:
     kinds = set(map(type, values))
     if len(kinds) == 1 and (dtype := _PLAIN_NUMBERS.get(next(iter(kinds)))):
         with contextlib.suppress(OverflowError):
-            return np.array(values, dtype)
+            return np.fromiter(values, dtype, len(values))
     if kinds == {dict} and len(values[0]) > 1 and len(set(map(len, values))) == 1:
         with contextlib.suppress(KeyError):  # unless all have the same keys
             rows = list(map(operator.itemgetter(*values[0]), values))
@@ -245,6 +245,9 @@ def _type_key(item: Any) -> Any:
 
 def _type_of_numbers(column: Array, measure: bool) -> Type | None:
     """The quick way for an object array of numbers of one dtype, with gaps or of several shapes."""
+    if packed := _ragged.packed(column):
+        bits = float_bits(packed.values) if measure else 32
+        return _types.union_of(_number_type(packed.values.dtype, (size,), bits) for size in packed.extremes)
     items = column[is_present(column)].tolist()
     kinds, shapes = set(map(type, items)), {()}
     if kinds == {np.ndarray}:
@@ -389,6 +392,8 @@ def row_sizes(column: Array) -> int | list[int]:
     """The bytes of each row, or of every row if they are alike."""
     if column.dtype != object:
         return column[:1].nbytes
+    if packed := _ragged.packed(column):
+        return list((packed.lengths * packed.values.itemsize).tolist())
     items = column[is_present(column)].tolist() if column.ndim == 1 else []
     kinds = set(map(type, items if column.ndim == 1 else column))
     if all(issubclass(kind, np.generic) for kind in kinds):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns
+from beam_envlog._model import _columns, _ragged
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path, Tree, key_order
 
@@ -187,11 +187,9 @@ def nest_columns(columns: list[tuple[Any, ...]], bounds: Array) -> dict[Path, Fi
             if path:
                 fields[path[:-1]].children[path[-1]] = fields[path]
         if shapes is not None:
-            flat, ends = _columns.frozen(values), np.cumsum(shapes.prod(axis=1)).tolist()
-            pieces = list(map(flat.__getitem__, map(slice, [0, *ends], ends)))
-            values = _columns.object_array(
-                pieces if shapes.shape[1] == 1 else list(map(np.reshape, pieces, shapes.tolist()))
-            )
+            values = _ragged.cut(_columns.frozen(values), shapes.prod(axis=1))
+            if shapes.shape[1] > 1:
+                values = _columns.object_array(list(map(np.reshape, values, shapes.tolist())))
         fields[path].forms.append(
             Form(name, rows, None if values is None else _columns.frozen(values), bounds, shapes is not None)
         )

@@ -102,9 +102,10 @@ class _TableWriter:
         # The first slice fills up the row group that is under way.
         sizes[0] += self._pending_bytes
         for start, stop in group_by_size(sizes, ROW_GROUP_BYTES):
+            own = values if stop - start == len(sizes) else [column[start:stop] for column in values]
             arrays = itertools.chain(
                 (_arrow.primitives(column[start:stop], field.type) for column, field in zip(fixed, self._schema)),
-                (_arrow.to_arrow(column[start:stop], planned) for column, planned in zip(values, self._columns)),
+                map(_arrow.to_arrow, own, self._columns),
             )
             self._pending.append(pa.RecordBatch.from_arrays(list(arrays), schema=self._schema))
             self._pending_bytes = int(sizes[start:stop].sum())
