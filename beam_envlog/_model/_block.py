@@ -160,22 +160,22 @@ class Block:
         return len(self) == 1 or all(_columns.is_regular(column) for _, column in _tree.leaves(self._columns))
 
     @functools.cached_property
-    def _plain_columns(self) -> Tree:
+    def _plain_columns(self) -> _tree.Sliceable | None:
         """The columns, if a slice of them is all that an episode's steps need."""
         is_plain = self._is_regular and not any(_columns.is_encoded(c) for _, c in _tree.leaves(self._columns))
-        return self.columns if is_plain else None
+        return _tree.Sliceable(self.columns) if is_plain else None
 
     def episode_columns(self, slot: int) -> Tree:
         """Typed by that episode's values alone."""
         if isinstance(self.load()._columns, list):
             return self._columns[slot]
-        own = _tree.sliced(self._columns, slice(*self._edges[slot : slot + 2]), dict)
+        own = _tree.sliced(self._columns, slice(*self._edges[slot : slot + 2]))
         return own if self._is_regular else _columns.as_columns(own)
 
     def episode_steps(self, slot: int) -> Tree:
         """As users see them: read-only, and with pixels for images."""
         if plain := self._plain_columns:
-            return _tree.sliced(plain, slice(*self._edges[slot : slot + 2]), _tree.ReadOnlyDict)
+            return plain[self._edges[slot] : self._edges[slot + 1]]
         steps = _tree.map_leaves(_columns.decoded, self.episode_columns(slot))
         return _tree.pruned(steps, _tree.ReadOnlyDict) or _tree.ReadOnlyDict()
 

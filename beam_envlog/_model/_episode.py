@@ -1,6 +1,7 @@
 """The element that every reader gives, every transform takes and every writer stores."""
 
 import copy
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -237,7 +238,7 @@ def view(block: Block, slot: int) -> Episode:
 
 
 def episodes_of(block: Block) -> Iterator[Episode]:
-    return (view(block, slot) for slot in range(len(block)))
+    return map(view, itertools.repeat(block), range(len(block)))
 
 
 def place_of(episode: Any) -> tuple[Block, int]:

@@ -1,5 +1,6 @@
 """Nested dicts and tuples of columns. None stands for a field that has no value in any row."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -58,12 +59,26 @@ def map_paths(function: Callable[[Path, Any], Any], tree: Tree, path: Path = ())
     return None if tree is None else function(path, tree)
 
 
-def sliced(tree: Tree, rows: slice, mapping: type[dict[Any, Any]]) -> Tree:
-    if type(tree) is dict:
-        return mapping({key: sliced(child, rows, mapping) for key, child in tree.items()})
-    if type(tree) is tuple:
-        return tuple([sliced(child, rows, mapping) for child in tree])
-    return None if tree is None else tree[rows]
+def sliced(tree: Tree, rows: slice) -> Tree:
+    return map_leaves(operator.itemgetter(rows), tree)
+
+
+class Sliceable:
+    """A dict or tuple of columns, for cutting many times. Its slices have read-only dicts."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._is_tuple = isinstance(tree, tuple)
+        self._parts = [
+            (k, Sliceable(child) if isinstance(child, dict | tuple) else child) for k, child in children(tree)
+        ]
+
+    def __getitem__(self, rows: slice) -> Tree:
+        if self._is_tuple:
+            return tuple([None if part is None else part[rows] for _, part in self._parts])
+        cut = {}
+        for key, part in self._parts:  # quicker than a comprehension
+            cut[key] = part[rows]
+        return ReadOnlyDict(cut)
 
 
 def pruned(tree: Tree, mapping: type[dict[Any, Any]] = dict) -> Tree:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -82,7 +83,7 @@ class Episodes(Sequence[Episode]):
     def __iter__(self) -> Iterator[Episode]:
         if not self._is_in_order:
             return (self[position] for position in range(len(self)))
-        return (episode for block in self._blocks() for episode in episodes_of(block.load()))
+        return itertools.chain.from_iterable(episodes_of(block.load()) for block in self._blocks())
 
     def _blocks(self) -> Iterator[Block]:
         for item in self._range.read(self._intake.options):

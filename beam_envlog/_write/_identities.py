@@ -27,6 +27,8 @@ def distinct(keys: Keys, taken: Keys) -> Keys:
 
     An index moves up only as far as it must, so index order stays. The pieces of one episode stay together.
     """
+    if not len(taken.names) and _is_distinct(keys):
+        return keys
     order = np.lexsort(keys.ranks)
     twins = np.empty(len(order), np.int64)  # which of several episodes with equal keys
     twins[order] = _occurrences(*(values[order] for values in keys.ranks))
@@ -46,6 +48,13 @@ def distinct(keys: Keys, taken: Keys) -> Keys:
     names[is_unnamed] = name_hashes(list(map(str, indices[is_unnamed].tolist())))
     copies = _free_copies(names, np.maximum(wholes.copies, 1), is_piece[order[opens]], taken)
     return keys._replace(indices=indices[owners], names=names[owners], copies=copies[owners])
+
+
+def _is_distinct(keys: Keys) -> bool:
+    """The usual case, which is far quicker to tell than to sort for."""
+    if not (keys.copies == 1).all() or not (keys.first_steps == _facts.WHOLE).all():
+        return False
+    return all(_changes(np.sort(values)).all() for values in (keys.indices, keys.names))
 
 
 def _free_copies(names: Array, copies: Array, is_piece: Array, taken: Keys) -> Array:

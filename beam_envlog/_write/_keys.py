@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,14 +58,25 @@ class Keys(NamedTuple):
 
 def name_hashes(ids: Sequence[str]) -> Array:
     """Ids that differ only in a final number get hashes that are evenly spaced."""
-    stems, numbers = [], []
-    for name in ids:
-        stem = name.rstrip("0123456789")
-        digits = name[len(stem) :]
-        is_number = 0 < len(digits) < 19 and (digits[0] != "0" or digits == "0")
-        stems.append(_stem_hash(stem if is_number else name + "\0"))
-        numbers.append(int(digits) if is_number else 0)
-    return np.asarray(np.array(stems, np.uint64) + np.array(numbers, np.uint64) * _SPREAD).view(np.int64)
+    stems: Any
+    stem, first = _stem_and_number(ids[0]) if ids else (0, 0)
+    prefix = ids[0].removesuffix(str(first)) if ids else ""
+    if len(ids) > 1 and first + len(ids) < 10**18 and stem == _stem_hash(prefix) and _is_series(ids, prefix, first):
+        stems, numbers = np.uint64(stem), np.arange(first, first + len(ids), dtype=np.uint64)
+    else:
+        stems, numbers = np.array(list(map(_stem_and_number, ids)), np.uint64).reshape(-1, 2).T
+    return np.asarray(stems + numbers * _SPREAD).view(np.int64)
+
+
+def _is_series(ids: Sequence[str], prefix: str, first: int) -> bool:
+    return ids == [f"{prefix}{number}" for number in range(first, first + len(ids))]
+
+
+def _stem_and_number(name: str) -> tuple[int, int]:
+    stem = name.rstrip("0123456789")
+    digits = name[len(stem) :]
+    is_number = 0 < len(digits) < 19 and (digits[0] != "0" or digits == "0")
+    return (_stem_hash(stem), int(digits)) if is_number else (_stem_hash(name + "\0"), 0)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -75,7 +86,7 @@ def _stem_hash(stem: str) -> int:
 
 def _keys_of(block: Block) -> Keys:
     ids, copies = block.values("id"), np.ones(len(block), np.int64)
-    if any("~" in name for name in ids):
+    if "~" in "".join(ids):
         ids, numbers = map(list, zip(*map(_facts.split_copy, ids)))
         copies[:] = numbers
     names, is_named = name_hashes(ids), block.fact("is_named")

@@ -54,8 +54,9 @@ class Sharding:
             names = sorted(self.splits)  # so that the order in which splits are written down changes nothing
             limits = np.cumsum([self.splits[name] for name in names])[:-1]
             own = [names[place] for place in limits.searchsorted(stable_fractions(block, "split"), "right").tolist()]
-        for name in sorted(set(own)):
-            yield checked_split_name(name), block.take([slot for slot, split in enumerate(own) if split == name])
+        for name in (names := sorted(set(own))):
+            part = block if len(names) == 1 else block.take([slot for slot, split in enumerate(own) if split == name])
+            yield checked_split_name(name), part
 
     def order(self, keys: Keys) -> Array:
         """The permutation that puts episodes in their final order. Any subset keeps its relative order."""

@@ -84,7 +84,7 @@ class _Rows(Segment):
             return self._block(columns, bounds, endings)
         return stacked(  # so that an episode keeps `next_observation` or not, whoever its neighbours are
             [
-                self._block(_tree.sliced(columns, slice(low, high), dict), np.array([0, high - low]), endings[[slot]])
+                self._block(_tree.sliced(columns, slice(low, high)), np.array([0, high - low]), endings[[slot]])
                 for slot, (low, high) in enumerate(zip(bounds[:-1], bounds[1:]))  # noqa: RUF007
             ]
         )

@@ -138,7 +138,7 @@ class PartReader:
         ends, parts = self._footer[1], []
         for number in range(int(ends.searchsorted(start, "right")) - 1, int(ends.searchsorted(stop))):
             rows = slice(max(start - ends[number], 0), stop - ends[number])
-            parts.append(_tree.sliced(self._row_group(number), rows, dict))
+            parts.append(_tree.sliced(self._row_group(number), rows))
         return parts[0] if len(parts) == 1 else _columns.concatenate(parts)
 
     def _row_group(self, number: int) -> Tree:
