@@ -1,6 +1,7 @@
 """Finds the logs and datasets that paths and globs stand for."""
 
 import fnmatch
+import functools
 import glob
 import os
 import re
@@ -27,6 +28,7 @@ class Discovery:
     others: list[str] = field(default_factory=list)  # some names of files that are something else
     roots: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    real_folders: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "Discovery") -> None:
         self.found, self.broken = other.found | self.found, other.broken | self.broken
@@ -156,16 +158,20 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
 def _recognise(folder: str, files: Mapping[str, Entry], discovery: Discovery) -> bool:
     """Shows a folder to each format that has a marker in it. The first to find a location gets it."""
     known = len(discovery.found)
-    for format_ in _registry.FORMATS:
-        if any(map(_registry.marker_pattern(format_.markers).match, files)):
-            try:
-                for found in _registry.reader(format_).recognise(folder, files):
-                    discovery.found.setdefault(_files.resolved(found.location), (format_, found))
-            except DamageError as error:
-                discovery.broken[folder] = error
-            except UsageError as error:
-                discovery.refused.append(error)
+    for format_ in _marked(tuple(_registry.FORMATS), frozenset(files)):
+        try:
+            for found in _registry.reader(format_).recognise(folder, files):
+                discovery.found.setdefault(_files.resolved(found.location, discovery.real_folders), (format_, found))
+        except DamageError as error:
+            discovery.broken[folder] = error
+        except UsageError as error:
+            discovery.refused.append(error)
     return len(discovery.found) > known
+
+
+@functools.lru_cache(maxsize=1)  # the shards of a log all have the same names
+def _marked(formats: tuple[Format, ...], names: frozenset[str]) -> list[Format]:
+    return [format_ for format_ in formats if any(map(_registry.marker_pattern(format_.markers).match, names))]
 
 
 def _describe(names: list[str]) -> str:

@@ -71,7 +71,13 @@ def shown(location: str) -> str:
 def join(location: str, *names: str) -> str:
     if is_remote(location):
         return with_path(location, "/".join([path_of(location), *filter(None, names)]))
-    return os.path.join(location, *(part for name in names for part in name.split("/") if part))
+    parts = [part for name in names for part in name.split("/") if part]
+    return child(location, os.sep.join(parts)) if parts else location
+
+
+def child(folder: str, name: str) -> str:
+    """As `join`, and quicker, for a plain name."""
+    return join(folder, name) if is_remote(folder) else f"{folder.rstrip(os.sep)}{os.sep}{name}"
 
 
 def parent(location: str) -> str:
@@ -87,9 +93,16 @@ def relative(location: str, folder: str) -> str:
     return path_of(location)[len(path_of(folder)) :].replace(os.sep, "/").lstrip("/")
 
 
-def resolved(location: str) -> str:
-    """One name for all the ways of reaching a place."""
-    return shown(location) if is_remote(location) else os.path.realpath(location)
+def resolved(location: str, folders: dict[str, str] | None = None) -> str:
+    """One name for all the ways of reaching a place. `folders` keeps what is found out about those above it."""
+    if is_remote(location):
+        return shown(location)
+    if folders is None or os.name != "posix" or os.path.islink(location):
+        return os.path.realpath(location)
+    folder, name = os.path.split(location)
+    if folder not in folders:
+        folders[folder] = os.path.realpath(folder)
+    return child(folders[folder], name) if name else folders[folder]
 
 
 def contains(folder: str, location: str) -> bool:
@@ -166,8 +179,11 @@ def _walk_disk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
             continue
         for item in items:
             if not item.is_dir():
-                with contextlib.suppress(FileNotFoundError):  # a dangling link, or just deleted
-                    files[item.name] = Entry(item.stat().st_size, item.stat().st_mtime)
+                try:
+                    status = item.stat()
+                except FileNotFoundError:  # a dangling link, or just deleted
+                    continue
+                files[item.name] = Entry(status.st_size, status.st_mtime)
             elif item.name != "lost+found":
                 if item.is_symlink():
                     target = os.path.realpath(item.path)
@@ -183,6 +199,15 @@ def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     with _meter.timing("reading"):
         if is_remote(location):
             return _ask(location, functools.partial(_read_from_store, start, stop))
+        if (
+            stop is not None and 0 <= stop - start <= _LOCAL_READ_AHEAD and hasattr(os, "pread")
+        ):  # in three system calls
+            descriptor = os.open(location, os.O_RDONLY)
+            try:
+                if len(content := os.pread(descriptor, stop - start, start)) == stop - start:
+                    return content
+            finally:
+                os.close(descriptor)
         with open(location, "rb") as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)

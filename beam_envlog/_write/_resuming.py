@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from beam_envlog._formats._manifest import json_bytes, read_json
+from beam_envlog._formats._manifest import read_json
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._system import _files
@@ -48,7 +48,7 @@ def digest(own: dict[str, Any]) -> str:
 
 
 def record_terms(job: Job, own: dict[str, Any]) -> None:
-    _files.write_atomically(_files.join(job.staging, _TERMS), json_bytes(own), job.staging)
+    _files.write_atomically(_files.join(job.staging, _TERMS), json.dumps(own).encode(), job.staging)
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
