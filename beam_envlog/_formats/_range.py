@@ -1,6 +1,7 @@
 """A range of episodes: all that a worker needs to read them, and its division into smaller ones."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,13 +13,14 @@ import numpy as np
 
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
 from beam_envlog._model import _labels, _rows, _tree
-from beam_envlog._model._block import Block
+from beam_envlog._model._block import BLOCK_BYTES, Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError
 
 _MOST_SPANS = 5000  # keeps each range a small element
+_MOST_BUNDLED = 512
 
 
 class Span(NamedTuple):
@@ -119,23 +121,24 @@ class EpisodeRange:
         spans: Iterable[Span] = self.spans
         if not cached and any(_files.is_remote(span.segment.location) for span in self.spans):
             spans = _files.ahead(lambda span: span._replace(segment=span.segment.fetched()), spans)
-        for span in spans:
-            if not _files.is_remote(span.segment.location):  # where it would cost a request, the check below must do
-                span.check()
+        for bundle in _bundles(spans, options):
+            for span in bundle:
+                if not _files.is_remote(span.segment.location):  # where it costs a request, the check below must do
+                    span.check()
             try:
-                for item in span.segment.read(span.start, span.stop, span.first_index, options, cached):
+                for item in _items(bundle, options, cached):
                     if isinstance(item, Block):
-                        yield from self._finished(item, span, options)
+                        yield from self._finished(item, bundle, options)
                     elif self.picks is None or item.episode_index in self.picks:
                         yield item
             except (DamageError, FileNotFoundError):
-                span.check()
+                _check(bundle)
                 raise
-            span.check()
+            _check(bundle)
 
-    def _finished(self, block: Block, span: Span, options: ReadOptions) -> Iterator[Block]:
+    def _finished(self, block: Block, bundle: list[Span], options: ReadOptions) -> Iterator[Block]:
         """Does what is the same for every format."""
-        block = block.replace(range_start=self.start).guarded(span.check)
+        block = block.replace(range_start=self.start).guarded(functools.partial(_check, bundle))
         blocks = [block] if self.picks is None else block.filter(np.isin(block.fact("index"), self.picks))
         if options.fields is not None:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
@@ -145,5 +148,33 @@ class EpisodeRange:
         legend = dataclasses.replace(block.legend, notes=self.meaning.notes, dataset=self.meaning.dataset)
         for part in blocks:
             part = part if part.legend == legend else part.replace(legend=legend)
-            limit = None if span.segment.cuts_episodes else options.max_episode_steps
+            limit = None if bundle[0].segment.cuts_episodes else options.max_episode_steps
             yield from _rows.cut_long(part, limit) if limit else [part]
+
+
+def _bundles(spans: Iterable[Span], options: ReadOptions) -> Iterator[list[Span]]:
+    """Puts small neighbours together, as the cost of a block hardly depends on its size."""
+    for kin, group in itertools.groupby(spans, lambda span: span.segment.kin(options)):
+        bundle, size = [], 0
+        for span in group:
+            bundle.append(span)
+            size += span.segment.decoded_bytes + span.segment.stored_bytes
+            if kin is None or size >= BLOCK_BYTES or len(bundle) == _MOST_BUNDLED:
+                yield bundle
+                bundle, size = [], 0
+        if bundle:
+            yield bundle
+
+
+def _items(bundle: list[Span], options: ReadOptions, cached: bool) -> Iterable[Item]:
+    if len(bundle) > 1:
+        if not options.skip_damaged:
+            return [bundle[0].segment.read_together(bundle, options)]
+        with contextlib.suppress(DamageError):
+            return [bundle[0].segment.read_together(bundle, options).load()]
+    return (item for s in bundle for item in s.segment.read(s.start, s.stop, s.first_index, options, cached))
+
+
+def _check(bundle: list[Span]) -> None:
+    for span in bundle:
+        span.check()

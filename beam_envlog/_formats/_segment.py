@@ -2,9 +2,9 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,6 +97,15 @@ class Segment:
     def fetched(self) -> "Segment":
         """A copy that holds its files, if they are small. It needs no stamps once it has checked them."""
         return self
+
+    def kin(self, options: ReadOptions) -> Hashable:
+        """Small neighbours for which this is equal, and not None, are read by `read_together`."""
+        return None
+
+    @staticmethod
+    def read_together(spans: Sequence[tuple[Any, int, int, int]], options: ReadOptions) -> Block:
+        """One block from several segments, each with the index of its episode 0, a start and a stop."""
+        raise NotImplementedError
 
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{number}"

@@ -99,8 +99,8 @@ def test_a_filter_on_the_index_or_metadata_decodes_no_steps(out, monkeypatch):
 
 
 def test_only_the_blocks_of_kept_episodes_are_decoded(out, monkeypatch):
-    decoded, decode = [], ShardReader._decode
-    monkeypatch.setattr(ShardReader, "_decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    decoded, decode = [], ShardReader.add_steps
+    monkeypatch.setattr(ShardReader, "add_steps", lambda *arguments: decoded.append(1) or decode(*arguments))
     found = convert(recorded("late_keys"), out, transforms.FilterEpisodes("metadata.grade == 'good'"))
     assert found["episodes"]["written"] == len(decoded) == 5
 

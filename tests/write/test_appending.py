@@ -39,9 +39,9 @@ def test_only_new_episodes_are_read_and_old_files_keep_their_bytes(to, log, out,
     assert snapshot(out) == before
 
     add_shards(log, "many_shards", slice(4))  # these sort first
-    decoded, decode = set(), ShardReader._decode
+    decoded, decode = set(), ShardReader.add_steps
     monkeypatch.setattr(
-        ShardReader, "_decode", lambda self, *rest: decoded.add(self._shard.name) or decode(self, *rest)
+        ShardReader, "add_steps", lambda self, *rest: decoded.add(self.shard.name) or decode(self, *rest)
     )
     found = append(shuffle=True)
     assert sorted(decoded) == sorted(path.name for path in log.iterdir())[:4]

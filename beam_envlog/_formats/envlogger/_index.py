@@ -43,7 +43,7 @@ class ShardFiles(NamedTuple):
         return self.sizes[FILES.index(name)] is not None
 
     def location(self, name: str) -> str:
-        return _files.join(self.folder, name)
+        return _files.child(self.folder, name)
 
     def open(self, name: str) -> RiegeliFile:
         return RiegeliFile(self.window(name))
@@ -52,19 +52,24 @@ class ShardFiles(NamedTuple):
         return _files.Window(self.location(name), self.size(name), expected_end, self.contents[FILES.index(name)])
 
     @property
+    def has_metadata(self) -> bool:
+        return self.size(METADATA) > _EMPTY_FILE_SIZE
+
+    @property
     def is_small(self) -> bool:
         return sum(filter(None, self.sizes)) <= _SMALL_BYTES
 
     def fetched(self) -> "ShardFiles":
-        """With each file in memory, so that it is asked for only once."""
-        due = [(self.location(name), self.size(name)) for name in FILES]
+        """With the files in memory, so that each is asked for only once. Small shards rarely need their offsets."""
         contents = (
-            known or (_files.read(location, 0, size) if size > _EMPTY_FILE_SIZE or name != METADATA else b"")
-            if size
-            else b""
-            for name, known, (location, size) in zip(FILES, self.contents, due)
+            _files.read(self.location(name), 0, size or 0) if not known and self._is_due(name, size or 0) else known
+            for name, known, size in zip(FILES, self.contents, self.sizes)
         )
         return self._replace(contents=tuple(contents))
+
+    @staticmethod
+    def _is_due(name: str, size: int) -> bool:
+        return name != OFFSETS and size > (_EMPTY_FILE_SIZE if name == METADATA else 0)
 
 
 @dataclass
@@ -91,7 +96,7 @@ def read_trusted_index(files: ShardFiles) -> ShardIndex:
     """Reads the index of a shard in which `read_index` has found no fault."""
     episodes = read_table(files, EPISODES, [])
     anchors, count = None, 0
-    if files.size(STEPS) < 8 * files.size(OFFSETS):  # flushed often: the chunk headers are quicker than the offsets
+    if files.is_small or files.size(STEPS) < 8 * files.size(OFFSETS):  # the chunk headers are quicker than the offsets
         anchors, count, damaged = _extend(files.open(STEPS), Anchors.from_record_positions(episodes[:0, 0]), 0)
         anchors = None if damaged else anchors
     if anchors is None:
@@ -123,7 +128,7 @@ def read_index(files: ShardFiles) -> ShardIndex:
 
     tail_start = int(starts[-1]) if len(starts) else 0
     reader = RecordReader(functools.partial(files.window, STEPS), anchors, count, count)
-    in_steps = count > 0 and files.size(METADATA) <= _EMPTY_FILE_SIZE and _has_early_metadata(reader, tail_start)
+    in_steps = count > 0 and not files.has_metadata and _has_early_metadata(reader, tail_start)
     types, step_bytes = step_types(reader, tail_start, count)
     step_bytes = max(step_bytes, _usual_step_bytes(files, anchors))
     opens = types == FIRST
@@ -253,7 +258,7 @@ def _place_metadata(
     has_record = positions >= 0
     anchors, listed = Anchors.from_record_positions(positions[has_record]), int(has_record.sum())
     count = 0
-    if files.size(METADATA) > _EMPTY_FILE_SIZE:
+    if files.has_metadata:
         anchors, count, _ = _extend(files.open(METADATA), anchors, listed)
     numbers = np.where(has_record, np.cumsum(has_record) - 1, -1)
     if count < listed:

@@ -10,8 +10,8 @@ import numpy as np
 
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._formats.envlogger import _index, _specs
-from beam_envlog._formats.envlogger._index import FILES, STEPS, ShardFiles
+from beam_envlog._formats.envlogger import _index, _small, _specs
+from beam_envlog._formats.envlogger._index import EPISODES, FILES, METADATA, STEPS, ShardFiles
 from beam_envlog._formats.envlogger._shard import Shard, ShardReader
 from beam_envlog._formats.envlogger._values import decode_data
 from beam_envlog._formats.envlogger._verifying import verify_shard
@@ -25,7 +25,7 @@ from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 LOG_METADATA = "metadata.riegeli"
-_CARRIED_BYTES = 2048  # of a shard's index files, which then travel with the plan and are not fetched again
+_CARRIED_BYTES = 2 << 20  # of small files from a store, which travel with the plan and are not fetched again
 
 
 class Log(NamedTuple):
@@ -80,7 +80,8 @@ class LogReader(Reader):
         else:
             threads = _machine.usable_cores() if sum(job[2].size(STEPS) for job in jobs) > len(jobs) << 18 else 1
         described = _files.in_parallel(describe, logs, threads)
-        planned = _files.in_parallel(lambda job: _plan_shard(*job), jobs, threads)
+        carried = _carried([job[2] for job in jobs])
+        planned = _files.in_parallel(lambda job: _plan_shard(*job, carried), jobs, threads)
         planning.notes += [
             f"{_files.shown(shard.location)}: {'; '.join(faults)}." for shard, faults in planned if faults
         ]
@@ -125,14 +126,24 @@ def _logs(found: Sequence[Found]) -> list[Log]:
     return list(logs.values())
 
 
-def _plan_shard(log: str, name: str, files: ShardFiles, plan_id: str) -> tuple[Shard, list[str]]:
+def _carried(shards: Sequence[ShardFiles]) -> tuple[str, ...]:
+    small = [files for files in shards if _files.is_remote(files.folder) and files.is_small]
+    for names in ((STEPS, EPISODES, METADATA), (EPISODES, METADATA), (EPISODES,)):
+        if sum(files.size(name) for files in small for name in names) <= _CARRIED_BYTES:
+            return names
+    return ()
+
+
+def _plan_shard(
+    log: str, name: str, files: ShardFiles, plan_id: str, carried: tuple[str, ...]
+) -> tuple[Shard, list[str]]:
     whole = files.fetched() if files.is_small else files
-    index, size = _index.read_index(whole), files.size(STEPS)
+    index, size = (files.is_small and _small.read_intact_index(whole)) or _index.read_index(whole), files.size(STEPS)
     digest = _stamps.digest(files.location(STEPS), size, whole.contents[0])
-    if _files.is_remote(files.folder) and sum(map(len, whole.contents[1:])) <= _CARRIED_BYTES:
-        files = files._replace(contents=(b"", *whole.contents[1:]))
+    if _files.is_remote(files.folder):
+        files = files._replace(contents=tuple(c if name in carried else b"" for name, c in zip(FILES, whole.contents)))
     _cache.indexes.put((plan_id, files.folder), index, index.nbytes)
-    lengths, steps = np.diff(index.bounds), int(index.bounds[-1])
+    lengths, steps = (index.bounds[1:] - index.bounds[:-1]).tolist(), int(index.bounds[-1])
     step_bytes = max(1, index.step_bytes, files.size(STEPS) // max(steps, 1))
     shard = Shard(
         location=files.folder,
@@ -145,8 +156,8 @@ def _plan_shard(log: str, name: str, files: ShardFiles, plan_id: str) -> tuple[S
         name=name,
         log=log,
         plan_id=plan_id,
-        shortest=int(lengths.min(initial=steps)),
-        longest=int(lengths.max(initial=0)),
+        shortest=min(lengths, default=steps),
+        longest=max(lengths, default=0),
         step_bytes=step_bytes,
         indexed=index.settled if index.faults else None,
         metadata_in_steps=index.metadata_in_steps,

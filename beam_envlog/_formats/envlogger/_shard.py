@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+import operator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,7 @@ from beam_envlog._formats import _segment
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
 from beam_envlog._formats.envlogger import _alignment, _index
 from beam_envlog._formats.envlogger._index import METADATA, STEPS, ShardFiles, ShardIndex
-from beam_envlog._formats.envlogger._records import RecordReader, UnreadableError
+from beam_envlog._formats.envlogger._records import Chunk, RecordReader, UnreadableError
 from beam_envlog._formats.envlogger._steps import StepColumns
 from beam_envlog._formats.envlogger._values import decode_record
 from beam_envlog._model import _columns, _facts, _tree
@@ -85,20 +87,49 @@ class Shard(Segment):
         sizes[lengths > (options.max_episode_steps or np.inf)] = BLOCK_BYTES
         return self.read_groups(reader.group, sizes, start, first_index, options, self.episode_id)
 
+    def kin(self, options: ReadOptions) -> Hashable:
+        is_whole = self.longest <= (options.max_episode_steps or self.longest)
+        is_small = self.decoded_bytes + self.stored_bytes <= BLOCK_BYTES // 8
+        return (self.plan_id, self.log) if is_small and is_whole and not self.metadata_in_steps else None
+
+    @staticmethod
+    def read_together(spans: Sequence[tuple["Shard", int, int, int]], options: ReadOptions) -> Block:
+        episodes: list[tuple[ShardReader, int, int]] = []  # each with its first step and its end
+        indices, ids, metadata = [], [], []
+        for shard, first_index, start, stop in spans:
+            reader, bounds = ShardReader(shard, stop, first_index, options, False), shard.index().bounds.tolist()
+            for number in range(start, stop):
+                episodes.append((reader, bounds[number], bounds[number + 1]))
+                indices.append(first_index + number)
+                ids.append(shard.episode_id(number))
+                metadata.append(reader.metadata(number))
+        log, lengths = spans[0][0].log, [end - first for _, first, end in episodes]
+
+        def decode(low: int, high: int) -> Block:
+            by_shard = (list(own) for _, own in itertools.groupby(episodes[low:high], operator.itemgetter(0)))
+            stretches = [(*own[0][:2], own[-1][2]) for own in by_shard]
+            return stretches[-1][0].decode(stretches, np.cumsum([0, *lengths[low:high]]), log)
+
+        facts = _facts.new_facts(len(ids), index=indices, id=ids, source=log, metadata=metadata, num_steps=lengths)
+        return Block.lazy(facts, Legend(options.alignment), _segment.loader(decode, 0, len(ids)))
+
 
 class ShardReader:
     """One pass over a shard that ends before episode `stop`."""
 
     def __init__(self, shard: Shard, stop: int, first_index: int, options: ReadOptions, cached: bool) -> None:
-        self._shard, self._first_index, self._options, self._cached = shard, first_index, options, cached
+        self.shard, self._first_index, self._options, self._cached = shard, first_index, options, cached
         self._index = index = shard.index()
-        self._legend = Legend(options.alignment)
         self._metadata_count = index.metadata_count
         self._steps = self._open(STEPS, index.steps, shard.num_steps, int(index.bounds[stop]) - 1)
 
+    @property
+    def _legend(self) -> Legend:
+        return Legend(self._options.alignment)
+
     def _open(self, name: str, anchors: Any, count: int, last_needed: int) -> RecordReader:
-        files = self._shard.files
-        key = (self._shard.plan_id, files.folder, name) if self._cached else None
+        files = self.shard.files
+        key = (self.shard.plan_id, files.folder, name) if self._cached else None
         return RecordReader(functools.partial(files.window, name), anchors, count, last_needed, key)
 
     @functools.cached_property
@@ -106,7 +137,7 @@ class ShardReader:
         return self._open(METADATA, self._index.metadata, self._metadata_count, self._metadata_count)
 
     def group(self, start: int, stop: int) -> Iterator[Block]:
-        shard, bounds = self._shard, self._index.bounds[start : stop + 1]
+        shard, bounds = self.shard, self._index.bounds[start : stop + 1]
         metadata = list(map(self.metadata, range(start, stop))) if self._metadata_count else None
         if shard.metadata_in_steps:
             metadata = [_index.early_metadata(self.step(step)) for step in bounds[:-1].tolist()]
@@ -156,30 +187,42 @@ class ShardReader:
             raise self._step_damage(error) from None
 
     def _step_damage(self, error: UnreadableError) -> DamageError:
-        steps = np.minimum([error.start, error.stop - 1], self._shard.num_steps - 1)
+        steps = np.minimum([error.start, error.stop - 1], self.shard.num_steps - 1)
         return self._damage(error, *(self._index.bounds.searchsorted(steps, "right") - 1).tolist())
 
     def _damage(self, error: UnreadableError, first: int, last: int) -> DamageError:
         return _segment.damage(error, self._first_index + first, self._first_index + last)
 
     def _decode_episodes(self, start: int, stop: int) -> Block:
-        return self._decode(self._index.bounds[start : stop + 1], self._shard.log)
+        return self._decode(self._index.bounds[start : stop + 1], self.shard.log)
 
     def _decode(self, bounds: Array, log: str | None) -> Block:
-        start, stop = int(bounds[0]), int(bounds[-1])
-        wanted = functools.partial(_alignment.is_needed, self._options)
+        return self.decode([(self, int(bounds[0]), int(bounds[-1]))], bounds - bounds[0], log)
+
+    def decode(self, stretches: Sequence[tuple["ShardReader", int, int]], bounds: Array, log: str | None) -> Block:
+        """Steps `start` to `stop` of each reader, of which this is the last, as episodes with these bounds."""
+        size = sum((stop - start) * reader.shard.step_bytes for reader, start, stop in stretches)
+        steps = StepColumns(int(bounds[-1]), size, functools.partial(_alignment.is_needed, self._options))
+        filler = next((reader.shard.filler for reader, *_ in stretches if reader.shard.filler), {})
+        chunks = [reader.add_steps(steps, start, stop) for reader, start, stop in stretches]
         try:
-            steps = StepColumns(stop - start, (stop - start) * self._shard.step_bytes, wanted)
-            try:
-                for chunk, first, end in self._steps.chunks(start, stop):
-                    steps.add(chunk.records.data, chunk.records.bounds, first, end)
-                filler = self._shard.filler or {}
-                columns, facts = _alignment.align(steps.finish(), bounds - start, self._options, filler, log)
-            except _MalformedError as error:
-                raise self._steps.unreadable(chunk, error) from None
+            columns, facts = _alignment.align(steps.finish(), bounds, self._options, filler, log)
+        except _MalformedError as error:
+            for other in stretches[:-1]:  # one of them may be to blame
+                other[0].decode([other], np.array([0, other[2] - other[1]]), None)
+            raise self._step_damage(self._steps.unreadable(chunks[-1], error)) from None
+        return Block(_facts.as_facts(len(bounds) - 1, facts | {"num_steps": np.diff(bounds)}), columns, self._legend)
+
+    def add_steps(self, columns: StepColumns, start: int, stop: int) -> Chunk:
+        """Returns the last chunk."""
+        try:
+            for chunk, first, end in self._steps.chunks(start, stop):
+                columns.add(chunk.records.data, chunk.records.bounds, first, end)
+        except _MalformedError as error:
+            raise self._step_damage(self._steps.unreadable(chunk, error)) from None
         except UnreadableError as error:
             raise self._step_damage(error) from None
-        return Block(_facts.as_facts(len(bounds) - 1, facts | {"num_steps": np.diff(bounds)}), columns, self._legend)
+        return chunk
 
     def _decode_piece(self, episode: int, offset: int, limit: int, _: Array) -> Block:
         """Decodes one step more than the piece, which holds its last row's action, or gives filler its type."""

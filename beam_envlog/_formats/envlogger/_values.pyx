@@ -2,6 +2,7 @@
 
 from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.string cimport memcmp
 
 from beam_envlog._system._wire cimport Field, Span, read_field, size_of, span_of
 from beam_envlog._formats.envlogger._datum cimport *
@@ -16,6 +17,22 @@ DTYPES = tuple(map(np.dtype, "O f4 f8 i4 i8 u4 u8 ? O O i8 i1 i2 u1 u2 f4".split
 cdef object empty = np.empty, float64 = np.float64, int64 = np.int64
 cdef int max_nesting = MAX_NESTING
 
+cdef enum:
+    KNOWN_KEYS = 8191
+
+cdef list known_keys = [None] * KNOWN_KEYS
+
+cdef extern from *:
+    """
+    /* NumPy's float64 is a subclass of float, and calling it takes ten times as long. */
+    static PyObject* new_float(PyObject* type, double value) {
+        PyObject* number = ((PyTypeObject*)type)->tp_alloc((PyTypeObject*)type, 0);
+        if (number) ((PyFloatObject*)number)->ob_fval = value;
+        return number;
+    }
+    """
+    object new_float(object type, double value)
+
 cdef union Number:
     double real
     int64_t whole
@@ -29,15 +46,12 @@ def decode_data(message):
 def decode_index(data, bounds, int width):
     """The numbers in the records of an index file, whose rows have `width` each."""
     cdef Span records = span_of(data), edges = span_of(bounds)
-    cdef const int64_t* edge = <const int64_t*>edges.at
     cdef Datum datum
     numbers = empty(size_of(records), int64)  # each takes a byte at least
     cdef uint8_t* out = <uint8_t*>span_of(numbers).at
     cdef uint64_t i, count = 0
-    for i in range(1, size_of(edges) // 8):
-        if not 0 <= edge[i - 1] <= edge[i] <= <int64_t>size_of(records):
-            raise IndexError(i)
-        check(open_datum(Span(records.at + edge[i - 1], records.at + edge[i]), &datum))
+    for i in range(<uint64_t>len(bounds) - 1):
+        check(open_datum(record_at(records, edges, i), &datum))
         if datum.field == EMPTY:
             continue
         if datum.field != INT64 or datum.rank > width or width > 1 and (datum.rank < 2 or datum.dims[1] != width):
@@ -47,12 +61,35 @@ def decode_index(data, bounds, int width):
     return numbers[:count]
 
 
-def decode_record(data, const int64_t[::1] bounds, Py_ssize_t number):
-    cdef Span span = span_of(data)
-    if not 0 <= bounds[number] <= bounds[number + 1] <= <int64_t>size_of(span):
+def decode_step_types(data, bounds):
+    """The type of each step, as bytes. It refuses all but the usual form, a tuple in a tuple that starts with 0 to 2."""
+    cdef Span records = span_of(data), edges = span_of(bounds), rest, items
+    cdef Datum datum
+    cdef Number number
+    cdef int kind
+    cdef uint64_t i
+    types = bytearray()
+    for i in range(<uint64_t>len(bounds) - 1):
+        rest = record_at(records, edges, i)
+        for _ in range(2):
+            check(garbled() if open_data(rest, &kind, &items) or kind != TUPLE or next_item(&items, &rest) < 1 else NULL)
+        check(garbled() if open_data(rest, &kind, &items) or kind != DATUM else open_datum(items, &datum))
+        check(garbled() if datum.rank or datum.huge or datum.field not in (INT64, BIGINT) else NULL)
+        check(copy_numbers(&datum, <uint8_t*>&number))
+        check(NULL if 0 <= number.whole <= 2 else garbled())
+        types.append(number.whole)
+    return bytes(types)
+
+
+def decode_record(data, bounds, uint64_t number):
+    return data_value(record_at(span_of(data), span_of(bounds), number), 0)
+
+
+cdef Span record_at(Span records, Span bounds, uint64_t number) except *:
+    cdef const int64_t* edge = <const int64_t*>bounds.at + number
+    if number + 1 >= size_of(bounds) // 8 or not 0 <= edge[0] <= edge[1] <= <int64_t>size_of(records):
         raise IndexError(number)
-    span.at, span.end = span.at + bounds[number], span.at + bounds[number + 1]
-    return data_value(span, 0)
+    return Span(records.at + edge[0], records.at + edge[1])
 
 
 cdef int check(const char* complaint) except -1:
@@ -66,6 +103,19 @@ cdef object text_value(Span span):
         return (<const char*>span.at)[:size_of(span)].decode()
     except UnicodeDecodeError:  # a C++ writer can put any bytes in a string
         return span.at[:size_of(span)]
+
+
+cdef object key_value(Span span):
+    """Keys come again in every record. A shared object keeps its hash, and is compared by its address."""
+    cdef uint64_t i, place = 0
+    for i in range(size_of(span)):
+        place = place * 131 + span.at[i]
+    cdef tuple known = known_keys[place % KNOWN_KEYS]
+    if known is None or size_of(span) != <uint64_t>len(known[0]) or memcmp(<char*>known[0], span.at, size_of(span)):
+        known = span.at[:size_of(span)], text_value(span)
+        if size_of(span) <= 256:
+            known_keys[place % KNOWN_KEYS] = known
+    return known[1]
 
 
 cdef object data_value(Span data, int depth):
@@ -96,7 +146,7 @@ cdef dict dict_value(Span entries, int depth):
         check(NULL if read_field(&entries, &field) and field.wire_type == 2 else garbled())
         if field.number == 1:
             check(NULL if open_pair(field.payload, &key, &value) else garbled())
-            result[text_value(key)] = data_value(value, depth)
+            result[key_value(key)] = data_value(value, depth)
         elif field.number == 2:
             while more := next_item(&field.payload, &item):
                 check(NULL if more > 0 and open_keyed(item, &key, &value) else garbled())
@@ -120,7 +170,7 @@ cdef object datum_value(Span message):
         check(copy_numbers(&datum, <uint8_t*>&number))
         if datum.field == BOOL:
             return number.flag != 0
-        return float64(number.real) if datum.field == FLOAT64 else int64(number.whole)
+        return new_float(float64, number.real) if datum.field == FLOAT64 else int64(number.whole)
     array = empty(shape_of(&datum), DTYPES[datum.field])
     fill(array, &datum)
     return array[()] if datum.scalar else array
