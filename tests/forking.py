@@ -32,7 +32,7 @@ def _serve():
     from beam_envlog.pipelines._commands import _convert, _stats  # noqa: F401
     from beam_envlog.pipelines._runners._local import import_beam
 
-    import_beam()
+    import_beam(is_shared=False)
     for line in sys.stdin:
         arguments, cwd, variables, folder = json.loads(line)
         if not (child := os.fork()):

@@ -65,7 +65,8 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
         with contextlib.ExitStack() as stack:
             if not cluster:  # before the user's code is loaded
                 assert workers
-                run = stack.enter_context(_local.LocalRun(workers, may_fork=not any(map(_files.is_remote, locations))))
+                may_fork = not any(map(_files.is_remote, locations))
+                run = stack.enter_context(_local.LocalRun(workers, may_fork, bool(flags.maps)))
             intake, prepared = _prepare(flags, job, intake)
             if prepared.is_done:
                 _stages.tidy(prepared.job)

@@ -53,7 +53,7 @@ def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[Intake, Accumulator, d
     intake = _recipe.make_intake(flags, plan)
     workers = flags.workers or _local.choose_workers(intake, is_plain=not flags.maps)
     may_fork = not any(map(_files.is_remote, plan.roots))
-    with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork) as run:
+    with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork, bool(flags.maps)) as run:
         import apache_beam as beam
 
         from beam_envlog.transforms import _statistics

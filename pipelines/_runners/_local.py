@@ -30,6 +30,7 @@ from beam_envlog.pipelines._runners import _worker
 
 # A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.
 _CAN_FORK = sys.platform == "linux"
+_UNUSED_BY_US = ("apache_beam.io.gcp.bigquery", "boto3", "bson", "IPython", "pandas", "pymongo")
 _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # less is done before another worker has started
 
@@ -48,12 +49,19 @@ def choose_workers(intake: Intake, is_plain: bool) -> int:
     return max(1, min(_machine.usable_cores(), by_memory, by_work, episodes.count))
 
 
-def import_beam() -> None:
+def import_beam(is_shared: bool) -> None:
+    """Unless the user's code may use Beam too, it goes without the optional parts that take a third of the time."""
+    hidden = [name for name in _UNUSED_BY_US if not is_shared and name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     gc.disable()  # importing makes many objects and no garbage
-    importlib.import_module("beam_envlog.transforms")
-    importlib.import_module("beam_envlog.pipelines._runners._beam_internals")
-    gc.freeze()
-    gc.enable()
+    try:
+        importlib.import_module("beam_envlog.transforms")
+        importlib.import_module("beam_envlog.pipelines._runners._beam_internals")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+        gc.freeze()
+        gc.enable()
 
 
 class LocalRun:
@@ -62,8 +70,8 @@ class LocalRun:
     `may_fork` says that no connection to a store, and none of the user's code, is loaded in this process yet.
     """
 
-    def __init__(self, workers: int, may_fork: bool) -> None:
-        self._count = workers
+    def __init__(self, workers: int, may_fork: bool, runs_user_code: bool = True) -> None:
+        self._count, self._runs_user_code = workers, runs_user_code
         self._method = "fork" if may_fork and _CAN_FORK else "spawn"
         self._workers: dict[Any, Any] = {}  # processes, by their connections
 
@@ -71,7 +79,7 @@ class LocalRun:
         self._stack = contextlib.ExitStack()
         os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112
         if self._method == "fork":
-            import_beam()
+            import_beam(self._runs_user_code)
         context: Any = multiprocessing.get_context(self._method)
         with _as_parent_of_workers():
             for _ in range(self._count):
