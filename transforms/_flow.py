@@ -16,6 +16,7 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._write._intake import Intake
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _coder  # noqa: F401  (registers the coder)
+from beam_envlog.transforms._parcel import Parcel
 
 ANY = beam.typehints.Any
 _ATTRIBUTE = "beam_envlog_flow"
@@ -127,8 +128,10 @@ def call(function: Callable[..., Any], *arguments: Any, many: bool = False) -> A
 
 def spread_ranges(pipeline: Any, label: str, ranges: Callable[[], Sequence[EpisodeRange]]) -> Any:
     """Unlike a BoundedSource's splits, this spreads the work on every runner."""
-    listed = pipeline | f"{label}Start" >> beam.Impulse() | f"{label}Ranges" >> give(ranges)
-    return listed | f"{label}Spread" >> beam.Reshuffle()
+    listed = (
+        pipeline | f"{label}Start" >> beam.Impulse() | f"{label}Ranges" >> give(lambda: [Parcel(ranges(), pipeline)])
+    )
+    return listed | f"{label}Open" >> call(Parcel.open, many=True) | f"{label}Spread" >> beam.Reshuffle()
 
 
 def for_runner(intake: Intake, pipeline: Any) -> Intake:

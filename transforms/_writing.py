@@ -1,6 +1,7 @@
 """The stages of a job as Beam steps. Only receipts cross a shuffle; docs/architecture.md describes the stages."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,10 @@ from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes
 from beam_envlog.transforms._flow import ANY, Flow
 from beam_envlog.transforms._operation import in_one_window
+from beam_envlog.transforms._parcel import Parcel
+
+_Plan = tuple[Parcel[Inflow], Parcel[Sequence[EpisodeRange]]]
+_Work = list[Blueprint] | Tally
 
 
 def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -> Any:
@@ -31,8 +36,10 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     start = pipeline | "Start" >> beam.Impulse()
     if is_done:
         return start | "Tidy" >> _flow.call(_tidy, job).with_output_types(str)
-    # What grows with the sources is in the job's graph once. Steps may hold lambdas, which an element cannot.
-    plan = start | "Plan" >> _flow.give(lambda: [(inflow._replace(steps=()), ranges)])
+    # Steps may hold lambdas, which an element cannot.
+    plan = start | "Plan" >> _flow.give(
+        lambda: [(Parcel(inflow._replace(steps=()), pipeline), Parcel(ranges, pipeline))]
+    )
     if flow.is_ours:
         spread = plan | "Claim" >> _flow.call(_claim, job, many=True) | "Share" >> beam.Reshuffle()
         staged, tallies = spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), inflow.steps), ()
@@ -54,9 +61,9 @@ def _tidy(_: Any, job: Job) -> str:
     return _manifest_path(job)
 
 
-def _claim(plan: tuple[Inflow, Sequence[EpisodeRange]], job: Job) -> Sequence[EpisodeRange]:
-    _stages.begin(job, plan[0].terms)
-    return plan[1]
+def _claim(plan: _Plan, job: Job) -> Sequence[EpisodeRange]:
+    _stages.begin(job, plan[0].open().terms)
+    return plan[1].open()
 
 
 def _report(staged: Staged) -> Staged:
@@ -88,13 +95,13 @@ class _StageFn(beam.DoFn):
         yield GlobalWindows.windowed_value(_report(self._stager.finish()))
 
 
-def _lay_out(plan: tuple[Inflow, Any], job: Job, staged: Iterable[Staged], *tallies: Any) -> list[Blueprint | Tally]:
-    blueprints, tally = _stages.lay_out(job, plan[0], staged, (item for collection in tallies for item in collection))
+def _lay_out(plan: _Plan, job: Job, staged: Iterable[Staged], *tallies: Any) -> list[_Work]:
+    blueprints, tally = _stages.lay_out(job, plan[0].open(), staged, itertools.chain.from_iterable(tallies))
     _metrics.progress["to assemble"] = sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables)
-    return [*blueprints, tally]
+    return [*_stages.batches(blueprints), tally]
 
 
-def _assemble(item: Blueprint | Tally, job: Job) -> Blueprint | Tally:
+def _assemble(item: _Work, job: Job) -> _Work:
     if isinstance(item, Tally):
         return item
     assembled = _stages.assemble(job, item, lambda count: _metrics.progress.update(assembled=count))
@@ -102,10 +109,9 @@ def _assemble(item: Blueprint | Tally, job: Job) -> Blueprint | Tally:
     return assembled
 
 
-def _publish(plan: tuple[Inflow, Any], job: Job, steps: Sequence[Step], results: Iterable[Blueprint | Tally]) -> str:
+def _publish(plan: _Plan, job: Job, steps: Sequence[Step], results: Iterable[_Work]) -> str:
     items = list(results)
     tally = next(item for item in items if isinstance(item, Tally))
-    _publishing.publish(
-        job, plan[0]._replace(steps=steps), [item for item in items if isinstance(item, Blueprint)], tally
-    )
+    blueprints = [blueprint for item in items if isinstance(item, list) for blueprint in item]
+    _publishing.publish(job, plan[0].open()._replace(steps=steps), blueprints, tally)
     return _manifest_path(job)

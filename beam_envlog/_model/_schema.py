@@ -32,4 +32,4 @@ class Schema(NamedTuple):
 
 
 def union_of(schemas: Iterable[Schema]) -> Schema:
-    return functools.reduce(Schema.union, schemas)
+    return functools.reduce(lambda known, other: known if other == known else known.union(other), schemas)

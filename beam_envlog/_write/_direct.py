@@ -62,7 +62,8 @@ def write_episodes(
         else:
             staged = [_stage_any(job, episodes)]
         blueprints, tally = _stages.lay_out(job, inflow, staged)
-        _publishing.publish(job, inflow, [_stages.assemble(job, item, lambda _: None) for item in blueprints], tally)
+        batches = (_stages.assemble(job, batch, lambda _: None) for batch in _stages.batches(blueprints))
+        _publishing.publish(job, inflow, [blueprint for batch in batches for blueprint in batch], tally)
     except BaseException:
         _resuming.abandon(job)
         raise

@@ -1,5 +1,6 @@
 """The second stage: from the receipts alone, the schema and what goes into each file."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -14,33 +15,24 @@ from beam_envlog._model import _schema, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
-from beam_envlog._write import _identities, _spill
+from beam_envlog._write import _identities
 from beam_envlog._write._job import Job, Receipt
 from beam_envlog._write._keys import UNNAMED, Keys
+from beam_envlog._write._picks import Picks, Stock
 from beam_envlog._write._sharding import DEFAULT_SPLIT
 
 _FLAG = _types.Leaf("number", seen=frozenset(["bool"]))
 _EMPTY = Schema(_types.struct(dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)), _types.NONE, Legend())
 
 
-class Run(NamedTuple):
-    """What is needed to read back some episodes of a receipt."""
-
-    files: dict[str, StoredFile]
-    frames: Array | None
-    part: Part | None = None
-    schema: Schema | None = None
-
-
 class Blueprint(NamedTuple):
-    """A final part. Its `files` are those that are already right, and the others are written from `runs`."""
+    """A final part. Its `files` are those that are already right, and the others are written from `picks`."""
 
     part: Part
     schema: Schema
     keys: bytes
     tables: tuple[str, ...]  # still to be written
-    runs: Sequence[Run] = ()
-    picks: Array | None = None  # for each episode its run, its place there, and its decoded bytes
+    picks: Picks | None = None
     unnamed: Array | None = None  # if any episode is renamed, those whose id follows their index
 
 
@@ -94,29 +86,19 @@ def lay_out(
             _Draft(split, places) for places in ([np.concatenate(own)] if job.writer.one_part else own) if len(places)
         ]
 
-    blueprints = []
+    blueprints, stock = [], functools.cache(lambda: Stock(receipts, owners, decoded))
     for draft, place in zip(drafts, _places(drafts, staged.lengths)):
         places = draft.members
-        used, runs = np.unique(owners[places], return_inverse=True)
-        slots, first = places - starts[owners[places]], receipts[used[0]]
-        is_intact = len(used) == 1 and len(places) == first.episodes and not is_renamed[places].any()
+        first, has_one_owner = receipts[owners[places[0]]], (owners[places] == owners[places[0]]).all()
+        is_intact = has_one_owner and len(places) == first.episodes and not is_renamed[places].any()
         files = _right_files(job, first, schema, place) if is_intact and first.frames is None else {}
         tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
         steps, size = int(staged.lengths[places].sum()), round(decoded[places].sum())
         part = Part(place, len(places), steps, size, files, None if tables else first.summary)
         blueprint = Blueprint(part, schema, final.take(places).pack(), tables)
         if tables:
-            low, high = np.full(len(used), len(owners)), np.zeros(len(used), np.int64)
-            np.minimum.at(low, runs, slots)
-            np.maximum.at(high, runs, slots + 1)
-            blueprint = blueprint._replace(
-                runs=[
-                    _run(receipts[number], start, stop, place)
-                    for number, start, stop in zip(used, low.tolist(), high.tolist())
-                ],
-                picks=np.stack([runs, slots, decoded[places].astype(np.int64)]),
-                unnamed=staged.copies[places] == UNNAMED if is_renamed[places].any() else None,
-            )
+            unnamed = staged.copies[places] == UNNAMED if is_renamed[places].any() else None
+            blueprint = blueprint._replace(picks=stock().picks(places, part), unnamed=unnamed)
         blueprints.append(blueprint)
     return blueprints
 
@@ -171,13 +153,3 @@ def _right_files(job: Job, receipt: Receipt, schema: Schema, place: Place) -> di
     if writer.needs_place and len(right) < len(writer.tables(schema)):
         return {}
     return {key: file for key, file in receipt.files.items() if table_of(key) in right}
-
-
-def _run(receipt: Receipt, start: int, stop: int, place: Place) -> Run:
-    """A spill brings only its frames that are needed, or blueprints would grow with the square of the data."""
-    if receipt.frames is not None:
-        return Run(receipt.files, _spill.covering(receipt.frames, start, stop))
-    counts = receipt.episodes, receipt.steps, receipt.decoded_bytes
-    return Run(
-        receipt.files, None, Part(receipt.place or place, *counts, receipt.files, receipt.summary), receipt.schema
-    )

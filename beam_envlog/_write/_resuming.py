@@ -107,9 +107,11 @@ def keep_range(job: Job, staged: Staged) -> None:
 
 
 def _blueprint_name(blueprint: Blueprint) -> str:
-    runs = [sorted(file.sha256 for file in run.files.values()) for run in blueprint.runs]
-    picks = b"" if blueprint.picks is None else blueprint.picks[:2].tobytes()
-    return hashlib.sha256(repr((blueprint.part.place, runs)).encode() + blueprint.keys + picks).hexdigest()
+    picks = blueprint.picks
+    parts, others = (picks.parts, [picks.packed_spills, *(a.tobytes() for a in picks[2:6])]) if picks else ((), [])
+    digests = [sorted(file.sha256 for file in part.files.values()) for part, _ in parts]
+    described = repr((blueprint.part.place, digests)).encode()
+    return hashlib.sha256(b"".join([described, blueprint.keys, *others])).hexdigest()
 
 
 def keep_part(job: Job, blueprint: Blueprint, assembled: Blueprint) -> None:

@@ -1,6 +1,5 @@
 """The staging form for episodes whose file is not known yet: quick, exact, and readable in small frames."""
 
-import itertools
 import pickle
 from collections.abc import Iterator, Sequence
 
@@ -30,26 +29,19 @@ def write_frames(output: Output, blocks: Sequence[Block]) -> Array:
     return np.array(marks, np.int64)
 
 
-def covering(frames: Array, start: int, stop: int) -> Array:
-    """The part of `Receipt.frames` that holds these episodes."""
-    return frames[frames[:, 0].searchsorted(start, "right") - 1 : frames[:, 0].searchsorted(stop) + 1].copy()
-
-
-def read_frames(location: str, frames: Array, start: int, stop: int) -> Iterator[Block]:
-    marks = covering(frames, start, stop).tolist()
-    window = _files.Window(location, marks[-1][1])
-    for (low, position), (high, following) in itertools.pairwise(marks):
+def read_frames(location: str, wanted: Sequence[Sequence[int]]) -> Iterator[Block]:
+    """Each of `wanted` is a frame's start and end, and a start and stop among its episodes. They are in order."""
+    window = _files.Window(location, wanted[-1][1])
+    for position, following, start, stop in wanted:
         block = _cache.chunks.get((location, position))
         if block is None:
             checksum, frame = window.read(position, position + 4), window.read(position + 4, following)
             if google_crc32c.value(frame).to_bytes(4, "little") != checksum:
                 raise DamageError(f"{_files.shown(location)}: a staged file has changed. Run the job again.")
             block = _unpack(frame)
-            if stop < high:  # the next read wants the rest
+            if stop < len(block):  # the next read wants the rest
                 _cache.chunks.put((location, position), block, block.nbytes)
-        yield (
-            block if start <= low and high <= stop else block.reorder(np.arange(max(start, low), min(stop, high)) - low)
-        )
+        yield block if stop - start == len(block) else block.reorder(np.arange(start, stop))
 
 
 def _pack(block: Block) -> bytes:

@@ -1,6 +1,7 @@
 """The stages of a job, in their order. A runner, or a plain loop, passes the results of each to the next."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._model._block import Block
+from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._system import _files
 from beam_envlog._write import _accounting, _appending, _assembly, _folder, _layout, _ledger, _recipes, _resuming
 from beam_envlog._write._intake import Intake
@@ -26,6 +27,8 @@ from beam_envlog.operations._step import Step
 Progress = Callable[[int], None]
 _MOST_NOTES = 100
 _LEAST_KEPT_BYTES = 1 << 20  # a smaller part is written again about as quickly as its marker is synced
+_BATCH_BYTES = 8 << 20
+_MOST_BATCHED = 64
 
 
 class Prepared(NamedTuple):
@@ -183,12 +186,28 @@ def _count_episodes(keys: Keys, inflow: Inflow) -> int:
     return int(is_whole.sum() + np.unique(wholes[:, ~is_whole], axis=1).shape[1])
 
 
-def assemble(job: Job, blueprint: Blueprint, on_progress: Progress) -> Blueprint:
-    if not blueprint.tables or _folder.is_published(job):
-        return blueprint
-    if kept := _resuming.kept_part(job, blueprint):
-        return kept
-    assembled = _assembly.assemble(job, blueprint, on_progress)
-    if assembled.part.decoded_bytes >= _LEAST_KEPT_BYTES:
-        _resuming.keep_part(job, blueprint, assembled)
+def batches(blueprints: Iterable[Blueprint]) -> list[list[Blueprint]]:
+    """Small neighbours go together, as each would otherwise cost a visit to every spill."""
+
+    def is_small(blueprint: Blueprint) -> bool:
+        is_from_spills = blueprint.picks is not None and not blueprint.picks.parts
+        return is_from_spills and blueprint.part.decoded_bytes < _LEAST_KEPT_BYTES
+
+    found = []
+    for are_small, group in itertools.groupby(blueprints, is_small):
+        own = list(group)
+        sizes = [max(blueprint.part.decoded_bytes, _BATCH_BYTES // _MOST_BATCHED) for blueprint in own]
+        found += [own[start:stop] for start, stop in group_by_size(sizes, _BATCH_BYTES if are_small else 0)]
+    return found
+
+
+def assemble(job: Job, batch: list[Blueprint], on_progress: Progress) -> list[Blueprint]:
+    if not batch[0].tables or _folder.is_published(job):
+        return batch
+    if len(batch) == 1 and (kept := _resuming.kept_part(job, batch[0])):
+        return [kept]
+    sources = _assembly.windows_of(job, batch)
+    assembled = [_assembly.assemble(job, *pair, on_progress) for pair in zip(batch, sources)]
+    if assembled[0].part.decoded_bytes >= _LEAST_KEPT_BYTES:
+        _resuming.keep_part(job, batch[0], assembled[0])
     return assembled

@@ -102,9 +102,9 @@ def test_assembled_files_are_kept_too(out, monkeypatch):
     monkeypatch.setattr(_stages, "_LEAST_KEPT_BYTES", 0)
     made, assemble = [], _assembly.assemble
 
-    def counted(job, blueprint, on_progress):
+    def counted(job, blueprint, *rest):
         made.append(blueprint.part.place.number)
-        return 1 / 0 if len(made) == 3 else assemble(job, blueprint, on_progress)
+        return 1 / 0 if len(made) == 3 else assemble(job, blueprint, *rest)
 
     monkeypatch.setattr(_assembly, "assemble", counted)
     with pytest.raises(ZeroDivisionError):
