@@ -1,6 +1,7 @@
 """The `beam-envlog` command. Each command imports what it needs only when it runs, so that help comes at once."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -188,6 +189,7 @@ def main() -> NoReturn:
     logging.getLogger().addHandler(logging.NullHandler())  # or importing Beam installs a handler of its own
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a thread for each core in each worker only slows the start
+    gc.set_threshold(50_000)  # plans and blocks are many objects, and little of them is garbage
     status = 1
     try:
         status = _run()

@@ -16,7 +16,7 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._write._intake import Intake
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _coder  # noqa: F401  (registers the coder)
-from beam_envlog.transforms._parcel import Parcel
+from beam_envlog.transforms._parcel import Parcel, each_for_graph
 
 ANY = beam.typehints.Any
 _ATTRIBUTE = "beam_envlog_flow"
@@ -127,9 +127,11 @@ def call(function: Callable[..., Any], *arguments: Any, many: bool = False) -> A
 
 
 def spread_ranges(pipeline: Any, label: str, ranges: Callable[[], Sequence[EpisodeRange]]) -> Any:
-    """Unlike a BoundedSource's splits, this spreads the work on every runner."""
+    """Gives parcels. Unlike a BoundedSource's splits, this spreads the work on every runner."""
     listed = (
-        pipeline | f"{label}Start" >> beam.Impulse() | f"{label}Ranges" >> give(lambda: [Parcel(ranges(), pipeline)])
+        pipeline
+        | f"{label}Start" >> beam.Impulse()
+        | f"{label}Ranges" >> give(lambda: [each_for_graph(ranges(), pipeline)])
     )
     return listed | f"{label}Open" >> call(Parcel.open, many=True) | f"{label}Spread" >> beam.Reshuffle()
 

@@ -3,35 +3,43 @@
 import hashlib
 import pickle
 import zlib
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
 
 T = TypeVar("T")
-_LARGEST_INLINE_BYTES = 256 << 10
+SCRATCH = "beam_envlog_scratch"  # an attribute of a pipeline whose workers all see this folder
+_LARGEST_INLINE_BYTES = 64 << 10
 
 
 class Parcel(Generic[T]):
-    """A value that only the step which needs it unpickles. A large one goes to Beam's staging folder, if any."""
+    """A value that only the step which needs it unpickles. A large one is kept in `folder`, if there is one."""
 
-    def __init__(self, value: T, pipeline: Any) -> None:
+    def __init__(self, value: T, folder: str | None = None) -> None:
         self._content, self._location = zlib.compress(pickle.dumps(value, 5), 1), None
-        if len(self._content) > _LARGEST_INLINE_BYTES:
-            options = pipeline.options.get_all_options()
-            if folder := options.get("staging_location") or options.get("temp_location"):
-                self._location = FileSystems.join(
-                    folder, f"beam_envlog-{hashlib.sha256(self._content).hexdigest()}.plan"
-                )
-                if not FileSystems.exists(self._location):
-                    with FileSystems.create(self._location, compression_type=CompressionTypes.UNCOMPRESSED) as file:
-                        file.write(self._content)
-                self._content = b""
+        if folder and len(self._content) > _LARGEST_INLINE_BYTES:
+            self._location = FileSystems.join(folder, f"beam_envlog-{hashlib.sha256(self._content).hexdigest()}.plan")
+            with FileSystems.create(self._location, compression_type=CompressionTypes.UNCOMPRESSED) as file:
+                file.write(self._content)
+            self._content = b""
 
     def open(self) -> T:
         content = self._content
         if self._location:
             with FileSystems.open(self._location, compression_type=CompressionTypes.UNCOMPRESSED) as file:
-                content = file.read()
+                content = b"".join(iter(lambda: file.read(16 << 20), b""))
         value: T = pickle.loads(zlib.decompress(content))
         return value
+
+
+def for_graph(value: T, pipeline: Any) -> Parcel[T]:
+    """Dataflow limits the graph, and has a folder on a store. A local folder may be out of the workers' reach."""
+    options = pipeline.options.get_all_options()
+    folder = options.get("staging_location") or options.get("temp_location") or ""
+    return Parcel(value, folder if "://" in folder else getattr(pipeline, SCRATCH, None))
+
+
+def each_for_graph(values: Iterable[T], pipeline: Any) -> Parcel[list[Parcel[T]]]:
+    return for_graph(list(map(Parcel, values)), pipeline)

@@ -13,6 +13,7 @@ from beam_envlog.operations._ranking import Ranking
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics
 from beam_envlog.transforms._flow import ANY, Flow
+from beam_envlog.transforms._parcel import Parcel
 
 Work = Callable[[EpisodeRange, ReadOptions, Sequence[Step]], Any]
 
@@ -21,8 +22,8 @@ class _PassFn(beam.DoFn):
     def __init__(self, work: Work, options: ReadOptions, steps: Sequence[Step]) -> None:
         self._work, self._options, self._steps = work, options, steps
 
-    def process(self, episodes: EpisodeRange, **sides: Any) -> Iterator[Any]:
-        yield self._work(episodes, self._options, _flow.bound(self._steps, sides))
+    def process(self, episodes: Parcel[EpisodeRange], **sides: Any) -> Iterator[Any]:
+        yield self._work(episodes.open(), self._options, _flow.bound(self._steps, sides))
 
 
 def over(flow: Flow, work: Work, steps: Sequence[Step] | None = None) -> Any:

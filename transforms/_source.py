@@ -25,6 +25,7 @@ from beam_envlog.operations._common import at_least_one, optional_names
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics
 from beam_envlog.transforms._flow import ANY, Flow
+from beam_envlog.transforms._parcel import Parcel
 
 TALLIES = "tallies"
 
@@ -91,9 +92,8 @@ def read(pipeline: Any, flow: Flow) -> Any:
         return [] if flow.is_taken and not _flow.is_used(made[0]) else intake.ranges()
 
     transform = beam.ParDo(_ReadFn(intake.options, intake.steps), **flow.side_inputs)
-    outputs = _flow.spread_ranges(pipeline, "", ranges) | "Read" >> transform.with_output_types(Episode).with_outputs(
-        TALLIES, main="episodes"
-    )
+    opened = _flow.spread_ranges(pipeline, "", ranges) | "Unpack" >> _flow.call(Parcel.open)
+    outputs = opened | "Read" >> transform.with_output_types(Episode).with_outputs(TALLIES, main="episodes")
     made.append(outputs["episodes"])
     made[0].element_type, outputs[TALLIES].element_type = Episode, ANY
     flow.tallies = (outputs[TALLIES],)

@@ -23,9 +23,9 @@ from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes
 from beam_envlog.transforms._flow import ANY, Flow
 from beam_envlog.transforms._operation import in_one_window
-from beam_envlog.transforms._parcel import Parcel
+from beam_envlog.transforms._parcel import Parcel, each_for_graph, for_graph
 
-_Plan = tuple[Parcel[Inflow], Parcel[Sequence[EpisodeRange]]]
+_Plan = tuple[Parcel[Inflow], Parcel[list[Parcel[EpisodeRange]]]]
 _Work = list[Blueprint] | Tally
 
 
@@ -38,7 +38,7 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
         return start | "Tidy" >> _flow.call(_tidy, job).with_output_types(str)
     # Steps may hold lambdas, which an element cannot.
     plan = start | "Plan" >> _flow.give(
-        lambda: [(Parcel(inflow._replace(steps=()), pipeline), Parcel(ranges, pipeline))]
+        lambda: [(for_graph(inflow._replace(steps=()), pipeline), each_for_graph(ranges, pipeline))]
     )
     if flow.is_ours:
         spread = plan | "Claim" >> _flow.call(_claim, job, many=True) | "Share" >> beam.Reshuffle()
@@ -61,7 +61,7 @@ def _tidy(_: Any, job: Job) -> str:
     return _manifest_path(job)
 
 
-def _claim(plan: _Plan, job: Job) -> Sequence[EpisodeRange]:
+def _claim(plan: _Plan, job: Job) -> list[Parcel[EpisodeRange]]:
     _stages.begin(job, plan[0].open().terms)
     return plan[1].open()
 

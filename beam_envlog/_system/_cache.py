@@ -17,6 +17,9 @@ class _Cache:
         self._size = 0
         self._lock = threading.Lock()
 
+    def unlock(self) -> None:
+        self._lock = threading.Lock()
+
     def get(self, key: Hashable) -> Any:
         with self._lock:
             if key not in self._items:
@@ -38,4 +41,4 @@ indexes = _Cache(64 << 20)
 
 if hasattr(os, "register_at_fork"):  # another thread may hold the lock at the moment of a fork
     os.register_at_fork(after_in_child=chunks.reset)
-    os.register_at_fork(after_in_child=indexes.reset)
+    os.register_at_fork(after_in_child=indexes.unlock)

@@ -9,6 +9,7 @@ import multiprocessing.connection
 import os
 import signal
 import sys
+import tempfile
 import threading
 import types
 import warnings
@@ -106,10 +107,12 @@ class LocalRun:
 
     def pipeline(self, beam_options: Sequence[str] = ()) -> Any:
         from beam_envlog.pipelines._runners._beam_internals import make_pipeline
+        from beam_envlog.transforms._parcel import SCRATCH
 
-        return make_pipeline(
-            [functools.partial(_send, connection) for connection in self._workers], self._host, beam_options
-        )
+        starters = [functools.partial(_send, connection) for connection in self._workers]
+        pipeline = make_pipeline(starters, self._host, beam_options)
+        setattr(pipeline, SCRATCH, self._stack.enter_context(tempfile.TemporaryDirectory(prefix="beam_envlog-")))
+        return pipeline
 
     def run(self, pipeline: Any, episodes: int | None) -> Any:
         """Returns the pipeline's result, or raises as soon as any worker fails."""
