@@ -50,6 +50,7 @@ class EncodedImage:
         try:
             if (image.height, image.width) != self.shape[:2]:  # before the memory that it claims is touched
                 raise ValueError(f"its header says {image.height} by {image.width}")
+            image.decodermaxblock = len(self._data)  # in one piece
             image.load()
             if self.dtype == "uint16":
                 if not image.mode.startswith("I") or self.shape[2:] not in ((), (1,)):

@@ -1,7 +1,9 @@
 """The packets of one episode's video, cut out and joined without being decoded."""
 
 import contextlib
+import dataclasses
 import io
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -18,7 +20,7 @@ _CLIP_RATE = Fraction(30)  # a clip counts frames, and gets its real rate where 
 
 
 def library() -> Any:
-    return _extras.require("av", "Video")
+    return sys.modules.get("av") or _extras.require("av", "Video")
 
 
 class Form(NamedTuple):
@@ -34,7 +36,9 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    content: bytes  # an MP4 file
+    sample: bytes  # an MP4 file of one packet, which says how to decode them all
+    content: Array  # the packets' bytes, end to end
+    bounds: Array
     frames: Array  # the frame that each packet holds
     is_key: Array
     form: Form
@@ -57,13 +61,24 @@ class Clip:
             places = self.key_before(int(frames[0])) + np.arange(len(frames))
             if places[-1] >= len(self) or not np.array_equal(np.sort(self.frames[places]), frames):
                 return None
-        with self.opened() as (stream, packets):
-            return from_packets(stream, [packets[place] for place in places.tolist()], keeps_order=places is frames)
+        order = np.arange(len(frames)) if places is frames else self.frames[places] - frames[0]
+        return self.with_packets([self.packet_bytes(place) for place in places.tolist()], order, self.is_key[places])
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[tuple[Any, list[Any]]]:
-        with open_video(io.BytesIO(self.content)) as stream:
-            yield stream, [packet for packet in stream.container.demux(stream) if packet.size]
+    def with_packets(self, packets: Sequence[Any], frames: Array, is_key: Array) -> "Clip":
+        content, bounds = np.frombuffer(b"".join(packets), np.uint8), np.cumsum([0, *map(len, packets)])
+        return Clip(self.sample, content, bounds, frames, is_key, self.form._replace(delay=_delay(frames)))
+
+    def packet_bytes(self, place: int) -> memoryview:
+        return self.content[self.bounds[place] : self.bounds[place + 1]].data
+
+    def packets(self, start: int = 0, first_frame: int = 0) -> Iterator[Any]:
+        """New ones, from the packet `start` on, with times in frames."""
+        for place in range(start, len(self)):
+            packet = library().Packet(len(content := self.packet_bytes(place)))  # with the padding that decoders need
+            packet.update(content)
+            packet.pts, packet.dts = first_frame + int(self.frames[place]), first_frame + place - self.form.delay
+            packet.is_keyframe, packet.duration = bool(self.is_key[place]), 1
+            yield packet
 
 
 @contextlib.contextmanager
@@ -90,22 +105,16 @@ class Muxer:
         self._stream: Any = None
         self.count = 0
 
-    def add(self, template: Any, packets: Sequence[Any], frames: Array) -> None:
+    def add(self, clip: Clip, template: Any = None) -> None:
         if self._stream is None:
-            self._stream = self._container.add_stream_from_template(template, opaque=True)
+            with contextlib.nullcontext(template) if template else open_video(io.BytesIO(clip.sample)) as stream:
+                self._stream = self._container.add_stream_from_template(stream, opaque=True)
             self._stream.time_base = 1 / self._rate
-        delay = _delay(frames)
-        for place, (packet, frame) in enumerate(zip(packets, frames.tolist())):
-            own = library().Packet(bytes(packet))  # as a packet may be wanted twice, and muxing empties it
-            own.stream, own.time_base, own.is_keyframe, own.duration = (
-                self._stream,
-                1 / self._rate,
-                packet.is_keyframe,
-                1,
-            )
-            own.pts, own.dts = self.count + frame, self.count + place - delay
-            self._container.mux_one(own)
-        self.count += len(packets)
+        unit = 1 / self._rate
+        for packet in clip.packets(first_frame=self.count):
+            packet.stream, packet.time_base = self._stream, unit
+            self._container.mux_one(packet)
+        self.count += len(clip)
 
     def close(self) -> None:
         self._container.close()
@@ -115,16 +124,16 @@ def _delay(frames: Array) -> int:
     return int((np.arange(len(frames)) - frames).max())
 
 
-def from_packets(stream: Any, packets: Sequence[Any], keeps_order: bool = False) -> Clip:
-    """Unless they keep their order, the packets' times say which frame each holds."""
-    frames = np.arange(len(packets)) if keeps_order else np.argsort(np.argsort([packet.pts for packet in packets]))
-    file, codec = io.BytesIO(), stream.codec_context
+def from_packets(stream: Any, packets: Sequence[Any]) -> Clip:
+    """The packets' times say which frame each holds."""
+    frames, is_key = np.argsort(np.argsort([p.pts for p in packets])), np.array([p.is_keyframe for p in packets])
+    file, codec, contents = io.BytesIO(), stream.codec_context, [memoryview(packet) for packet in packets]
+    form = Form(codec.codec.canonical_name, codec.pix_fmt or "", codec.height, codec.width, codec.extradata or b"", 0)
+    blank = Clip(b"", frames, frames, frames, is_key, form)
     muxer = Muxer(file, _CLIP_RATE)
-    muxer.add(stream, packets, frames)
+    muxer.add(blank.with_packets(contents[:1], np.arange(1), is_key[:1]), stream)
     muxer.close()
-    name = codec.codec.canonical_name
-    form = Form(name, codec.pix_fmt or "", codec.height, codec.width, codec.extradata or b"", _delay(frames))
-    return Clip(file.getvalue(), frames, np.array([packet.is_keyframe for packet in packets]), form)
+    return dataclasses.replace(blank, sample=file.getvalue()).with_packets(contents, frames, is_key)
 
 
 def cut(stream: Any, times: Array, fps: float) -> tuple[Clip, Array, float]:

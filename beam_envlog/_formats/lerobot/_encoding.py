@@ -76,9 +76,8 @@ def of_jpegs(files: Sequence[bytes], shape: tuple[int, ...], fps: float) -> Clip
     """Each file becomes a packet, unchanged."""
     file = io.BytesIO()
     with _new_video(file, "mjpeg", shape, fps, pix_fmt="yuvj420p") as stream:
-        for number, content in enumerate(files):
-            packet = _clips.library().Packet(content)
-            packet.stream, packet.time_base, packet.is_keyframe = stream, 1 / rate_of(fps), True
-            packet.pts, packet.dts, packet.duration = number, number, 1
-            stream.container.mux_one(packet)
-    return _as_clip(file)
+        packet = _clips.library().Packet(files[0])
+        packet.stream, packet.time_base, packet.is_keyframe = stream, 1 / rate_of(fps), True
+        packet.pts, packet.dts, packet.duration = 0, 0, 1
+        stream.container.mux_one(packet)
+    return _as_clip(file).with_packets(files, np.arange(len(files)), np.ones(len(files), bool))

@@ -1,6 +1,8 @@
 """Frames that stay in their video until someone needs their pixels."""
 
 import contextlib
+import io
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +38,7 @@ class VideoFrame(EncodedImage):
 
     @property
     def data(self) -> bytes:
-        return bytes(_cursor(self.clip).packets[self.number]) if self.is_jpeg else _images.encode(self.pixels()).data
+        return bytes(self.clip.packet_bytes(self.number)) if self.is_jpeg else _images.encode(self.pixels()).data
 
     @property
     def encoding(self) -> str:
@@ -75,9 +77,8 @@ class _Cursor:
 
     def __init__(self, clip: Clip) -> None:
         self._clip, self._stack = clip, contextlib.ExitStack()
-        self._stream, self.packets = self._stack.enter_context(clip.opened())
+        self._stream = self._stack.enter_context(_clips.open_video(io.BytesIO(clip.sample)))
         self._stream.codec_context.thread_count = 1  # each worker has a core
-        self._numbers = dict(zip((packet.pts for packet in self.packets), clip.frames.tolist()))
         self._converter = _clips.library().video.reformatter.VideoReformatter()
         self._decoded: Iterator[Any] = iter(())
         self._next = len(clip)
@@ -87,9 +88,10 @@ class _Cursor:
         try:
             if not self._clip.frames[start] <= self._next <= number:
                 codec.flush_buffers()
-                self._decoded = (frame for packet in [*self.packets[start:], None] for frame in codec.decode(packet))
+                packets = itertools.chain(self._clip.packets(start), [None])
+                self._decoded = (frame for packet in packets for frame in codec.decode(packet))
             self._next = len(self._clip)
-            frame = next(frame for frame in self._decoded if self._numbers.get(frame.pts) == number)
+            frame = next(frame for frame in self._decoded if frame.pts == number)
         except (StopIteration, _MalformedError, _clips.library().FFmpegError):
             raise DamageError(f"Frame {number} of an episode's video cannot be decoded. Drop its field.") from None
         self._next = number + 1

@@ -88,8 +88,7 @@ class _Camera:
             self._stack.callback(self._muxer.close)
             self._form, self._size, self._number = clip.form, 0, episode
         first = self._muxer.count
-        with clip.opened() as (stream, packets):
-            self._muxer.add(stream, packets, clip.frames)
+        self._muxer.add(clip)
         self._size += len(clip.content)
         self.codecs.add((clip.form.codec, clip.form.pixel_format))
         return self._number, first

@@ -1,5 +1,6 @@
 """Statistics in LeRobot's form, for each episode and for the dataset. Those of the dataset are of all its values."""
 
+import array
 import io
 import math
 from collections.abc import Iterable
@@ -37,7 +38,8 @@ def _histogram(frame: Any) -> Array:
     else:
         thinned = np.atleast_3d(_images.pixels_of(frame))[::step, ::step]
         image = Image.fromarray(thinned[..., :3] if thinned.shape[2] >= 3 else thinned[..., 0])
-    return np.broadcast_to(np.array(image.histogram(), np.int64).reshape(-1, 256), (3, 256))
+    counts = image.histogram()
+    return np.frombuffer(array.array("q", counts * (768 // len(counts))), np.int64).reshape(3, 256)
 
 
 class Colours:
