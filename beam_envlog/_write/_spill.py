@@ -1,5 +1,7 @@
 """The staging form for episodes whose file is not known yet: quick, exact, and readable in small frames."""
 
+import functools
+import itertools
 import pickle
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +16,7 @@ from beam_envlog._system import _cache, _files
 from beam_envlog.errors import DamageError
 
 _FRAME_BYTES = 256 << 10
+_SAMPLE_BYTES = 32 << 10
 _CODEC = pa.Codec("zstd", 1)
 
 
@@ -22,9 +25,10 @@ def write_frames(output: Output, blocks: Sequence[Block]) -> Array:
     marks = [(0, output.size)]
     for block in blocks:
         for start, stop in group_by_size(block.lengths * (block.nbytes / block.bounds[-1]), _FRAME_BYTES):
-            frame = _pack(block.reorder(np.arange(start, stop)))
-            output.write(google_crc32c.value(frame).to_bytes(4, "little"))
-            output.write(frame)
+            pieces = _pack(block.reorder(np.arange(start, stop)))
+            output.write(functools.reduce(google_crc32c.extend, pieces, 0).to_bytes(4, "little"))
+            for piece in pieces:
+                output.write(piece)
             marks.append((marks[-1][0] + stop - start, output.size))
     return np.array(marks, np.int64)
 
@@ -44,7 +48,7 @@ def read_frames(location: str, wanted: Sequence[Sequence[int]]) -> Iterator[Bloc
         yield block if stop - start == len(block) else block.reorder(np.arange(start, stop))
 
 
-def _pack(block: Block) -> bytes:
+def _pack(block: Block) -> list[bytes]:
     buffers: list[pickle.PickleBuffer] = []
 
     def stays_in_line(buffer: pickle.PickleBuffer) -> bool:
@@ -54,11 +58,29 @@ def _pack(block: Block) -> bytes:
         return not is_large
 
     head = pickle.dumps(block, 5, buffer_callback=stays_in_line)
-    pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
-    return pickle.dumps([(piece.nbytes, _CODEC.compress(piece).to_pybytes()) for piece in pieces])
+    raw = [memoryview(head), *(buffer.raw() for buffer in buffers)]
+    stored = list(map(_compressed, raw))
+    sizes = np.array([len(raw), *map(len, raw), *map(len, stored)], "<i8")
+    return [sizes.tobytes(), *stored]
+
+
+def _compressed(piece: memoryview) -> bytes:
+    """Or unchanged, which its size tells. A sample spares the work on video and image files."""
+    sample = piece[len(piece) // 2 :][:_SAMPLE_BYTES]
+    if len(piece) < 8 * _SAMPLE_BYTES or _CODEC.compress(sample).size < 0.9 * len(sample):
+        content: bytes = _CODEC.compress(piece).to_pybytes()
+        if len(content) < len(piece):
+            return content
+    return piece.tobytes()
 
 
 def _unpack(frame: bytes) -> Block:
-    head, *buffers = (_CODEC.decompress(content, size) for size, content in pickle.loads(frame))
+    count = int.from_bytes(frame[:8], "little")
+    sizes, stored = np.frombuffer(frame, "<i8", 2 * count, 8).reshape(2, -1).tolist()
+    edges = itertools.pairwise(itertools.accumulate(stored, initial=8 + 16 * count))
+    pieces = (memoryview(frame)[start:stop] for start, stop in edges)
+    head, *buffers = (
+        bytes(piece) if len(piece) == size else _CODEC.decompress(piece, size) for size, piece in zip(sizes, pieces)
+    )
     block: Block = pickle.loads(head, buffers=buffers)
     return block
