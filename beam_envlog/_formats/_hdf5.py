@@ -24,6 +24,7 @@ from beam_envlog.errors import DamageError, Error, _MalformedError
 MARKERS = (".hdf5", ".h5")
 Names = tuple[str, ...]
 _SMALL_BYTES = 64 << 20
+_CACHE_BYTES = 2 << 20
 _types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
 
 
@@ -38,6 +39,7 @@ def opened(stamp: Stamp) -> Iterator[Any]:
     refuse_pointer(stamp.location, stamp.size)
     try:
         with _open(h5py, stamp) as file:
+            limit_cache(file)
             yield h5py.h5o.open(file.id, b"/")
     except _MalformedError as error:
         raise DamageError(f"{name}: {error}") from None
@@ -58,14 +60,22 @@ def _open(h5py: Any, stamp: Stamp) -> Any:
         return h5py.File(stamp.location, "r")  # the caller has it open too, with one
 
 
+def limit_cache(file: Any) -> None:
+    """Each episode is visited once. HDF5 would let its cache of objects grow, which only makes it slower."""
+    settings = file.id.get_mdc_config()
+    settings.set_initial_size, settings.initial_size, settings.min_size = True, _CACHE_BYTES, _CACHE_BYTES
+    settings.max_size = _CACHE_BYTES
+    file.id.set_mdc_config(settings)
+
+
 def is_group(node: Any) -> bool:
     return type(node).__name__ == "GroupID"
 
 
 def names_in(group: Any) -> list[str]:
     names: list[bytes] = []
-    group.links.iterate(names.append)
-    return [name.decode(errors="surrogateescape") for name in names]
+    group.links.iterate(names.append, order=library().h5.ITER_NATIVE)
+    return sorted(name.decode(errors="surrogateescape") for name in names)
 
 
 def child(group: Any, name: str, depth: int = 0) -> Any:
@@ -79,13 +89,14 @@ def child(group: Any, name: str, depth: int = 0) -> Any:
 
 
 def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
-    h5py, name = library(), key.decode(errors="replace")
+    h5py = library()
     if kind == h5py.h5l.TYPE_SOFT and depth < 8:  # followed by hand, as HDF5 would follow it into other files
         target = group.links.get_val(key).decode(errors="surrogateescape")
         node = h5py.h5o.open(group, b"/") if posixpath.isabs(target) else group
         for step in filter(None, target.split("/")):
             node = child(node, step, depth + 1)
         return node
+    name = key.decode(errors="replace")
     if kind != h5py.h5l.TYPE_HARD:
         raise _MalformedError(f"{name} is a link that leads out of the file, or in a circle. Copy its data in")
     node = h5py.h5o.open(group, key)
@@ -96,12 +107,16 @@ def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
     return node
 
 
-def datasets(group: Any, path: Names = (), found: dict[Names, Any] | None = None) -> dict[Names, Any]:
+def datasets(
+    group: Any, path: Names = (), found: dict[Names, Any] | None = None, passed_over: bytes = b""
+) -> dict[Names, Any]:
     """Every dataset in a group, at any depth. Groups are among the values, as None, only until the end."""
     every: dict[Names, Any] = {} if found is None else found
     links: list[tuple[bytes, int]] = []
     group.links.iterate(lambda key, link: links.append((key, link.type)), info=True)
     for key, kind in links:
+        if key == passed_over:
+            continue
         if len(path) >= MAX_NESTING or len(every) >= MAX_FIELDS:
             raise _MalformedError(f"it has more than {MAX_NESTING} levels or {MAX_FIELDS:,} fields, which is the limit")
         name, node = key.decode(errors="surrogateescape"), _follow(group, key, kind)

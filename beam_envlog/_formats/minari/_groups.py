@@ -21,6 +21,7 @@ from beam_envlog._model._schema import Schema
 from beam_envlog.errors import UsageError
 
 _DEFLATED_ROW_BYTES = 4096
+_COMPACT_BYTES = 4096  # of values that lie in their dataset's header
 _REWARD_SUMMARIES = ("rewards_sum", "rewards_mean", "rewards_std", "rewards_min", "rewards_max")
 
 
@@ -30,8 +31,11 @@ class GroupWriter:
         self._sidecar = _sidecar.open_writer(outputs, schema)
         path = self._stack.enter_context(outputs.seekable(DATA))
         self._file = self._stack.enter_context(self._h5py.File(path, "w", track_order=True, locking=False))
-        self._plain = self._h5py.h5p.create(self._h5py.h5p.DATASET_CREATE)
+        _hdf5.limit_cache(self._file)
+        self._plain, self._compact = (self._h5py.h5p.create(self._h5py.h5p.DATASET_CREATE) for _ in range(2))
         self._plain.set_obj_track_times(False)
+        self._compact.set_obj_track_times(False)
+        self._compact.set_layout(self._h5py.h5d.COMPACT)
         self._space = functools.lru_cache(maxsize=4096)(self._h5py.h5s.create_simple)
         self._type = functools.cache(lambda dtype: self._h5py.h5t.py_create(dtype, logical=True))
         self._count = 0
@@ -44,8 +48,13 @@ class GroupWriter:
         for block in blocks:
             columns = [_tree.get(block.columns, field.path) for field in fields]
             self._measure(block, fields, columns)
-            for slot in range(len(block)):
-                self._write_episode(block, slot, fields, columns, as_jpeg)
+            for slot, summaries in enumerate(_reward_summaries(block)):
+                group = self._write_episode(block, slot, fields, columns, as_jpeg)
+                own = {"id": self._count, "total_steps": block.values("num_steps")[slot] - 1}
+                own |= zip(_REWARD_SUMMARIES, summaries)
+                for name, value in (dict(_attributes(block.values("metadata")[slot])) | own).items():
+                    self._put_attribute(group, name, value)
+                self._count += 1
 
     def _measure(self, block: Block, fields: list[Stored], columns: list[Array]) -> None:
         for field, column in zip(fields, columns):
@@ -56,9 +65,7 @@ class GroupWriter:
                 name = "/".join(field.names)
                 self._extents[name] = _spaces.joined([self._extents.get(name, extent), extent])
 
-    def _write_episode(
-        self, block: Block, slot: int, fields: list[Stored], columns: list[Array], as_jpeg: bool
-    ) -> None:
+    def _write_episode(self, block: Block, slot: int, fields: list[Stored], columns: list[Array], as_jpeg: bool) -> Any:
         start, stop = block.bounds[slot : slot + 2].tolist()
         group = self._h5py.h5g.create(self._file.id, b"episode_%d" % self._count)
         groups = {(): group, (INFOS,): self._h5py.h5g.create(group, INFOS.encode())}
@@ -66,7 +73,7 @@ class GroupWriter:
         terminations = is_last & (block.values("ending")[slot] == "terminated")
         for field, column in zip(fields, columns):
             values = column[start : stop if field.has_closing_row else stop - 1]
-            if field.path == ("discount",) and np.array_equal(values[:-1], ~terminations):
+            if field.path == ("discount",) and values.ndim == 1 and (values[:-1] == ~terminations).all():
                 continue  # it says no more than the terminations do
             for depth in range(1, len(field.names)):
                 if field.names[:depth] not in groups:
@@ -74,25 +81,9 @@ class GroupWriter:
                         groups[field.names[: depth - 1]], field.names[depth - 1].encode()
                     )
             self._put_field(groups[field.names[:-1]], field, values, as_jpeg)
-            if field.path == ("reward",):
-                with np.errstate(all="ignore"):
-                    summaries = (
-                        values.sum(dtype=float),
-                        values.mean(dtype=float),
-                        values.std(dtype=float),
-                        values.min(),
-                        values.max(),
-                    )
         self._put(group, "terminations", terminations)
         self._put(group, "truncations", is_last & ~terminations)
-        own = {
-            "id": self._count,
-            "total_steps": stop - start - 1,
-            **dict(zip(_REWARD_SUMMARIES, map(float, summaries))),
-        }
-        for name, value in (dict(_attributes(block.values("metadata")[slot])) | own).items():
-            self._put_attribute(group, name, value)
-        self._count += 1
+        return group
 
     def _put_field(self, group: Any, field: Stored, values: Array, as_jpeg: bool) -> None:
         name, leaf, shape = field.names[-1], field.leaf, tuple(size or 0 for size in field.leaf.shape)
@@ -123,22 +114,36 @@ class GroupWriter:
             self._put(group, name, values)
 
     def _put(self, group: Any, name: str, values: Array) -> None:
-        dataset = self._h5py.h5d.create(
-            group, name.encode(), self._type(values.dtype), self._space(values.shape), self._plain
-        )
-        dataset.write(self._h5py.h5s.ALL, self._h5py.h5s.ALL, np.ascontiguousarray(values), self._type(values.dtype))
+        layout, type_ = self._compact if 0 < values.nbytes <= _COMPACT_BYTES else self._plain, self._type(values.dtype)
+        dataset = self._h5py.h5d.create(group, name.encode(), type_, self._space(values.shape), layout)
+        dataset.write(self._h5py.h5s.ALL, self._h5py.h5s.ALL, np.ascontiguousarray(values), type_)
 
     def _put_attribute(self, group: Any, name: str, value: Any) -> None:
         if isinstance(value, str):
             self._h5py.Group(group).attrs[name] = value
         else:
             number = np.array(value)
-            self._h5py.h5a.create(group, name.encode(), self._type(number.dtype), self._space(())).write(number)
+            type_ = self._type(number.dtype)
+            self._h5py.h5a.create(group, name.encode(), type_, self._space(())).write(number, type_)
 
     def close(self) -> dict[str, _spaces.Extent]:
         self._sidecar.close()
         self._stack.close()
         return self._extents
+
+
+def _reward_summaries(block: Block) -> list[list[float]]:
+    """In the order of their names."""
+    rewards = np.delete(block.columns["reward"], block.last_rows, 0).astype(float).reshape(-1)
+    counts = (block.lengths - 1) * math.prod(block.columns["reward"].shape[1:])
+    if not counts.all():
+        return [[0.0] * len(_REWARD_SUMMARIES)] * len(block)
+    starts = np.cumsum(counts) - counts
+    with np.errstate(all="ignore"):
+        sums = np.add.reduceat(rewards, starts)
+        deviations = np.sqrt(np.add.reduceat(np.square(rewards - np.repeat(sums / counts, counts)), starts) / counts)
+        extremes = (extreme.reduceat(rewards, starts) for extreme in (np.minimum, np.maximum))
+        return list(np.stack([sums, sums / counts, deviations, *extremes], axis=1).tolist())
 
 
 def _attributes(metadata: Any) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """Reads Minari datasets, ours and other people's."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -30,7 +31,6 @@ from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 _EPISODE = re.compile(r"episode_(0|[1-9]\d{0,17})")
 _FIELDS = {stored: name for name, stored in GROUPS.items()} | {INFOS: "custom_data"}
-_ENDS = (("terminations",), ("truncations",))
 _IMPLIED = frozenset(["id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "min", "max"))])
 _SAMPLED_EPISODES = 8
 _SEGMENT_EPISODES = 8192
@@ -59,15 +59,17 @@ class _Episodes(Segment):
 
         def decode(low: int, high: int) -> Block:
             with episodes(low, high) as groups:
-                return self._block([self._decode(group, options) for group in groups])
+                known = terminations[low - start : high - start] or [None] * (high - low)
+                return self._block([self._decode(*pair, options) for pair in zip(groups, known)])
 
-        indices = np.arange(start, stop) + first_index
+        indices, terminations = np.arange(start, stop) + first_index, []
         if self.sidecar:
             own = _facts.as_facts(stop - start, {"index": indices, "origin": indices, "split": self.split})
             facts = self.sidecar.facts(self.numbers[start], self.numbers[stop - 1] + 1) | own
         else:
             with episodes(start, stop) as groups:
-                lengths = [_num_actions(group) + 1 for group in groups]
+                terminations = list(map(_terminations, groups))
+            lengths = [len(own) + 1 for own in terminations]
             ids, source = list(map(self.episode_id, range(start, stop))), _files.shown(self.dataset)
             facts = _facts.new_facts(stop - start, index=indices, id=ids, source=source, num_steps=lengths)
             del facts["metadata"]  # it comes with the steps
@@ -79,10 +81,11 @@ class _Episodes(Segment):
             else:
                 yield from (Empty(int(indices[slot]), facts["id"][slot]) for slot in slots)
 
-    def _decode(self, group: Any, options: ReadOptions) -> tuple[dict[Any, Any], str, Any]:
-        """The columns, the ending and the metadata."""
-        stored = _hdf5.datasets(group)
-        terminations, truncations = (_hdf5.read(stored.pop(names)) for names in _ENDS)
+    def _decode(self, group: Any, terminations: Any, options: ReadOptions) -> tuple[dict[Any, Any], str, Any]:
+        """The columns, the ending and the metadata. The terminations may have been read already."""
+        stored = _hdf5.datasets(group, passed_over=b"terminations")
+        terminations = _terminations(group) if terminations is None else terminations
+        truncations = _hdf5.read(stored.pop(("truncations",)))
         ending = "terminated" if terminations[-1] else "truncated" if truncations[-1] else "unfinished"
         discount, rows = _columns.extended(_transitions.discounts(terminations)), len(terminations) + 1
 
@@ -113,11 +116,15 @@ class _Episodes(Segment):
         facts = _facts.as_facts(
             len(trees), {"num_steps": lengths, "ending": endings, "metadata": metadata, "has_filler": True}
         )
-        flags = [
-            _rows.new_flags(np.array([0, length]), np.array([end == "terminated"]))
-            for length, end in zip(lengths, endings)
-        ]
-        block = Block.of_trees(facts, [_columns.as_columns(tree | own) for tree, own in zip(trees, flags)], self.legend)
+        is_terminated = np.array(endings) == "terminated"
+        if len(set(map(_columns.signature, trees))) == 1 and not any(
+            c.dtype == object for _, c in _tree.leaves(trees[0])
+        ):
+            flags = _rows.new_flags(np.cumsum([0, *lengths]), is_terminated)
+            block = Block(facts, _columns.as_columns(_columns.concatenate(trees) | flags), self.legend)
+        else:
+            own = (_rows.new_flags(np.array([0, size]), is_terminated[[slot]]) for slot, size in enumerate(lengths))
+            block = Block.of_trees(facts, [_columns.as_columns(a | b) for a, b in zip(trees, own)], self.legend)
         return block.replace(total_reward=_facts.total_rewards(block.row_rewards(), block.bounds, facts["has_filler"]))
 
 
@@ -145,6 +152,7 @@ def _as_written(
     return _types.build_tree(steps, column)
 
 
+@functools.lru_cache(maxsize=1024)
 def _path(names: Names) -> _tree.Path:
     keys = (int(name[len(POSITION) :]) if re.fullmatch(rf"{POSITION}\d{{1,9}}", name) else name for name in names[1:])
     return (_FIELDS.get(names[0], names[0]), *keys)
@@ -156,9 +164,9 @@ def _group(root: Any, number: int) -> Any:
     return group
 
 
-def _num_actions(group: Any) -> int:
-    terminations = _hdf5.child(group, _ENDS[0][0])
-    return 0 if terminations is None else _hdf5.num_rows(terminations) or 0
+def _terminations(group: Any) -> Any:
+    stored = _hdf5.child(group, "terminations")
+    return np.zeros(0, bool) if stored is None or not _hdf5.num_rows(stored) else _hdf5.read(stored)
 
 
 def _images_in(space: Any, names: Names) -> Iterator[tuple[Names, tuple[int, ...]]]:
