@@ -24,7 +24,7 @@ from beam_envlog.errors import DamageError, Error, _MalformedError
 MARKERS = (".hdf5", ".h5")
 Names = tuple[str, ...]
 _SMALL_BYTES = 64 << 20
-_CACHE_BYTES = 2 << 20
+_CACHE_BYTES = 256 << 10
 _types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
 
 
@@ -61,10 +61,10 @@ def _open(h5py: Any, stamp: Stamp) -> Any:
 
 
 def limit_cache(file: Any) -> None:
-    """Each episode is visited once. HDF5 would let its cache of objects grow, which only makes it slower."""
+    """Each episode is visited once, so a large cache of objects is only slower. It still grows for one large object."""
     settings = file.id.get_mdc_config()
     settings.set_initial_size, settings.initial_size, settings.min_size = True, _CACHE_BYTES, _CACHE_BYTES
-    settings.max_size = _CACHE_BYTES
+    settings.lower_hr_threshold = 0.0  # the share of hits below which it would grow
     file.id.set_mdc_config(settings)
 
 

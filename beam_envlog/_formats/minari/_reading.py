@@ -24,7 +24,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText
 from beam_envlog._model._legend import FLAGS, Legend
-from beam_envlog._system import _files
+from beam_envlog._system import _files, _meter
 from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
@@ -33,6 +33,7 @@ _EPISODE = re.compile(r"episode_(0|[1-9]\d{0,17})")
 _FIELDS = {stored: name for name, stored in GROUPS.items()} | {INFOS: "custom_data"}
 _IMPLIED = frozenset(["id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "min", "max"))])
 _SAMPLED_EPISODES = 8
+_EAGER_BYTES = 32 << 10  # a smaller episode takes longer to find again than to read
 _SEGMENT_EPISODES = 8192
 
 
@@ -58,18 +59,23 @@ class _Episodes(Segment):
                 raise _segment.damage(error, first_index + low, first_index + high - 1) from None
 
         def decode(low: int, high: int) -> Block:
+            if decoded:
+                return self._block(decoded[low - start : high - start])
             with episodes(low, high) as groups:
-                known = terminations[low - start : high - start] or [None] * (high - low)
-                return self._block([self._decode(*pair, options) for pair in zip(groups, known)])
+                return self._block([self._decode(group, _terminations(group), options) for group in groups])
 
-        indices, terminations = np.arange(start, stop) + first_index, []
+        indices = np.arange(start, stop) + first_index
+        decoded: list[Any] = []
         if self.sidecar:
             own = _facts.as_facts(stop - start, {"index": indices, "origin": indices, "split": self.split})
             facts = self.sidecar.facts(self.numbers[start], self.numbers[stop - 1] + 1) | own
         else:
-            with episodes(start, stop) as groups:
-                terminations = list(map(_terminations, groups))
-            lengths = [len(own) + 1 for own in terminations]
+            lengths = []
+            with episodes(start, stop) as groups, _meter.timing("decoding"):
+                for group in groups:
+                    lengths.append(len(terminations := _terminations(group)) + 1)
+                    if self.largest_episode_bytes < _EAGER_BYTES:
+                        decoded.append(len(terminations) and self._decode(group, terminations, options))
             ids, source = list(map(self.episode_id, range(start, stop))), _files.shown(self.dataset)
             facts = _facts.new_facts(stop - start, index=indices, id=ids, source=source, num_steps=lengths)
             del facts["metadata"]  # it comes with the steps
@@ -82,9 +88,8 @@ class _Episodes(Segment):
                 yield from (Empty(int(indices[slot]), facts["id"][slot]) for slot in slots)
 
     def _decode(self, group: Any, terminations: Any, options: ReadOptions) -> tuple[dict[Any, Any], str, Any]:
-        """The columns, the ending and the metadata. The terminations may have been read already."""
+        """The columns, the ending and the metadata."""
         stored = _hdf5.datasets(group, passed_over=b"terminations")
-        terminations = _terminations(group) if terminations is None else terminations
         truncations = _hdf5.read(stored.pop(("truncations",)))
         ending = "terminated" if terminations[-1] else "truncated" if truncations[-1] else "unfinished"
         discount, rows = _columns.extended(_transitions.discounts(terminations)), len(terminations) + 1
