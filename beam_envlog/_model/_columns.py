@@ -388,12 +388,12 @@ def extended(column: Array, count: int = 1) -> Array:
     return np.concatenate([column, np.stack([zero] * count) if column.ndim > 1 else object_array([zero] * count)])
 
 
-def row_sizes(column: Array) -> int | list[int]:
+def row_sizes(column: Array) -> int | list[int] | Array:
     """The bytes of each row, or of every row if they are alike."""
     if column.dtype != object:
         return column[:1].nbytes
     if packed := _ragged.packed(column):
-        return list((packed.lengths * packed.values.itemsize).tolist())
+        return packed.lengths * packed.values.itemsize
     items = column[is_present(column)].tolist() if column.ndim == 1 else []
     kinds = set(map(type, items if column.ndim == 1 else column))
     if all(issubclass(kind, np.generic) for kind in kinds):
@@ -409,7 +409,7 @@ def size_in_bytes(tree: Any) -> int:
         if tree.dtype != object:
             return tree.nbytes
         sizes = row_sizes(tree.ravel())
-        return sizes * tree.size if isinstance(sizes, int) else sum(sizes)
+        return sizes * tree.size if isinstance(sizes, int) else int(np.sum(sizes))
     if isinstance(tree, dict | tuple):
         return sum(size_in_bytes(child) for _, child in _tree.children(tree))
     if isinstance(tree, EncodedImage):
