@@ -43,7 +43,7 @@ class Sidecar(NamedTuple):
 
     def facts(self, start: int, stop: int) -> Facts:
         schema = Schema(_types.NONE, self.metadata, Legend())
-        return PartReader(self.file.location, self.file, schema, ReadOptions(), self.plan_id).facts(start, stop)
+        return PartReader(self.file.location, self.file, schema, ReadOptions(), self.plan_id, True).facts(start, stop)
 
 
 def listed(folder: str, manifest: Mapping[str, Any], plan_id: str) -> list[Sidecar]:

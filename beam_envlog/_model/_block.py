@@ -311,11 +311,11 @@ class Block:
         rewards = None if self._unread_rewards is None else self._unread_rewards[rows]
         return Block(facts, columns, self.legend, rewards, self.range_start)
 
-    def compacted(self) -> "Block":
+    def compacted(self, waste: float = 4) -> "Block":
         """A copy of columns that are a small part of others, so that a few episodes do not pin a whole block."""
 
         def copy(column: Array) -> Array:
-            return column.copy() if getattr(column.base, "nbytes", 0) > 4 * column.nbytes + (1 << 16) else column
+            return column.copy() if getattr(column.base, "nbytes", 0) > waste * column.nbytes + (1 << 16) else column
 
         columns = _tree.map_leaves(copy, self.columns)
         return Block(self.facts, columns, self.legend, self._unread_rewards, self.range_start)

@@ -52,7 +52,7 @@ class _Unit:
     """Some decoded episodes, and the rows at which their sequences start."""
 
     def __init__(self, block: Block, settings: Settings) -> None:
-        self.tree = _tree.map_leaves(_columns.decoded, block.compacted().columns)
+        self.tree = _tree.map_leaves(_columns.decoded, block.compacted(waste=1.1).columns)
         if settings.mask or settings.pad:
             if "mask" in self.tree:
                 raise UsageError("Batches would get the field mask, and there already is one. Read without it.")

@@ -36,7 +36,7 @@ def test_on_parquet_the_table_ids_and_facts_need_no_steps(out, monkeypatch):
     convert(EXAMPLE, out, num_shards=3)
     episodes, wanted = open_episodes(out), open_episodes(EXAMPLE)
     with monkeypatch.context() as patch:
-        patch.delattr(PartReader, "_row_group")
+        patch.delattr(PartReader, "_steps")
         good = episodes.where("total_reward > 100 and ending == 'truncated' and metadata.policy == 'expert'")
         assert (
             good.table().select(["total_reward", "split", "metadata/policy"]).to_pylist()

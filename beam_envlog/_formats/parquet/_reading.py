@@ -6,25 +6,23 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from beam_envlog._formats import _arrow, _manifest, _segment
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import Item, LostSegment, ReadOptions, Segment
 from beam_envlog._formats._writer import DATA
-from beam_envlog._formats.parquet import _tables
+from beam_envlog._formats.parquet import _groups, _tables
+from beam_envlog._formats.parquet._groups import RowGroups, RowsError
 from beam_envlog._formats.parquet._tables import EPISODES
-from beam_envlog._model import _block, _columns, _facts, _tree, _types
+from beam_envlog._model import _block, _columns, _facts, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import Facts
 from beam_envlog._model._schema import Schema
-from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files
 from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
@@ -32,80 +30,60 @@ from beam_envlog.errors import DamageError
 
 _PART = re.compile(r"(data|episodes)/[\w-]+/part-\d{5,}-of-\d{5,}\.parquet")
 _MOST_FINAL_ROWS = 64
+_HELD_BYTES = 16 << 20  # a larger file of episodes stays where it is
 
 
-class _RowsError(DamageError):
-    """Rows `start` to `stop` of the table of steps cannot be read."""
-
-    start = stop = 0
-
-
-@contextlib.contextmanager
-def _opened(location: str, footer: Any = None) -> Iterator[Any]:
-    try:
-        with _files.open_for_reading(location) as source:
-            remote = _files.is_remote(location)
-            yield pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, pre_buffer=remote)
-    except (OSError, pa.ArrowException, KeyError, ValueError) as error:
-        if _files.is_access_error(error):  # which --skip-damaged must not pass over
-            raise
-        cause = str(error).strip().splitlines()[0].rstrip(".")
-        raise DamageError(f"{_files.shown(location)}: the file is damaged: {cause}") from None
-
-
-def _leaf_count(type_: Any) -> int:
-    return int(type_.num_fields) if pa.types.is_struct(type_) else 1
+class _Listing(NamedTuple):
+    table: Any  # of the episodes, without their metadata
+    bounds: Array
+    content: bytes
 
 
 class PartReader:
-    """Reads one file of steps with its file of episodes. With a `cache_key`, what it decodes is shared."""
+    """Reads one file of steps with its file of episodes. `opening` and `cached` are as for `RowGroups`."""
 
     def __init__(
-        self, data: str, episodes: StoredFile, schema: Schema, options: ReadOptions, cache_key: object
+        self, data: str, episodes: StoredFile, schema: Schema, options: ReadOptions, opening: str | None, cached: bool
     ) -> None:
-        self._data, self._episodes, self._schema, self._cache_key = data, episodes, schema, cache_key
-        self._columns = [column for column in _tables.columns_of(DATA, schema) if options.enters(column.path)]
-        self._type = _types.map_types(lambda path, leaf: leaf if options.enters(path) else _types.NONE, schema.steps)
-        self._last_group: tuple[int, Tree] = (-1, None)
-
-    def _cached(self, name: object, load: Any) -> Any:
-        key = self._cache_key, self._data, name
-        if self._cache_key is None or (value := _cache.chunks.get(key)) is None:
-            value, size = load()
-            if self._cache_key is not None:
-                _cache.chunks.put(key, value, size)
-        return value
+        self._data, self._episodes, self._schema, self._options = data, episodes, schema, options
+        self._opening, self._cached = opening, cached
 
     @functools.cached_property
-    def table(self) -> Any:
-        def load() -> tuple[Any, int]:
-            content = _files.read(self._episodes.location)
-            if hashlib.sha256(content).hexdigest() != self._episodes.sha256:
-                raise DamageError(f"{_files.shown(self._episodes.location)}: the file fails its checksum")
-            table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).combine_chunks()
-            lengths = _arrow.to_numpy(table["num_steps"].chunk(0))
-            return (table, np.concatenate([[0], np.cumsum(lengths)])), table.nbytes
+    def listing(self) -> _Listing:
+        def load() -> tuple[_Listing, int]:
+            location, size = self._episodes.location, self._episodes.size
+            content = _files.read(location) if size <= _HELD_BYTES else b""
+            digest = _files.sha256(location, size) if size > _HELD_BYTES else hashlib.sha256(content).hexdigest()
+            if digest != self._episodes.sha256:
+                raise DamageError(f"{_files.shown(location)}: the file fails its checksum")
+            with _groups.opened(location, content) as file:
+                places = _groups.places_of(file, {field.name for field in _tables.EPISODE_FIELDS})
+                table = file.reader.read_all(column_indices=places, use_threads=False).combine_chunks()
+            bounds = np.concatenate([[0], np.cumsum(_arrow.to_numpy(table["num_steps"].chunk(0)))])
+            return _Listing(table, bounds, content), table.nbytes + bounds.nbytes + len(content)
 
-        return self._cached("episodes", load)
+        found: _Listing = _groups.shared(_cache.chunks, self._opening, (self._episodes.location, "listing"), load)
+        return found
 
     @property
     def bounds(self) -> Array:
-        return np.asarray(self.table[1])
+        return self.listing.bounds
 
     @functools.cached_property
-    def _footer(self) -> Any:
-        def load() -> tuple[Any, int]:
-            with _opened(self._data) as file:
-                footer = file.metadata
-                ends = np.cumsum([0, *(footer.row_group(number).num_rows for number in range(footer.num_row_groups))])
-                if ends[-1] != self.bounds[-1]:
-                    raise ValueError(f"it has {ends[-1]} rows, and its episodes have {self.bounds[-1]}")
-            return (footer, ends), footer.serialized_size
+    def _steps(self) -> RowGroups:
+        enters, schema = self._options.enters, self._schema
+        columns = [column for column in _tables.columns_of(DATA, schema) if enters(column.path)]
+        type_ = _types.map_types(lambda path, leaf: leaf if enters(path) else _types.NONE, schema.steps)
+        return RowGroups(self._data, int(self.bounds[-1]), columns, type_, self._opening, self._cached)
 
-        return self._cached("footer", load)
+    @functools.cached_property
+    def _metadata(self) -> RowGroups:
+        columns, count = _tables.columns_of(EPISODES, self._schema), len(self.bounds) - 1
+        sharing = self._opening, self._cached, self.listing.content
+        return RowGroups(self._episodes.location, count, columns, self._schema.metadata, *sharing)
 
     def facts(self, start: int, stop: int) -> Facts:
-        rows = self.table[0].slice(start, stop - start)
+        rows = self.listing.table.slice(start, stop - start)
         stored = {
             field.name: _arrow.to_numpy(rows[field.name].chunk(0))
             for field in _tables.EPISODE_FIELDS
@@ -116,10 +94,7 @@ class PartReader:
             first_steps = np.array(list(map(_manifest.first_step_in_format_1, ids)))
         if (first_steps != _facts.WHOLE).any():
             ids = list(map(_facts.whole_id, ids, first_steps.tolist()))
-        names = {column.path: column.field.name for column in _tables.columns_of(EPISODES, self._schema)}
-        metadata = _types.build_tree(
-            self._schema.metadata, lambda path, leaf: _arrow.from_arrow(rows[names[path]], leaf)
-        )
+        metadata = self._metadata.rows(start, stop) if _tables.columns_of(EPISODES, self._schema) else None
         return _facts.new_facts(
             stop - start,
             index=stored.pop("episode_index"),
@@ -131,38 +106,8 @@ class PartReader:
         )
 
     def block(self, start: int, stop: int, facts: Facts, with_steps: bool = True) -> Block:
-        columns = self._rows(int(self.bounds[start]), int(self.bounds[stop])) if with_steps else None
+        columns = self._steps.rows(int(self.bounds[start]), int(self.bounds[stop])) if with_steps else None
         return Block(facts, _columns.as_columns(columns or {}), self._schema.legend)
-
-    def _rows(self, start: int, stop: int) -> Tree:
-        ends, parts = self._footer[1], []
-        for number in range(int(ends.searchsorted(start, "right")) - 1, int(ends.searchsorted(stop))):
-            rows = slice(max(start - ends[number], 0), stop - ends[number])
-            parts.append(_tree.sliced(self._row_group(number), rows))
-        return parts[0] if len(parts) == 1 else _columns.concatenate(parts)
-
-    def _row_group(self, number: int) -> Tree:
-        def load() -> tuple[Tree, int]:
-            footer, ends = self._footer
-            try:
-                with _opened(self._data, footer) as file:
-                    # By position: pyarrow takes a dot in a name for a path into a struct.
-                    wanted = {column.field.name for column in self._columns}
-                    owners = [field.name for field in file.schema_arrow for _ in range(_leaf_count(field.type))]
-                    places = [place for place, name in enumerate(owners) if name in wanted]
-                    table = file.reader.read_row_group(number, column_indices=places, use_threads=False)
-                    arrays = {c.path: _arrow.from_arrow(table[c.field.name], c.leaf) for c in self._columns}
-            except DamageError as error:
-                failure = _RowsError(f"{error}, in row group {number}")
-                failure.start, failure.stop = ends[number : number + 2]
-                raise failure from None
-            return _types.build_tree(self._type, lambda path, _: arrays[path]), table.nbytes
-
-        last, tree = self._last_group
-        if last != number:
-            tree = self._cached((number, self._type), load)
-            self._last_group = number, tree
-        return tree
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -174,7 +119,7 @@ class ParquetPart(Segment):
     ends_in_filler: bool = False  # for format 1, which did not store it
 
     def _reader(self, options: ReadOptions, cached: bool) -> PartReader:
-        return PartReader(self.location, self.episodes, self.schema, options, self.plan_id if cached else None)
+        return PartReader(self.location, self.episodes, self.schema, options, self.plan_id, cached)
 
     def episode_bytes(self) -> Array:
         try:
@@ -189,7 +134,7 @@ class ParquetPart(Segment):
         def decode(low: int, high: int) -> Block:
             try:
                 block = reader.block(low, high, {"num_steps": np.diff(reader.bounds[low : high + 1])})
-            except _RowsError as error:
+            except RowsError as error:
                 first, last = reader.bounds.searchsorted([error.start, error.stop - 1], "right") - 1
                 raise _segment.damage(error, first_index + first, first_index + last) from None
             except DamageError as error:
@@ -209,7 +154,7 @@ class ParquetPart(Segment):
 
         def id_of(number: int) -> str:
             with contextlib.suppress(DamageError):
-                return str(reader.table[0]["episode_id"][number])
+                return str(reader.listing.table["episode_id"][number])
             return self.episode_id(number)
 
         sizes = self.episode_bytes()[start:stop] if stop - start > 1 else np.zeros(1)

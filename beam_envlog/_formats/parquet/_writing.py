@@ -1,7 +1,7 @@
 """The Parquet output format."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,14 @@ from beam_envlog._formats.parquet import _tables
 from beam_envlog._formats.parquet._reading import PartReader
 from beam_envlog._formats.parquet._tables import EPISODES
 from beam_envlog._model import _columns, _tree
-from beam_envlog._model._block import Block, group_by_size
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
 
 ROW_GROUP_BYTES = 32 << 20
+# A reader decodes whole row groups, so they end with the first episode past this size. Wide tables need more.
+_ENOUGH_BYTES, _ENOUGH_COLUMN_BYTES = 4 << 20, 64 << 10
 _PAGE_BYTES = 1 << 20
 _TABLES = (DATA, EPISODES)
 
@@ -44,7 +46,7 @@ class ParquetWriter(Writer):
         return _PartWriter({table: _TableWriter(outputs.stream(table), table, schema) for table in tables})
 
     def read_part(self, folder: str, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
-        reader = PartReader(part.files[DATA].location, part.files[EPISODES], schema, ReadOptions(), None)
+        reader = PartReader(part.files[DATA].location, part.files[EPISODES], schema, ReadOptions(), None, False)
         return lambda start, stop: [reader.block(start, stop, reader.facts(start, stop), with_steps)]
 
     def path(self, key: str, place: Place) -> str:
@@ -71,9 +73,10 @@ class _PartWriter:
         for block in blocks:
             if DATA in self._tables:
                 steps = block.positions + block.by_row(np.maximum(block.fact("first_step"), 0))
-                self._tables[DATA].add([block.by_row(block.fact("index")), steps], block.columns)
+                self._tables[DATA].add([block.by_row(block.fact("index")), steps], block.columns, block.bounds[1:])
             if EPISODES in self._tables:
-                self._tables[EPISODES].add(_tables.fact_columns(block), block.metadata_columns(schema.metadata))
+                metadata, ends = block.metadata_columns(schema.metadata), np.arange(len(block)) + 1
+                self._tables[EPISODES].add(_tables.fact_columns(block), metadata, ends)
 
     def close(self) -> None:
         for table in self._tables.values():
@@ -81,27 +84,29 @@ class _PartWriter:
 
 
 class _TableWriter:
-    """Writes row groups of about equal bytes."""
-
     def __init__(self, output: Output, table: str, schema: Schema) -> None:
         self._output, self._table = output, table
         self._writer: Any = None
         self._pending: list[Any] = []
         self._pending_bytes = 0
+        self._followed: Schema | None = None
         self.follow(schema)
 
     def follow(self, schema: Schema) -> None:
         """The file's columns stay the same, but a field may have become nullable."""
-        self._columns, self._schema = _tables.columns_of(self._table, schema), _tables.arrow_schema(self._table, schema)
+        if schema is not self._followed:
+            self._followed, self._columns = schema, _tables.columns_of(self._table, schema)
+            self._schema = _tables.arrow_schema(self._table, schema)
 
-    def add(self, fixed: list[Array], tree: Tree) -> None:
+    def add(self, fixed: list[Array], tree: Tree, ends: Array) -> None:
+        """`ends` are the rows before which an episode ends."""
         values = [_tree.get(tree, column.path) for column in self._columns]
         sizes = np.zeros(len(fixed[0]), np.int64)
         for column in [*fixed, *values]:
             sizes += _columns.row_sizes(column)
-        # The first slice fills up the row group that is under way.
-        sizes[0] += self._pending_bytes
-        for start, stop in group_by_size(sizes, ROW_GROUP_BYTES):
+        sizes[0] += self._pending_bytes  # the first slice fills up the row group that is under way
+        enough = min(ROW_GROUP_BYTES, max(_ENOUGH_BYTES, _ENOUGH_COLUMN_BYTES * len(values)))
+        for start, stop in _cuts(sizes, ends, enough):
             own = values if stop - start == len(sizes) else [column[start:stop] for column in values]
             arrays = itertools.chain(
                 (_arrow.primitives(column[start:stop], field.type) for column, field in zip(fixed, self._schema)),
@@ -109,7 +114,7 @@ class _TableWriter:
             )
             self._pending.append(pa.RecordBatch.from_arrays(list(arrays), schema=self._schema))
             self._pending_bytes = int(sizes[start:stop].sum())
-            if stop < len(sizes) or self._pending_bytes >= ROW_GROUP_BYTES:
+            if stop < len(sizes) or self._pending_bytes >= enough:
                 self._flush()
 
     def _flush(self) -> None:
@@ -125,6 +130,17 @@ class _TableWriter:
         self._flush()
         self._writer.close()
         self._sink.detach()
+
+
+def _cuts(sizes: Array, ends: Array, enough: int) -> Iterator[tuple[int, int]]:
+    totals, start = np.concatenate([[0], np.cumsum(sizes)]), 0
+    at_ends = totals[ends]
+    while start < len(sizes):
+        stop = int(ends[min(at_ends.searchsorted(totals[start] + enough), len(ends) - 1)])
+        stop = len(sizes) if totals[-1] - totals[stop] < enough // 2 else stop
+        stop = max(start + 1, min(stop, int(totals.searchsorted(totals[start] + ROW_GROUP_BYTES, "right")) - 1))
+        yield start, stop
+        start = stop
 
 
 def _encodings(table: Any) -> dict[str, Any]:
