@@ -17,6 +17,7 @@ from processes import ROOT, medians, run
 from workloads import HOME, NAMES, shape, workload
 
 from beam_envlog import open_episodes
+from beam_envlog._read._plan import make_plan
 
 RELEASED = "f8e5f46"
 SHAPES = ("sparse_info", "random_keys", "contacts", "wide_metadata", "int_or_float_reward", "flush_every_step")
@@ -81,16 +82,26 @@ def images(repeat: int) -> Rows:
     yield [f"{parquet:.2f} s", relative(parquet, tfrecord)]
 
 
+def _logged_bytes(log: Path) -> int:
+    return make_plan(log).episodes.decoded_bytes
+
+
 def shapes(repeat: int) -> Rows:
     """Irregular logs against their regular twin, in CPU time for each step, without start-up"""
     names = ("regular", *SHAPES)
     counts = [sum(episode.num_steps for episode in open_episodes(shape(name), fields="reward")) for name in names]
-    start, *times = medians(cpu(shape("regular"), "--episodes", ":1"), *(cpu(shape(name)) for name in names), rounds=3)
+    start, *times = medians(
+        cpu(ROOT / "examples" / "cartpole", "--episodes", ":1"), *(cpu(shape(name)) for name in names), rounds=3
+    )
     costs = [(seconds - start) / count * 1e6 for seconds, count in zip(times, counts)]
     yield ["shape", "cost"]
     yield from ([name, f"{cost:.1f} µs, **{cost / costs[0]:.2f}**"] for name, cost in zip(names, costs))
+    wide, per_byte = shape("many_fields"), (times[0] - start) / _logged_bytes(shape("regular"))
+    cost = (medians(cpu(wide), rounds=3)[0] - start) / _logged_bytes(wide)
+    yield ["many_fields, for each logged byte", f"{cost * 1e9:.1f} ns, **{cost / per_byte:.2f}**"]
     shards = len(list(shape("episode_per_shard").glob("*/steps.riegeli")))
-    yield ["episode_per_shard", f"{shards / (convert(shape('episode_per_shard')).cpu - start):,.0f} shards a second"]
+    (seconds,) = medians(cpu(shape("episode_per_shard")), rounds=3)
+    yield ["episode_per_shard", f"{shards / (seconds - start):,.0f} shards a second"]
     yield ["early_frames", f"{convert(shape('early_frames'), memory=True).peak_bytes / 2**20:,.0f} MiB at the peak"]
 
 

@@ -41,6 +41,7 @@ REGULAR = Case(
     reward=lambda rng, e, t: t % 2 / 2,
     custom_data=lambda rng, e, t: {"lives": 3, "hit": t, "score": float(e)},
 )
+WIDE, SENSORS = replace(REGULAR, lengths=(22,) * 50), [f"sensor_{k}" for k in range(2000)]
 SHAPES = {  # name: (case, copies of each shard)
     "regular": (REGULAR, 20),
     "sparse_info": (replace(REGULAR, custom_data=sparse_info), 20),
@@ -51,6 +52,7 @@ SHAPES = {  # name: (case, copies of each shard)
     "flush_every_step": (replace(REGULAR, options=flush_every(1)), 2),
     "episode_per_shard": (replace(REGULAR, options={"max_episodes_per_file": 1}), 2),
     "early_frames": (replace(REGULAR, lengths=(50,) * 160, custom_data=early_frames), 1),
+    "many_fields": (replace(WIDE, observation=lambda rng, e, t: dict(zip(SENSORS, rng.normal(size=2000)))), 4),
     "keys_by_episode": (replace(REGULAR, custom_data=lambda rng, e, t: {"agents": {f"car_{e}": float(t)}}), 1),
 }
 

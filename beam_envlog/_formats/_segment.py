@@ -78,6 +78,7 @@ class Segment:
     decoded_bytes: int  # an estimate, as are the sizes of its episodes
     num_steps: int | None = None
     split: str | None = None
+    block_bytes: int = BLOCK_BYTES
 
     may_grow = False
     cuts_episodes = False  # it can decode less than an episode, and so takes care of `max_episode_steps`
@@ -122,8 +123,8 @@ class Segment:
         group = functools.partial(self.group, first_index=first_index, options=options)
         return self.read_groups(group, self.episode_bytes()[start:stop], start, first_index, options, self.episode_id)
 
-    @staticmethod
     def read_groups(
+        self,
         read: Callable[[int, int], Iterable[Block | Empty]],
         sizes: Array,
         start: int,
@@ -131,7 +132,7 @@ class Segment:
         options: ReadOptions,
         id_of: Callable[[int], str],
     ) -> Iterator[Item]:
-        for low, high in group_by_size(sizes, BLOCK_BYTES, start):
+        for low, high in group_by_size(sizes, self.block_bytes, start):
             yield from _salvage(read, low, high, first_index, id_of) if options.skip_damaged else read(low, high)
 
 

@@ -6,6 +6,7 @@ A column is one array `[rows, ...]`. Where values are missing or differ in shape
 import contextlib
 import functools
 import json
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -192,6 +193,8 @@ def float_bits(values: Array) -> int:
     if not values.size or values.itemsize < 4 or values.dtype == np.float32:
         return 32
     if values.dtype.kind == "f":
+        if math.isfinite(first := values.item(0)) and math.frexp(first)[0] * 2**24 % 1:
+            return 64
         flat = values.reshape(-1)
         with np.errstate(over="ignore", invalid="ignore"):
             for part in (flat[:64], flat[64:]):  # the first few values nearly always decide

@@ -8,12 +8,12 @@ from typing import Any
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader import Source
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model._block import BLOCK_BYTES
 from beam_envlog.operations._mapping import MapEpisodes
 from beam_envlog.operations._step import Step
 
 _LARGEST_RANGE_BYTES = 1 << 30
 _LARGEST_COSTLY_RANGE_BYTES = 64 << 20
-_SMALLEST_RANGE_BYTES = 8 << 20
 _USUAL_RANGES = 20  # so that a kill loses little, and workers finish together
 _HASHED_RANGES = 100  # for each worker, so that the luckiest and the unluckiest differ by little
 
@@ -49,7 +49,8 @@ class Intake:
     def _count(self, size: int) -> int:
         is_costly = any(step.is_costly for step in self.steps)
         is_unknown = any(isinstance(step, MapEpisodes) for step in self.steps)
-        smallest = _SMALLEST_RANGE_BYTES // 8 if is_costly or not self.workers else _SMALLEST_RANGE_BYTES
+        block = max((span.segment.block_bytes for span in self.episodes.spans), default=BLOCK_BYTES)
+        smallest = block // 4 if is_costly or not self.workers else 2 * block
         count = max(
             math.ceil(size / (_LARGEST_COSTLY_RANGE_BYTES if is_costly else _LARGEST_RANGE_BYTES)),
             min(_USUAL_RANGES, size // smallest),

@@ -16,10 +16,10 @@ cdef struct Column:
     int number
     int form
     int rank
-    int64_t dims[MAX_RANK]  # of the first value
     Buffer rows
     Buffer shapes           # of every value, once two differ
     Buffer values           # owned by a NumPy array
+    int64_t dims[MAX_RANK]  # of the first value
 
 
 cdef inline bint push(Buffer* buffer, const void* data, uint64_t size) noexcept nogil:

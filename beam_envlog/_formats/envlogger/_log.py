@@ -1,5 +1,6 @@
 """Recognises logs, and plans their reading."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -16,7 +17,8 @@ from beam_envlog._formats.envlogger._shard import Shard, ShardReader
 from beam_envlog._formats.envlogger._values import decode_data
 from beam_envlog._formats.envlogger._verifying import verify_shard
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
-from beam_envlog._model import _columns
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._block import BLOCK_BYTES
 from beam_envlog._model._legend import MOVES
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files, _machine, _stamps
@@ -25,6 +27,7 @@ from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 LOG_METADATA = "metadata.riegeli"
+_WIDE_STEP_BYTES, _BLOCK_BYTES_PER_FIELD, _LARGEST_BLOCK_BYTES = 4096, 48 << 10, 96 << 20
 _CARRIED_BYTES = 2 << 20  # of small files from a store, which travel with the plan and are not fetched again
 
 
@@ -89,6 +92,8 @@ class LogReader(Reader):
         shards = (shard for shard, _ in planned)
         by_log = [[shard for _, shard in zip(log.shards, shards) if shard.num_episodes] for log in logs]
         for own, metadata in zip(by_log, described):
+            if own and (size := _block_bytes(own[0])) > BLOCK_BYTES:
+                own[:] = [dataclasses.replace(shard, block_bytes=size) for shard in own]
             if any(shard.shortest == 1 for shard in own):
                 filler = _filler([own, *by_log], metadata)
                 own[:] = [dataclasses.replace(shard, filler=filler) if shard.shortest == 1 else shard for shard in own]
@@ -163,6 +168,15 @@ def _plan_shard(
         metadata_in_steps=index.metadata_in_steps,
     )
     return shard, index.faults
+
+
+def _block_bytes(shard: Shard) -> int:
+    """A block costs as much for each field as many kilobytes do, so steps with many fields get larger blocks."""
+    if shard.step_bytes > _WIDE_STEP_BYTES:
+        with contextlib.suppress(DamageError):  # reading will say so, or skip it
+            fields = sum(1 for _ in _tree.leaves(ShardReader(shard, 1, 0, ReadOptions(), False).step(0)))
+            return min(fields * _BLOCK_BYTES_PER_FIELD, _LARGEST_BLOCK_BYTES)
+    return BLOCK_BYTES
 
 
 def _filler(logs: Sequence[Sequence[Shard]], metadata: Any) -> dict[str, Tree]:

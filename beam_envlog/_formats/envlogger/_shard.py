@@ -84,7 +84,7 @@ class Shard(Segment):
         lengths = np.diff(self.index().bounds[start : stop + 1])
         sizes = lengths * self.step_bytes + self.files.size(METADATA) // self.num_episodes
         # An episode that is to be cut is made to look large, so that it gets a group of its own.
-        sizes[lengths > (options.max_episode_steps or np.inf)] = BLOCK_BYTES
+        sizes[lengths > (options.max_episode_steps or np.inf)] = self.block_bytes
         return self.read_groups(reader.group, sizes, start, first_index, options, self.episode_id)
 
     def kin(self, options: ReadOptions) -> Hashable:

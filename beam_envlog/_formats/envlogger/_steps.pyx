@@ -22,7 +22,7 @@ from beam_envlog._formats.envlogger._values import DTYPES, decode_data
 from beam_envlog.errors import _MalformedError
 
 cdef enum:
-    BUCKETS = 1024
+    BUCKETS = 4093
 
 cdef enum:  # forms, beside the fields of Values
     NONE_FORM = 0
