@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -6,9 +7,14 @@ from support import RECORDED
 
 # Beam's DirectRunner and the cloud clients would otherwise look for outside hosts.
 os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
-
+os.environ.setdefault("COLUMNS", "80")  # or Beam asks the terminal for each of its options
 
 pytest.register_assert_rewrite("oracle")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

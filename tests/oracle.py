@@ -56,6 +56,8 @@ def exact(value):
 
     As in the output, a key or last position that holds None is the same as one that is absent.
     """
+    if type(value) is float:
+        return int(value) if value.is_integer() and (value or math.copysign(1, value) > 0) else repr(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist() if value.dtype.kind in "iu" else exact(value.tolist())
     if type(value).__name__ == "JsonText":
@@ -66,12 +68,12 @@ def exact(value):
         pairs = [[str(key), kept] for key, item in value.items() if (kept := exact(item)) is not None]
         return {"pairs": sorted(pairs, key=repr)} if pairs else None
     if isinstance(value, list | tuple):
+        if value and set(map(type, value)) == {int}:
+            return list(value)
         items = list(map(exact, value))
         while items and items[-1] is None:
             items.pop()
         return items if items or not value else None
-    if isinstance(value, float):
-        return int(value) if value.is_integer() and (value or math.copysign(1, value) > 0) else repr(value)
     return int(value) if isinstance(value, bool) else value
 
 
@@ -99,7 +101,8 @@ def assert_rows(actual, wanted, json_names=()):
             assert all(is_blank(value) for _, value in moves)
             found = [item for item in found if item not in moves]
         logged = [(name, kept) for name, value in flat(row, json_names) if (kept := exact(value)) is not None]
-        assert sorted(found, key=repr) == sorted(logged, key=repr)
+        is_plain = len(dict(found)) == len(found) == len(logged) and dict(found) == dict(logged)
+        assert is_plain or sorted(found, key=repr) == sorted(logged, key=repr)
 
 
 def episode_rows(episode):

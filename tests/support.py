@@ -90,6 +90,16 @@ def convert(source, output, *steps, to="parquet", read=None, flags=(), **options
     return manifest(output)
 
 
+def write(source, output, *steps, to="parquet", read=None, **options):
+    """As `convert`, but without Beam where that can be, for tests that are not about pipelines."""
+    from beam_envlog import open_episodes, write_episodes
+
+    if steps or "flags" in options or (read or {}).keys() - {"alignment", "fields", "split", "final_step"}:
+        return convert(source, output, *steps, to=to, read=read, **options)
+    write_episodes(open_episodes(source, **(read or {})), output, format=to, **options)
+    return manifest(output)
+
+
 def items(episodes, *options):
     """Of an EpisodeRange, with each block taken apart."""
     from beam_envlog._model._block import Block

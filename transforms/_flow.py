@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._write._intake import Intake
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _coder  # noqa: F401  (registers the coder)
-from beam_envlog.transforms._parcel import Parcel, each_for_graph
+from beam_envlog.transforms._parcel import Parcel, parcels
 
 ANY = beam.typehints.Any
 _ATTRIBUTE = "beam_envlog_flow"
@@ -129,18 +130,16 @@ def call(function: Callable[..., Any], *arguments: Any, many: bool = False) -> A
 def spread_ranges(pipeline: Any, label: str, ranges: Callable[[], Sequence[EpisodeRange]]) -> Any:
     """Gives parcels. Unlike a BoundedSource's splits, this spreads the work on every runner."""
     listed = (
-        pipeline
-        | f"{label}Start" >> beam.Impulse()
-        | f"{label}Ranges" >> give(lambda: [each_for_graph(ranges(), pipeline)])
+        pipeline | f"{label}Start" >> beam.Impulse() | f"{label}Ranges" >> give(lambda: [parcels(ranges(), pipeline)])
     )
     return listed | f"{label}Open" >> call(Parcel.open, many=True) | f"{label}Spread" >> beam.Reshuffle()
 
 
 def for_runner(intake: Intake, pipeline: Any) -> Intake:
     """With how many workers will share the ranges, if the runner is one that tells."""
-    runner, options = type(pipeline.runner).__name__, pipeline.options.get_all_options()
+    runner, options = type(pipeline.runner).__name__, pipeline.options
     if runner == "FlinkRunner":
-        slots = max(int(options.get("parallelism") or 0), 0)
+        slots = max(int(options.get_all_options().get("parallelism") or 0), 0)
         return dataclasses.replace(intake, workers=intake.workers or slots or None, is_hashed=True)
-    workers = options.get("direct_num_workers") if runner == "FnApiRunner" else None
+    workers = options.view_as(DirectOptions).direct_num_workers if runner == "FnApiRunner" else None
     return dataclasses.replace(intake, workers=intake.workers or workers or None)

@@ -15,11 +15,11 @@ _LARGEST_INLINE_BYTES = 64 << 10
 
 
 class Parcel(Generic[T]):
-    """A value that only the step which needs it unpickles. A large one is kept in `folder`, if there is one."""
+    """A value that only the step which needs it unpickles. If it is for a `pipeline`'s graph, a large one is put aside."""
 
-    def __init__(self, value: T, folder: str | None = None) -> None:
+    def __init__(self, value: T, pipeline: Any = None) -> None:
         self._content, self._location = zlib.compress(pickle.dumps(value, 5), 1), None
-        if folder and len(self._content) > _LARGEST_INLINE_BYTES:
+        if pipeline and len(self._content) > _LARGEST_INLINE_BYTES and (folder := _folder(pipeline)):
             self._location = FileSystems.join(folder, f"beam_envlog-{hashlib.sha256(self._content).hexdigest()}.plan")
             with FileSystems.create(self._location, compression_type=CompressionTypes.UNCOMPRESSED) as file:
                 file.write(self._content)
@@ -34,12 +34,12 @@ class Parcel(Generic[T]):
         return value
 
 
-def for_graph(value: T, pipeline: Any) -> Parcel[T]:
+def _folder(pipeline: Any) -> str | None:
     """Dataflow limits the graph, and has a folder on a store. A local folder may be out of the workers' reach."""
     options = pipeline.options.get_all_options()
     folder = options.get("staging_location") or options.get("temp_location") or ""
-    return Parcel(value, folder if "://" in folder else getattr(pipeline, SCRATCH, None))
+    return folder if "://" in folder else getattr(pipeline, SCRATCH, None)
 
 
-def each_for_graph(values: Iterable[T], pipeline: Any) -> Parcel[list[Parcel[T]]]:
-    return for_graph(list(map(Parcel, values)), pipeline)
+def parcels(values: Iterable[T], pipeline: Any) -> Parcel[list[Parcel[T]]]:
+    return Parcel(list(map(Parcel, values)), pipeline)

@@ -23,7 +23,7 @@ from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes
 from beam_envlog.transforms._flow import ANY, Flow
 from beam_envlog.transforms._operation import in_one_window
-from beam_envlog.transforms._parcel import Parcel, each_for_graph, for_graph
+from beam_envlog.transforms._parcel import Parcel, parcels
 
 _Plan = tuple[Parcel[Inflow], Parcel[list[Parcel[EpisodeRange]]]]
 _Work = list[Blueprint] | Tally
@@ -38,7 +38,7 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
         return start | "Tidy" >> _flow.call(_tidy, job).with_output_types(str)
     # Steps may hold lambdas, which an element cannot.
     plan = start | "Plan" >> _flow.give(
-        lambda: [(for_graph(inflow._replace(steps=()), pipeline), each_for_graph(ranges, pipeline))]
+        lambda: [(Parcel(inflow._replace(steps=()), pipeline), parcels(ranges, pipeline))]
     )
     if flow.is_ours:
         spread = plan | "Claim" >> _flow.call(_claim, job, many=True) | "Share" >> beam.Reshuffle()

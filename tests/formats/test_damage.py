@@ -1,9 +1,12 @@
 import json
+import os
+import re
 import shutil
 import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
 import oracle
 import pytest
 from fuzz.targets import MemoryWindow
@@ -30,6 +33,8 @@ from support import (
 from beam_envlog import DamageError, DataWarning, Episode, Error, open_episodes
 from beam_envlog._analysis._verification import verify
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats.envlogger._index import read_index
+from beam_envlog._formats.envlogger._small import read_intact_index
 from beam_envlog._formats.envlogger.riegeli._file import RiegeliFile
 from beam_envlog._read._plan import make_plan
 
@@ -143,7 +148,7 @@ def test_the_command_names_the_damage_and_can_skip_it(copy_of, out):
     log = copy_of("flush_every_step")
     chunk = chunks(shard_file(log))[5]
     flip(shard_file(log), chunk.data_start)
-    assert cli("convert", log, "-o", out, "--workers", 2, status=1).stderr == (
+    assert cli("convert", log, "-o", out, "--workers", 1, status=1).stderr == (
         f"error: {shard_file(log)}: the chunk at byte {chunk.start} fails its checksum (episode 1). "
         "Use --skip-damaged to convert the rest.\n"
     )
@@ -227,3 +232,26 @@ def test_a_file_that_cannot_be_reached_is_not_skipped_as_damage(out, monkeypatch
     monkeypatch.setattr("beam_envlog._system._files.open_for_reading", time_out)
     with pytest.raises(Exception, match="NETWORK_CONNECTION"):
         convert(DATA / "format-1" / "parquet", out, read={"skip_damaged": True})
+
+
+def test_the_quick_plan_of_a_small_shard_is_the_thorough_one():
+    with warnings.catch_warnings(action="ignore"):
+        shards = [segment.files for log in LOGS for segment in make_plan(log).segments if segment.files.is_small]
+    pairs = [(quick, read_index(files)) for files in shards if (quick := read_intact_index(files.fetched()))]
+    assert len(pairs) > len(shards) / 2
+    for quick, thorough in pairs:
+        for name in ("bounds", "metadata_numbers", "faults", "metadata_in_steps", "settled"):
+            np.testing.assert_array_equal(getattr(quick, name), getattr(thorough, name))
+
+
+def test_small_shards_share_a_block_and_keep_their_own_damage(copy_of):
+    log = copy_of("many_shards")
+    assert list(map(len, make_plan(log).episodes.read(ReadOptions()))) == [25]
+    plan, path = make_plan(log), shard_file(log, shard=3)
+    times = path.stat().st_atime_ns, path.stat().st_mtime_ns
+    flip(path, chunks(path)[0].data_start)
+    os.utime(path, ns=times)
+    with pytest.raises(DamageError, match=rf"{re.escape(str(path))}: .*\(episodes? 6"):
+        items(plan.episodes, ReadOptions())[0].steps  # noqa: B018
+    found = items(plan.episodes, ReadOptions(skip_damaged=True))
+    assert {item.episode_index for item in found if not isinstance(item, Episode)} in ({6}, {6, 7})

@@ -13,7 +13,6 @@ from support import (
     PUBLIC,
     PUBLIC_COUNTS,
     cli,
-    convert,
     every_log,
     expects,
     files,
@@ -23,10 +22,12 @@ from support import (
     pipeline,
     recorded,
     table,
+    write,
 )
 
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.parquet import _writing
+from beam_envlog._formats.parquet._groups import RowGroups
 from beam_envlog._write import _staging
 
 
@@ -40,7 +41,7 @@ def test_the_command_converts_every_log_exactly(log, workers, out):
 
 @every_log
 def test_the_logged_alignment(log, out):
-    convert(log, out, read={"alignment": "logged", "num_ranges": 3})
+    write(log, out, read={"alignment": "logged", "num_ranges": 3})
     oracle.assert_tables(table(out), table(out, "episodes"), log, "logged")
 
 
@@ -72,14 +73,14 @@ def test_public_logs(name, out):
     ],
 )
 def test_column_types(name, types, out):
-    convert(recorded(name), out, read={"num_ranges": 4})
+    write(recorded(name), out, read={"num_ranges": 4})
     assert {column: table(out).schema.field(column).type for column in types} == types
 
 
 @expects(AS_JSON)
 def test_json_columns_come_with_a_warning(out):
     with pytest.warns(DataWarning, match="observation/status holds number and text"):
-        convert(recorded("irregular"), out)
+        write(recorded("irregular"), out)
 
 
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
@@ -87,7 +88,7 @@ def test_json_columns_come_with_a_warning(out):
 def test_a_type_that_changes_in_mid_file(name, to, out, monkeypatch):
     monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
     monkeypatch.setattr("beam_envlog._formats._segment.BLOCK_BYTES", 1)
-    convert(recorded(name), out, to=to)
+    write(recorded(name), out, to=to)
     oracle.assert_episodes(list(open_episodes(out)), recorded(name))
 
 
@@ -96,20 +97,20 @@ def test_index_order_is_restored_after_a_users_shuffle(to, out, monkeypatch):
     monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
     monkeypatch.setattr("beam_envlog._model._gathering._MOST_LOOSE_EPISODES", 7)
     scatter = beam.Map(lambda e: (e.index % 5, e)) | beam.GroupByKey() | beam.FlatMapTuple(lambda _, group: group)
-    convert(recorded("late_keys"), out, scatter, to=to)
+    write(recorded("late_keys"), out, scatter, to=to)
     oracle.assert_episodes(list(open_episodes(out)), recorded("late_keys"))
 
 
 def test_row_groups_are_sized_by_bytes(out, monkeypatch):
     monkeypatch.setattr(_writing, "ROW_GROUP_BYTES", 400_000)
-    convert(recorded("images"), out, read={"num_ranges": 1})
+    write(recorded("images"), out, read={"num_ranges": 1})
     footer = pq.ParquetFile(files(out)[0]).metadata
     assert [footer.row_group(number).num_rows for number in range(footer.num_row_groups)] == [5] * 6
     oracle.assert_episodes(list(open_episodes(out)), recorded("images"))
 
 
 def test_the_manifest(out):
-    found = convert(EXAMPLE, out, beam.Filter(lambda e: e.index % 2), read={"episodes": range(10, 30)})
+    found = write(EXAMPLE, out, beam.Filter(lambda e: e.index % 2), read={"episodes": range(10, 30)})
     assert found["format_version"] == 2
     assert found["episodes"] == {"read": 20, "written": 10, "filtered": 10, "damaged": 0}
     assert found["steps"] == table(out).num_rows
@@ -127,14 +128,14 @@ def test_a_lost_episode_stops_the_publishing(out, monkeypatch):
     add = _staging.Stager.add
     monkeypatch.setattr(_staging.Stager, "add", lambda self, block: add(self, block.take([0, 1, 2, 4])))
     with pytest.raises(Exception, match="5 episodes were read, but 4 arrived"):
-        convert(recorded("plain"), out)
+        write(recorded("plain"), out)
     assert not (out / "manifest.json").exists()
 
 
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 def test_no_episodes_is_a_valid_dataset(to, out):
     with pytest.warns(DataWarning, match="empty"):
-        found = convert(EXAMPLE, out, read={"episodes": range(0)}, to=to)
+        found = write(EXAMPLE, out, read={"episodes": range(0)}, to=to)
     assert (found["episodes"]["written"], len(open_episodes(out))) == (0, 0)
 
 
@@ -164,7 +165,7 @@ def test_episodes_made_by_hand(out):
 
 def test_something_that_is_no_episode_is_named(out):
     with pytest.raises(Exception, match="Expected an Episode, but an earlier transform gave dict"):
-        convert(EXAMPLE, out, beam.Map(lambda episode: dict(episode.steps)))
+        write(EXAMPLE, out, beam.Map(lambda episode: dict(episode.steps)))
 
 
 def test_options_are_checked_at_construction(out):
@@ -182,3 +183,14 @@ def test_keys_of_each_episodes_own_are_refused_past_a_limit(out):
     episodes = (Episode({"reward": [0.0], "agents": {f"car_{n}": [1.0]}}) for n in range(1100))
     with pytest.raises(UsageError, match=r"over 1,000 keys .* `fields=`"):
         write_episodes(episodes, out)
+
+
+def test_one_episode_is_read_without_its_neighbours_steps_or_metadata(out, monkeypatch):
+    large = np.zeros((1200, 1024), np.float32)
+    given = [Episode({"observation": large[:600] + n}, index=n, metadata={"map": large + n}) for n in range(12)]
+    write_episodes(given, out)
+    episodes, sizes, load = open_episodes(out), [], RowGroups._load
+    monkeypatch.setattr(RowGroups, "_load", lambda *arguments: sizes.append((found := load(*arguments))[1]) or found)
+    assert episodes[7] == given[7]
+    assert len(sizes) == 2
+    assert max(sizes) < 1.6 * large.nbytes

@@ -12,7 +12,6 @@ from support import (
     EXAMPLE,
     PUBLIC,
     cli,
-    convert,
     every_log,
     flip,
     manifest,
@@ -21,6 +20,7 @@ from support import (
     pipeline,
     recorded,
     table,
+    write,
 )
 
 from beam_envlog import DamageError, DataWarning, Episode, UsageError, open_episodes, transforms
@@ -30,9 +30,9 @@ from beam_envlog._model import _images
 @every_log
 def test_log_to_parquet_to_tfrecord_to_parquet(log, tmp_path):
     first, middle, last = (tmp_path / name for name in ("first", "middle", "last"))
-    convert(log, first)
-    convert(first, middle, to="tfrecord", read={"num_ranges": 2})
-    convert(middle, last, read={"num_ranges": 3})
+    write(log, first)
+    write(first, middle, to="tfrecord", read={"num_ranges": 2})
+    write(middle, last, read={"num_ranges": 3})
     for dataset in (first, middle):
         oracle.assert_episodes(list(open_episodes(dataset)), log)
     facts = [
@@ -51,7 +51,7 @@ def test_log_to_parquet_to_tfrecord_to_parquet(log, tmp_path):
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 @pytest.mark.parametrize("alignment", ["rlds", "logged"])
 def test_episodes_read_back_equal(name, to, alignment, out):
-    convert(recorded(name), out, to=to, read={"alignment": alignment})
+    write(recorded(name), out, to=to, read={"alignment": alignment})
     wanted, found = open_episodes(recorded(name), alignment=alignment), open_episodes(out)
     assert list(found) == list(wanted)
     assert found[-1] == wanted[-1]
@@ -81,7 +81,7 @@ def test_names_and_versions(tmp_path):
 
 def test_the_vla_preset_says_what_it_rounded(out):
     with pytest.warns(DataWarning, match="rounded to float32: reward.$"):
-        convert(recorded("plain"), out, to="tfrecord", preset="vla")
+        write(recorded("plain"), out, to="tfrecord", preset="vla")
     found, wanted = open_episodes(out)[1], open_episodes(recorded("plain"))[1]
     np.testing.assert_array_equal(found.steps["reward"], wanted.steps["reward"][:-1].astype(np.float32), strict=True)
     assert found.metadata == wanted.metadata
@@ -107,18 +107,18 @@ def test_an_episode_too_large_for_a_record(out):
 def foreign(tmp_path):
     """Without its manifest, a dataset of ours is read like anyone's."""
     folder = tmp_path / "foreign"
-    convert(recorded("images"), folder, transforms.EncodeImages("jpeg"), to="tfrecord", num_shards=1)
+    write(recorded("images"), folder, transforms.EncodeImages("jpeg"), to="tfrecord", num_shards=1)
     (folder / "manifest.json").unlink()
     return folder
 
 
 def test_encoded_images_pass_through_untouched(foreign, tmp_path, monkeypatch):
     record = next(foreign.glob("*.tfrecord-*")).read_bytes()
-    convert(
+    write(
         foreign, tmp_path / "looked at", beam.Map(lambda e: e.replace(steps={**e.steps, "reward": e.steps["discount"]}))
     )
     monkeypatch.delattr(_images.EncodedImage, "pixels")
-    convert(foreign, tmp_path / "transitions", transforms.ToTransitions(), shuffle=True)
+    write(foreign, tmp_path / "transitions", transforms.ToTransitions(), shuffle=True)
     for name in ("looked at", "transitions"):
         images = [image["bytes"] for image in table(tmp_path / name)["observation/rgb"].to_pylist()]
         assert len(images) >= 27
@@ -139,7 +139,7 @@ def test_checksums_are_verified(foreign, out):
         DamageError, match=r"tfrecord-00000-of-00001: the record at byte 0 fails its checksum \(episode 0\)"
     ):
         open_episodes(foreign)[0]
-    assert convert(foreign, out, read={"skip_damaged": True})["episodes"]["written"] == 2
+    assert write(foreign, out, read={"skip_damaged": True})["episodes"]["written"] == 2
     assert "byte 0" in cli("verify", foreign, status=1).stdout
 
 

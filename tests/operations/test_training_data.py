@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from strategies import neighbours, num_actions
-from support import EXAMPLE, cli, convert, expects, flip, manifest, pipeline, recorded, rlds, shard_file, table
+from support import EXAMPLE, cli, expects, flip, manifest, pipeline, recorded, rlds, shard_file, table, write
 
 from beam_envlog import DamageError, DataWarning, Episode, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog import operations as ops
@@ -46,7 +46,7 @@ def test_a_last_action_that_leads_nowhere_is_counted(out):
 
 @both_formats
 def test_zero_actions_are_not_taken_for_filler(to, out):
-    convert(rlds("stop_action"), out, transforms.FilterEpisodes("index != 1"), to=to)
+    write(rlds("stop_action"), out, transforms.FilterEpisodes("index != 1"), to=to)
     assert [stats(source)["fields"]["action"]["count"] for source in (rlds("stop_action"), out)] == [12, 8]
     assert stats(rlds("stop_action"), "--final-step", "filler")["fields"]["action"]["count"] == 9
     assert "Final steps: 3 action" in cli("inspect", rlds("stop_action")).stdout
@@ -55,7 +55,7 @@ def test_zero_actions_are_not_taken_for_filler(to, out):
 @pytest.mark.parametrize("steps", [[], [beam.Map(lambda episode: episode)]])
 @expects("rounded to float32")
 def test_the_vla_preset_has_no_filler(steps, out):
-    convert(recorded("plain"), out, *steps, to="tfrecord", preset="vla")
+    write(recorded("plain"), out, *steps, to="tfrecord", preset="vla")
     for found, logged in zip(open_episodes(out), open_episodes(recorded("plain")), strict=True):
         assert found.steps["action"].tolist() == logged.steps["action"][:-1].tolist()
         assert all(found.steps[name].tolist() == logged.steps[name][1:].tolist() for name in ("is_last", "is_terminal"))
@@ -94,7 +94,7 @@ def test_rounding_that_would_ruin_a_field_is_refused(out):
 @both_formats
 @pytest.mark.parametrize("options", [{}, {"num_shards": 2}])
 def test_labels_are_renumbered_by_name(to, options, tmp_path):
-    convert([rlds("labels"), rlds("labels_b")], tmp_path / "merged", to=to, **options)
+    write([rlds("labels"), rlds("labels_b")], tmp_path / "merged", to=to, **options)
     with pipeline() as root:
         parts = [root | name >> transforms.ReadEpisodes(rlds(name)) for name in ("labels", "labels_b")]
         parts | beam.Flatten() | transforms.WriteEpisodesToParquet(tmp_path / "flattened", **options)
@@ -110,9 +110,9 @@ def test_labels_are_renumbered_by_name(to, options, tmp_path):
 
 
 def test_meaning_reaches_every_output(tmp_path):
-    convert(rlds("labels"), tmp_path / "table", transforms.RenameFields({"action": "speed"}))
+    write(rlds("labels"), tmp_path / "table", transforms.RenameFields({"action": "speed"}))
     assert table(tmp_path / "table").schema.field("speed").metadata == {b"description": b"Vertical speed, in m/s."}
-    convert(tmp_path / "table", tmp_path / "records", to="tfrecord")
+    write(tmp_path / "table", tmp_path / "records", to="tfrecord")
     (tmp_path / "records" / "manifest.json").unlink()
     found = json.loads(cli("inspect", tmp_path / "records", "--json").stdout)
     assert found["dataset"] == {
@@ -126,10 +126,10 @@ def test_meaning_reaches_every_output(tmp_path):
 
 @both_formats
 def test_merged_episodes_get_distinct_ids_and_copies_share_a_split(to, out):
-    convert([rlds("robot"), rlds("robot_b")], out, to=to, splits={"a": 0.5, "b": 0.5})
+    write([rlds("robot"), rlds("robot_b")], out, to=to, splits={"a": 0.5, "b": 0.5})
     splits = {episode.id: episode.split for episode in open_episodes(out)}
     assert len(splits) == 14
-    convert([out, rlds("robot_b")], out.with_name("again"), splits={"a": 0.5, "b": 0.5})
+    write([out, rlds("robot_b")], out.with_name("again"), splits={"a": 0.5, "b": 0.5})
     again = {episode.id: episode.split for episode in open_episodes(out.with_name("again"))}
     assert len(again) == 20
     assert all(split == splits[id.partition("~")[0]] for id, split in (splits | again).items())
@@ -142,7 +142,7 @@ def test_merging_two_widths_warns(tmp_path, out):
     with pytest.warns(
         DataWarning, match=rf"action has the shape \[14\] in {tmp_path}/arms and \[7\] in {tmp_path}/arm\."
     ):
-        convert([tmp_path / "arm", tmp_path / "arms"], out)
+        write([tmp_path / "arm", tmp_path / "arms"], out)
     assert [episode.steps["action"].shape for episode in open_episodes(out)] == [(3, 7), (3, 14)]
 
 
@@ -176,7 +176,7 @@ def test_a_constant_dimension_becomes_zero(method, tmp_path, out):
         tmp_path / "in",
     )
     (tmp_path / "stats.json").write_text(json.dumps(stats(tmp_path / "in")))
-    convert(tmp_path / "in", out, transforms.Normalize(tmp_path / "stats.json", method=method))
+    write(tmp_path / "in", out, transforms.Normalize(tmp_path / "stats.json", method=method))
     assert not np.array(table(out)["action"].to_pylist())[:, :2].any()
     older = {"fields": {"action": {"mean": 0.7000000000000001, "std": 1.1e-16}}}
     assert ops.normalize(Episode({"action": [0.7]}), older).steps["action"].tolist() == [0]
@@ -280,7 +280,7 @@ def test_a_misspelt_name_in_python_gives_the_nearest(out):
     with pytest.raises(UsageError, match="Did you mean 'observation'"):
         transforms.ReadEpisodes(EXAMPLE, fields=["obsrvation"])
     with pytest.raises(UsageError, match=r"Did you mean 'metadata\.policy'"):
-        convert(EXAMPLE, out, transforms.FilterEpisodes("metadata.polcy == 'expert'"))
+        write(EXAMPLE, out, transforms.FilterEpisodes("metadata.polcy == 'expert'"))
     with pytest.warns(DataWarning, match="no episode tried has camera"):
         assert len(open_episodes(EXAMPLE, fields=["camera", "custom_data", "reward"])) == 100
 
@@ -298,7 +298,7 @@ def test_flattening_says_its_order(tmp_path, out):
 
 def test_a_missing_shard_can_be_skipped(out):
     assert "--skip-damaged" in cli("convert", rlds("missing_shard"), "-o", out, status=1).stderr
-    assert convert(rlds("missing_shard"), out, read={"skip_damaged": True})["episodes"] == {
+    assert write(rlds("missing_shard"), out, read={"skip_damaged": True})["episodes"] == {
         "read": 6,
         "written": 4,
         "filtered": 0,
@@ -307,7 +307,7 @@ def test_a_missing_shard_can_be_skipped(out):
 
 
 def test_an_empty_episode_is_filtered_with_its_reason(out):
-    found = convert(rlds("empty_episode"), out)
+    found = write(rlds("empty_episode"), out)
     assert (found["episodes"]["written"], found["filters"]) == (2, [{"name": "no steps", "dropped": 1}])
     with pytest.warns(DataWarning, match="Episode 1 .* has no steps"):
         assert [episode.index for episode in open_episodes(rlds("empty_episode"))] == [0, 2]
@@ -315,7 +315,7 @@ def test_an_empty_episode_is_filtered_with_its_reason(out):
 
 @both_formats
 def test_audio_video_and_empty_rows_come_back_as_they_were(to, out):
-    convert(rlds("media"), out, to=to)
+    write(rlds("media"), out, to=to)
     assert list(open_episodes(out)) == list(open_episodes(rlds("media")))
     seen = open_episodes(out)[1].steps["observation"]
     assert (seen["sound"][1].tolist(), seen["clip"].shape, seen["phrase"]["fr"][0]) == (
@@ -385,11 +385,11 @@ def test_a_png_of_another_shape_is_refused_before_it_is_decoded(size):
 
 @both_formats
 def test_pieces_have_their_totals_although_reward_is_not_read(to, tmp_path):
-    convert(EXAMPLE, tmp_path / "in", to=to)
+    write(EXAMPLE, tmp_path / "in", to=to)
     for number, (read, steps) in enumerate(
         [({"max_episode_steps": 100}, []), ({}, [transforms.CutEpisodes("observation[:, 0] > 0.1")])]
     ):
-        convert(tmp_path / "in", tmp_path / str(number), *steps, read=read | {"fields": "observation"})
+        write(tmp_path / "in", tmp_path / str(number), *steps, read=read | {"fields": "observation"})
         totals = table(tmp_path / str(number), "episodes")["total_reward"].to_numpy()
         assert (len(totals) > 100, totals.sum()) == (True, 11_987)
 

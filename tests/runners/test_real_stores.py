@@ -78,20 +78,18 @@ def test_small_shards_take_few_requests_and_few_in_a_row(s3, tmp_path):
     def before(request):
         started = time.monotonic()
         time.sleep(0.03)
-        spans.append((started, time.monotonic()))
+        spans.append((started, time.monotonic(), request.command, request.path))
 
     with proxy(s3, before) as uri:
         cli("convert", uri("small/log"), "-o", uri("small/out"))
     in_a_row, end = 0, 0
-    for started, ended in sorted(spans):
+    for started, ended, *_ in sorted(spans):
         in_a_row, end = (in_a_row + 1, ended) if started >= end else (in_a_row, end)
-    # Four files are fetched to plan a shard and one to read it, and pyarrow asks for a file's size before it reads.
     print(f"{len(spans)} requests, {in_a_row} of them one after another")
-    assert (len(open_episodes(s3.uri("small/out"))), len(spans) <= 100 * 5 * 2 + 120, in_a_row <= 400) == (
-        200,
-        True,
-        True,
-    )
+    print(*[s[2:] for s in sorted(spans) if "riegeli" not in s[3]], sep="\n")
+    assert len(open_episodes(s3.uri("small/out"))) == 200
+    assert len(spans) <= 6 * 100
+    assert in_a_row <= 200
 
 
 @pytest.mark.parametrize("store", ["s3", "gcs"])

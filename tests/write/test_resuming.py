@@ -3,10 +3,12 @@ import shutil
 
 import apache_beam as beam
 import pytest
+from formats.robots import robot
 from support import EXAMPLE, cli, convert, flip, manifest, recorded, shard_file, snapshot
 
 from beam_envlog import UsageError, open_episodes, write_episodes
 from beam_envlog._write import _assembly, _stages
+from beam_envlog._write._intake import Intake
 
 MAP = """
 import os, pathlib, signal
@@ -111,6 +113,26 @@ def test_assembled_files_are_kept_too(out, monkeypatch):
         write_episodes(open_episodes(EXAMPLE), out, shuffle=True, num_shards=4)
     write_episodes(open_episodes(EXAMPLE), out, shuffle=True, num_shards=4, resume=True)
     assert (made, len(open_episodes(out))) == ([0, 1, 2, 2, 3], 100)
+
+
+@pytest.mark.parametrize("options", [{"format": "minari"}, {"format": "lerobot", "fps": 10, "video": "lossless"}])
+def test_the_trainers_formats_are_resumed(options, out, monkeypatch):
+    for number in range(4):
+        write_episodes([robot(number, 40)], f"robots/{number}")
+    monkeypatch.setattr(Intake, "_count", lambda *_: 4)
+    staged, stage = [], _stages.stage
+
+    def counted(job, episodes, *rest):
+        staged.append(episodes.start)
+        return 1 / 0 if len(staged) == 3 else stage(job, episodes, *rest)
+
+    monkeypatch.setattr(_stages, "stage", counted)
+    with pytest.raises(ZeroDivisionError):
+        write_episodes(open_episodes("robots"), out, **options)
+    write_episodes(open_episodes("robots"), out, resume=True, **options)
+    assert staged == [0, 1, 2, 2, 3]
+    write_episodes(open_episodes("robots"), "whole", **options)
+    assert list(open_episodes(out)) == list(open_episodes("whole"))
 
 
 def test_other_transforms_cannot_be_resumed(out):
