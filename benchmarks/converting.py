@@ -1,6 +1,7 @@
 """Runs our command for the benchmarks."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 from processes import ROOT, Run, run
 from workloads import HOME
 
-HERE, OUT = ROOT / "benchmarks", HOME / "out"
+HERE, OUT = ROOT / "benchmarks", HOME / f"out-{os.getpid()}"
 OURS = Path(sys.executable).with_name("beam-envlog")
 Rows = Iterator[list[str]]
 

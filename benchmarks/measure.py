@@ -7,11 +7,14 @@ import argparse
 import shutil
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import costs
+import parquet_access
+import stores
 import trainers
-from converting import HERE, OUT, Rows, against, convert, cpu, timed, written
+from converting import HERE, OURS, OUT, Rows, against, convert, cpu, timed, written
 from processes import ROOT, medians, python, run
 from workloads import HOME, NAMES, repeated, workload
 
@@ -42,12 +45,12 @@ def reading_time(way: str, log: Path, cores: int, steps: int, whole_process: boo
 
 def parquet(repeat: int) -> Rows:
     """Converting to Parquet on one worker, in CPU time"""
-    yield ["workload", "steps", "baseline", "beam_envlog"]
+    yield ["workload", "steps", "baseline", "beam_envlog", "ten times the data, against ten times the baseline"]
     for name in NAMES:
         theirs = baseline("envlogger", "baseline_convert.py", workload(name, repeat))
         (ours,) = medians(cpu(workload(name, repeat)), rounds=3)
-        steps = written()["steps"]
-        yield [name, f"{steps:,}", f"{theirs:.1f} s", against(theirs, ours)]
+        steps, larger = written()["steps"], cpu(workload(name, 10 * repeat))()
+        yield [name, f"{steps:,}", f"{theirs:.1f} s", against(theirs, ours), against(10 * theirs, larger)]
 
 
 def reading(repeat: int) -> Rows:
@@ -126,17 +129,21 @@ def shuffling(repeat: int) -> Rows:
 
 
 def scaling(repeat: int) -> Rows:
-    """Ten times the data, whole process"""
-    yield ["workload", "peak memory, 2 workers", "time, 1 worker", "2 workers on the larger"]
+    """Ten times the data on two workers: memory, and by the clock against one worker"""
+    yield ["workload", "peak memory", "one worker", "two workers", "two commands, each with half of the data"]
     for name in NAMES:
-        logs = workload(name, repeat), workload(name, 10 * repeat)
-        low, high = (convert(log, workers=2, memory=True).peak_bytes / 2**20 for log in logs)
-        small, large, two = medians(*map(timed, logs), timed(logs[1], workers=2), rounds=3)
-        growth = (
-            f"{low:.0f} to {high:.0f} MiB, **{high / low:.2f}x**",
-            f"{small:.1f} to {large:.1f} s, **{large / small:.1f}x**",
-        )
-        yield [name, *growth, against(large, two)]
+        small, half, large = (workload(name, times * repeat) for times in (1, 5, 10))
+        low, high = (convert(log, workers=2, memory=True).peak_bytes / 2**20 for log in (small, large))
+        halves = [[OURS, "convert", half, "-o", OUT / str(number), "--workers", 1] for number in range(2)]
+
+        def apart(commands: list[list[object]] = halves) -> float:
+            shutil.rmtree(OUT, ignore_errors=True)
+            with ThreadPoolExecutor(2) as pool:
+                return max(result.seconds for result in pool.map(run, commands))
+
+        one, *two = medians(timed(large), timed(large, workers=2), apart, rounds=1 if name == "atari" else 3)
+        growth = f"{low:.0f} to {high:.0f} MiB, **{high / low:.2f}x**"
+        yield [name, growth, f"{one:.1f} s", *(against(one, seconds) for seconds in two)]
 
 
 def shards(repeat: int) -> Rows:
@@ -158,7 +165,8 @@ def example(repeat: int) -> Rows:
 def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
     own = (costs.released, costs.statistics, costs.operations, costs.images, costs.shapes, costs.resuming)
-    sections = {section.__name__: section for section in (*every, *own, trainers.lerobot, trainers.minari)}
+    others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency)
+    sections = {section.__name__: section for section in (*every, *own, *others)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
     parser.add_argument("--repeat", type=int, default=10, help="how many shards each workload has")

@@ -1,10 +1,15 @@
 """LeRobot's and Minari's formats, against those libraries."""
 
 import shutil
+from pathlib import Path
 
 from converting import HERE, OUT, Rows, against, convert, converted, cpu, relative, timed
 from processes import medians, python, run
 from workloads import HOME, robot, workload
+
+from beam_envlog import Episode, open_episodes, write_episodes
+from beam_envlog._model._block import merge
+from beam_envlog._model._episode import block_of
 
 LEROBOT = ("--format", "lerobot", "--fps", 10)
 
@@ -29,6 +34,16 @@ def lerobot(repeat: int) -> Rows:
     peak = convert(robot(), *LEROBOT, workers=2, memory=True).peak_bytes / 2**30
     two = against(ours.seconds, timed(robot(), *LEROBOT, workers=2)())
     yield ["two workers against one, by the clock", f"{two}; {peak:.2f} GiB at the peak"]
+    peak = convert(_as_two_episodes(parquet), *LEROBOT, workers=2, memory=True).peak_bytes / 2**30
+    yield ["the same steps as two episodes of 2,000, on two workers", f"{peak:.2f} GiB at the peak"]
+
+
+def _as_two_episodes(dataset: Path) -> Path:
+    blocks = [block_of(episode) for episode in open_episodes(dataset)]
+    halves = (merge(blocks[start : start + len(blocks) // 2]).columns for start in (0, len(blocks) // 2))
+    joined = (Episode({name: own[name] for name in own if not name.startswith("is_")}) for own in halves)
+    write_episodes(joined, HOME / "robot-long", format="tfrecord", overwrite=True)
+    return HOME / "robot-long"
 
 
 def minari(repeat: int) -> Rows:

@@ -15,12 +15,12 @@ _LARGEST_INLINE_BYTES = 64 << 10
 
 
 class Parcel(Generic[T]):
-    """A value that only the step which needs it unpickles. If it is for a `pipeline`'s graph, a large one is put aside."""
+    """A value that only the step which needs it unpickles. A large one stays out of a `pipeline`'s graph."""
 
     def __init__(self, value: T, pipeline: Any = None) -> None:
         self._content, self._location = zlib.compress(pickle.dumps(value, 5), 1), None
         if pipeline and len(self._content) > _LARGEST_INLINE_BYTES and (folder := _folder(pipeline)):
-            self._location = FileSystems.join(folder, f"beam_envlog-{hashlib.sha256(self._content).hexdigest()}.plan")
+            self._location = FileSystems.join(folder, f"plan-{hashlib.sha256(self._content).hexdigest()}")
             with FileSystems.create(self._location, compression_type=CompressionTypes.UNCOMPRESSED) as file:
                 file.write(self._content)
             self._content = b""

@@ -22,6 +22,7 @@ from beam_envlog._formats.envlogger import _steps
 from beam_envlog._formats.envlogger.riegeli import _file
 from beam_envlog._formats.envlogger.riegeli._file import Records
 from beam_envlog._read._plan import make_plan
+from beam_envlog._system._memory import allocate
 from beam_envlog.transforms._source import _ReadFn
 
 
@@ -253,3 +254,12 @@ def test_large_arrays_are_exact_at_every_alignment(tmp_path, size):
     messages = [forging.field(1, forging.datum([size], forging.field(13, frame.tobytes()))) for frame in frames]
     (episode,) = open_episodes(forging.log_of_observations(tmp_path / "log", messages))
     np.testing.assert_array_equal(episode.steps["observation"], frames, strict=True)
+
+
+def test_large_memory_is_used_again_only_once_no_view_is_left():
+    view = allocate(20 << 20)[8:].view(np.int64).reshape(-1, 1)[:4]
+    address, view[:] = view.ctypes.data - 8, 7
+    allocate(20 << 20)[:64] = 0
+    assert view.tolist() == [[7]] * 4
+    del view
+    assert allocate(20 << 20).ctypes.data == address

@@ -78,7 +78,7 @@ def test_small_shards_take_few_requests_and_few_in_a_row(s3, tmp_path):
     def before(request):
         started = time.monotonic()
         time.sleep(0.03)
-        spans.append((started, time.monotonic(), request.command, request.path))
+        spans.append((started, time.monotonic(), request.path))
 
     with proxy(s3, before) as uri:
         cli("convert", uri("small/log"), "-o", uri("small/out"))
@@ -86,10 +86,9 @@ def test_small_shards_take_few_requests_and_few_in_a_row(s3, tmp_path):
     for started, ended, *_ in sorted(spans):
         in_a_row, end = (in_a_row + 1, ended) if started >= end else (in_a_row, end)
     print(f"{len(spans)} requests, {in_a_row} of them one after another")
-    print(*[s[2:] for s in sorted(spans) if "riegeli" not in s[3]], sep="\n")
     assert len(open_episodes(s3.uri("small/out"))) == 200
-    assert len(spans) <= 6 * 100
-    assert in_a_row <= 200
+    of_shards = sum(shard.name in path for *_, path in spans)
+    assert (of_shards <= 6 * 100, len(spans) - of_shards <= 100, in_a_row <= 200) == (True, True, True)
 
 
 @pytest.mark.parametrize("store", ["s3", "gcs"])

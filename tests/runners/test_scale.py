@@ -19,6 +19,7 @@ from beam_envlog._write._job import Job, Receipt
 from beam_envlog._write._keys import Keys
 from beam_envlog._write._layout import lay_out
 from beam_envlog._write._sharding import Sharding
+from beam_envlog.transforms._parcel import parcels
 
 SPILL_BYTES, SPILL_EPISODES = 32 << 20, 8
 
@@ -66,12 +67,16 @@ def many_shards(count):
 
 def test_the_graph_of_100_000_shards_is_small(gcs, out, monkeypatch):
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs.endpoint)
+    monkeypatch.setattr("apache_beam.internal.gcp.auth.get_service_credentials", lambda _: None)
     monkeypatch.setattr(Span, "episode_bytes", lambda span: np.array([10**8]))
     monkeypatch.setattr("beam_envlog._read._preview.check_recipe", lambda *_: None)  # it would read
-    pipeline = beam.Pipeline("FnApiRunner", PipelineOptions(temp_location="gs://bucket/scale", no_auth=True))
+    pipeline = beam.Pipeline("FnApiRunner", PipelineOptions(temp_location="gs://bucket/scale"))
     episodes = pipeline | transforms.ReadEpisodes(many_shards(100_000))
     episodes | transforms.WriteEpisodesToParquet(out, shuffle=True)
     episodes | beam.combiners.Count.Globally()
     size = pipeline.to_runner_api().ByteSize()
     print(f"a graph of {size:,} bytes")
     assert size < 200_000
+    ranges = pickle.loads(pickle.dumps(parcels(many_shards(3000).__intake__()[0].ranges(), pipeline)))
+    assert len(pickle.dumps(ranges)) < 1000
+    assert sum(parcel.open().count for parcel in ranges.open()) == 3000

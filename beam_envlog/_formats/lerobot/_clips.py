@@ -85,6 +85,7 @@ class Clip:
 def open_video(file: Any) -> Iterator[Any]:
     """Gives the video stream. Only MP4 is taken, since a playlist could name other files."""
     av = library()
+    damaged = av.FFmpegError  # at exit, a module's names are gone
     try:
         with av.open(file, "r", format="mp4") as container:
             if not container.streams.video or not container.streams.video[0].codec_context:
@@ -93,7 +94,7 @@ def open_video(file: Any) -> Iterator[Any]:
             if max(stream.width, stream.height) > MAX_FRAME_SIDE:
                 raise _MalformedError(f"its frames are past the limit of {MAX_FRAME_SIDE:,} pixels a side")
             yield stream
-    except av.FFmpegError as error:
+    except damaged as error:
         raise _MalformedError(f"the video is damaged: {error.strerror}") from None
 
 
