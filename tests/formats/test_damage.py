@@ -240,7 +240,7 @@ def test_the_quick_plan_of_a_small_shard_is_the_thorough_one():
     pairs = [(quick, read_index(files)) for files in shards if (quick := read_intact_index(files.fetched()))]
     assert len(pairs) > len(shards) / 2
     for quick, thorough in pairs:
-        for name in ("bounds", "metadata_numbers", "faults", "metadata_in_steps", "settled"):
+        for name in ("bounds", "metadata_numbers", "faults", "metadata_in_steps", "settled", "step_bytes"):
             np.testing.assert_array_equal(getattr(quick, name), getattr(thorough, name))
 
 

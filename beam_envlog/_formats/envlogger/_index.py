@@ -130,7 +130,7 @@ def read_index(files: ShardFiles) -> ShardIndex:
     reader = RecordReader(functools.partial(files.window, STEPS), anchors, count, count)
     in_steps = count > 0 and not files.has_metadata and _has_early_metadata(reader, tail_start)
     types, step_bytes = step_types(reader, tail_start, count)
-    step_bytes = max(step_bytes, _usual_step_bytes(files, anchors))
+    step_bytes = max(step_bytes, usual_step_bytes(files, anchors))
     opens = types == FIRST
     opens[1:] |= (types[1:] == UNKNOWN) & (types[:-1] == LAST)
     opens[:1] = not len(starts)
@@ -233,7 +233,7 @@ def step_types(reader: RecordReader, start: int, stop: int) -> tuple[Array, int]
     return np.concatenate(types), -(-size // max(counted, 1))
 
 
-def _usual_step_bytes(files: ShardFiles, anchors: Anchors) -> int:
+def usual_step_bytes(files: ShardFiles, anchors: Anchors) -> int:
     """From a few chunks all over the file, as its last episode may be lighter than the rest."""
     sizes = []
     for position in anchors.positions[:-1][:: len(anchors.positions) // _SAMPLED_CHUNKS + 1].tolist():

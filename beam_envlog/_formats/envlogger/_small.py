@@ -14,6 +14,7 @@ from beam_envlog._formats.envlogger._index import (
     ShardFiles,
     ShardIndex,
     early_metadata,
+    usual_step_bytes,
 )
 from beam_envlog._formats.envlogger._records import Anchors
 from beam_envlog._formats.envlogger._values import decode_index, decode_record, decode_step_types
@@ -88,4 +89,6 @@ def _read(files: ShardFiles) -> ShardIndex:
     else:
         _expect(not listed and early_metadata(decode_record(*tail, firsts[-1] - numbers[chunk])) is None)
     anchors, step_bytes = Anchors(np.array(starts), np.array(numbers[:-1])), -(-len(tail.data) // tail.size)
+    if len(starts) > 1:
+        step_bytes = max(step_bytes, usual_step_bytes(files, anchors))
     return ShardIndex(np.array(bounds), anchors, np.array(places), metadata, [], step_bytes, False, len(firsts) - 1)
