@@ -14,8 +14,8 @@ from beam_envlog._system._files import Window
 pieces: list[tuple[bytes, int]] = []
 
 
-def collect(compression: int, data: bytes, size: int) -> memoryview:
-    pieces.append((data, size))
+def collect(compression: int, data: bytes, size: int) -> bytes | memoryview:
+    pieces.append((bytes(data), size))
     return _codecs.decompress(compression, data, size)
 
 

@@ -196,12 +196,14 @@ cdef class StepColumns:
 
     cdef inline bint add_cuts(self, Stencil* stencil, const uint8_t* record) noexcept nogil:
         cdef Cut* cut = <Cut*>stencil.cuts.data
-        cdef Cut* end = cut + stencil.cuts.size // sizeof(Cut)
+        cdef Cut* end = cut + stencil.cuts.size // sizeof(Cut) if cut else NULL
+        cdef const int64_t* dims
         cdef Span value
         cdef uint8_t* out
-        while cut < end:
+        while cut != end:
             if cut.field == EMPTY:
-                if not push_row(cut.column, self.row, <int64_t*>(stencil.dims.data + cut.start)):
+                dims = <int64_t*>(stencil.dims.data + cut.start) if stencil.dims.data else NULL
+                if not push_row(cut.column, self.row, dims):
                     return False
             else:
                 value = Span(record + cut.start, record + cut.start + cut.size)
@@ -312,8 +314,8 @@ cdef class StepColumns:
         cdef Span rest = datum.values
         cdef uint64_t count = 0
         cdef bint is_number = datum.field != TEXT and datum.field != BYTES
-        cdef uint8_t* out = column.values.data + column.values.size
-        cdef uint8_t* end = out + datum.count * item_size(datum.field)
+        cdef uint8_t* out = column.values.data + column.values.size if is_number else NULL
+        cdef uint8_t* end = out + datum.count * item_size(datum.field) if is_number else NULL
         cdef uint8_t* following
         cdef const char* complaint
         while read_field(&rest, &field):
