@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats.rlds._example import parse_example, parse_feature
+from beam_envlog._formats.rlds._example import join_features, parse_example, parse_feature
 from beam_envlog._formats.rlds._features import Feature
 from beam_envlog._model import _columns, _images
 from beam_envlog._model._columns import Array
@@ -19,17 +19,17 @@ from beam_envlog.errors import _MalformedError
 
 class Example:
     def __init__(self, record: bytes) -> None:
-        self._record, self._places = memoryview(record), parse_example(record)
+        self.record, self.places = memoryview(record), parse_example(record)
 
     def size_of(self, name: str) -> int:
-        start, stop = self._places.get(name, (0, 0))
+        start, stop = self.places.get(name, (0, 0))
         return stop - start
 
     def items(self, name: str) -> Any:
-        if name not in self._places:
+        if name not in self.places:
             raise _MalformedError(f"lacks the feature {name}")
-        start, stop = self._places[name]
-        items = parse_feature(self._record[start:stop])
+        start, stop = self.places[name]
+        items = parse_feature(self.record[start:stop])
         return [] if items is None else items
 
     def column(self, feature: Feature, as_text: bool | None = None) -> Array:
@@ -77,13 +77,17 @@ class Examples(Example):
 
     def __init__(self, examples: Sequence[Example], lengths: Array) -> None:
         self._examples, self._lengths = examples, lengths
+        self._records = [example.record for example in examples]
 
     def items(self, name: str) -> Any:
-        parts = [example.items(name) for example in self._examples]
-        counts = np.fromiter(map(len, parts), np.int64, len(parts))
+        joined = join_features(self._records, [example.places.get(name) for example in self._examples])
+        parts = [] if joined else [example.items(name) for example in self._examples]
+        counts = np.array(joined[1] if joined else list(map(len, parts)), np.int64)
         is_by_row = "/ragged_" not in name or name.endswith("/ragged_row_lengths_0")
         if is_by_row and (counts * self._lengths.sum() != counts.sum() * self._lengths).any():
             raise _MalformedError(f"has too many or too few values for {name}")
+        if joined:
+            return joined[0]
         if all(isinstance(part, np.ndarray) for part in parts):
             return np.concatenate(parts, casting="no")
         return list(itertools.chain.from_iterable(parts))

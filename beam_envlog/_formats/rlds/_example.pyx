@@ -18,7 +18,7 @@ cdef bint next_field(Span* message, Field* field) except -1:
     return True
 
 
-def parse_example(const uint8_t[::1] record):
+def parse_example(record):
     """Maps each feature's name to the start and end of its Feature message in `record`."""
     cdef Span example = span_of(record)
     cdef const uint8_t* base = example.at
@@ -36,7 +36,7 @@ def parse_example(const uint8_t[::1] record):
     return result
 
 
-def parse_feature(const uint8_t[::1] message):
+def parse_feature(message):
     """Returns a list of bytes, a float32 array, an int64 array, or None for a feature without a list."""
     cdef Span feature = span_of(message)
     cdef Field kind, item
@@ -54,6 +54,48 @@ def parse_feature(const uint8_t[::1] message):
         elif kind.number == 3:
             result = parse_integers(kind.payload)
     return result
+
+
+def join_features(list records, list places):
+    """As `parse_feature` for a place in each record, with the items end to end, and with how many each has.
+
+    Returns None unless all are whole, and each is one list of the same kind.
+    """
+    cdef Span feature, record
+    cdef Field kind, item
+    cdef uint64_t i, start, stop, size, count, number = 0, total = 0
+    pieces, counts = [], []
+    for content, place in zip(records, places):
+        if place is None:
+            return None
+        record, (start, stop), count = span_of(content), place, 0
+        if not start <= stop <= size_of(record):
+            raise IndexError(place)
+        feature = Span(record.at + start, record.at + stop)
+        if not next_field(&feature, &kind) or size_of(feature):
+            return None
+        if not 1 <= kind.number <= 3 or 0 != number != kind.number:
+            return None
+        number = kind.number
+        while next_field(&kind.payload, &item):
+            pieces.append(item.payload.at[:size_of(item.payload)])
+            size = size_of(item.payload)
+            if number == 2 and size % 4 or number == 3 and size and item.payload.end[-1] > 127:
+                return None
+            count += 1 if number == 1 else size // 4 if number == 2 else 0
+            for i in range(size if number == 3 else 0):
+                count += item.payload.at[i] < 128
+        counts.append(count)
+        total += count
+    if number != 3:
+        return np.frombuffer(b"".join(pieces), "<f4") if number == 2 else pieces, counts
+    packed, result = b"".join(pieces), np.empty(total, np.int64)
+    cdef uint64_t* out = <uint64_t*>span_of(result).at
+    feature = span_of(packed)
+    for i in range(total):
+        if not read_varint(&feature, out + i):
+            return None
+    return result, counts
 
 
 cdef object parse_integers(Span items):
