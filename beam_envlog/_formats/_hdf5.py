@@ -108,14 +108,14 @@ def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
 
 
 def datasets(
-    group: Any, path: Names = (), found: dict[Names, Any] | None = None, passed_over: bytes = b""
+    group: Any, path: Names = (), found: dict[Names, Any] | None = None, passed_over: tuple[bytes, ...] = ()
 ) -> dict[Names, Any]:
     """Every dataset in a group, at any depth. Groups are among the values, as None, only until the end."""
     every: dict[Names, Any] = {} if found is None else found
     links: list[tuple[bytes, int]] = []
     group.links.iterate(lambda key, link: links.append((key, link.type)), info=True)
     for key, kind in links:
-        if key == passed_over:
+        if key in passed_over:
             continue
         if len(path) >= MAX_NESTING or len(every) >= MAX_FIELDS:
             raise _MalformedError(f"it has more than {MAX_NESTING} levels or {MAX_FIELDS:,} fields, which is the limit")

@@ -89,9 +89,8 @@ class _Episodes(Segment):
 
     def _decode(self, group: Any, terminations: Any, options: ReadOptions) -> tuple[dict[Any, Any], str, Any]:
         """The columns, the ending and the metadata."""
-        stored = _hdf5.datasets(group, passed_over=b"terminations")
-        truncations = _hdf5.read(stored.pop(("truncations",)))
-        ending = "terminated" if terminations[-1] else "truncated" if truncations[-1] else "unfinished"
+        stored = _hdf5.datasets(group, passed_over=(b"terminations", b"truncations"))
+        ending = "terminated" if terminations[-1] else "truncated" if _is_truncated(group) else "unfinished"
         discount, rows = _columns.extended(_transitions.discounts(terminations)), len(terminations) + 1
 
         def read(names: Names) -> Any:
@@ -172,6 +171,12 @@ def _group(root: Any, number: int) -> Any:
 def _terminations(group: Any) -> Any:
     stored = _hdf5.child(group, "terminations")
     return np.zeros(0, bool) if stored is None or not _hdf5.num_rows(stored) else _hdf5.read(stored)
+
+
+def _is_truncated(group: Any) -> bool:
+    if (stored := _hdf5.child(group, "truncations")) is None or not _hdf5.num_rows(stored):
+        raise _MalformedError("an episode lacks its truncations")
+    return bool(_hdf5.read(stored)[-1])
 
 
 def _images_in(space: Any, names: Names) -> Iterator[tuple[Names, tuple[int, ...]]]:
