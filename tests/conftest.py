@@ -8,6 +8,8 @@ from support import RECORDED
 # Beam's DirectRunner and the cloud clients would otherwise look for outside hosts.
 os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 os.environ.setdefault("COLUMNS", "80")  # or Beam asks the terminal for each of its options
+# No test cuts the power, and waiting for the disk would double their time. One test checks the order of these calls.
+os.fsync = lambda descriptor: None
 
 pytest.register_assert_rewrite("oracle")
 

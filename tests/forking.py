@@ -33,6 +33,7 @@ def _serve():
     from beam_envlog.pipelines._runners._local import import_beam
 
     import_beam(is_shared=False)
+    os.fsync = lambda descriptor: None  # as in conftest.py
     for line in sys.stdin:
         arguments, cwd, variables, folder = json.loads(line)
         if not (child := os.fork()):

@@ -13,7 +13,8 @@ import sys
 import traceback
 from pathlib import Path
 
-import pyarrow.parquet  # noqa: F401  (so that no fork imports it again)
+import numpy.ma  # noqa: F401  (so that no fork imports these again)
+import pyarrow.parquet  # noqa: F401
 
 from beam_envlog import Error, open_episodes, write_episodes
 from beam_envlog._formats import _registry
@@ -23,6 +24,7 @@ from beam_envlog._write import _publishing
 LOG = Path(__file__).parents[1] / "data" / "recorded" / "envlogger-1.2" / "many_shards"
 OPERATIONS = ("create", "close_durably", "move", "delete", "delete_tree", "delete_if_empty", "sync_folder")
 scratch, root, to, mode = sys.argv[1:]
+os.fsync = lambda descriptor: None  # what a killed process wrote is still there
 options = {"format": to, "num_shards": 2}
 
 
@@ -88,6 +90,7 @@ for copy, count in ((old, 2), (new, 4)):
     for shard in sorted(LOG.glob("2*"))[:count]:
         shutil.copytree(shard, copy / shard.name)
 _registry.writer_class(to)
+open_episodes(old)
 for kills in (False, True):
     for count in itertools.count():
         output = _files.join(root, f"{kills}-{count}", "out")
