@@ -11,7 +11,8 @@ from apache_beam.io.filesystems import FileSystems
 
 T = TypeVar("T")
 SCRATCH = "beam_envlog_scratch"  # an attribute of a pipeline whose workers all see this folder
-_LARGEST_INLINE_BYTES = 64 << 10
+_QUICK_BYTES = 64 << 10  # Beam compresses all that is in a graph again, slowly
+_GRAPH_BYTES = 1 << 20
 
 
 class Parcel(Generic[T]):
@@ -19,7 +20,7 @@ class Parcel(Generic[T]):
 
     def __init__(self, value: T, pipeline: Any = None) -> None:
         self._content, self._location = zlib.compress(pickle.dumps(value, 5), 1), None
-        if pipeline and len(self._content) > _LARGEST_INLINE_BYTES and (folder := _folder(pipeline)):
+        if pipeline and len(self._content) > _QUICK_BYTES and (folder := _folder(pipeline, len(self._content))):
             self._location = FileSystems.join(folder, f"plan-{hashlib.sha256(self._content).hexdigest()}")
             with FileSystems.create(self._location, compression_type=CompressionTypes.UNCOMPRESSED) as file:
                 file.write(self._content)
@@ -34,11 +35,11 @@ class Parcel(Generic[T]):
         return value
 
 
-def _folder(pipeline: Any) -> str | None:
+def _folder(pipeline: Any, size: int) -> str | None:
     """Dataflow limits the graph, and has a folder on a store. A local folder may be out of the workers' reach."""
     options = pipeline.options.get_all_options()
     folder = options.get("staging_location") or options.get("temp_location") or ""
-    return folder if "://" in folder else getattr(pipeline, SCRATCH, None)
+    return folder if "://" in folder and size > _GRAPH_BYTES else getattr(pipeline, SCRATCH, None)
 
 
 def parcels(values: Iterable[T], pipeline: Any) -> Parcel[list[Parcel[T]]]:

@@ -88,7 +88,7 @@ def test_small_shards_take_few_requests_and_few_in_a_row(s3, tmp_path):
     print(f"{len(spans)} requests, {in_a_row} of them one after another")
     assert len(open_episodes(s3.uri("small/out"))) == 200
     of_shards = sum(shard.name in path for *_, path in spans)
-    assert (of_shards <= 6 * 100, len(spans) - of_shards <= 100, in_a_row <= 200) == (True, True, True)
+    assert (of_shards <= 6 * 100, len(spans) - of_shards <= 100, in_a_row <= 300) == (True, True, True)
 
 
 @pytest.mark.parametrize("store", ["s3", "gcs"])

@@ -77,6 +77,6 @@ def test_the_graph_of_100_000_shards_is_small(gcs, out, monkeypatch):
     size = pipeline.to_runner_api().ByteSize()
     print(f"a graph of {size:,} bytes")
     assert size < 200_000
-    ranges = pickle.loads(pickle.dumps(parcels(many_shards(3000).__intake__()[0].ranges(), pipeline)))
+    ranges = pickle.loads(pickle.dumps(parcels(many_shards(50_000).__intake__()[0].ranges(), pipeline)))
     assert len(pickle.dumps(ranges)) < 1000
-    assert sum(parcel.open().count for parcel in ranges.open()) == 3000
+    assert sum(parcel.open().count for parcel in ranges.open()) == 50_000
