@@ -29,6 +29,7 @@ from beam_envlog.errors import DamageError, UsageError, _MalformedError
 LOG_METADATA = "metadata.riegeli"
 _WIDE_STEP_BYTES, _BLOCK_BYTES_PER_FIELD, _LARGEST_BLOCK_BYTES = 4096, 48 << 10, 96 << 20
 _CARRIED_BYTES = 2 << 20  # of small files from a store, which travel with the plan and are not fetched again
+_CARRIED_FILE_BYTES = 8 << 10  # each range of a shard has its own copy
 
 
 class Log(NamedTuple):
@@ -146,7 +147,10 @@ def _plan_shard(
     index, size = (files.is_small and _small.read_intact_index(whole)) or _index.read_index(whole), files.size(STEPS)
     digest = _stamps.digest(files.location(STEPS), size, whole.contents[0])
     if _files.is_remote(files.folder):
-        files = files._replace(contents=tuple(c if name in carried else b"" for name, c in zip(FILES, whole.contents)))
+        kept = (
+            c if name in carried and len(c) <= _CARRIED_FILE_BYTES else b"" for name, c in zip(FILES, whole.contents)
+        )
+        files = files._replace(contents=tuple(kept))
     _cache.indexes.put((plan_id, files.folder), index, index.nbytes)
     lengths, steps = (index.bounds[1:] - index.bounds[:-1]).tolist(), int(index.bounds[-1])
     step_bytes = max(1, index.step_bytes, files.size(STEPS) // max(steps, 1))
