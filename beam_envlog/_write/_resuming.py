@@ -1,9 +1,11 @@
 """Finished work, which a job that stops leaves for the next. Each piece of it has a marker in the staging folder."""
 
+import functools
 import hashlib
 import json
 import pickle
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from beam_envlog._formats._manifest import read_json
@@ -17,6 +19,7 @@ from beam_envlog._write._layout import Blueprint
 from beam_envlog.errors import DamageError, UsageError
 
 _TERMS, _RANGES, _PARTS = "terms.json", "ranges", "parts"
+_CODE = (".py", ".pyx", ".pxd")
 
 
 class Kept(NamedTuple):
@@ -25,6 +28,15 @@ class Kept(NamedTuple):
     episodes: int
     size: int
     is_publishing: bool = False
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Kept work is laid out as the code happens to be, and two commits can share a version number."""
+    package = Path(__file__).parents[1]
+    folders = ("_formats", "_model", "_read", "_write", "operations")
+    paths = sorted(path for name in folders for path in (package / name).rglob("*") if path.suffix in _CODE)
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange) -> dict[str, Any]:
@@ -38,7 +50,7 @@ def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange) -> dict[str,
     }
     picks = None if episodes.picks is None else hashlib.sha256(episodes.picks.tobytes()).hexdigest()
     place = {"version": __version__, "output": _files.resolved(job.output), "extends": job.extends, "picks": picks}
-    return place | {"recipe": recipe, "sources": sources}
+    return place | {"code": _code_digest(), "recipe": recipe, "sources": sources}
 
 
 def digest(own: dict[str, Any]) -> str:
@@ -54,6 +66,8 @@ def record_terms(job: Job, own: dict[str, Any]) -> None:
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
     if old["version"] != new["version"]:
         return f"it was done by beam_envlog {old['version']}"
+    if old.get("code") != new["code"]:
+        return f"it was done by another build of beam_envlog {old['version']}"
     if cause := _recipes.difference(old["recipe"], new["recipe"], appending=False):
         return cause
     before, now = old["sources"], new["sources"]

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -73,6 +74,15 @@ def harm_work(folder):
     flip(max((folder / "out").glob(".beam_envlog/*/*"), key=lambda path: path.stat().st_size), 100)
 
 
+def as_from_an_earlier_build(folder):
+    """Its terms say nothing of the code, and its markers hold what cannot be loaded now."""
+    (path,) = (folder / "out").glob(".beam_envlog/*/terms.json")
+    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "code"}))
+    content = b"cbeam_envlog._write._layout\nGone\n."
+    for marker in path.parent.glob("ranges/*"):
+        marker.write_bytes(hashlib.sha256(content).digest() + content)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -82,6 +92,7 @@ def harm_work(folder):
         (edit_statistics, "--normalize has changed"),
         (lambda folder: flip(shard_file(folder / "log"), 9000), "has changed"),
         (harm_work, "fails its checksum"),
+        (as_from_an_earlier_build, "it was done by another build of beam_envlog"),
     ],
 )
 def test_work_is_used_only_if_all_is_the_same(folder, out, change, message):
