@@ -1,8 +1,10 @@
+import os
 import sys
 import urllib.request
+from urllib.parse import quote
 
 import pytest
-from services import BIN, Store, free_port, serving
+from services import BIN, Store, free_port, serving, wait_for
 
 GCS_SERVER = """
 import sys, time
@@ -18,6 +20,20 @@ def s3(tmp_path_factory):
     with serving([BIN / "moto_server", "-H", "127.0.0.1", "-p", port], port, log):
         urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/bucket", method="PUT")).close()
         yield Store(f"s3://key:hidden@bucket/{{}}?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1", log)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """A real server of S3's protocol, which checks signatures. The secret has what secrets have."""
+    port, folder, secret = free_port(), tmp_path_factory.mktemp("minio"), "hidden/a+b=c"
+    (folder / "data" / "bucket").mkdir(parents=True)
+    settings = {"ROOT_USER": "key", "ROOT_PASSWORD": secret, "UPDATE": "off", "BROWSER": "off"}
+    variables = os.environ | {f"MINIO_{name}": value for name, value in settings.items()}
+    command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder, folder / "data"]
+    with serving(command, port, folder / "log", env=variables):
+        wait_for(f"http://127.0.0.1:{port}/minio/health/cluster")
+        options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+        yield Store(f"s3://key:{quote(secret, safe='')}@bucket/{{}}?{options}", folder / "log")
 
 
 @pytest.fixture(scope="session")

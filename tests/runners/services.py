@@ -5,6 +5,8 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -39,8 +41,16 @@ def serving(command, port, log, **options):
                 survivor.kill()
 
 
+def wait_for(url):
+    for _ in range(300):
+        with contextlib.suppress(urllib.error.HTTPError), urllib.request.urlopen(url):
+            return
+        time.sleep(0.2)
+    raise TimeoutError(url)
+
+
 class Store:
-    """One bucket on an emulator."""
+    """One bucket."""
 
     def __init__(self, template, log):
         self.uri, self._log = template.format, log

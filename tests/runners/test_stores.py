@@ -1,4 +1,4 @@
-"""Object stores, on moto and gcp-storage-emulator."""
+"""Object stores, on MinIO, moto and gcp-storage-emulator."""
 
 import json
 import subprocess
@@ -11,7 +11,7 @@ from support import EXAMPLE, ROOT, cli, convert, manifest, recorded, rows_by_fil
 from beam_envlog import open_episodes, reader
 
 
-@pytest.fixture(params=["s3", "gcs"])
+@pytest.fixture(params=["minio", "s3", "gcs"])
 def store(request):
     return request.getfixturevalue(request.param)
 
