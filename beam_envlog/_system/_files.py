@@ -19,7 +19,7 @@ from urllib.parse import unquote
 
 from beam_envlog._system import _meter, _stores
 from beam_envlog._system._stores import URI
-from beam_envlog.errors import DamageError, UsageError
+from beam_envlog.errors import DamageError, Error, UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -119,18 +119,15 @@ def _store(location: str, copies: bool = False) -> tuple[Any, str]:
 
 def _ask(location: str, call: Callable[[Any, str], T], copies: bool = False) -> T:
     """`call` gets the store and the path there."""
-    return _stores.waiting_for(shown(location), lambda: call(*_store(location, copies)))
-
-
-def _info(location: str) -> Any:
-    return _ask(location, lambda store, path: store.get_file_info(path))
+    with naming(location):
+        return _stores.waiting_for(shown(location), lambda: call(*_store(location, copies)))
 
 
 def kind(location: str) -> str | None:
     """Returns "file", "folder" or None."""
     if not is_remote(location):
         return "folder" if os.path.isdir(location) else "file" if os.path.exists(location) else None
-    return {"File": "file", "Directory": "folder"}.get(_info(location).type.name)
+    return _ask(location, _stores.kind)
 
 
 def size(location: str) -> int:
@@ -141,7 +138,7 @@ def entry(location: str) -> Entry:
     if not is_remote(location):
         status = os.stat(location)
         return Entry(status.st_size, status.st_mtime)
-    if not (info := _info(location)).is_file:
+    if not (info := _ask(location, lambda store, path: store.get_file_info(path))).is_file:
         raise FileNotFoundError(2, "No such file", shown(location))
     return Entry(info.size, (info.mtime_ns or 0) / 1e9)
 
@@ -198,11 +195,9 @@ def _walk_disk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
 def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     with _meter.timing("reading"):
         if is_remote(location):
-            return _ask(location, functools.partial(_read_from_store, start, stop))
-        if (
-            stop is not None and 0 <= stop - start <= _LOCAL_READ_AHEAD and hasattr(os, "pread")
-        ):  # in three system calls
-            descriptor = os.open(location, os.O_RDONLY)
+            return _ask(location, functools.partial(_stores.read, start=start, stop=stop))
+        if stop is not None and 0 <= stop - start <= _LOCAL_READ_AHEAD and hasattr(os, "pread"):
+            descriptor = os.open(location, os.O_RDONLY)  # three system calls in all
             try:
                 if len(content := os.pread(descriptor, stop - start, start)) == stop - start:
                     return content
@@ -213,25 +208,23 @@ def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
             return file.read(-1 if stop is None else stop - start)
 
 
-def _read_from_store(start: int, stop: int | None, store: Any, path: str) -> bytes:
-    with store.open_input_file(path) as source:
-        return bytes(
-            source.read_at(max(0, (source.size() if stop is None else stop) - start), min(start, source.size()))
-        )
-
-
-def open_for_reading(location: str) -> Any:
+@contextlib.contextmanager
+def open_for_reading(location: str) -> Iterator[Any]:
     """Opens a pyarrow file with ranged reads."""
-    if not is_remote(location):
-        import pyarrow as pa
+    import pyarrow as pa
 
-        return pa.OSFile(os.fsencode(location))
-    return _ask(location, lambda store, path: store.open_input_file(path))
+    file = _ask(location, _stores.open_file) if is_remote(location) else pa.OSFile(os.fsencode(location))
+    with naming(location), file:
+        yield file
+
+
+def is_store_error(error: BaseException) -> bool:
+    return "AWS Error" in str(error) or "google::cloud" in str(error)
 
 
 def is_access_error(error: BaseException) -> bool:
     """Whether a file could not be reached, as opposed to parsed. pyarrow raises the same classes for both."""
-    return bool(getattr(error, "errno", None)) or "AWS Error" in str(error) or "google::cloud" in str(error)
+    return bool(getattr(error, "errno", None)) or is_store_error(error)
 
 
 def create(location: str) -> BinaryIO:
@@ -289,11 +282,15 @@ def sha256(location: str, size: int) -> str:
 
 @contextlib.contextmanager
 def naming(location: str) -> Iterator[None]:
-    """An error in writing, such as a full disk, does not say by itself which file it is about."""
+    """An error from a store or in writing, such as a full disk, does not say by itself which file it is about."""
     try:
         yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), error.filename or shown(location)) from None
+    except Exception as error:
+        if isinstance(error, Error) or not is_access_error(error):
+            raise
+        known = error if isinstance(error, OSError) else OSError(error)  # pyarrow has other classes for some
+        number, cause = known.errno or errno.EIO, known.strerror or str(known)
+        raise OSError(number, cause, known.filename or shown(location)) from None
 
 
 def move(source: str, target: str, size: int = 0) -> None:

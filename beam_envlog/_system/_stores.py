@@ -1,6 +1,7 @@
 """Addresses on object stores, and connections that neither give up on slow work nor wait without end."""
 
 import datetime
+import errno
 import functools
 import os
 import re
@@ -20,6 +21,7 @@ URI = re.compile(
     re.DOTALL | re.IGNORECASE,
 )
 _RETRY_SECONDS = 60
+_S3_ATTEMPTS = 8  # whose random pauses add up to about as long
 _SILENT_SECONDS = 60  # for which a request may go without a byte
 _SILENT_COPY_SECONDS = 3600  # a store says nothing while it copies
 _QUIET_WAIT_SECONDS = 10
@@ -46,18 +48,43 @@ def _connect(bucket_uri: str, name: str, copies: bool, process: int) -> Any:  # 
         raise UsageError(f"{name}: cannot reach the bucket ({cause}). Check its name.") from None
     rebuild, (options,) = store.__reduce__()  # a URI cannot give these options
     if store.type_name == "s3":
-        # In the background, parts would pile up in memory while the store is slower than the encoder.
-        return rebuild(
-            options
-            | {"background_writes": False, "request_timeout": _SILENT_COPY_SECONDS if copies else _SILENT_SECONDS}
-        )
-    return rebuild(
-        options | {"retry_time_limit": options.get("retry_time_limit") or datetime.timedelta(seconds=_RETRY_SECONDS)}
-    )
+        options["background_writes"] = False  # or parts pile up in memory while the store is slower than the encoder
+        options["allow_delayed_open"] = True  # a small file then takes one request, not three
+        options["request_timeout"] = _SILENT_COPY_SECONDS if copies else _SILENT_SECONDS
+        options["retry_strategy"] = pyarrow.fs.AwsStandardS3RetryStrategy(_S3_ATTEMPTS)
+    else:
+        options["retry_time_limit"] = options.get("retry_time_limit") or datetime.timedelta(seconds=_RETRY_SECONDS)
+    return rebuild(options)
 
 
 def connect(bucket_uri: str, name: str, copies: bool = False) -> Any:
     return _connect(bucket_uri, name, copies, os.getpid())
+
+
+def kind(store: Any, path: str) -> str | None:
+    import pyarrow.fs
+
+    found = {"File": "file", "Directory": "folder"}.get(store.get_file_info(path).type.name)
+    if found is None and store.type_name == "gcs":  # pyarrow also says so if its listing failed; this one raises
+        return "folder" if store.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True)) else None
+    return found
+
+
+def open_file(store: Any, path: str) -> Any:
+    file = store.open_input_file(path)
+    if file.closed:  # which is how pyarrow says that a fetch from Google failed, and would be taken for damage
+        store.open_input_stream(path, compression=None).close()  # for the cause
+        raise OSError(errno.EAGAIN, "The store did not send the file")
+    return file
+
+
+def read(store: Any, path: str, start: int, stop: int | None) -> bytes:
+    """Gives less if the file ends before `stop`."""
+    if store.type_name == "gcs" and start == 0:  # the one case in which pyarrow does not first ask for the size
+        with store.open_input_stream(path, compression=None) as stream:
+            return bytes(stream.read(stop))
+    with open_file(store, path) as file:
+        return bytes(file.read_at(max(0, (file.size() if stop is None else stop) - start), min(start, file.size())))
 
 
 def waiting_for(name: str, call: Callable[[], T]) -> T:

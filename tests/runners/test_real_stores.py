@@ -5,11 +5,12 @@ import signal
 import subprocess
 import threading
 import time
+from urllib.parse import unquote
 
 import psutil
 import pytest
-from proxy import proxy
-from support import COMMAND, EXAMPLE, cli, lerobot, minari, recorded
+from proxy import HALF_AN_ANSWER, NO_ANSWER, proxy
+from support import COMMAND, DATA, EXAMPLE, cli, lerobot, minari, recorded
 
 from beam_envlog import DataWarning, open_episodes, write_episodes
 from beam_envlog._system import _files, _stores
@@ -28,9 +29,66 @@ def test_a_slow_server_side_copy(s3):
     assert (len(open_episodes(s3.uri("slow/out"))), len(copies)) == (100, 2)
 
 
+def test_a_copy_that_fails_after_answering_200(s3):
+    failures = [(200, b"<?xml version='1.0'?><Error><Code>InternalError</Code><Message>Try again.</Message></Error>")]
+
+    def before(request):
+        return failures.pop() if failures and "x-amz-copy-source" in request.headers else None
+
+    with proxy(s3, before) as uri:
+        write_episodes(open_episodes(EXAMPLE), uri("late_error/out"))
+    assert (failures, list(open_episodes(s3.uri("late_error/out")))) == ([], list(open_episodes(EXAMPLE)))
+
+
+@pytest.mark.parametrize("store", ["minio", "gcs"])
+@pytest.mark.parametrize("fault", [503, NO_ANSWER, HALF_AN_ANSWER])
+def test_nothing_changes_when_every_request_fails_once(store, fault, request):
+    store, failed = request.getfixturevalue(store), set()
+    store.upload(EXAMPLE, f"faults/{fault}/log")
+
+    def before(request):
+        if (key := (request.command, request.path, request.headers["Range"])) not in failed:
+            failed.add(key)
+            return fault
+
+    with proxy(store, before) as uri:  # a fault that is taken for damage would lose episodes
+        cli("convert", uri(f"faults/{fault}/log"), "-o", uri(f"faults/{fault}/out"), "--skip-damaged")
+    assert {"GET", "PUT", "DELETE"} <= {command for command, *_ in failed}
+    assert list(open_episodes(store.uri(f"faults/{fault}/out"))) == list(open_episodes(EXAMPLE))
+
+
+@pytest.mark.parametrize("store", ["minio", "gcs"])
+@pytest.mark.parametrize("source", [lerobot("v30_video"), DATA / "format-2" / "parquet"], ids=lambda path: path.name)
+def test_a_file_that_is_denied_is_named_and_not_skipped_as_damage(store, source, request, out):
+    store = request.getfixturevalue(store)
+    store.upload(source, f"denied/{source.name}")
+    for table in source.rglob("*.parquet"):
+        name = f"denied/{source.name}/{table.relative_to(source)}"
+
+        def before(request, name=name):
+            is_content = request.command == "GET" and ("/storage/" not in request.path or "alt=media" in request.path)
+            return 403 if is_content and name in unquote(request.path) else None
+
+        with proxy(store, before) as uri:
+            message = cli("convert", uri(f"denied/{source.name}"), "-o", out, "--skip-damaged", status=1).stderr
+        assert (f"bucket/{name}: " in message, "Check the credentials" in message) == (True, True)
+
+
+def test_a_listing_that_fails_is_not_taken_for_an_empty_folder(gcs):
+    with proxy(gcs, lambda request: 403 if "prefix=" in request.path else None) as uri, pytest.raises(PermissionError):
+        _files.kind(uri("unlisted"))
+
+
+@pytest.mark.filterwarnings("ignore:Waiting for")
+def test_s3_is_asked_again_while_it_says_to_slow_down(s3):
+    refusals = [503] * 4
+    with proxy(s3, lambda request: refusals.pop() if refusals else None) as uri:
+        assert _files.kind(uri("absent")) is None
+
+
 def test_a_run_of_503s_ends(gcs, monkeypatch):
     monkeypatch.setattr(_stores, "_RETRY_SECONDS", 2)
-    with proxy(gcs, lambda request: 503) as uri, pytest.raises(Exception, match="Retry policy exhausted"):
+    with proxy(gcs, lambda request: 503) as uri, pytest.raises(OSError, match="Retry policy exhausted"):
         open_episodes(uri("down"))
 
 
@@ -43,6 +101,17 @@ def test_ctrl_c_ends_the_wait_for_a_store(gcs):
             assert (process.wait(10), process.stderr.read()) == (1, "error: Interrupted by SIGINT.\n")
         finally:
             process.kill()
+
+
+def test_secrets_are_taken_as_typed_and_never_shown(minio):
+    source = minio.upload(EXAMPLE, "secrets/log").replace("hidden%2Fa%2Bb%3Dc", "hidden/a+b=c")
+    assert "100" in cli("inspect", source.replace("s3://", "S3://").replace("bucket/", "bucket//")).stdout
+    for wrong, said in [
+        (source.replace("a+b", "a+x"), "Check the credentials"),
+        (source.replace("@bucket", "@absent"), "Create the bucket"),
+    ]:
+        message = cli("convert", EXAMPLE, "-o", wrong, status=1).stderr
+        assert (f"{_files.shown(wrong)}" in message, said in message, "hidden" in message) == (True, True, False)
 
 
 def test_writes_wait_for_a_slow_store(s3):
@@ -68,11 +137,13 @@ def test_writes_wait_for_a_slow_store(s3):
     assert (accepted <= 20, _files.size(s3.uri("stalled/file"))) == (True, 60 << 20)
 
 
-def test_small_shards_take_few_requests_and_few_in_a_row(s3, tmp_path):
+@pytest.mark.parametrize(("store", "for_each_shard"), [("minio", 6), ("gcs", 3)])
+def test_small_shards_take_few_requests_and_few_in_a_row(store, for_each_shard, request, tmp_path):
+    store = request.getfixturevalue(store)
     shard = min(recorded("many_shards").glob("2*"))
     for number in range(100):
         shutil.copytree(shard, tmp_path / "log" / f"{shard.name}{number:03d}")
-    s3.upload(tmp_path / "log", "small/log")
+    store.upload(tmp_path / "log", "small/log")
     spans = []
 
     def before(request):
@@ -80,18 +151,18 @@ def test_small_shards_take_few_requests_and_few_in_a_row(s3, tmp_path):
         time.sleep(0.03)
         spans.append((started, time.monotonic(), request.path))
 
-    with proxy(s3, before) as uri:
+    with proxy(store, before) as uri:
         cli("convert", uri("small/log"), "-o", uri("small/out"))
     in_a_row, end = 0, 0
     for started, ended, *_ in sorted(spans):
         in_a_row, end = (in_a_row + 1, ended) if started >= end else (in_a_row, end)
     print(f"{len(spans)} requests, {in_a_row} of them one after another")
-    assert len(open_episodes(s3.uri("small/out"))) == 200
+    assert len(open_episodes(store.uri("small/out"))) == 200
     of_shards = sum(shard.name in path for *_, path in spans)
-    assert (of_shards <= 6 * 100, len(spans) - of_shards <= 100, in_a_row <= 300) == (True, True, True)
+    assert (of_shards <= for_each_shard * 100, len(spans) - of_shards <= 100, in_a_row <= 200) == (True, True, True)
 
 
-@pytest.mark.parametrize("store", ["s3", "gcs"])
+@pytest.mark.parametrize("store", ["minio", "s3", "gcs"])
 @pytest.mark.parametrize(("source", "to"), [(lerobot("v30_video"), "lerobot"), (minari("reach-v0"), "minari")])
 def test_the_trainers_formats_from_store_to_store(store, source, to, request):
     store = request.getfixturevalue(store)
