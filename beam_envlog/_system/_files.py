@@ -28,6 +28,7 @@ PathLike = str | os.PathLike[str]
 _LOCAL_READ_AHEAD = 1 << 20
 _REMOTE_READ_AHEAD = 16 << 20
 _LARGEST_SERVER_COPY = 5 * 10**9
+_LARGEST_WHOLE_UPLOAD = 4 << 20  # a larger one may go in parts, and pyarrow publishes those before one that fails
 
 
 class Entry(NamedTuple):
@@ -258,19 +259,24 @@ def sync_folder(folder: str) -> None:
 
 
 def write(location: str, content: bytes) -> None:
+    if is_remote(location):  # in one call, or Ctrl-C between opening and writing would publish an empty file
+        _ask(location, functools.partial(_stores.write, content=content))
+        return
     with naming(location), create(location) as file:
         file.write(content)
 
 
 def write_atomically(location: str, content: bytes, scratch: str) -> None:
     """Whenever this stops, the file is as it was, or whole. `scratch` is a folder on the same disk."""
-    draft = location if is_remote(location) else join(scratch, f"{uuid.uuid4().hex}.draft")
+    if is_remote(location) and len(content) <= _LARGEST_WHOLE_UPLOAD:
+        write(location, content)
+        return
+    draft = join(scratch, f"{uuid.uuid4().hex}.draft")
     with naming(location), create(draft) as file:
         file.write(content)
         close_durably(draft, file)
-    if draft != location:
-        move(draft, location)
-        sync_folder(parent(location))
+    move(draft, location)
+    sync_folder(parent(location))
 
 
 def sha256(location: str, size: int) -> str:

@@ -87,6 +87,11 @@ def read(store: Any, path: str, start: int, stop: int | None) -> bytes:
         return bytes(file.read_at(max(0, (file.size() if stop is None else stop) - start), min(start, file.size())))
 
 
+def write(store: Any, path: str, content: bytes) -> None:
+    with store.open_output_stream(path, compression=None) as stream:
+        stream.write(content)
+
+
 def waiting_for(name: str, call: Callable[[], T]) -> T:
     """Makes the call on another thread, as pyarrow does not notice Ctrl-C, and says so if it takes long."""
     outcome: Future[T] = Future()

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from urllib.parse import unquote
@@ -101,6 +102,42 @@ def test_ctrl_c_ends_the_wait_for_a_store(gcs):
             assert (process.wait(10), process.stderr.read()) == (1, "error: Interrupted by SIGINT.\n")
         finally:
             process.kill()
+
+
+def test_ctrl_c_while_a_file_is_replaced_leaves_it_whole(gcs):
+    _files.write(gcs.uri("replaced/file"), b"old")
+    script = """
+import gc, sys, time
+from beam_envlog._system import _files
+try:
+    _files.write_atomically(sys.argv[1], b"new", _files.parent(sys.argv[1]))
+except KeyboardInterrupt:
+    print("interrupted")
+time.sleep(2)
+gc.collect()  # pyarrow publishes a stream that is dropped
+"""
+
+    def before(request):
+        if request.command == "POST":  # which begins an upload
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.5)
+
+    with proxy(gcs, before) as uri:
+        process = subprocess.Popen([sys.executable, "-c", script, uri("replaced/file")], stdout=subprocess.PIPE)
+        assert process.communicate(timeout=60)[0] == b"interrupted\n"
+    assert _files.read(gcs.uri("replaced/file")) in (b"old", b"new")
+
+
+def test_a_large_file_is_not_replaced_by_some_of_its_parts(minio):
+    _files.write(minio.uri("replaced/file"), b"old")
+    refusals = [403]
+
+    def before(request):
+        return refusals.pop() if refusals and "partNumber=2" in request.path else None
+
+    with proxy(minio, before) as uri, pytest.raises(OSError, match="ACCESS_DENIED"):
+        _files.write_atomically(uri("replaced/file"), bytes(25 << 20), uri("replaced"))
+    assert _files.read(minio.uri("replaced/file")) == b"old"
 
 
 def test_secrets_are_taken_as_typed_and_never_shown(minio):

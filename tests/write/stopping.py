@@ -22,7 +22,7 @@ from beam_envlog._system import _files
 from beam_envlog._write import _publishing
 
 LOG = Path(__file__).parents[1] / "data" / "recorded" / "envlogger-1.2" / "many_shards"
-OPERATIONS = ("create", "close_durably", "move", "delete", "delete_tree", "delete_if_empty", "sync_folder")
+OPERATIONS = ("write", "create", "close_durably", "move", "delete", "delete_tree", "delete_if_empty", "sync_folder")
 scratch, root, to, mode = sys.argv[1:]
 os.fsync = lambda descriptor: None  # what a killed process wrote is still there
 options = {"format": to, "num_shards": 2}
