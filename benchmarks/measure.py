@@ -171,6 +171,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
     parser.add_argument("--repeat", type=int, default=10, help="how many shards each workload has")
     flags = parser.parse_args()
+    HOME.mkdir(parents=True, exist_ok=True)
     for name in flags.sections or sections:
         if name not in sections:
             parser.error(f"there is no section {name}")
