@@ -1,12 +1,13 @@
 """What real stores do and their emulators do not. A proxy stands in for that."""
 
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import psutil
 import pytest
@@ -149,6 +150,22 @@ def test_secrets_are_taken_as_typed_and_never_shown(minio):
     ]:
         message = cli("convert", EXAMPLE, "-o", wrong, status=1).stderr
         assert (f"{_files.shown(wrong)}" in message, said in message, "hidden" in message) == (True, True, False)
+
+
+@pytest.mark.parametrize("store", ["minio", "gcs"])
+def test_names_that_a_uri_would_escape_are_kept(store, request):
+    store, name = request.getfixturevalue(store), "names/a+b c%25#ü/t=10:30@x"
+    write_episodes(open_episodes(EXAMPLE), store.uri(name))
+    assert store.files.get_file_info(f"bucket/{name}/manifest.json").is_file
+    assert list(open_episodes(store.uri(name))) == list(open_episodes(EXAMPLE))
+
+
+def test_workers_take_credentials_from_the_environment(minio):
+    uri = urlsplit(minio.upload(EXAMPLE, "variables/log"))
+    variables = os.environ | {"AWS_ACCESS_KEY_ID": uri.username, "AWS_SECRET_ACCESS_KEY": unquote(uri.password)}
+    source, output = (f"s3://bucket/variables/{name}?{uri.query}" for name in ("log", "out"))
+    cli("convert", source, "-o", output, "--workers", 2, env=variables)
+    assert list(open_episodes(minio.uri("variables/out"))) == list(open_episodes(EXAMPLE))
 
 
 def test_writes_wait_for_a_slow_store(s3):
