@@ -25,7 +25,9 @@ class _Environment(environments.Environment):
         return _URN, b""
 
 
-def make_pipeline(workers: Sequence[Callable[[str, str], None]], host: str, beam_options: Sequence[str]) -> Any:
+def make_pipeline(
+    workers: Sequence[Callable[[str, str], None]], host: str, beam_options: Sequence[str], on_close: Callable[[], None]
+) -> Any:
     """Each of `workers` is called once, with the address to connect to and its id."""
     idle = list(workers)
 
@@ -41,6 +43,10 @@ def make_pipeline(workers: Sequence[Callable[[str, str], None]], host: str, beam
 
         def stop_worker(self) -> None:
             pass
+
+        def close(self) -> None:
+            on_close()
+            super().close()
 
     worker_handlers.WorkerHandler.register_environment(_URN, bytes)(Handler)
     runner = fn_runner.FnApiRunner(default_environment=_Environment(environments.python_sdk_capabilities()))

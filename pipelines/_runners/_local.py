@@ -32,6 +32,7 @@ from beam_envlog.pipelines._runners import _worker
 # A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.
 _CAN_FORK = sys.platform == "linux"
 _UNUSED_BY_US = ("apache_beam.io.gcp.bigquery", "boto3", "bson", "IPython", "pandas", "pymongo")
+_CLOSING_SECONDS = 30
 _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # less is done before another worker has started
 
@@ -75,6 +76,7 @@ class LocalRun:
         self._count, self._runs_user_code = workers, runs_user_code
         self._method = "fork" if may_fork and _CAN_FORK else "spawn"
         self._workers: dict[Any, Any] = {}  # processes, by their connections
+        self._closing = threading.Event()  # Beam has no more work for them
 
     def __enter__(self) -> "LocalRun":
         self._stack = contextlib.ExitStack()
@@ -110,7 +112,7 @@ class LocalRun:
         from beam_envlog.transforms._parcel import SCRATCH
 
         starters = [functools.partial(_send, connection) for connection in self._workers]
-        pipeline = make_pipeline(starters, self._host, beam_options)
+        pipeline = make_pipeline(starters, self._host, beam_options, self._closing.set)
         setattr(pipeline, SCRATCH, self._stack.enter_context(tempfile.TemporaryDirectory(prefix="beam_envlog-")))
         return pipeline
 
@@ -130,19 +132,31 @@ class LocalRun:
             announce.send(None)
 
         threading.Thread(target=drive, daemon=True).start()
+        try:
+            self._watch(finished, episodes)
+        except JobError:  # as Beam closes its servers, a worker may find its connection broken
+            if not (self._closing.is_set() and finished.poll(_CLOSING_SECONDS)) or isinstance(
+                outcome[0], BaseException
+            ):
+                raise
+        if isinstance(outcome[0], BaseException):
+            for connection in multiprocessing.connection.wait(list(self._workers), timeout=0.5):
+                self._receive(connection)  # a worker may know more
+            raise JobError(*describe(outcome[0]))
+        for connection in self._workers:
+            with contextlib.suppress(JobError):
+                self._receive(connection)  # its last warnings
+        return outcome[0]
+
+    def _watch(self, finished: Any, episodes: int | None) -> None:
         counts: dict[Any, dict[str, int]] = {}
         with _progress_bar(episodes) as show:
-            while not outcome:
+            while not finished.poll():
                 ready = multiprocessing.connection.wait([*self._workers, finished], timeout=0.5)
                 for connection, process in self._workers.items():
                     if connection in ready or not process.is_alive():
                         counts[connection] = self._receive(connection) or counts.get(connection, {})
                 show(sum(map(Counter, counts.values()), Counter()))
-        if isinstance(outcome[0], BaseException):
-            for connection in multiprocessing.connection.wait(list(self._workers), timeout=0.5):
-                self._receive(connection)  # a worker may know more
-            raise JobError(*describe(outcome[0]))
-        return outcome[0]
 
     def _receive(self, connection: Any) -> dict[str, int] | None:
         """Handles what a worker has sent, and returns its newest counts."""

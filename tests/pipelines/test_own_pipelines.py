@@ -37,6 +37,26 @@ def test_the_local_pipeline_needs_no_main_guard_and_never_hangs(body, message, t
         assert (result.returncode, result.stderr, table(out).num_rows) == (0, "", 12_087)
 
 
+BREAKS_AS_IT_CLOSES = """
+import multiprocessing, time
+from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcServer
+
+def close(server, close=GrpcServer.close):
+    server.control_server.stop(0).wait()
+    multiprocessing.active_children()[0].kill()
+    time.sleep(1)
+    close(server)
+
+GrpcServer.close = close
+"""
+
+
+def test_a_worker_that_is_lost_as_beam_closes_fails_nothing(tmp_path, out):
+    (tmp_path / "script.py").write_text(BREAKS_AS_IT_CLOSES + SCRIPT.format(body="pass"))
+    subprocess.run([sys.executable, tmp_path / "script.py", EXAMPLE, out], check=True, timeout=120)
+    assert table(out).num_rows == 12_087
+
+
 def test_the_parts_of_beam_that_the_local_runner_uses_are_there():
     """If this fails, a release of Beam has changed them: see pipelines/_runners/_beam_internals.py."""
     from apache_beam.runners.portability import portable_runner
