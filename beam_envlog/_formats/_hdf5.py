@@ -3,7 +3,6 @@
 import contextlib
 import math
 import posixpath
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -29,7 +28,7 @@ _types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
 
 
 def library() -> Any:
-    return sys.modules.get("h5py") or _extras.require("h5py", "HDF5")
+    return _extras.require("h5py", "HDF5")
 
 
 @contextlib.contextmanager

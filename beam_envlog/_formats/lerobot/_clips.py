@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import io
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -20,7 +19,7 @@ _CLIP_RATE = Fraction(30)  # a clip counts frames, and gets its real rate where 
 
 
 def library() -> Any:
-    return sys.modules.get("av") or _extras.require("av", "Video")
+    return _extras.require("av", "Video")
 
 
 class Form(NamedTuple):
@@ -91,7 +90,7 @@ def open_video(file: Any) -> Iterator[Any]:
             if not container.streams.video or not container.streams.video[0].codec_context:
                 raise _MalformedError("it has no video that can be decoded")
             stream = container.streams.video[0]
-            if max(stream.width, stream.height) > MAX_FRAME_SIDE:
+            if max(stream.codec_context.width, stream.codec_context.height) > MAX_FRAME_SIDE:
                 raise _MalformedError(f"its frames are past the limit of {MAX_FRAME_SIDE:,} pixels a side")
             yield stream
     except damaged as error:
