@@ -108,8 +108,9 @@ def test_ctrl_c_ends_the_wait_for_a_store(gcs):
 def test_ctrl_c_while_a_file_is_replaced_leaves_it_whole(gcs):
     _files.write(gcs.uri("replaced/file"), b"old")
     script = """
-import gc, sys, time
+import gc, signal, sys, time
 from beam_envlog._system import _files
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 try:
     _files.write_atomically(sys.argv[1], b"new", _files.parent(sys.argv[1]))
 except KeyboardInterrupt:
