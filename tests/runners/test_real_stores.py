@@ -192,6 +192,22 @@ def test_writes_wait_for_a_slow_store(s3):
     assert (accepted <= 20, _files.size(s3.uri("stalled/file"))) == (True, 60 << 20)
 
 
+def delaying(seconds, spans):
+    def before(request):
+        started = time.monotonic()
+        time.sleep(seconds)
+        spans.append((started, time.monotonic(), request.command, request.path))
+
+    return before
+
+
+def count_in_a_row(spans):
+    count, end = 0, 0
+    for started, ended, *_ in sorted(spans):
+        count, end = (count + 1, ended) if started >= end else (count, end)
+    return count
+
+
 @pytest.mark.parametrize(("store", "for_each_shard"), [("minio", 6), ("gcs", 3)])
 def test_small_shards_take_few_requests_and_few_in_a_row(store, for_each_shard, request, tmp_path):
     store = request.getfixturevalue(store)
@@ -200,21 +216,27 @@ def test_small_shards_take_few_requests_and_few_in_a_row(store, for_each_shard, 
         shutil.copytree(shard, tmp_path / "log" / f"{shard.name}{number:03d}")
     store.upload(tmp_path / "log", "small/log")
     spans = []
-
-    def before(request):
-        started = time.monotonic()
-        time.sleep(0.03)
-        spans.append((started, time.monotonic(), request.path))
-
-    with proxy(store, before) as uri:
+    with proxy(store, delaying(0.03, spans)) as uri:
         cli("convert", uri("small/log"), "-o", uri("small/out"))
-    in_a_row, end = 0, 0
-    for started, ended, *_ in sorted(spans):
-        in_a_row, end = (in_a_row + 1, ended) if started >= end else (in_a_row, end)
+    in_a_row = count_in_a_row(spans)
     print(f"{len(spans)} requests, {in_a_row} of them one after another")
     assert len(open_episodes(store.uri("small/out"))) == 200
     of_shards = sum(shard.name in path for *_, path in spans)
     assert (of_shards <= for_each_shard * 100, len(spans) - of_shards <= 100, in_a_row <= 200) == (True, True, True)
+
+
+@pytest.mark.parametrize(("version", "notes_of_a_part", "lists"), [("3.0", 1, 24), ("2.1", 2, 1)])
+def test_the_parts_of_a_lerobot_dataset_are_published_and_planned_together(minio, version, notes_of_a_part, lists):
+    name, spans = f"parts/{version}", []
+    flags = ["--format", "lerobot", "--lerobot-version", version, "--fps", 10, "--set", "task='balance'"]
+    with proxy(minio, delaying(0.1, spans)) as uri:
+        cli("convert", EXAMPLE, "-o", uri(name), *flags, "--num-shards", 24, "--workers", 2)
+        published = [span for span in spans if span[2] == "GET" and f"{name}/.beam_envlog/" in span[3]]
+        spans.clear()
+        assert len(open_episodes(uri(name))) == 100
+    planned = [span for span in spans if span[2] == "GET" and "/meta/episodes" in span[3]]
+    assert (len(published) >= 24 * notes_of_a_part, len(planned) >= lists) == (True, True)
+    assert (count_in_a_row(published) < 24, count_in_a_row(planned) < 24) == (True, True)
 
 
 @pytest.mark.parametrize("store", ["minio", "s3", "gcs"])

@@ -105,13 +105,15 @@ def read_episodes(folder: str, info: Mapping[str, Any], files: Mapping[str, Entr
             name for name in sorted(files) if re.fullmatch(rf"{_layouts.EPISODE_TABLES}[^/]+/[^./][^/]*\.parquet", name)
         ]
         names = names or ([_layouts.numbered(_layouts.EPISODE_TABLE, 0)] if info.get("total_episodes") else [])
-    episodes = []
-    for location in (_files.join(folder, name) for name in names):
-        with about(location):
+
+    def read(name: str) -> list[Listed]:
+        with about(location := _files.join(folder, name)):
             rows = _rows(location) if is_v3(info) else _lines(location)
             with about(_files.join(folder, _layouts.INFO)):
                 _check_templates(info)
-            episodes += [_listed(row, info) for row in rows]
+            return [_listed(row, info) for row in rows]
+
+    episodes = [episode for listed in _files.in_parallel(read, names) for episode in listed]
     starts: dict[str, int] = {}
     for episode in episodes:
         starts[episode.data] = min(starts.get(episode.data, episode.first_row), episode.first_row)

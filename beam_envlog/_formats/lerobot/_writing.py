@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,11 +113,12 @@ class LeRobotWriter(Writer):
             )
         info, totals = self._info(schema, parts, codecs), _statistics.Totals()
 
-        def own(part: Part, name: str) -> bytes:
-            return _files.read(part.files[_layouts.own_file(part.place.serial, name)].location)
+        def of_each_part(name: str) -> Iterator[bytes]:
+            staged = (part.files[_layouts.own_file(part.place.serial, name)].location for part in parts)
+            return _files.ahead(_files.read, staged)
 
-        for part in parts:
-            totals.add_bytes(own(part, _parts.TOTALS), (feature.key for feature in features))
+        for content in of_each_part(_parts.TOTALS):
+            totals.add_bytes(content, (feature.key for feature in features))
         files = {
             _layouts.INFO: json_bytes(info),
             _layouts.STATISTICS: json_bytes(totals.to_json()),
@@ -125,7 +126,7 @@ class LeRobotWriter(Writer):
         }
         if self.lerobot_version == "3.0":
             return files | {_layouts.TASK_TABLE: _task_table(tasks)}
-        lines = [line for part in parts for line in own(part, _parts.LINES).splitlines(keepends=True)]
+        lines = [line for content in of_each_part(_parts.LINES) for line in content.splitlines(keepends=True)]
         listed = "".join(json.dumps({TASK_INDEX: number, TASK: task}) + "\n" for number, task in enumerate(tasks))
         return files | {
             _layouts.EPISODE_LINES: b"".join(lines[::2]),
