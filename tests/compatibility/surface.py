@@ -7,7 +7,13 @@ import importlib
 import inspect
 import json
 
-MODULES = ("beam_envlog", "beam_envlog.reader", "beam_envlog.transforms", "beam_envlog.operations")
+MODULES = (
+    "beam_envlog",
+    "beam_envlog.reader",
+    "beam_envlog.transforms",
+    "beam_envlog.operations",
+    "beam_envlog.pipelines",
+)
 
 
 def parameters(function):

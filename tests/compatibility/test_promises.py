@@ -1,4 +1,4 @@
-"""Programs and data of the released main keep working. released.json and data/format-1 are from f8e5f46."""
+"""Programs and data of released mains keep working. data/format-1 is from f8e5f46, and the rest from 7d4ce1d."""
 
 import json
 import shutil
@@ -6,8 +6,9 @@ from pathlib import Path
 
 import oracle
 import pytest
+from compatibility import growing
 from compatibility.surface import surface
-from support import AS_JSON, DATA, cli, expects, recorded, rlds
+from support import AS_JSON, DATA, cli, expects, manifest, recorded, rlds
 
 from beam_envlog import open_episodes
 
@@ -94,3 +95,30 @@ def test_format_1_cannot_be_appended_to(tmp_path):
     assert "cannot show how" in cli("convert", recorded("jagged"), "-o", old, "--append", status=2).stderr
     cli("convert", recorded("plain"), "-o", old, "--overwrite")
     assert len(open_episodes(old)) == 5
+
+
+@pytest.mark.parametrize("name", growing.DATASETS)
+def test_format_2_takes_an_append(name, tmp_path):
+    old = shutil.copytree(DATA / "format-2" / "growing" / name, tmp_path / "old" / name)
+    fresh, flags = tmp_path / "fresh" / name, [*growing.DATASETS[name], "--append"]
+    growing.lay_out_sources(tmp_path, shards=4)
+    assert "Nothing to do" in cli("convert", "log", "-o", old, *flags, cwd=tmp_path).stdout
+    before = len(open_episodes(old))
+    growing.lay_out_sources(tmp_path, shards=9)
+    for output in (old, fresh):
+        cli("convert", "log", "-o", output, *flags, cwd=tmp_path)
+    appended, expected = ({e.id: e.replace(index=0) for e in open_episodes(output)} for output in (old, fresh))
+    assert appended == expected
+    assert before < len(appended) == len(open_episodes(old))
+    assert [manifest(old)[key] for key in ("episodes", "filters")] == [
+        manifest(fresh)[key] for key in ("episodes", "filters")
+    ]
+    cli("verify", old)
+
+
+def test_format_2_with_video_takes_an_append(tmp_path):
+    old = shutil.copytree(DATA / "format-2" / "lerobot", tmp_path / "old")
+    sources = [DATA / "lerobot" / name for name in ("v30_video", "v21_video")]
+    cli("convert", *sources, "-o", old, "--format", "lerobot", "--append")
+    found, expected = list(open_episodes(old)), [episode for source in sources for episode in open_episodes(source)]
+    assert [episode.replace(index=0) for episode in found] == [episode.replace(index=0) for episode in expected]
