@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from beam_envlog._formats import _hdf5
-from beam_envlog._formats.lerobot import _clips
+from beam_envlog._video import _clips
 
 
 @pytest.mark.parametrize(("name", "user"), [("av", _clips), ("h5py", _hdf5)])

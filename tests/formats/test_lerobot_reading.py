@@ -13,7 +13,7 @@ import pytest
 from support import cli, convert, lerobot
 
 from beam_envlog import DamageError, DataWarning, UsageError, open_episodes
-from beam_envlog._formats.lerobot import _frames
+from beam_envlog._video import _frames
 
 CASES = ["v30_video", "v30_image", "v21_video", "v21_image"]
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 2320\n"

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from beam_envlog._formats import _arrow
-from beam_envlog._formats.lerobot._frames import VIDEO
 from beam_envlog._model import _tree, _types
 from beam_envlog._model._legend import Note
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf, Type
+from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import UsageError
 
 INDICES = ("frame_index", "episode_index", "index", "task_index")

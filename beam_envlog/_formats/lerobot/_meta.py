@@ -14,9 +14,9 @@ from beam_envlog._formats._manifest import read_json
 from beam_envlog._formats._pointers import refuse_pointer
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX
-from beam_envlog._formats.lerobot._frames import VIDEO
 from beam_envlog._system import _files
 from beam_envlog._system._files import Entry
+from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
 

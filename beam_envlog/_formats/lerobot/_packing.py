@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from beam_envlog._formats.lerobot import _encoding, _frames, _statistics
+from beam_envlog._formats.lerobot import _statistics
 from beam_envlog._formats.lerobot._arranging import is_picture
-from beam_envlog._formats.lerobot._clips import Clip
-from beam_envlog._formats.lerobot._frames import PackedFrame, VideoFrame
 from beam_envlog._model import _columns, _images, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _meter
+from beam_envlog._video import _encoding, _frames
+from beam_envlog._video._clips import Clip
+from beam_envlog._video._frames import PackedFrame, VideoFrame
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._step import Step

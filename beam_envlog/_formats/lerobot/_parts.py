@@ -12,10 +12,8 @@ import pyarrow.parquet as pq
 from beam_envlog._formats import _arrow, _sidecar
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._writer import Place
-from beam_envlog._formats.lerobot import _clips, _encoding, _features, _layouts, _statistics
-from beam_envlog._formats.lerobot._clips import Clip, Form
+from beam_envlog._formats.lerobot import _features, _layouts, _statistics
 from beam_envlog._formats.lerobot._features import TASK_INDEX, TIMESTAMP, Feature
-from beam_envlog._formats.lerobot._frames import VIDEO
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._statistics import QUANTILES, Statistics
 from beam_envlog._model import _columns, _tree
@@ -23,6 +21,9 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._types import Leaf
+from beam_envlog._video import _clips, _encoding
+from beam_envlog._video._clips import Clip, Form
+from beam_envlog._video._frames import VIDEO
 
 COLOURS, TOTALS, LINES = "colours.parquet", "statistics.npz", "episodes.jsonl"
 VIDEO_FILE_BYTES = 200 << 20

@@ -12,7 +12,6 @@ from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdic
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats.lerobot import _features, _layouts, _meta, _verifying
 from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, INDICES, TASK, TASK_INDEX, TIMESTAMP
-from beam_envlog._formats.lerobot._frames import VIDEO
 from beam_envlog._formats.lerobot._meta import Listed
 from beam_envlog._formats.lerobot._parts import COLOURS
 from beam_envlog._formats.lerobot._reading import DataFile, Dataset, Field, Ours
@@ -21,6 +20,7 @@ from beam_envlog._model._legend import Legend, Note
 from beam_envlog._system import _files
 from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
+from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError
 
 _SEGMENT_EPISODES = 256  # keeps each range a small element

@@ -15,10 +15,8 @@ from beam_envlog._formats import _segment, _transitions
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import Empty, ReadOptions, Segment
 from beam_envlog._formats._sidecar import Sidecar
-from beam_envlog._formats.lerobot import _clips, _frames, _meta, _rows
-from beam_envlog._formats.lerobot._clips import Clip
+from beam_envlog._formats.lerobot import _meta, _rows
 from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX, TIMESTAMP
-from beam_envlog._formats.lerobot._frames import VIDEO, VideoFrame
 from beam_envlog._formats.lerobot._meta import Listed, about
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
@@ -27,6 +25,9 @@ from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _cache, _files, _meter
 from beam_envlog._system._pages import PagedFile
+from beam_envlog._video import _clips, _frames
+from beam_envlog._video._clips import Clip
+from beam_envlog._video._frames import VIDEO, VideoFrame
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 _ENDS = ("next.done", "next.success", "next.truncated")

@@ -7,9 +7,9 @@ import numpy as np
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats.lerobot import _layouts, _meta
 from beam_envlog._formats.lerobot._features import TASK_INDEX, TIMESTAMP
-from beam_envlog._formats.lerobot._frames import VIDEO
 from beam_envlog._formats.lerobot._reading import DataFile
 from beam_envlog._system import _files
+from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError
 
 _TOLERANCE = 1e-4  # seconds, as LeRobot's loader has it

@@ -18,13 +18,13 @@ from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
 from beam_envlog._formats.lerobot import _card, _features, _layouts, _parts, _statistics
 from beam_envlog._formats.lerobot._arranging import Arrange
 from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX, Feature
-from beam_envlog._formats.lerobot._frames import VIDEO
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._packing import PackPictures
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
+from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._step import Step
 from beam_envlog.operations._thinning import DropFiller

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats.lerobot import _clips
-from beam_envlog._formats.lerobot._clips import Clip
 from beam_envlog._model import _columns, _images
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
+from beam_envlog._video import _clips
+from beam_envlog._video._clips import Clip
 from beam_envlog.errors import DamageError, _MalformedError
 
 VIDEO = "video"

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats.lerobot import _clips
-from beam_envlog._formats.lerobot._clips import Clip
 from beam_envlog._model._columns import Array
+from beam_envlog._video import _clips
+from beam_envlog._video._clips import Clip
 
 # The encoder, its pixel format and its options. The first two are LeRobot's. Each worker has one core.
 _CODECS = {

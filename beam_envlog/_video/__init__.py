@@ -1,0 +1,1 @@
+"""Video for any format: clips of packets, frames that are decoded on demand, and encoding."""
