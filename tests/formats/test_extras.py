@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from beam_envlog._formats import _hdf5
+from beam_envlog._formats._shared import _hdf5
 from beam_envlog._video import _clips
 
 

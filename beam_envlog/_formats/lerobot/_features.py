@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from beam_envlog._formats import _arrow
+from beam_envlog._formats._shared import _arrow
 from beam_envlog._model import _tree, _types
 from beam_envlog._model._legend import Note
 from beam_envlog._model._tree import Path

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_envlog._formats._manifest import read_json
-from beam_envlog._formats._pointers import refuse_pointer
+from beam_envlog._formats._shared._pointers import refuse_pointer
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX
 from beam_envlog._system import _files

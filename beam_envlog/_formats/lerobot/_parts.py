@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats import _arrow, _sidecar
 from beam_envlog._formats._output import Outputs
+from beam_envlog._formats._shared import _arrow, _sidecar
 from beam_envlog._formats._writer import Place
 from beam_envlog._formats.lerobot import _features, _layouts, _statistics
 from beam_envlog._formats.lerobot._features import TASK_INDEX, TIMESTAMP, Feature

@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_envlog._formats import _manifest, _sidecar
+from beam_envlog._formats import _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import LostSegment, Segment
+from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats.lerobot import _features, _layouts, _meta, _verifying
 from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, INDICES, TASK, TASK_INDEX, TIMESTAMP
 from beam_envlog._formats.lerobot._meta import Listed

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats import _segment, _transitions
+from beam_envlog._formats import _segment
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import Empty, ReadOptions, Segment
-from beam_envlog._formats._sidecar import Sidecar
+from beam_envlog._formats._shared import _transitions
+from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats.lerobot import _meta, _rows
 from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX, TIMESTAMP
 from beam_envlog._formats.lerobot._meta import Listed, about

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats import _arrow
 from beam_envlog._formats._manifest import is_inside
+from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats.lerobot._meta import about
 from beam_envlog._model import _columns, _images
 from beam_envlog._model._columns import Array

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats import _sidecar
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
+from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
 from beam_envlog._formats.lerobot import _card, _features, _layouts, _parts, _statistics
 from beam_envlog._formats.lerobot._arranging import Arrange

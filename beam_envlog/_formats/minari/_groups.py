@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
-from beam_envlog._formats import _hdf5, _sidecar
 from beam_envlog._formats._output import Outputs
+from beam_envlog._formats._shared import _hdf5, _sidecar
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.minari import _layout, _spaces
 from beam_envlog._formats.minari._layout import INFOS, Stored

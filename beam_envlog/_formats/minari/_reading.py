@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _hdf5, _manifest, _segment, _sidecar, _transitions
-from beam_envlog._formats._hdf5 import Names
+from beam_envlog._formats import _manifest, _segment
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import Empty, LostSegment, ReadOptions, Segment
-from beam_envlog._formats._sidecar import Sidecar
+from beam_envlog._formats._shared import _hdf5, _sidecar, _transitions
+from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.minari import _layout
 from beam_envlog._formats.minari._layout import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION

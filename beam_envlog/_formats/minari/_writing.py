@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from beam_envlog._formats import _hdf5, _sidecar
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
+from beam_envlog._formats._shared import _hdf5, _sidecar
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
 from beam_envlog._formats.minari import _layout, _spaces
 from beam_envlog._formats.minari._groups import GroupWriter

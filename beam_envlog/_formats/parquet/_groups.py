@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats import _arrow
-from beam_envlog._formats._arrow import Column
+from beam_envlog._formats._shared import _arrow
+from beam_envlog._formats._shared._arrow import Column
 from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Tree

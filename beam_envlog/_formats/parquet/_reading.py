@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _arrow, _manifest, _segment
+from beam_envlog._formats import _manifest, _segment
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import Item, LostSegment, ReadOptions, Segment
+from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.parquet import _groups, _tables
 from beam_envlog._formats.parquet._groups import RowGroups, RowsError

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from beam_envlog._formats._arrow import Column, plan_columns, primitives, to_arrow
+from beam_envlog._formats._shared._arrow import Column, plan_columns, primitives, to_arrow
 from beam_envlog._formats._writer import DATA
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block

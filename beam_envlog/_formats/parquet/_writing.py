@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats import _arrow
 from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import DATA, Part, Place, Writer
 from beam_envlog._formats.parquet import _tables
 from beam_envlog._formats.parquet._reading import PartReader

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _hdf5, _segment, _transitions
-from beam_envlog._formats._hdf5 import Names
+from beam_envlog._formats import _segment
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import Empty, ReadOptions, Segment
-from beam_envlog._formats._transitions import FOLLOWING
+from beam_envlog._formats._shared import _hdf5, _transitions
+from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._legend import MOVES, Legend

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._pointers import refuse_pointer
 from beam_envlog._formats._reader import Found
 from beam_envlog._formats._segment import episode_memory_limit, too_long
+from beam_envlog._formats._shared._pointers import refuse_pointer
 from beam_envlog._model import _columns
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _extras, _files
