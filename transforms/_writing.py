@@ -13,12 +13,13 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._gathering import Gatherer
 from beam_envlog._system import _files
-from beam_envlog._write import _folder, _publishing, _stages
+from beam_envlog._write import _stages
 from beam_envlog._write._job import Job, Staged, Tally
-from beam_envlog._write._layout import Blueprint
-from beam_envlog._write._publishing import Inflow
 from beam_envlog._write._stages import Prepared
-from beam_envlog._write._staging import Stager
+from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog._write.publishing import _folder, _publishing
+from beam_envlog._write.publishing._publishing import Inflow
+from beam_envlog._write.staging._staging import Stager
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes
 from beam_envlog.transforms._flow import ANY, Flow

@@ -18,7 +18,7 @@ from beam_envlog._model._legend import Legend
 from beam_envlog._read._discovery import Sources, discover
 from beam_envlog._system import _files
 from beam_envlog._write._intake import Intake
-from beam_envlog._write._sharding import DEFAULT_SPLIT
+from beam_envlog._write.layout._sharding import DEFAULT_SPLIT
 from beam_envlog.errors import DamageError, DataWarning, Error, UsageError, _suggestion
 
 _MOST_WARNINGS = 10

@@ -12,14 +12,17 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._system import _files
-from beam_envlog._write import _accounting, _appending, _assembly, _folder, _layout, _ledger, _recipes, _resuming
+from beam_envlog._write import _accounting
 from beam_envlog._write._intake import Intake
 from beam_envlog._write._job import Job, Staged, Tally
-from beam_envlog._write._keys import Keys
-from beam_envlog._write._layout import Blueprint
 from beam_envlog._write._passes import Pass
-from beam_envlog._write._publishing import Inflow
-from beam_envlog._write._staging import Stager
+from beam_envlog._write.layout import _assembly, _layout
+from beam_envlog._write.layout._keys import Keys
+from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog._write.publishing import _folder, _ledger
+from beam_envlog._write.publishing._publishing import Inflow
+from beam_envlog._write.resuming import _appending, _recipes, _resuming
+from beam_envlog._write.staging._staging import Stager
 from beam_envlog.errors import Error, UsageError
 from beam_envlog.operations._counting import counting_into
 from beam_envlog.operations._step import Step

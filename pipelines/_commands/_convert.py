@@ -13,11 +13,13 @@ from beam_envlog._formats._manifest import STAGING, read_manifest
 from beam_envlog._read import _preview
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
-from beam_envlog._write import _folder, _resuming, _stages
+from beam_envlog._write import _stages
 from beam_envlog._write._intake import Intake
 from beam_envlog._write._job import Job
-from beam_envlog._write._sharding import Sharding
 from beam_envlog._write._stages import Prepared
+from beam_envlog._write.layout._sharding import Sharding
+from beam_envlog._write.publishing import _folder
+from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _inspect, _recipe, _summary

@@ -8,8 +8,9 @@ from formats.robots import robot
 from support import EXAMPLE, cli, convert, flip, manifest, recorded, shard_file, snapshot
 
 from beam_envlog import UsageError, open_episodes, write_episodes
-from beam_envlog._write import _assembly, _stages
+from beam_envlog._write import _stages
 from beam_envlog._write._intake import Intake
+from beam_envlog._write.layout import _assembly
 
 MAP = """
 import os, pathlib, signal
@@ -78,7 +79,7 @@ def as_from_an_earlier_build(folder):
     """Its terms say nothing of the code, and its markers hold what cannot be loaded now."""
     (path,) = (folder / "out").glob(".beam_envlog/*/terms.json")
     path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "code"}))
-    content = b"cbeam_envlog._write._layout\nGone\n."
+    content = b"cbeam_envlog._write.layout._layout\nGone\n."
     for marker in path.parent.glob("ranges/*"):
         marker.write_bytes(hashlib.sha256(content).digest() + content)
 

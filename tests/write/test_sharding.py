@@ -20,7 +20,8 @@ from support import (
 
 from beam_envlog import DataWarning, open_episodes, transforms
 from beam_envlog._model._episode import Episode
-from beam_envlog._write import _assembly, _spill, _staging
+from beam_envlog._write.layout import _assembly
+from beam_envlog._write.staging import _spill, _staging
 
 
 def ids(output, split="*"):

@@ -13,12 +13,13 @@ from beam_envlog._model._block import Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _meter
-from beam_envlog._write import _identities, _spill
 from beam_envlog._write._job import Job
-from beam_envlog._write._keys import Keys
-from beam_envlog._write._layout import Blueprint
-from beam_envlog._write._picks import Picks
-from beam_envlog._write._staging import arranged
+from beam_envlog._write.layout import _identities
+from beam_envlog._write.layout._keys import Keys
+from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog._write.layout._picks import Picks
+from beam_envlog._write.staging import _spill
+from beam_envlog._write.staging._staging import arranged
 
 _WINDOW_BYTES = 32 << 20
 Windows = Iterable[list[Block]]

@@ -13,9 +13,10 @@ from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
-from beam_envlog._write import _folder, _recipes, _swap
 from beam_envlog._write._job import Job, Staged
-from beam_envlog._write._layout import Blueprint
+from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog._write.publishing import _folder, _swap
+from beam_envlog._write.resuming import _recipes
 from beam_envlog.errors import DamageError, UsageError
 
 _TERMS, _RANGES, _PARTS = "terms.json", "ranges", "parts"
@@ -33,7 +34,7 @@ class Kept(NamedTuple):
 @functools.cache
 def _code_digest() -> str:
     """Kept work is laid out as the code happens to be, and two commits can share a version number."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     folders = ("_formats", "_model", "_read", "_video", "_write", "operations")
     paths = sorted(path for name in folders for path in (package / name).rglob("*") if path.suffix in _CODE)
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

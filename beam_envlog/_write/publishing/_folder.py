@@ -23,8 +23,8 @@ from beam_envlog._formats._manifest import (
 )
 from beam_envlog._system import _files
 from beam_envlog._system._files import Entry
-from beam_envlog._write import _swap
 from beam_envlog._write._job import Job
+from beam_envlog._write.publishing import _swap
 from beam_envlog.errors import DamageError, Error, UsageError
 
 _CLAIM, _TAKEN = "claim.json", "taken"

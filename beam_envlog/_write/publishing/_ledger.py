@@ -13,7 +13,7 @@ from beam_envlog._formats._writer import Place
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog._write._job import Receipt
-from beam_envlog._write._layout import Blueprint
+from beam_envlog._write.layout._layout import Blueprint
 
 
 class Seen(NamedTuple):

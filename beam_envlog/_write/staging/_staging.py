@@ -10,9 +10,9 @@ from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _meter
-from beam_envlog._write import _spill
 from beam_envlog._write._job import Job, Receipt, Staged, Tally
-from beam_envlog._write._keys import Keys
+from beam_envlog._write.layout._keys import Keys
+from beam_envlog._write.staging import _spill
 
 _PART_FLUSH_BYTES = 16 << 20
 _SPILL_FLUSH_BYTES = 32 << 20

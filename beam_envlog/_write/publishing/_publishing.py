@@ -12,10 +12,12 @@ from beam_envlog._formats._writer import table_of
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
-from beam_envlog._write import _accounting, _folder, _ledger, _resuming, _swap
+from beam_envlog._write import _accounting
 from beam_envlog._write._job import Job, Tally
-from beam_envlog._write._layout import Blueprint
-from beam_envlog._write._ledger import Ledger, Seen
+from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog._write.publishing import _folder, _ledger, _swap
+from beam_envlog._write.publishing._ledger import Ledger, Seen
+from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import DataWarning, Error
 from beam_envlog.operations._counting import as_warnings
 from beam_envlog.operations._step import Step

@@ -9,11 +9,12 @@ from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._formats._segment import Segment
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _files, _stamps
-from beam_envlog._write import _ledger, _recipes
 from beam_envlog._write._intake import Intake
 from beam_envlog._write._job import Job
-from beam_envlog._write._keys import UNNAMED, Keys
-from beam_envlog._write._ledger import Seen
+from beam_envlog._write.layout._keys import UNNAMED, Keys
+from beam_envlog._write.publishing import _ledger
+from beam_envlog._write.publishing._ledger import Seen
+from beam_envlog._write.resuming import _recipes
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._ranking import Ranking
 from beam_envlog.operations._step import Step

@@ -1,0 +1,1 @@
+"""The second and third stages: what goes into each file, and the writing of those files."""

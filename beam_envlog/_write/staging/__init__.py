@@ -1,0 +1,1 @@
+"""The first stage: episodes are written where they are read."""
