@@ -14,7 +14,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions
 
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._write._intake import Intake
+from beam_envlog._passes._intake import Intake
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _coder  # noqa: F401  (registers the coder)
 from beam_envlog.transforms._parcel import Parcel, parcels

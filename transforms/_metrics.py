@@ -4,8 +4,8 @@ from collections import Counter
 
 from apache_beam.metrics import Metrics
 
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
-from beam_envlog._write._job import Tally
 
 NAMESPACE = "beam_envlog"
 

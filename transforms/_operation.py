@@ -8,9 +8,9 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_envlog._model._episode import Episode, block_of, episodes_of
-from beam_envlog._read import _preview
+from beam_envlog._passes import _preview
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
-from beam_envlog._write._job import Tally
 from beam_envlog.operations._filtering import FilterByIds
 from beam_envlog.operations._ranking import Ranking
 from beam_envlog.operations._step import Step

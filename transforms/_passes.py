@@ -8,7 +8,7 @@ import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._write._passes import Pass
+from beam_envlog._passes._pass import Pass
 from beam_envlog.operations._ranking import Ranking
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics

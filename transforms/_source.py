@@ -13,13 +13,13 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode, episodes_of
-from beam_envlog._read import _preview
+from beam_envlog._passes import _preview
+from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._pass import Pass
+from beam_envlog._passes._tally import Tally
 from beam_envlog._read._discovery import Sources
 from beam_envlog._read._plan import EpisodeSelection, make_plan
 from beam_envlog._read._sequence import Episodes
-from beam_envlog._write._intake import Intake
-from beam_envlog._write._job import Tally
-from beam_envlog._write._passes import Pass
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import at_least_one, optional_names
 from beam_envlog.operations._step import Step

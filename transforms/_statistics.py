@@ -10,8 +10,8 @@ from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._gathering import Gatherer
-from beam_envlog._write._job import Tally
-from beam_envlog._write._passes import Pass
+from beam_envlog._passes._pass import Pass
+from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes
 from beam_envlog.transforms._flow import ANY, Flow

@@ -12,9 +12,10 @@ from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._gathering import Gatherer
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._write import _stages
-from beam_envlog._write._job import Job, Staged, Tally
+from beam_envlog._write._job import Job, Staged
 from beam_envlog._write._stages import Prepared
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _publishing

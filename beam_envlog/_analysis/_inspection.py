@@ -13,10 +13,10 @@ from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf, Type
-from beam_envlog._read import _preview
+from beam_envlog._passes import _preview
+from beam_envlog._passes._accounting import json_warnings
 from beam_envlog._read._plan import Plan
 from beam_envlog._system import _files
-from beam_envlog._write._accounting import json_warnings
 
 
 class Survey:

@@ -13,6 +13,7 @@ from beam_envlog._model._tree import Tree
 Facts = dict[str, Array]  # by name, with a value for each episode
 ENDINGS = ("terminated", "truncated", "unfinished")
 FINAL_STEPS = ("action", "filler")  # by `has_filler`
+DEFAULT_SPLIT = "train"
 WHOLE = -1  # the first step of an episode that is no piece
 
 DTYPES: dict[str, Any] = {

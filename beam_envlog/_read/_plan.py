@@ -13,12 +13,11 @@ from beam_envlog._formats._reader import Found, Planning, Source
 from beam_envlog._formats._registry import Format
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
 from beam_envlog._model import _tree
-from beam_envlog._model._facts import FINAL_STEPS
+from beam_envlog._model._facts import DEFAULT_SPLIT, FINAL_STEPS
 from beam_envlog._model._legend import Legend
+from beam_envlog._passes._intake import Intake
 from beam_envlog._read._discovery import Sources, discover
 from beam_envlog._system import _files
-from beam_envlog._write._intake import Intake
-from beam_envlog._write.layout._sharding import DEFAULT_SPLIT
 from beam_envlog.errors import DamageError, DataWarning, Error, UsageError, _suggestion
 
 _MOST_WARNINGS = 10

@@ -16,10 +16,11 @@ from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of, view
-from beam_envlog._read import _preview, _sampling, _weights
+from beam_envlog._passes import _preview
+from beam_envlog._passes._intake import Intake
+from beam_envlog._read import _sampling, _weights
 from beam_envlog._read._discovery import Sources
 from beam_envlog._read._plan import make_plan
-from beam_envlog._write._intake import Intake
 from beam_envlog.errors import DataWarning, UsageError, _suggestion
 from beam_envlog.operations._filtering import FilterEpisodes
 

@@ -9,8 +9,8 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._passes._intake import Intake
 from beam_envlog._system import _files
-from beam_envlog._write._intake import Intake
 from beam_envlog.errors import UsageError
 
 _VERSION = re.compile(r"/\d+\.\d+\.\d+$")

@@ -9,10 +9,11 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._facts import WHOLE
 from beam_envlog._model._gathering import Gatherer
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._write import _stages
-from beam_envlog._write._job import Job, Staged, Tally
+from beam_envlog._write._job import Job, Staged
 from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog._write.publishing import _folder, _publishing
 from beam_envlog._write.resuming import _resuming

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import socket
 import uuid
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,14 +12,13 @@ import psutil
 
 from beam_envlog._formats._manifest import STAGING
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._segment import Damaged
 from beam_envlog._formats._writer import Place, Writer
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._counting import Counts
 
 
 @dataclass(frozen=True)
@@ -77,22 +75,6 @@ class Receipt(NamedTuple):
     stored_bytes: float  # in the final format; an estimate for a spill
     place: Place | None = None  # if the dataset has this part already
     summary: Any = None
-
-
-@dataclass
-class Tally:
-    """What became of the episodes of one range, or of one bundle in one transform."""
-
-    key: object = field(default_factory=lambda: uuid.uuid4().hex)  # a replay has the same, and counts once
-    read: int = 0
-    written: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)  # by the description of the step
-    damaged: list[Damaged] = field(default_factory=list)
-    counts: Counts = field(default_factory=Counter)
-    found_ids: dict[str, set[str]] = field(default_factory=dict)
-    fates: dict[int, str] = field(default_factory=dict)  # by origin, of episodes that are still being recorded
-    fillers: Counter[bool] = field(default_factory=Counter)  # episodes written, by whether they end in filler
-    shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # some sources, by field and shape
 
 
 class Staged(NamedTuple):

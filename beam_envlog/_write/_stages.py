@@ -11,11 +11,12 @@ from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block, group_by_size
+from beam_envlog._passes import _accounting
+from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._pass import Pass
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
-from beam_envlog._write import _accounting
-from beam_envlog._write._intake import Intake
-from beam_envlog._write._job import Job, Staged, Tally
-from beam_envlog._write._passes import Pass
+from beam_envlog._write._job import Job, Staged
 from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint

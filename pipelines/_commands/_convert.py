@@ -10,11 +10,11 @@ from typing import Any
 from beam_envlog._analysis._inspection import Survey
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import STAGING, read_manifest
-from beam_envlog._read import _preview
+from beam_envlog._passes import _preview
+from beam_envlog._passes._intake import Intake
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
 from beam_envlog._write import _stages
-from beam_envlog._write._intake import Intake
 from beam_envlog._write._job import Job
 from beam_envlog._write._stages import Prepared
 from beam_envlog._write.layout._sharding import Sharding

@@ -7,8 +7,8 @@ from typing import Any
 
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._images import DEFAULT_QUALITY
+from beam_envlog._passes._intake import Intake
 from beam_envlog._read._plan import Plan
-from beam_envlog._write._intake import Intake
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._cutting import CutEpisodes
 from beam_envlog.operations._fields import (

@@ -12,11 +12,10 @@ from beam_envlog._analysis.statistics import _presentation
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._analysis.viewer import _page
-from beam_envlog._read import _preview
+from beam_envlog._passes import _accounting, _preview
+from beam_envlog._passes._intake import Intake
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
-from beam_envlog._write import _accounting
-from beam_envlog._write._intake import Intake
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._counting import as_warnings
 from beam_envlog.pipelines import _console

@@ -20,9 +20,9 @@ from typing import Any
 import psutil
 
 from beam_envlog._formats._segment import too_long
+from beam_envlog._passes._intake import Intake
 from beam_envlog._system import _files, _machine
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
-from beam_envlog._write._intake import Intake
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import DataWarning
 from beam_envlog.operations._common import at_least_one

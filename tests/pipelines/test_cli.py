@@ -9,7 +9,7 @@ from support import COMMAND, DATA, EXAMPLE, cli, manifest, recorded, table
 
 from beam_envlog import DataWarning, Error
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._read import _preview
+from beam_envlog._passes import _preview
 from beam_envlog._read._plan import make_plan
 from beam_envlog._system import _machine
 from beam_envlog.operations._filtering import FilterEpisodes

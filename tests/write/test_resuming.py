@@ -8,8 +8,8 @@ from formats.robots import robot
 from support import EXAMPLE, cli, convert, flip, manifest, recorded, shard_file, snapshot
 
 from beam_envlog import UsageError, open_episodes, write_episodes
+from beam_envlog._passes._intake import Intake
 from beam_envlog._write import _stages
-from beam_envlog._write._intake import Intake
 from beam_envlog._write.layout import _assembly
 
 MAP = """

@@ -7,8 +7,8 @@ import numpy as np
 
 from beam_envlog._analysis.statistics._register import KINDS, Register
 from beam_envlog._model._block import Block
-from beam_envlog._read import _preview
-from beam_envlog._write._intake import Intake
+from beam_envlog._passes import _preview
+from beam_envlog._passes._intake import Intake
 
 ALL_UP_TO = 1000
 _MOST_SUSPECTS, _EXTREMES, _SAMPLE = 600, 10, 100

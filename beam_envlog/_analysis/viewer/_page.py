@@ -13,7 +13,7 @@ from beam_envlog._analysis.statistics import _presentation
 from beam_envlog._analysis.statistics._presentation import number
 from beam_envlog._analysis.statistics._register import KINDS, Register
 from beam_envlog._analysis.viewer import _choosing, _episodes
-from beam_envlog._write._intake import Intake
+from beam_envlog._passes._intake import Intake
 
 _POLICY = "default-src 'none'; base-uri 'none'; img-src data:"
 _EPISODES_BYTES = 15_000_000

@@ -10,11 +10,10 @@ import numpy as np
 
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._identity import stable_fractions
 from beam_envlog._write.layout._keys import UNNAMED, Keys
 from beam_envlog.errors import UsageError
-
-DEFAULT_SPLIT = "train"
 
 
 def checked_split_name(name: str) -> str:

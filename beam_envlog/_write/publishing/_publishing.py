@@ -10,10 +10,11 @@ from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, ch
 from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._formats._writer import table_of
 from beam_envlog._model._facts import FINAL_STEPS
+from beam_envlog._passes import _accounting
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
-from beam_envlog._write import _accounting
-from beam_envlog._write._job import Job, Tally
+from beam_envlog._write._job import Job
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _ledger, _swap
 from beam_envlog._write.publishing._ledger import Ledger, Seen

@@ -8,8 +8,8 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._formats._segment import Segment
 from beam_envlog._model._columns import Array
+from beam_envlog._passes._intake import Intake
 from beam_envlog._system import _files, _stamps
-from beam_envlog._write._intake import Intake
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._keys import UNNAMED, Keys
 from beam_envlog._write.publishing import _ledger

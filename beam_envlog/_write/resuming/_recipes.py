@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from beam_envlog._model._json_text import plain
-from beam_envlog._write._intake import Intake
+from beam_envlog._passes._intake import Intake
 from beam_envlog._write._job import Job
 from beam_envlog.operations._step import Step
 

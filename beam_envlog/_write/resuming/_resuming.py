@@ -35,7 +35,7 @@ class Kept(NamedTuple):
 def _code_digest() -> str:
     """Kept work is laid out as the code happens to be, and two commits can share a version number."""
     package = Path(__file__).parents[2]
-    folders = ("_formats", "_model", "_read", "_video", "_write", "operations")
+    folders = ("_formats", "_model", "_passes", "_read", "_video", "_write", "operations")
     paths = sorted(path for name in folders for path in (package / name).rglob("*") if path.suffix in _CODE)
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 

@@ -9,8 +9,9 @@ from beam_envlog._model import _labels, _schema, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
-from beam_envlog._write._job import Job, Receipt, Staged, Tally
+from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.staging import _spill
 

@@ -7,9 +7,9 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions
 from beam_envlog._model._block import Block
-from beam_envlog._write._accounting import DAMAGED, NO_STEPS, WRITTEN
-from beam_envlog._write._job import Tally
-from beam_envlog.operations._recipe import Recipe
+from beam_envlog._passes._accounting import DAMAGED, NO_STEPS, WRITTEN
+from beam_envlog._passes._loop import Recipe
+from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._step import Step
 
 

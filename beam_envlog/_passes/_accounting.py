@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._model._schema import Schema
-from beam_envlog._write._job import Tally
+from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._filtering import FilterByIds
 from beam_envlog.operations._step import Step
 

@@ -1,0 +1,1 @@
+"""What a job reads, the one loop that applies its steps, and the counts of what became of each episode."""
