@@ -8,7 +8,7 @@ import re
 import numpy as np
 from recording import logged_values
 
-MOVES = ("action", "reward", "discount")
+ACTION_FIELDS = ("action", "reward", "discount")
 
 
 def expected(log):
@@ -44,7 +44,7 @@ def rlds_rows(steps):
     rows = logged_rows(steps)
     return [
         {"observation": row["observation"], "custom_data": row["custom_data"]}
-        | {name: rows[t + 1][name] for name in MOVES if t + 1 < len(rows)}
+        | {name: rows[t + 1][name] for name in ACTION_FIELDS if t + 1 < len(rows)}
         | {"is_first": t == 0, "is_last": t + 1 == len(rows)}
         | {"is_terminal": t + 1 == len(rows) and ending(steps) == "terminated"}
         for t, row in enumerate(rows)
@@ -97,7 +97,7 @@ def assert_rows(actual, wanted, json_names=()):
     for found, row in zip(actual, wanted):
         found = [(re.sub(r"~\d+$", "", name), kept) for name, value in found if (kept := exact(value)) is not None]
         if row.get("is_last"):
-            moves = [item for item in found if item[0].split("/")[0] in MOVES]
+            moves = [item for item in found if item[0].split("/")[0] in ACTION_FIELDS]
             assert all(is_blank(value) for _, value in moves)
             found = [item for item in found if item not in moves]
         logged = [(name, kept) for name, value in flat(row, json_names) if (kept := exact(value)) is not None]

@@ -14,7 +14,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions
 
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _coder  # noqa: F401  (registers the coder)
 from beam_envlog.transforms._parcel import Parcel, parcels
@@ -25,7 +25,7 @@ _ATTRIBUTE = "beam_envlog_flow"
 
 @dataclass(eq=False)
 class Flow:
-    intakes: tuple[Intake, ...] = ()  # without steps
+    job_inputs: tuple[JobInput, ...] = ()  # without steps
     steps: tuple[Step, ...] = ()
     tallies: tuple[Any, ...] = ()  # PCollections, which unlike metrics count a replayed bundle once
     is_ours: bool = False
@@ -33,8 +33,8 @@ class Flow:
     is_taken: bool = False  # a transform of ours reads for itself what the PCollection would hold
 
     @property
-    def intake(self) -> Intake:
-        return self.intakes[0].then(*self.steps)
+    def job_input(self) -> JobInput:
+        return self.job_inputs[0].then(*self.steps)
 
     def then(self, step: Step, side: Any = None) -> "Flow":
         sides = self.sides if side is None else self.sides | {len(self.steps): side}
@@ -61,7 +61,7 @@ def flow_of(episodes: Any) -> Flow:
     flows = list(dict.fromkeys(_upstream(episodes, set())))
     joined: dict[str, Any] = {
         name: tuple({id(item): item for flow in flows for item in getattr(flow, name)}.values())
-        for name in ("intakes", "steps", "tallies")
+        for name in ("job_inputs", "steps", "tallies")
     }
     return Flow(**joined)
 
@@ -135,11 +135,11 @@ def spread_ranges(pipeline: Any, label: str, ranges: Callable[[], Sequence[Episo
     return listed | f"{label}Open" >> call(Parcel.open, many=True) | f"{label}Spread" >> beam.Reshuffle()
 
 
-def for_runner(intake: Intake, pipeline: Any) -> Intake:
+def for_runner(job_input: JobInput, pipeline: Any) -> JobInput:
     """With how many workers will share the ranges, if the runner is one that tells."""
     runner, options = type(pipeline.runner).__name__, pipeline.options
     if runner == "FlinkRunner":
         slots = max(int(options.get_all_options().get("parallelism") or 0), 0)
-        return dataclasses.replace(intake, workers=intake.workers or slots or None, is_hashed=True)
+        return dataclasses.replace(job_input, workers=job_input.workers or slots or None, is_hashed=True)
     workers = options.view_as(DirectOptions).direct_num_workers if runner == "FnApiRunner" else None
-    return dataclasses.replace(intake, workers=intake.workers or workers or None)
+    return dataclasses.replace(job_input, workers=job_input.workers or workers or None)

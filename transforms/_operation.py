@@ -33,8 +33,8 @@ class Operation(beam.PTransform):
     def expand(self, episodes: Any) -> Any:
         flow, step, side = _flow.flow_of(episodes), self._step, self._side
         if flow.is_ours:
-            if step.picks:
-                _preview.check_last_step(flow.intake.episodes, flow.intake.options, [*flow.steps, step])
+            if step.only_filters:
+                _preview.check_last_step(flow.job_input.episodes, flow.job_input.options, [*flow.steps, step])
             return _source.read(episodes.pipeline, _passes.with_step(episodes.pipeline, flow, step, side))
         if isinstance(step, Ranking):
             keys = in_one_window(episodes) | "Keys" >> _flow.call(_keys, step)

@@ -29,7 +29,7 @@ class _PassFn(beam.DoFn):
 def over(flow: Flow, work: Work, steps: Sequence[Step] | None = None) -> Any:
     """A transform from ranges to what `work` gives for each. `steps` may go on beyond the flow's own."""
     flow.is_taken = True
-    dofn = _PassFn(work, flow.intakes[0].options, flow.steps if steps is None else steps)
+    dofn = _PassFn(work, flow.job_inputs[0].options, flow.steps if steps is None else steps)
     return beam.ParDo(dofn, **flow.side_inputs).with_output_types(ANY)
 
 
@@ -43,7 +43,7 @@ def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
             _metrics.report_time()
             return [np.concatenate(found)] if found else []
 
-        ranges = _flow.spread_ranges(pipeline, label, flow.intake.ranges)
+        ranges = _flow.spread_ranges(pipeline, label, flow.job_input.ranges)
         side = decision(ranges | f"{label}Keys" >> over(flow, keys) | f"{label}Each" >> beam.FlatMap(iter), step, label)
     flow.is_taken = True
     return flow.then(step, side)

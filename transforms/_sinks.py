@@ -47,9 +47,9 @@ class WriteEpisodes(beam.PTransform):
         if any(step.as_json().get("statistics", True) is None for step in flow.steps) and (job.resume or job.append):
             raise UsageError("With `resume=True` or `append=True`, Normalize needs its statistics in a dict or a file.")
         if flow.is_ours:
-            prepared = _stages.prepare(job, flow.intake)
+            prepared = _stages.prepare(job, flow.job_input)
         else:
-            prepared = _stages.prepare_for_any(job, flow.steps, flow.intakes)
+            prepared = _stages.prepare_for_any(job, flow.steps, flow.job_inputs)
         jobs.setdefault(pipeline, []).append(prepared.job)
         return _writing.write(pipeline, prepared, flow, episodes)
 

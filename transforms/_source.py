@@ -14,7 +14,7 @@ from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode, episodes_of
 from beam_envlog._passes import _preview
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
 from beam_envlog._read._discovery import Sources
@@ -68,30 +68,30 @@ class ReadEpisodes(beam.PTransform):
         if isinstance(sources, Episodes):
             if (episodes, split, alignment, final_step) != (None, None, "rlds", "auto"):
                 raise UsageError("Give episodes, split, alignment and final_step where these Episodes are opened.")
-            intake = sources.__intake__()[0]
-            own = intake.options
+            job_input = sources.__job_input__()[0]
+            own = job_input.options
             options = dataclasses.replace(options, fields=options.fields or own.fields, alignment=own.alignment)
         else:
             plan = make_plan(sources, final_step)
-            intake = plan.intake(options, episodes, split)
+            job_input = plan.job_input(options, episodes, split)
             plan.warn()
-        _preview.check_fields(intake.episodes, options)
-        self._intake = dataclasses.replace(intake, options=options, num_ranges=num_ranges)
+        _preview.check_fields(job_input.episodes, options)
+        self._job_input = dataclasses.replace(job_input, options=options, num_ranges=num_ranges)
 
     def expand(self, begin: Any) -> Any:
-        intake = _flow.for_runner(self._intake, begin.pipeline)
-        return read(begin.pipeline, Flow((intake,), is_ours=True))
+        job_input = _flow.for_runner(self._job_input, begin.pipeline)
+        return read(begin.pipeline, Flow((job_input,), is_ours=True))
 
 
 def read(pipeline: Any, flow: Flow) -> Any:
     """The episodes of a flow that is ours, as elements."""
-    intake: Intake = flow.intake
+    job_input: JobInput = flow.job_input
     made: list[Any] = []
 
     def ranges() -> list[EpisodeRange]:
-        return [] if flow.is_taken and not _flow.is_used(made[0]) else intake.ranges()
+        return [] if flow.is_taken and not _flow.is_used(made[0]) else job_input.ranges()
 
-    transform = beam.ParDo(_ReadFn(intake.options, intake.steps), **flow.side_inputs)
+    transform = beam.ParDo(_ReadFn(job_input.options, job_input.steps), **flow.side_inputs)
     opened = _flow.spread_ranges(pipeline, "", ranges) | "Unpack" >> _flow.call(Parcel.open)
     outputs = opened | "Read" >> transform.with_output_types(Episode).with_outputs(TALLIES, main="episodes")
     made.append(outputs["episodes"])

@@ -32,7 +32,7 @@ class ComputeStatistics(beam.PTransform):
 
 def by_range(pipeline: Any, flow: Flow) -> Any:
     """An accumulator and a tally for each range."""
-    return _flow.spread_ranges(pipeline, "", flow.intake.ranges) | "Accumulate" >> _passes.over(flow, _accumulate)
+    return _flow.spread_ranges(pipeline, "", flow.job_input.ranges) | "Accumulate" >> _passes.over(flow, _accumulate)
 
 
 def merged(accumulators: Any) -> Any:

@@ -19,7 +19,7 @@ from beam_envlog._write._job import Job, Staged
 from beam_envlog._write._stages import Prepared
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _publishing
-from beam_envlog._write.publishing._publishing import Inflow
+from beam_envlog._write.publishing._publishing import Provenance
 from beam_envlog._write.staging._staging import Stager
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes
@@ -27,30 +27,30 @@ from beam_envlog.transforms._flow import ANY, Flow
 from beam_envlog.transforms._operation import in_one_window
 from beam_envlog.transforms._parcel import Parcel, parcels
 
-_Plan = tuple[Parcel[Inflow], Parcel[list[Parcel[EpisodeRange]]]]
+_Plan = tuple[Parcel[Provenance], Parcel[list[Parcel[EpisodeRange]]]]
 _Work = list[Blueprint] | Tally
 
 
 def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -> Any:
     """Gives the path of the manifest. `episodes` is used only if the flow is not ours."""
-    job, inflow, ranges, is_done = prepared
+    job, provenance, ranges, is_done = prepared
     flow.is_taken = flow.is_ours
     start = pipeline | "Start" >> beam.Impulse()
     if is_done:
         return start | "Tidy" >> _flow.call(_tidy, job).with_output_types(str)
     # Steps may hold lambdas, which an element cannot.
     plan = start | "Plan" >> _flow.give(
-        lambda: [(Parcel(inflow._replace(steps=()), pipeline), parcels(ranges, pipeline))]
+        lambda: [(Parcel(provenance._replace(steps=()), pipeline), parcels(ranges, pipeline))]
     )
     if flow.is_ours:
         spread = plan | "Claim" >> _flow.call(_claim, job, many=True) | "Share" >> beam.Reshuffle()
-        staged, tallies = spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), inflow.steps), ()
+        staged, tallies = spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), provenance.steps), ()
     else:
         staged = in_one_window(episodes) | "Stage" >> beam.ParDo(_StageFn(job)).with_output_types(ANY)
         tallies = flow.tallies
     laid_out = plan | "LayOut" >> _flow.call(_lay_out, job, *map(beam.pvalue.AsIter, (staged, *tallies)), many=True)
     assembled = laid_out | "Spread" >> beam.Reshuffle() | "Assemble" >> _flow.call(_assemble, job)
-    publish = _flow.call(_publish, job, inflow.steps, beam.pvalue.AsIter(assembled))
+    publish = _flow.call(_publish, job, provenance.steps, beam.pvalue.AsIter(assembled))
     return plan | "Publish" >> publish.with_output_types(str)
 
 

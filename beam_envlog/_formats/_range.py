@@ -52,7 +52,7 @@ class Span(NamedTuple):
 class EpisodeRange:
     spans: tuple[Span, ...]  # in the order of their indices
     meaning: Legend  # of all sources together
-    picks: Array | None = None  # if only these sorted indices are wanted
+    wanted: Array | None = None  # if only these sorted indices are wanted
 
     @property
     def start(self) -> int:
@@ -64,15 +64,15 @@ class EpisodeRange:
 
     @property
     def count(self) -> int:
-        return sum(span.stop - span.start for span in self.spans) if self.picks is None else len(self.picks)
+        return sum(span.stop - span.start for span in self.spans) if self.wanted is None else len(self.wanted)
 
     @functools.cached_property
     def decoded_bytes(self) -> int:
         return round(sum(span.decoded_bytes for span in self.spans))
 
     def indices(self) -> Array:
-        if self.picks is not None:
-            return self.picks
+        if self.wanted is not None:
+            return self.wanted
         return np.concatenate(
             [np.zeros(0, np.int64), *(np.arange(s.indices.start, s.indices.stop) for s in self.spans)]
         )
@@ -84,19 +84,19 @@ class EpisodeRange:
             span._replace(start=max(span.start, start - span.first_index), stop=min(span.stop, stop - span.first_index))
             for span in self.spans[low:high]
         )
-        picks = None if self.picks is None else self.picks[slice(*self.picks.searchsorted([start, stop]))]
+        wanted = None if self.wanted is None else self.wanted[slice(*self.wanted.searchsorted([start, stop]))]
         part = EpisodeRange(spans if start < stop else (), self.meaning)
-        return part if picks is None else part.only(picks)
+        return part if wanted is None else part.only(wanted)
 
     def only(self, indices: Array) -> "EpisodeRange":
-        picks = np.unique(indices)
+        wanted = np.unique(indices)
         spans = []
         for span in self.spans:
-            if len(own := picks[slice(*picks.searchsorted([span.indices.start, span.indices.stop]))]):
+            if len(own := wanted[slice(*wanted.searchsorted([span.indices.start, span.indices.stop]))]):
                 spans.append(
                     span._replace(start=int(own[0]) - span.first_index, stop=int(own[-1]) + 1 - span.first_index)
                 )
-        return EpisodeRange(tuple(spans), self.meaning, picks)
+        return EpisodeRange(tuple(spans), self.meaning, wanted)
 
     def split(self, count: int) -> list["EpisodeRange"]:
         """About `count` ranges of equal bytes, cut inside segments as well as between them."""
@@ -129,7 +129,7 @@ class EpisodeRange:
                 for item in _items(bundle, options, cached):
                     if isinstance(item, Block):
                         yield from self._finished(item, bundle, options)
-                    elif self.picks is None or item.episode_index in self.picks:
+                    elif self.wanted is None or item.episode_index in self.wanted:
                         yield item
             except (DamageError, FileNotFoundError):
                 _check(bundle)
@@ -139,7 +139,7 @@ class EpisodeRange:
     def _finished(self, block: Block, bundle: list[Span], options: ReadOptions) -> Iterator[Block]:
         """Does what is the same for every format."""
         block = block.replace(range_start=self.start).guarded(functools.partial(_check, bundle))
-        blocks = [block] if self.picks is None else block.filter(np.isin(block.fact("index"), self.picks))
+        blocks = [block] if self.wanted is None else block.filter(np.isin(block.fact("index"), self.wanted))
         if options.fields is not None:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
             blocks = [block.with_fields(select) for block in blocks]
@@ -154,12 +154,12 @@ class EpisodeRange:
 
 def _bundles(spans: Iterable[Span], options: ReadOptions) -> Iterator[list[Span]]:
     """Puts small neighbours together, as the cost of a block hardly depends on its size."""
-    for kin, group in itertools.groupby(spans, lambda span: span.segment.kin(options)):
+    for bundle_key, group in itertools.groupby(spans, lambda span: span.segment.bundle_key(options)):
         bundle, size = [], 0
         for span in group:
             bundle.append(span)
             size += span.segment.decoded_bytes + span.segment.stored_bytes
-            if kin is None or size >= BLOCK_BYTES or len(bundle) == _MOST_BUNDLED:
+            if bundle_key is None or size >= BLOCK_BYTES or len(bundle) == _MOST_BUNDLED:
                 yield bundle
                 bundle, size = [], 0
         if bundle:

@@ -31,7 +31,7 @@ class Source(NamedTuple):
     version: str = ""
     specs: Callable[[], Mapping[str, Any]] = dict  # gives for each field zeros of the type that it claims
     format: str = ""
-    is_guessed: bool = False  # its final step is
+    final_step_is_guessed: bool = False
 
 
 @dataclass

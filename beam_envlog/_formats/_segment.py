@@ -99,7 +99,7 @@ class Segment:
         """A copy that holds its files, if they are small. It needs no stamps once it has checked them."""
         return self
 
-    def kin(self, options: ReadOptions) -> Hashable:
+    def bundle_key(self, options: ReadOptions) -> Hashable:
         """Small neighbours for which this is equal, and not None, are read by `read_together`."""
         return None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from beam_envlog._model import _tree
 from beam_envlog.errors import UsageError
 
-MOVES = ("action", "reward", "discount")
+ACTION_FIELDS = ("action", "reward", "discount")
 FLAGS = ("is_first", "is_last", "is_terminal", "step_type")
 METADATA = "metadata"  # starts the name of anything in an episode's metadata
 
@@ -33,7 +33,7 @@ class Note(NamedTuple):
 @dataclass(frozen=True)
 class Legend:
     rows: str = "rlds"  # what a row is: "rlds", "logged", "transitions", "rllib" or "windows"
-    moves: tuple[str, ...] = MOVES  # the fields that a filler row has no value for
+    action_fields: tuple[str, ...] = ACTION_FIELDS  # the fields that a filler row has no value for
     notes: tuple[tuple[str, Note], ...] = ()  # by the field's name
     # description, license, citation, fps and robot_type. A key repeats where merged sources differ.
     dataset: tuple[tuple[str, Any], ...] = ()
@@ -42,8 +42,8 @@ class Legend:
     def of(cls, notes: Mapping[str, Note], **dataset: Any) -> "Legend":
         return cls(dataset=tuple((key, value) for key, value in dataset.items() if value)).with_notes(notes)
 
-    def is_move(self, path: _tree.Path) -> bool:
-        return _tree.is_within(_tree.name_of(path), self.moves)
+    def goes_with_action(self, path: _tree.Path) -> bool:
+        return _tree.is_within(_tree.name_of(path), self.action_fields)
 
     def note(self, name: str) -> Note:
         return next((note for known, note in self.notes if known == name), Note())
@@ -74,11 +74,12 @@ class Legend:
             return self
         if self.rows != other.rows:
             raise UsageError(f"Rows of two kinds, {self.rows} and {other.rows}, cannot share a dataset. Write two.")
-        moves, dataset = (
-            tuple(dict.fromkeys(both)) for both in (self.moves + other.moves, self.dataset + other.dataset)
+        action_fields, dataset = (
+            tuple(dict.fromkeys(both))
+            for both in (self.action_fields + other.action_fields, self.dataset + other.dataset)
         )
         notes = {name: self.note(name).union(note) for name, note in other.notes}
-        return self.replace(moves=moves, dataset=dataset).with_notes(notes)
+        return self.replace(action_fields=action_fields, dataset=dataset).with_notes(notes)
 
     def renumberings(self, target: "Legend") -> dict[str, list[int]]:
         """For each field whose labels have other numbers in `target`, the new number of each."""
@@ -93,7 +94,7 @@ class Legend:
     def to_json(self) -> dict[str, Any]:
         fields = {name: {key: value for key, value in note._asdict().items() if value} for name, note in self.notes}
         dataset = {key: values if len(values := self.values(key)) > 1 else values[0] for key, _ in self.dataset}
-        return dataset | {"moves": list(self.moves), "fields": fields}
+        return dataset | {"moves": list(self.action_fields), "fields": fields}
 
     @classmethod
     def from_json(cls, rows: str, described: Mapping[str, Any]) -> "Legend":
@@ -107,4 +108,4 @@ class Legend:
             if key not in ("moves", "fields")
             for value in (values if isinstance(values, list) else [values])
         )
-        return cls(rows, tuple(described.get("moves", MOVES)), dataset=dataset).with_notes(notes)
+        return cls(rows, tuple(described.get("moves", ACTION_FIELDS)), dataset=dataset).with_notes(notes)

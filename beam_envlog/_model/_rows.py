@@ -53,7 +53,7 @@ def blank_filler(block: Block, columns: Tree) -> Tree:
     rows = block.filler_rows
 
     def blank(path: Path, column: Array) -> Array:
-        return _columns.blanked(column, rows) if len(rows) and block.legend.is_move(path) else column
+        return _columns.blanked(column, rows) if len(rows) and block.legend.goes_with_action(path) else column
 
     return _tree.map_paths(blank, columns)
 

@@ -10,7 +10,7 @@ from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._filtering import FilterByIds
 from beam_envlog.operations._step import Step
 
-WRITTEN, DAMAGED, NO_STEPS = "written", "damaged", "no steps"  # fates, beside the descriptions of steps
+WRITTEN, DAMAGED, NO_STEPS = "written", "damaged", "no steps"  # outcomes, beside the descriptions of steps
 _OTHERS = "other transforms"
 _LISTED_IDS = 3
 
@@ -20,7 +20,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
     for tally in {tally.key: tally for tally in tallies}.values():
         result.read, result.written = result.read + tally.read, result.written + tally.written
         result.damaged += tally.damaged
-        result.fates |= tally.fates
+        result.outcomes |= tally.outcomes
         for name in ("dropped", "counts", "fillers"):
             getattr(result, name).update(getattr(tally, name))
         for name in ("found_ids", "shapes"):
@@ -46,11 +46,11 @@ def account(
     counts = Counter(read=tally.read, written=tally.written)
     damaged = [{"index": index, "id": name, "cause": cause} for index, name, cause in sorted(tally.damaged)]
     if earlier:
-        fates = Counter(redone.values())
+        outcomes = Counter(redone.values())
         counts.update(
-            read=earlier["episodes"]["read"] - len(redone), written=earlier["episodes"]["written"] - fates[WRITTEN]
+            read=earlier["episodes"]["read"] - len(redone), written=earlier["episodes"]["written"] - outcomes[WRITTEN]
         )
-        dropped.update({entry["name"]: entry["dropped"] - fates[entry["name"]] for entry in earlier["filters"]})
+        dropped.update({entry["name"]: entry["dropped"] - outcomes[entry["name"]] for entry in earlier["filters"]})
         damaged[:0] = [entry for entry in earlier["damaged"] if entry["index"] not in redone]
     filtered = counts["read"] - counts["written"] - len(damaged)
     return {

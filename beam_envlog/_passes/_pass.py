@@ -40,15 +40,15 @@ class Pass:
 
     def tally(self, tally: Tally) -> Tally:
         start, passed = self._episodes.start, self._recipe.passed
-        fates = [*(step.description for step in self._steps), WRITTEN]
-        counts = np.bincount(passed[passed >= 0], minlength=len(fates)).tolist()
+        outcomes = [*(step.description for step in self._steps), WRITTEN]
+        counts = np.bincount(passed[passed >= 0], minlength=len(outcomes)).tolist()
         tally.damaged = [item for item in self._skipped if isinstance(item, Damaged)]
         tally.read, tally.written = sum(counts) + len(self._skipped), counts[-1]
-        for fate, count in [*zip(fates, counts[:-1]), (NO_STEPS, len(self._skipped) - len(tally.damaged))]:
+        for outcome, count in [*zip(outcomes, counts[:-1]), (NO_STEPS, len(self._skipped) - len(tally.damaged))]:
             if count:
-                tally.dropped[fate] += count
+                tally.dropped[outcome] += count
         tally.counts, tally.found_ids = self._recipe.counts, self._recipe.found_ids
         for segment, first_index, low, high in self._episodes.spans:
             for origin in range(first_index + max(low, segment.settled_episodes), first_index + high):
-                tally.fates[origin] = fates[passed[origin - start]] if passed[origin - start] >= 0 else DAMAGED
+                tally.outcomes[origin] = outcomes[passed[origin - start]] if passed[origin - start] >= 0 else DAMAGED
         return tally

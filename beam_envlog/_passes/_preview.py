@@ -87,7 +87,7 @@ def check_recipe(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[S
     _check_names(episodes, options, own, range(len(own)), strict=True)
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS if own else 0):
-            filters = list(itertools.takewhile(lambda step: step.picks, own))
+            filters = list(itertools.takewhile(lambda step: step.only_filters, own))
             if kept := through(filters, [block]):
                 tried = [step for step in own[len(filters) :] if not (step.is_implied and step.is_costly)]
                 through(tried, [kept[0].take([0])])
@@ -143,7 +143,7 @@ def _search(
                 for block in blocks if missing.get(number) else ():
                     seen.setdefault(number, set()).update(_names_in(block, step, missing[number]))
                     missing[number] -= seen[number]
-                if number < last and not step.picks:
+                if number < last and not step.only_filters:
                     try:
                         blocks = through([step], blocks)
                     except UsageError:  # the job may never get this far with these episodes

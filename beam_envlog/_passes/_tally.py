@@ -19,6 +19,6 @@ class Tally:
     damaged: list[Damaged] = field(default_factory=list)
     counts: Counts = field(default_factory=Counter)
     found_ids: dict[str, set[str]] = field(default_factory=dict)
-    fates: dict[int, str] = field(default_factory=dict)  # by origin, of episodes that are still being recorded
+    outcomes: dict[int, str] = field(default_factory=dict)  # by origin, of episodes that are still being recorded
     fillers: Counter[bool] = field(default_factory=Counter)  # episodes written, by whether they end in filler
     shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # some sources, by field and shape

@@ -15,7 +15,7 @@ from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
 from beam_envlog._model import _tree
 from beam_envlog._model._facts import DEFAULT_SPLIT, FINAL_STEPS
 from beam_envlog._model._legend import Legend
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._discovery import Sources, discover
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, DataWarning, Error, UsageError, _suggestion
@@ -78,16 +78,16 @@ class Plan:
             raise UsageError(f"A range of episodes has no step, but this one has {chosen.step}. Use a filter instead.")
         return range(self.num_episodes)[chosen]
 
-    def intake(
+    def job_input(
         self, options: ReadOptions, episodes: EpisodeSelection = None, split: str | Iterable[str] | None = None
-    ) -> Intake:
+    ) -> JobInput:
         chosen, indices = self.select(options, episodes, split), self._indices(episodes)
         selection = {
             "episodes": None if episodes is None else [indices.start, max(indices.start, indices.stop)],
             "split": None if split is None else sorted(_tree.as_names(split)),
             "final_step": self.final_step,
         }
-        return Intake(chosen, options, selection, self.sources, self.roots, self.notes)
+        return JobInput(chosen, options, selection, self.sources, self.roots, self.notes)
 
 
 def make_plan(sources: Sources, final_step: str = "auto") -> Plan:

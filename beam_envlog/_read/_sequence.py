@@ -17,7 +17,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of, view
 from beam_envlog._passes import _preview
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read import _sampling, _weights
 from beam_envlog._read._discovery import Sources
 from beam_envlog._read._plan import make_plan
@@ -36,18 +36,18 @@ class Episodes(Sequence[Episode]):
     list of positions or of booleans, gives another `Episodes` and reads nothing.
     """
 
-    def __init__(self, intake: Intake, indices: range | Array) -> None:
-        self._intake, self._indices = intake, indices
+    def __init__(self, job_input: JobInput, indices: range | Array) -> None:
+        self._job_input, self._indices = job_input, indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Episodes, (self._intake, self._indices)
+        return Episodes, (self._job_input, self._indices)
 
     @functools.cached_property
     def _range(self) -> EpisodeRange:
-        whole, indices = self._intake.episodes, self._indices
+        whole, indices = self._job_input.episodes, self._indices
         if isinstance(indices, range) and indices.step == 1:
             return whole.part(indices.start, indices.stop)
         return whole if self._is_in_order and len(indices) == whole.count else whole.only(np.asarray(indices))
@@ -57,9 +57,9 @@ class Episodes(Sequence[Episode]):
         indices = self._indices
         return indices.step > 0 if isinstance(indices, range) else bool((np.diff(indices) > 0).all())
 
-    def __intake__(self) -> tuple[Intake, bool]:
+    def __job_input__(self) -> tuple[JobInput, bool]:
         """For writers and `ReadEpisodes`: what to read, and whether that gives each episode once and in order."""
-        return dataclasses.replace(self._intake, episodes=self._range), self._is_in_order
+        return dataclasses.replace(self._job_input, episodes=self._range), self._is_in_order
 
     @overload
     def __getitem__(self, position: int) -> Episode: ...
@@ -67,16 +67,16 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, position: slice | Sequence[int] | Array) -> "Episodes": ...
     def __getitem__(self, position: Any) -> "Episode | Episodes":
         if isinstance(position, slice):
-            return Episodes(self._intake, self._indices[position])
+            return Episodes(self._job_input, self._indices[position])
         if np.ndim(position):
             chosen = np.asarray(position) if len(position) else np.zeros(0, np.int64)
-            return Episodes(self._intake, np.asarray(self._indices, np.int64)[chosen])
+            return Episodes(self._job_input, np.asarray(self._indices, np.int64)[chosen])
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no episode {position}: there are {len(self):,}.")
         return view(self._block_of(int(self._indices[position])).load(), 0)
 
     def _block_of(self, index: int) -> Block:
-        (item,) = self._intake.episodes.part(index, index + 1).read(self._intake.options, cached=True)
+        (item,) = self._job_input.episodes.part(index, index + 1).read(self._job_input.options, cached=True)
         if not isinstance(item, Block):
             raise UsageError(f"Episode {index} ({item.episode_id}) has no steps. Leave it out with .where('True').")
         return item
@@ -87,7 +87,7 @@ class Episodes(Sequence[Episode]):
         return itertools.chain.from_iterable(episodes_of(block.load()) for block in self._blocks())
 
     def _blocks(self) -> Iterator[Block]:
-        for item in self._range.read(self._intake.options):
+        for item in self._range.read(self._job_input.options):
             if isinstance(item, Empty):
                 message = f"Episode {item.episode_index} ({item.episode_id}) has no steps, and is left out."
                 warnings.warn(message, DataWarning, stacklevel=2)
@@ -106,7 +106,7 @@ class Episodes(Sequence[Episode]):
         good = episodes.where("total_reward > 100")
         """
         step = FilterEpisodes(condition)
-        _preview.check_last_step(self._range, self._intake.options, [step])
+        _preview.check_last_step(self._range, self._job_input.options, [step])
         return self._among(block.fact("index")[step.keeps(block)] for block in self._blocks())
 
     @functools.cached_property
@@ -182,14 +182,14 @@ class Episodes(Sequence[Episode]):
             batch_size, sequence_length, seed, epochs, stride, buffer_bytes, threads, share, mask, pad
         )
         splits = sorted({span.segment.split for span in self._range.spans if span.segment.split})
-        if len(splits) > 1 and self._intake.selection["split"] is None:
+        if len(splits) > 1 and self._job_input.selection["split"] is None:
             warnings.warn(
                 f"Batches are drawn from the splits {' and '.join(splits)} alike. Pass split= to open_episodes.",
                 DataWarning,
                 stacklevel=2,
             )
-        sources = [(self._range, 1.0)] if weights is None else _weights.by_source(self.__intake__()[0], weights)
-        return _sampling.sample(sources, self._intake.options, settings)
+        sources = [(self._range, 1.0)] if weights is None else _weights.by_source(self.__job_input__()[0], weights)
+        return _sampling.sample(sources, self._job_input.options, settings)
 
 
 def open_episodes(
@@ -213,10 +213,10 @@ def open_episodes(
     """
     options = ReadOptions(None if fields is None else _tree.as_names(fields), alignment)
     plan = make_plan(sources, final_step)
-    intake = plan.intake(options, split=split)
+    job_input = plan.job_input(options, split=split)
     plan.warn()
-    _preview.check_fields(intake.episodes, options)
-    chosen = intake.episodes
+    _preview.check_fields(job_input.episodes, options)
+    chosen = job_input.episodes
     return Episodes(
-        intake, range(chosen.start, chosen.stop) if chosen.count == chosen.stop - chosen.start else chosen.indices()
+        job_input, range(chosen.start, chosen.stop) if chosen.count == chosen.stop - chosen.start else chosen.indices()
     )

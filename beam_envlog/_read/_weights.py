@@ -9,7 +9,7 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 
@@ -22,12 +22,12 @@ def _is_named(path: str, name: str) -> bool:
     return any(end.endswith("/" + name.strip("/")) for end in (slashed, _VERSION.sub("", slashed)))
 
 
-def by_source(intake: Intake, weights: Mapping[str, float]) -> list[tuple[EpisodeRange, float]]:
+def by_source(job_input: JobInput, weights: Mapping[str, float]) -> list[tuple[EpisodeRange, float]]:
     if not all(math.isfinite(weight) and weight >= 0 for weight in weights.values()) or not any(weights.values()):
         raise UsageError(f"Weights are numbers from 0 up, and not all 0, unlike {dict(weights)}.")
-    sources = _opened_sources(intake)
+    sources = _opened_sources(job_input)
     if not any(_is_named(path, name) for path in sources for name in weights):
-        sources = _recorded_sources(intake)
+        sources = _recorded_sources(job_input)
     named = {path: max((name for name in weights if _is_named(path, name)), key=len, default=None) for path in sources}
     for name in sorted(weights.keys() - set(named.values())):
         raise UsageError(f"No source's path ends in {name!r}. The sources are: {', '.join(list(sources)[:20])}.")
@@ -35,7 +35,7 @@ def by_source(intake: Intake, weights: Mapping[str, float]) -> list[tuple[Episod
         raise UsageError(f"The source {path} has no weight. Give it one, or 0 to leave it out.")
     return [
         (
-            intake.episodes.only(
+            job_input.episodes.only(
                 np.concatenate([part for path in named if named[path] == name for part in sources[path]])
             ),
             weight,
@@ -45,19 +45,19 @@ def by_source(intake: Intake, weights: Mapping[str, float]) -> list[tuple[Episod
     ]
 
 
-def _opened_sources(intake: Intake) -> dict[str, list[Array]]:
-    owners = {id(segment): _files.shown(source.location) for source in intake.sources for segment in source.segments}
+def _opened_sources(job_input: JobInput) -> dict[str, list[Array]]:
+    owners = {id(segment): _files.shown(source.location) for source in job_input.sources for segment in source.segments}
     found: dict[str, list[Array]] = {}
-    for span in intake.episodes.spans:
-        own = intake.episodes.part(span.indices.start, span.indices.stop)
+    for span in job_input.episodes.spans:
+        own = job_input.episodes.part(span.indices.start, span.indices.stop)
         found.setdefault(owners[id(span.segment)], []).append(own.indices())
     return found
 
 
-def _recorded_sources(intake: Intake) -> dict[str, list[Array]]:
+def _recorded_sources(job_input: JobInput) -> dict[str, list[Array]]:
     """Of a dataset that was merged from several."""
     found: dict[str, list[Array]] = {}
-    for block in intake.episodes.read(intake.options):
+    for block in job_input.episodes.read(job_input.options):
         for source in set(block.values("source")) if isinstance(block, Block) else ():
             assert isinstance(block, Block)
             found.setdefault(source, []).append(block.fact("index")[block.fact("source") == source])

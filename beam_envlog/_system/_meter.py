@@ -7,14 +7,14 @@ from time import perf_counter
 PHASES = ("reading", "decoding", "transforms", "encoding", "writing")
 
 
-class _Ledger(threading.local):
+class _Clock(threading.local):
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.stack: list[str] = []
         self.since = 0.0
 
 
-_ledger = _Ledger()
+_clock = _Clock()
 
 
 class timing:
@@ -26,19 +26,19 @@ class timing:
         self._phase = phase
 
     def __enter__(self) -> None:
-        now, stack = perf_counter(), _ledger.stack
+        now, stack = perf_counter(), _clock.stack
         if stack:
-            _ledger.seconds[stack[-1]] += now - _ledger.since
+            _clock.seconds[stack[-1]] += now - _clock.since
         stack.append(self._phase)
-        _ledger.since = now
+        _clock.since = now
 
     def __exit__(self, *_: object) -> None:
         now = perf_counter()
-        _ledger.seconds[_ledger.stack.pop()] += now - _ledger.since
-        _ledger.since = now
+        _clock.seconds[_clock.stack.pop()] += now - _clock.since
+        _clock.since = now
 
 
 def drain() -> dict[str, float]:
     """Returns this thread's seconds by phase since the last call."""
-    seconds, _ledger.seconds = _ledger.seconds, defaultdict(float)
+    seconds, _clock.seconds = _clock.seconds, defaultdict(float)
     return seconds

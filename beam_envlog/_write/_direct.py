@@ -49,24 +49,24 @@ def write_episodes(
         Sharding(num_shards, shard_size, shuffle, seed, splits),
     )
     job = Job(location, writer, sharding, overwrite, resume, append).started(detached=False)
-    intake, is_in_order = episodes.__intake__() if hasattr(episodes, "__intake__") else (None, False)
-    if intake and is_in_order:
-        job, inflow, ranges, is_done = _stages.prepare(job, intake)
+    job_input, is_in_order = episodes.__job_input__() if hasattr(episodes, "__job_input__") else (None, False)
+    if job_input and is_in_order:
+        job, provenance, ranges, is_done = _stages.prepare(job, job_input)
     else:
-        _folder.check_overlap(location, intake.folders if intake else ())
-        job, inflow, ranges, is_done = _stages.prepare_for_any(job, (), ())
+        _folder.check_overlap(location, job_input.folders if job_input else ())
+        job, provenance, ranges, is_done = _stages.prepare_for_any(job, (), ())
     try:
         if is_done:
             _stages.tidy(job)
             return _files.join(location, MANIFEST)
-        _stages.begin(job, inflow.terms)
-        if intake and is_in_order:
-            staged = [_stages.stage(job, part, intake.options, inflow.steps, lambda _: None) for part in ranges]
+        _stages.begin(job, provenance.terms)
+        if job_input and is_in_order:
+            staged = [_stages.stage(job, part, job_input.options, provenance.steps, lambda _: None) for part in ranges]
         else:
             staged = [_stage_any(job, episodes)]
-        blueprints, tally = _stages.lay_out(job, inflow, staged)
+        blueprints, tally = _stages.lay_out(job, provenance, staged)
         batches = (_stages.assemble(job, batch, lambda _: None) for batch in _stages.batches(blueprints))
-        _publishing.publish(job, inflow, [blueprint for batch in batches for blueprint in batch], tally)
+        _publishing.publish(job, provenance, [blueprint for batch in batches for blueprint in batch], tally)
     except BaseException:
         _resuming.abandon(job)
         raise

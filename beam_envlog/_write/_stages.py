@@ -12,7 +12,7 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._passes import _accounting
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
@@ -21,7 +21,7 @@ from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _ledger
-from beam_envlog._write.publishing._publishing import Inflow
+from beam_envlog._write.publishing._publishing import Provenance
 from beam_envlog._write.resuming import _appending, _recipes, _resuming
 from beam_envlog._write.staging._staging import Stager
 from beam_envlog.errors import Error, UsageError
@@ -37,7 +37,7 @@ _MOST_BATCHED = 64
 
 class Prepared(NamedTuple):
     job: Job
-    inflow: Inflow
+    provenance: Provenance
     ranges: Sequence[EpisodeRange] = ()  # that are still to be read
     is_done: bool = False  # the output is what the job would make of it
 
@@ -46,47 +46,48 @@ def with_writers_steps(job: Job, steps: Sequence[Step]) -> tuple[Step, ...]:
     return (*steps, *(step for step in job.writer.steps() if step not in steps))
 
 
-def prepare(job: Job, intake: Intake) -> Prepared:
+def prepare(job: Job, job_input: JobInput) -> Prepared:
     """Checks the output and decides what is left to do. It writes nothing."""
-    intake = dataclasses.replace(intake, steps=with_writers_steps(job, intake.steps))
-    job, inflow, folder, earlier = _prepare(job, intake.steps, [intake], is_ours=True)
-    episodes, seen = intake.episodes, _appending.seen_now(intake)
+    job_input = dataclasses.replace(job_input, steps=with_writers_steps(job, job_input.steps))
+    job, provenance, folder, earlier = _prepare(job, job_input.steps, [job_input], is_ours=True)
+    episodes, seen = job_input.episodes, _appending.seen_now(job_input)
     if job.extends:
         assert earlier
-        episodes, seen, redone = _appending.additions(job, intake, earlier)
-        inflow = inflow._replace(redone=redone)
-    terms = _resuming.terms(job, inflow.recipe, episodes)
-    inflow = inflow._replace(episodes=episodes.count, seen=seen, next_origin=episodes.stop, terms=terms)
-    if job.extends and not episodes.count and not inflow.redone:
-        return Prepared(job, inflow, is_done=True)
+        episodes, seen, redone = _appending.additions(job, job_input, earlier)
+        provenance = provenance._replace(redone=redone)
+    terms = _resuming.terms(job, provenance.recipe, episodes)
+    provenance = provenance._replace(episodes=episodes.count, seen=seen, next_origin=episodes.stop, terms=terms)
+    if job.extends and not episodes.count and not provenance.redone:
+        return Prepared(job, provenance, is_done=True)
     if job.resume and earlier and not job.extends and earlier.get("terms") == _resuming.digest(terms):
-        return Prepared(dataclasses.replace(job, extends=earlier["job"]), inflow, is_done=True)
+        return Prepared(dataclasses.replace(job, extends=earlier["job"]), provenance, is_done=True)
     folder.check()
     if job.resume and not folder.intents:
         adopted, markers = _resuming.find_work(job, folder, terms)
         job = dataclasses.replace(job, adopted=adopted, kept_markers=markers)
-    return Prepared(job, inflow, intake.ranges(_resuming.remaining(episodes, _resuming.kept_ranges(job))))
+    return Prepared(job, provenance, job_input.ranges(_resuming.remaining(episodes, _resuming.kept_ranges(job))))
 
 
-def prepare_for_any(job: Job, steps: Sequence[Step], intakes: Sequence[Intake]) -> Prepared:
+def prepare_for_any(job: Job, steps: Sequence[Step], job_inputs: Sequence[JobInput]) -> Prepared:
     """As `prepare`, for episodes that come through the user's own code."""
     if job.resume:
         raise UsageError(
             "`resume=True` needs episodes that come straight from `ReadEpisodes` or `open_episodes`, through this "
             "package's transforms alone. Use `MapEpisodes` in place of beam.Map."
         )
-    job, inflow, folder, _ = _prepare(job, with_writers_steps(job, steps), intakes, is_ours=False)
+    job, provenance, folder, _ = _prepare(job, with_writers_steps(job, steps), job_inputs, is_ours=False)
     folder.check()
     return Prepared(
-        job, inflow._replace(episodes=sum(intake.episodes.count for intake in intakes) if intakes else None)
+        job,
+        provenance._replace(episodes=sum(job_input.episodes.count for job_input in job_inputs) if job_inputs else None),
     )
 
 
 def _prepare(
-    job: Job, steps: Sequence[Step], intakes: Sequence[Intake], is_ours: bool
-) -> tuple[Job, Inflow, _folder.Folder, dict[str, Any] | None]:
-    own = intakes[0] if is_ours else None
-    _folder.check_overlap(job.output, (place for intake in intakes for place in intake.folders))
+    job: Job, steps: Sequence[Step], job_inputs: Sequence[JobInput], is_ours: bool
+) -> tuple[Job, Provenance, _folder.Folder, dict[str, Any] | None]:
+    own = job_inputs[0] if is_ours else None
+    _folder.check_overlap(job.output, (place for job_input in job_inputs for place in job_input.folders))
     recipe, folder, earlier = _recipes.describe(job, steps, own), _folder.Folder(job), None
     folder.refuse_live_jobs()
     if job.append:
@@ -97,18 +98,20 @@ def _prepare(
             folder = _folder.Folder(job)
     elif job.resume:
         earlier = folder.dataset(or_none=True)
-    options: dict[str, Any] = {"sources": [_files.shown(root) for intake in intakes for root in intake.roots]}
-    for intake in intakes:
-        options |= dataclasses.asdict(intake.options) | {"episodes": [intake.episodes.start, intake.episodes.stop]}
-    inflow = Inflow(
+    options: dict[str, Any] = {"sources": [_files.shown(root) for job_input in job_inputs for root in job_input.roots]}
+    for job_input in job_inputs:
+        options |= dataclasses.asdict(job_input.options) | {
+            "episodes": [job_input.episodes.start, job_input.episodes.stop]
+        }
+    provenance = Provenance(
         recipe,
         steps,
         is_ours=is_ours,
-        logs=[log for intake in intakes for log in describe_logs(intake.sources)],
-        warnings=[note for intake in intakes for note in intake.notes[:_MOST_NOTES]],
+        logs=[log for job_input in job_inputs for log in describe_logs(job_input.sources)],
+        warnings=[note for job_input in job_inputs for note in job_input.notes[:_MOST_NOTES]],
         options=options | {"transforms": [step.description for step in steps if not step.is_implied]},
     )
-    return job, inflow, folder, earlier
+    return job, provenance, folder, earlier
 
 
 def begin(job: Job, terms: dict[str, Any] | None) -> None:
@@ -158,12 +161,12 @@ def stage_block(job: Job, stager: Stager, tally: Tally, block: Block) -> None:
 
 
 def lay_out(
-    job: Job, inflow: Inflow, staged: Iterable[Staged], tallies: Iterable[Tally] = ()
+    job: Job, provenance: Provenance, staged: Iterable[Staged], tallies: Iterable[Tally] = ()
 ) -> tuple[list[Blueprint], Tally]:
     """Also returns the sum of all tallies."""
     if _folder.is_published(job):
         return [], Tally()
-    if not inflow.is_ours:
+    if not provenance.is_ours:
         _folder.claim(job)
     unique = {piece.tally.key: piece for piece in (*_resuming.kept_ranges(job), *staged)}
     pieces = sorted(unique.values(), key=lambda piece: piece.indices.start if piece.indices else 0)
@@ -171,22 +174,24 @@ def lay_out(
     tally = _accounting.total([*(piece.tally for piece in pieces), *tallies])
     earlier = _folder.Folder(job).dataset() if job.extends else None
     old, gone = _ledger.decode(job.output, earlier).parts if earlier else [], None
-    if old or not inflow.is_ours:
+    if old or not provenance.is_ours:
         old_keys, new_keys = (Keys.join([Keys.unpack(receipt.keys) for receipt in receipts]) for receipts in (old, new))
-        known = np.zeros(len(new_keys.names), bool) if inflow.is_ours else _appending.already_there(old_keys, new_keys)
-        gone = np.concatenate([np.isin(old_keys.origins, list(inflow.redone or ())), known])
-        if not inflow.is_ours:
-            arrived, again = (_count_episodes(new_keys.take(marks), inflow) for marks in (~known, known))
-            _accounting.with_other_transforms(tally, inflow.episodes and inflow.episodes - again, arrived)
-    if earlier and not inflow.is_ours and not tally.written:
+        known = (
+            np.zeros(len(new_keys.names), bool) if provenance.is_ours else _appending.already_there(old_keys, new_keys)
+        )
+        gone = np.concatenate([np.isin(old_keys.origins, list(provenance.redone or ())), known])
+        if not provenance.is_ours:
+            arrived, again = (_count_episodes(new_keys.take(marks), provenance) for marks in (~known, known))
+            _accounting.with_other_transforms(tally, provenance.episodes and provenance.episodes - again, arrived)
+    if earlier and not provenance.is_ours and not tally.written:
         return [], tally
     return _layout.lay_out(job, new, old, gone), tally
 
 
-def _count_episodes(keys: Keys, inflow: Inflow) -> int:
+def _count_episodes(keys: Keys, provenance: Provenance) -> int:
     """Pieces count once. So do the copies of an episode, if it is known how many were read."""
     wholes = np.stack([keys.indices, keys.names, keys.copies])
-    is_whole = (keys.first_steps < 0) & (inflow.episodes is None)
+    is_whole = (keys.first_steps < 0) & (provenance.episodes is None)
     return int(is_whole.sum() + np.unique(wholes[:, ~is_whole], axis=1).shape[1])
 
 
@@ -194,7 +199,7 @@ def batches(blueprints: Iterable[Blueprint]) -> list[list[Blueprint]]:
     """Small neighbours go together, as each would otherwise cost a visit to every spill."""
 
     def is_small(blueprint: Blueprint) -> bool:
-        is_from_spills = blueprint.picks is not None and not blueprint.picks.parts
+        is_from_spills = blueprint.addresses is not None and not blueprint.addresses.parts
         return is_from_spills and blueprint.part.decoded_bytes < _LEAST_KEPT_BYTES
 
     found = []

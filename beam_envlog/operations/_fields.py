@@ -126,9 +126,9 @@ class RenameFields(Step):
             return name if old is None else self.renames[old] + name[len(old) :]
 
         found = [old for old in self.renames if _tree.find(block.columns, old)]
-        moves = [name for name in block.legend.moves if name not in (*found, *self.renames.values())]
-        moves += [self.renames[old] for old in found if _tree.is_within(old, block.legend.moves)]
-        return block.legend.with_notes_moved(moved).replace(moves=tuple(moves))
+        action_fields = [name for name in block.legend.action_fields if name not in (*found, *self.renames.values())]
+        action_fields += [self.renames[old] for old in found if _tree.is_within(old, block.legend.action_fields)]
+        return block.legend.with_notes_moved(moved).replace(action_fields=tuple(action_fields))
 
 
 def _renamed(renames: Mapping[str, str], tree: Tree) -> Tree:

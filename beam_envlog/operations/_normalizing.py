@@ -84,7 +84,7 @@ class Normalize(Step):
             unlabelled[name] = Note(block.legend.note(name).description, (), block.legend.note(name).dimensions)
             scaled = map_numbers(functools.partial(self._scale, name), _columns.decoded(column))
             if self.method == "quantile" and scaled.dtype != object:
-                real = scaled[~is_filler] if block.legend.is_move(path) else scaled
+                real = scaled[~is_filler] if block.legend.goes_with_action(path) else scaled
                 _counting.count(
                     int(np.count_nonzero(np.abs(real) > _FAR_OUTSIDE)),
                     f"Values of {name} that quantile scaling puts beyond ±{_FAR_OUTSIDE}",

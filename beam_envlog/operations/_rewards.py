@@ -146,7 +146,7 @@ class AddReturnsToGo(Step):
 
         with np.errstate(all="ignore"):
             returns = _tree.map_paths(accumulate, columns["reward"], ("reward",))
-        legend = block.legend.replace(moves=(*block.legend.moves, "return_to_go"))
+        legend = block.legend.replace(action_fields=(*block.legend.action_fields, "return_to_go"))
         yield block.with_columns(columns | {"return_to_go": returns}, legend)
 
 

@@ -61,10 +61,10 @@ class SetField(Step):
         return _tree.replaced(tree, path, value)
 
     def change(self, block: Block) -> Iterator[Block]:
-        for part, column, is_move in parse(self.expression).columns(block):
+        for part, column, goes_with_action in parse(self.expression).columns(block):
             legend = part.legend.without_notes(self.name)
-            if is_move and not _tree.is_within(self.name, (*legend.moves, *FLAGS, "observation")):
-                legend = legend.replace(moves=(*legend.moves, self.name))
+            if goes_with_action and not _tree.is_within(self.name, (*legend.action_fields, *FLAGS, "observation")):
+                legend = legend.replace(action_fields=(*legend.action_fields, self.name))
             part = part.replace(legend=legend)
             columns = _rows.blank_filler(part, self._with(part.columns, column))
             if _tree.is_within(self.name, ["reward"]):

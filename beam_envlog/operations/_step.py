@@ -24,7 +24,7 @@ class Step:
     """The class has the name of its transform, and the fields are that transform's arguments."""
 
     drops: ClassVar[bool] = False  # it can leave episodes out
-    picks: ClassVar[bool] = False  # that is all it does
+    only_filters: ClassVar[bool] = False
     is_costly: ClassVar[bool] = False  # it can take long even on little data
     is_implied: ClassVar[bool] = False  # by a writer, and no part of what the user asked for
     takes_metadata: ClassVar[bool] = False  # its names may be of metadata too
@@ -74,7 +74,7 @@ class Step:
 class Filter(Step):
     """A step that only picks episodes. It decodes no more than it looks at."""
 
-    drops = picks = takes_metadata = True
+    drops = only_filters = takes_metadata = True
 
     def keeps(self, block: Block) -> Any:
         """A bool for each episode."""

@@ -11,7 +11,7 @@ from beam_envlog._analysis._inspection import Survey
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import STAGING, read_manifest
 from beam_envlog._passes import _preview
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
 from beam_envlog._write import _stages
@@ -51,15 +51,15 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
     locations = [job.output, *map(_files.locate, flags.sources)]
     cluster = _cluster.choose(beam_options, locations)
     plan = make_plan(flags.sources, flags.final_step)
-    intake = _recipe.make_intake(flags, plan)
-    _folder.check_overlap(job.output, intake.folders)
+    job_input = _recipe.make_job_input(flags, plan)
+    _folder.check_overlap(job.output, job_input.folders)
     is_plain = not any(getattr(flags, name) for name in _COSTLY) and not any(s.is_costly for s in job.writer.steps())
-    workers = flags.workers or (None if cluster else _local.choose_workers(intake, is_plain))
+    workers = flags.workers or (None if cluster else _local.choose_workers(job_input, is_plain))
     slots = cluster.hashed_slots if cluster else None
-    intake = dataclasses.replace(intake, workers=workers or slots, is_hashed=bool(slots))
+    job_input = dataclasses.replace(job_input, workers=workers or slots, is_hashed=bool(slots))
     job = job.started(detached=bool(cluster))
     if flags.dry_run:
-        _dry_run(*_prepare(flags, job, intake), cluster)
+        _dry_run(*_prepare(flags, job, job_input), cluster)
         return
 
     prepared = None
@@ -69,13 +69,13 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
                 assert workers
                 may_fork = not any(map(_files.is_remote, locations))
                 run = stack.enter_context(_local.LocalRun(workers, may_fork, bool(flags.maps)))
-            intake, prepared = _prepare(flags, job, intake)
+            job_input, prepared = _prepare(flags, job, job_input)
             if prepared.is_done:
                 _stages.tidy(prepared.job)
                 _console.say(f"Nothing to do: {_files.shown(job.output)} has all of these episodes.")
                 return
             pipeline = stack.enter_context(cluster.pipeline()) if cluster else run.pipeline(beam_options)
-            count = _build(pipeline, intake, prepared)
+            count = _build(pipeline, job_input, prepared)
             result = cluster.run(pipeline) if cluster else run.run(pipeline, count)
     except BaseException as error:
         if prepared and not prepared.is_done and not (cluster and cluster.may_be_running):
@@ -88,29 +88,29 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
     for warning in manifest["warnings"]:
         _console.warn(warning)
     if prepared.job.extends:
-        _console.say(f"Appended what was new, {counted(prepared.inflow.episodes or 0, 'episode')}. In all:")
+        _console.say(f"Appended what was new, {counted(prepared.provenance.episodes or 0, 'episode')}. In all:")
     seconds = time.perf_counter() - started
     _summary.summarize(manifest, job.output, seconds, result, None if cluster else workers, _guesses(plan))
 
 
-def _prepare(flags: SimpleNamespace, job: Job, intake: Intake) -> tuple[Intake, Prepared]:
+def _prepare(flags: SimpleNamespace, job: Job, job_input: JobInput) -> tuple[JobInput, Prepared]:
     """Makes the steps, and checks all that can be checked before any work."""
-    intake = intake.then(*_recipe.make_steps(flags))
-    prepared = _stages.prepare(job, intake)
+    job_input = job_input.then(*_recipe.make_steps(flags))
+    prepared = _stages.prepare(job, job_input)
     if not prepared.is_done:
-        _preview.check_recipe(intake.episodes, intake.options, prepared.inflow.steps)
-    return intake, prepared
+        _preview.check_recipe(job_input.episodes, job_input.options, prepared.provenance.steps)
+    return job_input, prepared
 
 
-def _build(pipeline: Any, intake: Intake, prepared: Prepared) -> int:
+def _build(pipeline: Any, job_input: JobInput, prepared: Prepared) -> int:
     """Returns how many episodes are to be read."""
     from beam_envlog.transforms import _writing
 
     count = sum(part.count for part in prepared.ranges)
     if prepared.job.adopted:
-        total = prepared.inflow.episodes or 0
+        total = prepared.provenance.episodes or 0
         _console.note(f"Resuming: {total - count:,} of {counted(total, 'episode')} are done already.")
-    _writing.write(pipeline, prepared, _recipe.make_flow(pipeline, intake))
+    _writing.write(pipeline, prepared, _recipe.make_flow(pipeline, job_input))
     return count
 
 
@@ -125,29 +125,31 @@ def _abandon(prepared: Prepared, error: BaseException) -> None:
         error.add_note("The new dataset is whole, but not yet in place. Run the same command with --resume to finish.")
     elif kept:
         error.add_note(
-            f"Kept the work on {kept.episodes:,} of {counted(prepared.inflow.episodes or 0, 'episode')} "
+            f"Kept the work on {kept.episodes:,} of {counted(prepared.provenance.episodes or 0, 'episode')} "
             f"({_console.size(kept.size)}). Go on with --resume, or free the space by deleting {staging}."
         )
 
 
 def _guesses(plan: Plan) -> str:
-    guessed = sorted({source.final_step or "" for source in plan.sources if source.is_guessed})
+    guessed = sorted({source.final_step or "" for source in plan.sources if source.final_step_is_guessed})
     return " and ".join(guessed)
 
 
-def _dry_run(intake: Intake, prepared: Prepared, cluster: _cluster.Cluster | None) -> None:
+def _dry_run(job_input: JobInput, prepared: Prepared, cluster: _cluster.Cluster | None) -> None:
     job, ranges, say = prepared.job, prepared.ranges, _console.say
     sharding = ", ".join(f"{key} {value}" for key, value in job.sharding.as_json().items() if value)
-    amounts = f"{counted(sum(part.count for part in ranges), 'episode')} from {counted(len(intake.sources), 'source')}"
+    amounts = (
+        f"{counted(sum(part.count for part in ranges), 'episode')} from {counted(len(job_input.sources), 'source')}"
+    )
     say(f"Read      {amounts}, about {_console.size(sum(part.decoded_bytes for part in ranges))} decoded")
     listed = ", ".join(f"{part.start}:{part.stop}" for part in ranges[:_LISTED_RANGES])
     say(f"Ranges    {listed or 'none'}{', ...' if len(ranges) > _LISTED_RANGES else ''}")
-    say(f"Workers   {cluster.runner if cluster else f'{intake.workers} on this machine'}")
-    steps = [step for step in prepared.inflow.steps if not step.is_implied]
+    say(f"Workers   {cluster.runner if cluster else f'{job_input.workers} on this machine'}")
+    steps = [step for step in prepared.provenance.steps if not step.is_implied]
     for step in steps:
         say(f"Apply     {step.description}")
     say(f"Write     {job.writer.name} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}")
-    blocks, complete = _preview.sample_blocks(intake.episodes, intake.options, _SURVEY_BYTES)
+    blocks, complete = _preview.sample_blocks(job_input.episodes, job_input.options, _SURVEY_BYTES)
     survey = Survey()
     with _preview.quietly():
         for result in (result for block in blocks for result in _preview.through(steps, [block])):

@@ -7,7 +7,7 @@ from typing import Any
 
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._images import DEFAULT_QUALITY
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._plan import Plan
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._cutting import CutEpisodes
@@ -74,11 +74,11 @@ def check_flags(flags: SimpleNamespace) -> None:
         )
 
 
-def make_intake(flags: SimpleNamespace, plan: Plan) -> Intake:
+def make_job_input(flags: SimpleNamespace, plan: Plan) -> JobInput:
     options = ReadOptions(flags.fields, flags.alignment, flags.skip_damaged, flags.max_episode_steps)
-    intake = plan.intake(options, flags.episodes, flags.from_split)
+    job_input = plan.job_input(options, flags.episodes, flags.from_split)
     plan.warn()
-    return intake
+    return job_input
 
 
 def make_steps(flags: SimpleNamespace) -> Iterator[Step]:
@@ -153,11 +153,11 @@ def _converting(flags: SimpleNamespace) -> Iterator[Step]:
         yield EncodeImages(flags.images, flags.image_fields, flags.jpeg_quality or DEFAULT_QUALITY)
 
 
-def make_flow(pipeline: Any, intake: Intake) -> Any:
+def make_flow(pipeline: Any, job_input: JobInput) -> Any:
     from beam_envlog.transforms import _passes
     from beam_envlog.transforms._flow import Flow
 
-    flow = Flow((dataclasses.replace(intake, steps=()),), is_ours=True)
-    for step in intake.steps:
+    flow = Flow((dataclasses.replace(job_input, steps=()),), is_ours=True)
+    for step in job_input.steps:
         flow = _passes.with_step(pipeline, flow, step)
     return flow

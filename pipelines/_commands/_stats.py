@@ -13,7 +13,7 @@ from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._analysis.viewer import _page
 from beam_envlog._passes import _accounting, _preview
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
@@ -33,13 +33,13 @@ def stats(flags: SimpleNamespace) -> None:
     if report and _files.kind(report) == "folder":
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")
     plan = make_plan(flags.sources, flags.final_step)
-    intake, accumulator, dropped = _compute(flags, plan)
+    job_input, accumulator, dropped = _compute(flags, plan)
     statistics = dict(accumulator.result(), dropped=dropped)
     if report:
         title = ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)
         sources = (_files.shown(_files.locate(source)) for source in flags.sources)
         command = shlex.join(["beam-envlog", "convert", *sources, "-o", "curated", "--exclude-ids", "exclude.csv"])
-        page = _page.render(statistics, accumulator.register, intake, title, command)
+        page = _page.render(statistics, accumulator.register, job_input, title, command)
         _files.write(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
     if flags.as_json:
@@ -48,30 +48,30 @@ def stats(flags: SimpleNamespace) -> None:
         _show(statistics)
 
 
-def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[Intake, Accumulator, dict[str, int]]:
-    intake = _recipe.make_intake(flags, plan)
-    workers = flags.workers or _local.choose_workers(intake, is_plain=not flags.maps)
+def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator, dict[str, int]]:
+    job_input = _recipe.make_job_input(flags, plan)
+    workers = flags.workers or _local.choose_workers(job_input, is_plain=not flags.maps)
     may_fork = not any(map(_files.is_remote, plan.roots))
     with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork, bool(flags.maps)) as run:
         import apache_beam as beam
 
         from beam_envlog.transforms import _statistics
 
-        intake = dataclasses.replace(intake, workers=workers, steps=tuple(_recipe.make_steps(flags)))
-        _preview.check_recipe(intake.episodes, intake.options, intake.steps)
+        job_input = dataclasses.replace(job_input, workers=workers, steps=tuple(_recipe.make_steps(flags)))
+        _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)
         pipeline, result = run.pipeline(), Path(folder, "statistics")
-        parts = _statistics.by_range(pipeline, _recipe.make_flow(pipeline, intake))
+        parts = _statistics.by_range(pipeline, _recipe.make_flow(pipeline, job_input))
         tallies = parts | "Tallies" >> beam.Values().with_output_types(beam.typehints.Any)
         accumulators = parts | "Parts" >> beam.Keys().with_output_types(beam.typehints.Any)
         _statistics.combined(accumulators) | beam.Map(_save, result, beam.pvalue.AsList(tallies))
-        run.run(pipeline, intake.episodes.count)
+        run.run(pipeline, job_input.episodes.count)
         accumulator, tally = pickle.loads(result.read_bytes())
     dropped = dict(tally.dropped) | ({"damaged": len(tally.damaged)} if tally.damaged else {})
-    for warning in (*as_warnings(tally.counts), *_accounting.id_warnings(tally, intake.steps)):
+    for warning in (*as_warnings(tally.counts), *_accounting.id_warnings(tally, job_input.steps)):
         _console.warn(warning)
     for name, count in dropped.items():
         _console.note(f"{count:,} dropped by: {name}")
-    return intake, accumulator, dropped
+    return job_input, accumulator, dropped
 
 
 def _save(accumulator: Any, path: Path, tallies: list[Any]) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from beam_envlog._formats._segment import too_long
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _files, _machine
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._write.resuming import _resuming
@@ -37,12 +37,12 @@ _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # less is done before another worker has started
 
 
-def choose_workers(intake: Intake, is_plain: bool) -> int:
+def choose_workers(job_input: JobInput, is_plain: bool) -> int:
     """What cores and memory allow. Raises if not even one worker could hold the largest episode."""
-    largest, episodes = 0, intake.episodes
+    largest, episodes = 0, job_input.episodes
     for segment, _, start, stop in episodes.spans:
         size, step_bytes = segment.largest_episode_bytes, max(1, segment.decoded_bytes // (segment.num_steps or 1))
-        size = min(size, (intake.options.max_episode_steps or size) * step_bytes)
+        size = min(size, (job_input.options.max_episode_steps or size) * step_bytes)
         if size * COPIES_IN_FLIGHT > _machine.usable_memory() and stop - start == segment.num_episodes:
             raise too_long(f"{_files.shown(segment.location)}: an episode", size, size // step_bytes)
         largest = max(largest, size)

@@ -179,7 +179,7 @@ def test_workers_follow_cores_and_memory(monkeypatch):
         monkeypatch.setattr(_machine, "usable_cores", lambda: cores)
         monkeypatch.setattr(_machine, "usable_memory", lambda free=False: memory)
         return _local.choose_workers(
-            make_plan(EXAMPLE).intake(ReadOptions(max_episode_steps=max_steps)), is_plain=False
+            make_plan(EXAMPLE).job_input(ReadOptions(max_episode_steps=max_steps)), is_plain=False
         )
 
     assert [choose(8, 64 << 30), choose(8, 2 << 30), choose(8, 1 << 20), choose(8, 10_000, 5)] == [8, 4, 1, 1]

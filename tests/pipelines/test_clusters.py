@@ -37,9 +37,9 @@ def test_the_package_has_the_extras_and_suits_the_machine(tmp_path):
 
 
 def test_ranges_that_are_dealt_by_a_hash_leave_little_idle():
-    intake = dataclasses.replace(make_plan(EXAMPLE).intake(ReadOptions()), workers=8, is_hashed=True)
+    job_input = dataclasses.replace(make_plan(EXAMPLE).job_input(ReadOptions()), workers=8, is_hashed=True)
     rng = np.random.default_rng(0)
-    loads = rng.multinomial(intake._count(20 << 30), [1 / 8] * 8, 200)
+    loads = rng.multinomial(job_input._count(20 << 30), [1 / 8] * 8, 200)
     assert np.mean(1 - loads.mean(axis=1) / loads.max(axis=1)) < 0.15
 
 

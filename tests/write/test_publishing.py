@@ -63,9 +63,9 @@ def test_a_copy_without_its_manifest_is_plain_rlds_only_if_it_is_whole(out):
 
 def test_repeated_receipts_and_a_late_publish_change_nothing(out, monkeypatch):
     calls, lay_out, publish = [], _stages.lay_out, _publishing.publish
-    monkeypatch.setattr(_stages, "lay_out", lambda job, inflow, staged: lay_out(job, inflow, staged * 3))
+    monkeypatch.setattr(_stages, "lay_out", lambda job, provenance, staged: lay_out(job, provenance, staged * 3))
     monkeypatch.setattr(
-        _publishing, "publish", lambda job, inflow, parts, tally: calls.append((job, inflow, parts * 2, tally))
+        _publishing, "publish", lambda job, provenance, parts, tally: calls.append((job, provenance, parts * 2, tally))
     )
     write_episodes(open_episodes(EXAMPLE), out)
     publish(*calls[0])

@@ -57,7 +57,7 @@ class Accumulator:
         self.lengths.add(block.lengths)
         prints: dict[Path, Array] = {}
         for path, column in _tree.leaves(columns):
-            name, own = _tree.name_of(path), column[~filler] if legend.is_move(path) else column
+            name, own = _tree.name_of(path), column[~filler] if legend.goes_with_action(path) else column
             if legend.rows != "windows":
                 self._pick_frames(path, column, block)
             if legend.rows != "windows" and own is column and _is_camera(column):
@@ -148,7 +148,7 @@ class Accumulator:
         leaves = list(_types.leaf_types(self.type or _types.NONE))
         fields, frames, legend = {}, {}, self.legend or Legend()
         for name, (path, leaf) in zip(_tree.unique_names(_tree.name_of(path) for path, _ in leaves), leaves):
-            due = self.totals["steps"] - (self.totals["filler"] if legend.is_move(path) else 0)
+            due = self.totals["steps"] - (self.totals["filler"] if legend.goes_with_action(path) else 0)
             count = self.present[path] or max((n for p, n in self.present.items() if p[: len(path)] == path), default=0)
             fields[name] = {"type": leaf.label, "count": count, "null_count": due - count}
             if path in self.numbers and leaf.kind != "json":

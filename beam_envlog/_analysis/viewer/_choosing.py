@@ -8,7 +8,7 @@ import numpy as np
 from beam_envlog._analysis.statistics._register import KINDS, Register
 from beam_envlog._model._block import Block
 from beam_envlog._passes import _preview
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 
 ALL_UP_TO = 1000
 _MOST_SUSPECTS, _EXTREMES, _SAMPLE = 600, 10, 100
@@ -32,11 +32,11 @@ def chosen(register: Register) -> dict[tuple[int, int], list[str]]:
     }
 
 
-def read(intake: Intake, wanted: dict[tuple[int, int], list[str]]) -> Iterator[tuple[Block, list[str]]]:
+def read(job_input: JobInput, wanted: dict[tuple[int, int], list[str]]) -> Iterator[tuple[Block, list[str]]]:
     """Each as a block of one, as the recipe leaves it. They have all passed its filters."""
-    steps = [step for step in intake.steps if not step.picks]
-    episodes = intake.episodes.only(np.array([origin for origin, _ in wanted], np.int64))
-    for item in episodes.read(intake.options):
+    steps = [step for step in job_input.steps if not step.only_filters]
+    episodes = job_input.episodes.only(np.array([origin for origin, _ in wanted], np.int64))
+    for item in episodes.read(job_input.options):
         results: list[Block] = []
         with _preview.quietly():
             results = _preview.through(steps, [item]) if isinstance(item, Block) else []

@@ -89,7 +89,7 @@ def _texts(block: Block) -> dict[str, str]:
 def _plot(block: Block, path: _tree.Path, name: str, budget: int) -> dict[str, Any]:
     column = _tree.get(block.columns, path)
     values = column.reshape(len(column), -1)[:, :_MOST_LINES].astype(float)
-    if block.legend.is_move(path):
+    if block.legend.goes_with_action(path):
         values = values[~_rows.marks(block.filler_rows, len(values))]
     count = min(len(values), _MOST_POINTS, max(2, budget // (_POINT_BYTES * (values.shape[1] + 1)) - 3))
     rows = np.linspace(0, len(values) - 1, count).round().astype(int)

@@ -13,24 +13,24 @@ from beam_envlog._analysis.statistics import _presentation
 from beam_envlog._analysis.statistics._presentation import number
 from beam_envlog._analysis.statistics._register import KINDS, Register
 from beam_envlog._analysis.viewer import _choosing, _episodes
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 
 _POLICY = "default-src 'none'; base-uri 'none'; img-src data:"
 _EPISODES_BYTES = 15_000_000
 _MOST_FIELDS, _LISTED_DIMENSIONS = 200, 32
 
 
-def render(statistics: dict[str, Any], register: Register, intake: Intake, title: str, command: str) -> str:
+def render(statistics: dict[str, Any], register: Register, job_input: JobInput, title: str, command: str) -> str:
     wanted = _choosing.chosen(register)
     rows: list[dict[str, Any]] = []
     data: list[str] = []
-    for block, suspicions in _choosing.read(intake, wanted):
+    for block, suspicions in _choosing.read(job_input, wanted):
         if len(rows) < 2 * len(wanted):  # a user's function can make many of one
             rows.append(_episodes.row(block, suspicions))
             data.append(_data(f"episode-{len(data)}", _episodes.details(block, _EPISODES_BYTES // len(wanted))))
     kinds = {kind: {"title": KINDS[kind], "count": own["count"]} for kind, own in statistics["suspects"].items()}
     kinds = {kind: {"title": KINDS[kind], "count": 0} for row in rows for kind in row["suspect"]} | kinds
-    fps = next(iter(intake.episodes.meaning.values("fps")), None)
+    fps = next(iter(job_input.episodes.meaning.values("fps")), None)
     data.append(_data("rows", {"rows": rows, "kinds": kinds, "fps": fps}))
     coverage = (
         f"All {len(rows):,} are here."

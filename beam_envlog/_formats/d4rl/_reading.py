@@ -15,7 +15,7 @@ from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import MOVES, Legend
+from beam_envlog._model._legend import ACTION_FIELDS, Legend
 from beam_envlog._system import _files
 from beam_envlog._system._files import Entry
 from beam_envlog._system._limits import MAX_TABLE_ROWS
@@ -123,8 +123,8 @@ class D4rlReader(Reader):
             bounds, endings = _episodes([fields.pop(names, None) for names in _FLAGS], count)
             row_bytes = sum(map(_hdf5.row_bytes, fields.values()))
             closes = _hdf5.same_shapes(fields, "observations", "next_observations")
-        extras = sorted({_path(names)[0] for names in fields} - {"observation", *MOVES})
-        legend = Legend(moves=(*MOVES, *extras))  # they have a row for each action
+        extras = sorted({_path(names)[0] for names in fields} - {"observation", *ACTION_FIELDS})
+        legend = Legend(action_fields=(*ACTION_FIELDS, *extras))  # they have a row for each action
         segments = []
         for first in range(0, len(endings), _SEGMENT_EPISODES):
             own = bounds[first : first + _SEGMENT_EPISODES + 1]

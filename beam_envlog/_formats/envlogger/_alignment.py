@@ -10,7 +10,7 @@ from beam_envlog._formats.envlogger._fields import Field, nest_columns
 from beam_envlog._formats.envlogger._index import LAST, UNKNOWN, collect_step_types
 from beam_envlog._model import _columns, _facts, _rows, _tree
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import MOVES
+from beam_envlog._model._legend import ACTION_FIELDS
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog.errors import DataWarning, _MalformedError
 
@@ -67,7 +67,9 @@ def align(
     shared: dict[str, Tree] = dict(flags)
     single_steps = (np.diff(bounds) == 1).any()
     for name, field in fields.items():
-        if not (shifts and name in MOVES) and (field.is_shareable() if len(episodes) > 1 else field.is_regular()):
+        if not (shifts and name in ACTION_FIELDS) and (
+            field.is_shareable() if len(episodes) > 1 else field.is_regular()
+        ):
             shared[name] = field.block_columns()
         elif field.is_regular() and not single_steps:
             shared[name] = _tree.map_leaves(lambda column: _spread(column, flags["is_last"]), field.block_columns())
@@ -78,7 +80,7 @@ def align(
     def own_columns(episode: int) -> Tree:
         rows = slice(edges[episode], edges[episode + 1])
         own = {name: fields[name].episode_columns(episode) for name in names if name not in shared}
-        for name in own.keys() & MOVES if shifts else ():
+        for name in own.keys() & ACTION_FIELDS if shifts else ():
             own[name] = (
                 _tree.map_leaves(_columns.extended, own[name]) if rows.stop - rows.start > 1 else filler.get(name)
             )

@@ -19,7 +19,7 @@ from beam_envlog._formats.envlogger._verifying import verify_shard
 from beam_envlog._formats.envlogger.riegeli._file import ChunkError, RiegeliFile
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import BLOCK_BYTES
-from beam_envlog._model._legend import MOVES
+from beam_envlog._model._legend import ACTION_FIELDS
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files, _machine, _stamps
 from beam_envlog._system._files import Entry
@@ -188,7 +188,7 @@ def _filler(logs: Sequence[Sequence[Shard]], metadata: Any) -> dict[str, Tree]:
 
     It follows the first longer episode, and the specs only if there is none, because specs are often wrong.
     """
-    values = [_specs.example_value(_specs.encoded_spec(metadata, name)) for name in MOVES]
+    values = [_specs.example_value(_specs.encoded_spec(metadata, name)) for name in ACTION_FIELDS]
     for shard in (shard for shards in logs for shard in shards if shard.longest > 1):
         bounds = shard.index().bounds
         episode = int(np.argmax(np.diff(bounds) > 1))
@@ -200,4 +200,4 @@ def _filler(logs: Sequence[Sequence[Shard]], metadata: Any) -> dict[str, Tree]:
             case ((_, reward, discount, *_), action, *_):
                 values = [action, reward, discount]
                 break
-    return {name: _columns.from_values([_columns.zero_like(value)]) for name, value in zip(MOVES, values)}
+    return {name: _columns.from_values([_columns.zero_like(value)]) for name, value in zip(ACTION_FIELDS, values)}

@@ -87,7 +87,7 @@ class Shard(Segment):
         sizes[lengths > (options.max_episode_steps or np.inf)] = self.block_bytes
         return self.read_groups(reader.group, sizes, start, first_index, options, self.episode_id)
 
-    def kin(self, options: ReadOptions) -> Hashable:
+    def bundle_key(self, options: ReadOptions) -> Hashable:
         is_whole = self.longest <= (options.max_episode_steps or self.longest)
         is_small = self.decoded_bytes + self.stored_bytes <= BLOCK_BYTES // 8
         return (self.plan_id, self.log) if is_small and is_whole and not self.metadata_in_steps else None

@@ -103,12 +103,12 @@ def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, En
     scheme = ForeignScheme(tuple(features), _meaning.read_legend(folder, features, info, present), name)
     segments = _segments(folder, listed, present, scheme, planning)
     are_blank, are_marked = _look_at_final_rows(segments)
-    has_moves = any(feature.key[:2] in ((STEPS, "action"), (STEPS, "reward")) for feature in features)
-    guess = "filler" if are_blank and all(are_blank) and has_moves else "action"
+    has_actions = any(feature.key[:2] in ((STEPS, "action"), (STEPS, "reward")) for feature in features)
+    guess = "filler" if are_blank and all(are_blank) and has_actions else "action"
     scheme = dataclasses.replace(
         scheme,
         final_step=guess if planning.final_step == "auto" else planning.final_step,
-        is_guessed=planning.final_step == "auto",
+        final_step_is_guessed=planning.final_step == "auto",
         sets_is_last=any(are_marked) or not are_marked,
     )
     if not scheme.sets_is_last:
@@ -118,7 +118,9 @@ def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, En
             planning.notes.append(f"{name}: the metadata {feature.name} of type {feature.encoding} is left out.")
     segments = [dataclasses.replace(file, scheme=scheme) if isinstance(file, RecordFile) else file for file in segments]
     metadata = read_json(_files.join(folder, METADATA)) if METADATA in present else None
-    return Source(folder, segments, scheme.legend, scheme.final_step, metadata, is_guessed=scheme.is_guessed)
+    return Source(
+        folder, segments, scheme.legend, scheme.final_step, metadata, final_step_is_guessed=scheme.final_step_is_guessed
+    )
 
 
 def _look_at_final_rows(segments: Sequence[Segment]) -> tuple[list[bool], list[bool]]:

@@ -92,7 +92,7 @@ class ForeignScheme:
     legend: Legend
     location: str = ""
     final_step: str = "action"
-    is_guessed: bool = False  # the final step was decided from a sample
+    final_step_is_guessed: bool = False  # the final step was decided from a sample
     sets_is_last: bool = True
 
     def facts(self, examples: Sequence[Example]) -> dict[str, Any]:
@@ -135,7 +135,7 @@ class ForeignScheme:
         bounds = np.concatenate([[0], np.cumsum(lengths)])
         last_rows = bounds[1:] - 1
         has_filler = np.full(len(lengths), self.final_step == "filler")
-        if self.is_guessed and has_filler.all():
+        if self.final_step_is_guessed and has_filler.all():
             has_filler = _facts.blank_rows(columns, last_rows)
             if not has_filler.all():
                 warnings.warn(

@@ -18,7 +18,7 @@ from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block, stacked
-from beam_envlog._model._legend import MOVES, Legend
+from beam_envlog._model._legend import ACTION_FIELDS, Legend
 from beam_envlog._system import _files
 from beam_envlog._system._files import Entry
 from beam_envlog.errors import DamageError, _MalformedError
@@ -136,8 +136,10 @@ class RobomimicReader(Reader):
         with contextlib.suppress(KeyError, TypeError, ValueError):
             metadata["env_args"] = json.loads(metadata["env_args"])
             fps = float(metadata["env_args"]["env_kwargs"]["control_freq"])
-        extras = sorted({_path(field)[0] for demo in sample for field in demo} - {"observation", *MOVES})
-        legend = Legend.of({}, fps=fps).replace(moves=(*MOVES, *extras))  # they have a row for each action
+        extras = sorted({_path(field)[0] for demo in sample for field in demo} - {"observation", *ACTION_FIELDS})
+        legend = Legend.of({}, fps=fps).replace(
+            action_fields=(*ACTION_FIELDS, *extras)
+        )  # they have a row for each action
         splits = {split: masks.pop(split) for split in _SPLITS if split in masks}
 
         def split_of(name: str) -> str | None:

@@ -15,9 +15,9 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout import _identities
+from beam_envlog._write.layout._addresses import Addresses
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
-from beam_envlog._write.layout._picks import Picks
 from beam_envlog._write.staging import _spill
 from beam_envlog._write.staging._staging import arranged
 
@@ -27,29 +27,29 @@ Windows = Iterable[list[Block]]
 
 def windows_of(job: Job, blueprints: Sequence[Blueprint]) -> list[Windows]:
     """The episodes of each, in order and a few megabytes at a time. Several must be small, and are read together."""
-    first, picks = blueprints[0], [blueprint.picks for blueprint in blueprints if blueprint.picks]
+    first, addresses = blueprints[0], [blueprint.addresses for blueprint in blueprints if blueprint.addresses]
     if len(blueprints) == 1:
-        return [_read(job, picks[0], first.schema, DATA in first.tables) if picks else ()]
-    whole = merge([block for window in _read(job, Picks.join(picks), first.schema, True) for block in window])
+        return [_read(job, addresses[0], first.schema, DATA in first.tables) if addresses else ()]
+    whole = merge([block for window in _read(job, Addresses.join(addresses), first.schema, True) for block in window])
     edges = np.cumsum([0, *(blueprint.part.episodes for blueprint in blueprints)])
     return [[[whole.reorder(np.arange(start, stop))]] for start, stop in itertools.pairwise(edges)]
 
 
-def _read(job: Job, picks: Picks, schema: Schema, with_steps: bool) -> Iterator[list[Block]]:
-    spills, needed = picks.spills, schema if with_steps else schema._replace(steps=_types.NONE)
+def _read(job: Job, addresses: Addresses, schema: Schema, with_steps: bool) -> Iterator[list[Block]]:
+    spills, needed = addresses.spills, schema if with_steps else schema._replace(steps=_types.NONE)
 
     @functools.lru_cache(maxsize=4)  # a reader may hold a row group
     def reader(source: int) -> Callable[[int, int], Iterable[Block]]:
-        return job.writer.read_part(job.output, *picks.parts[source], with_steps)
+        return job.writer.read_part(job.output, *addresses.parts[source], with_steps)
 
     def blocks(source: int, wanted: list[list[int]]) -> Iterable[Block]:
-        if source < len(picks.parts):
+        if source < len(addresses.parts):
             return reader(source)(*wanted[0][2:])
-        return _spill.read_frames(spills[source - len(picks.parts)], wanted)
+        return _spill.read_frames(spills[source - len(addresses.parts)], wanted)
 
-    for start, stop in group_by_size(picks.sizes, _WINDOW_BYTES):
+    for start, stop in group_by_size(addresses.sizes, _WINDOW_BYTES):
         # A source is in final order, so the episodes that a window takes from it are all but neighbours.
-        sources, starts, ends, slots = (values[start:stop] for values in picks[2:6])
+        sources, starts, ends, slots = (values[start:stop] for values in addresses[2:6])
         _, first, owners = np.unique(sources << 40 | starts, return_index=True, return_inverse=True)
         low, high = slots[first], np.zeros(len(first), np.int64)
         np.maximum.at(high, owners, slots + 1)

@@ -18,21 +18,21 @@ from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._write._job import Job, Receipt
 from beam_envlog._write.layout import _identities
+from beam_envlog._write.layout._addresses import AddressBook, Addresses
 from beam_envlog._write.layout._keys import UNNAMED, Keys
-from beam_envlog._write.layout._picks import Picks, Stock
 
 _FLAG = _types.Leaf("number", seen=frozenset(["bool"]))
 _EMPTY = Schema(_types.struct(dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)), _types.NONE, Legend())
 
 
 class Blueprint(NamedTuple):
-    """A final part. Its `files` are those that are already right, and the others are written from `picks`."""
+    """A final part. Its `files` are those that are already right, and the others are written from `addresses`."""
 
     part: Part
     schema: Schema
     keys: bytes
     tables: tuple[str, ...]  # still to be written
-    picks: Picks | None = None
+    addresses: Addresses | None = None
     unnamed: Array | None = None  # if any episode is renamed, those whose id follows their index
 
 
@@ -86,7 +86,7 @@ def lay_out(
             _Draft(split, places) for places in ([np.concatenate(own)] if job.writer.one_part else own) if len(places)
         ]
 
-    blueprints, stock = [], functools.cache(lambda: Stock(receipts, owners, decoded))
+    blueprints, stock = [], functools.cache(lambda: AddressBook(receipts, owners, decoded))
     for draft, place in zip(drafts, _places(drafts, staged.lengths)):
         places = draft.members
         first, has_one_owner = receipts[owners[places[0]]], (owners[places] == owners[places[0]]).all()
@@ -98,7 +98,7 @@ def lay_out(
         blueprint = Blueprint(part, schema, final.take(places).pack(), tables)
         if tables:
             unnamed = staged.copies[places] == UNNAMED if is_renamed[places].any() else None
-            blueprint = blueprint._replace(picks=stock().picks(places, part), unnamed=unnamed)
+            blueprint = blueprint._replace(addresses=stock().addresses(places, part), unnamed=unnamed)
         blueprints.append(blueprint)
     return blueprints
 

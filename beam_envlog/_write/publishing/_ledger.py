@@ -26,15 +26,15 @@ class Seen(NamedTuple):
     stored_bytes: int
     episodes: int
     first_open: int  # the origin of its first episode that could still change
-    fates: list[str]  # what became of each of those
+    outcomes: list[str]  # what became of each of those
 
     @classmethod
     def of(cls, source: str, span: Span) -> "Seen":
         segment = span.segment
         size, digest = (segment.stamps[0].size, segment.stamps[0].digest) if segment.stamps else (0, "")
         counts = segment.stored_bytes, segment.num_episodes, span.first_index + segment.settled_episodes
-        fates = [""] * (segment.num_episodes - segment.settled_episodes)
-        return cls(_files.shown(source), _files.shown(segment.location), size, digest, *counts, fates)
+        outcomes = [""] * (segment.num_episodes - segment.settled_episodes)
+        return cls(_files.shown(source), _files.shown(segment.location), size, digest, *counts, outcomes)
 
 
 class Ledger(NamedTuple):

@@ -26,7 +26,7 @@ from beam_envlog.operations._step import Step
 _CACHED_STATISTICS = "dataset_statistics_*.json"
 
 
-class Inflow(NamedTuple):
+class Provenance(NamedTuple):
     """What is known, before the job runs, of the episodes that flow towards a writer."""
 
     recipe: dict[str, Any]
@@ -42,13 +42,13 @@ class Inflow(NamedTuple):
     terms: dict[str, Any] | None = None  # for resuming
 
 
-def publish(job: Job, inflow: Inflow, blueprints: Iterable[Blueprint], tally: Tally) -> None:
+def publish(job: Job, provenance: Provenance, blueprints: Iterable[Blueprint], tally: Tally) -> None:
     """Without blueprints, there was nothing to add."""
     blueprints, notes = list(blueprints), []
     if blueprints and not _folder.is_published(job):  # or this is a replay
         _folder.require_claim(job)
         if _swap.read_intent(job.staging) is None:
-            notes = _record_intent(job, inflow, blueprints, tally)
+            notes = _record_intent(job, provenance, blueprints, tally)
         _swap.roll_forward(job.output, job.staging)
     for job_id in (*job.adopted, job.id):
         _folder.release(job, job_id)
@@ -56,19 +56,19 @@ def publish(job: Job, inflow: Inflow, blueprints: Iterable[Blueprint], tally: Ta
         warnings.warn(note, DataWarning, stacklevel=1)
 
 
-def _record_intent(job: Job, inflow: Inflow, blueprints: Iterable[Blueprint], tally: Tally) -> list[str]:
+def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Blueprint], tally: Tally) -> list[str]:
     """Returns the new warnings."""
     folder = _folder.Folder(job)
     ordered = [blueprint for _, blueprint in sorted({b.part.place.serial: b for b in blueprints}.items())]
     parts, schema = [blueprint.part for blueprint in ordered], ordered[0].schema
-    if inflow.is_ours and tally.read != inflow.episodes:
+    if provenance.is_ours and tally.read != provenance.episodes:
         raise Error(
-            f"{inflow.episodes} episodes were planned, but {tally.read} were read. Nothing was published. Run the job "
-            "again, and report this if it repeats."
+            f"{provenance.episodes} episodes were planned, but {tally.read} were read. Nothing was published. Run the "
+            "job again, and report this if it repeats."
         )
     earlier = folder.dataset() if job.extends else None
     ledger = _next_ledger(
-        inflow, tally, _ledger.decode(job.output, earlier) if earlier else Ledger([], [], 0, [], [0, 0])
+        provenance, tally, _ledger.decode(job.output, earlier) if earlier else Ledger([], [], 0, [], [0, 0])
     )
 
     paths = [{key: job.writer.path(key, part.place) for key in part.files} for part in parts]
@@ -82,21 +82,21 @@ def _record_intent(job: Job, inflow: Inflow, blueprints: Iterable[Blueprint], ta
                 files.append(_entry(own[key], part.files[key]) | {"table": table, "split": part.place.split} | counts)
                 counts = dict.fromkeys(counts, 0)  # the first file of a part's table stands for all
     splits = _splits(ordered)
-    logs = [*(earlier["logs"] if earlier else ()), *inflow.logs]
+    logs = [*(earlier["logs"] if earlier else ()), *provenance.logs]
     manifest = {
         "format_version": FORMAT_VERSION,
         "written_by": f"beam_envlog {__version__}",
         "format": job.writer.name,
         "job": job.id,
-        **_accounting.account(tally, inflow.steps, earlier, inflow.redone or {}),
+        **_accounting.account(tally, provenance.steps, earlier, provenance.redone or {}),
         "steps": sum(part.steps for part in parts),
         "splits": splits,
         "rows": schema.legend.rows,
         "final_step": FINAL_STEPS[ledger.fillers.index(max(ledger.fillers))] if min(ledger.fillers) == 0 else None,
-        "options": (inflow.options or {}) | job.sharding.as_json() | job.writer.options(),
-        "recipe": inflow.recipe,
-        "terms": inflow.terms and _resuming.digest(inflow.terms),
-        "warnings": [*inflow.warnings, *_warnings(job, inflow, ordered, tally, ledger, folder)],
+        "options": (provenance.options or {}) | job.sharding.as_json() | job.writer.options(),
+        "recipe": provenance.recipe,
+        "terms": provenance.terms and _resuming.digest(provenance.terms),
+        "warnings": [*provenance.warnings, *_warnings(job, provenance, ordered, tally, ledger, folder)],
         "files": files,
         "structure": structure_of(schema),
         "meaning": schema.legend.to_json(),
@@ -119,19 +119,21 @@ def _record_intent(job: Job, inflow: Inflow, blueprints: Iterable[Blueprint], ta
     }
     moves = {path: place for path, place in places.items() if place != path}
     _swap.record(job.staging, manifest | {"checksum": checksum(manifest)}, moves, deletes, bool(earlier))
-    return list(manifest["warnings"][len(inflow.warnings) :])
+    return list(manifest["warnings"][len(provenance.warnings) :])
 
 
-def _next_ledger(inflow: Inflow, tally: Tally, before: Ledger) -> Ledger:
+def _next_ledger(provenance: Provenance, tally: Tally, before: Ledger) -> Ledger:
     counts = Counter({(what, remedy): amount for what, remedy, amount in before.counts}) + tally.counts
     seen = [
         entry._replace(
-            fates=[tally.fates.get(origin, fate) for origin, fate in enumerate(entry.fates, entry.first_open)]
+            outcomes=[
+                tally.outcomes.get(origin, outcome) for origin, outcome in enumerate(entry.outcomes, entry.first_open)
+            ]
         )
-        for entry in inflow.seen
+        for entry in provenance.seen
     ]
     fillers = [before.fillers[has_filler] + tally.fillers[has_filler] for has_filler in (False, True)]
-    origin = max(before.next_origin, inflow.next_origin)
+    origin = max(before.next_origin, provenance.next_origin)
     return Ledger([], seen, origin, [[*key, int(amount)] for key, amount in counts.items()], fillers)
 
 
@@ -149,14 +151,19 @@ def _splits(blueprints: Sequence[Blueprint]) -> dict[str, dict[str, int]]:
 
 
 def _warnings(
-    job: Job, inflow: Inflow, blueprints: Sequence[Blueprint], tally: Tally, ledger: Ledger, folder: _folder.Folder
+    job: Job,
+    provenance: Provenance,
+    blueprints: Sequence[Blueprint],
+    tally: Tally,
+    ledger: Ledger,
+    folder: _folder.Folder,
 ) -> Iterator[str]:
     name, splits = _files.shown(job.output), _splits(blueprints)
     if stale := sorted(fnmatch.filter(folder.files, _CACHED_STATISTICS)):
         yield f"{name}: {', '.join(stale)} is of the earlier dataset, and OpenVLA or Octo would train on it. Delete it."
     yield from as_warnings({(what, remedy): amount for what, remedy, amount in ledger.counts})
     if not job.extends:
-        yield from _accounting.id_warnings(tally, inflow.steps)
+        yield from _accounting.id_warnings(tally, provenance.steps)
     if not any(split["episodes"] for split in splits.values()):
         yield f"{name}: there were no episodes to write, so the dataset is empty."
         return

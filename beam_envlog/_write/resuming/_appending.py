@@ -8,7 +8,7 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._formats._segment import Segment
 from beam_envlog._model._columns import Array
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _files, _stamps
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._keys import UNNAMED, Keys
@@ -23,17 +23,17 @@ from beam_envlog.operations._step import Step
 class Additions(NamedTuple):
     episodes: EpisodeRange
     seen: list[Seen]  # once they are added
-    redone: dict[int, str]  # by origin, the earlier fate of episodes that were still being recorded
+    redone: dict[int, str]  # by origin, the earlier outcome of episodes that were still being recorded
 
 
-def check_recipe(steps: Sequence[Step], intake: Intake | None) -> None:
+def check_recipe(steps: Sequence[Step], job_input: JobInput | None) -> None:
     for step in steps:
         if isinstance(step, Ranking):
             raise UsageError(
                 f"`{type(step).__name__}` compares all episodes, so it cannot go with `append=True`. Append without "
                 "it, and apply it to the result."
             )
-    if intake and (intake.selection["episodes"] or intake.episodes.picks is not None):
+    if job_input and (job_input.selection["episodes"] or job_input.episodes.wanted is not None):
         raise UsageError("`append=True` finds the new episodes itself. Leave `episodes=` out, or filter instead.")
 
 
@@ -50,13 +50,13 @@ def check_dataset(job: Job, manifest: Mapping[str, Any], recipe: dict[str, Any])
         )
 
 
-def seen_now(intake: Intake) -> list[Seen]:
-    owners = _owners(intake)
-    return [Seen.of(owners[id(span.segment)], span) for span in intake.episodes.spans]
+def seen_now(job_input: JobInput) -> list[Seen]:
+    owners = _owners(job_input)
+    return [Seen.of(owners[id(span.segment)], span) for span in job_input.episodes.spans]
 
 
-def _owners(intake: Intake) -> dict[int, str]:
-    return {id(segment): source.location for source in intake.sources for segment in source.segments}
+def _owners(job_input: JobInput) -> dict[int, str]:
+    return {id(segment): source.location for source in job_input.sources for segment in source.segments}
 
 
 def _starts_with(segment: Segment, seen: Seen) -> bool:
@@ -68,34 +68,34 @@ def _starts_with(segment: Segment, seen: Seen) -> bool:
     return segment.may_grow and stamp.size > seen.size and _stamps.digest(stamp.location, seen.size) == seen.digest
 
 
-def additions(job: Job, intake: Intake, manifest: Mapping[str, Any]) -> Additions:
-    ledger, owners = _ledger.decode(job.output, manifest), _owners(intake)
-    matched, left = _matches(intake, ledger.seen)
+def additions(job: Job, job_input: JobInput, manifest: Mapping[str, Any]) -> Additions:
+    ledger, owners = _ledger.decode(job.output, manifest), _owners(job_input)
+    matched, left = _matches(job_input, ledger.seen)
     shrunk, vacated = {seen.source for seen in left}, {seen.location for seen in left if seen.digest}
     highest = max((int(Keys.unpack(part.keys).indices.max()) for part in ledger.parts), default=-1)
     origin, spans, seen_after = max(ledger.next_origin, highest + 1), [], list(left)
     redone: dict[int, str] = {}
-    for number, (segment, *_) in enumerate(intake.episodes.spans):
+    for number, (segment, *_) in enumerate(job_input.episodes.spans):
         source, seen, start = owners[id(segment)], matched.get(number), 0
         if seen and (seen.stored_bytes, seen.episodes) == (segment.stored_bytes, segment.num_episodes):
             seen_after.append(seen._replace(source=_files.shown(source), location=_files.shown(segment.location)))
             continue
         if seen:
-            start = min(seen.episodes - len(seen.fates), segment.num_episodes)
-            redone |= dict(enumerate(seen.fates, seen.first_open))
+            start = min(seen.episodes - len(seen.outcomes), segment.num_episodes)
+            redone |= dict(enumerate(seen.outcomes, seen.first_open))
         elif _files.shown(segment.location) in vacated or (_files.shown(source) in shrunk and not segment.may_grow):
             _refuse(segment)
         span = Span(segment, origin - start, start, segment.num_episodes)
         seen_after.append(Seen.of(source, span))
         spans += [span] if start < segment.num_episodes else []
         origin = span.indices.stop
-    return Additions(EpisodeRange(tuple(spans), intake.episodes.meaning), seen_after, redone)
+    return Additions(EpisodeRange(tuple(spans), job_input.episodes.meaning), seen_after, redone)
 
 
-def _matches(intake: Intake, entries: list[Seen]) -> tuple[dict[int, Seen], list[Seen]]:
+def _matches(job_input: JobInput, entries: list[Seen]) -> tuple[dict[int, Seen], list[Seen]]:
     """Entries by the number of their span, and the rest. A segment is known by its place, its name or its content."""
     found: dict[int, Seen] = {}
-    spans, free = dict(enumerate(intake.episodes.spans)), dict(enumerate(entries))
+    spans, free = dict(enumerate(job_input.episodes.spans)), dict(enumerate(entries))
     for key in (_files.shown, _files.basename, None):
         candidates: dict[str, list[int]] = {}
         for place, seen in free.items():

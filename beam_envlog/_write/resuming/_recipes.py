@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from beam_envlog._model._json_text import plain
-from beam_envlog._passes._intake import Intake
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._write._job import Job
 from beam_envlog.operations._step import Step
 
 _LAYOUT = ("num_shards", "shard_size", "shuffle", "seed")
 
 
-def describe(job: Job, steps: Sequence[Step], intake: Intake | None) -> dict[str, Any]:
+def describe(job: Job, steps: Sequence[Step], job_input: JobInput | None) -> dict[str, Any]:
     """`read` is None if the episodes come through code that is not ours."""
     sharding = job.sharding.as_json()
     recipe = {
-        "read": intake and dataclasses.asdict(intake.options) | intake.selection,
+        "read": job_input and dataclasses.asdict(job_input.options) | job_input.selection,
         "steps": [step.as_json() for step in steps if not step.is_implied],
         "write": {"format": job.writer.name, **job.writer.options(), "splits": sharding["splits"]},
         "layout": {name: sharding[name] for name in _LAYOUT},

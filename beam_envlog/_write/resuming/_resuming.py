@@ -49,8 +49,8 @@ def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange) -> dict[str,
         ]
         for segment, first_index, start, stop in episodes.spans
     }
-    picks = None if episodes.picks is None else hashlib.sha256(episodes.picks.tobytes()).hexdigest()
-    place = {"version": __version__, "output": _files.resolved(job.output), "extends": job.extends, "picks": picks}
+    wanted = None if episodes.wanted is None else hashlib.sha256(episodes.wanted.tobytes()).hexdigest()
+    place = {"version": __version__, "output": _files.resolved(job.output), "extends": job.extends, "picks": wanted}
     return place | {"code": _code_digest(), "recipe": recipe, "sources": sources}
 
 
@@ -122,8 +122,8 @@ def keep_range(job: Job, staged: Staged) -> None:
 
 
 def _blueprint_name(blueprint: Blueprint) -> str:
-    picks = blueprint.picks
-    parts, others = (picks.parts, [picks.packed_spills, *(a.tobytes() for a in picks[2:6])]) if picks else ((), [])
+    addresses = blueprint.addresses
+    parts, others = (addresses.parts, [addresses.as_bytes()]) if addresses else ((), [])
     digests = [sorted(file.sha256 for file in part.files.values()) for part, _ in parts]
     described = repr((blueprint.part.place, digests)).encode()
     return hashlib.sha256(b"".join([described, blueprint.keys, *others])).hexdigest()

@@ -109,12 +109,12 @@ class Evaluator:
         block, valid = self._block, None
         if column.dtype == object and column.ndim == 1:
             valid = np.fromiter((value is not None for value in column), bool, len(column))
-        is_move = block.legend.is_move(path)
-        if is_move and len(block.filler_rows):
+        goes_with_action = block.legend.goes_with_action(path)
+        if goes_with_action and len(block.filler_rows):
             valid = np.ones(len(column), bool) if valid is None else valid
             valid[block.filler_rows] = False
         valid = None if valid is None or valid.all() else valid
-        return Rows(column, block.bounds, valid, is_move, block.legend.note(_tree.name_of(path)).labels)
+        return Rows(column, block.bounds, valid, goes_with_action, block.legend.note(_tree.name_of(path)).labels)
 
 
 def _item(holder: Any, key: Any) -> Any:

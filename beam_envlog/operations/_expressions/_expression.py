@@ -149,12 +149,12 @@ class Expression:
         return np.concatenate(parts)
 
     def columns(self, block: Block) -> Iterator[tuple[Block, Any, bool]]:
-        """Yields runs of episodes, each with a column or a group, and whether that is computed from a move."""
+        """Yields runs of episodes, each with a column or a group, and whether that goes with the action."""
         for part, value in self.results(block, per_row=True):
             if isinstance(value, Group):
-                yield part, value.tree, part.legend.is_move(value.path)
+                yield part, value.tree, part.legend.goes_with_action(value.path)
             elif isinstance(value, Rows):
-                yield part, _with_nulls(value, part), value.is_move
+                yield part, _with_nulls(value, part), value.goes_with_action
             else:
                 own = value.values if isinstance(value, Each) else [value]
                 column = _columns.from_values([list(item) if isinstance(item, tuple) else item for item in own])
@@ -166,7 +166,7 @@ def _with_nulls(rows: Rows, block: Block) -> Array:
     if rows.valid is None:
         return rows.column
     is_null = ~rows.valid
-    is_null[block.filler_rows] &= not rows.is_move
+    is_null[block.filler_rows] &= not rows.goes_with_action
     if not is_null.any():
         return rows.column
     return _columns.object_array([None if null else value for null, value in zip(is_null, rows.column)])

@@ -124,7 +124,7 @@ def _concat(*parts: Any) -> Any:
 
     masks = [part.valid for part in rows if part.valid is not None]
     valid = np.logical_and.reduce(masks) if masks else None
-    return Rows(join(*map(table, parts)), rows[0].bounds, valid, any(part.is_move for part in rows))
+    return Rows(join(*map(table, parts)), rows[0].bounds, valid, any(part.goes_with_action for part in rows))
 
 
 def _on_text(function: Function, dtype: Any) -> Function:

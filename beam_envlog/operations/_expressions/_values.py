@@ -30,10 +30,16 @@ class Rows:
         column: Array,
         bounds: Array,
         valid: Array | None = None,
-        is_move: bool = False,
+        goes_with_action: bool = False,
         labels: tuple[str, ...] = (),
     ) -> None:
-        self.column, self.bounds, self.valid, self.is_move, self.labels = column, bounds, valid, is_move, labels
+        self.column, self.bounds, self.valid, self.goes_with_action, self.labels = (
+            column,
+            bounds,
+            valid,
+            goes_with_action,
+            labels,
+        )
 
     @functools.cached_property
     def values(self) -> Array:
@@ -50,7 +56,7 @@ class Rows:
         return filled
 
     def like(self, values: Array) -> "Rows":
-        return Rows(values, self.bounds, self.valid, self.is_move)
+        return Rows(values, self.bounds, self.valid, self.goes_with_action)
 
     def present(self) -> tuple[Array, Array]:
         """The valid values, and the episodes' bounds among them."""
@@ -108,7 +114,9 @@ def row_by_row(function: Callable[..., Any], *arguments: Any) -> Any:
     lengths = np.diff(bounds).tolist() if len(parts) > 1 else [len(widest)]
     result = np.concatenate([part if np.ndim(part) else np.full(size, part) for part, size in zip(parts, lengths)])
     masks = [argument.valid for argument in rows if argument.valid is not None]
-    return Rows(result, bounds, np.logical_and.reduce(masks) if masks else None, any(item.is_move for item in rows))
+    return Rows(
+        result, bounds, np.logical_and.reduce(masks) if masks else None, any(item.goes_with_action for item in rows)
+    )
 
 
 def _spans_rows(value: Any, widest: Array) -> bool:

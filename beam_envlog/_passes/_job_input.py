@@ -19,7 +19,7 @@ _HASHED_RANGES = 100  # for each worker, so that the luckiest and the unluckiest
 
 
 @dataclass(frozen=True)
-class Intake:
+class JobInput:
     episodes: EpisodeRange
     options: ReadOptions
     selection: dict[str, Any]  # the arguments that chose the episodes
@@ -31,7 +31,7 @@ class Intake:
     workers: int | None = None  # if it is known
     is_hashed: bool = False  # the runner deals ranges to workers by a hash, and not evenly
 
-    def then(self, *steps: Step) -> "Intake":
+    def then(self, *steps: Step) -> "JobInput":
         return dataclasses.replace(self, steps=(*self.steps, *steps))
 
     @property

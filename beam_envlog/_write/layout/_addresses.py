@@ -12,7 +12,7 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._write._job import Receipt
 
 
-class Picks(NamedTuple):
+class Addresses(NamedTuple):
     """The arrays have a value for each episode."""
 
     parts: Sequence[tuple[Part, Schema]]  # sources in the final format
@@ -27,14 +27,19 @@ class Picks(NamedTuple):
     def spills(self) -> list[str]:
         return zlib.decompress(self.packed_spills).decode(errors="surrogateescape").split("\0")[:-1]
 
+    def as_bytes(self) -> bytes:
+        """Equal for addresses that lead to the same episodes of the spills, and to the same places in the parts."""
+        arrays = self.sources, self.starts, self.ends, self.slots
+        return b"".join([self.packed_spills, *(array.tobytes() for array in arrays)])
+
     @classmethod
-    def join(cls, picks: Sequence["Picks"]) -> "Picks":
+    def join(cls, addresses: Sequence["Addresses"]) -> "Addresses":
         """Of some that have spills alone."""
         numbers: dict[str, int] = {}
         sources = [
-            np.array([numbers.setdefault(name, len(numbers)) for name in own.spills])[own.sources] for own in picks
+            np.array([numbers.setdefault(name, len(numbers)) for name in own.spills])[own.sources] for own in addresses
         ]
-        others = (np.concatenate(arrays) for arrays in zip(*(own[3:] for own in picks)))
+        others = (np.concatenate(arrays) for arrays in zip(*(own[3:] for own in addresses)))
         return cls((), _packed(list(numbers)), np.concatenate(sources), *others)
 
 
@@ -42,7 +47,7 @@ def _packed(locations: Sequence[str]) -> bytes:
     return zlib.compress("".join(f"{location}\0" for location in locations).encode(errors="surrogateescape"), 1)
 
 
-class Stock:
+class AddressBook:
     """The episodes of some receipts, numbered through."""
 
     def __init__(self, receipts: Sequence[Receipt], owners: Array, sizes: Array) -> None:
@@ -55,7 +60,7 @@ class Stock:
         self._frames = np.repeat(np.arange(len(low)), counts)
         self._starts, self._ends, self._firsts = marks[low, 1], marks[low + 1, 1], np.cumsum(counts) - counts
 
-    def picks(self, members: Array, part: Part) -> Picks:
+    def addresses(self, members: Array, part: Part) -> Addresses:
         """`part` lends its place to staged parts, which have none yet."""
         owners, frames = self._owners[members], self._frames[members]
         used, sources = np.unique(owners + self._is_spill[owners] * len(self._receipts), return_inverse=True)
@@ -67,4 +72,4 @@ class Stock:
         ]
         spills = _packed([receipt.files["spill"].location for receipt in receipts[len(parts) :]])
         slots = members - self._firsts[frames]
-        return Picks(parts, spills, sources, self._starts[frames], self._ends[frames], slots, self._sizes[members])
+        return Addresses(parts, spills, sources, self._starts[frames], self._ends[frames], slots, self._sizes[members])
