@@ -17,8 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from beam_envlog._system import _meter, _stores
-from beam_envlog._system._stores import URI
+from beam_envlog._system import _meter
+from beam_envlog._system.stores import _connections
+from beam_envlog._system.stores._connections import URI
 from beam_envlog.errors import DamageError, Error, UsageError
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def locate(path: PathLike) -> str:
     if not text:
         raise UsageError("The path is empty.")
     if uri := URI.fullmatch(text):
-        return _stores.normalised(uri)
+        return _connections.normalised(uri)
     return os.path.abspath(text if os.path.lexists(text) else os.path.expanduser(text))
 
 
@@ -115,20 +116,20 @@ def contains(folder: str, location: str) -> bool:
 def _store(location: str, copies: bool = False) -> tuple[Any, str]:
     path = path_of(location)
     bucket = with_path(location, path.partition("/")[0])
-    return _stores.connect(bucket, shown(bucket), copies), path
+    return _connections.connect(bucket, shown(bucket), copies), path
 
 
 def _ask(location: str, call: Callable[[Any, str], T], copies: bool = False) -> T:
     """`call` gets the store and the path there."""
     with naming(location):
-        return _stores.waiting_for(shown(location), lambda: call(*_store(location, copies)))
+        return _connections.waiting_for(shown(location), lambda: call(*_store(location, copies)))
 
 
 def kind(location: str) -> str | None:
     """Returns "file", "folder" or None."""
     if not is_remote(location):
         return "folder" if os.path.isdir(location) else "file" if os.path.exists(location) else None
-    return _ask(location, _stores.kind)
+    return _ask(location, _connections.kind)
 
 
 def size(location: str) -> int:
@@ -196,7 +197,7 @@ def _walk_disk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
 def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     with _meter.timing("reading"):
         if is_remote(location):
-            return _ask(location, functools.partial(_stores.read, start=start, stop=stop))
+            return _ask(location, functools.partial(_connections.read, start=start, stop=stop))
         if stop is not None and 0 <= stop - start <= _LOCAL_READ_AHEAD and hasattr(os, "pread"):
             descriptor = os.open(location, os.O_RDONLY)  # three system calls in all
             try:
@@ -214,7 +215,7 @@ def open_for_reading(location: str) -> Iterator[Any]:
     """Opens a pyarrow file with ranged reads."""
     import pyarrow as pa
 
-    file = _ask(location, _stores.open_file) if is_remote(location) else pa.OSFile(os.fsencode(location))
+    file = _ask(location, _connections.open_file) if is_remote(location) else pa.OSFile(os.fsencode(location))
     with naming(location), file:
         yield file
 
@@ -260,7 +261,7 @@ def sync_folder(folder: str) -> None:
 
 def write(location: str, content: bytes) -> None:
     if is_remote(location):  # in one call, or Ctrl-C between opening and writing would publish an empty file
-        _ask(location, functools.partial(_stores.write, content=content))
+        _ask(location, functools.partial(_connections.write, content=content))
         return
     with naming(location), create(location) as file:
         file.write(content)

@@ -15,7 +15,8 @@ from proxy import HALF_AN_ANSWER, NO_ANSWER, proxy
 from support import COMMAND, DATA, EXAMPLE, cli, lerobot, minari, recorded
 
 from beam_envlog import DataWarning, open_episodes, write_episodes
-from beam_envlog._system import _files, _stores
+from beam_envlog._system import _files
+from beam_envlog._system.stores import _connections
 
 
 def test_a_slow_server_side_copy(s3):
@@ -89,7 +90,7 @@ def test_s3_is_asked_again_while_it_says_to_slow_down(s3):
 
 
 def test_a_run_of_503s_ends(gcs, monkeypatch):
-    monkeypatch.setattr(_stores, "_RETRY_SECONDS", 2)
+    monkeypatch.setattr(_connections, "_RETRY_SECONDS", 2)
     with proxy(gcs, lambda request: 503) as uri, pytest.raises(OSError, match="Retry policy exhausted"):
         open_episodes(uri("down"))
 
