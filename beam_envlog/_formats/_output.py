@@ -67,7 +67,7 @@ class Outputs:
     def seekable(self, key: str) -> Iterator[str]:
         """A path on this machine, for a library that wants to open the file itself."""
         location = self._new_location and self._new_location()
-        if location and not _files.is_remote(location):
+        if location and _files.store_of(location).opens_by_path:
             os.makedirs(os.path.dirname(location), exist_ok=True)
             with _files.naming(location):
                 yield location

@@ -119,11 +119,11 @@ class EpisodeRange:
     def read(self, options: ReadOptions, cached: bool = False) -> Iterator[Item]:
         """`cached` is for random access."""
         spans: Iterable[Span] = self.spans
-        if not cached and any(_files.is_remote(span.segment.location) for span in self.spans):
+        if not cached and any(span.segment.requests_are_slow for span in self.spans):
             spans = _files.ahead(lambda span: span._replace(segment=span.segment.fetched()), spans)
         for bundle in _bundles(spans, options):
             for span in bundle:
-                if not _files.is_remote(span.segment.location):  # where it costs a request, the check below must do
+                if not span.segment.requests_are_slow:  # Otherwise the check after reading must do.
                     span.check()
             try:
                 for item in _items(bundle, options, cached):

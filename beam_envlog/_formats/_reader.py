@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from beam_envlog._formats._segment import Damaged, ReadOptions, Segment
 from beam_envlog._model._legend import Legend
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError
 
 

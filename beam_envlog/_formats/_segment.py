@@ -84,6 +84,10 @@ class Segment:
     cuts_episodes = False  # it can decode less than an episode, and so takes care of `max_episode_steps`
 
     @property
+    def requests_are_slow(self) -> bool:
+        return _files.store_of(self.location).requests_are_slow
+
+    @property
     def settled_episodes(self) -> int:
         """How many of its first episodes can no longer change."""
         return self.num_episodes

@@ -1,6 +1,5 @@
 """Finds the logs and datasets that paths and globs stand for."""
 
-import fnmatch
 import functools
 import glob
 import os
@@ -13,11 +12,11 @@ from beam_envlog._formats._manifest import INTENT, JOURNAL, MANIFEST, STAGING, i
 from beam_envlog._formats._reader import Found
 from beam_envlog._formats._registry import Format
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry, PathLike
+from beam_envlog._system._files import PathLike
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, Error, UsageError
 
 Sources = PathLike | Iterable[PathLike]
-_MAGIC = re.compile(r"[*?[]")
 
 
 @dataclass
@@ -54,10 +53,11 @@ def discover(sources: Sources) -> Discovery:
 
 def _discover_one(location: str) -> Discovery:
     name = _files.shown(location)
-    is_glob = bool(_MAGIC.search(_files.path_of(location)))
+    is_glob = glob.has_magic(_files.path_of(location))
     if (kind := _files.kind(location)) is None and not is_glob:
-        raise UsageError(f"{name}: no such folder.{_nearest_folder(location)}")
-    roots = [location] if kind else _expand(location)
+        similar = _files.store_of(location).similar(location)
+        raise UsageError(f"{name}: no such folder.{f' Did you mean {similar}?' if similar else ''}")
+    roots = [location] if kind else _files.store_of(location).glob(location)
     if not roots:
         raise UsageError(f"{name}: no folder matches this pattern.")
     discovery = Discovery()
@@ -84,33 +84,6 @@ def _discover_one(location: str) -> Discovery:
         discovery.found = {key: entry for key, entry in discovery.found.items() if entry[0] in logs}
         discovery.broken = {}
     return discovery
-
-
-def _expand(pattern: str) -> list[str]:
-    parts = re.split(r"[/\\]" if os.name == "nt" else "/", _files.path_of(pattern))
-    fixed = next(depth for depth, part in enumerate(parts) if _MAGIC.search(part))
-    if not _files.is_remote(pattern):
-        while fixed < len(parts) - 1 and os.path.isdir("/".join(parts[: fixed + 1])):  # brackets in a real name
-            fixed += 1
-        escaped = "/".join([*map(glob.escape, parts[:fixed]), *parts[fixed:]])
-        return sorted(os.path.abspath(path) for path in glob.glob(escaped, recursive=True))
-    if not fixed:
-        raise UsageError(f"{_files.shown(pattern)}: a bucket's name cannot be a pattern.")
-    base = _files.with_path(pattern, "/".join(parts[:fixed]))
-    matches = {_match(path.split("/"), parts[fixed:]) for path in _files.list_files(base)}
-    return [_files.join(base, *match) for match in sorted(match for match in matches if match is not None)]
-
-
-def _match(names: list[str], patterns: list[str]) -> tuple[str, ...] | None:
-    """The leading names that the patterns match."""
-    if not patterns:
-        return ()
-    if patterns[0] == "**" and (rest := _match(names, patterns[1:])) is not None:
-        return rest
-    if not names or not names[0] or not fnmatch.fnmatchcase(names[0], patterns[0]):
-        return None
-    rest = _match(names[1:], patterns if patterns[0] == "**" else patterns[1:])
-    return None if rest is None else (names[0], *rest)
 
 
 def _scan(root: str) -> Discovery:
@@ -180,13 +153,3 @@ def _describe(names: list[str]) -> str:
     held = f"{', '.join(names[:3])}{' and more' if len(names) > 3 else ''}" if names else "no files"
     markers = ", ".join(dict.fromkeys(format_.markers[0] for format_ in _registry.FORMATS if format_.markers))
     return f"not a log or dataset: found {held}, but no {markers} or {MANIFEST} at any depth."
-
-
-def _nearest_folder(location: str) -> str:
-    import difflib
-
-    folder, name = os.path.split(location)
-    if _files.is_remote(location) or not os.path.isdir(folder):
-        return ""
-    nearest = difflib.get_close_matches(name, os.listdir(folder), n=1)
-    return f" Did you mean {os.path.join(folder, nearest[0])}?" if nearest else ""

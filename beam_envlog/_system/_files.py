@@ -1,40 +1,36 @@
-"""Files on disk and on object stores, behind one set of functions. No file stays open between calls.
-
-A location is an absolute path, or a URI whose query holds pyarrow's options for that store.
-"""
+"""Files on any store, behind one set of functions. `stores/_store.py` says what each of them does."""
 
 import contextlib
-import errno
-import functools
 import hashlib
 import itertools
 import os
-import shutil
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote
 
 from beam_envlog._system import _meter
-from beam_envlog._system.stores import _connections
-from beam_envlog._system.stores._connections import URI
-from beam_envlog.errors import DamageError, Error, UsageError
+from beam_envlog._system.stores import _uris
+from beam_envlog._system.stores._buckets import Buckets
+from beam_envlog._system.stores._disk import Disk
+from beam_envlog._system.stores._store import Entry, Store
+from beam_envlog.errors import DamageError, UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
 PathLike = str | os.PathLike[str]
 
-_LOCAL_READ_AHEAD = 1 << 20
-_REMOTE_READ_AHEAD = 16 << 20
-_LARGEST_SERVER_COPY = 5 * 10**9
-_LARGEST_WHOLE_UPLOAD = 4 << 20  # a larger one may go in parts, and pyarrow publishes those before one that fails
+_DISK = Disk()
+_BY_SCHEME: dict[str, Store] = dict.fromkeys(("gs", "s3"), Buckets())
+_HASHED_BYTES = 16 << 20
 
 
-class Entry(NamedTuple):
-    size: int
-    modified: float
+def store_of(location: str) -> Store:
+    if "://" not in location[:12]:
+        return _DISK
+    return _BY_SCHEME.get(location.partition("://")[0], _DISK)
 
 
 def locate(path: PathLike) -> str:
@@ -45,45 +41,35 @@ def locate(path: PathLike) -> str:
         text = text if os.path.lexists(text) else unquote(text, errors="surrogateescape")
     if not text:
         raise UsageError("The path is empty.")
-    if uri := URI.fullmatch(text):
-        return _connections.normalised(uri)
-    return os.path.abspath(text if os.path.lexists(text) else os.path.expanduser(text))
-
-
-def is_remote(location: str) -> bool:
-    return "://" in location[:12]
+    if not (uri := _uris.URI.fullmatch(text)):
+        return os.path.abspath(text if os.path.lexists(text) else os.path.expanduser(text))
+    if (scheme := uri["scheme"].lower()) not in _BY_SCHEME:
+        known = " or ".join(f"{name}://" for name in _BY_SCHEME)
+        raise UsageError(f"{scheme}://{uri['path']}: {scheme}:// is not supported. Use a local path, {known}.")
+    return _uris.normalised(uri)
 
 
 def path_of(location: str) -> str:
-    return uri["path"] if is_remote(location) and (uri := URI.fullmatch(location)) else location
-
-
-def with_path(location: str, path: str) -> str:
-    """The location of `path` on the same store."""
-    if is_remote(location) and (uri := URI.fullmatch(location)):
-        return f"{uri['scheme']}://{uri['user'] or ''}{path}{uri['query'] or ''}"
-    return path
+    return store_of(location).path_of(location)
 
 
 def shown(location: str) -> str:
-    """The location without credentials or options, for messages and for the output."""
-    return f"{location.partition('://')[0]}://{path_of(location)}" if is_remote(location) else location
+    return store_of(location).shown(location)
 
 
 def join(location: str, *names: str) -> str:
-    if is_remote(location):
-        return with_path(location, "/".join([path_of(location), *filter(None, names)]))
-    parts = [part for name in names for part in name.split("/") if part]
-    return child(location, os.sep.join(parts)) if parts else location
+    """The names may hold slashes, and may be empty."""
+    store, parts = store_of(location), [part for name in names for part in name.split("/") if part]
+    return store.child(location, store.separator.join(parts)) if parts else location
 
 
 def child(folder: str, name: str) -> str:
     """As `join`, and quicker, for a plain name."""
-    return join(folder, name) if is_remote(folder) else f"{folder.rstrip(os.sep)}{os.sep}{name}"
+    return store_of(folder).child(folder, name)
 
 
 def parent(location: str) -> str:
-    return with_path(location, os.path.dirname(path_of(location)))
+    return store_of(location).with_path(location, os.path.dirname(path_of(location)))
 
 
 def basename(location: str) -> str:
@@ -96,40 +82,17 @@ def relative(location: str, folder: str) -> str:
 
 
 def resolved(location: str, folders: dict[str, str] | None = None) -> str:
-    """One name for all the ways of reaching a place. `folders` keeps what is found out about those above it."""
-    if is_remote(location):
-        return shown(location)
-    if folders is None or os.name != "posix" or os.path.islink(location):
-        return os.path.realpath(location)
-    folder, name = os.path.split(location)
-    if folder not in folders:
-        folders[folder] = os.path.realpath(folder)
-    return child(folders[folder], name) if name else folders[folder]
+    return store_of(location).resolved(location, folders)
 
 
 def contains(folder: str, location: str) -> bool:
     """Whether `location` is `folder` or lies in it. Both are already resolved."""
-    separator = "/" if is_remote(folder) else os.sep
+    separator = store_of(folder).separator
     return (location + separator).startswith(folder.rstrip(separator) + separator)
 
 
-def _store(location: str, copies: bool = False) -> tuple[Any, str]:
-    path = path_of(location)
-    bucket = with_path(location, path.partition("/")[0])
-    return _connections.connect(bucket, shown(bucket), copies), path
-
-
-def _ask(location: str, call: Callable[[Any, str], T], copies: bool = False) -> T:
-    """`call` gets the store and the path there."""
-    with naming(location):
-        return _connections.waiting_for(shown(location), lambda: call(*_store(location, copies)))
-
-
 def kind(location: str) -> str | None:
-    """Returns "file", "folder" or None."""
-    if not is_remote(location):
-        return "folder" if os.path.isdir(location) else "file" if os.path.exists(location) else None
-    return _ask(location, _connections.kind)
+    return store_of(location).kind(location)
 
 
 def size(location: str) -> int:
@@ -137,139 +100,61 @@ def size(location: str) -> int:
 
 
 def entry(location: str) -> Entry:
-    if not is_remote(location):
-        status = os.stat(location)
-        return Entry(status.st_size, status.st_mtime)
-    if not (info := _ask(location, lambda store, path: store.get_file_info(path))).is_file:
-        raise FileNotFoundError(2, "No such file", shown(location))
-    return Entry(info.size, (info.mtime_ns or 0) / 1e9)
+    return store_of(location).entry(location)
 
 
 def walk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
-    """Yields each folder that holds files, as a path from `root` with slashes. Links are followed once."""
-    yield from _walk_store(root) if is_remote(root) else _walk_disk(root)
+    return store_of(root).walk(root)
 
 
 def list_files(root: str) -> dict[str, Entry]:
     return {f"{folder}/{name}".lstrip("/"): item for folder, files in walk(root) for name, item in files.items()}
 
 
-def _walk_store(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
-    import pyarrow.fs
-
-    path = path_of(root)
-    selector = pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True)
-    folders: dict[str, dict[str, Entry]] = {}
-    for info in _ask(root, lambda store, _: store.get_file_info(selector)):
-        if info.is_file:
-            folder, _, name = info.path[len(path) + 1 :].rpartition("/")
-            folders.setdefault(folder, {})[name] = Entry(info.size, (info.mtime_ns or 0) / 1e9)
-    yield from folders.items()
-
-
-def _walk_disk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
-    pending, followed = [""], {os.path.realpath(root)}
-    while pending:
-        folder, files = pending.pop(), {}
-        try:
-            with os.scandir(join(root, folder)) as scan:
-                items = list(scan)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        for item in items:
-            if not item.is_dir():
-                try:
-                    status = item.stat()
-                except FileNotFoundError:  # a dangling link, or just deleted
-                    continue
-                files[item.name] = Entry(status.st_size, status.st_mtime)
-            elif item.name != "lost+found":
-                if item.is_symlink():
-                    target = os.path.realpath(item.path)
-                    if target in followed or contains(target, os.path.realpath(os.path.dirname(item.path))):
-                        continue
-                    followed.add(target)
-                pending.append(f"{folder}/{item.name}".lstrip("/"))
-        if files:
-            yield folder, files
-
-
 def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     with _meter.timing("reading"):
-        if is_remote(location):
-            return _ask(location, functools.partial(_connections.read, start=start, stop=stop))
-        if stop is not None and 0 <= stop - start <= _LOCAL_READ_AHEAD and hasattr(os, "pread"):
-            descriptor = os.open(location, os.O_RDONLY)  # three system calls in all
-            try:
-                if len(content := os.pread(descriptor, stop - start, start)) == stop - start:
-                    return content
-            finally:
-                os.close(descriptor)
-        with open(location, "rb") as file:
-            file.seek(start)
-            return file.read(-1 if stop is None else stop - start)
+        return store_of(location).read(location, start, stop)
 
 
 @contextlib.contextmanager
 def open_for_reading(location: str) -> Iterator[Any]:
-    """Opens a pyarrow file with ranged reads."""
-    import pyarrow as pa
-
-    file = _ask(location, _connections.open_file) if is_remote(location) else pa.OSFile(os.fsencode(location))
+    file = store_of(location).open_for_reading(location)
     with naming(location), file:
         yield file
 
 
-def is_store_error(error: BaseException) -> bool:
-    return "AWS Error" in str(error) or "google::cloud" in str(error)
+def sha256(location: str, size: int) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, size, _HASHED_BYTES):
+        digest.update(read(location, start, min(size, start + _HASHED_BYTES)))
+    return digest.hexdigest()
 
 
-def is_access_error(error: BaseException) -> bool:
-    """Whether a file could not be reached, as opposed to parsed. pyarrow raises the same classes for both."""
-    return bool(getattr(error, "errno", None)) or is_store_error(error)
+def naming(location: str) -> contextlib.AbstractContextManager[None]:
+    return store_of(location).naming(location)
 
 
 def create(location: str) -> BinaryIO:
-    if is_remote(location):
-        stream: BinaryIO = _ask(location, lambda store, path: store.open_output_stream(path, compression=None))
-        return stream
-    os.makedirs(os.path.dirname(location), exist_ok=True)
-    return open(location, "wb")
+    return store_of(location).create(location)
 
 
 def close_durably(location: str, file: BinaryIO) -> None:
     """Once this returns, a power cut leaves the file whole."""
     with file:
-        if not is_remote(location):
-            file.flush()
-            os.fsync(file.fileno())
+        store_of(location).sync_file(file)
 
 
 def sync_folder(folder: str) -> None:
-    """Makes the names in a folder survive a power cut."""
-    if not is_remote(folder) and os.name == "posix":
-        with contextlib.suppress(FileNotFoundError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # as on some network file systems
-                    raise
-            finally:
-                os.close(descriptor)
+    store_of(folder).sync_folder(folder)
 
 
 def write(location: str, content: bytes) -> None:
-    if is_remote(location):  # in one call, or Ctrl-C between opening and writing would publish an empty file
-        _ask(location, functools.partial(_connections.write, content=content))
-        return
-    with naming(location), create(location) as file:
-        file.write(content)
+    store_of(location).write(location, content)
 
 
 def write_atomically(location: str, content: bytes, scratch: str) -> None:
     """Whenever this stops, the file is as it was, or whole. `scratch` is a folder on the same disk."""
-    if is_remote(location) and len(content) <= _LARGEST_WHOLE_UPLOAD:
+    if store_of(location).writes_atomically(len(content)):
         write(location, content)
         return
     draft = join(scratch, f"{uuid.uuid4().hex}.draft")
@@ -280,61 +165,21 @@ def write_atomically(location: str, content: bytes, scratch: str) -> None:
     sync_folder(parent(location))
 
 
-def sha256(location: str, size: int) -> str:
-    digest = hashlib.sha256()
-    for start in range(0, size, _REMOTE_READ_AHEAD):
-        digest.update(read(location, start, min(size, start + _REMOTE_READ_AHEAD)))
-    return digest.hexdigest()
-
-
-@contextlib.contextmanager
-def naming(location: str) -> Iterator[None]:
-    """An error from a store or in writing, such as a full disk, does not say by itself which file it is about."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, Error) or not is_access_error(error):
-            raise
-        known = error if isinstance(error, OSError) else OSError(error)  # pyarrow has other classes for some
-        number, cause = known.errno or errno.EIO, known.strerror or str(known)
-        raise OSError(number, cause, known.filename or shown(location)) from None
-
-
 def move(source: str, target: str, size: int = 0) -> None:
-    if not is_remote(source):
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        os.replace(source, target)
-        return
-    if size < _LARGEST_SERVER_COPY:
-        _ask(source, lambda store, path: store.copy_file(path, path_of(target)), copies=True)
-    else:
-        with open_for_reading(source) as old, create(target) as new:
-            shutil.copyfileobj(old, new, _REMOTE_READ_AHEAD)
-    delete(source)
+    store_of(source).move(source, target, size)
 
 
 def delete(location: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        if is_remote(location):
-            _ask(location, lambda store, path: store.delete_file(path))
-        else:
-            os.remove(location)
+        store_of(location).delete(location)
 
 
 def delete_tree(location: str) -> None:
-    if not is_remote(location):
-        shutil.rmtree(location, ignore_errors=True)
-    elif kind(location):
-        with contextlib.suppress(FileNotFoundError):
-            _ask(location, lambda store, path: store.delete_dir(path))
+    store_of(location).delete_tree(location)
 
 
 def delete_if_empty(folder: str) -> None:
-    if not is_remote(folder):
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)
-    elif not list_files(folder):
-        delete_tree(folder)
+    store_of(folder).delete_if_empty(folder)
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
@@ -367,7 +212,7 @@ class Window:
     def __init__(self, location: str, size: int, expected_end: int | None = None, content: bytes = b"") -> None:
         self.location, self.size = location, size
         self._expected_end = size if expected_end is None else min(size, expected_end)
-        self._ahead = _REMOTE_READ_AHEAD if is_remote(location) else _LOCAL_READ_AHEAD
+        self._ahead = store_of(location).read_ahead_bytes
         self._held = (content, 0)
 
     def around(self, start: int, stop: int) -> tuple[bytes, int]:

@@ -44,3 +44,7 @@ class PagedFile(io.RawIOBase):
             page = _files.read(self._stamp.location, base, min(base + _PAGE_BYTES, self._stamp.size))
             _cache.chunks.put((self._stamp, base), page, len(page))
         return base, page
+
+
+def open_file(stamp: Stamp) -> io.IOBase:
+    return open(stamp.location, "rb") if _files.store_of(stamp.location).opens_by_path else PagedFile(stamp)

@@ -4,7 +4,7 @@ import hashlib
 from typing import NamedTuple
 
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import Error
 
 _SAMPLE_BYTES = 64 << 10

@@ -67,7 +67,7 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
         with contextlib.ExitStack() as stack:
             if not cluster:  # before the user's code is loaded
                 assert workers
-                may_fork = not any(map(_files.is_remote, locations))
+                may_fork = all(_files.store_of(location).allows_forking for location in locations)
                 run = stack.enter_context(_local.LocalRun(workers, may_fork, bool(flags.maps)))
             job_input, prepared = _prepare(flags, job, job_input)
             if prepared.is_done:

@@ -51,7 +51,7 @@ def stats(flags: SimpleNamespace) -> None:
 def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator, dict[str, int]]:
     job_input = _recipe.make_job_input(flags, plan)
     workers = flags.workers or _local.choose_workers(job_input, is_plain=not flags.maps)
-    may_fork = not any(map(_files.is_remote, plan.roots))
+    may_fork = all(_files.store_of(root).allows_forking for root in plan.roots)
     with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork, bool(flags.maps)) as run:
         import apache_beam as beam
 

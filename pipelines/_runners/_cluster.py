@@ -133,7 +133,7 @@ def _check_dataflow(options: dict[str, Any], locations: Sequence[str]) -> None:
         if options.get(name) and not options[name].startswith("gs://"):
             raise UsageError(f"--{name} must be on gs:// for Dataflow, not {options[name]}.")
     for location in locations:
-        if not _files.is_remote(location):
+        if not _files.store_of(location).is_reached_from_anywhere:
             raise UsageError(f"{location}: Dataflow's workers cannot reach this machine's files. Use gs:// or s3://.")
     try:
         installed = importlib.util.find_spec("google.cloud.storage") is not None

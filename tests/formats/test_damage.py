@@ -37,6 +37,7 @@ from beam_envlog._formats.envlogger._index import read_index
 from beam_envlog._formats.envlogger._small import read_intact_index
 from beam_envlog._formats.envlogger.riegeli._file import RiegeliFile
 from beam_envlog._read._plan import make_plan
+from beam_envlog._system import _files
 
 NAMES = [
     "simple_brotli",
@@ -227,7 +228,8 @@ def test_a_flipped_bit_in_a_dataset_never_changes_a_value(name, random):
 
 def test_a_file_that_cannot_be_reached_is_not_skipped_as_damage(out, monkeypatch):
     def time_out(location):
-        raise OSError("AWS Error NETWORK_CONNECTION during GetObject operation")
+        with _files.naming("s3://bucket/file"):
+            raise OSError("AWS Error NETWORK_CONNECTION during GetObject operation")
 
     monkeypatch.setattr("beam_envlog._system._files.open_for_reading", time_out)
     with pytest.raises(Exception, match="NETWORK_CONNECTION"):

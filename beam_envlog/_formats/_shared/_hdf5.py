@@ -14,10 +14,10 @@ from beam_envlog._formats._shared._pointers import refuse_pointer
 from beam_envlog._model import _columns
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _extras, _files
-from beam_envlog._system._files import Entry
 from beam_envlog._system._limits import MAX_FIELDS, MAX_NESTING
 from beam_envlog._system._pages import PagedFile
 from beam_envlog._system._stamps import Stamp
+from beam_envlog._system.stores._store import Entry, is_access_error
 from beam_envlog.errors import DamageError, Error, _MalformedError
 
 MARKERS = (".hdf5", ".h5")
@@ -45,18 +45,19 @@ def opened(stamp: Stamp) -> Iterator[Any]:
     except Error:
         raise
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
-        if _files.is_access_error(error):
+        if is_access_error(error):
             raise
         raise DamageError(f"{name}: the HDF5 file is damaged: {str(error).rstrip('.')}") from None
 
 
 def _open(h5py: Any, stamp: Stamp) -> Any:
-    try:  # without a lock, which many shared file systems lack
-        return h5py.File(PagedFile(stamp) if _files.is_remote(stamp.location) else stamp.location, "r", locking=False)
+    file = stamp.location if _files.store_of(stamp.location).opens_by_path else PagedFile(stamp)
+    try:  # Many shared file systems have no locks.
+        return h5py.File(file, "r", locking=False)
     except OSError as error:
         if "locking" not in str(error):
             raise
-        return h5py.File(stamp.location, "r")  # the caller has it open too, with one
+        return h5py.File(stamp.location, "r")  # The caller has the file open too, with a lock.
 
 
 def limit_cache(file: Any) -> None:

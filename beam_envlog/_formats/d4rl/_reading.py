@@ -17,8 +17,8 @@ from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry
 from beam_envlog._system._limits import MAX_TABLE_ROWS
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, _MalformedError
 
 _FLAGS = (("terminals",), ("timeouts",))

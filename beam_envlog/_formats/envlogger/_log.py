@@ -22,8 +22,8 @@ from beam_envlog._model._block import BLOCK_BYTES
 from beam_envlog._model._legend import ACTION_FIELDS
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files, _machine, _stamps
-from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 LOG_METADATA = "metadata.riegeli"
@@ -79,7 +79,7 @@ class LogReader(Reader):
 
         jobs = [(_files.shown(log.location), *shard, planning.id) for log in logs for shard in log.shards]
         # Threads help where they wait for a store or for Brotli. On tiny shards they only fight for the GIL.
-        if any(_files.is_remote(log.location) for log in logs):
+        if any(_files.store_of(log.location).requests_are_slow for log in logs):
             threads = 32
         else:
             threads = _machine.usable_cores() if sum(job[2].size(STEPS) for job in jobs) > len(jobs) << 18 else 1
@@ -133,7 +133,7 @@ def _logs(found: Sequence[Found]) -> list[Log]:
 
 
 def _carried(shards: Sequence[ShardFiles]) -> tuple[str, ...]:
-    small = [files for files in shards if _files.is_remote(files.folder) and files.is_small]
+    small = [files for files in shards if _files.store_of(files.folder).requests_are_slow and files.is_small]
     for names in ((STEPS, EPISODES, METADATA), (EPISODES, METADATA), (EPISODES,)):
         if sum(files.size(name) for files in small for name in names) <= _CARRIED_BYTES:
             return names
@@ -146,7 +146,7 @@ def _plan_shard(
     whole = files.fetched() if files.is_small else files
     index, size = (files.is_small and _small.read_intact_index(whole)) or _index.read_index(whole), files.size(STEPS)
     digest = _stamps.digest(files.location(STEPS), size, whole.contents[0])
-    if _files.is_remote(files.folder):
+    if _files.store_of(files.folder).requests_are_slow:
         kept = (
             c if name in carried and len(c) <= _CARRIED_FILE_BYTES else b"" for name, c in zip(FILES, whole.contents)
         )

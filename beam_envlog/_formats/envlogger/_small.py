@@ -77,7 +77,7 @@ def _read(files: ShardFiles) -> ShardIndex:
     types = decode_step_types(*tail)[firsts[-1] - numbers[chunk] :]
     _expect(FIRST not in types[1:])
     # On a store, the offsets are not worth a request if the steps end where an episode does.
-    if types[-1] != LAST or not _files.is_remote(files.folder):
+    if types[-1] != LAST or not _files.store_of(files.folder).requests_are_slow:
         _expect(_table(files, OFFSETS, 1).tolist() == _positions(starts, numbers))
 
     metadata, places = _NO_ANCHORS, [-1] * len(firsts)

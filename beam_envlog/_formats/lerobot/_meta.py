@@ -15,7 +15,7 @@ from beam_envlog._formats._shared._pointers import refuse_pointer
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry
+from beam_envlog._system.stores._store import Entry, is_access_error
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
@@ -41,7 +41,7 @@ def about(location: str, remedy: str = ". Restore it, or download it again.") ->
     except FileNotFoundError:
         raise DamageError(f"{name}: missing{remedy}") from None
     except (OSError, pa.ArrowException, LookupError, TypeError, ValueError, AttributeError, _MalformedError) as error:
-        if _files.is_access_error(error):
+        if is_access_error(error):
             raise
         refuse_pointer(location)
         cause = str(error).strip().partition("\n")[0].rstrip(".")

@@ -19,8 +19,8 @@ from beam_envlog._formats.lerobot._reading import DataFile, Dataset, Field, Ours
 from beam_envlog._model import _tree, _types
 from beam_envlog._model._legend import Legend, Note
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
+from beam_envlog._system.stores._store import Entry
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError
 

@@ -24,8 +24,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path
-from beam_envlog._system import _cache, _files, _meter
-from beam_envlog._system._pages import PagedFile
+from beam_envlog._system import _cache, _files, _meter, _pages
 from beam_envlog._video import _clips, _frames
 from beam_envlog._video._clips import Clip
 from beam_envlog._video._frames import VIDEO, VideoFrame
@@ -177,8 +176,7 @@ class DataFile(Segment):
             with about(location, ""), contextlib.ExitStack() as stack, _meter.timing("reading"):
                 if location not in stamps:
                     raise FileNotFoundError
-                is_remote = _files.is_remote(location)
-                file = PagedFile(stamps[location]) if is_remote else stack.enter_context(open(location, "rb"))
+                file = stack.enter_context(_pages.open_file(stamps[location]))
                 stream = stack.enter_context(_clips.open_video(file))
                 found = [
                     _clips.cut(stream, own.astype(float) + episode.videos[key][1], self.dataset.fps)

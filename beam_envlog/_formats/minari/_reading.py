@@ -26,8 +26,8 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText
 from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._system import _files, _meter
-from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 _EPISODE = re.compile(r"episode_(0|[1-9]\d{0,17})")

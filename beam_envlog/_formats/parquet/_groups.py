@@ -15,6 +15,7 @@ from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files
+from beam_envlog._system.stores._store import is_access_error
 from beam_envlog.errors import DamageError
 
 
@@ -37,10 +38,10 @@ def shared(cache: Any, opening: Hashable, name: Hashable, load: Callable[[], tup
 def opened(location: str, content: bytes = b"", footer: Any = None) -> Iterator[Any]:
     try:
         with pa.BufferReader(content) if content else _files.open_for_reading(location) as source:
-            remote = _files.is_remote(location) and not content
-            yield pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, pre_buffer=remote)
+            joins_reads = _files.store_of(location).requests_are_slow and not content
+            yield pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, pre_buffer=joins_reads)
     except (OSError, pa.ArrowException, KeyError, ValueError) as error:
-        if _files.is_access_error(error):  # which --skip-damaged must not pass over
+        if is_access_error(error):  # which --skip-damaged must not pass over
             raise
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise DamageError(f"{_files.shown(location)}: the file is damaged: {cause}") from None

@@ -25,8 +25,8 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import Facts
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _cache, _files
-from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError
 
 _PART = re.compile(r"(data|episodes)/[\w-]+/part-\d{5,}-of-\d{5,}\.parquet")

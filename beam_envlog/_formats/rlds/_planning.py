@@ -17,8 +17,8 @@ from beam_envlog._formats.rlds._schemes import FACTS_KEY, ForeignScheme, OwnSche
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry
 from beam_envlog._system._stamps import Stamp
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 FEATURES, DATASET_INFO, METADATA = "features.json", "dataset_info.json", "metadata.json"

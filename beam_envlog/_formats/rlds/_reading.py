@@ -62,7 +62,7 @@ class _Reader:
     def __init__(self, file: RecordFile, first_index: int, options: ReadOptions, cached: bool) -> None:
         self._file, self._first_index, self._options = file, first_index, options
         # Passing over large records on a disk takes only their headers. On a store, that would be a request each.
-        skims = not _files.is_remote(file.location) and (cached or file.stored_bytes > file.num_episodes << 16)
+        skims = not file.requests_are_slow and (cached or file.stored_bytes > file.num_episodes << 16)
         self._window = _files.Window(file.location, file.stored_bytes, 0 if skims else None)
         self._positions: _Positions = _cache.indexes.get((file.plan_id, file.location)) or _Positions()
         _cache.indexes.put((file.plan_id, file.location), self._positions, 100 * file.num_episodes)

@@ -20,7 +20,7 @@ from beam_envlog._model import _facts
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, _MalformedError
 
 _DEMO = re.compile(r"demo_(\d{1,18})")

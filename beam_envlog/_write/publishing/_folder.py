@@ -22,7 +22,7 @@ from beam_envlog._formats._manifest import (
     read_manifest,
 )
 from beam_envlog._system import _files
-from beam_envlog._system._files import Entry
+from beam_envlog._system.stores._store import Entry
 from beam_envlog._write._job import Job
 from beam_envlog._write.publishing import _swap
 from beam_envlog.errors import DamageError, Error, UsageError

@@ -92,4 +92,4 @@ def _folders(paths: Iterable[str]) -> list[str]:
 
 
 def _threads(output: str) -> int:
-    return 16 if _files.is_remote(output) else 1
+    return 16 if _files.store_of(output).requests_are_slow else 1

@@ -1,0 +1,143 @@
+"""The local disk, and whatever is mounted on it."""
+
+import contextlib
+import difflib
+import errno
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from beam_envlog._system.stores._store import Entry, Store
+
+
+class Disk(Store):
+    requests_are_slow = is_reached_from_anywhere = False
+    opens_by_path = allows_forking = True
+    read_ahead_bytes = 1 << 20
+    separator = os.sep
+
+    def path_of(self, location: str) -> str:
+        return location
+
+    def with_path(self, location: str, path: str) -> str:
+        return path
+
+    def shown(self, location: str) -> str:
+        return location
+
+    def child(self, folder: str, name: str) -> str:
+        return f"{folder.rstrip(os.sep)}{os.sep}{name}"
+
+    def resolved(self, location: str, folders: dict[str, str] | None) -> str:
+        if folders is None or os.name != "posix" or os.path.islink(location):
+            return os.path.realpath(location)
+        folder, name = os.path.split(location)
+        if folder not in folders:
+            folders[folder] = os.path.realpath(folder)
+        return self.child(folders[folder], name) if name else folders[folder]
+
+    def kind(self, location: str) -> str | None:
+        return "folder" if os.path.isdir(location) else "file" if os.path.exists(location) else None
+
+    def entry(self, location: str) -> Entry:
+        status = os.stat(location)
+        return Entry(status.st_size, status.st_mtime)
+
+    def walk(self, root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+        """Links are followed once."""
+        pending, followed = [""], {os.path.realpath(root)}
+        while pending:
+            folder, files = pending.pop(), {}
+            try:
+                with os.scandir(self.child(root, folder)) as scan:
+                    items = list(scan)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            for item in items:
+                if not item.is_dir():
+                    try:
+                        status = item.stat()
+                    except FileNotFoundError:  # a dangling link, or just deleted
+                        continue
+                    files[item.name] = Entry(status.st_size, status.st_mtime)
+                elif item.name != "lost+found":
+                    if item.is_symlink():
+                        target = os.path.realpath(item.path)
+                        if target in followed or Path(os.path.realpath(os.path.dirname(item.path))).is_relative_to(
+                            target
+                        ):
+                            continue
+                        followed.add(target)
+                    pending.append(f"{folder}/{item.name}".lstrip("/"))
+            if files:
+                yield folder, files
+
+    def glob(self, pattern: str) -> list[str]:
+        parts = re.split(r"[/\\]" if os.name == "nt" else "/", pattern)
+        fixed = next(depth for depth, part in enumerate(parts) if glob.has_magic(part))
+        # A folder that exists is no pattern, although its name may have brackets.
+        while fixed < len(parts) - 1 and os.path.isdir("/".join(parts[: fixed + 1])):
+            fixed += 1
+        escaped = "/".join([*map(glob.escape, parts[:fixed]), *parts[fixed:]])
+        return sorted(os.path.abspath(path) for path in glob.glob(escaped, recursive=True))
+
+    def similar(self, location: str) -> str | None:
+        folder, name = os.path.split(location)
+        nearest = difflib.get_close_matches(name, os.listdir(folder), n=1) if os.path.isdir(folder) else []
+        return os.path.join(folder, nearest[0]) if nearest else None
+
+    def read(self, location: str, start: int, stop: int | None) -> bytes:
+        if stop is not None and 0 <= stop - start <= self.read_ahead_bytes and hasattr(os, "pread"):
+            descriptor = os.open(location, os.O_RDONLY)  # This way takes only three system calls.
+            try:
+                if len(content := os.pread(descriptor, stop - start, start)) == stop - start:
+                    return content
+            finally:
+                os.close(descriptor)
+        with open(location, "rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def open_for_reading(self, location: str) -> Any:
+        import pyarrow as pa
+
+        return pa.OSFile(os.fsencode(location))
+
+    def create(self, location: str) -> BinaryIO:
+        os.makedirs(os.path.dirname(location), exist_ok=True)
+        return open(location, "wb")
+
+    def sync_file(self, file: BinaryIO) -> None:
+        file.flush()
+        os.fsync(file.fileno())
+
+    def sync_folder(self, folder: str) -> None:
+        if os.name != "posix":
+            return
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot do it.
+                    raise
+            finally:
+                os.close(descriptor)
+
+    def move(self, source: str, target: str, size: int) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.replace(source, target)
+
+    def delete(self, location: str) -> None:
+        os.remove(location)
+
+    def delete_tree(self, location: str) -> None:
+        shutil.rmtree(location, ignore_errors=True)
+
+    def delete_if_empty(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
