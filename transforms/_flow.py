@@ -8,7 +8,7 @@ filled only if something else uses it.
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions
@@ -23,14 +23,21 @@ ANY = beam.typehints.Any
 _ATTRIBUTE = "beam_envlog_flow"
 
 
+class Tallies(NamedTuple):
+    """A PCollection of tallies, which unlike metrics count a replayed bundle once."""
+
+    collection: Any
+    steps: tuple[Step, ...]  # The positions in its tallies are among these.
+
+
 @dataclass(eq=False)
 class Flow:
-    job_inputs: tuple[JobInput, ...] = ()  # without steps
+    job_inputs: tuple[JobInput, ...] = ()  # These have no steps of their own.
     steps: tuple[Step, ...] = ()
-    tallies: tuple[Any, ...] = ()  # PCollections, which unlike metrics count a replayed bundle once
-    is_ours: bool = False
-    sides: dict[int, Any] = field(default_factory=dict)  # by the number of a step, the PCollection that it is bound to
-    is_taken: bool = False  # a transform of ours reads for itself what the PCollection would hold
+    tallies: tuple[Tallies, ...] = ()
+    is_ours: bool = False  # Only this package's transforms lie above.
+    sides: dict[int, Any] = field(default_factory=dict)  # The PCollections of side data, by position.
+    is_taken: bool = False  # A transform of ours reads for itself what the PCollection would hold.
 
     @property
     def job_input(self) -> JobInput:
@@ -39,6 +46,10 @@ class Flow:
     def then(self, step: Step, side: Any = None) -> "Flow":
         sides = self.sides if side is None else self.sides | {len(self.steps): side}
         return dataclasses.replace(self, steps=(*self.steps, step), sides=sides, is_taken=False)
+
+    def positions_of(self, steps: Sequence[Step]) -> list[int]:
+        """Steps are told apart by identity, as two branches may have equal ones."""
+        return [next(position for position, own in enumerate(self.steps) if own is step) for step in steps]
 
     @property
     def side_inputs(self) -> dict[str, Any]:

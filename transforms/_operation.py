@@ -1,5 +1,6 @@
 """The base of every transform that wraps a step."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -9,13 +10,11 @@ from apache_beam.transforms.window import GlobalWindows
 
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._passes import _preview
+from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
-from beam_envlog._system import _meter
-from beam_envlog.operations._filtering import FilterByIds
-from beam_envlog.operations._ranking import Ranking
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes, _source
-from beam_envlog.transforms._flow import ANY
+from beam_envlog.transforms._flow import ANY, Tallies
 from beam_envlog.transforms._source import TALLIES
 
 
@@ -31,12 +30,13 @@ class Operation(beam.PTransform):
         return f"{type(self).__name__}({self._step.description})".replace("/", ".")
 
     def expand(self, episodes: Any) -> Any:
-        flow, step, side = _flow.flow_of(episodes), self._step, self._side
+        # Each use of the transform gets a step of its own, and with that counts of its own.
+        flow, step, side = _flow.flow_of(episodes), copy.copy(self._step), self._side
         if flow.is_ours:
             if step.only_filters:
                 _preview.check_last_step(flow.job_input.episodes, flow.job_input.options, [*flow.steps, step])
             return _source.read(episodes.pipeline, _passes.with_step(episodes.pipeline, flow, step, side))
-        if isinstance(step, Ranking):
+        if step.compares_episodes:
             keys = in_one_window(episodes) | "Keys" >> _flow.call(_keys, step)
             side = _passes.decision(keys, step, "")
         is_global = isinstance(episodes.windowing.windowfn, GlobalWindows)
@@ -45,7 +45,7 @@ class Operation(beam.PTransform):
         outputs = episodes | "Apply" >> transform.with_outputs(TALLIES, main="episodes")
         results, tallies = outputs["episodes"], outputs[TALLIES]
         results.element_type, tallies.element_type = Episode, ANY
-        tallies = (*flow.tallies, in_one_window(tallies, "TalliesInOneWindow"))
+        tallies = (*flow.tallies, Tallies(in_one_window(tallies, "TalliesInOneWindow"), (step,)))
         return _flow.attach(results, dataclasses.replace(flow, steps=(*flow.steps, step), tallies=tallies, sides={}))
 
 
@@ -53,7 +53,7 @@ def in_one_window(collection: Any, label: str = "InOneWindow") -> Any:
     return collection if collection.windowing.is_default() else collection | label >> beam.WindowInto(GlobalWindows())
 
 
-def _keys(episode: Episode, step: Ranking) -> Any:
+def _keys(episode: Episode, step: Step) -> Any:
     return step.keys(block_of(episode))
 
 
@@ -67,15 +67,11 @@ class _ApplyFn(beam.DoFn):
         self._tally = Tally()
 
     def process(self, episode: Any, *sides: Any) -> Iterator[Any]:
-        block, step = block_of(episode), self._step.bound(*sides) if sides else self._step
-        with _meter.timing("transforms"):
-            results = list(step.apply(block))
-        if isinstance(step, FilterByIds):
-            self._tally.found_ids.setdefault(step.description, set()).update(step.found_in(block))
-        if not results:
-            self._tally.dropped[self._step.description] += 1
-        yield from (result for part in results for result in episodes_of(part))
-        if not self._is_global and (self._tally.dropped or self._tally.found_ids):  # a bundle's end has no window
+        step, tally = self._step.bound(*sides) if sides else self._step, self._tally
+        for block in Loop([step], tally).run(block_of(episode)):
+            yield from episodes_of(block)
+        # The end of a bundle lies in no window, so under windowing each tally leaves with its episode.
+        if not self._is_global and (tally.dropped or tally.observed or tally.counts):
             yield beam.pvalue.TaggedOutput(TALLIES, self._tally)
             self._tally = Tally()
 

@@ -9,7 +9,7 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes._pass import Pass
-from beam_envlog.operations._ranking import Ranking
+from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics
 from beam_envlog.transforms._flow import ANY, Flow
@@ -35,11 +35,11 @@ def over(flow: Flow, work: Work, steps: Sequence[Step] | None = None) -> Any:
 
 def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
     """A step that compares episodes first gets a pass of its own, from which only keys come."""
-    if isinstance(step, Ranking):
+    if step.compares_episodes:
         label = f"Rank{len(flow.steps)}"
 
         def keys(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Any:
-            found = [step.keys(block) for block in Pass(episodes, options, steps).blocks()]
+            found = [step.keys(block) for block in Pass(episodes, options, steps, Tally()).blocks()]
             _metrics.report_time()
             return [np.concatenate(found)] if found else []
 
@@ -49,7 +49,7 @@ def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
     return flow.then(step, side)
 
 
-def decision(keys: Any, step: Ranking, label: str) -> Any:
+def decision(keys: Any, step: Step, label: str) -> Any:
     def decide(_: Any, parts: Any) -> Any:
         return step.decide(parts)
 

@@ -44,7 +44,9 @@ class WriteEpisodes(beam.PTransform):
             raise UsageError(f"{_files.shown(job.output)}: this pipeline already writes here. Choose another folder.")
         if not episodes.is_bounded:
             raise UsageError("A dataset is published once it is whole, so its episodes cannot come from a stream.")
-        if any(step.as_json().get("statistics", True) is None for step in flow.steps) and (job.resume or job.append):
+        if any(step.awaits_side_data and not step.compares_episodes for step in flow.steps) and (
+            job.resume or job.append
+        ):
             raise UsageError("With `resume=True` or `append=True`, Normalize needs its statistics in a dict or a file.")
         if flow.is_ours:
             prepared = _stages.prepare(job, flow.job_input)

@@ -24,7 +24,7 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import at_least_one, optional_names
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics
-from beam_envlog.transforms._flow import ANY, Flow
+from beam_envlog.transforms._flow import ANY, Flow, Tallies
 from beam_envlog.transforms._parcel import Parcel
 
 TALLIES = "tallies"
@@ -96,7 +96,7 @@ def read(pipeline: Any, flow: Flow) -> Any:
     outputs = opened | "Read" >> transform.with_output_types(Episode).with_outputs(TALLIES, main="episodes")
     made.append(outputs["episodes"])
     made[0].element_type, outputs[TALLIES].element_type = Episode, ANY
-    flow.tallies = (outputs[TALLIES],)
+    flow.tallies = (Tallies(outputs[TALLIES], flow.steps),)
     return _flow.attach(made[0], flow)
 
 
@@ -122,7 +122,8 @@ class _ReadFn(beam.DoFn):
     def process(self, episodes: EpisodeRange, tracker: Any = _TRACKER, **sides: Any) -> Iterator[Any]:
         assigned = tracker.current_restriction()
         own = episodes.part(assigned.start, assigned.stop)
-        reading, claimed = Pass(own, self._options, _flow.bound(self._steps, sides)), assigned.start - 1
+        reading = Pass(own, self._options, _flow.bound(self._steps, sides), Tally((self._key, assigned.start)))
+        claimed = assigned.start - 1
         for item in reading.items():
             indices = item.values("origin") if isinstance(item, Block) else [item.episode_index]
             count = 0
@@ -138,6 +139,6 @@ class _ReadFn(beam.DoFn):
                 break
         else:
             tracker.try_claim(assigned.stop)  # the last indices may not be among those picked
-        tally = reading.tally(Tally((self._key, assigned.start)))
+        tally = reading.finish()
         _metrics.report_tally(tally)
         yield beam.pvalue.TaggedOutput(TALLIES, tally)

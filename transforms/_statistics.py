@@ -44,10 +44,10 @@ def combined(accumulators: Any) -> Any:
 
 
 def _accumulate(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> tuple[Accumulator, Tally]:
-    accumulator, reading = Accumulator(), Pass(episodes, options, steps)
+    accumulator, reading = Accumulator(), Pass(episodes, options, steps, Tally(episodes.start))
     for block in reading.blocks(lambda count: _metrics.progress.update(read=count)):
         accumulator.add(block)
-    _metrics.report_tally(tally := reading.tally(Tally(episodes.start)))
+    _metrics.report_tally(tally := reading.finish())
     return accumulator, tally
 
 

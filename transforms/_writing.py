@@ -1,7 +1,6 @@
 """The stages of a job as Beam steps. Only receipts cross a shuffle; docs/architecture.md describes the stages."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from apache_beam.transforms.window import GlobalWindows
 from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._model._gathering import Gatherer
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._write import _stages
@@ -20,7 +18,7 @@ from beam_envlog._write._stages import Prepared
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _publishing
 from beam_envlog._write.publishing._publishing import Provenance
-from beam_envlog._write.staging._staging import Stager
+from beam_envlog._write.staging._episodes import EpisodeStager
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes
 from beam_envlog.transforms._flow import ANY, Flow
@@ -42,13 +40,16 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     plan = start | "Plan" >> _flow.give(
         lambda: [(Parcel(provenance._replace(steps=()), pipeline), parcels(ranges, pipeline))]
     )
+    tallies: Sequence[_flow.Tallies]
     if flow.is_ours:
         spread = plan | "Claim" >> _flow.call(_claim, job, many=True) | "Share" >> beam.Reshuffle()
         staged, tallies = spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), provenance.steps), ()
     else:
-        staged = in_one_window(episodes) | "Stage" >> beam.ParDo(_StageFn(job)).with_output_types(ANY)
-        tallies = flow.tallies
-    laid_out = plan | "LayOut" >> _flow.call(_lay_out, job, *map(beam.pvalue.AsIter, (staged, *tallies)), many=True)
+        stage = _StageFn(job, len(flow.steps))
+        staged, tallies = in_one_window(episodes) | "Stage" >> beam.ParDo(stage).with_output_types(ANY), flow.tallies
+    sides = map(beam.pvalue.AsIter, (staged, *(own.collection for own in tallies)))
+    positions = [flow.positions_of(own.steps) for own in tallies]
+    laid_out = plan | "LayOut" >> _flow.call(_lay_out, job, positions, *sides, many=True)
     assembled = laid_out | "Spread" >> beam.Reshuffle() | "Assemble" >> _flow.call(_assemble, job)
     publish = _flow.call(_publish, job, provenance.steps, beam.pvalue.AsIter(assembled))
     return plan | "Publish" >> publish.with_output_types(str)
@@ -79,26 +80,26 @@ def _stage(job: Job, episodes: EpisodeRange, options: ReadOptions, steps: Sequen
 
 
 class _StageFn(beam.DoFn):
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, earlier_steps: int) -> None:
+        self._job, self._earlier_steps = job, earlier_steps
 
     def start_bundle(self) -> None:
         _folder.announce(self._job)
-        self._gatherer, self._tally = Gatherer(), Tally()
-        self._stager = Stager(self._job, self._tally)
+        self._stager = EpisodeStager(self._job, self._earlier_steps)
 
     def process(self, episode: Any) -> None:
-        for block in self._gatherer.add(episode):
-            _stages.stage_block(self._job, self._stager, self._tally, block)
+        self._stager.add(episode)
 
     def finish_bundle(self) -> Iterator[Any]:
-        for block in self._gatherer.finish():
-            _stages.stage_block(self._job, self._stager, self._tally, block)
         yield GlobalWindows.windowed_value(_report(self._stager.finish()))
 
 
-def _lay_out(plan: _Plan, job: Job, staged: Iterable[Staged], *tallies: Any) -> list[_Work]:
-    blueprints, tally = _stages.lay_out(job, plan[0].open(), staged, itertools.chain.from_iterable(tallies))
+def _lay_out(
+    plan: _Plan, job: Job, positions: list[list[int]], staged: Iterable[Staged], *tallies: Iterable[Tally]
+) -> list[_Work]:
+    """`positions` has, for each collection of tallies, where its steps stand among those of the job."""
+    renumbered = (tally.renumbered(own) for own, collection in zip(positions, tallies) for tally in collection)
+    blueprints, tally = _stages.lay_out(job, plan[0].open(), staged, renumbered)
     _metrics.progress["to assemble"] = sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables)
     return [*_stages.batches(blueprints), tally]
 

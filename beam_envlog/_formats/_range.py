@@ -48,6 +48,13 @@ class Span(NamedTuple):
             stamp.check(self.segment.may_grow)
 
 
+def spans_of(segments: Iterable[Segment]) -> tuple[Span, ...]:
+    """All episodes of these segments, numbered through from 0."""
+    filled = [segment for segment in segments if segment.num_episodes]
+    first_indices = itertools.accumulate((segment.num_episodes for segment in filled), initial=0)
+    return tuple(Span(segment, first, 0, segment.num_episodes) for segment, first in zip(filled, first_indices))
+
+
 @dataclass(frozen=True, eq=False)
 class EpisodeRange:
     spans: tuple[Span, ...]  # in the order of their indices

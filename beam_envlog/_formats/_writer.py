@@ -1,11 +1,16 @@
 """The second of the two protocols: how a format is written."""
 
 import dataclasses
+import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+from beam_envlog._formats import _manifest, _registry
 from beam_envlog._formats._output import Outputs, StoredFile
+from beam_envlog._formats._range import EpisodeRange, spans_of
+from beam_envlog._formats._reader import Found, Planning
+from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._model._schema import Schema
 from beam_envlog.operations._step import Step
@@ -46,7 +51,7 @@ class PartWriter(Protocol):
 
 @dataclass(frozen=True)
 class Writer:
-    """The fields are the format's options. A format supplies `open`, `path`, `claims` and `read_part`."""
+    """The fields are the format's options. A format supplies `open`, `path` and `claims`."""
 
     name: ClassVar[str]
     # Its files depend on the part's place or on the whole schema, so episodes are spilled first and written once.
@@ -78,8 +83,20 @@ class Writer:
         raise NotImplementedError
 
     def read_part(self, folder: str, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
-        """Returns a function that reads back a range of the episodes, with the indices that they were stored under."""
-        raise NotImplementedError
+        """Returns a function that reads back a range of the part's episodes.
+
+        A writer that `needs_place` is only asked for published parts, which by default the format's reader gives. Its
+        `steps` are then applied again. Any other writer gives what it was given, with the indices as they were.
+        """
+        found = Found(folder, manifest=_manifest.read_checked_manifest(folder))
+        source = _registry.reader(_registry.outputs()[self.name]).plan(found, Planning(uuid.uuid4().hex))
+        episodes, first = EpisodeRange(spans_of(source.segments), source.legend), part.place.first_episode
+
+        def read(start: int, stop: int) -> list[Block]:
+            items = episodes.part(first + start, first + stop).read(ReadOptions())
+            return [item for item in items if isinstance(item, Block)]
+
+        return read
 
     def path(self, key: str, place: Place) -> str:
         raise NotImplementedError

@@ -6,27 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._model._schema import Schema
-from beam_envlog._passes._tally import Tally
-from beam_envlog.operations._filtering import FilterByIds
+from beam_envlog._passes._tally import DAMAGED, OTHER_TRANSFORMS, WRITTEN, Outcome, Tally
 from beam_envlog.operations._step import Step
-
-WRITTEN, DAMAGED, NO_STEPS = "written", "damaged", "no steps"  # outcomes, beside the descriptions of steps
-_OTHERS = "other transforms"
-_LISTED_IDS = 3
-
-
-def total(tallies: Iterable[Tally]) -> Tally:
-    result = Tally()
-    for tally in {tally.key: tally for tally in tallies}.values():
-        result.read, result.written = result.read + tally.read, result.written + tally.written
-        result.damaged += tally.damaged
-        result.outcomes |= tally.outcomes
-        for name in ("dropped", "counts", "fillers"):
-            getattr(result, name).update(getattr(tally, name))
-        for name in ("found_ids", "shapes"):
-            for key, values in getattr(tally, name).items():
-                getattr(result, name).setdefault(key, set()).update(values)
-    return result
 
 
 def with_other_transforms(tally: Tally, read: int | None, arrived: int) -> None:
@@ -34,23 +15,45 @@ def with_other_transforms(tally: Tally, read: int | None, arrived: int) -> None:
     tally.read = arrived + sum(tally.dropped.values()) if read is None else read
     tally.written = min(arrived, tally.read - len(tally.damaged))
     if (unexplained := tally.read - tally.written - len(tally.damaged) - sum(tally.dropped.values())) > 0:
-        tally.dropped[_OTHERS] = unexplained
+        tally.dropped[OTHER_TRANSFORMS] = unexplained
+
+
+def named_drops(dropped: Mapping[Outcome, int], steps: Sequence[Step]) -> list[tuple[str, int]]:
+    """How many episodes each step dropped, in the order of the steps, and then the other causes."""
+    by_step = [(step.description, dropped[position]) for position, step in enumerate(steps) if position in dropped]
+    return by_step + [(cause, count) for cause, count in dropped.items() if isinstance(cause, str)]
+
+
+def _earlier_drops(manifest: Mapping[str, Any], steps: Sequence[Step], redone: Iterable[Outcome]) -> Counter[Outcome]:
+    """A manifest lists the counts in the order of the steps, each under its step's description."""
+    positions: dict[Outcome, list[int]] = {}
+    for position, step in enumerate(steps):
+        positions.setdefault(step.description, []).append(position)
+    dropped: Counter[Outcome] = Counter()
+    # Format 2 was first written with a description in place of a position.
+    for outcome in redone:
+        if outcome not in (WRITTEN, DAMAGED):
+            dropped[positions[outcome][0] if outcome in positions else outcome] -= 1
+    for entry in manifest["filters"]:
+        name = entry["name"]
+        dropped[positions[name].pop(0) if positions.get(name) else name] += entry["dropped"]
+    return dropped
 
 
 def account(
-    tally: Tally, steps: Sequence[Step], earlier: Mapping[str, Any] | None, redone: Mapping[int, str]
+    tally: Tally, steps: Sequence[Step], earlier: Mapping[str, Any] | None, redone: Mapping[int, Outcome]
 ) -> dict[str, Any]:
     """Counts are of source episodes: one that was cut is written if any piece of it is."""
-    dropped = Counter({step.description: 0 for step in steps if step.drops and not step.is_implied})
+    dropped: Counter[Outcome] = Counter({n: 0 for n, step in enumerate(steps) if step.drops and not step.is_implied})
     dropped.update(tally.dropped)
     counts = Counter(read=tally.read, written=tally.written)
     damaged = [{"index": index, "id": name, "cause": cause} for index, name, cause in sorted(tally.damaged)]
     if earlier:
-        outcomes = Counter(redone.values())
+        rewritten = sum(outcome == WRITTEN for outcome in redone.values())
         counts.update(
-            read=earlier["episodes"]["read"] - len(redone), written=earlier["episodes"]["written"] - outcomes[WRITTEN]
+            read=earlier["episodes"]["read"] - len(redone), written=earlier["episodes"]["written"] - rewritten
         )
-        dropped.update({entry["name"]: entry["dropped"] - outcomes[entry["name"]] for entry in earlier["filters"]})
+        dropped.update(_earlier_drops(earlier, steps, redone.values()))
         damaged[:0] = [entry for entry in earlier["damaged"] if entry["index"] not in redone]
     filtered = counts["read"] - counts["written"] - len(damaged)
     return {
@@ -60,7 +63,7 @@ def account(
             "filtered": filtered,
             "damaged": len(damaged),
         },
-        "filters": [{"name": name, "dropped": count} for name, count in dropped.items()],
+        "filters": [{"name": name, "dropped": count} for name, count in named_drops(dropped, steps)],
         "damaged": damaged,
     }
 
@@ -72,13 +75,9 @@ def json_warnings(schema: Schema) -> Iterator[str]:
             yield f"{name} holds {held} values, which fit no column type. It is kept as JSON."
 
 
-def id_warnings(tally: Tally, steps: Sequence[Step]) -> Iterator[str]:
-    for step in steps:
-        if isinstance(step, FilterByIds) and (
-            unknown := sorted(step.ids - tally.found_ids.get(step.description, set()))
-        ):
-            examples = ", ".join(map(repr, unknown[:_LISTED_IDS]))
-            yield f"Of the {len(step.ids):,} listed ids, {len(unknown):,} match no episode, such as {examples}."
+def step_warnings(tally: Tally, steps: Sequence[Step]) -> Iterator[str]:
+    for position, step in enumerate(steps):
+        yield from step.warnings_about(tally.observed.get(position, set()))
 
 
 def shape_warnings(shapes: Mapping[tuple[str, str], set[str]]) -> Iterator[str]:

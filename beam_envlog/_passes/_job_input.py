@@ -9,7 +9,6 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader import Source
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import BLOCK_BYTES
-from beam_envlog.operations._mapping import MapEpisodes
 from beam_envlog.operations._step import Step
 
 _LARGEST_RANGE_BYTES = 1 << 30
@@ -48,7 +47,7 @@ class JobInput:
 
     def _count(self, size: int) -> int:
         is_costly = any(step.is_costly for step in self.steps)
-        is_unknown = any(isinstance(step, MapEpisodes) for step in self.steps)
+        is_unknown = any(step.runs_user_code for step in self.steps)
         block = max((span.segment.block_bytes for span in self.episodes.spans), default=BLOCK_BYTES)
         smallest = block // 4 if is_costly or not self.workers else 2 * block
         count = max(

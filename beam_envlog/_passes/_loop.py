@@ -1,43 +1,59 @@
-"""Runs blocks through steps, and keeps account of what became of each source episode."""
+"""The one loop that applies steps to blocks."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from beam_envlog._model._block import Block
-from beam_envlog._model._columns import Array
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
-from beam_envlog.operations._counting import Counts, counting_into
-from beam_envlog.operations._filtering import FilterByIds
+from beam_envlog.operations._counting import counting_into
 from beam_envlog.operations._step import Step
 
-UNREAD = -1
 
+@dataclass(frozen=True)
+class Loop:
+    """Applies the steps, which stand from `first_position` on in the job, and tallies what they do.
 
-class Recipe:
-    """One pass over the source episodes whose origins are in `origins`."""
+    Each result goes through all later steps before the next is made, so a step that multiplies its input holds little.
+    `on_arrival` sees each block as it reaches a position. The position after the last step is the loop's end.
+    """
 
-    def __init__(self, steps: Sequence[Step], origins: range) -> None:
-        self._steps, self._start = steps, origins.start
-        # How many steps each episode, or the luckiest of its pieces, has passed.
-        self.passed: Array = np.full(len(origins), UNREAD, np.int16)
-        self.counts: Counts = Counter()
-        self.found_ids: dict[str, set[str]] = {}  # by the description of the step that lists them
+    steps: Sequence[Step]
+    tally: Tally
+    first_position: int = 0
+    on_arrival: Callable[[Block, int], None] = lambda block, position: None
 
-    def run(self, block: Block, depth: int = 0) -> Iterator[Block]:
-        places = block.fact("origin") - self._start
-        self.passed[places] = np.maximum(self.passed[places], depth)
-        if depth == len(self._steps):
+    def run(self, block: Block) -> Iterator[Block]:
+        return self._run_from(block, self.first_position)
+
+    def _run_from(self, block: Block, position: int) -> Iterator[Block]:
+        self.on_arrival(block, position)
+        if position == self.first_position + len(self.steps):
             yield block
             return
-        step, results = self._steps[depth], None
-        if isinstance(step, FilterByIds):
-            self.found_ids.setdefault(step.description, set()).update(step.found_in(block))
+        missing = len(block)
+        for result in self._results(block, position):
+            missing -= len(result)
+            yield from self._run_from(result, position + 1)
+        if missing > 0:
+            self.tally.dropped[position] += missing
+
+    def _results(self, block: Block, position: int) -> Iterator[Block]:
+        """Time and counts are taken only while the step itself works, and not while its results are used."""
+        step, results = self.steps[position - self.first_position], None
         while True:
-            with _meter.timing("transforms"), counting_into(self.counts):
-                results = results or step.apply(block)
+            with _meter.timing("transforms"), counting_into(self.tally.counts):
+                if results is None:
+                    if observed := step.observe(block):
+                        self.tally.observed.setdefault(position, set()).update(observed)
+                    results = step.apply(block)
                 result = next(results, None)
             if result is None:
                 return
-            yield from self.run(result, depth + 1)
+            yield result
+
+
+def uncounted(steps: Sequence[Step], blocks: Iterable[Block]) -> list[Block]:
+    """For episodes that are counted elsewhere, or are only looked at."""
+    loop = Loop(steps, Tally())
+    return [result for block in blocks for result in loop.run(block)]

@@ -1,5 +1,6 @@
-"""One pass over a range: reads it, applies the steps, and tallies what became of each episode."""
+"""One pass over a range: reads it, applies the steps, and tallies what became of each source episode."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -7,26 +8,33 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions
 from beam_envlog._model._block import Block
-from beam_envlog._passes._accounting import DAMAGED, NO_STEPS, WRITTEN
-from beam_envlog._passes._loop import Recipe
-from beam_envlog._passes._tally import Tally
+from beam_envlog._passes._loop import Loop
+from beam_envlog._passes._tally import DAMAGED, NO_STEPS, WRITTEN, Outcome, Tally
 from beam_envlog.operations._step import Step
+
+_UNREAD = -1
 
 
 class Pass:
-    """Iterate `blocks` to its end, and then take the `tally`."""
+    """Iterate `blocks` to its end, and then call `finish`."""
 
-    def __init__(self, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> None:
-        self._episodes, self._options, self._steps = episodes, options, steps
-        self._recipe = Recipe(steps, range(episodes.start, episodes.stop))
+    def __init__(self, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], tally: Tally) -> None:
+        self._episodes, self._options, self._tally = episodes, options, tally
+        self._loop = Loop(steps, tally, on_arrival=self._note_arrival)
+        # For each source episode, this is the furthest position that any of its pieces has reached.
+        self._reached = np.full(episodes.stop - episodes.start, _UNREAD, np.int16)
         self._skipped: list[Damaged | Empty] = []
+
+    def _note_arrival(self, block: Block, position: int) -> None:
+        places = block.fact("origin") - self._episodes.start
+        self._reached[places] = np.maximum(self._reached[places], position)
 
     def items(self) -> Iterator[Item]:
         return self._episodes.read(self._options)
 
     def results(self, item: Item) -> Iterator[Block]:
         if isinstance(item, Block):
-            return self._recipe.run(item)
+            return self._loop.run(item)
         self._skipped.append(item)
         return iter(())
 
@@ -38,17 +46,17 @@ class Pass:
             on_progress(len(np.unique(indices[indices > done])))
             done = int(indices[-1])
 
-    def tally(self, tally: Tally) -> Tally:
-        start, passed = self._episodes.start, self._recipe.passed
-        outcomes = [*(step.description for step in self._steps), WRITTEN]
-        counts = np.bincount(passed[passed >= 0], minlength=len(outcomes)).tolist()
+    def finish(self) -> Tally:
+        """Completes the tally. The loop has counted pieces, and here an episode is written if any piece of it is."""
+        tally, reached, end = self._tally, self._reached, len(self._loop.steps)
+        counts = np.bincount(reached[reached != _UNREAD], minlength=end + 1).tolist()
         tally.damaged = [item for item in self._skipped if isinstance(item, Damaged)]
-        tally.read, tally.written = sum(counts) + len(self._skipped), counts[-1]
-        for outcome, count in [*zip(outcomes, counts[:-1]), (NO_STEPS, len(self._skipped) - len(tally.damaged))]:
-            if count:
-                tally.dropped[outcome] += count
-        tally.counts, tally.found_ids = self._recipe.counts, self._recipe.found_ids
-        for segment, first_index, low, high in self._episodes.spans:
-            for origin in range(first_index + max(low, segment.settled_episodes), first_index + high):
-                tally.outcomes[origin] = outcomes[passed[origin - start]] if passed[origin - start] >= 0 else DAMAGED
+        tally.read, tally.written = sum(counts) + len(self._skipped), counts[end]
+        dropped: Counter[Outcome] = Counter(dict(enumerate(counts[:end])))
+        dropped[NO_STEPS] = len(self._skipped) - len(tally.damaged)
+        tally.dropped = +dropped
+        for segment, first_index, start, stop in self._episodes.spans:
+            for origin in range(first_index + max(start, segment.settled_episodes), first_index + stop):
+                position = int(reached[origin - self._episodes.start])
+                tally.outcomes[origin] = DAMAGED if position == _UNREAD else WRITTEN if position == end else position
         return tally

@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import itertools
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,9 +12,8 @@ from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _images, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import METADATA
+from beam_envlog._passes._loop import uncounted
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
-from beam_envlog.operations._counting import counting_into
-from beam_envlog.operations._mapping import MapEpisodes
 from beam_envlog.operations._step import ANY_IMAGE, Step
 
 SCAN_BYTES = 512 << 20
@@ -57,14 +55,8 @@ def sample_blocks(episodes: EpisodeRange, options: ReadOptions, budget: int) -> 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """The job itself will give these warnings, and meet any damage."""
-    with warnings.catch_warnings(action="ignore"), counting_into(Counter()), contextlib.suppress(DamageError):
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(DamageError):
         yield
-
-
-def through(steps: Sequence[Step], blocks: list[Block]) -> list[Block]:
-    for step in steps:
-        blocks = [result for block in blocks for result in step.apply(block)]
-    return blocks
 
 
 @dataclass(frozen=True)
@@ -83,14 +75,14 @@ class _Reading(Step):
 def check_recipe(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> None:
     """Raises for a name that no episode has, and for what fails on the first. It stops before the user's own code."""
     check_fields(episodes, options, strict=True)
-    own = list(itertools.takewhile(lambda step: not isinstance(step, MapEpisodes), steps))
+    own = list(itertools.takewhile(lambda step: not step.runs_user_code, steps))
     _check_names(episodes, options, own, range(len(own)), strict=True)
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS if own else 0):
             filters = list(itertools.takewhile(lambda step: step.only_filters, own))
-            if kept := through(filters, [block]):
+            if kept := uncounted(filters, [block]):
                 tried = [step for step in own[len(filters) :] if not (step.is_implied and step.is_costly)]
-                through(tried, [kept[0].take([0])])
+                uncounted(tried, [kept[0].take([0])])
                 return
 
 
@@ -102,7 +94,7 @@ def check_fields(episodes: EpisodeRange, options: ReadOptions, strict: bool = Fa
 
 def check_last_step(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> None:
     """As `check_fields`, for the names of the last step."""
-    if not any(isinstance(step, MapEpisodes) for step in steps):
+    if not any(step.runs_user_code for step in steps):
         _check_names(episodes, options, steps, [len(steps) - 1], strict=False)
 
 
@@ -145,7 +137,7 @@ def _search(
                     missing[number] -= seen[number]
                 if number < last and not step.only_filters:
                     try:
-                        blocks = through([step], blocks)
+                        blocks = uncounted([step], blocks)
                     except UsageError:  # the job may never get this far with these episodes
                         break
         return [(steps[n], name, seen[n], complete) for n in sorted(seen) for name in sorted(missing[n])]

@@ -1,24 +1,50 @@
 """The counts that a pass over some episodes keeps."""
 
+import dataclasses
 import uuid
 from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from beam_envlog._formats._segment import Damaged
 from beam_envlog.operations._counting import Counts
+
+# What became of an episode: the position of the step that dropped it, or one of the words below.
+Outcome = int | str
+WRITTEN, DAMAGED, NO_STEPS, OTHER_TRANSFORMS = "written", "damaged", "no steps", "other transforms"
 
 
 @dataclass
 class Tally:
     """What became of the episodes of one range, or of one bundle in one transform."""
 
-    key: object = field(default_factory=lambda: uuid.uuid4().hex)  # a replay has the same, and counts once
+    key: object = field(default_factory=lambda: uuid.uuid4().hex)  # A replay has the same key, and counts once.
     read: int = 0
     written: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)  # by the description of the step
+    dropped: Counter[Outcome] = field(default_factory=Counter)
     damaged: list[Damaged] = field(default_factory=list)
     counts: Counts = field(default_factory=Counter)
-    found_ids: dict[str, set[str]] = field(default_factory=dict)
-    outcomes: dict[int, str] = field(default_factory=dict)  # by origin, of episodes that are still being recorded
-    fillers: Counter[bool] = field(default_factory=Counter)  # episodes written, by whether they end in filler
-    shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # some sources, by field and shape
+    observed: dict[int, set[Hashable]] = field(default_factory=dict)  # What `Step.observe` gave, by position.
+    outcomes: dict[int, Outcome] = field(default_factory=dict)  # Those of episodes still being recorded, by origin.
+    fillers: Counter[bool] = field(default_factory=Counter)  # The episodes written, by whether they end in filler.
+    shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # A few sources for each field and shape.
+
+    def renumbered(self, positions: Sequence[int]) -> "Tally":
+        """For a job in which the step that this tally has at `n` is at `positions[n]`."""
+        dropped = {positions[key] if isinstance(key, int) else key: count for key, count in self.dropped.items()}
+        observed = {positions[key]: values for key, values in self.observed.items()}
+        return dataclasses.replace(self, dropped=Counter(dropped), observed=observed)
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    result = Tally()
+    for tally in {tally.key: tally for tally in tallies}.values():
+        result.read, result.written = result.read + tally.read, result.written + tally.written
+        result.damaged += tally.damaged
+        result.outcomes |= tally.outcomes
+        for name in ("dropped", "counts", "fillers"):
+            getattr(result, name).update(getattr(tally, name))
+        for name in ("observed", "shapes"):
+            for key, values in getattr(tally, name).items():
+                getattr(result, name).setdefault(key, set()).update(values)
+    return result

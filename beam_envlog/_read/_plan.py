@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import MANIFEST
-from beam_envlog._formats._range import EpisodeRange, Span
+from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning, Source
 from beam_envlog._formats._registry import Format
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
@@ -99,19 +99,15 @@ def make_plan(sources: Sources, final_step: str = "auto") -> Plan:
     planning = Planning(uuid.uuid4().hex, final_step, list(discovery.notes))
     planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
     planned.sort(key=lambda source: _files.shown(source.location))
-    spans: list[Span] = []
     for source in planned:
         if final_step != "auto" and source.final_step not in (None, final_step):
             name = _files.shown(source.location)
             planning.notes.append(f"{name}: it says itself that its final steps are {source.final_step}.")
-        for segment in source.segments:
-            if segment.num_episodes:
-                spans.append(Span(segment, spans[-1].indices.stop if spans else 0, 0, segment.num_episodes))
     meaning = functools.reduce(Legend.union, (source.legend.replace(rows="") for source in planned))
     logs = {format_.name for format_ in discovery.by_format() if _registry.reader(format_).is_log}
     return Plan(
         tuple(planned),
-        EpisodeRange(tuple(spans), meaning),
+        EpisodeRange(spans_of(segment for source in planned for segment in source.segments), meaning),
         frozenset(source.location for source in planned if source.format in logs),
         tuple(discovery.roots),
         tuple(planning.notes),

@@ -1,6 +1,6 @@
 """Writes a dataset in this process, without Beam."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from beam_envlog._formats import _registry
@@ -8,8 +8,6 @@ from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._facts import WHOLE
-from beam_envlog._model._gathering import Gatherer
-from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._write import _stages
@@ -17,7 +15,7 @@ from beam_envlog._write._job import Job, Staged
 from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog._write.publishing import _folder, _publishing
 from beam_envlog._write.resuming import _resuming
-from beam_envlog._write.staging._staging import Stager
+from beam_envlog._write.staging._episodes import EpisodeStager
 from beam_envlog.errors import UsageError
 
 
@@ -74,33 +72,29 @@ def write_episodes(
 
 
 def _stage_any(job: Job, episodes: Iterable[Episode]) -> Staged:
-    tally = Tally()
-    stager = Stager(job, tally)
-    for block in _numbered(_blocks(episodes)):
-        _stages.stage_block(job, stager, tally, block)
-    return stager.finish()
-
-
-def _blocks(episodes: Iterable[Episode]) -> Iterator[Block]:
-    gatherer = Gatherer()
+    stager = EpisodeStager(job, 0, _Numbering().numbered)
     for episode in episodes:
         if not isinstance(episode, Episode):
             raise UsageError(
                 f"write_episodes takes Episodes, not {type(episode).__name__}. Make them with Episode.from_rollout."
             )
-        yield from gatherer.add(episode)
-    yield from gatherer.finish()
+        stager.add(episode)
+    return stager.finish()
 
 
-def _numbered(blocks: Iterable[Block]) -> Iterator[Block]:
+class _Numbering:
     """Makes the indices rise, as files are in index order. The pieces of an episode keep sharing theirs."""
-    index, before = -1, (0, "", WHOLE)
-    for block in blocks:
+
+    def __init__(self) -> None:
+        self._index, self._last_episode, self._last_first_step = -1, (0, ""), WHOLE
+
+    def numbered(self, block: Block) -> Block:
         indices, ids = [], []
-        for key, is_named in zip(zip(*map(block.values, ("index", "id", "first_step"))), block.values("is_named")):
-            if not (key[:2] == before[:2] and key[2] > before[2] > WHOLE):
-                index = max(index + 1, key[0])
-            before = key
-            indices.append(index)
-            ids.append(key[1] if is_named else str(index))
-        yield block.replace(index=indices, id=ids, range_start=0)
+        for index, name, first_step, is_named in zip(*map(block.values, ("index", "id", "first_step", "is_named"))):
+            is_next_piece = (index, name) == self._last_episode and first_step > self._last_first_step > WHOLE
+            if not is_next_piece:
+                self._index = max(self._index + 1, index)
+            self._last_episode, self._last_first_step = (index, name), first_step
+            indices.append(self._index)
+            ids.append(name if is_named else str(self._index))
+        return block.replace(index=indices, id=ids, range_start=0)

@@ -10,13 +10,15 @@ import numpy as np
 from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._model._block import Block, group_by_size
-from beam_envlog._passes import _accounting
+from beam_envlog._model._block import group_by_size
+from beam_envlog._model._columns import Array
+from beam_envlog._model._facts import WHOLE
+from beam_envlog._passes import _accounting, _tally
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
-from beam_envlog._write._job import Job, Staged
+from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
@@ -25,8 +27,7 @@ from beam_envlog._write.publishing._publishing import Provenance
 from beam_envlog._write.resuming import _appending, _recipes, _resuming
 from beam_envlog._write.staging._staging import Stager
 from beam_envlog.errors import Error, UsageError
-from beam_envlog.operations._counting import counting_into
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._step import Implied, Step
 
 Progress = Callable[[int], None]
 _MOST_NOTES = 100
@@ -43,7 +44,7 @@ class Prepared(NamedTuple):
 
 
 def with_writers_steps(job: Job, steps: Sequence[Step]) -> tuple[Step, ...]:
-    return (*steps, *(step for step in job.writer.steps() if step not in steps))
+    return (*steps, *(Implied(step) if step in steps else step for step in job.writer.steps()))
 
 
 def prepare(job: Job, job_input: JobInput) -> Prepared:
@@ -133,12 +134,12 @@ def stage(
     if not _folder.has_claim(job) and _folder.is_published(job):  # a straggler, whose result no one will take
         return Staged((), Tally())
     indices = range(episodes.start, episodes.stop)
-    tally, reading, sent = Tally(indices), Pass(episodes, options, steps), 0
-    stager = Stager(job, tally)
+    tally, sent = Tally(indices), 0
+    reading, stager = Pass(episodes, options, steps, tally), Stager(job, tally)
     for block in reading.blocks(on_progress):
         sent += len(block)
         stager.add(block)
-    staged = Staged(stager.finish().receipts, reading.tally(tally), indices)
+    staged = Staged(stager.finish().receipts, reading.finish(), indices)
     if (arrived := sum(receipt.episodes for receipt in staged.receipts)) != sent:
         raise Error(f"{sent} episodes were read, but {arrived} arrived. Nothing was published. Please report this.")
     if _folder.has_claim(job):
@@ -146,18 +147,6 @@ def stage(
     elif _folder.is_published(job):
         _folder.release(job)
     return staged
-
-
-def stage_block(job: Job, stager: Stager, tally: Tally, block: Block) -> None:
-    """For episodes that come through the user's own code."""
-    blocks = [block]
-    with counting_into(tally.counts):
-        for step in job.writer.steps():
-            before, blocks = sum(map(len, blocks)), [result for item in blocks for result in step.apply(item)]
-            if dropped := before - sum(map(len, blocks)):
-                tally.dropped[step.description] += dropped
-    for result in blocks:
-        stager.add(result)
 
 
 def lay_out(
@@ -168,31 +157,43 @@ def lay_out(
         return [], Tally()
     if not provenance.is_ours:
         _folder.claim(job)
+    # A replayed bundle has the key of the first attempt, and only one of the two counts.
     unique = {piece.tally.key: piece for piece in (*_resuming.kept_ranges(job), *staged)}
     pieces = sorted(unique.values(), key=lambda piece: piece.indices.start if piece.indices else 0)
+    tally = _tally.total([*(piece.tally for piece in pieces), *tallies])
     new = [receipt for piece in pieces for receipt in piece.receipts]
-    tally = _accounting.total([*(piece.tally for piece in pieces), *tallies])
     earlier = _folder.Folder(job).dataset() if job.extends else None
-    old, gone = _ledger.decode(job.output, earlier).parts if earlier else [], None
-    if old or not provenance.is_ours:
-        old_keys, new_keys = (Keys.join([Keys.unpack(receipt.keys) for receipt in receipts]) for receipts in (old, new))
-        known = (
-            np.zeros(len(new_keys.names), bool) if provenance.is_ours else _appending.already_there(old_keys, new_keys)
-        )
-        gone = np.concatenate([np.isin(old_keys.origins, list(provenance.redone or ())), known])
-        if not provenance.is_ours:
-            arrived, again = (_count_episodes(new_keys.take(marks), provenance) for marks in (~known, known))
-            _accounting.with_other_transforms(tally, provenance.episodes and provenance.episodes - again, arrived)
-    if earlier and not provenance.is_ours and not tally.written:
-        return [], tally
-    return _layout.lay_out(job, new, old, gone), tally
+    old = _ledger.decode(job.output, earlier).parts if earlier else []
+
+    old_keys = _keys_of(old)
+    # An episode that was still being recorded at the last run gives way to its longer self.
+    is_replaced = np.isin(old_keys.origins, list(provenance.redone or ()))
+    is_repeat = np.zeros(sum(receipt.episodes for receipt in new), bool)
+    if not provenance.is_ours:
+        new_keys = _keys_of(new)
+        is_repeat = _appending.already_there(old_keys, new_keys)
+        _count_arrivals(tally, provenance, new_keys, is_repeat)
+        if earlier and not tally.written:
+            return [], tally
+    return _layout.lay_out(job, new, old, left_out=np.concatenate([is_replaced, is_repeat])), tally
 
 
-def _count_episodes(keys: Keys, provenance: Provenance) -> int:
-    """Pieces count once. So do the copies of an episode, if it is known how many were read."""
-    wholes = np.stack([keys.indices, keys.names, keys.copies])
-    is_whole = (keys.first_steps < 0) & (provenance.episodes is None)
-    return int(is_whole.sum() + np.unique(wholes[:, ~is_whole], axis=1).shape[1])
+def _keys_of(receipts: Sequence[Receipt]) -> Keys:
+    return Keys.join([Keys.unpack(receipt.keys) for receipt in receipts])
+
+
+def _count_arrivals(tally: Tally, provenance: Provenance, keys: Keys, is_repeat: Array) -> None:
+    """The user's own transforms keep no counts, so those follow from what was read and what has arrived."""
+    is_read_known = provenance.episodes is not None
+    arrived, repeats = (_count_episodes(keys.take(marks), is_read_known) for marks in (~is_repeat, is_repeat))
+    _accounting.with_other_transforms(tally, provenance.episodes and provenance.episodes - repeats, arrived)
+
+
+def _count_episodes(keys: Keys, copies_count_once: bool) -> int:
+    """The pieces of an episode always count once."""
+    identities = np.stack([keys.indices, keys.names, keys.copies])
+    counts_alone = (keys.first_steps == WHOLE) & (not copies_count_once)
+    return int(counts_alone.sum() + np.unique(identities[:, ~counts_alone], axis=1).shape[1])
 
 
 def batches(blueprints: Iterable[Blueprint]) -> list[list[Blueprint]]:

@@ -248,6 +248,10 @@ class FlattenField(Step):
     def growth(self) -> float:
         return 4
 
+    def summary(self, legend: Legend) -> Iterator[str]:
+        if dimensions := legend.note(self.field).dimensions:
+            yield f"The dimensions of {self.field} are: {', '.join(dimensions)}."
+
     def change(self, block: Block) -> Iterator[Block]:
         if not (path := _tree.find(block.columns, self.field)):
             yield block

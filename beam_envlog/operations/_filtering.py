@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from beam_envlog.operations._expressions._expression import parse
 from beam_envlog.operations._step import Filter, Step, name_of_function
 
 Condition = str | Callable[[Episode], Any]
+_LISTED_IDS = 3
 
 
 def bare_block() -> Block:
@@ -125,8 +126,13 @@ class FilterByIds(Filter):
     def as_json(self) -> dict[str, Any]:
         return {"step": "FilterByIds", "ids": {"count": len(self.ids), "sha256": self._digest}, "exclude": self.exclude}
 
-    def found_in(self, block: Block) -> frozenset[str]:
+    def observe(self, block: Block) -> frozenset[str]:
         return self.ids.intersection([*block.ids, *block.values("id")])
+
+    def warnings_about(self, observed: Set[Hashable]) -> Iterator[str]:
+        if unknown := sorted(self.ids - observed):
+            examples = ", ".join(map(repr, unknown[:_LISTED_IDS]))
+            yield f"Of the {len(self.ids):,} listed ids, {len(unknown):,} match no episode, such as {examples}."
 
     def keeps(self, block: Block) -> Array:
         listed = [full in self.ids or whole in self.ids for full, whole in zip(block.ids, block.values("id"))]

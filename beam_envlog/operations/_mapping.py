@@ -14,7 +14,7 @@ _HELD_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class MapEpisodes(Step):
-    drops = is_costly = True
+    drops = is_costly = runs_user_code = True
     function: Callable[[Episode], Any]
 
     @property

@@ -70,6 +70,10 @@ class Normalize(Step):
         digest = None if self.statistics is None else {"sha256": hashlib.sha256(text.encode()).hexdigest()}
         return described | {"statistics": digest}
 
+    @property
+    def awaits_side_data(self) -> bool:
+        return self.statistics is None
+
     def bound(self, statistics: Mapping[str, Any]) -> "Normalize":
         return replace(self, statistics=statistics["fields"])
 

@@ -33,6 +33,8 @@ def _episode_hashes(block: Block) -> Array:
 class Ranking(Filter):
     """Until it is `bound` to the outcome of `decide`, it keeps everything."""
 
+    compares_episodes = True
+
     def keys(self, block: Block) -> Array:
         keys = np.zeros(len(block), _KEY)
         keys["episode"], keys["index"] = _episode_hashes(block), block.fact("index")

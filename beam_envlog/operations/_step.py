@@ -6,14 +6,16 @@ import hashlib
 import inspect
 import pickle
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from beam_envlog._model import _columns
 from beam_envlog._model._block import Block, group_by_size
+from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._model._json_text import plain
+from beam_envlog._model._legend import Legend
 
 ANY_IMAGE = "any field that looks like an image"  # stands among the names of a step that picks its own fields
 _WORKING_BYTES = 32 << 20
@@ -23,11 +25,13 @@ _WORKING_BYTES = 32 << 20
 class Step:
     """The class has the name of its transform, and the fields are that transform's arguments."""
 
-    drops: ClassVar[bool] = False  # it can leave episodes out
-    only_filters: ClassVar[bool] = False
-    is_costly: ClassVar[bool] = False  # it can take long even on little data
-    is_implied: ClassVar[bool] = False  # by a writer, and no part of what the user asked for
-    takes_metadata: ClassVar[bool] = False  # its names may be of metadata too
+    drops: ClassVar[bool] = False  # It can leave episodes out.
+    only_filters: ClassVar[bool] = False  # It changes nothing in the episodes that it keeps.
+    is_costly: ClassVar[bool] = False  # It can take long even on little data.
+    is_implied: ClassVar[bool] = False  # A writer adds it, so it is no part of what the user asked for.
+    takes_metadata: ClassVar[bool] = False  # Its `names` may be those of metadata too.
+    runs_user_code: ClassVar[bool] = False  # What it gives cannot be foreseen, so no later step is tried in advance.
+    compares_episodes: ClassVar[bool] = False  # It needs a first pass over all episodes: see `keys`.
 
     @property
     def description(self) -> str:
@@ -65,6 +69,34 @@ class Step:
             for portion in portions(run, size / run.num_rows) if is_bounded else [run]:
                 yield from self.change(portion)
 
+    def observe(self, block: Block) -> Set[Hashable]:
+        """What the step wants to remember of the episodes that reach it. A job takes the union over all blocks."""
+        return frozenset()
+
+    def warnings_about(self, observed: Set[Hashable]) -> Iterable[str]:
+        """What there is to say once the step has seen every episode."""
+        return ()
+
+    def summary(self, legend: Legend) -> Iterable[str]:
+        """Lines for the summary of a conversion whose output has this legend."""
+        return ()
+
+    def keys(self, block: Block) -> Array:
+        """In the first pass, a small record for each episode. What `decide` makes of them all is the side data."""
+        raise NotImplementedError
+
+    def decide(self, keys: Iterable[Array]) -> Any:
+        raise NotImplementedError
+
+    @property
+    def awaits_side_data(self) -> bool:
+        """Whether it needs a value that is only computed while the pipeline runs."""
+        return self.compares_episodes
+
+    def bound(self, side_data: Any) -> "Step":
+        """The step to apply, once that value is known."""
+        raise NotImplementedError
+
     def as_json(self) -> dict[str, Any]:
         arguments = {field.name: _as_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
         return {"step": type(self).__name__, **arguments}
@@ -82,6 +114,21 @@ class Filter(Step):
 
     def apply(self, block: Block) -> Iterator[Block]:
         return iter(block.filter(self.keeps(block)))
+
+
+@dataclass(frozen=True)
+class Implied(Step):
+    """A writer's own use of a step that the user has asked for too. It is applied again, and listed only once."""
+
+    is_implied = True
+    step: Step
+
+    @property
+    def description(self) -> str:
+        return self.step.description
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        return self.step.apply(block)
 
 
 def portions(block: Block, row_bytes: float) -> Iterator[Block]:

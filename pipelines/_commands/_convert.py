@@ -12,6 +12,7 @@ from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import STAGING, read_manifest
 from beam_envlog._passes import _preview
 from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._loop import uncounted
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
 from beam_envlog._write import _stages
@@ -90,7 +91,9 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
     if prepared.job.extends:
         _console.say(f"Appended what was new, {counted(prepared.provenance.episodes or 0, 'episode')}. In all:")
     seconds = time.perf_counter() - started
-    _summary.summarize(manifest, job.output, seconds, result, None if cluster else workers, _guesses(plan))
+    _summary.summarize(
+        manifest, job_input.steps, job.output, seconds, result, None if cluster else workers, _guesses(plan)
+    )
 
 
 def _prepare(flags: SimpleNamespace, job: Job, job_input: JobInput) -> tuple[JobInput, Prepared]:
@@ -152,7 +155,7 @@ def _dry_run(job_input: JobInput, prepared: Prepared, cluster: _cluster.Cluster 
     blocks, complete = _preview.sample_blocks(job_input.episodes, job_input.options, _SURVEY_BYTES)
     survey = Survey()
     with _preview.quietly():
-        for result in (result for block in blocks for result in _preview.through(steps, [block])):
+        for result in (result for block in blocks for result in uncounted(steps, [block])):
             survey.add(result)
     say()
     _inspect.show_schema(survey.schema)

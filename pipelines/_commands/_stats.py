@@ -12,7 +12,8 @@ from beam_envlog._analysis.statistics import _presentation
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._analysis.viewer import _page
-from beam_envlog._passes import _accounting, _preview
+from beam_envlog._model._tree import unique_names
+from beam_envlog._passes import _accounting, _preview, _tally
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
@@ -66,8 +67,10 @@ def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator,
         _statistics.combined(accumulators) | beam.Map(_save, result, beam.pvalue.AsList(tallies))
         run.run(pipeline, job_input.episodes.count)
         accumulator, tally = pickle.loads(result.read_bytes())
-    dropped = dict(tally.dropped) | ({"damaged": len(tally.damaged)} if tally.damaged else {})
-    for warning in (*as_warnings(tally.counts), *_accounting.id_warnings(tally, job_input.steps)):
+    drops = _accounting.named_drops(tally.dropped, job_input.steps)
+    dropped = dict(zip(unique_names(name for name, _ in drops), (count for _, count in drops)))
+    dropped |= {"damaged": len(tally.damaged)} if tally.damaged else {}
+    for warning in (*as_warnings(tally.counts), *_accounting.step_warnings(tally, job_input.steps)):
         _console.warn(warning)
     for name, count in dropped.items():
         _console.note(f"{count:,} dropped by: {name}")
@@ -75,7 +78,7 @@ def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator,
 
 
 def _save(accumulator: Any, path: Path, tallies: list[Any]) -> None:
-    path.write_bytes(pickle.dumps((accumulator, _accounting.total(tallies))))
+    path.write_bytes(pickle.dumps((accumulator, _tally.total(tallies))))
 
 
 def _show(statistics: dict[str, Any]) -> None:

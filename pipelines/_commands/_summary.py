@@ -1,10 +1,13 @@
 """What a conversion says when it is done: counts, speed, and where the time went."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
+from beam_envlog._formats._manifest import schema_of
 from beam_envlog._system import _files, _machine
 from beam_envlog._system._meter import PHASES
+from beam_envlog.operations._step import Step
 from beam_envlog.pipelines._console import counted, say, size, warn
 
 _LISTED_CAUSES = 5
@@ -12,7 +15,13 @@ _SHORT_RUN_SECONDS = 30  # below this, nothing is worth tuning
 
 
 def summarize(
-    manifest: dict[str, Any], output: str, seconds: float, result: Any, local_workers: int | None, guessed: str
+    manifest: dict[str, Any],
+    steps: Sequence[Step],
+    output: str,
+    seconds: float,
+    result: Any,
+    local_workers: int | None,
+    guessed: str,
 ) -> None:
     counts, unit = (
         manifest["episodes"],
@@ -35,11 +44,9 @@ def summarize(
         say(f"  {name}: {counted(split['episodes'], 'episode')} in {counted(split['files'], 'file')}")
     if guessed:
         say(f"Final steps: {guessed}. If that is wrong, use --final-step.")
-    for step in manifest["recipe"]["steps"]:
-        if step["step"] == "FlattenField":
-            for name, note in manifest["meaning"]["fields"].items():
-                if name == step["field"] and "dimensions" in note:
-                    say(f"The dimensions of {name} are: {', '.join(note['dimensions'])}.")
+    for step in steps:
+        for line in step.summary(schema_of(manifest).legend):
+            say(line)
     spent = _seconds_by_phase(result)
     if total := sum(spent.values()):
         say("Time: " + ", ".join(f"{phase} {spent[phase] / total:.0%}" for phase in PHASES) + ".")

@@ -5,9 +5,9 @@ import sys
 import apache_beam as beam
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
-from support import EXAMPLE, cli, convert, manifest, pipeline, recorded, table
+from support import EXAMPLE, cli, convert, expects, manifest, pipeline, recorded, table
 
-from beam_envlog import UsageError, open_episodes, transforms
+from beam_envlog import DataWarning, UsageError, open_episodes, transforms
 from beam_envlog._formats._range import EpisodeRange
 
 SCRIPT = """
@@ -140,3 +140,44 @@ def test_the_help_has_the_flags_by_stage():
         "Writing:",
         "Options:",
     ]
+
+
+def test_a_writer_applies_its_own_step_although_an_equal_one_came_before(out):
+    cut = transforms.CutEpisodes("reward > 0")
+    task = transforms.SetField("task", "'balance'")
+    convert(EXAMPLE, out, transforms.DropFiller(), cut, task, to="lerobot", fps=10, read={"episodes": (0, 1)})
+    source, pieces = open_episodes(EXAMPLE)[0], list(open_episodes(out))
+    assert [piece.num_steps for piece in pieces] == [1] * (source.num_steps - 1)
+    assert [piece.steps["action"][0] for piece in pieces] == source.steps["action"][:-1].tolist()
+
+
+@expects("lost their last action")
+def test_warnings_reach_the_manifest_after_a_transform_of_ones_own(out, tmp_path):
+    def steps():
+        return transforms.DropFiller(), transforms.ToTransitions()
+
+    direct = convert(EXAMPLE, tmp_path / "direct", *steps())
+    assert "lost their last action" in direct["warnings"][0]
+    assert convert(EXAMPLE, out, beam.Map(lambda episode: episode), *steps())["warnings"] == direct["warnings"]
+
+
+@pytest.mark.parametrize("between", [[], ["own"]])
+def test_steps_that_read_alike_keep_their_own_counts(between, out):
+    def first_of(count):
+        return transforms.FilterByIds([episode.id for episode in open_episodes(EXAMPLE)[count : count + 2]], True)
+
+    own = [beam.Map(lambda episode: episode) for _ in between]
+    with pytest.warns(DataWarning, match="Of the 2 listed ids, 1 match no episode"):
+        found = convert(EXAMPLE, out, "A" >> first_of(0), *own, "B" >> first_of(1))
+    assert found["filters"] == [{"name": "exclude 2 listed ids", "dropped": count} for count in (2, 1)]
+
+
+def test_each_branch_of_a_pipeline_keeps_its_own_counts(out):
+    with pipeline() as root:
+        branches = [
+            root | f"Read{n}" >> transforms.ReadEpisodes(EXAMPLE, episodes=(n, n + 10)) | f"Keep{n}" >> keep
+            for n, keep in ((0, transforms.FilterEpisodes("index < 3")), (10, transforms.FilterEpisodes("index < 15")))
+        ]
+        branches | beam.Flatten() | transforms.WriteEpisodesToParquet(out)
+    counts = {entry["name"]: entry["dropped"] for entry in manifest(out)["filters"]}
+    assert counts == {"where index < 3": 7, "where index < 15": 5}

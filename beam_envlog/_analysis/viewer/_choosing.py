@@ -9,6 +9,7 @@ from beam_envlog._analysis.statistics._register import KINDS, Register
 from beam_envlog._model._block import Block
 from beam_envlog._passes import _preview
 from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._loop import uncounted
 
 ALL_UP_TO = 1000
 _MOST_SUSPECTS, _EXTREMES, _SAMPLE = 600, 10, 100
@@ -39,7 +40,7 @@ def read(job_input: JobInput, wanted: dict[tuple[int, int], list[str]]) -> Itera
     for item in episodes.read(job_input.options):
         results: list[Block] = []
         with _preview.quietly():
-            results = _preview.through(steps, [item]) if isinstance(item, Block) else []
+            results = uncounted(steps, [item]) if isinstance(item, Block) else []
         for block in results:
             for slot, key in enumerate(zip(block.values("origin"), block.values("first_step"))):
                 if key in wanted:

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,6 @@ from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX, Feature
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._packing import PackPictures
 from beam_envlog._model import _columns, _tree
-from beam_envlog._model._block import Block
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog._video._frames import VIDEO
@@ -83,9 +82,6 @@ class LeRobotWriter(Writer):
     def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> PartWriter:
         assert place
         return _parts.LeRobotPart(outputs, schema, place, self.lerobot_version, self._rate(schema))
-
-    def read_part(self, folder: str, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
-        return _sidecar.read_back(self, folder, part)
 
     def path(self, key: str, place: Place) -> str:
         return _layouts.own_file(place.serial, "episodes.parquet") if key == _sidecar.TABLE else key

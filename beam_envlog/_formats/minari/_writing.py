@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,9 +65,6 @@ class MinariWriter(Writer):
 
     def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> PartWriter:
         return GroupWriter(outputs, schema)
-
-    def read_part(self, folder: str, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
-        return _sidecar.read_back(self, folder, part)
 
     def path(self, key: str, place: Place) -> str:
         return _beside(place, DATA_FILE) if key == DATA else f"beam_envlog/{place.split}.parquet"

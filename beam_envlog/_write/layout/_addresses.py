@@ -11,17 +11,16 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._write._job import Receipt
 
+# A holder is a part or a spill, by its number. A frame is given by its bytes in a spill, and a part is one frame.
+_ADDRESS = np.dtype([(name, np.int64) for name in ("holder", "frame_start", "frame_end", "slot", "decoded_bytes")])
+
 
 class Addresses(NamedTuple):
-    """The arrays have a value for each episode."""
+    """The holders are numbered through the parts, and then through the spills."""
 
-    parts: Sequence[tuple[Part, Schema]]  # sources in the final format
-    packed_spills: bytes  # the locations of the other sources
-    sources: Array  # numbered through the parts, and then the spills
-    starts: Array  # of its frame, in a spill
-    ends: Array
-    slots: Array  # in its frame, or in its part
-    sizes: Array  # decoded
+    parts: Sequence[tuple[Part, Schema]]
+    packed_spills: bytes
+    episodes: Array  # It has an `_ADDRESS` for each episode, in their final order.
 
     @property
     def spills(self) -> list[str]:
@@ -29,18 +28,19 @@ class Addresses(NamedTuple):
 
     def as_bytes(self) -> bytes:
         """Equal for addresses that lead to the same episodes of the spills, and to the same places in the parts."""
-        arrays = self.sources, self.starts, self.ends, self.slots
-        return b"".join([self.packed_spills, *(array.tobytes() for array in arrays)])
+        return self.packed_spills + self.episodes.tobytes()
 
     @classmethod
-    def join(cls, addresses: Sequence["Addresses"]) -> "Addresses":
-        """Of some that have spills alone."""
+    def join(cls, several: Sequence["Addresses"]) -> "Addresses":
+        """None of them may lead to a part."""
         numbers: dict[str, int] = {}
-        sources = [
-            np.array([numbers.setdefault(name, len(numbers)) for name in own.spills])[own.sources] for own in addresses
-        ]
-        others = (np.concatenate(arrays) for arrays in zip(*(own[3:] for own in addresses)))
-        return cls((), _packed(list(numbers)), np.concatenate(sources), *others)
+        holders = []
+        for addresses in several:
+            renumbered = np.array([numbers.setdefault(location, len(numbers)) for location in addresses.spills])
+            holders.append(renumbered[addresses.episodes["holder"]])
+        episodes = np.concatenate([addresses.episodes for addresses in several])
+        episodes["holder"] = np.concatenate(holders)
+        return cls((), _packed(list(numbers)), episodes)
 
 
 def _packed(locations: Sequence[str]) -> bytes:
@@ -48,28 +48,38 @@ def _packed(locations: Sequence[str]) -> bytes:
 
 
 class AddressBook:
-    """The episodes of some receipts, numbered through."""
+    """Knows the address of every episode of some receipts. The episodes are numbered through all of them."""
 
-    def __init__(self, receipts: Sequence[Receipt], owners: Array, sizes: Array) -> None:
-        self._receipts, self._owners, self._sizes = receipts, owners, sizes.astype(np.int64)
+    def __init__(self, receipts: Sequence[Receipt], owners: Array, decoded_bytes: Array) -> None:
+        """`owners` has the number of each episode's receipt."""
+        self._receipts, self._owners, self._decoded_bytes = receipts, owners, decoded_bytes
         self._is_spill = np.array([receipt.frames is not None for receipt in receipts])
-        frames = [np.array([[0, 0], [r.episodes, 0]]) if r.frames is None else r.frames for r in receipts]
-        marks, is_last = np.concatenate(frames), np.cumsum(list(map(len, frames))) - 1
-        low = np.delete(np.arange(len(marks)), is_last)
-        counts = marks[low + 1, 0] - marks[low, 0]
-        self._frames = np.repeat(np.arange(len(low)), counts)
-        self._starts, self._ends, self._firsts = marks[low, 1], marks[low + 1, 1], np.cumsum(counts) - counts
+        # Each receipt has a mark at the start of each frame, and one at its end: an episode's number and a byte.
+        own_marks = [np.array([[0, 0], [r.episodes, 0]]) if r.frames is None else r.frames for r in receipts]
+        marks, closing_marks = np.concatenate(own_marks), np.cumsum(list(map(len, own_marks))) - 1
+        opening_marks = np.delete(np.arange(len(marks)), closing_marks)
+        (first_episodes, self._frame_starts), (stops, self._frame_ends) = (
+            marks[opening_marks].T,
+            marks[opening_marks + 1].T,
+        )
+        counts = stops - first_episodes
+        self._frames = np.repeat(np.arange(len(counts)), counts)
+        self._first_in_frame = np.cumsum(counts) - counts
 
-    def addresses(self, members: Array, part: Part) -> Addresses:
+    def look_up(self, members: Array, part: Part) -> Addresses:
         """`part` lends its place to staged parts, which have none yet."""
         owners, frames = self._owners[members], self._frames[members]
-        used, sources = np.unique(owners + self._is_spill[owners] * len(self._receipts), return_inverse=True)
+        # Adding the number of receipts to each spill's number sorts the spills behind the parts.
+        used, holders = np.unique(owners + self._is_spill[owners] * len(self._receipts), return_inverse=True)
         receipts = [self._receipts[number] for number in (used % len(self._receipts)).tolist()]
         parts = [
             (Part(r.place or part.place, r.episodes, r.steps, r.decoded_bytes, r.files, r.summary), r.schema)
             for r in receipts
             if r.frames is None
         ]
+        episodes = np.empty(len(members), _ADDRESS)
+        episodes["holder"], episodes["slot"] = holders, members - self._first_in_frame[frames]
+        episodes["frame_start"], episodes["frame_end"] = self._frame_starts[frames], self._frame_ends[frames]
+        episodes["decoded_bytes"] = self._decoded_bytes[members]
         spills = _packed([receipt.files["spill"].location for receipt in receipts[len(parts) :]])
-        slots = members - self._firsts[frames]
-        return Addresses(parts, spills, sources, self._starts[frames], self._ends[frames], slots, self._sizes[members])
+        return Addresses(parts, spills, episodes)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from beam_envlog._model import _types
 from beam_envlog._model._block import Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
+from beam_envlog._passes._loop import uncounted
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout import _identities
@@ -35,30 +37,56 @@ def windows_of(job: Job, blueprints: Sequence[Blueprint]) -> list[Windows]:
     return [[[whole.reorder(np.arange(start, stop))]] for start, stop in itertools.pairwise(edges)]
 
 
+class _Stretch(NamedTuple):
+    """The episodes `start` to `stop` of one frame of a spill, or of a part."""
+
+    holder: int
+    frame_start: int
+    frame_end: int
+    start: int
+    stop: int
+
+
+def _stretches(wanted: Array) -> tuple[list[_Stretch], Array]:
+    """The stretches that cover some addresses, and where each address lies among all episodes of those stretches.
+
+    A holder is in final order, so the episodes that are wanted of one frame are all but neighbours.
+    """
+    order = np.lexsort((wanted["slot"], wanted["frame_start"], wanted["holder"]))
+    ordered = wanted[order]
+    opens_frame = np.ones(len(ordered), bool)
+    opens_frame[1:] = (np.diff(ordered["holder"]) != 0) | (np.diff(ordered["frame_start"]) != 0)
+    firsts, lasts = ordered[opens_frame], ordered[np.roll(opens_frame, -1)]
+    starts, stops = firsts["slot"], lasts["slot"] + 1
+    columns = firsts["holder"], firsts["frame_start"], firsts["frame_end"], starts, stops
+    episodes_before = np.cumsum(stops - starts) - (stops - starts)
+    places = np.empty(len(wanted), np.int64)
+    places[order] = (episodes_before - starts)[np.cumsum(opens_frame) - 1] + ordered["slot"]
+    return list(map(_Stretch._make, np.stack(columns, axis=1).tolist())), places
+
+
 def _read(job: Job, addresses: Addresses, schema: Schema, with_steps: bool) -> Iterator[list[Block]]:
-    spills, needed = addresses.spills, schema if with_steps else schema._replace(steps=_types.NONE)
+    parts, spills = addresses.parts, addresses.spills
+    needed = schema if with_steps else schema._replace(steps=_types.NONE)
 
-    @functools.lru_cache(maxsize=4)  # a reader may hold a row group
-    def reader(source: int) -> Callable[[int, int], Iterable[Block]]:
-        return job.writer.read_part(job.output, *addresses.parts[source], with_steps)
+    @functools.lru_cache(maxsize=4)  # Each reader may hold a row group.
+    def reader(holder: int) -> Callable[[int, int], Iterable[Block]]:
+        return job.writer.read_part(job.output, *parts[holder], with_steps)
 
-    def blocks(source: int, wanted: list[list[int]]) -> Iterable[Block]:
-        if source < len(addresses.parts):
-            return reader(source)(*wanted[0][2:])
-        return _spill.read_frames(spills[source - len(addresses.parts)], wanted)
+    def blocks(holder: int, stretches: list[_Stretch]) -> Iterable[Block]:
+        if holder >= len(parts):
+            frames = [(own.frame_start, own.frame_end, own.start, own.stop) for own in stretches]
+            return _spill.read_frames(spills[holder - len(parts)], frames)
+        (stretch,) = stretches
+        read_back = reader(holder)(stretch.start, stretch.stop)
+        return uncounted(job.writer.steps(), read_back) if job.writer.needs_place else read_back
 
-    for start, stop in group_by_size(addresses.sizes, _WINDOW_BYTES):
-        # A source is in final order, so the episodes that a window takes from it are all but neighbours.
-        sources, starts, ends, slots = (values[start:stop] for values in addresses[2:6])
-        _, first, owners = np.unique(sources << 40 | starts, return_index=True, return_inverse=True)
-        low, high = slots[first], np.zeros(len(first), np.int64)
-        np.maximum.at(high, owners, slots + 1)
-        frames = np.stack([sources[first], starts[first], ends[first], low, high], axis=1).tolist()
+    for start, stop in group_by_size(addresses.episodes["decoded_bytes"], _WINDOW_BYTES):
+        stretches, order = _stretches(addresses.episodes[start:stop])
         with _meter.timing("decoding"):
-            by_source = itertools.groupby(frames, lambda frame: frame[0])
-            read = [block for source, own in by_source for block in blocks(source, [frame[1:] for frame in own])]
+            by_holder = itertools.groupby(stretches, lambda stretch: stretch.holder)
+            read = [block for holder, own in by_holder for block in blocks(holder, list(own))]
         with _meter.timing("encoding"):
-            order = (np.cumsum(high - low) - high)[owners] + slots
             window = arranged([run for block in read for run in _shared(block)], order, needed)
         del read
         yield window
@@ -67,14 +95,14 @@ def _read(job: Job, addresses: Addresses, schema: Schema, with_steps: bool) -> I
 def assemble(job: Job, blueprint: Blueprint, windows: Windows, on_progress: Callable[[int], None]) -> Blueprint:
     part, schema, outputs = blueprint.part, blueprint.schema, Outputs(job.new_staged_name)
     writer = job.writer.open(outputs, blueprint.tables, schema, part.place if job.writer.needs_place else None)
-    keys, done = None if blueprint.unnamed is None else Keys.unpack(blueprint.keys), 0
+    keys, done = Keys.unpack(blueprint.keys), 0
     for blocks in windows:
-        own = slice(done, done := done + sum(map(len, blocks)))
+        own = slice(done, done + sum(map(len, blocks)))
         with _meter.timing("encoding"):
-            if keys and blueprint.unnamed is not None:
-                blocks = list(_renamed(blocks, keys.take(own), blueprint.unnamed[own]))
-            writer.write(blocks, schema)
+            unnamed = None if blueprint.unnamed is None else blueprint.unnamed[own]
+            writer.write(list(_under_final_keys(blocks, keys.take(own), unnamed)), schema)
         on_progress(own.stop - own.start)
+        done = own.stop
     with _meter.timing("encoding"):
         summary = writer.close()
         return Blueprint(
@@ -86,7 +114,12 @@ def _shared(block: Block) -> Iterable[Block]:
     return [block] if len(block.trees) == 1 else block.runs()
 
 
-def _renamed(blocks: list[Block], keys: Keys, unnamed: Array) -> Iterable[Block]:
+def _under_final_keys(blocks: list[Block], keys: Keys, unnamed: Array | None) -> Iterator[Block]:
     for block, end in zip(blocks, np.cumsum(list(map(len, blocks)))):
         own = slice(end - len(block), end)
-        yield _identities.renamed(block.replace(is_named=~unnamed[own]), keys.indices[own], keys.copies[own])
+        if unnamed is not None:
+            yield _identities.renamed(block.replace(is_named=~unnamed[own]), keys.indices[own], keys.copies[own])
+        elif np.array_equal(block.fact("index"), keys.indices[own]):
+            yield block
+        else:  # A format's reader numbers the episodes of a published part anew.
+            yield block.replace(index=keys.indices[own])

@@ -8,68 +8,78 @@ from beam_envlog._model._columns import Array
 from beam_envlog._write.layout._keys import UNNAMED, Keys, name_hashes
 
 
-def _changes(*columns: Array) -> Array:
-    """Where sorted rows differ from the one before."""
+def _starts_of_runs(*columns: Array) -> Array:
+    """Which rows of a sorted table differ from the row before."""
     marks: Array = np.arange(len(columns[0])) == 0
     for column in columns:
         marks[1:] |= column[1:] != column[:-1]
     return marks
 
 
-def _occurrences(*columns: Array) -> Array:
-    """How many equal rows come before each of some sorted rows."""
+def _equal_rows_before(*columns: Array) -> Array:
+    """For each row of a sorted table, how many equal rows come before it."""
     places = np.arange(len(columns[0]))
-    return np.asarray(places - np.maximum.accumulate(np.where(_changes(*columns), places, 0)))
+    return np.asarray(places - np.maximum.accumulate(np.where(_starts_of_runs(*columns), places, 0)))
 
 
 def distinct(keys: Keys, taken: Keys) -> Keys:
     """The keys with the indices and copies to store. `taken` are those of the episodes that the dataset has already.
 
-    An index moves up only as far as it must, so index order stays. The pieces of one episode stay together.
+    For example, two episodes that both have the index 4 and the id `run/4` become 4 `run/4` and 5 `run/4~2`.
     """
     if not len(taken.names) and _is_distinct(keys):
         return keys
-    order = np.lexsort(keys.ranks)
-    twins = np.empty(len(order), np.int64)  # which of several episodes with equal keys
-    twins[order] = _occurrences(*(values[order] for values in keys.ranks))
-    is_piece = keys.first_steps != _facts.WHOLE
-    identity = (twins, is_piece, keys.copies, keys.names, keys.indices)
-    order = np.lexsort(identity)
-    opens = _changes(*(values[order] for values in identity))
-    wholes = keys.take(order[opens])
-    owners = np.empty(len(order), np.int64)
-    owners[order] = np.cumsum(opens) - 1
-
-    places = np.arange(len(wholes.indices))
-    least = taken.indices.max() + 1 if len(taken.indices) else np.iinfo(np.int64).min
-    indices = np.maximum(np.maximum.accumulate(wholes.indices - places), least) + places
-    is_unnamed = wholes.copies == UNNAMED
-    names = wholes.names.copy()
+    episodes, episode_of_key = _uncut_episodes(keys)
+    indices = _rising_indices(episodes.indices, taken.indices)
+    names, is_unnamed = episodes.names.copy(), episodes.copies == UNNAMED
     names[is_unnamed] = name_hashes(list(map(str, indices[is_unnamed].tolist())))
-    copies = _free_copies(names, np.maximum(wholes.copies, 1), is_piece[order[opens]], taken)
-    return keys._replace(indices=indices[owners], names=names[owners], copies=copies[owners])
+    copies = _free_copies(names, np.maximum(episodes.copies, 1), episodes.first_steps != _facts.WHOLE, taken)
+    return keys._replace(indices=indices[episode_of_key], names=names[episode_of_key], copies=copies[episode_of_key])
+
+
+def _uncut_episodes(keys: Keys) -> tuple[Keys, Array]:
+    """One key for each uncut episode, in index order, and for each given key the number of its episode.
+
+    The pieces of an episode go together. Keys that are equal in every way belong to different episodes.
+    """
+    order = np.lexsort(keys.ranks)
+    repetition = np.empty(len(order), np.int64)
+    repetition[order] = _equal_rows_before(*(values[order] for values in keys.ranks))
+    identity = (repetition, keys.first_steps != _facts.WHOLE, keys.copies, keys.names, keys.indices)
+    order = np.lexsort(identity)
+    starts_episode = _starts_of_runs(*(values[order] for values in identity))
+    episode_of_key = np.empty(len(order), np.int64)
+    episode_of_key[order] = np.cumsum(starts_episode) - 1
+    return keys.take(order[starts_episode]), episode_of_key
+
+
+def _rising_indices(indices: Array, taken: Array) -> Array:
+    """Raises each of some sorted indices only as far as it must go to exceed the one before, and all that are taken."""
+    places = np.arange(len(indices))
+    least = taken.max() + 1 if len(taken) else np.iinfo(np.int64).min
+    return np.asarray(np.maximum(np.maximum.accumulate(indices - places), least) + places)
 
 
 def _is_distinct(keys: Keys) -> bool:
     """The usual case, which is far quicker to tell than to sort for."""
     if not (keys.copies == 1).all() or not (keys.first_steps == _facts.WHOLE).all():
         return False
-    return all(_changes(np.sort(values)).all() for values in (keys.indices, keys.names))
+    return all(_starts_of_runs(np.sort(values)).all() for values in (keys.indices, keys.names))
 
 
 def _free_copies(names: Array, copies: Array, is_piece: Array, taken: Keys) -> Array:
     """The first to have an id keeps it. The others count on from the highest suffix that it has anywhere."""
-    old = len(taken.names)
+    num_taken = len(taken.names)
     names, copies = np.concatenate([taken.names, names]), np.concatenate([taken.copies, copies])
-    # A piece's id goes on after the suffix, so it never equals that of a whole episode.
+    # A piece's id goes on after the suffix, so it never equals that of a whole episode. One flipped bit parts them.
     names = names ^ np.concatenate([taken.first_steps != _facts.WHOLE, is_piece])
     order = np.lexsort((copies, names))
-    late = order[~_changes(names[order], copies[order]) & (order >= old)]
-    if len(late):
-        late = late[np.lexsort((late, names[late]))]
-        highest = copies[order][names[order].searchsorted(names[late], "right") - 1]
-        copies[late] = highest + 1 + _occurrences(names[late])
-    return copies[old:]
+    colliding = order[~_starts_of_runs(names[order], copies[order]) & (order >= num_taken)]
+    if len(colliding):
+        colliding = colliding[np.lexsort((colliding, names[colliding]))]
+        last_of_name = names[order].searchsorted(names[colliding], "right") - 1
+        copies[colliding] = copies[order][last_of_name] + 1 + _equal_rows_before(names[colliding])
+    return copies[num_taken:]
 
 
 def renamed(block: Block, indices: Array, copies: Array) -> Block:

@@ -26,81 +26,119 @@ _EMPTY = Schema(_types.struct(dict.fromkeys(("is_first", "is_last", "is_terminal
 
 
 class Blueprint(NamedTuple):
-    """A final part. Its `files` are those that are already right, and the others are written from `addresses`."""
+    """A final part. Its `files` are those that are already right, and its `tables` are written from `addresses`."""
 
     part: Part
     schema: Schema
     keys: bytes
-    tables: tuple[str, ...]  # still to be written
+    tables: tuple[str, ...]
     addresses: Addresses | None = None
-    unnamed: Array | None = None  # if any episode is renamed, those whose id follows their index
+    unnamed: Array | None = None  # If any episode is renamed, this marks those whose id follows their index.
 
 
 class _Draft(NamedTuple):
-    """Episodes of one split, by their numbers among those of all receipts."""
+    """The episodes of one final part, by their numbers in the inventory."""
 
     split: str
     members: Array
 
 
+class _Inventory:
+    """The episodes of all receipts, numbered through: first those of the old parts, and then the new ones."""
+
+    def __init__(self, old: Sequence[Receipt], new: Sequence[Receipt], left_out: Array | None) -> None:
+        self.receipts = [*old, *new]
+        self.keys_by_receipt = [Keys.unpack(receipt.keys) for receipt in self.receipts]
+        self.keys = Keys.join(self.keys_by_receipt)
+        counts = np.array([receipt.episodes for receipt in self.receipts], np.int64)
+        self._bounds = np.concatenate([[0], np.cumsum(counts)])
+        self.owners = np.repeat(np.arange(len(self.receipts)), counts)
+        self.stays = np.ones(len(self.owners), bool) if left_out is None else ~left_out
+        self.old_receipts = range(len(old))
+        self.new_receipts = sorted(range(len(old), len(counts)), key=lambda n: self.keys_by_receipt[n].rank(0))
+        self.decoded_bytes = self._by_episode([receipt.decoded_bytes for receipt in self.receipts])
+        self.stored_bytes = self._by_episode([receipt.stored_bytes for receipt in self.receipts])
+
+    def _by_episode(self, sizes: Sequence[float]) -> Array:
+        """Shares out each receipt's bytes by the lengths of its episodes."""
+        row_bytes = np.array([size / max(receipt.steps, 1) for receipt, size in zip(self.receipts, sizes)])
+        return np.asarray(self.keys.lengths * row_bytes[self.owners])
+
+    def members(self, numbers: Sequence[int]) -> Array:
+        """The episodes of these receipts that stay."""
+        members = np.concatenate([np.arange(self._bounds[number], self._bounds[number + 1]) for number in numbers])
+        return np.asarray(members[self.stays[members]])
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """The old parts come first, so that their labels keep their numbers."""
+        numbers = (*self.old_receipts, *self.new_receipts)
+        return _schema.union_of(self.receipts[number].schema for number in numbers).without_idle_notes()
+
+    @functools.cached_property
+    def final_keys(self) -> Keys:
+        """With indices and ids under which no new episode collides with another, old or new."""
+        is_new = self.owners >= len(self.old_receipts)
+        added, kept = self.stays & is_new, self.stays & ~is_new
+        final = Keys(*(values.copy() for values in self.keys))
+        for values, decided in zip(final, _identities.distinct(self.keys.take(added), self.keys.take(kept))):
+            values[added] = decided
+        return final
+
+    @functools.cached_property
+    def is_renamed(self) -> Array:
+        final, staged = self.final_keys, self.keys
+        return np.asarray((final.indices != staged.indices) | (final.copies != np.maximum(staged.copies, 1)))
+
+    @functools.cached_property
+    def address_book(self) -> AddressBook:
+        return AddressBook(self.receipts, self.owners, self.decoded_bytes)
+
+
 def lay_out(
-    job: Job, new: Sequence[Receipt], old: Sequence[Receipt] = (), gone: Array | None = None
+    job: Job, new: Sequence[Receipt], old: Sequence[Receipt] = (), left_out: Array | None = None
 ) -> list[Blueprint]:
-    """`old` are the parts of a dataset that is appended to. `gone` marks episodes, old then new, to leave out."""
-    receipts = [*old, *new]
-    all_keys = [Keys.unpack(receipt.keys) for receipt in receipts]
-    staged, counts = Keys.join(all_keys), np.array([receipt.episodes for receipt in receipts], np.int64)
-    starts, owners = np.cumsum(counts) - counts, np.repeat(np.arange(len(receipts)), counts)
-    stays = np.ones(len(owners), bool) if gone is None else ~gone
-    if not stays.any():
+    """`old` are the parts of a dataset that is appended to. `left_out` has a bool for each episode, old then new."""
+    inventory = _Inventory(old, new, left_out)
+    if not inventory.stays.any():
         part = Part(Place(DEFAULT_SPLIT, 0, 1, 0, 0, 0), 0, 0, 0, {})
-        return [Blueprint(part, _EMPTY, staged.take(stays).pack(), job.writer.tables(_EMPTY))]
-    is_new = owners >= len(old)
-    final = Keys(*(values.copy() for values in staged))
-    decided = _identities.distinct(staged.take(stays & is_new), staged.take(stays & ~is_new))
-    for values, changed in zip(final, decided):
-        values[stays & is_new] = changed
-    is_renamed = (final.indices != staged.indices) | (final.copies != np.maximum(staged.copies, 1))
+        return [Blueprint(part, _EMPTY, Keys.join([]).pack(), job.writer.tables(_EMPTY))]
+    splits = sorted({receipt.split for receipt in inventory.receipts})
+    drafts = [
+        _Draft(split, members) for split in splits for members in _parts_of(job, inventory, split) if len(members)
+    ]
+    places = _places(drafts, inventory.keys.lengths)
+    return [_blueprint(job, inventory, draft.members, place) for draft, place in zip(drafts, places)]
 
-    by_rank = sorted(range(len(old), len(receipts)), key=lambda number: all_keys[number].rank(0))
-    schema = _schema.union_of(receipts[number].schema for number in (*range(len(old)), *by_rank)).without_idle_notes()
-    decoded, stored = (
-        staged.lengths * np.array([size / max(receipt.steps, 1) for receipt, size in zip(receipts, sizes)])[owners]
-        for sizes in zip(*((receipt.decoded_bytes, receipt.stored_bytes) for receipt in receipts))
-    )
 
-    def members(numbers: Sequence[int]) -> Array:
-        places = np.concatenate([np.arange(starts[number], starts[number] + counts[number]) for number in numbers])
-        return np.asarray(places[stays[places]])
+def _parts_of(job: Job, inventory: _Inventory, split: str) -> list[Array]:
+    """The members of each final part of a split. Old parts stay as they are, and so do new ones where they can."""
+    receipts = inventory.receipts
+    parts = [inventory.members([number]) for number in inventory.old_receipts if receipts[number].split == split]
+    if new := [number for number in inventory.new_receipts if receipts[number].split == split]:
+        for group in [new] if job.spills else _overlapping(new, inventory.keys_by_receipt):
+            members = inventory.members(sorted(group))
+            members = members[job.sharding.order(inventory.keys.take(members))]
+            if len(group) == 1 and receipts[group[0]].frames is None:
+                parts.append(members)
+            else:
+                parts += _dealt(job, members, inventory.keys.lengths[members], inventory.stored_bytes[members])
+    return [np.concatenate(parts)] if job.writer.one_part else parts
 
-    drafts: list[_Draft] = []
-    for split in sorted({receipt.split for receipt in receipts}):
-        own = [members([number]) for number in range(len(old)) if receipts[number].split == split]
-        numbers = [number for number in by_rank if receipts[number].split == split]
-        for group in filter(None, [numbers]) if job.spills else _overlapping(numbers, all_keys):
-            places = members(sorted(group))
-            places = places[job.sharding.order(staged.take(places))]
-            is_final = len(group) == 1 and receipts[group[0]].frames is None
-            own += [places] if is_final else _dealt(job, places, staged.lengths[places], stored[places])
-        drafts += [
-            _Draft(split, places) for places in ([np.concatenate(own)] if job.writer.one_part else own) if len(places)
-        ]
 
-    blueprints, stock = [], functools.cache(lambda: AddressBook(receipts, owners, decoded))
-    for draft, place in zip(drafts, _places(drafts, staged.lengths)):
-        places = draft.members
-        first, has_one_owner = receipts[owners[places[0]]], (owners[places] == owners[places[0]]).all()
-        is_intact = has_one_owner and len(places) == first.episodes and not is_renamed[places].any()
-        files = _right_files(job, first, schema, place) if is_intact and first.frames is None else {}
-        tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
-        steps, size = int(staged.lengths[places].sum()), round(decoded[places].sum())
-        part = Part(place, len(places), steps, size, files, None if tables else first.summary)
-        blueprint = Blueprint(part, schema, final.take(places).pack(), tables)
-        if tables:
-            unnamed = staged.copies[places] == UNNAMED if is_renamed[places].any() else None
-            blueprint = blueprint._replace(addresses=stock().addresses(places, part), unnamed=unnamed)
-        blueprints.append(blueprint)
-    return blueprints
+def _blueprint(job: Job, inventory: _Inventory, members: Array, place: Place) -> Blueprint:
+    schema, owners, any_renamed = inventory.schema, inventory.owners[members], inventory.is_renamed[members].any()
+    receipt = inventory.receipts[owners[0]]
+    is_one_whole_part = receipt.frames is None and len(members) == receipt.episodes and (owners == owners[0]).all()
+    files = _right_files(job, receipt, schema, place) if is_one_whole_part and not any_renamed else {}
+    tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
+    steps, size = int(inventory.keys.lengths[members].sum()), round(inventory.decoded_bytes[members].sum())
+    part = Part(place, len(members), steps, size, files, None if tables else receipt.summary)
+    keys = inventory.final_keys.take(members).pack()
+    if not tables:
+        return Blueprint(part, schema, keys, tables)
+    unnamed = inventory.keys.copies[members] == UNNAMED if any_renamed else None
+    return Blueprint(part, schema, keys, tables, inventory.address_book.look_up(members, part), unnamed)
 
 
 def _overlapping(numbers: list[int], all_keys: list[Keys]) -> list[list[int]]:
@@ -115,12 +153,13 @@ def _overlapping(numbers: list[int], all_keys: list[Keys]) -> list[list[int]]:
     return groups
 
 
-def _dealt(job: Job, places: Array, lengths: Array, stored: Array) -> list[Array]:
-    if job.sharding.num_shards:  # by rows, which unlike bytes do not depend on how the work was split
+def _dealt(job: Job, members: Array, lengths: Array, stored: Array) -> list[Array]:
+    if job.sharding.num_shards:
+        # Rows, unlike estimated bytes, do not depend on how the work was split.
         cuts = _balanced_cuts(lengths, job.sharding.num_shards)
     else:
         cuts = _balanced_cuts(stored, math.ceil(stored.sum() / (job.sharding.shard_size or job.writer.part_bytes)))
-    return [places[start:stop] for start, stop in itertools.pairwise(cuts)]
+    return [members[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
 def _balanced_cuts(weights: Array, count: int) -> list[int]:

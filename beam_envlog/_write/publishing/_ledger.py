@@ -11,6 +11,7 @@ from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import Span
 from beam_envlog._formats._writer import Place
 from beam_envlog._model._schema import Schema
+from beam_envlog._passes._tally import Outcome
 from beam_envlog._system import _files
 from beam_envlog._write._job import Receipt
 from beam_envlog._write.layout._layout import Blueprint
@@ -26,14 +27,14 @@ class Seen(NamedTuple):
     stored_bytes: int
     episodes: int
     first_open: int  # the origin of its first episode that could still change
-    outcomes: list[str]  # what became of each of those
+    outcomes: list[Outcome]  # what became of each of those
 
     @classmethod
     def of(cls, source: str, span: Span) -> "Seen":
         segment = span.segment
         size, digest = (segment.stamps[0].size, segment.stamps[0].digest) if segment.stamps else (0, "")
         counts = segment.stored_bytes, segment.num_episodes, span.first_index + segment.settled_episodes
-        outcomes = [""] * (segment.num_episodes - segment.settled_episodes)
+        outcomes: list[Outcome] = [""] * (segment.num_episodes - segment.settled_episodes)
         return cls(_files.shown(source), _files.shown(segment.location), size, digest, *counts, outcomes)
 
 

@@ -11,7 +11,7 @@ from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._formats._writer import table_of
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._passes import _accounting
-from beam_envlog._passes._tally import Tally
+from beam_envlog._passes._tally import Outcome, Tally
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write._job import Job
@@ -37,7 +37,7 @@ class Provenance(NamedTuple):
     warnings: Sequence[str] = ()
     options: dict[str, Any] | None = None
     seen: Sequence[Seen] = ()
-    redone: dict[int, str] | None = None
+    redone: dict[int, Outcome] | None = None
     next_origin: int = 0
     terms: dict[str, Any] | None = None  # for resuming
 
@@ -163,7 +163,7 @@ def _warnings(
         yield f"{name}: {', '.join(stale)} is of the earlier dataset, and OpenVLA or Octo would train on it. Delete it."
     yield from as_warnings({(what, remedy): amount for what, remedy, amount in ledger.counts})
     if not job.extends:
-        yield from _accounting.id_warnings(tally, provenance.steps)
+        yield from _accounting.step_warnings(tally, provenance.steps)
     if not any(split["episodes"] for split in splits.values()):
         yield f"{name}: there were no episodes to write, so the dataset is empty."
         return

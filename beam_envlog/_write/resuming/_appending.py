@@ -9,6 +9,7 @@ from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._formats._segment import Segment
 from beam_envlog._model._columns import Array
 from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._tally import Outcome
 from beam_envlog._system import _files, _stamps
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._keys import UNNAMED, Keys
@@ -16,19 +17,18 @@ from beam_envlog._write.publishing import _ledger
 from beam_envlog._write.publishing._ledger import Seen
 from beam_envlog._write.resuming import _recipes
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._ranking import Ranking
 from beam_envlog.operations._step import Step
 
 
 class Additions(NamedTuple):
     episodes: EpisodeRange
     seen: list[Seen]  # once they are added
-    redone: dict[int, str]  # by origin, the earlier outcome of episodes that were still being recorded
+    redone: dict[int, Outcome]  # by origin, the earlier outcome of episodes that were still being recorded
 
 
 def check_recipe(steps: Sequence[Step], job_input: JobInput | None) -> None:
     for step in steps:
-        if isinstance(step, Ranking):
+        if step.compares_episodes:
             raise UsageError(
                 f"`{type(step).__name__}` compares all episodes, so it cannot go with `append=True`. Append without "
                 "it, and apply it to the result."
@@ -74,7 +74,7 @@ def additions(job: Job, job_input: JobInput, manifest: Mapping[str, Any]) -> Add
     shrunk, vacated = {seen.source for seen in left}, {seen.location for seen in left if seen.digest}
     highest = max((int(Keys.unpack(part.keys).indices.max()) for part in ledger.parts), default=-1)
     origin, spans, seen_after = max(ledger.next_origin, highest + 1), [], list(left)
-    redone: dict[int, str] = {}
+    redone: dict[int, Outcome] = {}
     for number, (segment, *_) in enumerate(job_input.episodes.spans):
         source, seen, start = owners[id(segment)], matched.get(number), 0
         if seen and (seen.stored_bytes, seen.episodes) == (segment.stored_bytes, segment.num_episodes):
