@@ -11,14 +11,6 @@ class Interrupted(BaseException):
     """Ctrl-C or SIGTERM."""
 
 
-class JobError(Error):
-    """A job failed while it ran. `details` is a traceback, where one helps."""
-
-    def __init__(self, message: str, details: str = "") -> None:
-        super().__init__(message)
-        self.details = details
-
-
 def _describe_os_error(error: OSError) -> str:
     place = f"{error.filename}: " if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

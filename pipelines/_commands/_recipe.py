@@ -29,9 +29,9 @@ from beam_envlog.operations._rewards import AddReturnsToGo, ToRLlib, ToTransitio
 from beam_envlog.operations._setting import SetField
 from beam_envlog.operations._step import Step
 from beam_envlog.operations._thinning import DropFiller, KeepEvery, KeepSteps
+from beam_envlog.operations._user_code import UserFunction
 from beam_envlog.operations._windows import StackFrames, ToWindows
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands._user_code import UserFunction
 
 _COMPANIONS = {  # a flag that does nothing without one of the others
     "by": ("top",),

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from beam_envlog._system import _files
+from beam_envlog._system._job_error import JobError
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._failures import Interrupted, JobError
+from beam_envlog.pipelines._failures import Interrupted
 from beam_envlog.pipelines._runners import _flink
 
 _BRINGS_THE_PACKAGE = ("sdk_container_image", "worker_harness_container_image")

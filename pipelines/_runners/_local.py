@@ -22,11 +22,12 @@ import psutil
 from beam_envlog._formats._segment import too_long
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _files, _machine
+from beam_envlog._system._job_error import JobError
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import DataWarning
 from beam_envlog.operations._common import at_least_one
-from beam_envlog.pipelines._failures import JobError, describe
+from beam_envlog.pipelines._failures import describe
 from beam_envlog.pipelines._runners import _worker
 
 # A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.

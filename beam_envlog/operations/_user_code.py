@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from beam_envlog._model._episode import Episode
+from beam_envlog._system._job_error import JobError
 from beam_envlog.errors import DamageError, UsageError, _suggestion
-from beam_envlog.pipelines._failures import JobError
 
 
 class UserFunction:
