@@ -40,7 +40,8 @@ def describe(name: str, item: Any, level: int) -> Iterator[str]:
         yield text(item)
     if inspect.isclass(item) and not issubclass(item, tuple):
         for member in vars(item):
-            if not member.startswith("_") and member != "expand":
+            is_argument = member in getattr(item, "__dataclass_fields__", ())
+            if not member.startswith("_") and member != "expand" and not is_argument:
                 yield from describe(f"{name}.{member}", getattr(item, member), level + 1)
 
 

@@ -1,68 +1,33 @@
 """The library's messages name Python arguments and transforms, in backticks. The command names its flags."""
 
+import functools
 import re
 
-_SAME_NAME = """alignment append clip dataset_version episodes fields final_step format fps image_fields lerobot_version
-    max_episode_steps name num_shards overwrite preset resume seed shard_size shuffle skip_damaged video workers"""
-_FLAGS = {
-    **{name: f"--{name}".replace("_", "-") for name in _SAME_NAME.split()},
-    "method": "--normalize-method",
-    "split": "--from-split",
-    "splits": "--split",
-    "version": "--dataset-version",
-    "AddReturnsToGo": "--returns-to-go",
-    "AddReturnsToGo.gamma": "--gamma",
-    "CastFields": "--cast",
-    "CutEpisodes": "--cut-at",
-    "CutEpisodes.first_only": "--end-at",
-    "DedupeEpisodes": "--dedupe",
-    "DropFields": "--drop",
-    "DropFiller": "--drop-filler",
-    "EncodeImages": "--images",
-    "EncodeImages.fields": "--image-fields",
-    "EncodeImages.quality": "--jpeg-quality",
-    "FilterByIds": "--ids",
-    "FilterByIds.exclude": "--exclude-ids",
-    "FilterEpisodes": "--where",
-    "FlattenField": "--flatten",
-    "KeepEvery": "--every",
-    "KeepEvery.sum_fields": "--sum-fields",
-    "KeepSteps": "--keep-steps",
-    "KeepSteps.sum_fields": "--sum-fields",
-    "MapEpisodes": "--map",
-    "Normalize": "--normalize",
-    "Normalize.clip": "--clip",
-    "Normalize.fields": "--normalize-fields",
-    "Normalize.method": "--normalize-method",
-    "RenameFields": "--rename",
-    "ResizeImages": "--resize",
-    "ResizeImages.fields": "--image-fields",
-    "ResizeImages.method": "--resize-method",
-    "SampleEpisodes": "--sample",
-    "SampleEpisodes.seed": "--seed",
-    "SelectFields": "--select",
-    "SetField": "--set",
-    "StackFrames": "--stack-frames",
-    "StackFrames.axis": "--stack-axis",
-    "StackFrames.fields": "--stack-fields",
-    "ToRLlib": "--preset rllib",
-    "ToTransitions": "--transitions",
-    "ToTransitions.gamma": "--gamma",
-    "ToWindows": "--window",
-    "ToWindows.pad": "--pad",
-    "ToWindows.stride": "--stride",
-    "TopEpisodes": "--top",
-    "TopEpisodes.by": "--by",
-    "TopEpisodes.per": "--per",
-}
 _MENTION = re.compile(
     r'`(?P<name>\w+)(?P<argument>\.\w+)?(?:=(?P<value>[^`]*)|\("(?P<field>\w+)", "(?P<to>[^`]*)"\))?`'
 )
 
 
+@functools.cache
+def _spellings() -> dict[str, str]:
+    """The flag for each `argument`, `Step` and `Step.argument`."""
+    from beam_envlog.operations import _registry
+    from beam_envlog.pipelines._commands import _flags
+
+    of_steps = {flag.name for declared, _ in _registry.step_flags() for flag in (declared.flag, *declared.companions)}
+    every = [flag for flags in _flags.of_convert().values() for flag in flags]
+    spellings = {flag.key: flag.name for flag in every}
+    spellings |= {flag.argument_names[0]: flag.name for flag in every if flag.name not in of_steps}
+    for declared, step_class in _registry.step_flags():
+        name = step_class.__name__
+        spellings |= {f"{name}.{flag.argument_names[0]}": flag.name for flag in declared.companions}
+        spellings |= dict.fromkeys([f"{name}.{argument}" for argument in declared.fixed] or [name], declared.spelling)
+    return spellings
+
+
 def with_flags(message: str) -> str:
     def translate(match: re.Match[str]) -> str:
-        flag = _FLAGS.get(match["name"] + (match["argument"] or "")) or _FLAGS.get(match["name"])
+        flag = _spellings().get(match["name"] + (match["argument"] or "")) or _spellings().get(match["name"])
         if not flag:
             return match[0]
         if match["field"]:

@@ -17,7 +17,7 @@ import click
 from beam_envlog._version import __version__
 from beam_envlog.errors import DataWarning, Error, UsageError
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands import _flags, _parameters
+from beam_envlog.pipelines._commands import _parameters
 from beam_envlog.pipelines._failures import Interrupted, describe
 from beam_envlog.pipelines._runners._exiting import exit_at_once
 
@@ -40,7 +40,7 @@ def _cli() -> None:
     """
 
 
-class _TakesBeamOptions(_parameters.SectionedCommand):
+class _TakesBeamOptions(_parameters.DeclaredCommand):
     """Keeps what follows `--` apart from the sources."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -54,12 +54,6 @@ class _TakesBeamOptions(_parameters.SectionedCommand):
 
 @_cli.command(cls=_TakesBeamOptions)
 @_parameters.sources
-@_flags.output
-@_flags.reading
-@_flags.picking
-@_flags.editing
-@_flags.converting
-@_flags.writing
 @click.pass_context
 def convert(ctx: click.Context, /, **flags: Any) -> None:
     """Curate episodes, and write them as a dataset.
@@ -81,12 +75,8 @@ def convert(ctx: click.Context, /, **flags: Any) -> None:
     convert(SimpleNamespace(**flags), ctx.meta["beam_options"], started)
 
 
-@_cli.command()
+@_cli.command(cls=_parameters.DeclaredCommand)
 @_parameters.sources
-@_parameters.as_json
-@click.option("--all", "everything", is_flag=True, help="Take the types from every episode, not from 512 MB of them.")
-@_flags.from_split
-@_flags.final_step
 def inspect(**flags: Any) -> None:
     """Show counts, fields, metadata, and where the specs disagree with the data.
 
@@ -99,16 +89,8 @@ def inspect(**flags: Any) -> None:
     inspect(SimpleNamespace(**flags))
 
 
-@_cli.command(cls=_parameters.SectionedCommand)
+@_cli.command(cls=_parameters.DeclaredCommand)
 @_parameters.sources
-@_parameters.as_json
-@click.option(
-    "--report", metavar="FILE.html", type=click.Path(readable=False), help="Write a page with plots and frames."
-)
-@_flags.reading
-@_flags.picking
-@_flags.editing
-@_flags.dropping_filler
 def stats(**flags: Any) -> None:
     """Compute statistics of every field, and of returns and lengths.
 
@@ -124,7 +106,7 @@ def stats(**flags: Any) -> None:
 
 @_cli.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
-@_parameters.as_json
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def verify(paths: tuple[str, ...], as_json: bool) -> None:
     """Check a log's hashes and index, or a dataset's files against its manifest.
 

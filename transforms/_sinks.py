@@ -1,8 +1,8 @@
 """The Beam sinks: a transform for each format."""
 
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 import apache_beam as beam
 
@@ -11,7 +11,7 @@ from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._write import _stages
 from beam_envlog._write._job import Job
-from beam_envlog._write.layout._sharding import Sharding
+from beam_envlog._write.layout._sharding import Sharding, ShardingOptions
 from beam_envlog.errors import UsageError
 from beam_envlog.transforms import _flow, _writing
 
@@ -19,22 +19,23 @@ _IN_PROCESS_RUNNERS = ("Direct", "FnApi", "Prism", "Interactive")
 jobs: weakref.WeakKeyDictionary[Any, list[Job]] = weakref.WeakKeyDictionary()  # by pipeline
 
 
-class WriteEpisodes(beam.PTransform):
-    def __init__(
-        self,
-        path: PathLike,
-        format: str,
-        options: Mapping[str, Any],
-        *,
-        overwrite: bool = False,
-        resume: bool = False,
-        append: bool = False,
-        **sharding: Any,
-    ) -> None:
-        super().__init__()
-        location = _files.locate(path)
-        writer = _registry.writer(format, location, **options)
-        self._job = Job(location, writer, Sharding(**sharding), overwrite, resume, append)
+@dataclass(eq=False, repr=False)
+class WriteEpisodes(ShardingOptions, beam.PTransform):
+    """The fields are the arguments. A subclass adds those of its format."""
+
+    _format: ClassVar[str]
+    path: PathLike
+    _: KW_ONLY
+    overwrite: bool = False
+    resume: bool = False
+    append: bool = False
+
+    def __post_init__(self) -> None:
+        beam.PTransform.__init__(self)
+        location, arguments = _files.locate(self.path), vars(self)
+        options = {name: arguments[name] for name in _registry.options_of(self._format)}
+        writer = _registry.writer(self._format, location, **options)
+        self._job = Job(location, writer, Sharding.of(arguments), self.overwrite, self.resume, self.append)
 
     def expand(self, episodes: Any) -> Any:
         flow, pipeline = _flow.flow_of(episodes), episodes.pipeline
@@ -56,6 +57,7 @@ class WriteEpisodes(beam.PTransform):
         return _writing.write(pipeline, prepared, flow, episodes)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class WriteEpisodesToParquet(WriteEpisodes):
     """Writes a Parquet dataset, and gives the path of its manifest. No schema is needed.
 
@@ -72,23 +74,10 @@ class WriteEpisodesToParquet(WriteEpisodes):
         append: Add the episodes that the dataset lacks, or create it.
     """
 
-    def __init__(
-        self,
-        path: PathLike,
-        *,
-        num_shards: int | None = None,
-        shard_size: int | None = None,
-        shuffle: bool = False,
-        seed: int = 0,
-        splits: Mapping[str, float] | None = None,
-        overwrite: bool = False,
-        resume: bool = False,
-        append: bool = False,
-    ) -> None:
-        sharding = Sharding(num_shards, shard_size, shuffle, seed, splits)
-        super().__init__(path, "parquet", {}, **vars(sharding), overwrite=overwrite, resume=resume, append=append)
+    _format = "parquet"
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class WriteEpisodesToTFRecord(WriteEpisodes):
     """Writes an RLDS dataset that `tfds.builder_from_directory(path)` opens, and gives the path of its manifest.
 
@@ -102,27 +91,13 @@ class WriteEpisodesToTFRecord(WriteEpisodes):
     The other arguments are those of `WriteEpisodesToParquet`.
     """
 
-    def __init__(
-        self,
-        path: PathLike,
-        *,
-        name: str | None = None,
-        version: str | None = None,
-        preset: str | None = None,
-        num_shards: int | None = None,
-        shard_size: int | None = None,
-        shuffle: bool = False,
-        seed: int = 0,
-        splits: Mapping[str, float] | None = None,
-        overwrite: bool = False,
-        resume: bool = False,
-        append: bool = False,
-    ) -> None:
-        options = {"name": name, "version": version, "preset": preset}
-        sharding = Sharding(num_shards, shard_size, shuffle, seed, splits)
-        super().__init__(path, "tfrecord", options, **vars(sharding), overwrite=overwrite, resume=resume, append=append)
+    _format = "tfrecord"
+    name: str | None = None
+    version: str | None = None
+    preset: str | None = None
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class WriteEpisodesToLeRobot(WriteEpisodes):
     """Writes a dataset that `LeRobotDataset(name, root=path)` opens, and gives the path of its manifest.
 
@@ -132,29 +107,23 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
         fps: Steps a second. By default the source's.
         video: "av1", "h264", "lossless", "copy" or "none". By default videos are copied, and other frames become av1.
         lerobot_version: "3.0" or "2.1".
-        options: The other arguments of `WriteEpisodesToParquet`.
+
+    The other arguments are those of `WriteEpisodesToParquet`.
     """
 
-    def __init__(
-        self,
-        path: PathLike,
-        *,
-        fps: float | None = None,
-        video: str | None = None,
-        lerobot_version: str = "3.0",
-        **options: Any,
-    ) -> None:
-        super().__init__(path, "lerobot", {"fps": fps, "video": video, "lerobot_version": lerobot_version}, **options)
+    _format = "lerobot"
+    fps: float | None = None
+    video: str | None = None
+    lerobot_version: str = "3.0"
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class WriteEpisodesToMinari(WriteEpisodes):
     """Writes a dataset that `minari.MinariDataset(f"{path}/data")` opens, and gives the path of its manifest.
 
         episodes | WriteEpisodesToMinari("cartpole-v0")
 
-    Args:
-        options: The arguments of `WriteEpisodesToParquet`. Each split is one file, whatever they say of shards.
+    The arguments are those of `WriteEpisodesToParquet`. Each split is one file, whatever they say of shards.
     """
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
-        super().__init__(path, "minari", {}, **options)
+    _format = "minari"

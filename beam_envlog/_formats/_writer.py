@@ -1,6 +1,5 @@
 """The second of the two protocols: how a format is written."""
 
-import dataclasses
 import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,12 +59,13 @@ class Writer:
     part_bytes: ClassVar[int] = 512 << 20
 
     @classmethod
-    def create(cls, location: str) -> Self:
-        """Checks the options, which are this method's further arguments, and fills in those not given."""
-        return cls()
+    def create(cls, location: str, **options: Any) -> Self:
+        """Checks the options that the format declares in the registry, and fills in those that are not given."""
+        return cls(**options)
 
     def options(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """For the manifest, under the names of their flags."""
+        return {flag.key: getattr(self, name) for name, flag in _registry.options_of(self.name).items()}
 
     def steps(self) -> Sequence[Step]:
         """What it does to episodes where they are read, after the recipe."""

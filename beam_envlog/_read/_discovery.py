@@ -70,7 +70,8 @@ def _discover_one(location: str) -> Discovery:
             hint = f" Name its folder, {_files.shown(_files.parent(location))}."
             is_ours = re.search(r"\.(riegeli|json|tfrecord|parquet|mp4)", name)
             cause = "this is a file, and a log or dataset is a folder" if is_ours else "not a log or dataset"
-            raise UsageError(f"{name}: {cause}.{hint if is_ours else ' Only D4RL and robomimic are single files.'}")
+            single = " and ".join(format_.name for format_ in _registry.FORMATS if format_.is_one_file)
+            raise UsageError(f"{name}: {cause}.{hint if is_ours else f' Only {single} datasets are single files.'}")
         raise UsageError(f"{name}: {_describe(sorted(discovery.others))}")
     discovery.notes += [f"{error} It is left out." for error in discovery.refused]
     formats = discovery.by_format()

@@ -42,10 +42,7 @@ def write_episodes(
         write_episodes((Episode.from_rollout(*play()) for _ in range(200)), "out", format="tfrecord")
     """
     location = _files.locate(path)
-    writer, sharding = (
-        _registry.writer(format, location, **options),
-        Sharding(num_shards, shard_size, shuffle, seed, splits),
-    )
+    writer, sharding = _registry.writer(format, location, **options), Sharding.of(locals())
     job = Job(location, writer, sharding, overwrite, resume, append).started(detached=False)
     job_input, is_in_order = episodes.__job_input__() if hasattr(episodes, "__job_input__") else (None, False)
     if job_input and is_in_order:

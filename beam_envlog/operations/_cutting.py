@@ -9,9 +9,11 @@ from beam_envlog._model import _rows
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of
+from beam_envlog._system._flags import EXPRESSION, Flag
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._expressions._expression import parse
 from beam_envlog.operations._filtering import Condition, Conditional, bare_block, describe
+from beam_envlog.operations._registry import EDITING, StepFlag, register
 from beam_envlog.operations._step import results
 
 
@@ -33,6 +35,18 @@ class RowCondition(Conditional):
         return np.concatenate(parts)
 
 
+@register(
+    StepFlag(
+        Flag(
+            "--end-at", EXPRESSION, 'End each episode after the first step where this holds: "reward > 0".', "condition"
+        ),
+        (EDITING, 10),
+        fixed={"first_only": True},
+    ),
+    StepFlag(
+        Flag("--cut-at", EXPRESSION, "Cut episodes after every step where this holds.", "condition"), (EDITING, 20)
+    ),
+)
 @dataclass(frozen=True)
 class CutEpisodes(RowCondition):
     first_only: bool = False

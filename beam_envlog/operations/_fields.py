@@ -14,6 +14,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
 from beam_envlog._model._tree import Path, Tree
+from beam_envlog._system._flags import NAMES, Flag, pairs
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import (
     Names,
@@ -24,15 +25,19 @@ from beam_envlog.operations._common import (
     rebuilt,
     with_metadata,
 )
+from beam_envlog.operations._registry import CONVERTING, StepFlag, register
 from beam_envlog.operations._step import Step, result
 
 _MOST_NAMED_DIMENSIONS = 1024
 
 
-def _pairs(mapping: Mapping[str, Any]) -> str:
+def _listed(mapping: Mapping[str, Any]) -> str:
     return ",".join(f"{key}={value}" for key, value in mapping.items())
 
 
+@register(
+    StepFlag(Flag("--select", NAMES, "Keep only these fields, after the steps above.", "fields"), (CONVERTING, 100))
+)
 @dataclass(frozen=True)
 class SelectFields(Step):
     takes_metadata = True
@@ -66,6 +71,7 @@ def select_fields(episode: Episode, fields: Names) -> Episode:
     return result(SelectFields(_tree.as_names(fields)), episode)
 
 
+@register(StepFlag(Flag("--drop", NAMES, "Remove these fields.", "fields"), (CONVERTING, 110)))
 @dataclass(frozen=True)
 class DropFields(Step):
     takes_metadata = True
@@ -96,6 +102,7 @@ def drop_fields(episode: Episode, fields: Names) -> Episode:
     return result(DropFields(_tree.as_names(fields)), episode)
 
 
+@register(StepFlag(Flag("--rename", pairs("OLD=NEW,..."), "Rename fields.", "renames"), (CONVERTING, 120)))
 @dataclass(frozen=True)
 class RenameFields(Step):
     takes_metadata = True
@@ -103,7 +110,7 @@ class RenameFields(Step):
 
     @property
     def description(self) -> str:
-        return f"rename {_pairs(self.renames)}"
+        return f"rename {_listed(self.renames)}"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -166,6 +173,9 @@ def checked_dtypes(dtypes: Mapping[str, Any]) -> dict[str, str]:
     return {name: checked(dtype) for name, dtype in dtypes.items()}
 
 
+@register(
+    StepFlag(Flag("--cast", pairs("FIELD=DTYPE,..."), "Cast fields.", "dtypes", checked_dtypes), (CONVERTING, 130))
+)
 @dataclass(frozen=True)
 class CastFields(Step):
     takes_metadata = True
@@ -173,7 +183,7 @@ class CastFields(Step):
 
     @property
     def description(self) -> str:
-        return f"cast {_pairs(self.dtypes)}"
+        return f"cast {_listed(self.dtypes)}"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -232,6 +242,11 @@ def _cast(name: str, dtype: np.dtype[Any], values: Array) -> Array:
     return cast
 
 
+@register(
+    StepFlag(
+        Flag("--flatten", NAMES, "Join each of these groups into one vector.", "field"), (CONVERTING, 50), each=True
+    )
+)
 @dataclass(frozen=True)
 class FlattenField(Step):
     field: str = "observation"

@@ -2,9 +2,9 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,13 +12,17 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._model._identity import stable_fractions
+from beam_envlog._system._flags import EXPRESSION, Flag, number, path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import within_unit
 from beam_envlog.operations._expressions._expression import parse
-from beam_envlog.operations._step import Filter, Step, name_of_function
+from beam_envlog.operations._id_files import read_ids
+from beam_envlog.operations._registry import PICKING, StepFlag, register
+from beam_envlog.operations._step import Filter, Step, name_of_function, undigested
 
 Condition = str | Callable[[Episode], Any]
 _LISTED_IDS = 3
+SEED = Flag("--seed", number("S", int), "For --sample and --shuffle. By default 0.", default=0)
 
 
 def bare_block() -> Block:
@@ -54,6 +58,18 @@ class Conditional(Step):
         return expressions_in(self.condition)
 
 
+@register(
+    StepFlag(
+        Flag(
+            "--where",
+            EXPRESSION,
+            'Keep the episodes for which this holds, such as "num_steps > 10 and max(reward) > 0". Repeatable.',
+            "condition",
+        ),
+        (PICKING, 40),
+        each=True,
+    )
+)
 @dataclass(frozen=True)
 class FilterEpisodes(Conditional, Filter):
     def __post_init__(self) -> None:
@@ -84,6 +100,13 @@ def matches(episode: Episode, expression: str) -> bool:
     return bool(parse(expression).holds_for(block_of(episode))[0])
 
 
+@register(
+    StepFlag(
+        Flag("--sample", number("FRACTION", float, 0, 1), "Keep a stable, random part.", "fraction"),
+        (PICKING, 30),
+        [SEED],
+    )
+)
 @dataclass(frozen=True)
 class SampleEpisodes(Filter):
     fraction: float
@@ -108,6 +131,17 @@ def in_sample(episode: Episode, fraction: float, seed: int = 0) -> bool:
     return bool(SampleEpisodes(fraction, seed).keeps(block_of(episode))[0])
 
 
+@register(
+    StepFlag(
+        Flag("--ids", path("FILE"), "Keep these: an id on each line, or a CSV with episode_id.", "ids", read_ids),
+        (PICKING, 10),
+    ),
+    StepFlag(
+        Flag("--exclude-ids", path("FILE"), "Keep all but these.", "ids", read_ids),
+        (PICKING, 20),
+        fixed={"exclude": True},
+    ),
+)
 @dataclass(frozen=True)
 class FilterByIds(Filter):
     """An id stands for that episode, or for all of its pieces."""
@@ -124,7 +158,12 @@ class FilterByIds(Filter):
         return hashlib.sha256("\n".join(sorted(self.ids)).encode(errors="surrogatepass")).hexdigest()
 
     def as_json(self) -> dict[str, Any]:
-        return {"step": "FilterByIds", "ids": {"count": len(self.ids), "sha256": self._digest}, "exclude": self.exclude}
+        ids = {"count": len(self.ids), "sha256": self._digest, "value": sorted(self.ids)}
+        return {"step": "FilterByIds", "ids": ids, "exclude": self.exclude}
+
+    @classmethod
+    def from_json(cls, arguments: Mapping[str, Any]) -> Self:
+        return super().from_json(undigested(arguments, "ids", frozenset))
 
     def observe(self, block: Block) -> frozenset[str]:
         return self.ids.intersection([*block.ids, *block.values("id")])

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from beam_envlog._model._legend import Note
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
+from beam_envlog._system._flags import NAMES, SWITCH, Flag, choice, path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._common import Names, changed_columns, map_numbers, optional_names, rebuilt
-from beam_envlog.operations._step import Step, result
+from beam_envlog.operations._registry import CONVERTING, StepFlag, register
+from beam_envlog.operations._step import Step, result, undigested
 
 _DEFAULT_FIELDS = ("observation", "action")
 _ROUNDING = 1e-12  # a spread of less than this share of the centre is no spread
@@ -43,6 +45,23 @@ def load_statistics(path: PathLike) -> dict[str, Any]:
     return dict(statistics)
 
 
+@register(
+    StepFlag(
+        Flag(
+            "--normalize",
+            path("STATS.json"),
+            "Scale by what stats --json printed.",
+            "statistics",
+            lambda file: load_statistics(file)["fields"],
+        ),
+        (CONVERTING, 40),
+        [
+            Flag("--normalize-fields", NAMES, "By default the floats in observation and action.", "fields"),
+            Flag("--normalize-method", choice(*METHODS), "By mean and deviation (default), or q01 and q99.", "method"),
+            Flag("--clip", SWITCH, "Hold quantile-scaled values to [-1, 1]."),
+        ],
+    )
+)
 @dataclass(frozen=True)
 class Normalize(Step):
     statistics: Mapping[str, Any] | None  # by field; None until a side input supplies them
@@ -54,7 +73,7 @@ class Normalize(Step):
         if self.method not in METHODS:
             raise UsageError(f"The method is one of {', '.join(METHODS)}, not {self.method!r}.")
         if self.clip and self.method != "quantile":
-            raise UsageError("`clip=True` holds quantile-scaled values to [-1, 1]. Add `method='quantile'`.")
+            raise UsageError("`clip=True` holds quantile-scaled values to [-1, 1]. Add `Normalize.method='quantile'`.")
 
     @property
     def description(self) -> str:
@@ -65,10 +84,17 @@ class Normalize(Step):
         return self.fields or ()
 
     def as_json(self) -> dict[str, Any]:
-        described = super().as_json()
-        text = json.dumps(described["statistics"], sort_keys=True)
-        digest = None if self.statistics is None else {"sha256": hashlib.sha256(text.encode()).hexdigest()}
-        return described | {"statistics": digest}
+        entry = super().as_json()
+        if (statistics := entry["statistics"]) is not None:
+            digest = hashlib.sha256(json.dumps(statistics, sort_keys=True).encode()).hexdigest()
+            entry["statistics"] = {"sha256": digest, "value": statistics}
+        return entry
+
+    @classmethod
+    def from_json(cls, arguments: Mapping[str, Any]) -> Self:
+        if arguments.get("statistics") is None:
+            raise UsageError("`Normalize` got its statistics while it ran, and the manifest does not have them.")
+        return super().from_json(undigested(arguments, "statistics", dict))
 
     @property
     def awaits_side_data(self) -> bool:

@@ -12,12 +12,22 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._images import DEFAULT_QUALITY, EncodedImage
 from beam_envlog._model._tree import Path
+from beam_envlog._system._flags import NAMES, Flag, Kind, choice, number
 from beam_envlog._system._limits import MAX_IMAGE_SIDE
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one, optional_names, rebuilt, require_room
+from beam_envlog.operations._registry import CONVERTING, StepFlag, register
 from beam_envlog.operations._step import ANY_IMAGE, Step, portions, result
 
 RESIZE_METHODS = ("bilinear", "nearest")
+_IMAGE_FIELDS = Flag(
+    "--image-fields", NAMES, "What --resize and --images take. By default, all that looks like an image.", "fields"
+)
+
+
+def _sides(text: str) -> tuple[int, int]:
+    height, width = map(int, text.lower().split("x"))
+    return height, width
 
 
 def _pictures(block: Block, named: tuple[str, ...] | None, looks_right: Callable[[str, Any], bool]) -> list[Path]:
@@ -43,6 +53,26 @@ def _changed(block: Block, paths: list[Path], change: Callable[[str, Any], Any])
     return rebuilt(block, _tree.map_paths(apply, block.columns))
 
 
+@register(
+    StepFlag(
+        Flag(
+            "--resize",
+            Kind("HxW", _sides, "of the form 84x84"),
+            "Resize images to this height and width.",
+            ("height", "width"),
+        ),
+        (CONVERTING, 30),
+        [
+            Flag(
+                "--resize-method",
+                choice(*RESIZE_METHODS),
+                "By default nearest for depth and masks, else bilinear.",
+                "method",
+            ),
+            _IMAGE_FIELDS,
+        ],
+    )
+)
 @dataclass(frozen=True)
 class ResizeImages(Step):
     is_costly = True
@@ -112,6 +142,13 @@ def resize_images(
     return result(ResizeImages(height, width, optional_names(fields), method), episode)
 
 
+@register(
+    StepFlag(
+        Flag("--images", choice("png", "jpeg"), "Store images as files of this kind.", "encoding"),
+        (CONVERTING, 140),
+        [Flag("--jpeg-quality", number("Q", int, 1, 100), f"By default {DEFAULT_QUALITY}.", "quality"), _IMAGE_FIELDS],
+    )
+)
 @dataclass(frozen=True)
 class EncodeImages(Step):
     is_costly = True

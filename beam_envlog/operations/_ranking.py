@@ -14,9 +14,11 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import episodes_of
 from beam_envlog._model._identity import drawing_names, hash_names, step_digests
 from beam_envlog._model._json_text import to_json_text
+from beam_envlog._system._flags import EXPRESSION, SWITCH, Flag, Kind
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._expressions._expression import parse
 from beam_envlog.operations._filtering import Condition, bare_block, describe, expressions_in, names_in
+from beam_envlog.operations._registry import PICKING, StepFlag, register
 from beam_envlog.operations._step import Filter, Step
 
 _KEY = np.dtype([("episode", "u8"), ("index", "i8"), ("first_step", "i8"), ("group", "V16"), ("score", "f8")])
@@ -85,6 +87,7 @@ class _Chosen(Filter):
         return np.asarray(self.hashes.searchsorted(own, "right") > self.hashes.searchsorted(own))
 
 
+@register(StepFlag(Flag("--dedupe", SWITCH, "Of episodes whose steps are equal, keep the first."), (PICKING, 50)))
 @dataclass(frozen=True)
 class DedupeEpisodes(Ranking):
     @property
@@ -95,6 +98,16 @@ class DedupeEpisodes(Ranking):
         return np.frombuffer(b"".join(step_digests(block)), "V16")
 
 
+@register(
+    StepFlag(
+        Flag("--top", Kind("N|P%"), "Keep this many of the best episodes, or this share.", "amount"),
+        (PICKING, 60),
+        [
+            Flag("--by", EXPRESSION, "What --top ranks by. By default total_reward."),
+            Flag("--per", EXPRESSION, "Apply --top to each group that has one value of this."),
+        ],
+    )
+)
 @dataclass(frozen=True)
 class TopEpisodes(Ranking):
     amount: int | str

@@ -13,12 +13,16 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import FLAGS, Note
 from beam_envlog._model._tree import Path
+from beam_envlog._system._flags import COUNT, PRESET, SWITCH, Flag, number
 from beam_envlog.errors import DataWarning, UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._common import along_rows, at_least_one, numbers, require_rows, within_unit
 from beam_envlog.operations._fields import dimension_names, flattened
+from beam_envlog.operations._registry import CONVERTING, StepFlag, register
 from beam_envlog.operations._rounding import require_harmless_rounding
 from beam_envlog.operations._step import Step, result, result_or_none
+
+_GAMMA = Flag("--gamma", number("G", float, 0, 1), "Discount for returns and transitions. By default 1.")
 
 
 def _factors(columns: dict[Any, Any], rows: int, gamma: float) -> Array:
@@ -46,9 +50,10 @@ def closed(block: Block) -> list[Block]:
     return result.filter(result.lengths > 1)
 
 
+@register(StepFlag(Flag("--transitions", COUNT, "Make N-step transitions.", "n"), (CONVERTING, 70), [_GAMMA]))
 @dataclass(frozen=True)
 class ToTransitions(Step):
-    drops = True
+    drops = spans_rows = True
     n: int = 1
     gamma: float = 1.0
 
@@ -112,8 +117,10 @@ def to_transitions(episode: Episode, n: int = 1, gamma: float = 1.0) -> Episode 
     return result_or_none(ToTransitions(n, gamma), episode)
 
 
+@register(StepFlag(Flag("--returns-to-go", SWITCH, "Add the field return_to_go."), (CONVERTING, 10), [_GAMMA]))
 @dataclass(frozen=True)
 class AddReturnsToGo(Step):
+    spans_rows = True
     gamma: float = 1.0
 
     def __post_init__(self) -> None:
@@ -158,9 +165,10 @@ def add_returns_to_go(episode: Episode, gamma: float = 1.0) -> Episode:
     return result(AddReturnsToGo(gamma), episode)
 
 
+@register(StepFlag(PRESET, (CONVERTING, 80), when="rllib"))
 @dataclass(frozen=True)
 class ToRLlib(Step):
-    drops = True
+    drops = spans_rows = True
 
     @property
     def description(self) -> str:

@@ -11,12 +11,31 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import FLAGS, METADATA
 from beam_envlog._model._tree import Tree
+from beam_envlog._system._flags import Flag, Kind
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._expressions._expression import parse
 from beam_envlog.operations._filtering import bare_block, names_in
+from beam_envlog.operations._registry import EDITING, StepFlag, register
 from beam_envlog.operations._step import Step, result
 
 
+def _assignment(text: str) -> tuple[str, str]:
+    name, expression = text.split("=", 1)
+    if not name.strip() or not expression.strip() or expression.startswith("="):
+        raise ValueError
+    return name.strip(), expression.strip()
+
+
+_ASSIGNMENT = Kind("NAME=EXPR", _assignment, "of the form 'reward=clip(reward, -1, 1)'")
+
+
+@register(
+    StepFlag(
+        Flag("--set", _ASSIGNMENT, "Add or replace a field, or metadata/NAME. Repeatable.", ("name", "expression")),
+        (EDITING, 30),
+        each=True,
+    )
+)
 @dataclass(frozen=True)
 class SetField(Step):
     takes_metadata = True

@@ -8,7 +8,7 @@ import pickle
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from beam_envlog._model import _columns
 from beam_envlog._model._block import Block, group_by_size
@@ -16,6 +16,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import Legend
+from beam_envlog.errors import UsageError
 
 ANY_IMAGE = "any field that looks like an image"  # stands among the names of a step that picks its own fields
 _WORKING_BYTES = 32 << 20
@@ -31,6 +32,7 @@ class Step:
     is_implied: ClassVar[bool] = False  # A writer adds it, so it is no part of what the user asked for.
     takes_metadata: ClassVar[bool] = False  # Its `names` may be those of metadata too.
     runs_user_code: ClassVar[bool] = False  # What it gives cannot be foreseen, so no later step is tried in advance.
+    spans_rows: ClassVar[bool] = False  # A row of its result depends on other rows, so it cannot see across a cut.
     compares_episodes: ClassVar[bool] = False  # It needs a first pass over all episodes: see `keys`.
 
     @property
@@ -98,8 +100,20 @@ class Step:
         raise NotImplementedError
 
     def as_json(self) -> dict[str, Any]:
+        """The step's entry in a manifest."""
         arguments = {field.name: _as_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
         return {"step": type(self).__name__, **arguments}
+
+    @classmethod
+    def from_json(cls, arguments: Mapping[str, Any]) -> Self:
+        """The reverse of `as_json`, without the step's name."""
+        for name, value in arguments.items():
+            if is_digest(value):
+                raise UsageError(
+                    f"The manifest has only a checksum of `{cls.__name__}.{name}`, so that step cannot be made again."
+                )
+        restored: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in arguments.items()}
+        return cls(**restored)
 
 
 @dataclass(frozen=True)
@@ -153,6 +167,17 @@ def result_or_none(step: Step, episode: Episode) -> Episode | None:
 def name_of_function(function: Callable[..., Any]) -> str:
     code, name = getattr(function, "__code__", None), getattr(function, "__name__", type(function).__name__)
     return f"{name} at line {code.co_firstlineno}" if code and name == "<lambda>" else name
+
+
+def is_digest(value: Any) -> bool:
+    """Whether this argument in a manifest is compared by its checksum. Its `value`, if it has one, gives it back."""
+    return isinstance(value, dict) and "sha256" in value
+
+
+def undigested(arguments: Mapping[str, Any], name: str, restore: Callable[[Any], Any]) -> dict[str, Any]:
+    """The arguments from a manifest, with the value of one in place of its checksum where the manifest has that."""
+    stored = arguments.get(name)
+    return {**arguments, name: restore(stored["value"])} if stored and "value" in stored else dict(arguments)
 
 
 def _as_json(value: Any) -> Any:

@@ -10,22 +10,32 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._tree import Path
+from beam_envlog._system._flags import COUNT, EXPRESSION, NAMES, SWITCH, Flag
 from beam_envlog.operations._common import Names, at_least_one, numbers, require_rows
 from beam_envlog.operations._cutting import RowCondition
 from beam_envlog.operations._filtering import Condition, describe
+from beam_envlog.operations._registry import CONVERTING, EDITING, StepFlag, register
 from beam_envlog.operations._step import Step, result_or_none
 
 # What a row's action led to. It has happened if it did in any of the rows that are folded into one.
 _EVENTS = {("next", name) for name in ("done", "success", "truncated")}
+_SUM_FIELDS = Flag("--sum-fields", NAMES, "Fields that add up over dropped rows, as the reward does.")
 
 
 def _summing(fields: tuple[str, ...]) -> str:
     return f", summing {','.join(fields)}" if fields else ""
 
 
+@register(
+    StepFlag(
+        Flag("--keep-steps", EXPRESSION, 'Keep the rows where this holds: "norm(action) > 0.001".', "condition"),
+        (EDITING, 40),
+        [_SUM_FIELDS],
+    )
+)
 @dataclass(frozen=True)
 class KeepSteps(RowCondition):
-    drops = True
+    drops = spans_rows = True
     sum_fields: tuple[str, ...] = ()
 
     @property
@@ -40,9 +50,10 @@ class KeepSteps(RowCondition):
         return _keep_rows(block, self.marks(block), self.sum_fields)
 
 
+@register(StepFlag(Flag("--every", COUNT, "Keep rows 0, N, 2N and so on.", "n"), (EDITING, 50), [_SUM_FIELDS]))
 @dataclass(frozen=True)
 class KeepEvery(Step):
-    drops = True
+    drops = spans_rows = True
     n: int
     sum_fields: tuple[str, ...] = ()
 
@@ -63,6 +74,13 @@ class KeepEvery(Step):
         return _keep_rows(slower, block.positions % self.n == 0, self.sum_fields)
 
 
+@register(
+    StepFlag(
+        Flag("--drop-filler", SWITCH, "Remove the final row where it holds only the closing observation."),
+        (CONVERTING, 20),
+        is_for_stats=True,
+    )
+)
 @dataclass(frozen=True)
 class DropFiller(Step):
     drops = True

@@ -92,6 +92,15 @@ class UserFunction:
         return result  # type: ignore[no-any-return]
 
 
+def reference_of(function: Any) -> str | None:
+    """The text under which `UserFunction` finds this function again, if there is one."""
+    if isinstance(function, UserFunction):
+        return function.reference
+    module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is function
+    return f"{module}:{name}" if is_importable else None
+
+
 def _fingerprint(file: str, imported: list[types.ModuleType]) -> str:
     """Of the function's file, and of those beside or below it that it imports."""
     folder, digest = Path(file).parent, hashlib.sha256()

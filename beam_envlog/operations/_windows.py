@@ -11,15 +11,29 @@ from beam_envlog._model._block import Block, spans
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, place_of
 from beam_envlog._model._tree import Path
+from beam_envlog._system._flags import COUNT, NAMES, SWITCH, Flag, choice
 from beam_envlog._system._limits import MAX_STACKED_FRAMES, MAX_WINDOW_ROWS
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one, changed_columns, rebuilt, require_room, require_rows
+from beam_envlog.operations._registry import CONVERTING, StepFlag, register
 from beam_envlog.operations._step import Step, result, result_or_none
 
+_AXES = {"first": 0, "last": -1}
 
+
+@register(
+    StepFlag(
+        Flag("--window", COUNT, "Make windows of N rows, with a mask.", "length"),
+        (CONVERTING, 90),
+        [
+            Flag("--stride", COUNT, "Rows between windows. By default their length."),
+            Flag("--pad", SWITCH, "Keep the windows that run past an episode's end, padded with zeros."),
+        ],
+    )
+)
 @dataclass(frozen=True)
 class ToWindows(Step):
-    drops = is_costly = True
+    drops = is_costly = spans_rows = True
     length: int
     stride: int | None = None
     pad: bool = False
@@ -73,9 +87,19 @@ def to_windows(episode: Episode, length: int, stride: int | None = None, pad: bo
     return result_or_none(ToWindows(length, stride, pad), episode)
 
 
+@register(
+    StepFlag(
+        Flag("--stack-frames", COUNT, "Replace each observation by the last N.", "count"),
+        (CONVERTING, 60),
+        [
+            Flag("--stack-fields", NAMES, "What to stack. By default observation.", "fields"),
+            Flag("--stack-axis", choice(*_AXES), "Where the new axis goes. By default first.", "axis", _AXES.get),
+        ],
+    )
+)
 @dataclass(frozen=True)
 class StackFrames(Step):
-    is_costly = True
+    is_costly = spans_rows = True
     count: int
     fields: tuple[str, ...] = ("observation",)
     axis: int = 0

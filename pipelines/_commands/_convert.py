@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,34 +15,46 @@ from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
+from beam_envlog._system._flags import Flag
 from beam_envlog._write import _stages
 from beam_envlog._write._job import Job
 from beam_envlog._write._stages import Prepared
+from beam_envlog._write.layout import _sharding
 from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog._write.publishing import _folder
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands import _inspect, _recipe, _summary
+from beam_envlog.pipelines._commands import _flags, _inspect, _recipe, _summary
 from beam_envlog.pipelines._console import counted
 from beam_envlog.pipelines._runners import _cluster, _local
 
-_PRESET_FORMATS = {"vla": "tfrecord", "rllib": "parquet"}
-_COSTLY = ("maps", "resize", "images", "window", "stack_frames")  # even on little data
 _SURVEY_BYTES = 32 << 20
 _LISTED_RANGES = 16
 
 
+def _apply_preset(flags: SimpleNamespace) -> dict[str, Any]:
+    """Sets the flags that the preset implies, and returns the options that it gives the writer."""
+    for output, format_ in _registry.outputs().items():
+        for preset in format_.presets:
+            if preset.name == flags.preset:
+                if flags.format not in (None, output):
+                    raise UsageError(
+                        f"--preset {flags.preset} writes {output}, not {flags.format}. Leave --format out."
+                    )
+                vars(flags).update(preset.implied_flags(vars(flags)), format=output)
+                return {"preset": preset.name} if preset.is_writer_option else {}
+    return {}
+
+
+def _arguments(declared: Iterable[Flag], flags: SimpleNamespace) -> dict[str, Any]:
+    return {name: value for flag in declared for name, value in flag.arguments(getattr(flags, flag.key)).items()}
+
+
 def _make_job(flags: SimpleNamespace) -> Job:
-    wanted = _PRESET_FORMATS.get(flags.preset)
-    format_ = flags.format or wanted or "parquet"
-    if wanted not in (None, format_):
-        raise UsageError(f"--preset {flags.preset} writes {wanted}, not {format_}. Leave --format out.")
-    output = _files.locate(flags.output)
-    options = {"name": flags.name, "version": flags.dataset_version, "preset": "vla" if flags.preset == "vla" else None}
-    options |= {name: getattr(flags, name) for name in ("fps", "video", "lerobot_version")}
-    sharding = Sharding(flags.num_shards, flags.shard_size, flags.shuffle, flags.seed, flags.splits)
-    writer = _registry.writer(format_, output, **options)
+    options, output = _apply_preset(flags) | _arguments(_flags.of_writers(), flags), _files.locate(flags.output)
+    writer = _registry.writer(flags.format or "parquet", output, **options)
+    sharding = Sharding(**_arguments(_sharding.FLAGS, flags))
     return Job(output, writer, sharding, flags.overwrite, flags.resume, flags.append)
 
 
@@ -54,7 +66,8 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
     plan = make_plan(flags.sources, flags.final_step)
     job_input = _recipe.make_job_input(flags, plan)
     _folder.check_overlap(job.output, job_input.folders)
-    is_plain = not any(getattr(flags, name) for name in _COSTLY) and not any(s.is_costly for s in job.writer.steps())
+    step_classes = [*_recipe.step_classes(flags), *(type(step) for step in job.writer.steps())]
+    is_plain = not any(step_class.is_costly for step_class in step_classes)
     workers = flags.workers or (None if cluster else _local.choose_workers(job_input, is_plain))
     slots = cluster.hashed_slots if cluster else None
     job_input = dataclasses.replace(job_input, workers=workers or slots, is_hashed=bool(slots))
@@ -69,7 +82,9 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
             if not cluster:  # before the user's code is loaded
                 assert workers
                 may_fork = all(_files.store_of(location).allows_forking for location in locations)
-                run = stack.enter_context(_local.LocalRun(workers, may_fork, bool(flags.maps)))
+                run = stack.enter_context(
+                    _local.LocalRun(workers, may_fork, any(own.runs_user_code for own in step_classes))
+                )
             job_input, prepared = _prepare(flags, job, job_input)
             if prepared.is_done:
                 _stages.tidy(prepared.job)

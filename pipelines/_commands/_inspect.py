@@ -15,10 +15,10 @@ _LONGEST_METADATA = 400
 
 
 def inspect(flags: SimpleNamespace) -> None:
-    found = _inspection.inspect(make_plan(flags.sources, flags.final_step), flags.everything, flags.from_split)
+    found = _inspection.inspect(make_plan(flags.sources, flags.final_step), flags.all, flags.from_split)
     for warning in found["warnings"]:
         _console.warn(warning)
-    if flags.as_json:
+    if flags.json:
         _console.print_json(found)
         return
     kinds = " and ".join(

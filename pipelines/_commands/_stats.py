@@ -43,7 +43,7 @@ def stats(flags: SimpleNamespace) -> None:
         page = _page.render(statistics, accumulator.register, job_input, title, command)
         _files.write(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
-    if flags.as_json:
+    if flags.json:
         _console.print_json({key: value for key, value in statistics.items() if key != "frames"})
     else:
         _show(statistics)
@@ -51,9 +51,11 @@ def stats(flags: SimpleNamespace) -> None:
 
 def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator, dict[str, int]]:
     job_input = _recipe.make_job_input(flags, plan)
-    workers = flags.workers or _local.choose_workers(job_input, is_plain=not flags.maps)
+    step_classes = _recipe.step_classes(flags)
+    workers = flags.workers or _local.choose_workers(job_input, not any(own.is_costly for own in step_classes))
+    runs_user_code = any(own.runs_user_code for own in step_classes)
     may_fork = all(_files.store_of(root).allows_forking for root in plan.roots)
-    with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork, bool(flags.maps)) as run:
+    with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork, runs_user_code) as run:
         import apache_beam as beam
 
         from beam_envlog.transforms import _statistics

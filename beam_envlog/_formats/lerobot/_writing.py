@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,6 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations._step import Step
 from beam_envlog.operations._thinning import DropFiller
 
-_VIDEO_CHOICES = ("av1", "h264", "lossless", "copy", "none")
 _FPS_RANGE = (0.001, 1000)  # faster, and frames would be nearer than ten times LeRobot's tolerance
 # LeRobot reads its tasks with pandas, and wants their text as the index.
 _PANDAS_COLUMNS = [
@@ -39,25 +38,18 @@ _PANDAS_COLUMNS = [
 
 @dataclass(frozen=True)
 class LeRobotWriter(Writer):
-    fps: float | None
-    video: str | None
-    lerobot_version: str
+    fps: float | None = None
+    video: str | None = None
+    lerobot_version: str = "3.0"
     name = "lerobot"
     needs_place = True
     part_bytes = _parts.VIDEO_FILE_BYTES
 
     @classmethod
-    def create(
-        cls, location: str, fps: float | None = None, video: str | None = None, lerobot_version: str = "3.0"
-    ) -> "LeRobotWriter":
-        version = str(lerobot_version).removeprefix("v")
-        if version not in LAYOUTS:
-            raise UsageError(f"`lerobot_version=` is {' or '.join(map(repr, LAYOUTS))}, not {lerobot_version!r}.")
-        if video not in (None, *_VIDEO_CHOICES):
-            raise UsageError(f"`video=` is one of {', '.join(_VIDEO_CHOICES)}, not {video!r}.")
+    def create(cls, location: str, fps: float | None = None, **options: Any) -> Self:
         if fps is not None and not _FPS_RANGE[0] <= fps <= _FPS_RANGE[1]:
             raise UsageError(f"`fps=` must be between {_FPS_RANGE[0]} and {_FPS_RANGE[1]:,}, not {fps}.")
-        return cls(fps and float(fps), video, version)
+        return cls(fps and float(fps), **options)
 
     def steps(self) -> Sequence[Step]:
         return DropFiller(), Arrange(self.fps), PackPictures(self.video)

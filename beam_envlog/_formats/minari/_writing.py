@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
@@ -49,9 +49,9 @@ class MinariWriter(Writer):
     needs_place = one_part = True
 
     @classmethod
-    def create(cls, location: str) -> "MinariWriter":
+    def create(cls, location: str, **options: Any) -> Self:
         _hdf5.library()
-        return cls()
+        return cls(**options)
 
     def steps(self) -> Sequence[Step]:
         return (CloseEpisodes(),)

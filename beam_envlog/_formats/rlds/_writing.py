@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,13 +37,11 @@ _NAME, _VERSION = r"[a-z][a-z0-9_]*", r"(0|[1-9]\d*)\.(0|[1-9]\d*)\.(0|[1-9]\d*)
 class TFRecordWriter(Writer):
     dataset: str
     version: str
-    preset: str | None
+    preset: str | None = None
     name = "tfrecord"
 
     @classmethod
-    def create(
-        cls, location: str, name: str | None = None, version: str | None = None, preset: str | None = None
-    ) -> "TFRecordWriter":
+    def create(cls, location: str, name: str | None = None, version: str | None = None, **options: Any) -> Self:
         """By default the name and version are those in a path that ends in `<name>/<x.y.z>`."""
         folder = _files.basename(location)
         if re.fullmatch(_VERSION, folder):
@@ -54,9 +52,7 @@ class TFRecordWriter(Writer):
             raise UsageError(f"TFDS wants a name in lower snake case that starts with a letter, not {name!r}.")
         if version is not None and not re.fullmatch(_VERSION, version):
             raise UsageError(f"TFDS wants a version such as 1.0.0, not {version!r}.")
-        if preset not in (None, "vla"):
-            raise UsageError(f"The only preset for TFRecord is 'vla', not {preset!r}.")
-        return cls(name, version or "1.0.0", preset)
+        return cls(name, version or "1.0.0", **options)
 
     @property
     def _for_vla(self) -> bool:

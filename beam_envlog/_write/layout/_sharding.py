@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,12 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._identity import stable_fractions
+from beam_envlog._system._flags import COUNT, SIZE, SWITCH, Flag, pairs
 from beam_envlog._write.layout._keys import UNNAMED, Keys
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._filtering import SEED
+
+_SHARES = "train=0.9,val=0.1"
 
 
 def checked_split_name(name: str) -> str:
@@ -22,13 +26,32 @@ def checked_split_name(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True)
-class Sharding:
-    num_shards: int | None = None
-    shard_size: int | None = None
-    shuffle: bool = False
-    seed: int = 0
-    splits: Mapping[str, float] | None = None
+def _option(flag: Flag, default: Any = None) -> Any:
+    return field(default=default, metadata={"flag": flag})
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ShardingOptions:
+    """The arguments that every writer takes for this, each with its flag. The Beam sinks inherit them."""
+
+    num_shards: int | None = _option(Flag("--num-shards", COUNT, "Write exactly N balanced files for each split."))
+    shard_size: int | None = _option(Flag("--shard-size", SIZE, "Write files of about this size, such as 200MB."))
+    shuffle: bool = _option(Flag("--shuffle", SWITCH, "Write the episodes in a random order."), False)
+    seed: int = _option(SEED, 0)
+    splits: Mapping[str, float] | None = _option(
+        Flag("--split", pairs("SHARES", float, _SHARES), f"Split by episode id: {_SHARES}.", "splits")
+    )
+
+
+FLAGS: tuple[Flag, ...] = tuple(option.metadata["flag"] for option in fields(ShardingOptions))
+
+
+@dataclass(kw_only=True)
+class Sharding(ShardingOptions):
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Sharding":
+        """Takes its own from among other arguments."""
+        return cls(**{option.name: arguments[option.name] for option in fields(cls) if option.name in arguments})
 
     def __post_init__(self) -> None:
         if self.num_shards is not None and self.shard_size is not None:

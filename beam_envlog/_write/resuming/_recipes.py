@@ -8,26 +8,35 @@ from typing import Any
 from beam_envlog._model._json_text import plain
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._write._job import Job
-from beam_envlog.operations._step import Step
-
-_LAYOUT = ("num_shards", "shard_size", "shuffle", "seed")
+from beam_envlog.operations._step import Step, is_digest
 
 
 def describe(job: Job, steps: Sequence[Step], job_input: JobInput | None) -> dict[str, Any]:
     """`read` is None if the episodes come through code that is not ours."""
-    sharding = job.sharding.as_json()
+    layout = job.sharding.as_json()
+    splits = layout.pop("splits")  # An append may lay its files out in another way, but must split as before.
     recipe = {
         "read": job_input and dataclasses.asdict(job_input.options) | job_input.selection,
         "steps": [step.as_json() for step in steps if not step.is_implied],
-        "write": {"format": job.writer.name, **job.writer.options(), "splits": sharding["splits"]},
-        "layout": {name: sharding[name] for name in _LAYOUT},
+        "write": {"format": job.writer.name, **job.writer.options(), "splits": splits},
+        "layout": layout,
     }
     described: dict[str, Any] = plain(recipe, strict=True)
     return described
 
 
+def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
+    """With only the checksum of each large argument, which is all that the first manifests of format 2 have."""
+
+    def shortened(argument: Any) -> Any:
+        return {key: value for key, value in argument.items() if key != "value"} if is_digest(argument) else argument
+
+    return recipe | {"steps": [{name: shortened(value) for name, value in step.items()} for step in recipe["steps"]]}
+
+
 def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str | None:
     """The first argument or step that differs, as a clause."""
+    old, new = comparable(old), comparable(new)
     if (old["read"] is None) != (new["read"] is None):
         return "one of the two reads its episodes with `ReadEpisodes` alone, and the other does not"
     for section in ("read", "write") if appending else ("read", "write", "layout"):
@@ -47,7 +56,7 @@ def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str
                 if before.get(name) != now.get(name):
                     changed = (
                         "has changed"
-                        if _has_hash(now.get(name))
+                        if is_digest(now.get(name))
                         else f"was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
                     )
                     return f"{_step_name(now, name)} {changed}"
@@ -57,10 +66,6 @@ def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str
 def _step_name(step: dict[str, Any], argument: str | None = None) -> str:
     switch = next((name for name in ("first_only", "exclude") if step.get(name)), None)
     return f"`{'.'.join(filter(None, [step['step'], switch or argument]))}`"
-
-
-def _has_hash(value: Any) -> bool:
-    return isinstance(value, dict) and "sha256" in value
 
 
 def _shown(value: Any) -> str:

@@ -51,7 +51,7 @@ def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange) -> dict[str,
     }
     wanted = None if episodes.wanted is None else hashlib.sha256(episodes.wanted.tobytes()).hexdigest()
     place = {"version": __version__, "output": _files.resolved(job.output), "extends": job.extends, "picks": wanted}
-    return place | {"code": _code_digest(), "recipe": recipe, "sources": sources}
+    return place | {"code": _code_digest(), "recipe": _recipes.comparable(recipe), "sources": sources}
 
 
 def digest(own: dict[str, Any]) -> str:

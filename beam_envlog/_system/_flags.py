@@ -1,0 +1,112 @@
+"""How a flag is declared, beside the thing that it sets. The command line is built from these declarations."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of value. `parse` raises ValueError for a text that is not what `expected` says."""
+
+    metavar: str = ""
+    parse: Callable[[str], Any] = str
+    expected: str = ""
+    choices: tuple[str, ...] = ()
+    join: Callable[[tuple[Any, ...]], Any] | None = None  # A flag with this can be repeated. It joins the values.
+    is_path: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Flag:
+    """A flag, and the Python argument that it stands for.
+
+        Flag("--stack-axis", choice("first", "last"), "Where it goes.", "axis", {"first": 0, "last": -1}.get)
+
+    Attributes:
+        argument: By default the flag's own name. With several, the value has a part for each.
+        convert: Makes the argument of the parsed value, and may read files or import code to do so.
+        default: The value if the flag is not given. With None, the argument keeps its own default.
+    """
+
+    name: str
+    kind: Kind
+    help: str
+    argument: str | tuple[str, ...] | None = None
+    convert: Callable[[Any], Any] = lambda value: value
+    default: Any = None
+
+    @property
+    def key(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
+
+    @property
+    def argument_names(self) -> tuple[str, ...]:
+        return self.argument if isinstance(self.argument, tuple) else (self.argument or self.key,)
+
+    def arguments(self, value: Any) -> dict[str, Any]:
+        if not is_given(value):
+            return {}
+        converted = self.convert(value)
+        return dict(zip(self.argument_names, converted if isinstance(self.argument, tuple) else [converted]))
+
+
+def is_given(value: Any) -> bool:
+    return value is not None and value is not False
+
+
+def choice(*choices: str) -> Kind:
+    return Kind(choices=choices)
+
+
+def number(metavar: str, type_: type[float], least: float = -math.inf, most: float = math.inf) -> Kind:
+    def parse(text: str) -> float:
+        if not least <= (value := type_(text)) <= most:
+            raise ValueError
+        return value
+
+    bounds = f" from {least} to {most}" if most < math.inf else f" from {least} up" if least > -math.inf else ""
+    return Kind(metavar, parse, f"a {'whole ' * (type_ is int)}number{bounds}")
+
+
+def path(metavar: str) -> Kind:
+    return Kind(metavar, is_path=True)
+
+
+def pairs(metavar: str, parse_value: Callable[[str], Any] = str, example: str = "name=value,other=value") -> Kind:
+    def parse(text: str) -> dict[str, Any]:
+        items = [[part.strip() for part in item.rsplit("=", 1)] for item in _names(text)]
+        if not all(len(item) == 2 and all(item) for item in items) or len({item[0] for item in items}) < len(items):
+            raise ValueError
+        return {name: parse_value(value) for name, value in items}
+
+    def join(values: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+        return {name: value for items in values for name, value in items.items()}
+
+    return Kind(metavar, parse, f"of the form {example}", join=join)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    names = tuple(filter(None, (name.strip().strip("/") for name in text.split(","))))
+    if not names:
+        raise ValueError
+    return names
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"\s*([\d.]+)\s*([kmgt]i?)?b?\s*", text.lower())):
+        raise ValueError
+    return round(float(match[1]) * _UNITS[match[2] or ""])
+
+
+SWITCH = Kind("no value")
+COUNT = number("N", int, 1)
+EXPRESSION = Kind("EXPR")
+NAMES = Kind("NAMES", _names, "of the form observation/rgb,action", join=lambda values: sum(values, ()))
+SIZE = Kind("SIZE", _size, "of the form 200MB or 1GiB")
+# Steps and formats both have presets. The command takes the choices and the help from the formats.
+PRESET = Flag("--preset", Kind("NAME"), "")

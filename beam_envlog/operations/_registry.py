@@ -1,0 +1,107 @@
+"""The steps that users can ask for. Each is declared once, in its own file, and all else follows from that.
+
+    @register(StepFlag(Flag("--every", COUNT, "Keep rows 0, N, 2N and so on.", "n"), (EDITING, 50), [SUM_FIELDS]))
+    @dataclass(frozen=True)
+    class KeepEvery(Step): ...
+
+That gives the flag, its help and its place in the order. Messages that name `KeepEvery` name the flag on the command
+line. The fields of the class are the step's entry in a manifest, and `from_manifest` makes the step of it again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from beam_envlog._system._flags import SWITCH, Flag, is_given
+from beam_envlog.errors import UsageError, _suggestion
+from beam_envlog.operations._step import Step
+
+S = TypeVar("S", bound=type[Step])
+
+
+class Section(NamedTuple):
+    """A heading in the help. The sections apply in the order of their numbers."""
+
+    number: int
+    title: str
+
+
+PICKING, EDITING, CONVERTING = Section(1, "Picking episodes"), Section(2, "Editing steps"), Section(3, "Converting")
+
+
+@dataclass(frozen=True)
+class StepFlag:
+    """A flag that asks for a step.
+
+    Attributes:
+        place: The section, and the rank in it. The ranks leave gaps for later steps.
+        companions: Flags for the step's other arguments. Several steps may share one.
+        fixed: Arguments that the flag implies.
+        each: Whether each of the flag's values makes a step of its own.
+        when: The one value that asks for this step, if the flag has other uses too.
+        is_for_stats: Whether `stats` takes it although it converts.
+    """
+
+    flag: Flag
+    place: tuple[Section, int]
+    companions: Sequence[Flag] = ()
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    each: bool = False
+    when: str | None = None
+    is_for_stats: bool = False
+
+    @property
+    def spelling(self) -> str:
+        return f"{self.flag.name} {self.when}" if self.when else self.flag.name
+
+    def is_among(self, values: Mapping[str, Any]) -> bool:
+        """`values` has the parsed value of each flag, by its key."""
+        return values.get(self.flag.key) == self.when if self.when else is_given(values.get(self.flag.key))
+
+    def arguments(self, values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Those of each step that it asks for."""
+        shared = dict(self.fixed)
+        for companion in self.companions:
+            shared |= companion.arguments(values.get(companion.key))
+        for value in values[self.flag.key] if self.each else [values[self.flag.key]]:
+            yield shared if self.when or self.flag.kind is SWITCH else shared | self.flag.arguments(value)
+
+
+_CLASSES: dict[str, type[Step]] = {}
+_FLAGS: list[tuple[StepFlag, type[Step]]] = []
+
+
+def register(*flags: StepFlag) -> Callable[[S], S]:
+    def add(step_class: S) -> S:
+        _CLASSES[step_class.__name__] = step_class
+        _FLAGS.extend((flag, step_class) for flag in flags)
+        return step_class
+
+    return add
+
+
+def step_flags() -> list[tuple[StepFlag, type[Step]]]:
+    """In the order in which they apply."""
+    return sorted(_FLAGS, key=lambda entry: entry[0].place)
+
+
+def asked_for(values: Mapping[str, Any]) -> list[tuple[StepFlag, type[Step]]]:
+    """This makes no step, so it reads no file and imports none of the user's code."""
+    return [(flag, step_class) for flag, step_class in step_flags() if flag.is_among(values)]
+
+
+def from_flags(values: Mapping[str, Any]) -> list[Step]:
+    return [step_class(**arguments) for flag, step_class in asked_for(values) for arguments in flag.arguments(values)]
+
+
+def from_manifest(entries: Iterable[Mapping[str, Any]], may_run_code: bool = False) -> list[Step]:
+    """The reverse of `Step.as_json`. Datasets are downloaded, so the code that one names runs only if that is asked."""
+    steps = []
+    for entry in entries:
+        arguments = dict(entry)
+        if (step_class := _CLASSES.get(name := arguments.pop("step"))) is None:
+            raise UsageError(f"There is no step {name!r}. {_suggestion(name, _CLASSES)} Or upgrade beam_envlog.")
+        if step_class.runs_user_code and not may_run_code:
+            raise UsageError(f"The step `{name}` would run code that the manifest names.")
+        steps.append(step_class.from_json(arguments))
+    return steps

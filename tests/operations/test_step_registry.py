@@ -1,0 +1,151 @@
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from compatibility import growing
+from support import DATA, EXAMPLE, ROOT, cli, lerobot, manifest
+
+from beam_envlog import UsageError, open_episodes, transforms, write_episodes
+from beam_envlog._formats import _registry as formats
+from beam_envlog._model._episode import block_of, episodes_of
+from beam_envlog._passes._loop import uncounted
+from beam_envlog._write.layout._sharding import ShardingOptions
+from beam_envlog.operations import _registry
+from beam_envlog.pipelines._flag_names import with_flags
+
+FOLDER = Path(__file__).parent
+
+
+def with_toy(code, *arguments, status=0):
+    """The toy is registered in a process of its own, so that no other test sees its flag."""
+    command = [sys.executable, "-P", "-c", f"import toy_operation\n{code}", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(FOLDER)})
+    assert result.returncode == status, result.stderr
+    return result.stdout + result.stderr
+
+
+def toy_cli(*arguments, status=0):
+    return with_toy("from beam_envlog.pipelines.cli import main; main()", *arguments, status=status)
+
+
+def test_an_operation_is_one_file(out, tmp_path):
+    for command in ("convert", "stats"):
+        assert re.search(r"--set .*--add X +Add this.*--add-fields NAMES .*--keep-steps", toy_cli(command, "-h"), re.S)
+    call = ("convert", EXAMPLE, "-o", out, "--episodes", ":2")
+    assert "--add-fields does nothing without --add" in toy_cli(*call, "--add-fields", "reward", status=2)
+    assert "--add of 0 changes none of --add-fields" in toy_cli(*call, "--add", 0, status=2)
+    assert "Did you mean 'reward'" in toy_cli(*call, "--add", 1, "--add-fields", "rewad", status=2)
+    assert "--add sees each piece" in toy_cli(*call, "--add", 1, "--max-episode-steps", 5, "--dry-run")
+
+    toy_cli(*call, "--add", 2, "--add-fields", "action", "--set", "action=action * 10")
+    entry = {"step": "AddNumber", "amount": 2.0, "fields": ["action"]}
+    assert manifest(out)["recipe"]["steps"][1] == entry
+    np.testing.assert_array_equal(
+        open_episodes(out)[0].steps["action"], open_episodes(EXAMPLE)[0].steps["action"] * 10 + 2
+    )
+    replay = f"""
+import json, beam_envlog
+from beam_envlog.operations import _registry, _step
+steps = _registry.from_manifest(json.load(open({str(out / "manifest.json")!r}))["recipe"]["steps"])
+episode = beam_envlog.open_episodes({str(EXAMPLE)!r})[0]
+for step in steps:
+    episode = _step.result(step, episode)
+print(episode == beam_envlog.open_episodes({str(out)!r})[0])
+"""
+    assert with_toy(replay) == "True\n"
+
+
+def test_flags_apply_in_the_order_that_the_manual_gives():
+    table = re.search(r"## The order of flags.*?\n\n(\|.*?)\n\n", (ROOT / "docs/transforms.md").read_text(), re.S)[1]
+    listed = [flag for line in table.splitlines() for flag in re.findall(r"`(--[\w-]+)", line.split(" | ")[0])]
+    declared = [flag.flag.name for flag, _ in _registry.step_flags()]
+    assert [flag for flag in listed if flag in declared] == declared
+    assert len({flag.place for flag, _ in _registry.step_flags()}) == len(declared)
+
+
+def test_every_step_comes_back_from_its_entry(tmp_path, monkeypatch):
+    growing.lay_out_sources(tmp_path, shards=1)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    values = {"ids": "ids.txt", "exclude_ids": "ids.txt", "sample": 0.5, "seed": 3, "where": ["index > 1", "True"]}
+    values |= {"dedupe": True, "top": "10%", "by": "num_steps", "per": "ending", "end_at": "reward > 1"}
+    values |= {"cut_at": "reward > 2", "set": [("a", "1")], "keep_steps": "reward > 0", "every": 2}
+    values |= {"sum_fields": ("action",), "map": ["mine.py:same"], "returns_to_go": True, "gamma": 0.5}
+    values |= {"drop_filler": True, "resize": (8, 9), "image_fields": ("a", "b"), "normalize": "stats.json"}
+    values |= {"flatten": ("a", "b"), "stack_frames": 2, "stack_axis": "last", "transitions": 2, "preset": "rllib"}
+    values |= {"window": 3, "pad": True, "select": ("a",), "drop": ("b",), "rename": {"a": "c"}}
+    values |= {"cast": {"c": "f4"}, "images": "jpeg", "jpeg_quality": 80}
+    values |= {flag.flag.key: values[flag.flag.key] for flag, _ in _registry.step_flags()}  # None may be missing.
+    steps = _registry.from_flags(values)
+    entries = json.loads(json.dumps([step.as_json() for step in steps]))
+    with pytest.raises(UsageError, match="would run code"):
+        _registry.from_manifest(entries)
+    again = _registry.from_manifest(entries, may_run_code=True)
+    assert [step.as_json() for step in again] == entries
+    assert [step for step in again if not step.runs_user_code] == [step for step in steps if not step.runs_user_code]
+
+
+def test_a_manifest_replays_without_the_files_that_its_flags_named(tmp_path, out, monkeypatch):
+    growing.lay_out_sources(tmp_path, shards=4)
+    cli("convert", "log", "-o", out, *growing.DATASETS["steps"], cwd=tmp_path)
+    for name in ("ids.txt", "stats.json"):
+        (tmp_path / name).unlink()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    steps = _registry.from_manifest(manifest(out)["recipe"]["steps"], may_run_code=True)
+    blocks = uncounted(steps, map(block_of, open_episodes(tmp_path / "log")))
+    replayed, written = [episode for block in blocks for episode in episodes_of(block)], list(open_episodes(out))
+    assert [episode.replace(index=0) for episode in replayed] == [episode.replace(index=0) for episode in written]
+    assert len(written) == 7
+
+
+def test_an_entry_that_holds_too_little_says_so():
+    with pytest.raises(UsageError, match=r"only a checksum of `FilterByIds.ids`"):
+        _registry.from_manifest(manifest(DATA / "format-2" / "growing" / "steps")["recipe"]["steps"])
+    with pytest.raises(UsageError, match=r"only a checksum of `FilterEpisodes.condition`"):
+        _registry.from_manifest([transforms.FilterEpisodes(lambda episode: True)._step.as_json()])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "tfrecord", "name": "arm", "version": "2.0.1", "preset": "vla"},
+        {"format": "lerobot", "fps": 10, "video": "none", "lerobot_version": "v2.1"},
+        {"format": "parquet"},
+    ],
+    ids=lambda options: options["format"],
+)
+def test_a_writer_comes_back_from_its_entry(options, out):
+    write_episodes(open_episodes(lerobot("v30_image")), out, **options)
+    expected = formats.writer(options.pop("format"), str(out), **options)
+    assert formats.writer_from_manifest(manifest(out)["recipe"]["write"], "elsewhere") == expected
+
+
+def test_every_writer_has_the_declared_arguments_in_its_signature():
+    shared = {name: parameter.default for name, parameter in inspect.signature(ShardingOptions).parameters.items()}
+    sinks = [getattr(transforms, name) for name in transforms.__all__ if name.startswith("WriteEpisodesTo")]
+    assert {sink._format for sink in sinks} == set(formats.outputs())
+    for writer in (write_episodes, *sinks):
+        parameters = inspect.signature(writer).parameters
+        assert {name: parameters[name].default for name in shared} == shared
+        assert writer is write_episodes or formats.options_of(writer._format).keys() <= parameters.keys()
+
+
+@pytest.mark.parametrize(
+    ("message", "translated"),
+    [
+        ("`CutEpisodes`, `CutEpisodes.first_only`", "--cut-at, --end-at"),
+        ("`FilterByIds.exclude`, `ToRLlib`, `StackFrames.axis`", "--exclude-ids, --preset rllib, --stack-axis"),
+        ("`split=`, `splits=`, `version=`, `fields=`", "--from-split, --split, --dataset-version, --fields"),
+        ("`Normalize.method='quantile'`, `clip=True`", "--normalize-method quantile, --clip"),
+        ("`image_fields=`, `open_episodes`", "--image-fields, `open_episodes`"),
+    ],
+)
+def test_messages_name_flags_on_the_command_line(message, translated):
+    assert with_flags(message) == translated
