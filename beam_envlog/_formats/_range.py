@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
-from beam_envlog._model import _labels, _rows, _tree
+from beam_envlog._model import _columns, _labels, _rows, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, Legend
+from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError
 
@@ -142,6 +143,23 @@ class EpisodeRange:
                 _check(bundle)
                 raise
             _check(bundle)
+
+    def read_rows(self, index: int, start: int, stop: int, options: ReadOptions) -> Tree:
+        """The columns of some rows that an episode has, typed by their own values. Pictures are still encoded."""
+        own = self.part(index, index + 1)
+        ((segment, first_index, number, _),) = own.spans
+        columns = None
+        if not segment.legend.renumberings(self.meaning):
+            if not segment.requests_are_slow:
+                _check(list(own.spans))
+            columns = segment.read_rows(number, start, stop, first_index, options)
+        if columns is None:
+            whole = dataclasses.replace(options, skip_damaged=False, max_episode_steps=None)
+            (block,) = (item for item in own.read(whole, cached=True) if isinstance(item, Block))
+            columns = _tree.sliced(block.columns, slice(start, stop))
+        if options.fields is not None:
+            columns = _tree.selected(columns, (*options.fields, *FLAGS))
+        return _tree.pruned(_columns.as_columns(columns))
 
     def _finished(self, block: Block, bundle: list[Span], options: ReadOptions) -> Iterator[Block]:
         """Does what is the same for every format."""

@@ -1,17 +1,20 @@
 """What every format offers to be read: a frozen, picklable description of a run of episodes."""
 
+import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from beam_envlog._model import _tree
+from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, stacked
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import FLAGS
+from beam_envlog._model._legend import FLAGS, Legend
+from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files, _machine, _meter
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._system._stamps import Stamp
@@ -67,21 +70,59 @@ class Empty(NamedTuple):
 Item = Block | Damaged | Empty
 
 
+class Listing(NamedTuple):
+    """What a format knows of some neighbouring episodes before it decodes them, and the way to decode a run of them."""
+
+    facts: Mapping[str, Any]
+    decode: Callable[[int, int], Block]
+
+
+Lister = Callable[[int, int], Listing]
+WITH_THE_STEPS: Any = object()  # In place of a fact's values, this says that `decode` supplies them.
+
+
+class EpisodesDamageError(DamageError):
+    """Damage that touches the episodes `first` to `last` of a segment, whichever of them were asked for."""
+
+    def __init__(self, cause: object, first: int = 0, last: int = 0) -> None:
+        super().__init__(str(cause))
+        self.first, self.last = first, last
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Segment:
-    """A shard of a log, or a file of a dataset. A format supplies `group`, or all of `read`."""
+    """A shard of a log, or a run of episodes in a file. Its episodes are numbered from 0.
+
+    A format supplies `facts` and `decode`, and raises DamageError with the file's name for what it cannot read. The
+    base does the rest: it adds the episodes and the remedy to such errors, or skips those episodes; stands in for
+    episodes without steps; fills in the usual facts; and decodes only when an episode is looked into.
+
+    A format that keeps something between the two calls supplies `lister` in their place. One that can read part of
+    an episode for less than the whole also supplies `decode_rows`.
+    """
 
     location: str
-    stamps: tuple[Stamp, ...]  # of the files that hold its steps
+    stamps: tuple[Stamp, ...]  # These are of the files that hold its steps.
     num_episodes: int
     stored_bytes: int
-    decoded_bytes: int  # an estimate, as are the sizes of its episodes
+    decoded_bytes: int  # This is an estimate, as are the sizes of its episodes.
     num_steps: int | None = None
     split: str | None = None
+    source: str | None = None  # This is the location of its log or dataset, if that is more than this one file.
+    legend: Legend = field(default_factory=Legend)
     block_bytes: int = BLOCK_BYTES
+    keeps_indices: bool = False  # It gives the indices that are stored, as when a staged part is read back.
 
+    least_episode_bytes = 0  # An episode takes this much in memory, however small it is stored.
     may_grow = False
-    cuts_episodes = False  # it can decode less than an episode, and so takes care of `max_episode_steps`
+    cuts_episodes = False  # It takes care of `max_episode_steps` itself.
+
+    @classmethod
+    def of_file(cls, location: str, num_episodes: int, **more: Any) -> Self:
+        """All episodes of one file, which take about as much in memory as they do there."""
+        stamp = Stamp.of(location, _files.entry(location))
+        sizes: dict[str, Any] = {"stored_bytes": stamp.size, "decoded_bytes": stamp.size}
+        return cls(location=location, stamps=(stamp,), num_episodes=num_episodes, **sizes | more)
 
     @property
     def requests_are_slow(self) -> bool:
@@ -115,29 +156,79 @@ class Segment:
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{number}"
 
-    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterable[Block | Empty]:
-        """A few megabytes of episodes."""
+    def facts(self, start: int, stop: int) -> Mapping[str, Any]:
+        """The episodes' `num_steps`, and any other facts that are known without decoding, as `as_facts` takes them."""
         raise NotImplementedError
 
+    def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        """These episodes, none of which is empty, with the facts that were not known before.
+
+        It may leave out the fields that `options.enters` does not name.
+        """
+        raise NotImplementedError
+
+    def lister(self, options: ReadOptions, cached: bool) -> Lister:
+        """Begins one pass over the segment."""
+        return lambda start, stop: Listing(self.facts(start, stop), functools.partial(self.decode, options=options))
+
+    def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> Tree | None:
+        """The columns of the rows `start` to `stop` of one episode, or None if that takes the whole episode."""
+        return None
+
     def read(self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool) -> Iterator[Item]:
-        """Yields episodes `start` to `stop`, numbered so that the segment's first is `first_index`.
+        """Yields episodes `start` to `stop`, with indices such that the segment's first is `first_index`.
 
         `cached` asks to share what is decoded with later reads, for random access.
         """
-        group = functools.partial(self.group, first_index=first_index, options=options)
-        return self.read_groups(group, self.episode_bytes()[start:stop], start, first_index, options, self.episode_id)
+        sizes = self.episode_bytes()[start:stop] if stop - start > 1 else np.zeros(stop - start)
+        group = functools.partial(self._group, self.lister(options, cached), first_index)
+        return self.read_groups(group, np.maximum(sizes, self.least_episode_bytes), start, first_index, options)
+
+    def read_rows(self, number: int, start: int, stop: int, first_index: int, options: ReadOptions) -> Tree | None:
+        with _blaming(first_index, number, number + 1), _meter.timing("decoding"):
+            return self.decode_rows(number, start, stop, options)
 
     def read_groups(
         self,
-        read: Callable[[int, int], Iterable[Block | Empty]],
+        group: Callable[[int, int], Iterable[Block | Empty]],
         sizes: Array,
         start: int,
         first_index: int,
         options: ReadOptions,
-        id_of: Callable[[int], str],
     ) -> Iterator[Item]:
+        """Calls `group` for a few megabytes of episodes at a time."""
         for low, high in group_by_size(sizes, self.block_bytes, start):
-            yield from _salvage(read, low, high, first_index, id_of) if options.skip_damaged else read(low, high)
+            if options.skip_damaged:
+                yield from _salvage(group, low, high, first_index, self.episode_id)
+            else:
+                yield from group(low, high)
+
+    def _group(self, lister: Lister, first_index: int, start: int, stop: int) -> Iterator[Block | Empty]:
+        with _blaming(first_index, start, stop), _meter.timing("decoding"):
+            listing = lister(start, stop)
+        facts = self._with_usual_facts(listing.facts, first_index, start, stop)
+
+        def decode(low: int, high: int) -> Block:
+            with _blaming(first_index, low, high):
+                return listing.decode(low, high)
+
+        has_steps = facts["num_steps"] > 0
+        edges = [0, *(np.flatnonzero(np.diff(has_steps)) + 1).tolist(), stop - start]
+        for low, high in itertools.pairwise(edges):
+            own = {name: values[low:high] for name, values in facts.items()}
+            if has_steps[low]:
+                yield Block.lazy(own, self.legend, loader(decode, start + low, start + high))
+            else:
+                yield from map(Empty, own["index"].tolist(), own["id"])
+
+    def _with_usual_facts(self, known: Mapping[str, Any], first_index: int, start: int, stop: int) -> _facts.Facts:
+        given = {"source": _files.shown(self.source or self.location), **known, "split": self.split}
+        if not self.keeps_indices:
+            given["index"] = given["origin"] = np.arange(start, stop) + first_index
+        if "id" not in given:
+            given["id"] = list(map(self.episode_id, range(start, stop)))
+        facts = _facts.new_facts(stop - start, **given)
+        return {name: values for name, values in facts.items() if given.get(name) is not WITH_THE_STEPS}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -161,8 +252,8 @@ class LostSegment(Segment):
     def error(self, first_index: int) -> DamageError:
         return damage(f"{_files.shown(self.location)}: {self.cause}", first_index, first_index + self.num_episodes - 1)
 
-    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterable[Block]:
-        raise self.error(first_index)
+    def facts(self, start: int, stop: int) -> Mapping[str, Any]:
+        raise EpisodesDamageError(f"{_files.shown(self.location)}: {self.cause}", 0, self.num_episodes - 1)
 
 
 def loader(decode: Callable[[int, int], Block], start: int, stop: int) -> Callable[[Array], Block]:
@@ -181,6 +272,15 @@ def loader(decode: Callable[[int, int], Block], start: int, stop: int) -> Callab
 def damage(cause: object, first: int, last: int) -> DamageError:
     hit = f"episodes {first} to {last}" if last > first else f"episode {first}"
     return DamageError(f"{cause} ({hit}). {_SKIP_ADVICE}")
+
+
+@contextlib.contextmanager
+def _blaming(first_index: int, start: int, stop: int) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        first, last = (error.first, error.last) if isinstance(error, EpisodesDamageError) else (start, stop - 1)
+        raise damage(str(error).rstrip("."), first_index + first, first_index + last) from None
 
 
 def _salvage(

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import EXAMPLE, table
+from support import EXAMPLE, manifest, table
 
 from beam_envlog import open_episodes
 from beam_envlog._formats import _registry
@@ -22,7 +22,7 @@ def cli(*arguments, status=0):
         [sys.executable, "-P", "-c", code, *map(str, arguments)], capture_output=True, text=True, env=variables
     )
     assert result.returncode == status, result.stderr
-    return result.stdout
+    return result.stdout + result.stderr
 
 
 @pytest.fixture
@@ -43,6 +43,41 @@ def test_a_format_is_one_file_and_one_line(toys, tmp_path):
     assert sum(episode.total_reward for episode in open_episodes(tmp_path / "again")) == 11_987
     (toys / "a.toy").write_text(json.dumps([*EPISODES, 7]))
     assert "this is no episode (episode 2)" in cli("verify", toys, status=1)
+
+
+def test_the_base_skips_damage_and_empty_episodes(toys, out):
+    (toys / "a.toy").write_text(json.dumps([EPISODES[0], 7, {"reward": []}, EPISODES[1]]))
+    cli("convert", toys, "-o", out, status=1)
+    cli("convert", toys, "-o", out, "--skip-damaged")
+    assert [episode.id for episode in open_episodes(out)] == ["a.toy/0", "a.toy/3"]
+    assert [entry["id"] for entry in manifest(out)["damaged"]] == ["a.toy/1"]
+    assert manifest(out)["filters"] == [{"name": "no steps", "dropped": 1}]
+
+
+def test_a_format_appends(toys, out):
+    call = ("convert", toys, "-o", out, "--format", "toy", "--append")
+    cli(*call)
+    (toys / "b.toy").write_text(json.dumps([{"action": [0.5], "reward": [2.0]}]))  # The old part must widen its type.
+    cli(*call)
+    assert "Nothing to do" in cli(*call)
+    actions = [episode.steps["action"] for episode in open_episodes(out)]
+    assert [(own.tolist(), own.dtype) for own in actions] == [([1, 2, 3], float), ([4], float), ([0.5], float)]
+
+
+def test_a_format_resumes(toys, out, tmp_path):
+    for number in range(12):
+        (toys / f"{number:02d}.toy").write_text(json.dumps([{"action": [number], "reward": [0.0]}]))
+    (tmp_path / "mine.py").write_text(
+        "import os\n"
+        "def stop(episode):\n"
+        f"    assert episode.index < 10 or os.path.exists({str(tmp_path / 'mended')!r})\n"
+        "    return episode\n"
+    )
+    call = ("convert", toys, "-o", out, "--format", "toy", "--map", f"{tmp_path}/mine.py:stop", "--workers", 1)
+    assert "Kept the work" in cli(*call, status=1)
+    (tmp_path / "mended").touch()
+    assert "are done already" in cli(*call, "--resume")
+    assert [episode.steps["action"][0] for episode in open_episodes(out)] == [*range(12), 1, 4]
 
 
 def test_a_format_is_imported_only_when_it_is_met():

@@ -4,21 +4,23 @@ import json
 from dataclasses import dataclass
 
 from beam_envlog._formats._reader import Found, Reader, Source
-from beam_envlog._formats._segment import Segment, damage
+from beam_envlog._formats._segment import Segment
 from beam_envlog._formats._writer import Writer
+from beam_envlog._model._block import stacked
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._system import _files
-from beam_envlog._system._stamps import Stamp
+from beam_envlog.errors import DamageError
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ToyFile(Segment):
-    def group(self, start, stop, first_index, options):
-        for number, steps in list(enumerate(json.loads(_files.read(self.location))))[start:stop]:
-            index = first_index + number
-            if not isinstance(steps, dict):
-                raise damage(f"{self.location}: this is no episode", index, index)
-            yield block_of(Episode(steps, index=index, id=self.episode_id(number)))
+    def facts(self, start, stop):
+        episodes = json.loads(_files.read(self.location))[start:stop]
+        if not all(isinstance(steps, dict) for steps in episodes):
+            raise DamageError(f"{self.location}: this is no episode")
+        return {"num_steps": [len(steps["reward"]) for steps in episodes]}
+
+    def decode(self, start, stop, options):
+        return stacked([block_of(Episode(steps)) for steps in json.loads(_files.read(self.location))[start:stop]])
 
 
 class ToyReader(Reader):
@@ -26,16 +28,9 @@ class ToyReader(Reader):
         return [Found(folder)]
 
     def plan(self, found, planning):
-        segments = []
-        for name, entry in sorted(_files.list_files(found.location).items()):
-            if name.endswith(".toy"):
-                location = _files.join(found.location, name)
-                sizes = {"stored_bytes": entry.size, "decoded_bytes": entry.size}
-                count = len(json.loads(_files.read(location)))
-                segments.append(
-                    ToyFile(location=location, stamps=(Stamp.of(location, entry),), num_episodes=count, **sizes)
-                )
-        return Source(found.location, segments)
+        names = [name for name in sorted(_files.list_files(found.location)) if ToyWriter.claims(name)]
+        files = [_files.join(found.location, name) for name in names]
+        return Source(found.location, [ToyFile.of_file(file, len(json.loads(_files.read(file)))) for file in files])
 
 
 @dataclass(frozen=True)
@@ -44,23 +39,23 @@ class ToyWriter(Writer):
     needs_place = True
 
     def open(self, outputs, tables, schema, place):
-        return ToyPart(outputs)
+        return ToyPart(outputs, [])
 
     def path(self, key, place):
-        return f"{place.serial}.toy"
+        return f"{place.serial:05d}.toy"
 
     @staticmethod
     def claims(path):
         return path.endswith(".toy")
 
 
+@dataclass
 class ToyPart:
-    def __init__(self, outputs):
-        self.outputs, self.episodes = outputs, []
+    outputs: object
+    episodes: list
 
     def write(self, blocks, schema):
-        for episode in (episode for block in blocks for episode in episodes_of(block)):
-            self.episodes.append({name: column.tolist() for name, column in episode.steps.items()})
+        self.episodes += [episode.steps for block in blocks for episode in episodes_of(block)]
 
     def close(self):
-        self.outputs.put("data", json.dumps(self.episodes).encode())
+        self.outputs.put("data", json.dumps(self.episodes, default=lambda column: column.tolist()).encode())

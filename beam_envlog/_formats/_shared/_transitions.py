@@ -53,3 +53,9 @@ def flagged(columns: Mapping[str, Any], lengths: Array, endings: Array, has_fill
     tree = _columns.as_columns({**columns, **_rows.new_flags(bounds, endings == "terminated")})
     totals = _facts.total_rewards(_facts.row_rewards(tree.get("reward")), bounds, fillers)
     return Block({"num_steps": lengths, "total_reward": totals, "ending": endings, "has_filler": fillers}, tree, legend)
+
+
+def flags_of_rows(start: int, stop: int, length: int, is_terminated: bool) -> dict[str, Array]:
+    """RLDS's flags for some rows of an episode of `length` rows."""
+    rows = np.arange(start, stop)
+    return {"is_first": rows == 0, "is_last": rows == length - 1, "is_terminal": (rows == length - 1) & is_terminated}

@@ -1,12 +1,11 @@
 """Reads D4RL files. An episode ends on a row with either flag."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _segment
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _hdf5, _transitions
@@ -16,10 +15,9 @@ from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
-from beam_envlog._system import _files
 from beam_envlog._system._limits import MAX_TABLE_ROWS
 from beam_envlog._system.stores._store import Entry
-from beam_envlog.errors import DamageError, _MalformedError
+from beam_envlog.errors import _MalformedError
 
 _FLAGS = (("terminals",), ("timeouts",))
 _RENAMED = {
@@ -35,12 +33,11 @@ _SEGMENT_EPISODES = 4096  # keeps each range a small element
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Rows(Segment):
-    bounds: Array  # in the file's rows
+    bounds: Array  # These are among the rows of the file.
     endings: Array
     first_number: int
     fields: tuple[Names, ...]
-    closes: bool  # the file has the observation that each action led to
-    legend: Legend
+    closes: bool  # The file has the observation that each action led to.
 
     @property
     def largest_episode_bytes(self) -> int:
@@ -52,33 +49,30 @@ class _Rows(Segment):
     def episode_id(self, number: int) -> str:
         return super().episode_id(self.first_number + number)
 
-    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterator[Block]:
-        def decode(low: int, high: int) -> Block:
-            try:
-                return self._decode(low, high, options)
-            except DamageError as error:
-                raise _segment.damage(error, first_index + low, first_index + high - 1) from None
+    def facts(self, start: int, stop: int) -> dict[str, Any]:
+        lengths = np.diff(self.bounds[start : stop + 1]) + self.closes
+        return {"num_steps": lengths, "ending": self.endings[start:stop], "has_filler": self.closes}
 
-        facts = _facts.new_facts(
-            stop - start,
-            index=np.arange(start, stop) + first_index,
-            id=list(map(self.episode_id, range(start, stop))),
-            source=_files.shown(self.location),
-            num_steps=np.diff(self.bounds[start : stop + 1]) + self.closes,
-            ending=self.endings[start:stop],
-            has_filler=self.closes,
-        )
-        yield Block.lazy(facts, self.legend, _segment.loader(decode, start, stop))
-
-    def _decode(self, start: int, stop: int, options: ReadOptions) -> Block:
-        rows, bounds = slice(*self.bounds[[start, stop]].tolist()), self.bounds[start : stop + 1] - self.bounds[start]
+    def _columns(self, start_row: int, stop_row: int, options: ReadOptions) -> dict[str, Any]:
         with _hdf5.opened(self.stamps[0]) as root:
-            stored = _hdf5.datasets(root)
+            stored, rows = _hdf5.datasets(root), slice(start_row, stop_row)
             wanted = [n for n in self.fields if options.enters(_path(n)) or (self.closes and "observations" in n[0])]
             columns = _hdf5.nested({_path(names): _hdf5.read(stored[names], rows) for names in wanted})
         if isinstance(reward := columns.get("reward"), np.ndarray) and reward.shape[1:] == (1,):
             columns["reward"] = reward[:, 0]
-        endings = self.endings[start:stop]
+        return columns
+
+    def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> _tree.Tree:
+        if self.closes:  # Only the whole episode shows whether it keeps `next_observation`.
+            return None
+        first, end = self.bounds[number : number + 2].tolist()
+        flags = _transitions.flags_of_rows(start, stop, end - first, self.endings[number] == "terminated")
+        discount = _transitions.discounts(flags["is_terminal"])
+        return self._columns(first + start, first + stop, options) | flags | {"discount": discount}
+
+    def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        bounds, endings = self.bounds[start : stop + 1] - self.bounds[start], self.endings[start:stop]
+        columns = self._columns(int(self.bounds[start]), int(self.bounds[stop]), options)
         columns["discount"] = np.ones(bounds[-1], np.float32)
         columns["discount"][bounds[1:] - 1] = endings != "terminated"
         if not self.closes or _transitions.repeats(columns, bounds).all():

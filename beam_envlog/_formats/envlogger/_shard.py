@@ -85,7 +85,13 @@ class Shard(Segment):
         sizes = lengths * self.step_bytes + self.files.size(METADATA) // self.num_episodes
         # An episode that is to be cut is made to look large, so that it gets a group of its own.
         sizes[lengths > (options.max_episode_steps or np.inf)] = self.block_bytes
-        return self.read_groups(reader.group, sizes, start, first_index, options, self.episode_id)
+        return self.read_groups(reader.group, sizes, start, first_index, options)
+
+    def read_rows(self, number: int, start: int, stop: int, first_index: int, options: ReadOptions) -> Tree:
+        reader = ShardReader(self, number + 1, first_index, options, cached=True)
+        if np.diff(self.index().bounds[number : number + 2]) == 1:
+            return None  # Its filler takes its type from other episodes.
+        return reader.decode_piece(number, start, stop - start).trees[0]
 
     def bundle_key(self, options: ReadOptions) -> Hashable:
         is_whole = self.longest <= (options.max_episode_steps or self.longest)
@@ -158,7 +164,10 @@ class ShardReader:
             return
         for offset in range(0, length, limit):
             own = facts | _facts.as_facts(1, {"first_step": offset, "num_steps": min(limit, length - offset)})
-            yield Block.lazy(own, self._legend, functools.partial(self._decode_piece, start, offset, limit))
+            yield Block.lazy(own, self._legend, functools.partial(self._load_piece, start, offset, limit))
+
+    def _load_piece(self, episode: int, offset: int, limit: int, slots: Array) -> Block:
+        return self.decode_piece(episode, offset, limit)
 
     def metadata(self, episode: int) -> Any:
         if not self._metadata_count or (number := int(self._index.metadata_numbers[episode])) < 0:
@@ -224,7 +233,7 @@ class ShardReader:
             raise self._step_damage(error) from None
         return chunk
 
-    def _decode_piece(self, episode: int, offset: int, limit: int, _: Array) -> Block:
+    def decode_piece(self, episode: int, offset: int, limit: int) -> Block:
         """Decodes one step more than the piece, which holds its last row's action, or gives filler its type."""
         first, end = self._index.bounds[episode : episode + 2].tolist()
         start, stop = first + offset, min(first + offset + limit, end)

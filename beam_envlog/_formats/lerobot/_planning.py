@@ -62,7 +62,7 @@ class LeRobotReader(Reader):
             legend = _legend(folder, info, fields, manifest, files)
             shapes = [feature["shape"] for feature in info["features"].values() if feature["dtype"] == VIDEO]
             frame_bytes, splits = sum(map(math.prod, shapes)), _meta.read_splits(info)
-        dataset = Dataset(folder, _meta.is_v3(info), float(info["fps"]), fields, legend, planning.id)
+        dataset = Dataset(folder, _meta.is_v3(info), float(info["fps"]), fields, planning.id)
         parts = _parts(folder, manifest, planning.id) if manifest else [None] * len(listed)
         rows = dict.fromkeys((path for episode in listed for path in _paths(episode)), 0)
         for episode in listed:
@@ -87,6 +87,8 @@ class LeRobotReader(Reader):
                 stored_bytes=round(sum(stamps[path].size * share for path, share in shares)),
                 decoded_bytes=max(1, 2 * data_bytes + steps * frame_bytes),
                 split=split,
+                source=folder,
+                legend=legend,
                 dataset=dataset,
                 episodes=run,
                 ours=ours,

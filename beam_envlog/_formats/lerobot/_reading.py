@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats import _segment
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._segment import Empty, ReadOptions, Segment
+from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats.lerobot import _meta, _rows
@@ -22,7 +21,6 @@ from beam_envlog._formats.lerobot._meta import Listed, about
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _cache, _files, _meter, _pages
 from beam_envlog._video import _clips, _frames
@@ -45,7 +43,6 @@ class Dataset(NamedTuple):
     is_v3: bool
     fps: float
     fields: dict[str, Field]  # by LeRobot's key
-    legend: Legend
     plan_id: str
 
     def tasks(self) -> dict[int, str]:
@@ -81,46 +78,28 @@ class DataFile(Segment):
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.dataset.folder)}/{self.episodes[number].number}"
 
-    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterator[Block | Empty]:
-        def decode(low: int, high: int) -> Block:
-            try:
-                return self._decode(low, high, options)
-            except DamageError as error:
-                raise _segment.damage(str(error).rstrip("."), first_index + low, first_index + high - 1) from None
-
-        for has_steps, run in itertools.groupby(range(start, stop), lambda number: self.episodes[number].length > 0):
-            numbers = list(run)
-            if has_steps:
-                low, high = numbers[0], numbers[-1] + 1
-                yield Block.lazy(
-                    self._facts(low, high, first_index), self.dataset.legend, _segment.loader(decode, low, high)
-                )
-            else:
-                yield from (Empty(first_index + number, self.episode_id(number)) for number in numbers)
-
-    def _facts(self, start: int, stop: int, first_index: int) -> _facts.Facts:
-        indices = np.arange(start, stop) + first_index
-        place = {"index": indices, "origin": indices, "split": self.split}
+    def facts(self, start: int, stop: int) -> dict[str, Any]:
         if self.ours:
-            return self.ours.sidecar.facts(self.ours.first + start, self.ours.first + stop) | _facts.as_facts(
-                stop - start, place
-            )
-        return _facts.new_facts(
-            stop - start,
-            id=list(map(self.episode_id, range(start, stop))),
-            source=_files.shown(self.dataset.folder),
-            num_steps=[episode.length for episode in self.episodes[start:stop]],
-            has_filler=False,
-            **place,
-        )
+            return self.ours.sidecar.facts(self.ours.first + start, self.ours.first + stop)
+        return {"num_steps": [episode.length for episode in self.episodes[start:stop]], "has_filler": False}
 
-    def read_rows(self, start: int, stop: int, keys: Sequence[str]) -> dict[str, Any]:
+    def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        tree, endings = self._decode(start, stop, options)
+        lengths = np.array([episode.length for episode in self.episodes[start:stop]])
+        return _transitions.flagged(tree, lengths, endings, False, self.legend)
+
+    def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> _tree.Tree:
+        tree, (ending,) = self._decode(number, number + 1, options, slice(start, stop))
+        return tree | _transitions.flags_of_rows(start, stop, self.episodes[number].length, ending == "terminated")
+
+    def read_columns(self, start: int, stop: int, keys: Sequence[str], only: slice = slice(None)) -> dict[str, Any]:
+        """Of all rows of these episodes, or of `only` some of them."""
         episodes, fields = self.episodes[start:stop], self.dataset.fields
         with about(self.location, ""):
-            last = episodes[-1].first_row + episodes[-1].length
-            table = _rows.read(self.stamps[0], sorted({*keys, "episode_index"}), episodes[0].first_row, last)
+            rows = range(episodes[0].first_row, episodes[-1].first_row + episodes[-1].length)[only]
+            table = _rows.read(self.stamps[0], sorted({*keys, "episode_index"}), rows.start, rows.stop)
             owners = np.repeat([episode.number for episode in episodes], [episode.length for episode in episodes])
-            if not np.array_equal(np.ravel(_rows.values(table["episode_index"])), owners):
+            if not np.array_equal(np.ravel(_rows.values(table["episode_index"])), owners[only]):
                 raise _MalformedError("its rows are of other episodes than the dataset's list of episodes says")
             return {
                 key: _rows.pictures(table[key], self.dataset.folder, fields[key].shape)
@@ -129,30 +108,26 @@ class DataFile(Segment):
                 for key in keys
             }
 
-    def _decode(self, start: int, stop: int, options: ReadOptions) -> Block:
-        fields, lengths = self.dataset.fields, np.array([episode.length for episode in self.episodes[start:stop]])
+    def _decode(self, start: int, stop: int, options: ReadOptions, only: slice = slice(None)) -> tuple[Any, Array]:
+        """The columns without their flags, and each episode's ending as the last of these rows shows it."""
+        fields = self.dataset.fields
+        lengths = np.array([len(range(episode.length)[only]) for episode in self.episodes[start:stop]])
         wanted = [key for key, field in fields.items() if options.enters(field.path) or key in _ENDS]
-        columns = self.read_rows(
-            start,
-            stop,
-            [*(key for key in wanted if fields[key].dtype != VIDEO and key != TIMESTAMP), TIMESTAMP, TASK_INDEX],
-        )
+        stored = [key for key in wanted if fields[key].dtype != VIDEO and key != TIMESTAMP]
+        columns = self.read_columns(start, stop, [*stored, TIMESTAMP, TASK_INDEX], only)
         for key in (key for key in wanted if fields[key].dtype == VIDEO):
             columns[key] = self._frames(start, stop, key, np.split(columns[TIMESTAMP], np.cumsum(lengths)[:-1]))
         tasks = self.dataset.tasks()
-        for number in set(columns[TASK_INDEX].tolist()) - tasks.keys():
-            raise DamageError(
-                f"{_files.shown(self.location)}: it has the task {number}, which the dataset does not list"
-            )
+        if unknown := set(columns[TASK_INDEX].tolist()) - tasks.keys():
+            name = _files.shown(self.location)
+            raise DamageError(f"{name}: it has the task {min(unknown)}, which the dataset does not list")
         tree: dict[Any, Any] = {TASK: _columns.object_array([tasks[number] for number in columns[TASK_INDEX].tolist()])}
         for key in wanted:
             tree = _tree.replaced(tree, fields[key].path, columns[key])
         if self.ours:
-            endings = self._facts(start, stop, 0)["ending"]
-        else:
-            done, success, truncated = (_facts.flag_at(columns, key, np.cumsum(lengths) - 1) for key in _ENDS)
-            endings = _facts.endings_of(success | (done & ~truncated), np.ones(len(lengths), bool))
-        return _transitions.flagged(tree, lengths, endings, False, self.dataset.legend)
+            return tree, self.facts(start, stop)["ending"]
+        done, success, truncated = (_facts.flag_at(columns, key, np.cumsum(lengths) - 1) for key in _ENDS)
+        return tree, _facts.endings_of(success | (done & ~truncated), np.ones(len(lengths), bool))
 
     def _frames(self, start: int, stop: int, key: str, times: list[Array]) -> Array:
         field, columns = self.dataset.fields[key], []
@@ -162,7 +137,7 @@ class DataFile(Segment):
                 "Name the other fields with `fields=`."
             )
         for number, (clip, frames, _) in enumerate(self.clips(start, stop, key, times), start):
-            if self.ours and self.ours.colours and len(clip) == len(frames):
+            if self.ours and self.ours.colours and len(clip) == len(frames) == self.episodes[number].length:
                 clip = dataclasses.replace(clip, colours=_colours(self.ours.colours, key, self.ours.first + number))
             shape = (clip.form.height, clip.form.width, *((3,) if field.shape is None else field.shape[2:]))
             columns.append(_frames.column_of(VideoFrame, clip, frames, shape))  # type: ignore[arg-type]

@@ -44,7 +44,7 @@ def _of_episode(segment: DataFile, number: int, first_row: int) -> Iterator[str]
     place, rows = f"{_files.shown(segment.location)}: episode {episode.number}", np.arange(episode.length)
     stored = {key for key, field in dataset.fields.items() if field.dtype != VIDEO}
     try:
-        columns = segment.read_rows(
+        columns = segment.read_columns(
             number, number + 1, sorted(stored | {TIMESTAMP, TASK_INDEX, "frame_index", "index"})
         )
     except DamageError as error:

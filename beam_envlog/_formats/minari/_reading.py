@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _manifest, _segment
+from beam_envlog._formats import _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
-from beam_envlog._formats._segment import Empty, LostSegment, ReadOptions, Segment
+from beam_envlog._formats._segment import WITH_THE_STEPS, Lister, Listing, LostSegment, ReadOptions, Segment
 from beam_envlog._formats._shared import _hdf5, _sidecar, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._sidecar import Sidecar
@@ -25,7 +24,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText
 from beam_envlog._model._legend import FLAGS, Legend
-from beam_envlog._system import _files, _meter
+from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
@@ -40,70 +39,73 @@ _SEGMENT_EPISODES = 8192
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Episodes(Segment):
-    dataset: str  # its folder
+    source: str
     numbers: Sequence[int]
-    jpegs: dict[Names, tuple[int, ...]]  # the fields that are stored as files, with their shapes
-    legend: Legend
-    steps: _types.Type | None = None  # if we wrote it
+    jpegs: dict[Names, tuple[int, ...]]  # These fields are stored as files, and have these shapes.
+    steps: _types.Type | None = None  # This and the sidecar are known if we wrote it.
     sidecar: Sidecar | None = None
 
     def episode_id(self, number: int) -> str:
-        return f"{_files.basename(self.dataset)}/{self.numbers[number]}"
+        return f"{_files.basename(self.source)}/{self.numbers[number]}"
 
-    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterator[Block | Empty]:
-        @contextlib.contextmanager
-        def episodes(low: int, high: int) -> Iterator[Iterator[Any]]:
-            try:
-                with _hdf5.opened(self.stamps[0]) as root:
-                    yield (_group(root, number) for number in self.numbers[low:high])
-            except DamageError as error:
-                raise _segment.damage(error, first_index + low, first_index + high - 1) from None
+    @contextlib.contextmanager
+    def _groups(self, start: int, stop: int) -> Iterator[Iterator[Any]]:
+        with _hdf5.opened(self.stamps[0]) as root:
+            yield (_group(root, number) for number in self.numbers[start:stop])
 
-        def decode(low: int, high: int) -> Block:
-            if decoded:
-                return self._block(decoded[low - start : high - start])
-            with episodes(low, high) as groups:
-                return self._block([self._decode(group, _terminations(group), options) for group in groups])
+    def lister(self, options: ReadOptions, cached: bool) -> Lister:
+        if not self.sidecar and self.largest_episode_bytes < _EAGER_BYTES:
+            return functools.partial(self._decode_at_once, options)
+        return super().lister(options, cached)
 
-        indices = np.arange(start, stop) + first_index
-        decoded: list[Any] = []
+    def facts(self, start: int, stop: int) -> dict[str, Any]:
         if self.sidecar:
-            own = _facts.as_facts(stop - start, {"index": indices, "origin": indices, "split": self.split})
-            facts = self.sidecar.facts(self.numbers[start], self.numbers[stop - 1] + 1) | own
-        else:
-            lengths = []
-            with episodes(start, stop) as groups, _meter.timing("decoding"):
-                for group in groups:
-                    lengths.append(len(terminations := _terminations(group)) + 1)
-                    if self.largest_episode_bytes < _EAGER_BYTES:
-                        decoded.append(len(terminations) and self._decode(group, terminations, options))
-            ids, source = list(map(self.episode_id, range(start, stop))), _files.shown(self.dataset)
-            facts = _facts.new_facts(stop - start, index=indices, id=ids, source=source, num_steps=lengths)
-            del facts["metadata"]  # it comes with the steps
-        for has_steps, run in itertools.groupby(range(stop - start), lambda slot: facts["num_steps"][slot] > 1):
-            slots = list(run)
-            if has_steps:
-                own = {name: values[slots] for name, values in facts.items()}
-                yield Block.lazy(own, self.legend, _segment.loader(decode, start + slots[0], start + slots[-1] + 1))
-            else:
-                yield from (Empty(int(indices[slot]), facts["id"][slot]) for slot in slots)
+            facts = self.sidecar.facts(self.numbers[start], self.numbers[stop - 1] + 1)
+            return facts | {"num_steps": np.where(facts["num_steps"] > 1, facts["num_steps"], 0)}
+        with self._groups(start, stop) as groups:
+            return {"num_steps": [_length(_terminations(group)) for group in groups], "metadata": WITH_THE_STEPS}
 
-    def _decode(self, group: Any, terminations: Any, options: ReadOptions) -> tuple[dict[Any, Any], str, Any]:
-        """The columns, the ending and the metadata."""
+    def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        with self._groups(start, stop) as groups:
+            return self._block([self._decode(group, _terminations(group), options) for group in groups])
+
+    def _decode_at_once(self, options: ReadOptions, start: int, stop: int) -> Listing:
+        lengths, decoded = [], list[Any]()
+        with self._groups(start, stop) as groups:
+            for group in groups:
+                lengths.append(_length(terminations := _terminations(group)))
+                decoded.append(self._decode(group, terminations, options) if lengths[-1] else None)
+        facts = {"num_steps": lengths, "metadata": WITH_THE_STEPS}
+        return Listing(facts, lambda low, high: self._block(decoded[low - start : high - start]))
+
+    def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> _tree.Tree:
+        with self._groups(number, number + 1) as (group,):
+            terminations = _terminations(group)
+            columns, ending, _ = self._decode(group, terminations, options, slice(start, stop))
+        return columns | _transitions.flags_of_rows(start, stop, _length(terminations), ending == "terminated")
+
+    def _decode(
+        self, group: Any, terminations: Any, options: ReadOptions, only: slice | None = None
+    ) -> tuple[dict[Any, Any], str, Any]:
+        """The columns of all rows or of `only` some, the ending and the metadata."""
         stored = _hdf5.datasets(group, passed_over=(b"terminations", b"truncations"))
         ending = "terminated" if terminations[-1] else "truncated" if _is_truncated(group) else "unfinished"
-        discount, rows = _columns.extended(_transitions.discounts(terminations)), len(terminations) + 1
+        discount, rows = _columns.extended(_transitions.discounts(terminations)), _length(terminations)
+        discount = discount if only is None else discount[only]
 
         def read(names: Names) -> Any:
-            values = _hdf5.read(stored[names])
+            count = rows - (names[0] in ("actions", "rewards"))
+            if _hdf5.num_rows(stored[names]) != count:
+                raise _MalformedError(f"{'/'.join(names)} of an episode does not go with its {rows - 1} actions")
+            # At least one stored row is read, as the filler takes its type from it.
+            span = only and slice(min(only.start, count - 1), min(only.stop, count))
+            values = _hdf5.read(stored[names], span)
             if names in self.jpegs:
                 values = _columns.object_array(
                     [_images.wrap(row.tobytes(), self.jpegs[names], "uint8") for row in values]
                 )
-            values = _columns.extended(values) if names[0] in ("actions", "rewards") else values
-            if len(values) != rows:
-                raise _MalformedError(f"{'/'.join(names)} of an episode does not go with its {rows - 1} actions")
-            return values
+            values = _columns.extended(values) if count < rows else values
+            return values[only.start - span.start : only.stop - span.start] if only and span else values
 
         if self.steps:
             return _as_written(self.steps, options, read, stored, discount), ending, None
@@ -172,6 +174,11 @@ def _group(root: Any, number: int) -> Any:
 def _terminations(group: Any) -> Any:
     stored = _hdf5.child(group, "terminations")
     return np.zeros(0, bool) if stored is None or not _hdf5.num_rows(stored) else _hdf5.read(stored)
+
+
+def _length(terminations: Array) -> int:
+    """With the closing row. An episode without actions has no steps."""
+    return len(terminations) and len(terminations) + 1
 
 
 def _is_truncated(group: Any) -> bool:
@@ -268,7 +275,7 @@ class MinariReader(Reader):
                 stored_bytes=stamp.size * len(own) // len(numbers),
                 decoded_bytes=max(size // len(sample), stamp.size // len(numbers)) * len(own),
                 split=sidecar and sidecar.split,
-                dataset=dataset,
+                source=dataset,
                 numbers=range(own[0], own[-1] + 1) if own[-1] - own[0] == len(own) - 1 else own,
                 jpegs=jpegs,
                 legend=schema.legend if schema else legend,

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _manifest, _segment
+from beam_envlog._formats import _manifest
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
-from beam_envlog._formats._segment import Item, LostSegment, ReadOptions, Segment
+from beam_envlog._formats._segment import EpisodesDamageError, Lister, Listing, LostSegment, ReadOptions, Segment
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.parquet import _groups, _tables
@@ -24,6 +24,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import Facts
 from beam_envlog._model._schema import Schema
+from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import Entry
@@ -34,7 +35,7 @@ _MOST_FINAL_ROWS = 64
 _HELD_BYTES = 16 << 20  # a larger file of episodes stays where it is
 
 
-class _Listing(NamedTuple):
+class _Contents(NamedTuple):
     table: Any  # of the episodes, without their metadata
     bounds: Array
     content: bytes
@@ -50,8 +51,8 @@ class PartReader:
         self._opening, self._cached = opening, cached
 
     @functools.cached_property
-    def listing(self) -> _Listing:
-        def load() -> tuple[_Listing, int]:
+    def contents(self) -> _Contents:
+        def load() -> tuple[_Contents, int]:
             location, size = self._episodes.location, self._episodes.size
             content = _files.read(location) if size <= _HELD_BYTES else b""
             digest = _files.sha256(location, size) if size > _HELD_BYTES else hashlib.sha256(content).hexdigest()
@@ -61,14 +62,14 @@ class PartReader:
                 places = _groups.places_of(file, {field.name for field in _tables.EPISODE_FIELDS})
                 table = file.reader.read_all(column_indices=places, use_threads=False).combine_chunks()
             bounds = np.concatenate([[0], np.cumsum(_arrow.to_numpy(table["num_steps"].chunk(0)))])
-            return _Listing(table, bounds, content), table.nbytes + bounds.nbytes + len(content)
+            return _Contents(table, bounds, content), table.nbytes + bounds.nbytes + len(content)
 
-        found: _Listing = _groups.shared(_cache.chunks, self._opening, (self._episodes.location, "listing"), load)
+        found: _Contents = _groups.shared(_cache.chunks, self._opening, (self._episodes.location, "contents"), load)
         return found
 
     @property
     def bounds(self) -> Array:
-        return self.listing.bounds
+        return self.contents.bounds
 
     @functools.cached_property
     def _steps(self) -> RowGroups:
@@ -80,11 +81,11 @@ class PartReader:
     @functools.cached_property
     def _metadata(self) -> RowGroups:
         columns, count = _tables.columns_of(EPISODES, self._schema), len(self.bounds) - 1
-        sharing = self._opening, self._cached, self.listing.content
+        sharing = self._opening, self._cached, self.contents.content
         return RowGroups(self._episodes.location, count, columns, self._schema.metadata, *sharing)
 
     def facts(self, start: int, stop: int) -> Facts:
-        rows = self.listing.table.slice(start, stop - start)
+        rows = self.contents.table.slice(start, stop - start)
         stored = {
             field.name: _arrow.to_numpy(rows[field.name].chunk(0))
             for field in _tables.EPISODE_FIELDS
@@ -105,6 +106,10 @@ class PartReader:
             **({"has_filler": stored.pop("final_step") == "filler"} if "final_step" in stored else {}),
             **stored,
         )
+
+    def rows(self, number: int, start: int, stop: int) -> Tree:
+        first = int(self.bounds[number])
+        return self._steps.rows(first + start, first + stop)
 
     def block(self, start: int, stop: int, facts: Facts, with_steps: bool = True) -> Block:
         columns = self._steps.rows(int(self.bounds[start]), int(self.bounds[stop])) if with_steps else None
@@ -129,37 +134,40 @@ class ParquetPart(Segment):
             return super().episode_bytes()
         return np.diff(bounds) * (self.decoded_bytes / self.num_steps)
 
-    def read(self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool) -> Iterator[Item]:
+    def episode_id(self, number: int) -> str:
+        with contextlib.suppress(DamageError):
+            return str(self._reader(ReadOptions(), True).contents.table["episode_id"][number])
+        return super().episode_id(number)
+
+    @contextlib.contextmanager
+    def _locating_damage(self, reader: PartReader | None = None) -> Iterator[None]:
+        """A row group takes its episodes with it, and any other damage the whole part."""
+        try:
+            yield
+        except DamageError as error:
+            first, last = 0, self.num_episodes - 1
+            if reader and isinstance(error, RowsError):
+                first, last = reader.bounds.searchsorted([error.start, error.stop - 1], "right") - 1
+            raise EpisodesDamageError(error, first, last) from None
+
+    def lister(self, options: ReadOptions, cached: bool) -> Lister:
         reader = self._reader(options, cached)
 
-        def decode(low: int, high: int) -> Block:
-            try:
-                block = reader.block(low, high, {"num_steps": np.diff(reader.bounds[low : high + 1])})
-            except RowsError as error:
-                first, last = reader.bounds.searchsorted([error.start, error.stop - 1], "right") - 1
-                raise _segment.damage(error, first_index + first, first_index + last) from None
-            except DamageError as error:
-                raise _segment.damage(error, first_index, first_index + self.num_episodes - 1) from None
-            return block.replace(
-                has_filler=_facts.flag_at(block.columns, "is_last", block.last_rows) & self.ends_in_filler
-            )
+        def decode(start: int, stop: int) -> Block:
+            with self._locating_damage(reader):
+                block = reader.block(start, stop, {"num_steps": np.diff(reader.bounds[start : stop + 1])})
+            is_last = _facts.flag_at(block.columns, "is_last", block.last_rows)
+            return block.replace(has_filler=is_last & self.ends_in_filler)
 
-        def group(low: int, high: int) -> Iterator[Block]:
-            try:
-                facts = reader.facts(low, high)
-            except DamageError as error:
-                raise _segment.damage(error, first_index, first_index + self.num_episodes - 1) from None
-            indices = np.arange(low, high) + first_index
-            facts |= _facts.as_facts(high - low, {"index": indices, "origin": indices, "split": self.split})
-            yield Block.lazy(facts, self.schema.legend, _segment.loader(decode, low, high))
+        def listing(start: int, stop: int) -> Listing:
+            with self._locating_damage():
+                return Listing(reader.facts(start, stop), decode)
 
-        def id_of(number: int) -> str:
-            with contextlib.suppress(DamageError):
-                return str(reader.listing.table["episode_id"][number])
-            return self.episode_id(number)
+        return listing
 
-        sizes = self.episode_bytes()[start:stop] if stop - start > 1 else np.zeros(1)
-        return self.read_groups(group, sizes, start, first_index, options, id_of)
+    def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> Tree:
+        with self._locating_damage(reader := self._reader(options, cached=True)):
+            return reader.rows(number, start, stop)
 
 
 class ParquetReader(Reader):
@@ -185,6 +193,7 @@ class ParquetReader(Reader):
                 split=steps["split"],
                 episodes=StoredFile(_files.join(folder, facts["path"]), facts["size"], facts["sha256"]),
                 schema=schema,
+                legend=schema.legend,
                 plan_id=planning.id,
             )
 

@@ -88,7 +88,8 @@ def _segments(
             stored_bytes=entry.size,
             decoded_bytes=file.get("decoded_bytes", entry.size),
             split=file["split"],
-            dataset=_files.shown(folder),
+            source=folder,
+            legend=scheme.legend,
             scheme=scheme,
             plan_id=planning.id,
         )

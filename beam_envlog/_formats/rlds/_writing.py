@@ -82,7 +82,7 @@ class TFRecordWriter(Writer):
             num_episodes=part.episodes,
             stored_bytes=size,
             decoded_bytes=part.decoded_bytes,
-            dataset="",
+            legend=schema.legend,
             scheme=OwnScheme(self._stored(schema), _mapping.plan_mapping(schema, self._for_vla)),
             plan_id=digest,
             keeps_indices=True,

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _segment
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
-from beam_envlog._formats._segment import Empty, ReadOptions, Segment
+from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _hdf5, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
+from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import Entry
-from beam_envlog.errors import DamageError, _MalformedError
+from beam_envlog.errors import _MalformedError
 
 _DEMO = re.compile(r"demo_(\d{1,18})")
 _RENAMED = {"obs": "observation", "next_obs": FOLLOWING, "actions": "action", "rewards": "reward"}
@@ -35,44 +35,35 @@ _SEGMENT_EPISODES = 1024
 class _Demos(Segment):
     names: tuple[str, ...]
     masks: dict[str, frozenset[str]]
-    legend: Legend
 
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{self.names[number]}"
 
-    def group(self, start: int, stop: int, first_index: int, options: ReadOptions) -> Iterator[Block | Empty]:
-        @contextlib.contextmanager
-        def demos(low: int, high: int) -> Iterator[list[Any]]:
-            try:
-                with _hdf5.opened(self.stamps[0]) as root:
-                    yield [_hdf5.child(_hdf5.child(root, "data"), name) for name in self.names[low:high]]
-            except DamageError as error:
-                raise _segment.damage(error, first_index + low, first_index + high - 1) from None
+    @contextlib.contextmanager
+    def _demos(self, start: int, stop: int) -> Iterator[list[tuple[Any, str]]]:
+        """The group and the name of each."""
+        with _hdf5.opened(self.stamps[0]) as root:
+            data = _hdf5.child(root, "data")
+            yield [(_hdf5.child(data, name), name) for name in self.names[start:stop]]
 
-        def decode(low: int, high: int) -> Block:
-            with demos(low, high) as groups:
-                return stacked(
-                    [self._decode(group, name, options) for group, name in zip(groups, self.names[low:high])]
-                )
+    def facts(self, start: int, stop: int) -> dict[str, Any]:
+        with self._demos(start, stop) as demos:
+            lengths = [_length(_hdf5.datasets(group), name) for group, name in demos]
+            return {"num_steps": lengths, "metadata": [self._metadata(*demo) for demo in demos]}
 
-        with demos(start, stop) as groups:
-            lengths = [_length(_hdf5.datasets(group), name) for group, name in zip(groups, self.names[start:stop])]
-            metadata = [self._metadata(group, name) for group, name in zip(groups, self.names[start:stop])]
-        for has_steps, run in itertools.groupby(range(start, stop), lambda number: lengths[number - start] > 0):
-            numbers = list(run)
-            if not has_steps:
-                yield from (Empty(first_index + number, self.episode_id(number)) for number in numbers)
-                continue
-            facts = _facts.new_facts(
-                len(numbers),
-                index=np.array(numbers) + first_index,
-                id=list(map(self.episode_id, numbers)),
-                source=_files.shown(self.location),
-                split=self.split,
-                num_steps=[lengths[number - start] for number in numbers],
-                metadata=[metadata[number - start] for number in numbers],
-            )
-            yield Block.lazy(facts, self.legend, _segment.loader(decode, numbers[0], numbers[-1] + 1))
+    def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        with self._demos(start, stop) as demos:
+            return stacked([self._decode(*demo, options) for demo in demos])
+
+    def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> Tree:
+        with self._demos(number, number + 1) as ((demo, name),):
+            stored = _hdf5.datasets(demo)
+            if _hdf5.same_shapes(stored, "obs", "next_obs"):
+                return None  # Only the whole demo shows whether it keeps `next_observation`.
+            length, wanted = _length(stored, name), [names for names in stored if options.enters(_path(names))]
+            is_done = ("dones",) in stored and bool(_hdf5.read(stored["dones",], slice(length - 1, length)).any())
+            columns = _hdf5.nested({_path(names): _hdf5.read(stored[names], slice(start, stop)) for names in wanted})
+        return columns | _transitions.flags_of_rows(start, stop, length, is_done)
 
     def _metadata(self, demo: Any, name: str) -> Any:
         masks = {"masks": {mask: name in members for mask, members in self.masks.items()}} if self.masks else {}
