@@ -115,7 +115,7 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
         "episode_metadata": describe_fields(schema.metadata, schema.legend, (METADATA,)),
         "endings": dict(survey.endings),
         "final_steps": dict(survey.final_steps),
-        "dataset": {key: value for key, value in episodes.meaning.to_json().items() if key not in ("moves", "fields")},
+        "dataset": episodes.meaning.dataset_json(),
         "spec_mismatches": _spec_mismatches(plan, schema.steps) if survey.episodes else [],
         "logs": describe_logs(plan.sources),
         "warnings": [*plan.notes, *damage, *json_warnings(schema)],

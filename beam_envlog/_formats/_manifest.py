@@ -101,9 +101,8 @@ def describe_logs(sources: Iterable[Source]) -> list[dict[str, Any]]:
         if source.logs is not None:
             logs += source.logs
             continue
-        metadata = plain(source.metadata, strict=True)
-        specs = metadata.pop("environment_specs", None) if isinstance(metadata, dict) else None
-        logs.append({"path": _files.shown(source.location), "metadata": metadata, "specs": specs})
+        described = source.describe(plain(source.metadata, strict=True))
+        logs.append({"path": _files.shown(source.location), **described})
     return logs
 
 

@@ -19,17 +19,29 @@ class Found(NamedTuple):
     manifest: dict[str, Any] | None = None  # if we wrote it
 
 
+def _as_it_is(metadata: Any) -> dict[str, Any]:
+    return {"metadata": metadata, "specs": None}
+
+
 class Source(NamedTuple):
-    """A log or dataset as a whole."""
+    """A log or dataset as a whole.
+
+    Attributes:
+        final_step: That of its episodes, if all have the same.
+        logs: For a dataset of ours, the manifest's entries for the sources that it was made from.
+        specs: Gives, for each field, zeros of the type that the source claims for it.
+        describe: Makes its entry in a manifest from its metadata in JSON's types.
+    """
 
     location: str
     segments: Sequence[Segment]
     legend: Legend = Legend()
-    final_step: str | None = None  # if it is the same for all episodes
+    final_step: str | None = None
     metadata: Any = None
-    logs: list[dict[str, Any]] | None = None  # for a dataset of ours, those that it was made from
+    logs: list[dict[str, Any]] | None = None
     version: str = ""
-    specs: Callable[[], Mapping[str, Any]] = dict  # gives for each field zeros of the type that it claims
+    specs: Callable[[], Mapping[str, Any]] = dict
+    describe: Callable[[Any], dict[str, Any]] = _as_it_is
     format: str = ""
     final_step_is_guessed: bool = False
 

@@ -1,7 +1,7 @@
 """The second of the two protocols: how a format is written."""
 
 import uuid
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -105,6 +105,10 @@ class Writer:
     def claims(path: str) -> bool:
         """Whether readers would take a file at this path for a piece of the dataset."""
         raise NotImplementedError
+
+    def warnings_about_folder(self, name: str, files: Collection[str]) -> Iterable[str]:
+        """What to say of other people's files in the output folder, which stay there."""
+        return ()
 
     def describe(
         self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]

@@ -1,7 +1,7 @@
 """What the rows and fields of some episodes mean."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,15 +10,16 @@ from beam_envlog.errors import UsageError
 
 ACTION_FIELDS = ("action", "reward", "discount")
 FLAGS = ("is_first", "is_last", "is_terminal", "step_type")
-METADATA = "metadata"  # starts the name of anything in an episode's metadata
+METADATA = "metadata"  # This starts the name of anything in an episode's metadata.
+_LISTS = {"moves": "action_fields", "events": "event_fields", "tasks": "task_fields"}  # The keys are a manifest's.
 
 
 class Note(NamedTuple):
     """The meaning of one field."""
 
     description: str = ""
-    labels: tuple[str, ...] = ()  # the name of each number
-    dimensions: tuple[str, ...] | None = ()  # None where merged sources disagree
+    labels: tuple[str, ...] = ()  # These are the names of the numbers 0, 1 and so on.
+    dimensions: tuple[str, ...] | None = ()  # These are None where merged sources disagree.
 
     def union(self, other: "Note") -> "Note":
         names = {self.dimensions, other.dimensions} - {()}
@@ -32,11 +33,23 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True)
 class Legend:
-    rows: str = "rlds"  # what a row is: "rlds", "logged", "transitions", "rllib" or "windows"
-    action_fields: tuple[str, ...] = ACTION_FIELDS  # the fields that a filler row has no value for
-    notes: tuple[tuple[str, Note], ...] = ()  # by the field's name
-    # description, license, citation, fps and robot_type. A key repeats where merged sources differ.
+    """What the episodes of one source mean. A dataset's legend is the union of those of its episodes.
+
+    Attributes:
+        rows: What a row is: "rlds", "logged", "transitions", "rllib" or "windows".
+        action_fields: The fields that go with the action, and so have no value in a filler row.
+        notes: The meaning of fields and of metadata, by name.
+        dataset: The description, license, citation, fps and robot_type. A key repeats where merged sources differ.
+        event_fields: Flags for what a row's action led to. Where rows are folded into one, any of them sets it.
+        task_fields: The fields or metadata that have been set as the task, the latest first.
+    """
+
+    rows: str = "rlds"
+    action_fields: tuple[str, ...] = ACTION_FIELDS
+    notes: tuple[tuple[str, Note], ...] = ()
     dataset: tuple[tuple[str, Any], ...] = ()
+    event_fields: tuple[str, ...] = ()
+    task_fields: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, notes: Mapping[str, Note], **dataset: Any) -> "Legend":
@@ -54,6 +67,23 @@ class Legend:
     def text(self, key: str) -> str:
         return "\n\n".join(map(str, self.values(key)))
 
+    @property
+    def fps(self) -> float | None:
+        rates = self.values("fps")
+        return float(rates[0]) if len(rates) == 1 else None
+
+    @property
+    def dimension_names(self) -> dict[str, tuple[str, ...]]:
+        return {name: note.dimensions for name, note in self.notes if note.dimensions}
+
+    def with_value(self, key: str, value: Any) -> "Legend":
+        """With this one value for a key of `dataset`, or with none."""
+        others = tuple(entry for entry in self.dataset if entry[0] != key)
+        return self.replace(dataset=others if value is None else (*others, (key, value)))
+
+    def with_dimension_names(self, names: Mapping[str, Sequence[str]]) -> "Legend":
+        return self.with_notes({name: self.note(name)._replace(dimensions=tuple(own)) for name, own in names.items()})
+
     def replace(self, **changes: Any) -> "Legend":
         return dataclasses.replace(self, **changes)
 
@@ -63,7 +93,8 @@ class Legend:
 
     def with_notes_moved(self, move: Callable[[str], str | None]) -> "Legend":
         moved = {new: note for name, note in self.notes if (new := move(name)) is not None}
-        return self.replace(notes=()).with_notes(moved)
+        events, tasks = (tuple(filter(None, map(move, names))) for names in (self.event_fields, self.task_fields))
+        return self.replace(notes=(), event_fields=events, task_fields=tasks).with_notes(moved)
 
     def without_notes(self, *groups: str) -> "Legend":
         return self.with_notes_moved(lambda name: None if _tree.is_within(name, groups) else name)
@@ -74,12 +105,9 @@ class Legend:
             return self
         if self.rows != other.rows:
             raise UsageError(f"Rows of two kinds, {self.rows} and {other.rows}, cannot share a dataset. Write two.")
-        action_fields, dataset = (
-            tuple(dict.fromkeys(both))
-            for both in (self.action_fields + other.action_fields, self.dataset + other.dataset)
-        )
+        joined = {name: (*getattr(self, name), *getattr(other, name)) for name in ("dataset", *_LISTS.values())}
         notes = {name: self.note(name).union(note) for name, note in other.notes}
-        return self.replace(action_fields=action_fields, dataset=dataset).with_notes(notes)
+        return self.replace(**{name: tuple(dict.fromkeys(items)) for name, items in joined.items()}).with_notes(notes)
 
     def renumberings(self, target: "Legend") -> dict[str, list[int]]:
         """For each field whose labels have other numbers in `target`, the new number of each."""
@@ -93,8 +121,11 @@ class Legend:
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: {key: value for key, value in note._asdict().items() if value} for name, note in self.notes}
-        dataset = {key: values if len(values := self.values(key)) > 1 else values[0] for key, _ in self.dataset}
-        return dataset | {"moves": list(self.action_fields), "fields": fields}
+        lists = {key: list(names) for key, name in _LISTS.items() if (names := getattr(self, name)) or key == "moves"}
+        return self.dataset_json() | lists | {"fields": fields}
+
+    def dataset_json(self) -> dict[str, Any]:
+        return {key: values if len(values := self.values(key)) > 1 else values[0] for key, _ in self.dataset}
 
     @classmethod
     def from_json(cls, rows: str, described: Mapping[str, Any]) -> "Legend":
@@ -105,7 +136,8 @@ class Legend:
         dataset = tuple(
             (key, value)
             for key, values in described.items()
-            if key not in ("moves", "fields")
+            if key not in (*_LISTS, "fields")
             for value in (values if isinstance(values, list) else [values])
         )
-        return cls(rows, tuple(described.get("moves", ACTION_FIELDS)), dataset=dataset).with_notes(notes)
+        lists = {name: tuple(described[key]) for key, name in _LISTS.items() if key in described}
+        return cls(rows, dataset=dataset, **lists).with_notes(notes)

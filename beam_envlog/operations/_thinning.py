@@ -9,6 +9,7 @@ from beam_envlog._model import _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
+from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path
 from beam_envlog._system._flags import COUNT, EXPRESSION, NAMES, SWITCH, Flag
 from beam_envlog.operations._common import Names, at_least_one, numbers, require_rows
@@ -17,8 +18,6 @@ from beam_envlog.operations._filtering import Condition, describe
 from beam_envlog.operations._registry import CONVERTING, EDITING, StepFlag, register
 from beam_envlog.operations._step import Step, result_or_none
 
-# What a row's action led to. It has happened if it did in any of the rows that are folded into one.
-_EVENTS = {("next", name) for name in ("done", "success", "truncated")}
 _SUM_FIELDS = Flag("--sum-fields", NAMES, "Fields that add up over dropped rows, as the reward does.")
 
 
@@ -101,6 +100,13 @@ def _keep_rows(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> list[B
     return [part if kept.all() else _folded(part, kept, sum_fields) for part in block.filter(acts)]
 
 
+def _is_event(legend: Legend, path: Path, column: Array) -> bool:
+    """An episode that was made by hand has no source to say so. There, a flag in the group `next` is one."""
+    if _tree.name_of(path) in legend.event_fields:
+        return column.dtype != object
+    return path[:-1] == ("next",) and column.dtype == bool
+
+
 def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
     rows = np.flatnonzero(kept)
     result = _rows.gather(block, rows, np.diff(rows.searchsorted(block.bounds)))
@@ -110,7 +116,7 @@ def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
     summed = _tree.chosen_paths(columns, ("reward", *sum_fields))
 
     def fold(path: Path, own: Array) -> Array:
-        if path in _EVENTS and own.dtype != object:
+        if _is_event(block.legend, path, own):
             return np.asarray(np.maximum.reduceat(_tree.get(columns, path), starts, axis=0))
         if path not in summed and path[0] != "discount":
             return own

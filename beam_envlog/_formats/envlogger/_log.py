@@ -105,6 +105,7 @@ class LogReader(Reader):
                 final_step="filler",
                 metadata=metadata,
                 specs=functools.partial(_specs.example_values, metadata),
+                describe=_specs.described,
             )
             for log, own, metadata in zip(logs, by_log, described)
         ]

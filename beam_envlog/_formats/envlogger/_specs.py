@@ -15,6 +15,12 @@ def encoded_spec(metadata: Any, name: str) -> Any:
     return specs.get(f"{name}_spec") if isinstance(specs, dict) else None
 
 
+def described(metadata: Any) -> dict[str, Any]:
+    """For a manifest, with the specs apart from the rest."""
+    specs = metadata.pop("environment_specs", None) if isinstance(metadata, dict) else None
+    return {"metadata": metadata, "specs": specs}
+
+
 def map_specs(function: Any, spec: Any) -> Any:
     """Calls `function(description, shape)` for each array's spec, and keeps the nesting."""
     if isinstance(spec, dict) and "shape" in spec and isinstance(spec.get("dtype"), str):

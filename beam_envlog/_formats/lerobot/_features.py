@@ -18,6 +18,7 @@ INDICES = ("frame_index", "episode_index", "index", "task_index")
 TIMESTAMP, TASK, TASK_INDEX = "timestamp", "task", "task_index"
 CLOCK = Note("Seconds since the episode's first frame, as LeRobot counts them.")  # marks a timestamp that is LeRobot's
 CAMERAS = "cameras"  # in a legend, the pictures that keep a name outside observation.images
+ENDS = ("next.done", "next.success", "next.truncated")
 _REWARD = "next.reward"
 _MOST_DIMENSIONS = 5
 

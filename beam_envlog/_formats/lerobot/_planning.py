@@ -12,7 +12,7 @@ from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdic
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats.lerobot import _features, _layouts, _meta, _verifying
-from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, INDICES, TASK, TASK_INDEX, TIMESTAMP
+from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, ENDS, INDICES, TASK, TASK_INDEX, TIMESTAMP
 from beam_envlog._formats.lerobot._meta import Listed
 from beam_envlog._formats.lerobot._parts import COLOURS
 from beam_envlog._formats.lerobot._reading import DataFile, Dataset, Field, Ours
@@ -59,7 +59,8 @@ class LeRobotReader(Reader):
             )
         with _meta.about(_files.join(folder, _layouts.INFO)):
             fields = _fields(info, manifest)
-            legend = _legend(folder, info, fields, manifest, files)
+            events = tuple(_tree.name_of(fields[key].path) for key in ENDS if key in fields)
+            legend = _legend(folder, info, fields, manifest, files).replace(event_fields=events)
             shapes = [feature["shape"] for feature in info["features"].values() if feature["dtype"] == VIDEO]
             frame_bytes, splits = sum(map(math.prod, shapes)), _meta.read_splits(info)
         dataset = Dataset(folder, _meta.is_v3(info), float(info["fps"]), fields, planning.id)

@@ -16,7 +16,7 @@ from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats.lerobot import _meta, _rows
-from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX, TIMESTAMP
+from beam_envlog._formats.lerobot._features import ENDS, TASK, TASK_INDEX, TIMESTAMP
 from beam_envlog._formats.lerobot._meta import Listed, about
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
@@ -27,8 +27,6 @@ from beam_envlog._video import _clips, _frames
 from beam_envlog._video._clips import Clip
 from beam_envlog._video._frames import VIDEO, VideoFrame
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
-
-_ENDS = ("next.done", "next.success", "next.truncated")
 
 
 class Field(NamedTuple):
@@ -112,7 +110,7 @@ class DataFile(Segment):
         """The columns without their flags, and each episode's ending as the last of these rows shows it."""
         fields = self.dataset.fields
         lengths = np.array([len(range(episode.length)[only]) for episode in self.episodes[start:stop]])
-        wanted = [key for key, field in fields.items() if options.enters(field.path) or key in _ENDS]
+        wanted = [key for key, field in fields.items() if options.enters(field.path) or key in ENDS]
         stored = [key for key in wanted if fields[key].dtype != VIDEO and key != TIMESTAMP]
         columns = self.read_columns(start, stop, [*stored, TIMESTAMP, TASK_INDEX], only)
         for key in (key for key in wanted if fields[key].dtype == VIDEO):
@@ -126,7 +124,7 @@ class DataFile(Segment):
             tree = _tree.replaced(tree, fields[key].path, columns[key])
         if self.ours:
             return tree, self.facts(start, stop)["ending"]
-        done, success, truncated = (_facts.flag_at(columns, key, np.cumsum(lengths) - 1) for key in _ENDS)
+        done, success, truncated = (_facts.flag_at(columns, key, np.cumsum(lengths) - 1) for key in ENDS)
         return tree, _facts.endings_of(success | (done & ~truncated), np.ones(len(lengths), bool))
 
     def _frames(self, start: int, stop: int, key: str, times: list[Array]) -> Array:

@@ -1,6 +1,5 @@
 """The last stage: writes the manifest, and has the files swapped in."""
 
-import fnmatch
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,8 +21,6 @@ from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import DataWarning, Error
 from beam_envlog.operations._counting import as_warnings
 from beam_envlog.operations._step import Step
-
-_CACHED_STATISTICS = "dataset_statistics_*.json"
 
 
 class Provenance(NamedTuple):
@@ -159,8 +156,7 @@ def _warnings(
     folder: _folder.Folder,
 ) -> Iterator[str]:
     name, splits = _files.shown(job.output), _splits(blueprints)
-    if stale := sorted(fnmatch.filter(folder.files, _CACHED_STATISTICS)):
-        yield f"{name}: {', '.join(stale)} is of the earlier dataset, and OpenVLA or Octo would train on it. Delete it."
+    yield from job.writer.warnings_about_folder(name, folder.files)
     yield from as_warnings({(what, remedy): amount for what, remedy, amount in ledger.counts})
     if not job.extends:
         yield from _accounting.step_warnings(tally, provenance.steps)
