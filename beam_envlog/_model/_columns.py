@@ -411,7 +411,7 @@ def size_in_bytes(tree: Any) -> int:
     if isinstance(tree, np.ndarray):
         if tree.dtype != object:
             return tree.nbytes
-        sizes = row_sizes(tree.ravel())
+        sizes = row_sizes(tree if tree.ndim == 1 else tree.ravel())
         return sizes * tree.size if isinstance(sizes, int) else int(np.sum(sizes))
     if isinstance(tree, dict | tuple):
         return sum(size_in_bytes(child) for _, child in _tree.children(tree))

@@ -1,7 +1,6 @@
 """The packets of one episode's video, cut out and joined without being decoded."""
 
 import contextlib
-import dataclasses
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,13 +34,22 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    sample: bytes  # an MP4 file of one packet, which says how to decode them all
-    content: Array  # the packets' bytes, end to end
+    """Some packets of a video, in the order of decoding.
+
+    Attributes:
+        sample: An MP4 file of one packet, which says how to decode them all.
+        content: The bytes of the packets, end to end. `bounds` says where each starts.
+        frames: For each packet, the number of the frame that it holds.
+        colours: How often each value occurs in each channel of the frames that statistics are taken from.
+    """
+
+    sample: bytes
+    content: Array
     bounds: Array
-    frames: Array  # the frame that each packet holds
+    frames: Array
     is_key: Array
     form: Form
-    colours: Array | None = None  # how often each value occurs in each channel of its sampled frames
+    colours: Array | None = None
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -64,8 +72,7 @@ class Clip:
         return self.with_packets([self.packet_bytes(place) for place in places.tolist()], order, self.is_key[places])
 
     def with_packets(self, packets: Sequence[Any], frames: Array, is_key: Array) -> "Clip":
-        content, bounds = np.frombuffer(b"".join(packets), np.uint8), np.cumsum([0, *map(len, packets)])
-        return Clip(self.sample, content, bounds, frames, is_key, self.form._replace(delay=_delay(frames)))
+        return Clip(self.sample, *_joined(packets), frames, is_key, self.form._replace(delay=_delay(frames)))
 
     def packet_bytes(self, place: int) -> memoryview:
         return self.content[self.bounds[place] : self.bounds[place + 1]].data
@@ -73,11 +80,8 @@ class Clip:
     def packets(self, start: int = 0, first_frame: int = 0) -> Iterator[Any]:
         """New ones, from the packet `start` on, with times in frames."""
         for place in range(start, len(self)):
-            packet = library().Packet(len(content := self.packet_bytes(place)))  # with the padding that decoders need
-            packet.update(content)
-            packet.pts, packet.dts = first_frame + int(self.frames[place]), first_frame + place - self.form.delay
-            packet.is_keyframe, packet.duration = bool(self.is_key[place]), 1
-            yield packet
+            shown, decoded = first_frame + int(self.frames[place]), first_frame + place - self.form.delay
+            yield _packet(self.packet_bytes(place), shown, decoded, bool(self.is_key[place]))
 
 
 @contextlib.contextmanager
@@ -105,9 +109,9 @@ class Muxer:
         self._stream: Any = None
         self.count = 0
 
-    def add(self, clip: Clip, template: Any = None) -> None:
+    def add(self, clip: Clip) -> None:
         if self._stream is None:
-            with contextlib.nullcontext(template) if template else open_video(io.BytesIO(clip.sample)) as stream:
+            with open_video(io.BytesIO(clip.sample)) as stream:
                 self._stream = self._container.add_stream_from_template(stream, opaque=True)
             self._stream.time_base = 1 / self._rate
         unit = 1 / self._rate
@@ -120,20 +124,42 @@ class Muxer:
         self._container.close()
 
 
+def _packet(content: memoryview, pts: int, dts: int, is_key: bool) -> Any:
+    packet = library().Packet(len(content))  # One that is made in this way has the padding that decoders need.
+    packet.update(content)
+    packet.pts, packet.dts, packet.is_keyframe, packet.duration = pts, dts, is_key, 1
+    return packet
+
+
+def _joined(packets: Sequence[Any]) -> tuple[Array, Array]:
+    """Their bytes end to end, and the bounds of each."""
+    return np.frombuffer(b"".join(packets), np.uint8), np.cumsum([0, *map(len, packets)])
+
+
 def _delay(frames: Array) -> int:
     return int((np.arange(len(frames)) - frames).max())
 
 
+def _one_packet_file(stream: Any, content: memoryview, is_key: bool) -> bytes:
+    """An MP4 file with the settings of this stream."""
+    av, file = library(), io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        copy = container.add_stream_from_template(stream, opaque=True)
+        copy.time_base = 1 / _CLIP_RATE
+        packet = _packet(content, 0, 0, is_key)
+        packet.stream, packet.time_base = copy, 1 / _CLIP_RATE
+        container.mux_one(packet)
+    return file.getvalue()
+
+
 def from_packets(stream: Any, packets: Sequence[Any]) -> Clip:
-    """The packets' times say which frame each holds."""
-    frames, is_key = np.argsort(np.argsort([p.pts for p in packets])), np.array([p.is_keyframe for p in packets])
-    file, codec, contents = io.BytesIO(), stream.codec_context, [memoryview(packet) for packet in packets]
-    form = Form(codec.codec.canonical_name, codec.pix_fmt or "", codec.height, codec.width, codec.extradata or b"", 0)
-    blank = Clip(b"", frames, frames, frames, is_key, form)
-    muxer = Muxer(file, _CLIP_RATE)
-    muxer.add(blank.with_packets(contents[:1], np.arange(1), is_key[:1]), stream)
-    muxer.close()
-    return dataclasses.replace(blank, sample=file.getvalue()).with_packets(contents, frames, is_key)
+    """Of some packets of this stream, in the order of decoding. Their times say which frame each holds."""
+    contents, codec = [memoryview(packet) for packet in packets], stream.codec_context
+    frames = np.argsort(np.argsort([packet.pts for packet in packets]))
+    is_key = np.array([packet.is_keyframe for packet in packets])
+    name, extradata = codec.codec.canonical_name, codec.extradata or b""
+    form = Form(name, codec.pix_fmt or "", codec.height, codec.width, extradata, _delay(frames))
+    return Clip(_one_packet_file(stream, contents[0], bool(is_key[0])), *_joined(contents), frames, is_key, form)
 
 
 def cut(stream: Any, times: Array, fps: float) -> tuple[Clip, Array, float]:
