@@ -10,6 +10,7 @@ import numpy as np
 from beam_envlog._model import _columns, _facts, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import Facts
+from beam_envlog._model._lazy_steps import lazy_steps
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
@@ -173,11 +174,10 @@ class Block:
         return own if self._is_regular else _columns.as_columns(own)
 
     def episode_steps(self, slot: int) -> Tree:
-        """As users see them: read-only, and with pixels for images."""
+        """As users see them: read-only, and with pixels for a column of images once it is asked for."""
         if plain := self._plain_columns:
             return plain[self._edges[slot] : self._edges[slot + 1]]
-        steps = _tree.map_leaves(_columns.decoded, self.episode_columns(slot))
-        return _tree.pruned(steps, _tree.ReadOnlyDict) or _tree.ReadOnlyDict()
+        return lazy_steps(_tree.pruned(self.episode_columns(slot)) or {})
 
     @property
     def unread_rewards(self) -> Array | None:

@@ -20,9 +20,12 @@ from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._json_text import JsonText, to_json_text
 from beam_envlog._model._tree import Tree
 from beam_envlog._model._types import NONE, Leaf, Struct, Type
+from beam_envlog._system import _machine
+from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog.errors import UsageError
 
 Array = npt.NDArray[Any]
+_SMALL_BYTES = 64 << 20  # Less than this is not worth asking the machine about.
 _TEXT_KINDS: dict[frozenset[type], str] = {frozenset([str]): "text", frozenset([bytes]): "bytes", frozenset(): "text"}
 _PLAIN_NUMBERS: dict[type, Any] = {float: np.float64, int: np.int64, bool: np.bool_}
 _PLAIN_NUMBERS |= {np.dtype(code).type: np.dtype(code).type for code in "?bBhHiIlLqQefd"}
@@ -343,11 +346,22 @@ def is_encoded(column: Array) -> bool:
     return column.dtype == object and isinstance(next((v for v in column.flat if v is not None), None), EncodedImage)
 
 
-def decoded(column: Array) -> Array:
-    """The column with pixels in place of encoded images."""
+def decoded(column: Array, name: str = "A field") -> Array:
+    """The column with pixels in place of encoded images. Raises if they cannot fit in memory."""
     if not is_encoded(column):
         return column
-    return frozen(from_values([None if image is None else image.pixels() for image in column]))
+    if (size := pixel_bytes(column)) > _SMALL_BYTES and size > (room := _machine.usable_memory() // COPIES_IN_FLIGHT):
+        raise UsageError(
+            f"{name} takes {size / 2**30:,.1f} GiB as pixels, which is too much for this machine's memory. Take up "
+            f"to {max(1, len(column) * room // size):,} of its {len(column):,} rows at a time, with "
+            "episode.slice(start, stop) or `max_episode_steps=`, or make the pictures smaller with `ResizeImages`."
+        )
+    if not is_regular(column):
+        return frozen(from_values([None if image is None else image.pixels() for image in column]))
+    pixels = np.empty((len(column), *column[0].shape), column[0].dtype)
+    for row, image in enumerate(column):
+        pixels[row] = image.pixels()
+    return frozen(pixels)
 
 
 def zero_like(value: Any) -> Any:

@@ -11,6 +11,7 @@ from beam_envlog._model import _columns, _facts, _rollout, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS, FINAL_STEPS, WHOLE
+from beam_envlog._model._lazy_steps import encoded_again
 from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog.errors import UsageError
@@ -149,7 +150,10 @@ class Episode:
 
     @property
     def steps(self) -> Any:
-        """The fields, nested as logged. Each leaf is a read-only array shaped `[num_steps, ...]`."""
+        """The fields, nested as logged. Each leaf is a read-only array shaped `[num_steps, ...]`.
+
+        A field of encoded pictures is decoded when you first take it out. To decode only some rows, `slice` first.
+        """
         if self._steps is None:
             self._steps = self._block.episode_steps(self._slot)
         return self._steps
@@ -181,12 +185,7 @@ class Episode:
 
     def _with_columns(self, block: Block, steps: Any) -> Block:
         old = block.columns
-        if self._steps is not None and isinstance(steps, Mapping):  # images that were looked at and left as they were
-            steps = _tree.map_paths(
-                lambda path, column: _tree.get(old, path) if _tree.get(self._steps, path) is column else column,
-                dict(steps),
-            )
-        columns, count = _checked(steps, old)
+        columns, count = _checked(encoded_again(steps, self._steps), old)
         reward = columns.get("reward")
         if count == block.num_rows:
             if reward is None or _columns.equal(reward, old.get("reward")):

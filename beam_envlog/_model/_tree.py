@@ -81,13 +81,13 @@ class Sliceable:
         return ReadOnlyDict(cut)
 
 
-def pruned(tree: Tree, mapping: type[dict[Any, Any]] = dict) -> Tree:
+def pruned(tree: Tree) -> Tree:
     """Leaves out what is None. Inside a tuple, a None stays so that later positions keep their numbers."""
     if isinstance(tree, dict):
-        kept = [(key, value) for key, child in tree.items() if (value := pruned(child, mapping)) is not None]
-        return mapping(kept) if kept else None
+        kept = [(key, value) for key, child in tree.items() if (value := pruned(child)) is not None]
+        return dict(kept) if kept else None
     if isinstance(tree, tuple):
-        items = [pruned(child, mapping) for child in tree]
+        items = [pruned(child) for child in tree]
         while items and items[-1] is None:
             items.pop()
         return tuple(items) or None

@@ -12,6 +12,7 @@ import numpy as np
 from beam_envlog._model._columns import Array
 from beam_envlog._video import _clips
 from beam_envlog._video._clips import Clip
+from beam_envlog._video._colours import Converter
 
 # The encoder, its pixel format and its options. The first two are LeRobot's. Each worker has one core.
 _CODECS = {
@@ -62,12 +63,12 @@ def _as_clip(file: io.BytesIO) -> Clip:
 def encode(frames: Iterable[Array], shape: tuple[int, ...], codec: str, fps: float) -> Clip:
     av, file = _clips.library(), io.BytesIO()
     encoder, pixel_format, options = _CODECS[codec]
-    converter = av.video.reformatter.VideoReformatter()
+    converter = Converter()
     with _new_video(file, encoder, shape, fps, options=options, pix_fmt=pixel_format) as stream:
         for pixels in frames:
             colour = pixels if shape[2:] == (3,) else np.repeat(np.atleast_3d(pixels), 3, axis=2)
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(colour), "rgb24")
-            stream.container.mux(stream.encode(converter.reformat(frame, format=pixel_format)))
+            stream.container.mux(stream.encode(converter.convert(frame, pixel_format)))
         stream.container.mux(stream.encode())
     return _as_clip(file)
 

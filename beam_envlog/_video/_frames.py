@@ -14,6 +14,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._video import _clips
 from beam_envlog._video._clips import Clip
+from beam_envlog._video._colours import Converter
 from beam_envlog.errors import DamageError, _MalformedError
 
 VIDEO = "video"
@@ -79,7 +80,7 @@ class _Cursor:
         self._clip, self._stack = clip, contextlib.ExitStack()
         self._stream = self._stack.enter_context(_clips.open_video(io.BytesIO(clip.sample)))
         self._stream.codec_context.thread_count = 1  # each worker has a core
-        self._converter = _clips.library().video.reformatter.VideoReformatter()
+        self._converter = Converter()
         self._decoded: Iterator[Any] = iter(())
         self._next = len(clip)
 
@@ -95,7 +96,7 @@ class _Cursor:
         except (StopIteration, _MalformedError, _clips.library().FFmpegError):
             raise DamageError(f"Frame {number} of an episode's video cannot be decoded. Drop its field.") from None
         self._next = number + 1
-        return np.asarray(self._converter.reformat(frame, format="rgb24").to_ndarray())
+        return np.asarray(self._converter.convert(frame, "rgb24").to_ndarray())
 
     def close(self) -> None:
         self._stack.close()

@@ -73,7 +73,9 @@ def test_only_the_frames_that_are_asked_for_are_decoded(monkeypatch):
     monkeypatch.setattr(_frames._Cursor, "pixels", lambda self, number: decoded.append(number) or pixels(self, number))
     episodes = open_episodes(lerobot("v30_video")).where("total_reward > 0 and max(action) > -9")
     assert (len(episodes), episodes[1].num_steps, decoded) == (3, 9, [])
-    assert len(episodes[1].steps["action"]) * 2 == len(decoded)
+    steps = episodes[1].steps
+    assert (len(steps["action"]), len(steps["observation"]["state"]), decoded) == (9, 9, [])
+    assert len(steps["observation"]["images"]["front"]) == len(decoded) == 9
 
 
 def test_inspect_names_the_version():
