@@ -58,9 +58,9 @@ def spans_of(segments: Iterable[Segment]) -> tuple[Span, ...]:
 
 @dataclass(frozen=True, eq=False)
 class EpisodeRange:
-    spans: tuple[Span, ...]  # in the order of their indices
-    meaning: Legend  # of all sources together
-    wanted: Array | None = None  # if only these sorted indices are wanted
+    spans: tuple[Span, ...]  # They are in the order of their indices.
+    meaning: Legend  # All sources number their labels as this union does. Each block keeps its own legend.
+    wanted: Array | None = None  # If it is given, only these sorted indices are read.
 
     @property
     def start(self) -> int:
@@ -105,6 +105,12 @@ class EpisodeRange:
                     span._replace(start=int(own[0]) - span.first_index, stop=int(own[-1]) + 1 - span.first_index)
                 )
         return EpisodeRange(tuple(spans), self.meaning, wanted)
+
+    def by_source(self) -> dict[str, "EpisodeRange"]:
+        """By the name of each log or dataset."""
+        groups = itertools.groupby(self.spans, lambda span: span.segment.source or span.segment.location)
+        runs = ((source, list(spans)) for source, spans in groups)
+        return {_files.shown(source): self.part(own[0].indices.start, own[-1].indices.stop) for source, own in runs}
 
     def split(self, count: int) -> list["EpisodeRange"]:
         """About `count` ranges of equal bytes, cut inside segments as well as between them."""
@@ -170,10 +176,8 @@ class EpisodeRange:
             blocks = [block.with_fields(select) for block in blocks]
         if block.legend.renumberings(self.meaning):
             blocks = [_labels.relabelled(run, self.meaning) for block in blocks for run in block.runs()]
-        legend = dataclasses.replace(block.legend, notes=self.meaning.notes, dataset=self.meaning.dataset)
+        limit = None if bundle[0].segment.cuts_episodes else options.max_episode_steps
         for part in blocks:
-            part = part if part.legend == legend else part.replace(legend=legend)
-            limit = None if bundle[0].segment.cuts_episodes else options.max_episode_steps
             yield from _rows.cut_long(part, limit) if limit else [part]
 
 

@@ -11,6 +11,7 @@ from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
+from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog.operations._step import Step
 
@@ -55,7 +56,8 @@ class Writer:
     name: ClassVar[str]
     # Its files depend on the part's place or on the whole schema, so episodes are spilled first and written once.
     needs_place: ClassVar[bool] = False
-    one_part: ClassVar[bool] = False  # for each split
+    one_part: ClassVar[bool] = False  # Each split is one part.
+    refuses_some_schemas: ClassVar[bool] = False  # Several sources are then tried with `check` before the work.
     part_bytes: ClassVar[int] = 512 << 20
 
     @classmethod
@@ -66,6 +68,13 @@ class Writer:
     def options(self) -> dict[str, Any]:
         """For the manifest, under the names of their flags."""
         return {flag.key: getattr(self, name) for name, flag in _registry.options_of(self.name).items()}
+
+    def for_sources(self, meaning: Legend) -> Self:
+        """The writer for a job whose sources have this meaning, taken together."""
+        return self
+
+    def check(self, schema: Schema) -> None:
+        """Raises if the format cannot hold episodes of this schema, which its `steps` have prepared."""
 
     def steps(self) -> Sequence[Step]:
         """What it does to episodes where they are read, after the recipe."""

@@ -1,24 +1,25 @@
 """The element that every reader gives, every transform takes and every writer stores."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _facts, _rollout, _rows, _tree
+from beam_envlog._model import _columns, _facts, _meaning, _rollout, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS, FINAL_STEPS, WHOLE
 from beam_envlog._model._lazy_steps import encoded_again
-from beam_envlog._model._legend import FLAGS, Legend
+from beam_envlog._model._legend import FLAGS, METADATA, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog.errors import UsageError
 
 _LAST = np.array([-1])
 _COMPARED = ("index", "id", "first_step", "num_steps", "ending", "has_filler", "total_reward", "metadata")
-_REPLACEABLE = ("steps", "metadata", "index", "id", "ending", "split", "final_step")
+_REPLACEABLE = ("steps", "metadata", "index", "id", "ending", "split", "final_step", "fps", "names")
 
 
 class Episode:
@@ -82,6 +83,8 @@ class Episode:
         metadata: Any = None,
         index: int = 0,
         id: str | None = None,
+        fps: float | None = None,
+        names: Mapping[str, Sequence[str]] | None = None,
     ) -> "Episode":
         """Makes an episode of what a loop over `env.step` collects, and adds discounts and flags.
 
@@ -95,9 +98,12 @@ class Episode:
             rewards: T of them.
             terminated: Whether the environment ended the episode. Otherwise it is truncated.
             infos: One for each observation, or for each action. They become `custom_data`.
+            fps: Steps a second.
+            names: The names of the dimensions of vectors, such as `{"action": ["shoulder", "gripper"]}`.
         """
         steps, final_step = _rollout.as_steps(observations, actions, rewards, infos, bool(terminated))
-        return cls(steps, index=index, id=id, metadata=metadata, final_step=final_step)
+        episode = cls(steps, index=index, id=id, metadata=metadata, final_step=final_step)
+        return episode if fps is None and names is None else episode.replace(fps=fps, names=names)
 
     def _fact(self, name: str) -> Any:
         return self._block.values(name)[self._slot]
@@ -149,6 +155,17 @@ class Episode:
         return "filler" if self._fact("has_filler") else "action"
 
     @property
+    def fps(self) -> float | None:
+        """Steps a second, or None if its source does not say."""
+        return self._block.legend.fps
+
+    @property
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """For each field whose dimensions have names, those names."""
+        columns, named = self._block.episode_columns(self._slot), self._block.legend.dimension_names
+        return {name: own for name, own in named.items() if _tree.find(columns, name)}
+
+    @property
     def steps(self) -> Any:
         """The fields, nested as logged. Each leaf is a read-only array shaped `[num_steps, ...]`.
 
@@ -163,9 +180,10 @@ class Episode:
         return self.replace(steps={**self._block.episode_columns(self._slot), **fields})
 
     def replace(self, **changes: Any) -> "Episode":
-        """Returns a copy with another `steps`, `metadata`, `index`, `id`, `ending`, `final_step` or `split`.
+        """Returns a copy with other values for some attributes.
 
-        If the number of rows changes, the flags move to the first and the last.
+        It takes `steps`, `metadata`, `index`, `id`, `ending`, `final_step`, `split`, `fps` and `names`.
+        If the number of rows changes, the flags move to the first and the last. `names` replaces those of all fields.
         """
         if unknown := changes.keys() - set(_REPLACEABLE):
             raise TypeError(f"replace() takes {', '.join(_REPLACEABLE)}, not {min(unknown)}.")
@@ -181,7 +199,21 @@ class Episode:
         if changes.get("final_step") is not None:
             has_filler = _one_of("final_step", FINAL_STEPS, changes["final_step"]) == "filler"
             block = _rows.with_totals(block.replace(has_filler=has_filler))
-        return view(block, 0)
+        return view(block.replace(legend=self._legend_after(block, changes)), 0)
+
+    def _legend_after(self, block: Block, changes: Mapping[str, Any]) -> Legend:
+        legend, new_tasks = block.legend, []
+        if "metadata" in changes:
+            new_tasks += _tasks.changed_places(self.metadata, changes["metadata"], (METADATA,))
+        if "steps" in changes:
+            new_tasks += _tasks.changed_places(self._block.episode_columns(self._slot), block.columns)
+        legend = functools.reduce(_tasks.with_task_set, new_tasks, legend)
+        if "fps" in changes:
+            legend = legend.with_value("fps", None if changes["fps"] is None else _meaning.checked_fps(changes["fps"]))
+        if "names" in changes:
+            names = _meaning.checked_names(block.columns, changes["names"] or {})
+            legend = legend.with_dimension_names(dict.fromkeys(legend.dimension_names, ()) | names)
+        return legend
 
     def _with_columns(self, block: Block, steps: Any) -> Block:
         old = block.columns

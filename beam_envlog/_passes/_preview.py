@@ -9,16 +9,18 @@ from dataclasses import dataclass, replace
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._model import _images, _tree
-from beam_envlog._model._block import Block
-from beam_envlog._model._legend import METADATA
+from beam_envlog._model import _images, _schema, _tree
+from beam_envlog._model._block import Block, all_groups
+from beam_envlog._model._legend import METADATA, Legend
+from beam_envlog._model._schema import Schema
 from beam_envlog._passes._loop import uncounted
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._step import ANY_IMAGE, Step
 
 SCAN_BYTES = 512 << 20
 _SEARCH_BYTES = 256 << 20
-_TRIAL_BLOCKS = 8  # in which to find an episode that passes the filters
+_TRIAL_BLOCKS = 8  # An episode that passes the filters is looked for in this many.
+_TRIED_SOURCES = 32  # Of more sources than this, the rest are tried only if their legend is new.
 _MOST_EPISODES = 20_000
 _PLACES = 16
 _USUAL_FIELDS = ("observation", "action", "reward", "discount", "custom_data", "is_first", "is_last", "is_terminal")
@@ -77,13 +79,33 @@ def check_recipe(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[S
     check_fields(episodes, options, strict=True)
     own = list(itertools.takewhile(lambda step: not step.runs_user_code, steps))
     _check_names(episodes, options, own, range(len(own)), strict=True)
+    if own:
+        _first_result(episodes, options, own)
+
+
+def _first_result(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> list[Block]:
+    """What the steps make of the first episode that passes the filters, without a writer's costly work."""
+    filters = list(itertools.takewhile(lambda step: step.only_filters, steps))
+    others = [step for step in steps[len(filters) :] if not (step.is_implied and step.is_costly)]
     with quietly():
-        for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS if own else 0):
-            filters = list(itertools.takewhile(lambda step: step.only_filters, own))
+        for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS):
             if kept := uncounted(filters, [block]):
-                tried = [step for step in own[len(filters) :] if not (step.is_implied and step.is_costly)]
-                uncounted(tried, [kept[0].take([0])])
-                return
+                return uncounted(others, [kept[0].take([0])])
+    return []
+
+
+def schemas_by_source(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> dict[str, Schema]:
+    """From one episode of each source, or of some of very many. It gives none where the result cannot be foreseen."""
+    if any(step.runs_user_code or step.awaits_side_data for step in steps):
+        return {}
+    parts, legends, found = episodes.by_source(), set[Legend](), {}
+    for number, (source, part) in enumerate(parts.items()):
+        legend = part.spans[0].segment.legend
+        if legend not in legends or number % -(-len(parts) // _TRIED_SOURCES) == 0:
+            legends.add(legend)
+            if groups := all_groups(_first_result(part, options, steps)):
+                found[source] = _schema.union_of(group.schema for group in groups)
+    return found
 
 
 def check_fields(episodes: EpisodeRange, options: ReadOptions, strict: bool = False) -> None:

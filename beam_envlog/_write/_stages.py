@@ -1,19 +1,22 @@
 """The stages of a job, in their order. A runner, or a plain loop, passes the results of each to the next."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._manifest import describe_logs
+from beam_envlog._formats._manifest import describe_logs, schema_of
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model import _schema
 from beam_envlog._model._block import group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import WHOLE
-from beam_envlog._passes import _accounting, _tally
+from beam_envlog._model._legend import Legend
+from beam_envlog._passes import _accounting, _preview, _tally
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
@@ -47,8 +50,22 @@ def with_writers_steps(job: Job, steps: Sequence[Step]) -> tuple[Step, ...]:
     return (*steps, *(Implied(step) if step in steps else step for step in job.writer.steps()))
 
 
+def _for_sources(job: Job, job_inputs: Sequence[JobInput]) -> Job:
+    meaning = functools.reduce(Legend.union, (own.episodes.meaning for own in job_inputs), Legend(rows=""))
+    return dataclasses.replace(job, writer=job.writer.for_sources(meaning))
+
+
+def _check_sources_fit_together(job: Job, job_input: JobInput, earlier: dict[str, Any] | None) -> None:
+    """Each source may suit the format while their union does not, which would otherwise show only after the work."""
+    if job.writer.refuses_some_schemas and (earlier or len(job_input.sources) > 1):
+        schemas = list(_preview.schemas_by_source(job_input.episodes, job_input.options, job_input.steps).values())
+        if schemas := [*([schema_of(earlier)] if earlier and earlier["steps"] else []), *schemas]:
+            job.writer.check(_schema.union_of(schemas))
+
+
 def prepare(job: Job, job_input: JobInput) -> Prepared:
     """Checks the output and decides what is left to do. It writes nothing."""
+    job = _for_sources(job, [job_input])
     job_input = dataclasses.replace(job_input, steps=with_writers_steps(job, job_input.steps))
     job, provenance, folder, earlier = _prepare(job, job_input.steps, [job_input], is_ours=True)
     episodes, seen = job_input.episodes, _appending.seen_now(job_input)
@@ -63,6 +80,9 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     if job.resume and earlier and not job.extends and earlier.get("terms") == _resuming.digest(terms):
         return Prepared(dataclasses.replace(job, extends=earlier["job"]), provenance, is_done=True)
     folder.check()
+    _check_sources_fit_together(
+        job, dataclasses.replace(job_input, episodes=episodes), earlier if job.extends else None
+    )
     if job.resume and not folder.intents:
         adopted, markers = _resuming.find_work(job, folder, terms)
         job = dataclasses.replace(job, adopted=adopted, kept_markers=markers)
@@ -76,6 +96,7 @@ def prepare_for_any(job: Job, steps: Sequence[Step], job_inputs: Sequence[JobInp
             "`resume=True` needs episodes that come straight from `ReadEpisodes` or `open_episodes`, through this "
             "package's transforms alone. Use `MapEpisodes` in place of beam.Map."
         )
+    job = _for_sources(job, job_inputs)
     job, provenance, folder, _ = _prepare(job, with_writers_steps(job, steps), job_inputs, is_ours=False)
     folder.check()
     return Prepared(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _tree
+from beam_envlog._model import _columns, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
@@ -135,7 +135,8 @@ class RenameFields(Step):
         found = [old for old in self.renames if _tree.find(block.columns, old)]
         action_fields = [name for name in block.legend.action_fields if name not in (*found, *self.renames.values())]
         action_fields += [self.renames[old] for old in found if _tree.is_within(old, block.legend.action_fields)]
-        return block.legend.with_notes_moved(moved).replace(action_fields=tuple(action_fields))
+        legend = block.legend.with_notes_moved(moved).replace(action_fields=tuple(action_fields))
+        return functools.reduce(_tasks.with_task_set, self.renames.values(), legend)
 
 
 def _renamed(renames: Mapping[str, str], tree: Tree) -> Tree:

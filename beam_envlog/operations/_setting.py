@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _facts, _rows, _tree
+from beam_envlog._model import _facts, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
-from beam_envlog._model._legend import FLAGS, METADATA
+from beam_envlog._model._legend import FLAGS, METADATA, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog._system._flags import Flag, Kind
 from beam_envlog.errors import UsageError
@@ -70,7 +70,10 @@ class SetField(Step):
         )
         trees = (self._with({METADATA: old}, value) for old, value in zip(block.values("metadata"), values))
         metadata = [tree[METADATA] for tree in trees]
-        return iter([block.replace(legend=block.legend.without_notes(self.name), metadata=metadata)])
+        return iter([block.replace(legend=self._legend(block), metadata=metadata)])
+
+    def _legend(self, block: Block) -> Legend:
+        return _tasks.with_task_set(block.legend.without_notes(self.name), self.name)
 
     def _with(self, tree: Tree, value: Any) -> Tree:
         path = _tree.find(tree, self.name) or tuple(self.name.split("/"))
@@ -81,7 +84,7 @@ class SetField(Step):
 
     def change(self, block: Block) -> Iterator[Block]:
         for part, column, goes_with_action in parse(self.expression).columns(block):
-            legend = part.legend.without_notes(self.name)
+            legend = self._legend(part)
             if goes_with_action and not _tree.is_within(self.name, (*legend.action_fields, *FLAGS, "observation")):
                 legend = legend.replace(action_fields=(*legend.action_fields, self.name))
             part = part.replace(legend=legend)

@@ -1,17 +1,15 @@
 """What can be seen to be wrong with an episode by looking at it alone."""
 
-import re
 from typing import NamedTuple
 
 import numpy as np
 from isal import isal_zlib
 
-from beam_envlog._model import _columns, _identity, _rows, _tree
+from beam_envlog._model import _columns, _identity, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._tree import Path, Tree
+from beam_envlog._model._tree import Path
 
-_INSTRUCTION = re.compile(r"task|(\w+_)?instruction", re.IGNORECASE)
 _LEAST_ROWS = 4  # for stillness to mean anything
 _LEAST_FROZEN_ROWS = 30  # unless it is the whole episode
 
@@ -48,7 +46,7 @@ def examine(block: Block, prints: dict[Path, Array]) -> Symptoms:
         marks["blank_camera"] |= is_blank
         marks["frozen_camera"] |= is_frozen & ~is_blank
     marks["unfinished"] = (block.fact("ending") == "unfinished") & (block.fact("first_step") < 0)
-    marks["empty_instruction"] = _empty_instructions(block, others)
+    marks["empty_instruction"] = _empty_instructions(block)
     light = _tree.map_paths(lambda path, column: prints[path][:, 0] if path in prints else column, block.columns)
     digests = np.frombuffer(b"".join(_identity.step_digests(block.with_rows(light))), "<u8")[::2]
     return Symptoms(marks, digests, _motions(block, others))
@@ -68,24 +66,13 @@ def _non_finite(column: Array) -> Array | None:
     )
 
 
-def _empty_instructions(block: Block, columns: dict[Path, Array]) -> Array:
-    """Those that have a place for one, and none in any such place."""
-
-    def texts(tree: Tree) -> list[str]:
-        return [
-            value
-            for path, value in _tree.leaves(tree)
-            if path and isinstance(value, str) and _INSTRUCTION.fullmatch(str(path[-1]))
-        ]
-
-    stated = [[] if metadata is None else texts(metadata) for metadata in block.values("metadata")]
-    has_place, has_text = np.array(list(map(bool, stated))), np.array([any(map(str.strip, own)) for own in stated])
-    for path, column in columns.items():
-        if _INSTRUCTION.fullmatch(str(path[-1])) and column.ndim == 1 and column.dtype == object:
-            has_place[:] = True
-            has_text |= np.logical_or.reduceat(
-                [bool(v.strip() if isinstance(v, str) else v is not None) for v in column], block.bounds[:-1]
-            )
+def _empty_instructions(block: Block) -> Array:
+    """Those that have a place for one, and no text there."""
+    tasks = _tasks.tasks_of(block)
+    has_place = np.array([place is not None for place in tasks.places])
+    if not has_place.any():
+        return has_place
+    has_text = np.logical_or.reduceat([bool(task and task.strip()) for task in tasks.by_row], block.bounds[:-1])
     return np.asarray(has_place & ~has_text)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._analysis.statistics._thumbnails import displayable
-from beam_envlog._model import _images, _rows, _tree
+from beam_envlog._model import _images, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
-from beam_envlog._model._legend import FLAGS
+from beam_envlog._model._legend import FLAGS, METADATA
 
 _MOST_CAMERAS, _MOST_FRAMES, _MOST_SIDE, _LEAST_SIDE = 6, 120, 256, 48
 _MOST_PLOTS, _MOST_LINES, _MOST_POINTS, _POINT_BYTES = 8, 16, 400, 8
@@ -33,8 +33,7 @@ def row(block: Block, suspicions: list[str]) -> dict[str, Any]:
             ("split", "split"),
         )
     }
-    own = _texts(block)
-    task = next((text for name, text in own.items() if "task" in name or "instruction" in name), "")
+    task = " → ".join(filter(None, dict.fromkeys(_tasks.tasks_of(block).by_row)))
     return dict(plain(facts | {"name": block.ids[0], "task": task[:120], "suspect": suspicions}, strict=True))
 
 
@@ -70,19 +69,17 @@ def _brief(metadata: Any) -> Any:
 def _texts(block: Block) -> dict[str, str]:
     """The different values of each field of text or labels, and any instruction in the metadata."""
     found = {}
-    stated = [
-        (path, np.array([value], object))
-        for path, value in _tree.leaves(block.values("metadata")[0], ("metadata",))
-        if path[-1] in ("task", "language_instruction") and np.ndim(value) == 0
-    ]
-    for path, column in [*((p, c) for p, c in _tree.leaves(block.columns) if c.ndim == 1), *stated]:
-        labels = block.legend.note(_tree.name_of(path)).labels
+    fields = [(_tree.name_of(path), column) for path, column in _tree.leaves(block.columns) if column.ndim == 1]
+    in_metadata = _tasks.candidates(block.values("metadata")[0], (METADATA,))
+    stated = [(name, np.array([value], object)) for name, value in in_metadata if np.ndim(value) == 0]
+    for field, column in [*fields, *stated]:
+        labels = block.legend.note(field).labels
         if labels or isinstance(_images.first_value(column), str):
             names = (
                 labels[v] if isinstance(v, int | np.integer) and 0 <= v < len(labels) else v
                 for v in dict.fromkeys(column)
             )
-            found[_tree.name_of(path)] = " → ".join(str(name) for name in names if name not in (None, ""))
+            found[field] = " → ".join(str(name) for name in names if name not in (None, ""))
     return dict(list(found.items())[:_MOST_TEXTS])
 
 

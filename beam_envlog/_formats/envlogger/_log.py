@@ -165,6 +165,7 @@ def _plan_shard(
         files=files,
         name=name,
         log=log,
+        source=log,
         plan_id=plan_id,
         shortest=min(lengths, default=steps),
         longest=max(lengths, default=0),

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._formats.lerobot import _features
 from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, INDICES, TASK, TASK_INDEX, TIMESTAMP
-from beam_envlog._model import _columns, _images, _rows, _tree
+from beam_envlog._model import _columns, _images, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
@@ -18,7 +18,6 @@ from beam_envlog.operations import _counting
 from beam_envlog.operations._common import require_rows
 from beam_envlog.operations._step import Step
 
-_TASK_NAMES = (TASK, "language_instruction", "natural_language_instruction")
 _DONE = "next.done"
 
 
@@ -28,10 +27,23 @@ def is_picture(column: Array) -> bool:
     return _images.looks_like_image(value) and value.dtype == "uint8"
 
 
+class Sources(NamedTuple):
+    """What must be decided for all sources of a job alike, so that their episodes get the same features."""
+
+    any_is_lerobots: bool = False
+    any_has_rate: bool = False
+    cameras: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, meaning: Legend) -> "Sources":
+        return cls(meaning.note(TIMESTAMP) == CLOCK, bool(meaning.values("fps")), tuple(meaning.values(CAMERAS)))
+
+
 @dataclass(frozen=True)
 class Arrange(Step):
     is_implied = True
     fps: float | None
+    sources: Sources
 
     @property
     def description(self) -> str:
@@ -39,19 +51,24 @@ class Arrange(Step):
 
     def change(self, block: Block) -> Iterator[Block]:
         require_rows(block, "A LeRobot dataset", "rlds")
-        legend, (tasks, used) = block.legend, _tasks(block)
+        legend, tasks = block.legend, _task_of_each_row(block)
         is_lerobots = legend.note(TIMESTAMP) == CLOCK
-        implied = {(name,) for name in FLAGS[:3]} | {(TASK,)} & {used} | ({(TIMESTAMP,)} if is_lerobots else set())
+        implied = {(name,) for name in FLAGS[:3]} | ({(TIMESTAMP,)} if is_lerobots else set())
+        if isinstance(column := block.columns.get(TASK), np.ndarray) and _tasks.as_texts(
+            column, legend.note(TASK).labels
+        ):
+            implied.add((TASK,))
+        cameras = (*self.sources.cameras, *legend.values(CAMERAS))
         columns: dict[str, Array] = {}
         names: dict[str, str] = {}
         for path, column in _tree.leaves(block.columns):
             if path not in implied:
-                key, name = _key(path, column, legend), _tree.name_of(path)
+                key, name = _key(path, column, cameras), _tree.name_of(path)
                 if names.setdefault(key, name) != name or key in columns:
                     raise UsageError(f"{names[key]} and {name} would both be LeRobot's {key}. Use `RenameFields`.")
                 columns[key] = _storable(column)
         ends = _rows.marks(block.last_rows[block.fact("ending") == "terminated"], block.num_rows)
-        if not is_lerobots and _DONE not in columns:
+        if not is_lerobots and not self.sources.any_is_lerobots and _DONE not in columns:
             columns[_DONE] = ends
         elif _DONE in columns and columns[_DONE].shape == ends.shape and columns[_DONE].dtype == bool:
             columns[_DONE] = columns[_DONE] | ends
@@ -63,28 +80,36 @@ class Arrange(Step):
             tree = _tree.replaced(tree, paths[key], column)
         moved = {name: _tree.name_of(paths[key]) for key, name in names.items()}
         legend = legend.with_notes_moved(lambda name: name if _tree.is_within(name, [METADATA]) else moved.get(name))
-        dataset = [entry for entry in legend.dataset if entry[0] != "fps"] + [("fps", self._fps(block))]
-        legend = legend.replace(dataset=tuple(dataset)).with_notes({TASK_INDEX: Note(labels=tuple(labels))})
+        legend = legend.with_value("fps", self._fps(block)).with_notes({TASK_INDEX: Note(labels=tuple(labels))})
+        legend = legend.replace(task_fields=())  # From here on the task is the one that `task_index` gives.
         result = block.with_columns(tree, legend)
         _features.features_of(result.type)
         yield result
 
-    def _fps(self, block: Block) -> float:
+    def _fps(self, block: Block) -> float | None:
+        """None leaves it to the other sources."""
         known = block.legend.values("fps")
-        if self.fps is None and len(known) != 1:
-            cause = (
-                f"The sources have {' and '.join(f'{fps:g}' for fps in known)}"
-                if known
-                else "The source does not say its"
-            )
-            raise UsageError(f"{cause} frames a second, and a LeRobot dataset has one rate. Give it with `fps=`.")
-        if self.fps is not None and known and known != [self.fps]:
+        if self.fps is not None:
             what = f"Episodes that now play at {self.fps:g} frames a second, although their source has another rate"
-            _counting.count(len(block), what, "No row was dropped or added; `KeepEvery` drops some.")
-        return float(self.fps or known[0])
+            changed = len(block) if known and known != [self.fps] else 0
+            _counting.count(changed, what, "No row was dropped or added; `KeepEvery` drops some.")
+            return self.fps
+        if not known and self.sources.any_has_rate:
+            what = "Episodes whose source does not say its frames a second, and that now play at the rate of the others"
+            _counting.count(len(block), what)
+            return None
+        return one_rate(known)
 
 
-def _key(path: Path, column: Array, legend: Legend) -> str:
+def one_rate(rates: list[float]) -> float:
+    if len(rates) != 1:
+        listed = " and ".join(f"{fps:g}" for fps in rates)
+        cause = f"The sources have {listed}" if rates else "The source does not say its"
+        raise UsageError(f"{cause} frames a second, and a LeRobot dataset has one rate. Give it with `fps=`.")
+    return float(rates[0])
+
+
+def _key(path: Path, column: Array, cameras: tuple[str, ...]) -> str:
     key = _features.key_of(path)
     group, _, rest = key.partition(".")
     if group in (*INDICES, TASK, TIMESTAMP):
@@ -95,7 +120,7 @@ def _key(path: Path, column: Array, legend: Legend) -> str:
         return key if rest or column.dtype == object else "observation.state"
     if not rest:
         return "observation.images.main"
-    return key if rest.startswith("images.") or key in legend.values(CAMERAS) else f"observation.images.{rest}"
+    return key if rest.startswith("images.") or key in cameras else f"observation.images.{rest}"
 
 
 def _storable(column: Array) -> Array:
@@ -103,29 +128,11 @@ def _storable(column: Array) -> Array:
     return column[:, 0] if column.shape[1:] == (1,) else column
 
 
-def _tasks(block: Block) -> tuple[list[str], Path | None]:
-    """The task of each row, and the field that it is from. The shallowest field counts first, and then metadata."""
-    for path, column in _candidates(block.columns):
-        if (texts := _as_texts(column, block.legend.note(_tree.name_of(path)))) is not None:
-            return texts, path
-    tasks = []
-    for name, metadata, length in zip(block.ids, block.values("metadata"), block.lengths.tolist()):
-        notes = ((value, block.legend.note(_tree.name_of((METADATA, *path)))) for path, value in _candidates(metadata))
-        if not (found := next(filter(None, (_as_texts([value], note) for value, note in notes)), None)):
-            raise UsageError(
-                f"LeRobot needs a task, and episode {name} has no text in a field or metadata called task or "
-                """language_instruction. Give one with `SetField("task", "'...'")`."""
-            )
-        tasks += found * length
-    return tasks, None
-
-
-def _candidates(tree: Any) -> list[tuple[Path, Any]]:
-    found = [(path, value) for path, value in _tree.leaves(tree) if path and path[-1] in _TASK_NAMES]
-    return sorted(found, key=lambda leaf: (len(leaf[0]), _TASK_NAMES.index(leaf[0][-1])))
-
-
-def _as_texts(values: Any, note: Note) -> list[str] | None:
-    if note.labels and all(isinstance(value, int | np.integer) and 0 <= value < len(note.labels) for value in values):
-        return [note.labels[value] for value in values]
-    return list(values) if all(type(value) is str for value in values) else None
+def _task_of_each_row(block: Block) -> list[str]:
+    tasks = _tasks.tasks_of(block)
+    if None in tasks.places:
+        raise UsageError(
+            f"LeRobot needs a task, and episode {block.ids[tasks.places.index(None)]} has no text in a field or "
+            """metadata called task or language_instruction. Give one with `SetField("task", "'...'")`."""
+        )
+    return list(tasks.by_row)

@@ -21,6 +21,7 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._step import Step
 
+_USUAL_FPS = 30
 _EXACT_SECONDS = 1024  # from here on, float32 times are further apart than LeRobot's tolerance
 
 
@@ -34,7 +35,7 @@ class PackPictures(Step):
         return "encode the videos"
 
     def change(self, block: Block) -> Iterator[Block]:
-        (fps,) = block.legend.values("fps")
+        fps = block.legend.fps or _USUAL_FPS  # A clip counts frames, and gets its rate only in its file.
 
         def pack(path: Path, column: Array) -> Array:
             if not is_picture(column):

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,11 +16,12 @@ from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
 from beam_envlog._formats.lerobot import _card, _features, _layouts, _parts, _statistics
-from beam_envlog._formats.lerobot._arranging import Arrange
+from beam_envlog._formats.lerobot._arranging import Arrange, Sources, one_rate
 from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX, Feature
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._packing import PackPictures
 from beam_envlog._model import _columns, _tree
+from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog._video._frames import VIDEO
@@ -41,8 +42,9 @@ class LeRobotWriter(Writer):
     fps: float | None = None
     video: str | None = None
     lerobot_version: str = "3.0"
+    sources: Sources = field(default_factory=Sources)
     name = "lerobot"
-    needs_place = True
+    needs_place = refuses_some_schemas = True
     part_bytes = _parts.VIDEO_FILE_BYTES
 
     @classmethod
@@ -51,16 +53,20 @@ class LeRobotWriter(Writer):
             raise UsageError(f"`fps=` must be between {_FPS_RANGE[0]} and {_FPS_RANGE[1]:,}, not {fps}.")
         return cls(fps and float(fps), **options)
 
+    def for_sources(self, meaning: Legend) -> Self:
+        return replace(self, sources=Sources.of(meaning))
+
     def steps(self) -> Sequence[Step]:
-        return DropFiller(), Arrange(self.fps), PackPictures(self.video)
+        return DropFiller(), Arrange(self.fps, self.sources), PackPictures(self.video)
 
     def _rate(self, schema: Schema) -> float:
-        rates = schema.legend.values("fps") or [self.fps or 1.0]
-        if len(rates) > 1:
-            raise UsageError(
-                f"The episodes have {' and '.join(map(str, rates))} frames a second. Give one with `fps=`."
-            )
-        return float(rates[0])
+        """A dataset without episodes has the given rate, or any."""
+        return one_rate(schema.legend.values("fps")) if schema.legend.note(TASK_INDEX).labels else self.fps or 1.0
+
+    def check(self, schema: Schema) -> None:
+        _features.features_of(schema.steps)
+        if schema.legend.values("fps"):
+            self._rate(schema)
 
     def tables(self, schema: Schema) -> tuple[str, ...]:
         has_videos = any(feature.dtype == VIDEO for feature in _features.features_of(schema.steps))

@@ -46,7 +46,7 @@ class CloseEpisodes(Step):
 @dataclass(frozen=True)
 class MinariWriter(Writer):
     name = "minari"
-    needs_place = one_part = True
+    needs_place = one_part = refuses_some_schemas = True
 
     @classmethod
     def create(cls, location: str, **options: Any) -> Self:
@@ -56,8 +56,11 @@ class MinariWriter(Writer):
     def steps(self) -> Sequence[Step]:
         return (CloseEpisodes(),)
 
-    def tables(self, schema: Schema) -> tuple[str, ...]:
+    def check(self, schema: Schema) -> None:
         _layout.stored_fields(schema.steps)
+
+    def tables(self, schema: Schema) -> tuple[str, ...]:
+        self.check(schema)
         return DATA, _sidecar.TABLE
 
     def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:

@@ -194,6 +194,7 @@ class ParquetReader(Reader):
                 episodes=StoredFile(_files.join(folder, facts["path"]), facts["size"], facts["sha256"]),
                 schema=schema,
                 legend=schema.legend,
+                source=folder,
                 plan_id=planning.id,
             )
 
