@@ -7,10 +7,13 @@ import shutil
 import subprocess
 import sys
 
+import apache_beam as beam
+import numpy as np
 import pytest
+from apache_beam.testing.util import assert_that, equal_to
 from support import ROOT, expects, pipeline
 
-from beam_envlog import Episode, open_episodes, operations, transforms
+from beam_envlog import open_episodes, operations, transforms
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._model._episode import block_of
 from beam_envlog.pipelines import cli
@@ -29,21 +32,41 @@ def test_a_page_can_be_followed_from_top_to_bottom(page, tmp_path):
         assert (result.returncode, "Traceback" in result.stderr) == (0, False), code + result.stderr
 
 
+def example_of(module, name):
+    (example,) = re.findall(rf"^\s*((?:\w+ \| )?{name}\(.*)$", getattr(module, name).__doc__, re.MULTILINE)
+    return example
+
+
+@pytest.fixture(scope="module")
+def robot():
+    """Episodes with all that the examples name, and their statistics."""
+    fields = ["observation/state", "action", "reward", "discount", "language_instruction"]
+    episodes, totals = [], Accumulator()
+    for episode in open_episodes(ROOT / "examples" / "robot", fields=fields):
+        episodes.append(episode.with_steps(camera=np.zeros((episode.num_steps, 8, 8, 3), np.uint8)))
+        totals.add(block_of(episodes[-1]))
+    return episodes, totals.result()
+
+
 @expects("float32", "lost their last action")
-@pytest.mark.parametrize("module", [operations, transforms], ids=lambda module: module.__name__)
-def test_each_operation_has_an_example_that_runs(module, tmp_path, monkeypatch):
+def test_each_operation_has_an_example_that_runs(robot):
+    for name in operations.__all__:
+        known = {"episode": robot[0][0], "statistics": robot[1]}
+        assert eval(example_of(operations, name), vars(operations) | known) is not None
+
+
+@expects("float32", "lost their last action", "match no episode", "too few episodes", "which is lossy")
+def test_each_transform_has_an_example_that_runs_and_gives_something(robot, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples" / "cartpole", tmp_path / "logs" / "run")
     monkeypatch.chdir(tmp_path)
-    episode, totals = (
-        open_episodes(ROOT / "examples" / "robot", fields=["observation/state", "action", "reward"])[0],
-        Accumulator(),
-    )
-    totals.add(block_of(episode))
-    for name in module.__all__:
-        (example,) = re.findall(rf"^\s*((?:\w+ \| )?{name}\(.*)$", getattr(module, name).__doc__, re.MULTILINE)
-        known = {"episode": episode, "statistics": totals.result(), "pipeline": pipeline()}
-        known["episodes"] = known["pipeline"] | "Given" >> transforms._flow.beam.Create([]).with_output_types(Episode)
-        assert eval(example, vars(module) | known) is not None
+    with pipeline() as root:
+        known = {"pipeline": root, "statistics": robot[1], "episodes": root | beam.Create(robot[0], reshuffle=False)}
+        results = [
+            eval(example_of(transforms, name), vars(transforms) | known)
+            | f"{name}Gave" >> beam.Map(lambda _, name: name, name)
+            for name in transforms.__all__
+        ]
+        assert_that(results | beam.Flatten() | beam.Distinct(), equal_to(transforms.__all__))
 
 
 def test_links_lead_somewhere():
@@ -59,7 +82,9 @@ def test_links_lead_somewhere():
 def test_every_flag_is_in_the_manual():
     manual = "".join(page.read_text("utf-8") for page in PAGES)
     flags = {flag for command in cli._cli.commands.values() for parameter in command.params for flag in parameter.opts}
-    assert [flag for flag in flags - {"--output"} if flag.startswith("--") and flag not in manual] == []
+    assert [
+        flag for flag in flags - {"--output"} if flag.startswith("--") and not re.search(rf"{flag}(?![\w-])", manual)
+    ] == []
 
 
 def test_the_api_reference_is_current():

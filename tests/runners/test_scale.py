@@ -12,7 +12,7 @@ from support import EXAMPLE
 from beam_envlog import open_episodes, transforms
 from beam_envlog._formats import _registry
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._range import Span
+from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._model._episode import block_of
 from beam_envlog._read._sequence import Episodes
 from beam_envlog._write._job import Job, Receipt
@@ -69,7 +69,7 @@ def test_the_graph_of_100_000_shards_is_small(gcs, out, monkeypatch):
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs.endpoint)
     monkeypatch.setattr("apache_beam.internal.gcp.auth.get_service_credentials", lambda _: None)
     monkeypatch.setattr(Span, "episode_bytes", lambda span: np.array([10**8]))
-    monkeypatch.setattr("beam_envlog._passes._preview.check_recipe", lambda *_: None)  # it would read
+    monkeypatch.delattr(EpisodeRange, "read")  # Building the graph must read none of the shards.
     pipeline = beam.Pipeline("FnApiRunner", PipelineOptions(temp_location="gs://bucket/scale"))
     episodes = pipeline | transforms.ReadEpisodes(many_shards(100_000))
     episodes | transforms.WriteEpisodesToParquet(out, shuffle=True)
