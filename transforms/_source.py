@@ -70,7 +70,9 @@ class ReadEpisodes(beam.PTransform):
                 raise UsageError("Give episodes, split, alignment and final_step where these Episodes are opened.")
             job_input = sources.__job_input__()[0]
             own = job_input.options
-            options = dataclasses.replace(options, fields=options.fields or own.fields, alignment=own.alignment)
+            options = ReadOptions(
+                options.fields or own.fields, own.alignment, skip_damaged or own.skip_damaged, max_episode_steps
+            )
         else:
             plan = make_plan(sources, final_step)
             job_input = plan.job_input(options, episodes, split)

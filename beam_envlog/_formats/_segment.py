@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -18,7 +19,7 @@ from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files, _machine, _meter
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._system._stamps import Stamp
-from beam_envlog.errors import DamageError, Error, UsageError
+from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
 
 _SKIP_ADVICE = "Use `skip_damaged=True` to convert the rest."
 _SPARSE = 16  # of fewer than one episode in this many, each is decoded alone
@@ -68,6 +69,20 @@ class Empty(NamedTuple):
 
 
 Item = Block | Damaged | Empty
+
+
+def blocks_with_warnings(items: Iterable[Item]) -> Iterator[Block]:
+    """For readers that keep no tally of what they leave out."""
+    for item in items:
+        if isinstance(item, Block):
+            yield item
+        else:
+            cause = (
+                f"is damaged, and is left out: {item.cause}"
+                if isinstance(item, Damaged)
+                else "has no steps, and is left out."
+            )
+            warnings.warn(f"Episode {item.episode_index} ({item.episode_id}) {cause}", DataWarning, stacklevel=2)
 
 
 class Listing(NamedTuple):

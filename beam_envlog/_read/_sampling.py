@@ -8,15 +8,15 @@ import dataclasses
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats._segment import Empty, ReadOptions, blocks_with_warnings
 from beam_envlog._model import _columns, _rows, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, all_groups, merge, spans
 from beam_envlog._model._columns import Array
@@ -39,6 +39,7 @@ class Settings:
     share: tuple[int, int]
     mask: bool = False
     pad: bool = False
+    repeats: Mapping[int, int] = field(default_factory=dict)  # By index, how often to give an episode, if not once.
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "sequence_length", "epochs", "stride", "buffer_bytes", "threads"):
@@ -63,6 +64,9 @@ class _Unit:
         self.starts: Array = (
             np.repeat(block.bounds[:-1], counts) + spans(np.zeros_like(counts), counts) * settings.stride
         )
+        if settings.repeats:
+            times = [settings.repeats.get(index, 1) for index in block.values("index")]
+            self.starts = np.repeat(self.starts, np.repeat(times, counts))
         self.bounds = block.bounds
         self.nbytes = _columns.size_in_bytes(self.tree) + 2 * self.starts.nbytes
 
@@ -124,7 +128,7 @@ def _divide(episodes: EpisodeRange, settings: Settings) -> list[EpisodeRange]:
 
 def _load(options: ReadOptions, settings: Settings, episodes: EpisodeRange) -> _Unit | None:
     shortest = 1 if settings.pad else settings.sequence_length
-    items = (item for item in episodes.read(options) if isinstance(item, Block))
+    items = blocks_with_warnings(item for item in episodes.read(options) if not isinstance(item, Empty))
     blocks = all_groups(kept.load() for block in items for kept in block.filter(block.lengths >= shortest))
     return _Unit(merge(blocks), settings) if blocks else None
 

@@ -11,7 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._formats._segment import Empty, ReadOptions
+from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions, blocks_with_warnings
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -21,7 +21,7 @@ from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read import _sampling, _weights
 from beam_envlog._read._discovery import Sources
 from beam_envlog._read._plan import make_plan
-from beam_envlog.errors import DataWarning, UsageError, _suggestion
+from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._filtering import FilterEpisodes
 
 
@@ -76,23 +76,25 @@ class Episodes(Sequence[Episode]):
         return view(self._block_of(int(self._indices[position])).load(), 0)
 
     def _block_of(self, index: int) -> Block:
-        (item,) = self._job_input.episodes.part(index, index + 1).read(self._job_input.options, cached=True)
-        if not isinstance(item, Block):
+        (item,) = self._read_one(index)
+        if isinstance(item, Damaged):
+            raise DamageError(f"{item.cause} Leave out such episodes with .where('True'), or iterate.")
+        if isinstance(item, Empty):
             raise UsageError(f"Episode {index} ({item.episode_id}) has no steps. Leave it out with .where('True').")
         return item
 
+    def _read_one(self, index: int) -> Iterator[Item]:
+        return self._job_input.episodes.part(index, index + 1).read(self._job_input.options, cached=True)
+
     def __iter__(self) -> Iterator[Episode]:
-        if not self._is_in_order:
-            return (self[position] for position in range(len(self)))
-        return itertools.chain.from_iterable(episodes_of(block.load()) for block in self._blocks())
+        if self._is_in_order:
+            blocks = self._blocks()
+        else:
+            blocks = blocks_with_warnings(item for index in self._indices for item in self._read_one(int(index)))
+        return itertools.chain.from_iterable(episodes_of(block.load()) for block in blocks)
 
     def _blocks(self) -> Iterator[Block]:
-        for item in self._range.read(self._job_input.options):
-            if isinstance(item, Empty):
-                message = f"Episode {item.episode_index} ({item.episode_id}) has no steps, and is left out."
-                warnings.warn(message, DataWarning, stacklevel=2)
-            elif isinstance(item, Block):
-                yield item
+        return blocks_with_warnings(self._range.read(self._job_input.options))
 
     def __repr__(self) -> str:
         return f"<{len(self):,} episodes>"
@@ -145,6 +147,13 @@ class Episodes(Sequence[Episode]):
         order = facts["index"].searchsorted(wanted[np.isin(wanted, facts["index"])])
         return episode_table(Block({name: values[order] for name, values in facts.items()}, {}, self._range.meaning))
 
+    def _repeats(self) -> dict[int, int]:
+        """How often each episode is here, for those that are here more than once."""
+        if self._is_in_order:
+            return {}
+        indices, counts = np.unique(self._indices, return_counts=True)
+        return dict(zip(indices[counts > 1].tolist(), counts[counts > 1].tolist()))
+
     def sample_batches(
         self,
         batch_size: int,
@@ -168,7 +177,8 @@ class Episodes(Sequence[Episode]):
             batch_size: Sequences in a batch. Only the very last batch can be smaller.
             sequence_length: Steps in a sequence.
             seed: The same seed gives the same batches, for any number of threads.
-            epochs: How often each sequence is given. By default the batches never end.
+            epochs: How often each sequence is given, for each time that its episode is here. By default the batches
+                never end.
             stride: Steps between the starts of an episode's sequences.
             buffer_bytes: How much decoded data is held and mixed at a time. Data that fits is decoded only once.
             threads: Threads that decode ahead.
@@ -179,7 +189,7 @@ class Episodes(Sequence[Episode]):
                 until the last has been given `epochs` times.
         """
         settings = _sampling.Settings(
-            batch_size, sequence_length, seed, epochs, stride, buffer_bytes, threads, share, mask, pad
+            batch_size, sequence_length, seed, epochs, stride, buffer_bytes, threads, share, mask, pad, self._repeats()
         )
         splits = sorted({span.segment.split for span in self._range.spans if span.segment.split})
         if len(splits) > 1 and self._job_input.selection["split"] is None:
@@ -199,6 +209,7 @@ def open_episodes(
     alignment: str = "rlds",
     split: str | Iterable[str] | None = None,
     final_step: str = "auto",
+    skip_damaged: bool = False,
 ) -> Episodes:
     """Opens logs or datasets as one sequence of episodes.
 
@@ -210,8 +221,10 @@ def open_episodes(
         alignment: "rlds", or "logged" for rows as EnvLogger stored them.
         split: Only this split of a dataset, or these.
         final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
+        skip_damaged: Iterating, selecting, sampling and writing leave out the episodes that damage touches, and say
+            so. Those still count in `len`, and indexing one raises. `.where("True")` gives only the whole ones.
     """
-    options = ReadOptions(None if fields is None else _tree.as_names(fields), alignment)
+    options = ReadOptions(None if fields is None else _tree.as_names(fields), alignment, skip_damaged)
     plan = make_plan(sources, final_step)
     job_input = plan.job_input(options, split=split)
     plan.warn()

@@ -30,7 +30,7 @@ from support import (
     table,
 )
 
-from beam_envlog import DamageError, DataWarning, Episode, Error, open_episodes
+from beam_envlog import DamageError, DataWarning, Episode, Error, open_episodes, write_episodes
 from beam_envlog._analysis._verification import verify
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger._index import read_index
@@ -257,3 +257,25 @@ def test_small_shards_share_a_block_and_keep_their_own_damage(copy_of):
         items(plan.episodes, ReadOptions())[0].steps  # noqa: B018
     found = items(plan.episodes, ReadOptions(skip_damaged=True))
     assert {item.episode_index for item in found if not isinstance(item, Episode)} in ({6}, {6, 7})
+
+
+def test_open_episodes_takes_the_remedy_that_it_gives(tmp_path, out):
+    dataset = shutil.copytree(EXAMPLE.with_name("robot"), tmp_path / "robot")
+    whole = [episode.id for episode in open_episodes(dataset)]
+    flip(next(dataset.glob("*train*")), 5000)
+    with pytest.raises(DamageError, match=r"episode 0\). Use `skip_damaged=True`"):
+        list(open_episodes(dataset))
+    episodes = open_episodes(dataset, skip_damaged=True)
+    with pytest.raises(DamageError, match=r"fails its checksum .* .where\('True'\)"):
+        episodes[0]
+    for read, expected in [
+        (lambda: [episode.id for episode in episodes], whole[1:]),
+        (lambda: [episode.id for episode in episodes[::-1]], whole[:0:-1]),
+        (lambda: episodes.where("True")[0].id, whole[1]),
+        (lambda: len(list(episodes[:2].sample_batches(1, 1, epochs=1))), episodes[1].num_steps),
+    ]:
+        with pytest.warns(DataWarning, match="Episode 0 .* is damaged, and is left out"):
+            assert read() == expected
+    write_episodes(episodes, out)
+    assert [entry["id"] for entry in manifest(out)["damaged"]] == whole[:1]
+    assert convert(episodes, tmp_path / "piped")["episodes"]["damaged"] == 1

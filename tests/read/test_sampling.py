@@ -91,3 +91,11 @@ def test_impossible_requests(episodes):
         next(episodes.sample_batches(1, 600))
     with pytest.raises(UsageError, match="batch_size"):
         episodes.sample_batches(0, 1)
+
+
+def test_an_episode_that_is_picked_several_times_is_sampled_as_often():
+    episodes = open_episodes(EXAMPLE, fields=["observation"])
+    batches = episodes[[0, 0, 0, 1]].sample_batches(16, 1, epochs=1, seed=0)
+    drawn = Counter(row.tobytes() for batch in batches for row in batch["observation"][:, 0])
+    expected = {row.tobytes(): times for n, times in enumerate([3, 1]) for row in episodes[n].steps["observation"]}
+    assert drawn == expected
