@@ -69,7 +69,7 @@ class _Items(Sequence[T]):
         return self._item(self._cursor - 1)
 
 
-@functools.lru_cache(maxsize=4)  # not kept by each episode, or a list of them would pin a chunk for each
+@functools.lru_cache(maxsize=4)  # An episode does not keep its chunk, or a list of episodes would pin one for each.
 def _open(shard: Shard, first_index: int, last_episode: int) -> ShardReader:
     return ShardReader(shard, last_episode + 1, first_index, _OPTIONS, True)
 

@@ -23,7 +23,7 @@ from beam_envlog.pipelines._runners._exiting import exit_at_once
 
 __all__ = ["main"]
 
-_CLEAN_UP_SECONDS = 20  # it may be waiting for a store that is down
+_CLEAN_UP_SECONDS = 20  # The clean-up gets this long, as it may be waiting for a store that is down.
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -134,7 +134,7 @@ def _give_up() -> None:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    for each in (signal.SIGINT, signal.SIGTERM):  # the clean-up is short, and a second signal must not cut it off
+    for each in (signal.SIGINT, signal.SIGTERM):  # The clean-up is short, and a second signal must not cut it off.
         signal.signal(each, signal.SIG_IGN)
     deadline = threading.Timer(_CLEAN_UP_SECONDS, _give_up)
     deadline.daemon = True
@@ -168,10 +168,10 @@ def main() -> NoReturn:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = _show_warning
     threading.excepthook = lambda _: None  # Beam's threads all raise when a worker dies, and the runner says why
-    logging.getLogger().addHandler(logging.NullHandler())  # or importing Beam installs a handler of its own
+    logging.getLogger().addHandler(logging.NullHandler())  # Otherwise importing Beam installs a handler of its own.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a thread for each core in each worker only slows the start
-    gc.set_threshold(50_000)  # plans and blocks are many objects, and little of them is garbage
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # A thread for each core in each worker only slows the start.
+    gc.set_threshold(50_000)  # Plans and blocks are many objects, and little of them is garbage.
     status = 1
     try:
         status = _run()

@@ -255,7 +255,7 @@ class Normalize(Operation):
     def __init__(
         self, statistics: Any, fields: Names | None = None, method: str = "standard", clip: bool = False
     ) -> None:
-        side = getattr(statistics, "pvalue", statistics)  # as beam.pvalue.AsSingleton wraps it
+        side = getattr(statistics, "pvalue", statistics)  # beam.pvalue.AsSingleton wraps its collection in this way.
         if isinstance(side, beam.pvalue.PCollection):
             known = None
         else:

@@ -96,7 +96,8 @@ def is_used(collection: Any) -> bool:
 
     search = Search()
     collection.pipeline.visit(search)
-    return search.found or "Interactive" in type(collection.pipeline.runner).__name__  # which may look at any later
+    # The interactive runner may look at any collection later.
+    return search.found or "Interactive" in type(collection.pipeline.runner).__name__
 
 
 class _Late:
@@ -120,7 +121,7 @@ class _GiveFn(beam.DoFn):
 def give(items: Callable[[], Sequence[Any]]) -> Any:
     """As `beam.Create` after an Impulse, with elements that are decided only when the pipeline is run."""
     transform = beam.ParDo(_GiveFn()).with_output_types(ANY)
-    transform.fn.items = _Late(items)  # only now, as ParDo has just copied its DoFn by pickling it
+    transform.fn.items = _Late(items)  # The items are set only now, as ParDo has just copied its DoFn by pickling it.
     return transform
 
 

@@ -10,7 +10,7 @@ from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
 
 T = TypeVar("T")
-SCRATCH = "beam_envlog_scratch"  # an attribute of a pipeline whose workers all see this folder
+SCRATCH = "beam_envlog_scratch"  # A pipeline with this attribute has a folder that all of its workers see.
 _QUICK_BYTES = 64 << 10  # Beam compresses all that is in a graph again, slowly
 _GRAPH_BYTES = 1 << 20
 

@@ -16,7 +16,8 @@ from beam_envlog.errors import UsageError
 from beam_envlog.transforms import _flow, _writing
 
 _IN_PROCESS_RUNNERS = ("Direct", "FnApi", "Prism", "Interactive")
-jobs: weakref.WeakKeyDictionary[Any, list[Job]] = weakref.WeakKeyDictionary()  # by pipeline
+# Each pipeline has the jobs that its sinks have begun.
+jobs: weakref.WeakKeyDictionary[Any, list[Job]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False, repr=False)

@@ -130,7 +130,7 @@ class _ReadFn(beam.DoFn):
             indices = item.values("origin") if isinstance(item, Block) else [item.episode_index]
             count = 0
             for index in indices:
-                if index != claimed and not tracker.try_claim(index):  # the pieces of a long episode share one claim
+                if index != claimed and not tracker.try_claim(index):  # The pieces of a long episode share one claim.
                     break
                 claimed, count = index, count + 1
             if count:
@@ -140,7 +140,7 @@ class _ReadFn(beam.DoFn):
             if count < len(indices):
                 break
         else:
-            tracker.try_claim(assigned.stop)  # the last indices may not be among those picked
+            tracker.try_claim(assigned.stop)  # The last indices may not be among those picked.
         tally = reading.finish()
         _metrics.report_tally(tally)
         yield beam.pvalue.TaggedOutput(TALLIES, tally)

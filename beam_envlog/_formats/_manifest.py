@@ -17,8 +17,8 @@ from beam_envlog.errors import DamageError, UsageError
 
 MANIFEST = "manifest.json"
 STAGING = ".beam_envlog"
-INTENT = "intent.json"  # in a job's staging folder, while it publishes
-JOURNAL = "journal.json"  # what releases of format 1 had in its place
+INTENT = "intent.json"  # This file lies in a job's staging folder while it publishes.
+JOURNAL = "journal.json"  # Releases of format 1 had this in place of the intent.
 FORMAT_VERSION = 2
 _REQUIRED = ("format", "episodes", "files", "structure", "rows", "logs")
 _CHECKED = ("format", "rows", "structure", "features", "files", "meaning", "ledger")

@@ -20,7 +20,7 @@ from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError
 
-_MOST_SPANS = 5000  # keeps each range a small element
+_MOST_SPANS = 5000  # This keeps each range a small element.
 _MOST_BUNDLED = 512
 
 
@@ -121,7 +121,8 @@ class EpisodeRange:
             targets = (
                 np.arange(max(1, np.ceil(done / share)), min(count, np.ceil((done + size) / share))) * share - done
             )
-            if (len(targets) and size < share / 50) or number % _MOST_SPANS == 0:  # not worth reading its index for
+            # So small a segment is not worth reading its index for.
+            if (len(targets) and size < share / 50) or number % _MOST_SPANS == 0:
                 cuts.add(span.indices.start)
             if len(targets) and size >= share / 50:
                 edges = np.cumsum([0, *span.episode_bytes().tolist()])

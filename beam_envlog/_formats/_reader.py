@@ -15,8 +15,8 @@ class Found(NamedTuple):
     """A log or dataset, or a part of a log."""
 
     location: str
-    detail: Any = None  # what the format's reader wants to keep of the listing
-    manifest: dict[str, Any] | None = None  # if we wrote it
+    detail: Any = None  # The format's reader keeps here what it wants of the listing.
+    manifest: dict[str, Any] | None = None  # Only a dataset that we wrote has one.
 
 
 def _as_it_is(metadata: Any) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Source(NamedTuple):
 class Planning:
     """What holds for one opening of some sources."""
 
-    id: str  # keeps the caches of two openings of one folder apart
+    id: str  # It keeps the caches of two openings of one folder apart.
     final_step: str = "auto"
     notes: list[str] = field(default_factory=list)
 
@@ -65,7 +65,7 @@ class Verdict(NamedTuple):
 class Reader:
     """A format supplies `recognise` and `plan`."""
 
-    is_log = False  # it has both alignments, and datasets among its files are taken for earlier outputs
+    is_log = False  # A log has both alignments, and datasets among its files are taken for earlier outputs.
 
     def __init__(self, name: str) -> None:
         self.name = name

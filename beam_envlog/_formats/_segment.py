@@ -22,7 +22,7 @@ from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
 
 _SKIP_ADVICE = "Use `skip_damaged=True` to convert the rest."
-_SPARSE = 16  # of fewer than one episode in this many, each is decoded alone
+_SPARSE = 16  # Where fewer than one episode in this many is wanted, each is decoded alone.
 
 
 @dataclass(frozen=True)
@@ -311,7 +311,7 @@ def _salvage(
         for item in read(start, stop):
             if isinstance(item, Block):
                 item.load()
-            if kept and stop - start == 1:  # pieces, too large to keep together
+            if kept and stop - start == 1:  # The pieces of one episode are too large to keep together.
                 kept = None
             if kept is not None:
                 kept.append(item)

@@ -15,17 +15,17 @@ from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog.operations._step import Step
 
-DATA = "data"  # the table whose files add up to the dataset's episodes and steps
+DATA = "data"  # The files of this table add up to the dataset's episodes and steps.
 
 
 class Place(NamedTuple):
     """Where a part stands in the whole dataset."""
 
     split: str
-    number: int  # among the parts of its split
+    number: int  # This counts among the parts of its split.
     total: int
-    serial: int  # among all parts
-    first_episode: int  # the episodes in all parts before it
+    serial: int  # This counts among all parts.
+    first_episode: int  # This is the number of episodes in all parts before it.
     first_row: int
     only_split: bool = True
 
@@ -37,8 +37,8 @@ class Part(NamedTuple):
     episodes: int
     steps: int
     decoded_bytes: int
-    files: dict[str, StoredFile]  # by a key that is the table's name, or starts with that and a slash
-    summary: Any = None  # what the part's writer returned
+    files: dict[str, StoredFile]  # Each key is a table's name, or starts with that and a slash.
+    summary: Any = None  # This is what the part's writer returned.
 
 
 class PartWriter(Protocol):

@@ -18,8 +18,8 @@ from beam_envlog._model._types import Type
 from beam_envlog.errors import DamageError
 
 BLOCK_BYTES = 4 << 20
-_SIZED_METADATA = 32  # episodes of a block that stand for all
-_BYTES_PER_EPISODE = 300  # its id, source and so on
+_SIZED_METADATA = 32  # The metadata of this many episodes stands for that of a whole block.
+_BYTES_PER_EPISODE = 300  # This covers an episode's id, its source and its other facts.
 
 
 class Block:
@@ -66,7 +66,7 @@ class Block:
             loaded = load(np.arange(len(self))).load()
             self._facts = loaded._facts | self._facts
             self._columns, self._unread_rewards = loaded._columns, loaded._unread_rewards
-            self._load = None  # it holds on to the reader's buffers
+            self._load = None  # The loader holds on to the reader's buffers.
         return self
 
     def _fetch(self, slots: Array) -> "Block":

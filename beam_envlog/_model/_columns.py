@@ -52,7 +52,7 @@ def from_values(values: Sequence[Any]) -> Tree:
         with contextlib.suppress(OverflowError):
             return np.fromiter(values, dtype, len(values))
     if kinds == {dict} and len(values[0]) > 1 and len(set(map(len, values))) == 1:
-        with contextlib.suppress(KeyError):  # unless all have the same keys
+        with contextlib.suppress(KeyError):  # This works only if all have the same keys.
             rows = list(map(operator.itemgetter(*values[0]), values))
             return dict(zip(values[0], map(from_values, zip(*rows))))
     present = [value for value in values if value is not None]
@@ -145,7 +145,8 @@ def _as_item(value: Any) -> Any:
         return np.bool_(value) if isinstance(value, bool) else np.int64(value)
     if isinstance(value, float):
         return np.float64(value)
-    if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):  # such as a PyTorch tensor
+    # PyTorch's tensors are of this kind.
+    if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
         return _as_item(np.asarray(value))
     if isinstance(value, np.ndarray):
         value = value.astype(object, copy=False)
@@ -200,7 +201,7 @@ def float_bits(values: Array) -> int:
             return 64
         flat = values.reshape(-1)
         with np.errstate(over="ignore", invalid="ignore"):
-            for part in (flat[:64], flat[64:]):  # the first few values nearly always decide
+            for part in (flat[:64], flat[64:]):  # The first few values nearly always decide.
                 narrow = part.astype(np.float32)
                 narrow[np.abs(narrow) < np.finfo(np.float32).tiny] *= 0  # TensorFlow flushes these to zero
                 if not np.array_equal(narrow.astype(np.float64).view(np.int64), part.view(np.int64)):
@@ -264,7 +265,7 @@ def _type_of_numbers(column: Array, measure: bool) -> Type | None:
         return None
     dtype, bits = items[0].dtype, 32
     if measure and dtype.itemsize >= 4 and dtype != np.float32:
-        for part in (items[:8], items):  # for floats, the first few nearly always decide
+        for part in (items[:8], items):  # For floats, the first few nearly always decide.
             bits = float_bits(np.concatenate(part, axis=None) if kinds == {np.ndarray} else np.array(part, dtype))
             if bits == 64 and dtype.kind == "f":
                 break

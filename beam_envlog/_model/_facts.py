@@ -10,18 +10,18 @@ from beam_envlog._model import _columns, _tree
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Tree
 
-Facts = dict[str, Array]  # by name, with a value for each episode
+Facts = dict[str, Array]  # Each fact has a value for each episode.
 ENDINGS = ("terminated", "truncated", "unfinished")
-FINAL_STEPS = ("action", "filler")  # by `has_filler`
+FINAL_STEPS = ("action", "filler")  # A final step's place here is its `has_filler`.
 DEFAULT_SPLIT = "train"
-WHOLE = -1  # the first step of an episode that is no piece
+WHOLE = -1  # This is the first step of an episode that is no piece.
 
 DTYPES: dict[str, Any] = {
     "index": np.int64,
-    "id": object,  # of the uncut episode
+    "id": object,  # A piece has the id of the uncut episode.
     "first_step": np.int64,
-    "is_named": bool,  # or its id is only a default
-    "origin": np.int64,  # the index of the source episode behind it, whatever a user's function does
+    "is_named": bool,  # Without a name, its id is only a default.
+    "origin": np.int64,  # This is the index of the source episode behind it, whatever a user's function does.
     "source": object,
     "split": object,
     "metadata": object,

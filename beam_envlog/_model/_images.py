@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from beam_envlog.errors import DamageError
 
-LEAST_SIDE = 8  # smaller arrays are taken for tables of numbers
+LEAST_SIDE = 8  # Smaller arrays are taken for tables of numbers.
 DEFAULT_QUALITY = 95
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
@@ -48,9 +48,10 @@ class EncodedImage:
         """Decoded, as Pillow's image."""
         image = _open(self._data)
         try:
-            if (image.height, image.width) != self.shape[:2]:  # before the memory that it claims is touched
+            # The size is checked before the memory that it claims is touched.
+            if (image.height, image.width) != self.shape[:2]:
                 raise ValueError(f"its header says {image.height} by {image.width}")
-            image.decodermaxblock = len(self._data)  # in one piece
+            image.decodermaxblock = len(self._data)  # The file is decoded in one piece.
             image.load()
             if self.dtype == "uint16":
                 if not image.mode.startswith("I") or self.shape[2:] not in ((), (1,)):

@@ -30,7 +30,7 @@ class Numbers:
     def __init__(self, shape: tuple[int, ...], capacity: int | None = None) -> None:
         self.shape, size = shape, math.prod(shape)
         self.count, self.nan, self.infinite = np.zeros((3, size), np.int64)
-        self.mean, self.squares = np.zeros((2, size))  # squared distances from the mean
+        self.mean, self.squares = np.zeros((2, size))  # The squares are of the distances from the mean.
         self.low, self.high = np.full(size, np.inf), np.full(size, -np.inf)
         self.sketch = Sketch(capacity or min(8192, max(256, (1 << 19) // max(size, 1))))
 
@@ -106,7 +106,7 @@ class Numbers:
 
     def moments(self) -> dict[str, Array]:
         with np.errstate(all="ignore"):
-            varies = self.low < self.high  # or rounding would leave a deviation near 1e-17
+            varies = self.low < self.high  # Rounding would give a constant a deviation near 1e-17.
             deviation = np.where(varies, np.sqrt(self.squares / self.count), 0)
         return {"mean": np.where(varies, self.mean, self.low), "std": deviation, "min": self.low, "max": self.high}
 

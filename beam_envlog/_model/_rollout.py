@@ -30,7 +30,7 @@ def as_steps(observations: Any, actions: Any, rewards: Any, infos: Any, terminat
     custom_data = columns["infos"]
     if rows > count:
         moves = _tree.map_leaves(_columns.extended, moves)
-        if counts["infos"] == {count}:  # each came with the observation that its action led to
+        if counts["infos"] == {count}:  # Each info came with the observation that its action led to.
             custom_data = _columns.from_values([None, *_columns.to_values(custom_data, count)])
     flags = _rows.new_flags(np.array([0, rows]), np.array([terminated]))
     steps = {"observation": columns["observations"], **moves, **flags, "custom_data": custom_data}

@@ -63,7 +63,7 @@ def with_totals(block: Block) -> Block:
     rewards = block.row_rewards()
     if rewards is None:
         return block.replace(total_reward=np.where(block.fact("total_reward") == 0, 0, np.nan))
-    if block.legend.rows == "logged":  # no action led to an episode's first step
+    if block.legend.rows == "logged":  # No action led to an episode's first step.
         rewards = np.where(marks(block.bounds[:-1][block.fact("first_step") <= 0], block.num_rows), 0, rewards)
     has_filler = block.fact("has_filler") & (block.legend.rows == "rlds")
     return block.replace(total_reward=_facts.total_rewards(rewards, block.bounds, has_filler))

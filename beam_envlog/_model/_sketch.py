@@ -28,7 +28,7 @@ class Sketch:
         step = 1 << jump
         spare = values.shape[1] % step
         self.levels[level] = values[:, :spare].copy()
-        self._turn ^= 1  # the two middle values take turns, so that neither tail is favoured
+        self._turn ^= 1  # The two middle values take turns, so that neither tail is favoured.
         self.add(np.sort(values[:, spare:], axis=1)[:, step // 2 - self._turn :: step].copy(), level + jump)
 
     def add_counts(self, counts: Array) -> None:
@@ -72,7 +72,7 @@ class Sketch:
         kept = values[0] == values[0]
         values, weights = values[0, kept], weights[kept]
         integers = bool((values == np.floor(values)).all() and low % 1 == high % 1 == 0 and max(-low, high) < 2**50)
-        if integers:  # each bin then holds the same number of them
+        if integers:  # Each bin then holds the same number of them.
             width = np.ceil((high - low + 1) / bins)
             edges = low + width * np.arange(np.ceil((high - low + 1) / width) + 1)
         else:

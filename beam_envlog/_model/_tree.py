@@ -76,7 +76,7 @@ class Sliceable:
         if self._is_tuple:
             return tuple([None if part is None else part[rows] for _, part in self._parts])
         cut = {}
-        for key, part in self._parts:  # quicker than a comprehension
+        for key, part in self._parts:  # A loop is quicker here than a comprehension.
             cut[key] = part[rows]
         return ReadOnlyDict(cut)
 

@@ -16,13 +16,13 @@ from beam_envlog.errors import UsageError
 class Leaf:
     """The type of one field."""
 
-    kind: str  # "number", "text", "bytes", "image" (kept encoded), "json", or "none" if no row has a value
+    kind: str  # It is "number", "text", "bytes", "image" (kept encoded), "json", or "none" if no row has a value.
     shape: tuple[int | None, ...] = ()  # None where the length varies
-    seen: frozenset[str] = frozenset()  # dtype names; for JSON, the types that led to it
+    seen: frozenset[str] = frozenset()  # These are the names of dtypes, or for JSON the types that led to it.
     nullable: bool = False
-    jagged: bool = False  # lengths vary even inside one value
-    bits: int = 32  # of the smallest float that holds every value exactly; 128 if float64 does not
-    encoding: str = ""  # of an image, if all agree
+    jagged: bool = False  # Lengths vary even inside one value.
+    bits: int = 32  # The smallest float that holds every value exactly has this many. It is 128 if float64 does not.
+    encoding: str = ""  # Images have one if they all agree.
 
     @property
     def dtype(self) -> np.dtype[Any]:

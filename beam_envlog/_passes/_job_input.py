@@ -13,22 +13,22 @@ from beam_envlog.operations._step import Step
 
 _LARGEST_RANGE_BYTES = 1 << 30
 _LARGEST_COSTLY_RANGE_BYTES = 64 << 20
-_USUAL_RANGES = 20  # so that a kill loses little, and workers finish together
-_HASHED_RANGES = 100  # for each worker, so that the luckiest and the unluckiest differ by little
+_USUAL_RANGES = 20  # With this many, a kill loses little and workers finish together.
+_HASHED_RANGES = 100  # With this many for each worker, the luckiest and the unluckiest differ by little.
 
 
 @dataclass(frozen=True)
 class JobInput:
     episodes: EpisodeRange
     options: ReadOptions
-    selection: dict[str, Any]  # the arguments that chose the episodes
+    selection: dict[str, Any]  # These are the arguments that chose the episodes.
     sources: tuple[Source, ...]
     roots: tuple[str, ...]
     notes: tuple[str, ...]
     steps: tuple[Step, ...] = ()
     num_ranges: int | None = None
-    workers: int | None = None  # if it is known
-    is_hashed: bool = False  # the runner deals ranges to workers by a hash, and not evenly
+    workers: int | None = None  # Not every runner says how many it has.
+    is_hashed: bool = False  # The runner deals ranges to workers by a hash, and not evenly.
 
     def then(self, *steps: Step) -> "JobInput":
         return dataclasses.replace(self, steps=(*self.steps, *steps))

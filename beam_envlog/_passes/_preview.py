@@ -160,7 +160,7 @@ def _search(
                 if number < last and not step.only_filters:
                     try:
                         blocks = uncounted([step], blocks)
-                    except UsageError:  # the job may never get this far with these episodes
+                    except UsageError:  # The job may never get this far with these episodes.
                         break
         return [(steps[n], name, seen[n], complete) for n in sorted(seen) for name in sorted(missing[n])]
     return []

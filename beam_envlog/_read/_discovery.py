@@ -21,10 +21,11 @@ Sources = PathLike | Iterable[PathLike]
 
 @dataclass
 class Discovery:
-    found: dict[str, tuple[Format, Found]] = field(default_factory=dict)  # by resolved location, so each is read once
-    broken: dict[str, Error] = field(default_factory=dict)  # datasets that must not be passed over in silence
-    refused: list[UsageError] = field(default_factory=list)  # what a format recognises and does not read
-    others: list[str] = field(default_factory=list)  # some names of files that are something else
+    # The keys are resolved locations, so each source is read once.
+    found: dict[str, tuple[Format, Found]] = field(default_factory=dict)
+    broken: dict[str, Error] = field(default_factory=dict)  # These datasets must not be passed over in silence.
+    refused: list[UsageError] = field(default_factory=list)  # A format recognises these, and does not read them.
+    others: list[str] = field(default_factory=list)  # These are some names of files that are something else.
     roots: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     real_folders: dict[str, str] = field(default_factory=dict)
@@ -107,7 +108,7 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
             discovery.broken[output] = UsageError(
                 f"{_files.shown(output)}: a conversion has not finished publishing here. Wait for it, or run it again."
             )
-    spoken_for: set[str] = set()  # files that a manifest lists
+    spoken_for: set[str] = set()  # A manifest lists these files.
     for path, files in folders.items():
         folder = _files.join(root, path)
         if STAGING in path.split("/"):
@@ -143,7 +144,7 @@ def _recognise(folder: str, files: Mapping[str, Entry], discovery: Discovery) ->
     return len(discovery.found) > known
 
 
-@functools.lru_cache(maxsize=1)  # the shards of a log all have the same names
+@functools.lru_cache(maxsize=1)  # The shards of a log all have the same names.
 def _marked(formats: tuple[Format, ...], names: frozenset[str]) -> list[Format]:
     return [format_ for format_ in formats if any(map(_registry.marker_pattern(format_.markers).match, names))]
 

@@ -28,7 +28,7 @@ EpisodeSelection = range | slice | tuple[int | None, int | None] | None
 class Plan:
     sources: tuple[Source, ...]
     episodes: EpisodeRange
-    logs: frozenset[str]  # the locations of those sources that are logs
+    logs: frozenset[str]  # These are the locations of the sources that are logs.
     roots: tuple[str, ...]
     notes: tuple[str, ...]
     final_step: str
@@ -59,8 +59,8 @@ class Plan:
         chosen = self.episodes.part(indices.start, indices.stop)
         if split is not None:
             known = {segment.split or DEFAULT_SPLIT for segment in self.segments}
-            for name in sorted(set(_tree.as_names(split)) - known):
-                raise UsageError(f"The sources have no split {name!r}. {_suggestion(name, known)}")
+            if unknown := set(_tree.as_names(split)) - known:
+                raise UsageError(f"The sources have no split {min(unknown)!r}. {_suggestion(min(unknown), known)}")
             spans = (span for span in chosen.spans if (span.segment.split or DEFAULT_SPLIT) in _tree.as_names(split))
             chosen = EpisodeRange(tuple(spans), chosen.meaning)
         for segment, first_index, *_ in () if options.skip_damaged else chosen.spans:
@@ -94,8 +94,8 @@ def make_plan(sources: Sources, final_step: str = "auto") -> Plan:
     if final_step not in ("auto", *FINAL_STEPS):
         raise UsageError(f"final_step is 'auto', 'filler' or 'action', not {final_step!r}.")
     discovery = discover(sources)
-    for error in discovery.broken.values():
-        raise error
+    if discovery.broken:
+        raise next(iter(discovery.broken.values()))
     planning = Planning(uuid.uuid4().hex, final_step, list(discovery.notes))
     planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
     planned.sort(key=lambda source: _files.shown(source.location))

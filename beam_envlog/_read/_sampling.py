@@ -22,9 +22,9 @@ from beam_envlog._model._block import BLOCK_BYTES, Block, all_groups, merge, spa
 from beam_envlog._model._columns import Array
 from beam_envlog.errors import UsageError
 
-Sequences = Iterator[tuple["_Unit", int]]  # each by its first row
-_DRAWS = 256  # sequences that are shared out among the sources at a time
-_LEAST_UNITS = 64  # so that even a small log is mixed, and its first batch comes early
+Sequences = Iterator[tuple["_Unit", int]]  # Each sequence is given by its unit and its first row.
+_DRAWS = 256  # This many sequences are shared out among the sources at a time.
+_LEAST_UNITS = 64  # With this many, even a small log is mixed, and its first batch comes early.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class _Unit:
 class _Draining:
     unit: _Unit
     starts: Array
-    admitted: int  # bytes read before it
+    admitted: int  # This many bytes were read before it.
     given: int = 0
 
 
@@ -136,7 +136,7 @@ def _load(options: ReadOptions, settings: Settings, episodes: EpisodeRange) -> _
 def _units(
     ranges: list[EpisodeRange], load: Callable[[EpisodeRange], _Unit | None], settings: Settings, rng: Any
 ) -> Iterator[_Unit]:
-    order = rng.spawn(1)[0]  # how far the threads run ahead must not change what the mixing draws
+    order = rng.spawn(1)[0]  # How far the threads run ahead must not change what the mixing draws.
     kept: dict[int, _Unit | None] | None = {}
     kept_bytes = 0
     pool = ThreadPoolExecutor(settings.threads, thread_name_prefix="sample_batches")
@@ -193,7 +193,7 @@ def _mix(units: Iterator[_Unit], capacity: int, rng: Any) -> Sequences:
 def _batches(sequences: Sequences, settings: Settings) -> Iterator[dict[Any, Any]]:
     length = settings.sequence_length
     common: _types.Type | None = None
-    fitting: dict[int, bool] = {}  # by the id of a type, which `known` keeps alive
+    fitting: dict[int, bool] = {}  # The keys are the ids of types, which `known` keeps alive.
     known: dict[_types.Type, _types.Type] = {}
     while chosen := list(itertools.islice(sequences, settings.batch_size)):
         for unit, _ in chosen:

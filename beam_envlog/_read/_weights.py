@@ -29,10 +29,11 @@ def by_source(job_input: JobInput, weights: Mapping[str, float]) -> list[tuple[E
     if not any(_is_named(path, name) for path in sources for name in weights):
         sources = _recorded_sources(job_input)
     named = {path: max((name for name in weights if _is_named(path, name)), key=len, default=None) for path in sources}
-    for name in sorted(weights.keys() - set(named.values())):
-        raise UsageError(f"No source's path ends in {name!r}. The sources are: {', '.join(list(sources)[:20])}.")
-    for path in (path for path, name in named.items() if name is None):
-        raise UsageError(f"The source {path} has no weight. Give it one, or 0 to leave it out.")
+    if unused := weights.keys() - set(named.values()):
+        listed = ", ".join(list(sources)[:20])
+        raise UsageError(f"No source's path ends in {min(unused)!r}. The sources are: {listed}.")
+    if unweighted := [path for path, name in named.items() if name is None]:
+        raise UsageError(f"The source {unweighted[0]} has no weight. Give it one, or 0 to leave it out.")
     return [
         (
             job_input.episodes.only(

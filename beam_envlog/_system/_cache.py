@@ -28,7 +28,7 @@ class _Cache:
             return self._items[key][0]
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
-        size += 4096  # for the objects around the bytes
+        size += 4096  # The objects around the bytes take about this much.
         with self._lock:
             self._size += size - self._items.pop(key, (None, 0))[1]
             self._items[key] = value, size
@@ -39,6 +39,6 @@ class _Cache:
 chunks = _Cache(128 << 20)
 indexes = _Cache(64 << 20)
 
-if hasattr(os, "register_at_fork"):  # another thread may hold the lock at the moment of a fork
+if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the moment of a fork.
     os.register_at_fork(after_in_child=chunks.reset)
     os.register_at_fork(after_in_child=indexes.unlock)

@@ -9,7 +9,7 @@ import psutil
 
 
 def _control_group(*names: str) -> list[int]:
-    with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+    with contextlib.suppress(OSError, ValueError):  # A file may be absent, or say "max".
         return [int(word) for name in names for word in Path("/sys/fs/cgroup", name).read_text().split()]
     return []
 
@@ -24,6 +24,6 @@ def usable_memory(*, free: bool = False) -> int:
     """Bytes in all, or only those that are free now."""
     memory = psutil.virtual_memory()
     limits = _control_group("memory.max") + _control_group("memory/memory.limit_in_bytes")
-    if hasattr(psutil, "RLIMIT_AS"):  # as batch schedulers set it
+    if hasattr(psutil, "RLIMIT_AS"):  # Batch schedulers set this limit.
         limits += [size for size in psutil.Process().rlimit(psutil.RLIMIT_AS)[:1] if size > 0]
     return int(min([memory.available if free else memory.total, *limits]))

@@ -29,5 +29,5 @@ def _recycled(size: int) -> npt.NDArray[np.uint8]:
     if buffer is None or not size <= buffer.size <= 2 * size:
         buffer = pa.allocate_buffer(size + size // 4)
     array = np.frombuffer(buffer, np.uint8, size)
-    weakref.finalize(array, _spare.append, buffer)  # every view of the array keeps it alive
+    weakref.finalize(array, _spare.append, buffer)  # Every view of the array keeps it alive.
     return array

@@ -8,14 +8,14 @@ from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import Error
 
 _SAMPLE_BYTES = 64 << 10
-_WHOLE_BYTES = 3 * _SAMPLE_BYTES  # up to here, a digest covers every byte
+_WHOLE_BYTES = 3 * _SAMPLE_BYTES  # Up to here, a digest covers every byte.
 
 
 class Stamp(NamedTuple):
     location: str
     size: int
     modified: float
-    digest: str  # of the start, the middle and the end, which in every format here hold checksums or counts
+    digest: str  # It covers the start, the middle and the end, which in every format here hold checksums or counts.
 
     @classmethod
     def of(cls, location: str, entry: Entry) -> "Stamp":

@@ -14,7 +14,7 @@ from beam_envlog._system import _extras
 from beam_envlog._system._limits import MAX_FRAME_SIDE
 from beam_envlog.errors import _MalformedError
 
-_CLIP_RATE = Fraction(30)  # a clip counts frames, and gets its real rate where it is joined
+_CLIP_RATE = Fraction(30)  # A clip counts frames, and gets its real rate where it is joined.
 
 
 def library() -> Any:
@@ -29,7 +29,7 @@ class Form(NamedTuple):
     height: int
     width: int
     extradata: bytes
-    delay: int  # the most packets by which a frame comes late
+    delay: int  # A frame comes at most this many packets late.
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ class Clip:
 def open_video(file: Any) -> Iterator[Any]:
     """Gives the video stream. Only MP4 is taken, since a playlist could name other files."""
     av = library()
-    damaged = av.FFmpegError  # at exit, a module's names are gone
+    damaged = av.FFmpegError  # At exit, a module's names are gone.
     try:
         with av.open(file, "r", format="mp4") as container:
             if not container.streams.video or not container.streams.video[0].codec_context:
@@ -166,7 +166,7 @@ def cut(stream: Any, times: Array, fps: float) -> tuple[Clip, Array, float]:
     """The clip that holds the frames nearest to these times, their numbers in it, and the widest miss in seconds."""
     unit, slack = float(stream.time_base), 0.5 / fps
     packets: list[Any] = []
-    for start in (times.min() + slack, 0):  # where frames are reordered, seeking can overshoot
+    for start in (times.min() + slack, 0):  # Where frames are reordered, seeking can overshoot.
         stream.container.seek(max(0, int(start / unit)), stream=stream)
         packets = []
         for packet in stream.container.demux(stream):

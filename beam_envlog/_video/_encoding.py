@@ -47,7 +47,7 @@ def _usual_priority() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _new_video(file: io.BytesIO, encoder: str, shape: tuple[int, ...], fps: float, **settings: Any) -> Iterator[Any]:
-    os.environ.setdefault("SVT_LOG", "1")  # errors only
+    os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 then prints only errors.
     with _clips.library().open(file, "w", format="mp4") as container:
         stream = container.add_stream(encoder, rate_of(fps), height=shape[0], width=shape[1], **settings)
         with _usual_priority():

@@ -51,7 +51,7 @@ class VideoFrame(EncodedImage):
         return self.pixel_bytes
 
     def pixels(self) -> Array:
-        if self.is_jpeg:  # so that they are those of the same JPEG anywhere else
+        if self.is_jpeg:  # Pillow decodes it, so that the pixels are those of the same JPEG anywhere else.
             return EncodedImage(self.data, self.shape, self.dtype).pixels()
         pixels = _cursor(self.clip).pixels(self.number)
         if pixels.shape[:2] != self.shape[:2]:
@@ -79,7 +79,7 @@ class _Cursor:
     def __init__(self, clip: Clip) -> None:
         self._clip, self._stack = clip, contextlib.ExitStack()
         self._stream = self._stack.enter_context(_clips.open_video(io.BytesIO(clip.sample)))
-        self._stream.codec_context.thread_count = 1  # each worker has a core
+        self._stream.codec_context.thread_count = 1  # Each worker has a core.
         self._converter = Converter()
         self._decoded: Iterator[Any] = iter(())
         self._next = len(clip)

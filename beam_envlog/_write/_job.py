@@ -30,10 +30,10 @@ class Job:
     resume: bool = False
     append: bool = False
     id: str = "unclaimed"
-    owner: Mapping[str, Any] = field(default_factory=dict)  # the process that started it
-    adopted: tuple[str, ...] = ()  # the jobs whose finished work it uses
-    kept_markers: tuple[str, ...] = ()  # of the ranges that those have done
-    extends: str | None = None  # the job that wrote the dataset which it appends to
+    owner: Mapping[str, Any] = field(default_factory=dict)  # This describes the process that started the job.
+    adopted: tuple[str, ...] = ()  # The job uses the finished work of these others.
+    kept_markers: tuple[str, ...] = ()  # These mark the ranges that the adopted jobs have done.
+    extends: str | None = None  # When appending, this is the job that wrote the dataset.
 
     def __post_init__(self) -> None:
         if self.overwrite and self.append:
@@ -66,18 +66,18 @@ class Receipt(NamedTuple):
 
     split: str
     schema: Schema
-    files: dict[str, StoredFile]  # of a part; or the one spill file
-    frames: Array | None  # for a spill, each frame's first episode and position, then the ends
+    files: dict[str, StoredFile]  # These are the files of a part, or the one spill file.
+    frames: Array | None  # A spill has each frame's first episode and position, then the ends of both.
     keys: bytes
     episodes: int
     steps: int
     decoded_bytes: int
-    stored_bytes: float  # in the final format; an estimate for a spill
-    place: Place | None = None  # if the dataset has this part already
+    stored_bytes: float  # This is its size in the final format, which for a spill is an estimate.
+    place: Place | None = None  # Only a part that the dataset has already has a place.
     summary: Any = None
 
 
 class Staged(NamedTuple):
     receipts: Sequence[Receipt]
     tally: Tally
-    indices: range | None = None  # of the range that is done with this
+    indices: range | None = None  # With this, the range of these indices is done.

@@ -34,7 +34,7 @@ from beam_envlog.operations._step import Implied, Step
 
 Progress = Callable[[int], None]
 _MOST_NOTES = 100
-_LEAST_KEPT_BYTES = 1 << 20  # a smaller part is written again about as quickly as its marker is synced
+_LEAST_KEPT_BYTES = 1 << 20  # A smaller part is written again about as quickly as its marker is synced.
 _BATCH_BYTES = 8 << 20
 _MOST_BATCHED = 64
 
@@ -42,8 +42,8 @@ _MOST_BATCHED = 64
 class Prepared(NamedTuple):
     job: Job
     provenance: Provenance
-    ranges: Sequence[EpisodeRange] = ()  # that are still to be read
-    is_done: bool = False  # the output is what the job would make of it
+    ranges: Sequence[EpisodeRange] = ()  # These are still to be read.
+    is_done: bool = False  # The output is what the job would make of it.
 
 
 def with_writers_steps(job: Job, steps: Sequence[Step]) -> tuple[Step, ...]:
@@ -152,7 +152,7 @@ def tidy(job: Job) -> None:
 def stage(
     job: Job, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], on_progress: Progress
 ) -> Staged:
-    if not _folder.has_claim(job) and _folder.is_published(job):  # a straggler, whose result no one will take
+    if not _folder.has_claim(job) and _folder.is_published(job):  # No one will take the result of so late a straggler.
         return Staged((), Tally())
     indices = range(episodes.start, episodes.stop)
     tally, sent = Tally(indices), 0

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from beam_envlog.errors import DataWarning
 
-Counts = Counter[tuple[str, str]]  # by what is counted, and the remedy
+Counts = Counter[tuple[str, str]]  # Each key is what is counted, and the remedy.
 _counts: ContextVar[Counts | None] = ContextVar("counts", default=None)
 
 

@@ -60,7 +60,7 @@ class CutEpisodes(RowCondition):
         return not self.first_only
 
     def change(self, block: Block) -> Iterator[Block]:
-        overlap = int(block.legend.rows == "rlds")  # a piece ends with the observation that the next starts with
+        overlap = int(block.legend.rows == "rlds")  # A piece ends with the observation that the next starts with.
         positions = block.positions
         last_actions = block.by_row(block.lengths - 1 - overlap * block.fact("has_filler"))
         opens = positions == 0

@@ -10,7 +10,7 @@ from beam_envlog._system._files import PathLike
 from beam_envlog.errors import DataWarning, UsageError
 
 _HEADING = re.compile(r"(episode[ _-]?)?ids?:?", re.IGNORECASE)
-_FORMULA_GUARD = re.compile(r"^'(?='*[=+\-@])")  # as the report, and spreadsheets, mark a cell as text
+_FORMULA_GUARD = re.compile(r"^'(?='*[=+\-@])")  # The report and spreadsheets mark a cell as text in this way.
 _SEPARATORS = (",", ";", "\t", "|")
 _FORMS = "Give an id on each line, or a CSV with the column episode_id."
 _MOST_TITLE_LINES = 20
@@ -47,7 +47,8 @@ def _heading(text: str) -> tuple[int, str, int] | None:
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
             (cells,) = _cells([line], separator)
             if named := [(len(cell), place) for place, cell in enumerate(cells) if _HEADING.fullmatch(cell)]:
-                places = [place for size, place in named if size == max(named)[0]]  # episode_id before id
+                # The column episode_id counts before the column id.
+                places = [place for size, place in named if size == max(named)[0]]
                 if len(places) > 1:
                     raise ValueError("two columns have the heading of the ids")
                 return number, separator, places[0]

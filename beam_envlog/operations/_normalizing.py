@@ -25,7 +25,7 @@ from beam_envlog.operations._registry import CONVERTING, StepFlag, register
 from beam_envlog.operations._step import Step, result, undigested
 
 _DEFAULT_FIELDS = ("observation", "action")
-_ROUNDING = 1e-12  # a spread of less than this share of the centre is no spread
+_ROUNDING = 1e-12  # A spread of less than this share of the centre is no spread.
 _FAR_OUTSIDE = 5
 _REMEDY = "Compute them on data like this."
 METHODS = ("standard", "quantile")
@@ -64,7 +64,7 @@ def load_statistics(path: PathLike) -> dict[str, Any]:
 )
 @dataclass(frozen=True)
 class Normalize(Step):
-    statistics: Mapping[str, Any] | None  # by field; None until a side input supplies them
+    statistics: Mapping[str, Any] | None  # They are by field, and None until a side input supplies them.
     fields: tuple[str, ...] | None = None
     method: str = "standard"
     clip: bool = False
@@ -153,7 +153,7 @@ class Normalize(Step):
                 raise UsageError(f"The statistics of {name} are of {held}, and it has shape {list(shape)}. {_REMEDY}")
             if self.method == "standard":
                 return first, second
-            is_rare = first == second  # as for a gripper that seldom moves
+            is_rare = first == second  # A gripper that seldom moves has equal quantiles.
             low, high = (
                 np.where(is_rare, np.array(known.get(key, first), float), value)
                 for key, value in (("min", first), ("max", second))
@@ -170,7 +170,7 @@ def _describes(label: str | None, summary: tuple[int, ...], shape: tuple[int, ..
     if summary not in (shape, (), shape[-1:]):
         return False
     sizes = label.partition("[")[2].rstrip("]").split(", ") if label and "[" in label else []
-    if label is None or (len(shape) == 3 and summary == shape[-1:] and len(sizes) == 3):  # an image may be resized
+    if label is None or (len(shape) == 3 and summary == shape[-1:] and len(sizes) == 3):  # An image may be resized.
         return True
     return len(sizes) == len(shape) and all(size in ("?", str(actual)) for size, actual in zip(sizes, shape))
 

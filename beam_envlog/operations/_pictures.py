@@ -123,7 +123,8 @@ class ResizeImages(Step):
 
         if pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,)):
             return resized(pixels)
-        planes = np.moveaxis(np.atleast_3d(pixels).astype(np.float32), 2, 0)  # apart, so that none acts as alpha
+        # The channels are resized apart, so that none acts as alpha.
+        planes = np.moveaxis(np.atleast_3d(pixels).astype(np.float32), 2, 0)
         stacked = np.stack([resized(plane) for plane in planes], axis=2)
         stacked = stacked.reshape(self.height, self.width, *pixels.shape[2:])
         return (stacked if pixels.dtype.kind == "f" else np.rint(stacked)).astype(pixels.dtype)

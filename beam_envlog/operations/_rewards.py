@@ -133,7 +133,8 @@ class AddReturnsToGo(Step):
     def change(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Returns", "rlds")
         columns = block.columns
-        remaining = block.by_row(block.lengths - block.fact("has_filler")) - block.positions  # actions, from each row
+        # This is the number of actions from each row on.
+        remaining = block.by_row(block.lengths - block.fact("has_filler")) - block.positions
         if "reward" not in columns:
             if remaining.any():
                 raise UsageError("Returns need the field reward. Keep it until they are added.")
@@ -144,7 +145,7 @@ class AddReturnsToGo(Step):
             sums = numbers(path, column, "to be summed").astype(np.float64)
             sums[block.filler_rows] = 0
             factors, span = _factors(columns, block.num_rows, self.gamma), 1
-            while span < remaining.max():  # each pass doubles the number of steps that a sum covers
+            while span < remaining.max():  # Each pass doubles the number of steps that a sum covers.
                 reaches = along_rows(remaining[:-span] > span, sums)
                 np.add(sums[:-span], along_rows(factors[:-span], sums) * sums[span:], out=sums[:-span], where=reaches)
                 factors[:-span] = factors[:-span] * factors[span:]

@@ -5,9 +5,9 @@ import numpy as np
 from beam_envlog._model._columns import Array
 from beam_envlog.errors import UsageError
 
-_LARGE = 1e4  # a joint that is all but still also varies in its last digits, and loses nothing that matters
-_NOISE = 1e-14  # a step of less than this share of the value is float64's own rounding
-_MOST_BLURRED = 0.25  # of an episode's steps
+_LARGE = 1e4  # A joint that is all but still also varies in its last digits, and loses nothing that matters.
+_NOISE = 1e-14  # A step of less than this share of the value is float64's own rounding.
+_MOST_BLURRED = 0.25  # Rounding may blur at most this share of an episode's steps.
 
 
 def require_harmless_rounding(name: str, values: Array, bounds: Array, who: str) -> None:

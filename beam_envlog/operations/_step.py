@@ -18,7 +18,7 @@ from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import Legend
 from beam_envlog.errors import UsageError
 
-ANY_IMAGE = "any field that looks like an image"  # stands among the names of a step that picks its own fields
+ANY_IMAGE = "any field that looks like an image"  # This stands among the names of a step that chooses its own fields.
 _WORKING_BYTES = 32 << 20
 
 

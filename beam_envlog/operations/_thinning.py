@@ -111,7 +111,7 @@ def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
     rows = np.flatnonzero(kept)
     result = _rows.gather(block, rows, np.diff(rows.searchsorted(block.bounds)))
     starts = rows.copy()
-    starts[result.bounds[:-1]] = block.bounds[:-1]  # rows dropped at the start go into the first that is kept
+    starts[result.bounds[:-1]] = block.bounds[:-1]  # Rows dropped at the start go into the first that is kept.
     columns = block.columns
     summed = _tree.chosen_paths(columns, ("reward", *sum_fields))
 

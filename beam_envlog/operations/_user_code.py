@@ -59,7 +59,8 @@ class UserFunction:
     def _execute(self, file: str, text: str) -> types.ModuleType:
         module = types.ModuleType(self._module)
         module.__file__ = file
-        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # for tracebacks
+        # Tracebacks then show the lines, although a worker may lack the file.
+        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
         sys.modules.setdefault(self._module, module)
         exec(compile(text, file, "exec"), vars(module))
         return module
@@ -77,7 +78,7 @@ class UserFunction:
             result = self._function(episode)
             if isinstance(result, Iterable) and not isinstance(result, dict):
                 result = list(result)
-        except DamageError:  # steps are decoded when first looked at, which may be in the user's code
+        except DamageError:  # Steps are decoded when first looked at, which may be in the user's code.
             raise
         except (Exception, SystemExit) as error:
             own_frames = error.__traceback__ and error.__traceback__.tb_next

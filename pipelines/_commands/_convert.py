@@ -79,7 +79,7 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
     prepared = None
     try:
         with contextlib.ExitStack() as stack:
-            if not cluster:  # before the user's code is loaded
+            if not cluster:  # The workers start before the user's code is loaded.
                 assert workers
                 may_fork = all(_files.store_of(location).allows_forking for location in locations)
                 run = stack.enter_context(
@@ -136,7 +136,7 @@ def _abandon(prepared: Prepared, error: BaseException) -> None:
     staging = _files.shown(_files.join(prepared.job.output, STAGING))
     try:
         kept = _resuming.abandon(prepared.job)
-    except OSError:  # the store may be what failed
+    except OSError:  # The store may be what failed.
         error.add_note(f"Any finished work is kept. Go on with --resume, or free its space by deleting {staging}.")
         return
     if kept and kept.is_publishing:

@@ -11,7 +11,7 @@ from beam_envlog.operations._step import Step
 from beam_envlog.pipelines._console import counted, say, size, warn
 
 _LISTED_CAUSES = 5
-_SHORT_RUN_SECONDS = 30  # below this, nothing is worth tuning
+_SHORT_RUN_SECONDS = 30  # Below this, nothing is worth tuning.
 
 
 def summarize(
@@ -60,7 +60,7 @@ def _seconds_by_phase(result: Any) -> dict[str, float]:
     from beam_envlog.transforms._metrics import NAMESPACE
 
     spent = dict.fromkeys(PHASES, 0.0)
-    with contextlib.suppress(Exception):  # the dataset is whole, even if a runner has no metrics to give
+    with contextlib.suppress(Exception):  # The dataset is whole, even if a runner has no metrics to give.
         for counter in result.metrics().query(MetricsFilter().with_namespace(NAMESPACE))["counters"]:
             if (phase := counter.key.metric.name.removesuffix("_us")) in spent:
                 spent[phase] += counter.result / 1e6

@@ -15,7 +15,7 @@ from apache_beam.runners.worker.sdk_worker import SdkHarness
 from apache_beam.transforms import environments
 
 _URN = "beam_envlog:env:local_worker:v1"
-_LONGEST_SOCKET_FOLDER = 60  # of the hundred or so bytes that a socket's path may have
+_LONGEST_SOCKET_FOLDER = 60  # A socket's whole path may have only about a hundred bytes.
 # Where Beam logs an exception as it catches it.
 ERROR_LOGGERS = ("apache_beam.runners.common", "apache_beam.runners.worker.sdk_worker")
 

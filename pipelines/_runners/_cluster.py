@@ -64,11 +64,11 @@ class Cluster:
         handler.setLevel(logging.WARNING)
         logging.getLogger("apache_beam.runners.dataflow").addHandler(handler)
         setup, given = self._options.view_as(SetupOptions), self._options.get_all_options()
-        setup.save_main_session = False  # the main module is only this command
+        setup.save_main_session = False  # The main module is only this command.
         packages = setup.extra_packages or []
         image = next(filter(None, map(given.get, _BRINGS_THE_PACKAGE)), None)
         in_docker = not self._is_dataflow and self._uses_docker(given)
-        if in_docker:  # only Dataflow looks at --sdk_container_image
+        if in_docker:  # Only Dataflow looks at --sdk_container_image.
             image = self._options.view_as(PortableOptions).environment_config = given["environment_config"] or image
         has_ours = image or any(re.search("beam.envlog", name) for name in packages)
         with tempfile.TemporaryDirectory() as folder:
@@ -100,7 +100,7 @@ class Cluster:
                 _console.note(f"Submitted job {job_id}. Waiting for it; Ctrl-C cancels it.")
             result.wait_until_finish()
         except Interrupted as interruption:
-            if self._flink:  # cancelling through Beam leaves Flink's job running
+            if self._flink:  # Cancelling through Beam leaves Flink's job running.
                 interruption.add_note(self._flink.cancel())
             elif result is not None:
                 with contextlib.suppress(Exception):

@@ -35,7 +35,7 @@ _CAN_FORK = sys.platform == "linux"
 _UNUSED_BY_US = ("apache_beam.io.gcp.bigquery", "boto3", "bson", "IPython", "pandas", "pymongo")
 _CLOSING_SECONDS = 30
 _WORKER_BYTES = 500 << 20
-_LEAST_WORK_BYTES = 16 << 20  # less is done before another worker has started
+_LEAST_WORK_BYTES = 16 << 20  # Less work than this is done before another worker has started.
 
 
 def choose_workers(job_input: JobInput, is_plain: bool) -> int:
@@ -56,7 +56,7 @@ def import_beam(is_shared: bool) -> None:
     """Unless the user's code may use Beam too, it goes without the optional parts that take a third of the time."""
     hidden = [name for name in _UNUSED_BY_US if not is_shared and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    gc.disable()  # importing makes many objects and no garbage
+    gc.disable()  # Importing makes many objects and no garbage.
     try:
         importlib.import_module("beam_envlog.transforms")
         importlib.import_module("beam_envlog.pipelines._runners._beam_internals")
@@ -76,7 +76,7 @@ class LocalRun:
     def __init__(self, workers: int, may_fork: bool, runs_user_code: bool = True) -> None:
         self._count, self._runs_user_code = workers, runs_user_code
         self._method = "fork" if may_fork and _CAN_FORK else "spawn"
-        self._workers: dict[Any, Any] = {}  # processes, by their connections
+        self._workers: dict[Any, Any] = {}  # The processes are kept by their connections.
         self._closing = threading.Event()  # Beam has no more work for them
 
     def __enter__(self) -> "LocalRun":
@@ -135,18 +135,18 @@ class LocalRun:
         threading.Thread(target=drive, daemon=True).start()
         try:
             self._watch(finished, episodes)
-        except JobError:  # as Beam closes its servers, a worker may find its connection broken
+        except JobError:  # As Beam closes its servers, a worker may find its connection broken.
             if not (self._closing.is_set() and finished.poll(_CLOSING_SECONDS)) or isinstance(
                 outcome[0], BaseException
             ):
                 raise
         if isinstance(outcome[0], BaseException):
             for connection in multiprocessing.connection.wait(list(self._workers), timeout=0.5):
-                self._receive(connection)  # a worker may know more
+                self._receive(connection)  # A worker may know more.
             raise JobError(*describe(outcome[0]))
         for connection in self._workers:
             with contextlib.suppress(JobError):
-                self._receive(connection)  # its last warnings
+                self._receive(connection)  # A worker may have sent some last warnings.
         return outcome[0]
 
     def _watch(self, finished: Any, episodes: int | None) -> None:

@@ -20,9 +20,9 @@ def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver alone
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    for connection in inherited:  # or the driver's death would not end the pipe
+    for connection in inherited:  # An inherited end would keep the pipe open after the driver's death.
         connection.close()
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a user's function prints is no result
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a user's function prints is no result.
     sys.stdout = sys.stderr
     threading.excepthook = lambda _: None  # Beam's threads all raise when the driver dies
     lock = threading.Lock()
@@ -64,4 +64,4 @@ def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
             send("progress", dict(progress))
     except (EOFError, OSError):
         pass
-    os._exit(0)  # the driver is done or dead
+    os._exit(0)  # The driver is done or dead.

@@ -28,12 +28,13 @@ class Accumulator:
     def __init__(self) -> None:
         self.legend: Legend | None = None
         self.type: Type | None = None
-        self.totals: Counter[str] = Counter()  # episodes, rows and filler rows
+        self.totals: Counter[str] = Counter()  # It counts episodes, rows and filler rows.
         self.endings: Counter[str] = Counter()
         self.returns, self.lengths = Numbers((), _EXACT_EPISODES), Numbers((), _EXACT_EPISODES)
         self.present: Counter[Path] = Counter()
         self.numbers: dict[Path, Numbers] = {}
-        self.frames: dict[Path, list[tuple[int, int, int, bytes]]] = {}  # lot, episode, step, PNG
+        # Each frame is its lot, its episode, its step and its PNG.
+        self.frames: dict[Path, list[tuple[int, int, int, bytes]]] = {}
         self.register, self.values = Register(), Values()
         self.groups = {"sources": Groups("source"), "splits": Groups("split")}
 
@@ -95,7 +96,7 @@ class Accumulator:
         self.present[path] += len(present)
         by_shape: dict[tuple[int, ...], list[Array]] = {}
         for value in present:
-            if isinstance(value, EncodedImage):  # one at a time, as pixels take far more memory
+            if isinstance(value, EncodedImage):  # Images are decoded one at a time, as pixels take far more memory.
                 self._add_numbers(path, value.pixels()[np.newaxis])
             elif isinstance(value, np.generic | np.ndarray):
                 for part in _columns.numbers_in(value) if value.dtype == object else [np.asarray(value)]:

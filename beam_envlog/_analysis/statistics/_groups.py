@@ -12,7 +12,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import METADATA
 from beam_envlog._model._numbers import Numbers
 
-_MOST_VALUES = 2000  # that are counted for each field. Past that, the rarest are forgotten.
+_MOST_VALUES = 2000  # Past this many different values in a field, the rarest are forgotten.
 _LISTED_VALUES = 20
 _LONGEST_VALUE = 200
 _MOST_FIELDS = _MOST_GROUPS = 1000

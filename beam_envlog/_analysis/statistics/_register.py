@@ -21,9 +21,10 @@ KINDS = {
     "empty_instruction": "empty instruction",
 }
 MOST_EPISODES = 1 << 19
-_MOST_MARKED = 1000  # of each kind, that are kept whatever the sample
+_MOST_MARKED = 1000  # This many suspects of each kind are kept whatever the sample.
 _LISTED_IDS = 20
-_TRAITS = ("motionless", "frozen_camera", "unfinished", "empty_instruction")  # no fault where every episode has them
+# These are no fault where every episode has them.
+_TRAITS = ("motionless", "frozen_camera", "unfinished", "empty_instruction")
 _LEAST_FOR_OUTLIERS = 10
 
 
@@ -108,5 +109,6 @@ def _outliers(values: Array, reach: float, least_spread: float) -> Array:
     if len(finite) < _LEAST_FOR_OUTLIERS:
         return np.zeros(len(values), bool)
     low, high = np.quantile(finite, 0.1, method="higher"), np.quantile(finite, 0.9, method="lower")
-    margin = reach * max(high - low, least_spread) or max(abs(high), 1)  # so a rare success, or failure, is none
+    # A rare success, or a rare failure, must not count as an outlier.
+    margin = reach * max(high - low, least_spread) or max(abs(high), 1)
     return np.asarray(np.isfinite(values) & ((values < low - margin) | (values > high + margin)))

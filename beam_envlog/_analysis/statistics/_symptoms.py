@@ -10,14 +10,14 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path
 
-_LEAST_ROWS = 4  # for stillness to mean anything
-_LEAST_FROZEN_ROWS = 30  # unless it is the whole episode
+_LEAST_ROWS = 4  # In fewer rows, stillness means nothing.
+_LEAST_FROZEN_ROWS = 30  # A shorter freeze counts only if it is the whole episode.
 
 
 class Symptoms(NamedTuple):
-    marks: dict[str, Array]  # by kind, a bool for each episode
-    digests: Array  # equal for episodes with equal steps
-    motions: Array  # how far its observations range, or NaN
+    marks: dict[str, Array]  # For each kind of suspect, it has a bool for each episode.
+    digests: Array  # These are equal for episodes with equal steps.
+    motions: Array  # Each says how far an episode's observations range, or is NaN.
 
 
 def frame_print(pixels: Array) -> tuple[int, bool]:

@@ -12,7 +12,7 @@ def displayable(pixels: Array, side: int) -> Array:
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     if pixels.dtype != np.uint8 or (
         pixels.ndim == 2 and 0 < pixels.max() < 32
-    ):  # depth or a mask, which would look black
+    ):  # Depth or a mask would look black as it is.
         pixels = np.nan_to_num(pixels.astype(float), posinf=0, neginf=0)
         pixels = ((pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))).astype(np.uint8)
     return np.ascontiguousarray(pixels)

@@ -90,7 +90,7 @@ def _plot(block: Block, path: _tree.Path, name: str, budget: int) -> dict[str, A
         values = values[~_rows.marks(block.filler_rows, len(values))]
     count = min(len(values), _MOST_POINTS, max(2, budget // (_POINT_BYTES * (values.shape[1] + 1)) - 3))
     rows = np.linspace(0, len(values) - 1, count).round().astype(int)
-    if values.size:  # a spike or a NaN must not fall between the points
+    if values.size:  # A spike or a NaN must not fall between the points.
         sums = np.nan_to_num(values).clip(-1e300, 1e300).sum(axis=1)
         rows = np.union1d(rows, [sums.argmin(), sums.argmax(), np.isfinite(values).all(axis=1).argmin()])
     names = block.legend.note(_tree.name_of(path)).dimensions or [str(place) for place in range(values.shape[1])]

@@ -25,7 +25,7 @@ def render(statistics: dict[str, Any], register: Register, job_input: JobInput, 
     rows: list[dict[str, Any]] = []
     data: list[str] = []
     for block, suspicions in _choosing.read(job_input, wanted):
-        if len(rows) < 2 * len(wanted):  # a user's function can make many of one
+        if len(rows) < 2 * len(wanted):  # A user's function can make many of one.
             rows.append(_episodes.row(block, suspicions))
             data.append(_data(f"episode-{len(data)}", _episodes.details(block, _EPISODES_BYTES // len(wanted))))
     kinds = {kind: {"title": KINDS[kind], "count": own["count"]} for kind, own in statistics["suspects"].items()}

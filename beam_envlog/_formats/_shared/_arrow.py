@@ -74,7 +74,7 @@ def primitives(values: Array, type_: Any) -> Any:
 
 
 def _utf8(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")  # a path with bytes that are not UTF-8
+    return text.encode(errors="backslashreplace")  # A path may have bytes that are not UTF-8.
 
 
 def _offsets(lengths: Array) -> Any:

@@ -64,7 +64,7 @@ def limit_cache(file: Any) -> None:
     """Each episode is visited once, so a large cache of objects is only slower. It still grows for one large object."""
     settings = file.id.get_mdc_config()
     settings.set_initial_size, settings.initial_size, settings.min_size = True, _CACHE_BYTES, _CACHE_BYTES
-    settings.lower_hr_threshold = 0.0  # the share of hits below which it would grow
+    settings.lower_hr_threshold = 0.0  # The cache would grow when its share of hits fell below this.
     file.id.set_mdc_config(settings)
 
 
@@ -90,7 +90,8 @@ def child(group: Any, name: str, depth: int = 0) -> Any:
 
 def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
     h5py = library()
-    if kind == h5py.h5l.TYPE_SOFT and depth < 8:  # followed by hand, as HDF5 would follow it into other files
+    # A soft link is followed by hand, as HDF5 would follow it into other files.
+    if kind == h5py.h5l.TYPE_SOFT and depth < 8:
         target = group.links.get_val(key).decode(errors="surrogateescape")
         node = h5py.h5o.open(group, b"/") if posixpath.isabs(target) else group
         for step in filter(None, target.split("/")):
@@ -100,7 +101,8 @@ def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
     if kind != h5py.h5l.TYPE_HARD:
         raise _MalformedError(f"{name} is a link that leads out of the file, or in a circle. Copy its data in")
     node = h5py.h5o.open(group, key)
-    if isinstance(node, h5py.h5d.DatasetID) and node.get_offset() is None:  # or it lies in one piece in this file
+    # A dataset with an offset lies in one piece in this file.
+    if isinstance(node, h5py.h5d.DatasetID) and node.get_offset() is None:
         layout = node.get_create_plist()
         if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
             raise _MalformedError(f"{name} keeps its values in other files, which are not read. Copy its data in")
@@ -215,7 +217,8 @@ def files_with(folder: str, files: Mapping[str, Entry], is_wanted: Callable[[Any
     """The HDF5 files in a folder whose root group passes a test, each with its stamp."""
     found = []
     for name in sorted(files):
-        if name.lower().endswith(MARKERS) and not name.startswith("._"):  # macOS leaves those beside each file
+        # macOS leaves a file that starts with ._ beside each real one.
+        if name.lower().endswith(MARKERS) and not name.startswith("._"):
             stamp = Stamp.of(_files.join(folder, name), files[name])
             with opened(stamp) as root:
                 found += [Found(stamp.location, stamp)] if is_wanted(root) else []

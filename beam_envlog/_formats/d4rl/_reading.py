@@ -27,8 +27,8 @@ _RENAMED = {
     "rewards": "reward",
     "infos": "custom_data",
 }
-_FLAG_ROWS = 1 << 22  # that are read at a time
-_SEGMENT_EPISODES = 4096  # keeps each range a small element
+_FLAG_ROWS = 1 << 22  # The flags are read this many rows at a time.
+_SEGMENT_EPISODES = 4096  # This keeps each range a small element.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -77,7 +77,7 @@ class _Rows(Segment):
         columns["discount"][bounds[1:] - 1] = endings != "terminated"
         if not self.closes or _transitions.repeats(columns, bounds).all():
             return self._block(columns, bounds, endings)
-        return stacked(  # so that an episode keeps `next_observation` or not, whoever its neighbours are
+        return stacked(  # Each episode keeps `next_observation` or not, whoever its neighbours are.
             [
                 self._block(_tree.sliced(columns, slice(low, high)), np.array([0, high - low]), endings[[slot]])
                 for slot, (low, high) in enumerate(zip(bounds[:-1], bounds[1:]))  # noqa: RUF007
@@ -107,18 +107,17 @@ class D4rlReader(Reader):
             if count > MAX_TABLE_ROWS:
                 raise _MalformedError(f"it claims {count:,} rows, and the limit is {MAX_TABLE_ROWS:,}")
             fields = {n: d for n, d in stored.items() if n[0] != "metadata" and _hdf5.num_rows(d) == count}
-            for names in (
-                n for n in stored.keys() - fields.keys() if n[0] in (*_RENAMED, "timeouts") and n[0] != "infos"
-            ):
+            required = {*_RENAMED, "timeouts"} - {"infos"}
+            if uneven := [names for names in stored if names not in fields and names[0] in required]:
                 raise _MalformedError(
-                    f"{'/'.join(names)} does not have the {count:,} rows of terminals. Restore the file"
+                    f"{'/'.join(uneven[0])} does not have the {count:,} rows of terminals. Restore the file"
                 )
             others = {n[n[0] == "metadata" and len(n) > 1 :]: _hdf5.read(stored[n]) for n in stored if n not in fields}
             bounds, endings = _episodes([fields.pop(names, None) for names in _FLAGS], count)
             row_bytes = sum(map(_hdf5.row_bytes, fields.values()))
             closes = _hdf5.same_shapes(fields, "observations", "next_observations")
         extras = sorted({_path(names)[0] for names in fields} - {"observation", *ACTION_FIELDS})
-        legend = Legend(action_fields=(*ACTION_FIELDS, *extras))  # they have a row for each action
+        legend = Legend(action_fields=(*ACTION_FIELDS, *extras))  # The other fields have a row for each action.
         segments = []
         for first in range(0, len(endings), _SEGMENT_EPISODES):
             own = bounds[first : first + _SEGMENT_EPISODES + 1]

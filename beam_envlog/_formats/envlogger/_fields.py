@@ -11,18 +11,18 @@ from beam_envlog._model import _columns, _ragged
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path, Tree, key_order
 
-_MOST_CELLS_PER_VALUE = 64  # in the columns of a group whose keys come and go
+_MOST_CELLS_PER_VALUE = 64  # This bounds the columns of a group whose keys come and go.
 
 
 @dataclass
 class Form:
     """The rows in which a field had one form, and its values there."""
 
-    name: str  # "none", "dict", "tuple", "array" or "other"
+    name: str  # It is "none", "dict", "tuple", "array" or "other".
     rows: Array
     values: Any
-    bounds: Array  # of the episodes
-    is_ragged: bool = False  # its values are arrays of several shapes
+    bounds: Array  # These are the bounds of the episodes.
+    is_ragged: bool = False  # Its values are arrays of several shapes.
 
     @cached_property
     def cuts(self) -> list[int]:
@@ -175,7 +175,7 @@ class Field:
 def _nest(container: str, items: dict[Any, Any]) -> Tree:
     if container == "dict":
         return items
-    return tuple(map(items.get, range(max(items, default=-1) + 1)))  # with gaps where fields are not wanted
+    return tuple(map(items.get, range(max(items, default=-1) + 1)))  # The tuple has gaps where fields are not wanted.
 
 
 def nest_columns(columns: list[tuple[Any, ...]], bounds: Array) -> dict[Path, Field]:

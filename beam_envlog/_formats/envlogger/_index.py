@@ -24,8 +24,8 @@ STEPS, OFFSETS, EPISODES, METADATA = FILES = (
 )
 FIRST, LAST, UNKNOWN = 0, 2, -1
 _SAMPLED_CHUNKS = 5
-_SMALL_BYTES = 1 << 20  # of a shard that is fetched whole
-_EMPTY_FILE_SIZE = 64  # a signature chunk alone
+_SMALL_BYTES = 1 << 20  # A shard of up to this size is fetched whole.
+_EMPTY_FILE_SIZE = 64  # An empty file has only its signature chunk.
 
 
 class ShardFiles(NamedTuple):
@@ -33,8 +33,8 @@ class ShardFiles(NamedTuple):
 
     folder: str
     sizes: tuple[int | None, ...]
-    modified: float = 0  # of the steps
-    contents: tuple[bytes, ...] = (b"",) * len(FILES)  # of those that have been fetched
+    modified: float = 0  # This is the time of the file of steps.
+    contents: tuple[bytes, ...] = (b"",) * len(FILES)  # Only files that have been fetched have any content here.
 
     def size(self, name: str) -> int:
         return self.sizes[FILES.index(name)] or 0
@@ -74,14 +74,14 @@ class ShardFiles(NamedTuple):
 
 @dataclass
 class ShardIndex:
-    bounds: Array  # the first step of each episode, then the number of steps
+    bounds: Array  # It has the first step of each episode, then the number of steps.
     steps: Anchors
-    metadata_numbers: Array  # each episode's record in the metadata file, or -1
+    metadata_numbers: Array  # It has each episode's record in the metadata file, or -1.
     metadata: Anchors
-    faults: list[str] = field(default_factory=list)  # each completes "<shard>: ..."
+    faults: list[str] = field(default_factory=list)  # Each completes the sentence "<shard>: ...".
     step_bytes: int = 0
     metadata_in_steps: bool = False
-    settled: int = 0  # episodes that a writer which is still running can no longer change
+    settled: int = 0  # A writer that is still running can no longer change this many episodes.
 
     @functools.cached_property
     def metadata_count(self) -> int:
@@ -96,7 +96,7 @@ def read_trusted_index(files: ShardFiles) -> ShardIndex:
     """Reads the index of a shard in which `read_index` has found no fault."""
     episodes = read_table(files, EPISODES, [])
     anchors, count = None, 0
-    if files.is_small or files.size(STEPS) < 8 * files.size(OFFSETS):  # the chunk headers are quicker than the offsets
+    if files.is_small or files.size(STEPS) < 8 * files.size(OFFSETS):  # The chunk headers are quicker than the offsets.
         anchors, count, damaged = _extend(files.open(STEPS), Anchors.from_record_positions(episodes[:0, 0]), 0)
         anchors = None if damaged else anchors
     if anchors is None:

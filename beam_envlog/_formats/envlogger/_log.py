@@ -28,13 +28,13 @@ from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 LOG_METADATA = "metadata.riegeli"
 _WIDE_STEP_BYTES, _BLOCK_BYTES_PER_FIELD, _LARGEST_BLOCK_BYTES = 4096, 48 << 10, 96 << 20
-_CARRIED_BYTES = 2 << 20  # of small files from a store, which travel with the plan and are not fetched again
-_CARRIED_FILE_BYTES = 8 << 10  # each range of a shard has its own copy
+_CARRIED_BYTES = 2 << 20  # This many bytes of small files from a store travel with the plan, and are not fetched again.
+_CARRIED_FILE_BYTES = 8 << 10  # Each range of a shard has its own copy.
 
 
 class Log(NamedTuple):
     location: str
-    shards: list[tuple[str, ShardFiles]]  # by name
+    shards: list[tuple[str, ShardFiles]]  # Each comes with its name.
 
 
 def read_metadata(log: str) -> Any:
@@ -179,7 +179,7 @@ def _plan_shard(
 def _block_bytes(shard: Shard) -> int:
     """A block costs as much for each field as many kilobytes do, so steps with many fields get larger blocks."""
     if shard.step_bytes > _WIDE_STEP_BYTES:
-        with contextlib.suppress(DamageError):  # reading will say so, or skip it
+        with contextlib.suppress(DamageError):  # Reading will say so, or skip it.
             fields = sum(1 for _ in _tree.leaves(ShardReader(shard, 1, 0, ReadOptions(), False).step(0)))
             return min(fields * _BLOCK_BYTES_PER_FIELD, _LARGEST_BLOCK_BYTES)
     return BLOCK_BYTES

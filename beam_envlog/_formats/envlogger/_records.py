@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
 
     position: int
     end: int
-    first: int  # the number of its first record
+    first: int  # This is the number of its first record.
     stop: int
     records: Records
 

@@ -38,7 +38,7 @@ class Shard(Segment):
     shortest: int
     longest: int
     step_bytes: int
-    indexed: int | None  # how many episodes its index has, if that is not all there is to it
+    indexed: int | None  # If its index has faults, this is how many episodes it lists.
     metadata_in_steps: bool
     filler: dict[str, Tree] | None = None
 
@@ -64,7 +64,7 @@ class Shard(Segment):
         try:
             files = self.files.fetched()
         except FileNotFoundError:
-            return self  # the check of its stamps will say so
+            return self  # The check of its stamps will say so.
         is_same = _stamps.digest(*self.stamps[0][:2], files.contents[0]) == self.stamps[0].digest
         return dataclasses.replace(self, files=files, stamps=()) if is_same else self
 
@@ -100,7 +100,7 @@ class Shard(Segment):
 
     @staticmethod
     def read_together(spans: Sequence[tuple["Shard", int, int, int]], options: ReadOptions) -> Block:
-        episodes: list[tuple[ShardReader, int, int]] = []  # each with its first step and its end
+        episodes: list[tuple[ShardReader, int, int]] = []  # Each has its reader, its first step and its end.
         indices, ids, metadata = [], [], []
         for shard, first_index, start, stop in spans:
             reader, bounds = ShardReader(shard, stop, first_index, options, False), shard.index().bounds.tolist()
@@ -217,7 +217,7 @@ class ShardReader:
         try:
             columns, facts = _alignment.align(steps.finish(), bounds, self._options, filler, log)
         except _MalformedError as error:
-            for other in stretches[:-1]:  # one of them may be to blame
+            for other in stretches[:-1]:  # One of them may be to blame.
                 other[0].decode([other], np.array([0, other[2] - other[1]]), None)
             raise self._step_damage(self._steps.unreadable(chunks[-1], error)) from None
         return Block(_facts.as_facts(len(bounds) - 1, facts | {"num_steps": np.diff(bounds)}), columns, self._legend)

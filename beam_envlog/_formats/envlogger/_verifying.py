@@ -47,7 +47,7 @@ def verify_shard(files: ShardFiles) -> tuple[int, list[str]]:
     positions = {name: _scan(files, name, decoders.get(name), problems) for name in FILES}
     faults: list[str] = []
     offsets, episodes = read_table(files, OFFSETS, faults), read_table(files, EPISODES, faults)
-    if problems:  # the comparison would only repeat them
+    if problems:  # The comparison would only repeat them.
         return len(episodes), problems
 
     firsts, listed = np.flatnonzero(np.concatenate(types) == FIRST), episodes[episodes[:, 1] >= 0, 1]

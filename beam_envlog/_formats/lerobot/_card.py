@@ -27,6 +27,7 @@ def render(legend: Legend, info: dict[str, Any]) -> str:
     ]
     for key in ("description", "license", "citation"):
         if text := legend.text(key):
-            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])  # so that it stays text
+            # The fence is longer than any in the text, so that it stays text.
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
             lines += ["", f"## {key.capitalize()}", "", fence, text, fence]
     return "\n".join(lines) + "\n"

@@ -16,8 +16,9 @@ from beam_envlog.errors import UsageError
 
 INDICES = ("frame_index", "episode_index", "index", "task_index")
 TIMESTAMP, TASK, TASK_INDEX = "timestamp", "task", "task_index"
-CLOCK = Note("Seconds since the episode's first frame, as LeRobot counts them.")  # marks a timestamp that is LeRobot's
-CAMERAS = "cameras"  # in a legend, the pictures that keep a name outside observation.images
+# This note marks a timestamp that is LeRobot's own.
+CLOCK = Note("Seconds since the episode's first frame, as LeRobot counts them.")
+CAMERAS = "cameras"  # Under this key, a legend lists the pictures that keep a name outside observation.images.
 ENDS = ("next.done", "next.success", "next.truncated")
 _REWARD = "next.reward"
 _MOST_DIMENSIONS = 5

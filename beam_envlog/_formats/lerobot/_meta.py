@@ -26,8 +26,8 @@ class Listed(NamedTuple):
     number: int
     length: int
     data: str
-    first_row: int  # in that file
-    videos: dict[str, tuple[str, float]]  # by camera, the file and the time at which the episode starts there
+    first_row: int  # This counts within the data file.
+    videos: dict[str, tuple[str, float]]  # Each camera has its file, and the time at which the episode starts there.
 
 
 @contextlib.contextmanager

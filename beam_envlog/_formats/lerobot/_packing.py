@@ -22,7 +22,7 @@ from beam_envlog.operations import _counting
 from beam_envlog.operations._step import Step
 
 _USUAL_FPS = 30
-_EXACT_SECONDS = 1024  # from here on, float32 times are further apart than LeRobot's tolerance
+_EXACT_SECONDS = 1024  # From here on, float32 times are further apart than LeRobot's tolerance.
 
 
 @dataclass(frozen=True)

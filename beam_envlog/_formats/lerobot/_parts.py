@@ -130,7 +130,7 @@ class LeRobotPart:
             for path, table in self._write_block(block).items():
                 tables.setdefault(path, []).append(table)
             self._episode, self._row = self._episode + len(block), self._row + block.num_rows
-        for path, parts in tables.items():  # as one row group
+        for path, parts in tables.items():  # All blocks go into one row group.
             self._table(path).add(pa.concat_tables(parts))
 
     def _write_block(self, block: Block) -> dict[str, Any]:

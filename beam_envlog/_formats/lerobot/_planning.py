@@ -24,7 +24,7 @@ from beam_envlog._system.stores._store import Entry
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError
 
-_SEGMENT_EPISODES = 256  # keeps each range a small element
+_SEGMENT_EPISODES = 256  # This keeps each range a small element.
 _CARD_BYTES = 1 << 16
 
 
@@ -183,7 +183,7 @@ def _legend(
     for key, field in fields.items():
         feature = info["features"][key]
         names = feature.get("names") or ()
-        if isinstance(names, dict):  # by group, or each with its position
+        if isinstance(names, dict):  # Names may be listed by group, or each with its position.
             names = [name for key, own in names.items() for name in (own if isinstance(own, list) else [key])]
         if field.dtype in (VIDEO, "image"):
             cameras += [] if key.startswith("observation.images.") else [(CAMERAS, key)]

@@ -32,7 +32,7 @@ from beam_envlog.errors import DamageError, UsageError, _MalformedError
 class Field(NamedTuple):
     path: Path
     dtype: str
-    shape: tuple[int | None, ...] | None = None  # of a picture that we wrote, which may have been grey
+    shape: tuple[int | None, ...] | None = None  # A picture that we wrote may have been grey.
     is_depth: bool = False
 
 
@@ -40,7 +40,7 @@ class Dataset(NamedTuple):
     folder: str
     is_v3: bool
     fps: float
-    fields: dict[str, Field]  # by LeRobot's key
+    fields: dict[str, Field]  # The keys are LeRobot's.
     plan_id: str
 
     def tasks(self) -> dict[int, str]:

@@ -51,8 +51,8 @@ def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int) -> Any:
 
 def _places(file: Any, keys: Sequence[str]) -> Iterator[int]:
     """By position, as pyarrow takes a dot in a name for a path into a struct."""
-    for key in set(keys) - set(file.schema_arrow.names):
-        raise _MalformedError(f"it lacks the column {key}")
+    if missing := set(keys) - set(file.schema_arrow.names):
+        raise _MalformedError(f"it lacks the column {min(missing)}")
     return (place for place, path in enumerate(file.reader.column_paths) if path[0] in keys)
 
 

@@ -14,7 +14,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._numbers import Numbers, dimensions_of
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-Statistics = dict[str, Array]  # by the measure's name, with a row for each episode
+Statistics = dict[str, Array]  # Each measure has a row for each episode.
 _LEVELS = np.arange(256) / 255
 
 
@@ -32,9 +32,9 @@ def sampled_rows(length: int) -> Array:
 def _histogram(frame: Any) -> Array:
     from PIL import Image
 
-    step = max(frame.shape[:2]) // 150 if max(frame.shape[:2]) >= 300 else 1  # as LeRobot thins large frames
+    step = max(frame.shape[:2]) // 150 if max(frame.shape[:2]) >= 300 else 1  # LeRobot thins large frames in this way.
     if step == 1 and type(frame) is _images.EncodedImage and frame.shape[2:] == (3,):
-        image = frame.picture()  # without two copies of its pixels
+        image = frame.picture()  # This spares two copies of its pixels.
     else:
         thinned = np.atleast_3d(_images.pixels_of(frame))[::step, ::step]
         image = Image.fromarray(thinned[..., :3] if thinned.shape[2] >= 3 else thinned[..., 0])

@@ -12,7 +12,7 @@ from beam_envlog._system import _files
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError
 
-_TOLERANCE = 1e-4  # seconds, as LeRobot's loader has it
+_TOLERANCE = 1e-4  # LeRobot's loader allows a frame to be this many seconds off.
 
 
 def problems(folder: str, segments: Sequence[Segment]) -> Iterator[str]:

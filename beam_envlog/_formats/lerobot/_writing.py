@@ -29,7 +29,7 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations._step import Step
 from beam_envlog.operations._thinning import DropFiller
 
-_FPS_RANGE = (0.001, 1000)  # faster, and frames would be nearer than ten times LeRobot's tolerance
+_FPS_RANGE = (0.001, 1000)  # At a faster rate, frames would be nearer than ten times LeRobot's tolerance.
 # LeRobot reads its tasks with pandas, and wants their text as the index.
 _PANDAS_COLUMNS = [
     {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}

@@ -21,7 +21,7 @@ from beam_envlog._model._schema import Schema
 from beam_envlog.errors import UsageError
 
 _DEFLATED_ROW_BYTES = 4096
-_COMPACT_BYTES = 4096  # of values that lie in their dataset's header
+_COMPACT_BYTES = 4096  # Up to this size, values lie in their dataset's header.
 _REWARD_SUMMARIES = ("rewards_sum", "rewards_mean", "rewards_std", "rewards_min", "rewards_max")
 
 
@@ -74,7 +74,7 @@ class GroupWriter:
         for field, column in zip(fields, columns):
             values = column[start : stop if field.has_closing_row else stop - 1]
             if field.path == ("discount",) and values.ndim == 1 and (values[:-1] == ~terminations).all():
-                continue  # it says no more than the terminations do
+                continue  # It says no more than the terminations do.
             for depth in range(1, len(field.names)):
                 if field.names[:depth] not in groups:
                     groups[field.names[:depth]] = self._h5py.h5g.create(

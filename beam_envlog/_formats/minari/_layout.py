@@ -14,7 +14,7 @@ from beam_envlog.errors import UsageError
 
 DATA_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
 GROUPS = {"observation": "observations", "action": "actions", "reward": "rewards"}
-VERSION = "0.5.4"  # of Minari, which we write as
+VERSION = "0.5.4"  # We write as this release of Minari does.
 INFOS, POSITION = "infos", "_index_"
 _LEAST_IMAGE_SIDE = 32
 
@@ -23,7 +23,7 @@ class Stored(NamedTuple):
     path: Path
     leaf: Leaf
     names: tuple[str, ...]
-    nulls: tuple[str, ...] | None  # of the bools that say where it has no value
+    nulls: tuple[str, ...] | None  # These name the bools that say where it has no value.
 
     @property
     def has_closing_row(self) -> bool:
@@ -64,7 +64,7 @@ def _names(steps: Type, path: Path) -> list[str]:
     names, type_ = [], steps
     for key in path:
         assert isinstance(type_, Struct)
-        levels = str(key).split("/")  # as in dm_control's walker/position
+        levels = str(key).split("/")  # A key may hold slashes, as dm_control's walker/position does.
         if "\0" in str(key) or {"", "."} & set(levels):
             raise UsageError(f"HDF5 cannot have the key {key!r} of {_tree.name_of(path)}. Use `RenameFields`.")
         names += [f"{POSITION}{key}"] if type_.is_tuple else levels

@@ -33,7 +33,7 @@ _EPISODE = re.compile(r"episode_(0|[1-9]\d{0,17})")
 _FIELDS = {stored: name for name, stored in GROUPS.items()} | {INFOS: "custom_data"}
 _IMPLIED = frozenset(["id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "min", "max"))])
 _SAMPLED_EPISODES = 8
-_EAGER_BYTES = 32 << 10  # a smaller episode takes longer to find again than to read
+_EAGER_BYTES = 32 << 10  # A smaller episode takes longer to find again than to read.
 _SEGMENT_EPISODES = 8192
 
 

@@ -12,7 +12,7 @@ from beam_envlog._formats.minari._layout import GROUPS, POSITION, Stored
 from beam_envlog._model._columns import Array
 
 Space = dict[str, Any]
-Extent = list[Any]  # the least and the greatest values; for text the lengths, then the characters
+Extent = list[Any]  # An extent is the least and the greatest values, or for text the lengths and then the characters.
 _POOLED_ELEMENTS = 1024
 _MOST_CHOICES = 1 << 16
 
@@ -75,7 +75,7 @@ def _measured(field: Stored, extent: Extent) -> Space:
     kind = field.leaf.dtype.kind
     if kind in "iu" and not field.leaf.shape and high - min(low, 0) < _MOST_CHOICES:
         return {"type": "Discrete", "dtype": "int64", "start": min(low, 0), "n": high - min(low, 0) + 1}
-    if kind == "f":  # a dimension without a number has no bounds
+    if kind == "f":  # A dimension without a number has no bounds.
         low, high = (np.where(np.isnan(bound), end, bound) for bound, end in ((low, -np.inf), (high, np.inf)))
     return _box(field, low, high)
 

@@ -36,7 +36,7 @@ class CloseEpisodes(Step):
     def change(self, block: Block) -> Iterator[Block]:
         require_rows(block, "A Minari dataset", "rlds")
         for result in closed(block):
-            for name in sorted(_layout.GROUPS.keys() - result.columns.keys()):
+            if name := min(_layout.GROUPS.keys() - result.columns.keys(), default=None):
                 remedy = '`SetField("reward", "0.0")`' if name == "reward" else "`RenameFields`"
                 raise UsageError(f"Minari needs the field {name}, which episode {result.ids[0]} lacks. Use {remedy}.")
             _layout.stored_fields(result.type)

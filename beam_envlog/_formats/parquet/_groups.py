@@ -41,7 +41,7 @@ def opened(location: str, content: bytes = b"", footer: Any = None) -> Iterator[
             joins_reads = _files.store_of(location).requests_are_slow and not content
             yield pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, pre_buffer=joins_reads)
     except (OSError, pa.ArrowException, KeyError, ValueError) as error:
-        if is_access_error(error):  # which --skip-damaged must not pass over
+        if is_access_error(error):  # Skipping damage must not pass over a file that cannot be reached.
             raise
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise DamageError(f"{_files.shown(location)}: the file is damaged: {cause}") from None

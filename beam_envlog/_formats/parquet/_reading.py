@@ -32,11 +32,11 @@ from beam_envlog.errors import DamageError
 
 _PART = re.compile(r"(data|episodes)/[\w-]+/part-\d{5,}-of-\d{5,}\.parquet")
 _MOST_FINAL_ROWS = 64
-_HELD_BYTES = 16 << 20  # a larger file of episodes stays where it is
+_HELD_BYTES = 16 << 20  # A larger file of episodes stays where it is.
 
 
 class _Contents(NamedTuple):
-    table: Any  # of the episodes, without their metadata
+    table: Any  # The table of episodes is held without their metadata.
     bounds: Array
     content: bytes
 
@@ -122,7 +122,7 @@ class ParquetPart(Segment):
     schema: Schema
     plan_id: str
     num_steps: int
-    ends_in_filler: bool = False  # for format 1, which did not store it
+    ends_in_filler: bool = False  # Format 1 did not store the final step.
 
     def _reader(self, options: ReadOptions, cached: bool) -> PartReader:
         return PartReader(self.location, self.episodes, self.schema, options, self.plan_id, cached)
@@ -130,7 +130,7 @@ class ParquetPart(Segment):
     def episode_bytes(self) -> Array:
         try:
             bounds = self._reader(ReadOptions(), True).bounds
-        except DamageError:  # reading will say so, or skip it
+        except DamageError:  # Reading will say so, or skip it.
             return super().episode_bytes()
         return np.diff(bounds) * (self.decoded_bytes / self.num_steps)
 

@@ -104,7 +104,7 @@ class _TableWriter:
         sizes = np.zeros(len(fixed[0]), np.int64)
         for column in [*fixed, *values]:
             sizes += _columns.row_sizes(column)
-        sizes[0] += self._pending_bytes  # the first slice fills up the row group that is under way
+        sizes[0] += self._pending_bytes  # The first slice fills up the row group that is under way.
         enough = min(ROW_GROUP_BYTES, max(_ENOUGH_BYTES, _ENOUGH_COLUMN_BYTES * len(values)))
         for start, stop in _cuts(sizes, ends, enough):
             own = values if stop - start == len(sizes) else [column[start:stop] for column in values]
@@ -166,5 +166,5 @@ def _encodings(table: Any) -> dict[str, Any]:
         "write_statistics": statistics,
         "write_page_checksum": True,
         "data_page_size": _PAGE_BYTES,
-        "write_batch_size": max(1, min(4096, _PAGE_BYTES // widest)),  # pages are only cut between batches
+        "write_batch_size": max(1, min(4096, _PAGE_BYTES // widest)),  # Pages are only cut between batches.
     }

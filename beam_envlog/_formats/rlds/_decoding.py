@@ -110,7 +110,7 @@ def _elements(items: Any, feature: Feature, as_text: bool | None) -> Array:
     else:
         with np.errstate(all="ignore"):
             values = np.asarray(items).astype(feature.dtype, copy=False)
-    if None in feature.shape:  # one unknown dimension, which only a feature outside any sequence can have
+    if None in feature.shape:  # Only a feature outside any sequence can have an unknown dimension here.
         return values.reshape(1, *shape)
     return values.reshape(len(values) // max(math.prod(shape), 1), *shape)
 

@@ -14,7 +14,8 @@ from beam_envlog._model._images import EncodedImage
 from beam_envlog._system._protobuf import prefix
 
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
-Encoder = Callable[[int, int], tuple[bytes, Any]]  # rows -> a map entry's head, and its content
+# An encoder takes some rows, and gives a map entry's head and its content.
+Encoder = Callable[[int, int], tuple[bytes, Any]]
 
 
 def encoders(feature: Feature, column: Array) -> Iterator[Encoder]:
@@ -61,7 +62,7 @@ def _items(name: str, column: Array, to_bytes: Callable[[Any], bytes], flatten: 
 
 def _numbers(name: str, column: Array) -> Encoder:
     rows = column.reshape(len(column), -1)
-    if column.dtype.kind == "f" or column.dtype == bool:  # a bool's byte is its varint
+    if column.dtype.kind == "f" or column.dtype == bool:  # A bool's byte is its varint.
         content = np.ascontiguousarray(rows, bool if column.dtype == bool else "<f4").view(np.uint8)
         flat, width = content.reshape(-1).data, content.shape[1]
         head = _Head(name, _INT64_LIST if column.dtype == bool else _FLOAT_LIST)

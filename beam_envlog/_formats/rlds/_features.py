@@ -18,13 +18,13 @@ _STRINGS = ("string", "object", "str", "bytes")
 
 class Feature(NamedTuple):
     key: Key
-    kind: str  # "tensor", "text", "image", or "unknown" with the reason as its encoding
-    dtype: str  # "string" for text and bytes
+    kind: str  # It is "tensor", "text", "image", or "unknown" with the reason as its encoding.
+    dtype: str  # Text and bytes have "string".
     shape: tuple[int | None, ...] = ()
-    encoding: str = "none"  # or "bytes" or "zlib"; for an image "png", "jpeg" or ""
-    depth: int = 0  # how many sequences hold it, that of the steps included
+    encoding: str = "none"  # It may also be "bytes" or "zlib", or for an image "png", "jpeg" or empty.
+    depth: int = 0  # This many sequences hold it, that of the steps included.
     description: str = ""
-    classes: int | None = None  # of a ClassLabel; 0 if that is not known
+    classes: int | None = None  # A ClassLabel has this many, or 0 if that is not known.
 
     @property
     def name(self) -> str:
@@ -119,7 +119,7 @@ def _leaf(class_name: str, node: dict[str, Any], content: dict[str, Any], key: K
         return Feature(key, "tensor", "int64", depth=depth, classes=max(classes, 0))
     if class_name == "BBoxFeature":
         return Feature(key, "tensor", "float32", (4,), depth=depth)
-    if class_name == "Video" and "shape" in described:  # a sequence of images
+    if class_name == "Video" and "shape" in described:  # A video is a sequence of images.
         frames = _array(True, {"dtype": "uint8"} | described, key, depth + 1)
         return frames._replace(shape=frames.shape[1:])
     if class_name in ("Tensor", "Scalar", "Image", "Audio") and "dtype" in described:

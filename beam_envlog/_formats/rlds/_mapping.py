@@ -25,13 +25,13 @@ class Stored(NamedTuple):
     path: Path
     leaf: Leaf
     feature: Feature
-    nulls: Feature | None  # the mask beside a nullable field
+    nulls: Feature | None  # A nullable field has this mask beside it.
 
 
 class Mapping(NamedTuple):
     steps: tuple[Stored, ...]
     metadata: tuple[Stored, ...]
-    identity: tuple[Feature, ...]  # the episode's index and id, for TFDS's users
+    identity: tuple[Feature, ...]  # These give TFDS's users the episode's index and id.
 
     @property
     def features(self) -> list[Feature]:
@@ -56,7 +56,7 @@ def plan_mapping(schema: Schema, for_vla: bool) -> Mapping:
     custom = dict(schema.steps.fields).get("custom_data") if isinstance(schema.steps, Struct) else None
     hoists = isinstance(custom, Struct) and not custom.is_tuple
 
-    def step_path(path: Path) -> Path:  # as in TFDS's own converter, custom data sits beside the observation
+    def step_path(path: Path) -> Path:  # As in TFDS's own converter, custom data sits beside the observation.
         return path[1:] if hoists and path[0] == "custom_data" and str(path[1]) not in top else path
 
     def metadata_path(path: Path) -> Path:

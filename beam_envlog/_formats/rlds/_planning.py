@@ -161,7 +161,8 @@ def _listed_files(folder: str, info: Any, sizes: Mapping[str, int]) -> list[dict
                 )
                 if not is_inside(path) or int(length) < 0:
                     raise ValueError(f"{path} with {length} episodes")
-                count = int(length) or _count(_files.join(folder, path), sizes.get(path, 0))  # "0" may mean unknown
+                # A length of "0" may mean that it is not known.
+                count = int(length) or _count(_files.join(folder, path), sizes.get(path, 0))
                 files.append({"path": path, "split": split["name"], "episodes": count})
     except UsageError:
         raise
@@ -185,6 +186,6 @@ def _count(location: str, size: int) -> int:
         count += 1
         try:
             position = _tfrecord.record_end(window, position)
-        except _MalformedError:  # counted, so that reading reports it
+        except _MalformedError:  # The record is counted, so that reading reports it.
             break
     return count

@@ -22,7 +22,7 @@ class _Positions:
     """Where a file's records start. TFRecord has no index, so headers are walked, and only as far as needed."""
 
     def __init__(self) -> None:
-        self._known = {0: 0}  # threads may add the same entry twice, which does no harm
+        self._known = {0: 0}  # Threads may add the same entry twice, which does no harm.
 
     def span(self, window: _files.Window, number: int, count: int) -> tuple[int, int]:
         for at in range(min(number + 1, len(self._known) - 1), number + 1):

@@ -92,7 +92,7 @@ class ForeignScheme:
     legend: Legend
     location: str = ""
     final_step: str = "action"
-    final_step_is_guessed: bool = False  # the final step was decided from a sample
+    final_step_is_guessed: bool = False  # The final step was decided from a sample.
     sets_is_last: bool = True
 
     def facts(self, examples: Sequence[Example]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from beam_envlog.errors import _MalformedError
 
 _DEMO = re.compile(r"demo_(\d{1,18})")
 _RENAMED = {"obs": "observation", "next_obs": FOLLOWING, "actions": "action", "rewards": "reward"}
-_SPLITS = ("valid", "train")  # a demo that is in both is not trained on
+_SPLITS = ("valid", "train")  # A demo that is in both is not trained on.
 _NO_SPLIT = "other"
 _SAMPLED_DEMOS = 8
 _SEGMENT_EPISODES = 1024
@@ -130,7 +130,7 @@ class RobomimicReader(Reader):
         extras = sorted({_path(field)[0] for demo in sample for field in demo} - {"observation", *ACTION_FIELDS})
         legend = Legend.of({}, fps=fps).replace(
             action_fields=(*ACTION_FIELDS, *extras)
-        )  # they have a row for each action
+        )  # The other fields have a row for each action.
         splits = {split: masks.pop(split) for split in _SPLITS if split in masks}
 
         def split_of(name: str) -> str | None:

@@ -13,14 +13,14 @@ from beam_envlog.errors import DataWarning, UsageError
 
 T = TypeVar("T")
 _RETRY_SECONDS = 60
-_S3_ATTEMPTS = 8  # whose random pauses add up to about as long
-_SILENT_SECONDS = 60  # for which a request may go without a byte
-_SILENT_COPY_SECONDS = 3600  # a store says nothing while it copies
+_S3_ATTEMPTS = 8  # The random pauses between this many attempts add up to about as long.
+_SILENT_SECONDS = 60  # A request may go this long without a byte.
+_SILENT_COPY_SECONDS = 3600  # A store says nothing while it copies.
 _QUIET_WAIT_SECONDS = 10
 
 
 @functools.lru_cache(maxsize=32)
-def _connect(bucket_uri: str, name: str, copies: bool, process: int) -> Any:  # a fork must not share a connection
+def _connect(bucket_uri: str, name: str, copies: bool, process: int) -> Any:  # A fork must not share a connection.
     import pyarrow.fs
 
     try:
@@ -28,10 +28,11 @@ def _connect(bucket_uri: str, name: str, copies: bool, process: int) -> Any:  # 
     except (OSError, ValueError) as error:
         cause = str(error).replace(bucket_uri, name)
         raise UsageError(f"{name}: cannot reach the bucket ({cause}). Check its name.") from None
-    rebuild, (options,) = store.__reduce__()  # a URI cannot give these options
+    rebuild, (options,) = store.__reduce__()  # A URI cannot give these options.
     if store.type_name == "s3":
-        options["background_writes"] = False  # or parts pile up in memory while the store is slower than the encoder
-        options["allow_delayed_open"] = True  # a small file then takes one request, not three
+        # Otherwise parts pile up in memory while the store is slower than the encoder.
+        options["background_writes"] = False
+        options["allow_delayed_open"] = True  # A small file then takes one request, not three.
         options["request_timeout"] = _SILENT_COPY_SECONDS if copies else _SILENT_SECONDS
         options["retry_strategy"] = pyarrow.fs.AwsStandardS3RetryStrategy(_S3_ATTEMPTS)
     else:

@@ -61,7 +61,7 @@ class Disk(Store):
                 if not item.is_dir():
                     try:
                         status = item.stat()
-                    except FileNotFoundError:  # a dangling link, or just deleted
+                    except FileNotFoundError:  # It is a dangling link, or was just deleted.
                         continue
                     files[item.name] = Entry(status.st_size, status.st_mtime)
                 elif item.name != "lost+found":

@@ -12,14 +12,14 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._identity import drawing_names, hash_names
 
-UNNAMED = 0  # as the copy of an episode whose id follows its index
+UNNAMED = 0  # This stands for the copy of an episode whose id follows its index.
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Keys(NamedTuple):
     indices: Array
-    names: Array  # a hash of the uncut id, without a suffix such as ~2
-    copies: Array  # the number in that suffix, or 1
+    names: Array  # Each is a hash of the uncut id, without a suffix such as ~2.
+    copies: Array  # Each is the number in that suffix, or 1.
     first_steps: Array
     origins: Array
     lengths: Array
@@ -91,6 +91,6 @@ def _keys_of(block: Block) -> Keys:
         copies[:] = numbers
     names, is_named = name_hashes(ids), block.fact("is_named")
     copies[~is_named] = UNNAMED
-    if len(alike := np.flatnonzero(~is_named & (block.fact("index") == 0))):  # only their steps can order them
+    if len(alike := np.flatnonzero(~is_named & (block.fact("index") == 0))):  # Only their steps can order them.
         names[alike] = hash_names(drawing_names(block.take(alike))).view(np.int64)
     return Keys(block.fact("index"), names, copies, block.fact("first_step"), block.fact("origin"), block.lengths)

@@ -73,7 +73,7 @@ class Sharding(ShardingOptions):
         if self.splits is None:
             own = [split or DEFAULT_SPLIT for split in block.values("split")]
         else:
-            names = sorted(self.splits)  # so that the order in which splits are written down changes nothing
+            names = sorted(self.splits)  # The order in which splits are written down must change nothing.
             limits = np.cumsum([self.splits[name] for name in names])[:-1]
             own = [names[place] for place in limits.searchsorted(stable_fractions(block, "split"), "right").tolist()]
         for name in (names := sorted(set(own))):

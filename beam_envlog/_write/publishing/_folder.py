@@ -29,7 +29,7 @@ from beam_envlog.errors import DamageError, Error, UsageError
 
 _CLAIM, _TAKEN = "claim.json", "taken"
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
-_SILENCE_OF_A_DEAD_JOB = 3600  # seconds
+_SILENCE_OF_A_DEAD_JOB = 3600  # A job that has written nothing for this many seconds is taken for dead.
 
 
 def check_overlap(output: str, sources: Iterable[str]) -> None:
@@ -50,7 +50,7 @@ class Folder:
         if _files.kind(job.output) == "file":
             raise UsageError(f"{self._name}: this is a file, and the output is a folder. Choose another path.")
         self.files: Mapping[str, Entry] = _files.list_files(job.output)
-        self.other_jobs: dict[str, float] = {}  # when each last wrote anything
+        self.other_jobs: dict[str, float] = {}  # Each has the time at which it last wrote anything.
         for path, entry in self.files.items():
             parts = path.split("/")
             if len(parts) > 2 and parts[0] == STAGING and parts[1] != job.id:
@@ -60,8 +60,8 @@ class Folder:
 
     def dataset(self, or_none: bool = False) -> dict[str, Any] | None:
         """The manifest of the dataset that is here, once any intent has been rolled forward."""
-        for intent in self.intents.values():
-            return dict(intent["manifest"])
+        if self.intents:
+            return dict(next(iter(self.intents.values()))["manifest"])
         with contextlib.suppress(*[DamageError] if or_none else ()):
             return read_checked_manifest(self._job.output) if is_manifest(self._job.output) else None
         return None
@@ -160,12 +160,13 @@ def claim(job: Job) -> None:
     """Takes the folder, finishes what a dead job was publishing, and clears what else it left."""
     if is_published(job):
         return
-    if not _files.kind(_files.join(job.staging, _TAKEN)):  # or this is a replay, and an intent may be rolled forward
+    # A replay skips the check, as an intent may have been rolled forward since.
+    if not _files.kind(_files.join(job.staging, _TAKEN)):
         Folder(job).check()
     announce(job)
     folder = Folder(job)
     try:
-        folder.refuse_live_jobs()  # again, as two jobs may have started together
+        folder.refuse_live_jobs()  # It is checked again, as two jobs may have started together.
     except UsageError:
         release(job)
         raise

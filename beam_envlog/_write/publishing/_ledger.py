@@ -22,12 +22,12 @@ class Seen(NamedTuple):
 
     source: str
     location: str
-    size: int  # of its first stamp
+    size: int  # The size and the digest are those of its first stamp.
     digest: str
     stored_bytes: int
     episodes: int
-    first_open: int  # the origin of its first episode that could still change
-    outcomes: list[Outcome]  # what became of each of those
+    first_open: int  # This is the origin of its first episode that could still change.
+    outcomes: list[Outcome]  # These say what became of that episode and the later ones.
 
     @classmethod
     def of(cls, source: str, span: Span) -> "Seen":
@@ -42,8 +42,8 @@ class Ledger(NamedTuple):
     parts: list[Receipt]
     seen: list[Seen]
     next_origin: int
-    counts: list[Any]  # of the warnings that count something
-    fillers: list[int]  # episodes that end in an action, and in filler
+    counts: list[Any]  # These are the totals of the warnings that count something.
+    fillers: list[int]  # It counts the episodes that end in an action, and those that end in filler.
 
 
 def encode(blueprints: Sequence[Blueprint], paths: Sequence[Mapping[str, str]], schema: Schema, rest: Ledger) -> str:

@@ -29,20 +29,20 @@ class Provenance(NamedTuple):
     recipe: dict[str, Any]
     steps: Sequence[Step]
     episodes: int | None = None
-    is_ours: bool = False  # only this package's steps lie on the way, and the tallies account for every episode
+    is_ours: bool = False  # Only this package's steps lie on the way, and the tallies account for every episode.
     logs: Sequence[dict[str, Any]] = ()
     warnings: Sequence[str] = ()
     options: dict[str, Any] | None = None
     seen: Sequence[Seen] = ()
     redone: dict[int, Outcome] | None = None
     next_origin: int = 0
-    terms: dict[str, Any] | None = None  # for resuming
+    terms: dict[str, Any] | None = None  # A later job must have the same terms to use this one's work.
 
 
 def publish(job: Job, provenance: Provenance, blueprints: Iterable[Blueprint], tally: Tally) -> None:
     """Without blueprints, there was nothing to add."""
     blueprints, notes = list(blueprints), []
-    if blueprints and not _folder.is_published(job):  # or this is a replay
+    if blueprints and not _folder.is_published(job):  # A replay finds the dataset published already.
         _folder.require_claim(job)
         if _swap.read_intent(job.staging) is None:
             notes = _record_intent(job, provenance, blueprints, tally)
@@ -77,7 +77,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
             for key in (key for key in own if table_of(key) == table):
                 stored[own[key]] = part.files[key]
                 files.append(_entry(own[key], part.files[key]) | {"table": table, "split": part.place.split} | counts)
-                counts = dict.fromkeys(counts, 0)  # the first file of a part's table stands for all
+                counts = dict.fromkeys(counts, 0)  # The first file of a part's table stands for all.
     splits = _splits(ordered)
     logs = [*(earlier["logs"] if earlier else ()), *provenance.logs]
     manifest = {
@@ -107,8 +107,8 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     manifest["ledger"] = _ledger.encode(ordered, paths, schema, ledger)
 
     ours = folder.ours()
-    for path in sorted((stored.keys() & folder.files.keys()) - ours):
-        name = _files.shown(_files.join(job.output, path))
+    if in_the_way := (stored.keys() & folder.files.keys()) - ours:
+        name = _files.shown(_files.join(job.output, min(in_the_way)))
         raise Error(f"{name}: someone else's file is in the way. Move it, and use `resume=True`.")
     places = {path: _files.relative(file.location, job.output) for path, file in stored.items()}
     deletes = {path for path in ours - stored.keys() - set(places.values()) if not path.startswith(STAGING)} - {

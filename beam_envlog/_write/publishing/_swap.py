@@ -17,7 +17,7 @@ def record(
     staging: str, manifest: dict[str, Any], moves: dict[str, str], deletes: Iterable[str], appends: bool
 ) -> None:
     """`moves` has, for each path in the new dataset, the path in the output where that file is now."""
-    if read_intent(staging) is None:  # an attempt that came first may have begun to move its own files
+    if read_intent(staging) is None:  # An attempt that came first may have begun to move its own files.
         _files.sync_folder(staging)
         _files.sync_folder(_files.parent(staging))
         intent = {"manifest": manifest, "moves": moves, "deletes": sorted(deletes), "appends": appends}
@@ -51,7 +51,7 @@ def roll_forward(output: str, staging: str) -> None:
     due = {path: source for path, source in intent["moves"].items() if source in present}
     for path, size in sizes.items():
         if (entry := present.get(due.get(path, path))) is None or entry.size != size:
-            if published_job(output) == intent["manifest"]["job"]:  # another attempt has just done it all
+            if published_job(output) == intent["manifest"]["job"]:  # Another attempt has just done it all.
                 return
             raise Error(
                 f"{_files.shown(_files.join(output, path))}: the staged file was lost or changed. Delete "
@@ -66,7 +66,8 @@ def roll_forward(output: str, staging: str) -> None:
     delete_all(output, intent["deletes"])
 
     def move(path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):  # by another attempt, or the check below will say so
+        # Another attempt has moved it, or the check below will say that it is lost.
+        with contextlib.suppress(FileNotFoundError):
             _files.move(_files.join(output, due[path]), _files.join(output, path), sizes[path])
         _files.size(_files.join(output, path))
 

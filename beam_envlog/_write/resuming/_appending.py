@@ -22,8 +22,8 @@ from beam_envlog.operations._step import Step
 
 class Additions(NamedTuple):
     episodes: EpisodeRange
-    seen: list[Seen]  # once they are added
-    redone: dict[int, Outcome]  # by origin, the earlier outcome of episodes that were still being recorded
+    seen: list[Seen]  # This is the ledger's list once the episodes are added.
+    redone: dict[int, Outcome]  # It has, by origin, the earlier outcome of episodes that were still being recorded.
 
 
 def check_recipe(steps: Sequence[Step], job_input: JobInput | None) -> None:
@@ -101,7 +101,7 @@ def _matches(job_input: JobInput, entries: list[Seen]) -> tuple[dict[int, Seen],
         for place, seen in free.items():
             candidates.setdefault(key(seen.location) if key else seen.digest, []).append(place)
         for number, (segment, *_) in list(spans.items()):
-            if key is None and (segment.may_grow or not segment.stamps):  # a shard's name is in its ids
+            if key is None and (segment.may_grow or not segment.stamps):  # A shard's name is in its ids.
                 continue
             for place in candidates.get(key(segment.location) if key else segment.stamps[0].digest, ()):
                 if place in free and _starts_with(segment, free[place]):

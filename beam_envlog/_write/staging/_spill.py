@@ -43,7 +43,7 @@ def read_frames(location: str, wanted: Sequence[Sequence[int]]) -> Iterator[Bloc
             if google_crc32c.value(frame).to_bytes(4, "little") != checksum:
                 raise DamageError(f"{_files.shown(location)}: a staged file has changed. Run the job again.")
             block = _unpack(frame)
-            if stop < len(block):  # the next read wants the rest
+            if stop < len(block):  # The next read wants the rest.
                 _cache.chunks.put((location, position), block, block.nbytes)
         yield block if stop - start == len(block) else block.reorder(np.arange(start, stop))
 

@@ -18,7 +18,7 @@ from beam_envlog._write.staging import _spill
 _PART_FLUSH_BYTES = 16 << 20
 _SPILL_FLUSH_BYTES = 32 << 20
 _LARGE_EPISODE_BYTES = 256 << 10
-_BYTES_PER_BLOCK = 8192  # the objects around its arrays
+_BYTES_PER_BLOCK = 8192  # The objects around a block's arrays take about this much.
 _MOST_LOOSE_BLOCKS = 16
 
 
@@ -45,7 +45,7 @@ class _DirectWriter:
     def __init__(self, job: Job, split: str) -> None:
         self._job, self._split = job, split
         self._schema: Schema | None = None
-        self._keys: list[Keys] = []  # of the part that is open
+        self._keys: list[Keys] = []  # These are the keys of the part that is open.
         self._receipts: list[Receipt] = []
 
     def write(self, blocks: list[Block]) -> None:
@@ -133,7 +133,7 @@ class Stager:
     def add(self, block: Block) -> None:
         if block.range_start not in (None, self._range_start):
             self._range_start = block.range_start
-            if not self._job.spills:  # another worker may hold the episodes in between
+            if not self._job.spills:  # Another worker may hold the episodes in between.
                 self.finish()
         block.load()
         with _meter.timing("encoding"):

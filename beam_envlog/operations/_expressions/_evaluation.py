@@ -122,7 +122,7 @@ def _item(holder: Any, key: Any) -> Any:
         return holder.get(key)
     try:
         return None if holder is None or isinstance(key, str) else holder[key]
-    except IndexError:  # a row that a short episode lacks
+    except IndexError:  # A short episode may lack the row.
         return None
 
 
@@ -146,7 +146,7 @@ def _combine(needs_all: bool, values: Iterator[Any]) -> Any:
 
     result: Any = needs_all
     for value in values:
-        if isinstance(value, Rows) and value.valid is not None:  # a null is never true
+        if isinstance(value, Rows) and value.valid is not None:  # A null is never true.
             value = value.like(np.logical_and(value.values.T, value.valid).T)
         result = row_by_row(both, result, value)
         if _truth(result) is (not needs_all):

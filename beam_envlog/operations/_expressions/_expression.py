@@ -71,8 +71,8 @@ class Expression:
         if isinstance(node, ast.Attribute) and node.attr.startswith("__"):
             self.fail(f"{node.attr} is not a field.")
         if isinstance(node, ast.Compare) and getattr(node.left, "id", None) == "ending":
-            for name in (item.id for item in ast.walk(node) if isinstance(item, ast.Name) and item.id in ENDINGS):
-                self.fail(f"Text needs quotes: '{name}'.")
+            if bare := [item.id for item in ast.walk(node) if isinstance(item, ast.Name) and item.id in ENDINGS]:
+                self.fail(f"Text needs quotes: '{bare[0]}'.")
             for value in (item.value for item in ast.walk(node) if isinstance(item, ast.Constant)):
                 if value not in ENDINGS:
                     self.fail(f"{value!r} is not an ending. {_suggestion(str(value), ENDINGS)}")

@@ -66,7 +66,7 @@ def _with_next(function: Function) -> Function:
     """Sets each row against the next that has a value. An episode's last gives zero."""
 
     def apply(rows: Any) -> Any:
-        if isinstance(rows, bool | np.bool_):  # a comparison with a field that the episode lacks
+        if isinstance(rows, bool | np.bool_):  # This comes of a comparison with a field that the episode lacks.
             return False
         if not isinstance(rows, Rows):
             return for_each(_optional(lambda values: apply(Rows(values, np.array([0, len(values)]))).values), rows)

@@ -12,7 +12,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path
 from beam_envlog.operations._common import along_rows
 
-_MOST_ELEMENTS = 1 << 24  # that broadcasting may make of smaller arrays
+_MOST_ELEMENTS = 1 << 24  # Broadcasting may make at most this many elements of smaller arrays.
 
 
 class Each:

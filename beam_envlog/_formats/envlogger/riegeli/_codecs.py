@@ -15,10 +15,10 @@ _CODECS = {_BROTLI: pa.Codec("brotli"), _ZSTD: pa.Codec("zstd"), _SNAPPY: pa.Cod
 def _first_brotli_block(data: bytes) -> int | None:
     """The length of a stream's first meta-block, which is usually its only one (RFC 7932, section 9)."""
     bits = int.from_bytes(data[:6], "little")
-    if bits & 0x7F == 0x11:  # the large-window extension
+    if bits & 0x7F == 0x11:  # The stream uses the large-window extension.
         return None
-    bits >>= 1 if not bits & 1 else 4 if bits & 0xE else 7  # the window's size
-    if bits & 3 == 3:  # last and empty
+    bits >>= 1 if not bits & 1 else 4 if bits & 0xE else 7  # These bits give the window's size.
+    if bits & 3 == 3:  # The first block is the last, and empty.
         return None
     bits >>= 1 + (bits & 1)
     nibbles = 4 + (bits & 3)
@@ -34,7 +34,7 @@ def _decompress_small(compression: int, data: bytes, size: int) -> bytes:
     """Neighbouring chunks mostly repeat their small parts, and each call of a codec gives up the GIL twice."""
     if compression == _BROTLI and _first_brotli_block(data) == size:
         try:
-            return bytes(_CODECS[_BROTLI].decompress(data, size, True))  # as bytes, which is far quicker
+            return bytes(_CODECS[_BROTLI].decompress(data, size, True))  # Asking for bytes is far quicker.
         except (OSError, pa.ArrowInvalid):
             pass
     return bytes(_decompress(compression, data, size))
