@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
-from beam_envlog._model import _columns, _labels, _rows, _tree
+from beam_envlog._model import _aligning, _columns, _rows, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, Legend
@@ -176,7 +176,7 @@ class EpisodeRange:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
             blocks = [block.with_fields(select) for block in blocks]
         if block.legend.renumberings(self.meaning):
-            blocks = [_labels.relabelled(run, self.meaning) for block in blocks for run in block.runs()]
+            blocks = [_aligning.relabelled(run, self.meaning) for block in blocks for run in block.runs()]
         limit = None if bundle[0].segment.cuts_episodes else options.max_episode_steps
         for part in blocks:
             yield from _rows.cut_long(part, limit) if limit else [part]

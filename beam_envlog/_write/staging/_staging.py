@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from beam_envlog._formats._output import Output, Outputs
-from beam_envlog._model import _labels, _schema, _tree, _types
+from beam_envlog._model import _aligning, _schema, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
@@ -24,7 +24,7 @@ _MOST_LOOSE_BLOCKS = 16
 
 def arranged(blocks: Sequence[Block], order: Array, schema: Schema) -> list[Block]:
     """Brings episodes to one schema and into an order, copying only where that is quicker."""
-    blocks = [_labels.relabelled(block, schema.legend) for block in blocks]
+    blocks = [_aligning.relabelled(block, schema.legend) for block in blocks]
     if np.array_equal(order, np.arange(sum(map(len, blocks)))) and len(blocks) <= _MOST_LOOSE_BLOCKS:
         return [block.conformed(schema.steps) for block in blocks]
     if sum(block.nbytes for block in blocks) < _LARGE_EPISODE_BYTES * len(order):
