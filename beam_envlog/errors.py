@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+_SKIP_ADVICE = "Use `skip_damaged=True` to convert the rest."
+
 
 class Error(Exception):
     """Base of every error that comes from data, files or options rather than from a bug."""

@@ -65,6 +65,10 @@ class EncodedImage:
         except (OSError, ValueError, SyntaxError, KeyError) as error:
             raise DamageError(f"An image of shape {self.shape} cannot be decoded ({error}). Drop its field.") from None
 
+    def check(self) -> None:
+        """Raises DamageError if it cannot be decoded."""
+        self.pixels()
+
     def pixels(self) -> npt.NDArray[Any]:
         values = np.asarray(self.picture())
         return (

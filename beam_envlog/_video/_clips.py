@@ -29,7 +29,9 @@ class Form(NamedTuple):
     height: int
     width: int
     extradata: bytes
+    colour_tags: tuple[int, ...]
     delay: int  # A frame comes at most this many packets late.
+    rotation: int = 0  # A file has one tag for this, so those who copy its packets set it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class Clip:
         content: The bytes of the packets, end to end. `bounds` says where each starts.
         frames: For each packet, the number of the frame that it holds.
         colours: How often each value occurs in each channel of the frames that statistics are taken from.
+        origin: The file that it was cut from, for messages.
     """
 
     sample: bytes
@@ -50,6 +53,7 @@ class Clip:
     is_key: Array
     form: Form
     colours: Array | None = None
+    origin: str = ""
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -61,18 +65,39 @@ class Clip:
     def part(self, frames: Array) -> "Clip | None":
         """A clip of just these frames, unless they need others to be decoded."""
         if np.array_equal(frames, np.arange(len(self))):
-            return self
+            return self if self.stands_alone(0) else None
         if self.is_key.all() and not self.form.delay:
-            places = frames
+            places, order = frames, np.arange(len(frames))
         else:
             places = self.key_before(int(frames[0])) + np.arange(len(frames))
-            if places[-1] >= len(self) or not np.array_equal(np.sort(self.frames[places]), frames):
+            if places[-1] >= len(self) or not self.is_key[places[0]]:
                 return None
-        order = np.arange(len(frames)) if places is frames else self.frames[places] - frames[0]
+            # Where frames are reordered, the first packets can hold frames with gaps between them.
+            order = self.frames[places] - frames[0]
+            if not np.array_equal(np.sort(order), np.arange(len(frames))) or (np.diff(frames) != 1).any():
+                return None
+        if not self.stands_alone(int(places[0])):
+            return None
         return self.with_packets([self.packet_bytes(place) for place in places.tolist()], order, self.is_key[places])
 
+    def stands_alone(self, place: int) -> bool:
+        """Whether this key frame may follow another clip. One of an open group of pictures may only start a file."""
+        if self.form.codec not in ("h264", "hevc"):
+            return True
+        content, extradata = self.packet_bytes(place), self.form.extradata
+        at = 4 if self.form.codec == "h264" else 21
+        width, position = (extradata[at] & 3) + 1 if len(extradata) > at else 4, 0
+        while position + width < len(content):
+            header = content[position + width]
+            if (header & 31 == 5) if self.form.codec == "h264" else (header >> 1 & 63 in (19, 20)):
+                return True
+            position += width + int.from_bytes(content[position : position + width])
+        return False
+
     def with_packets(self, packets: Sequence[Any], frames: Array, is_key: Array) -> "Clip":
-        return Clip(self.sample, *_joined(packets), frames, is_key, self.form._replace(delay=_delay(frames)))
+        return Clip(
+            self.sample, *_joined(packets), frames, is_key, self.form._replace(delay=_delay(frames)), origin=self.origin
+        )
 
     def packet_bytes(self, place: int) -> memoryview:
         return self.content[self.bounds[place] : self.bounds[place + 1]].data
@@ -89,6 +114,9 @@ def open_video(file: Any) -> Iterator[Any]:
     """Gives the video stream. Only MP4 is taken, since a playlist could name other files."""
     av = library()
     damaged = av.FFmpegError  # At exit, a module's names are gone.
+    if not file.read(1):  # PyAV would raise an error of the system's, which is not taken for damage.
+        raise _MalformedError("the video is empty")
+    file.seek(0)
     try:
         with av.open(file, "r", format="mp4") as container:
             if not container.streams.video or not container.streams.video[0].codec_context:
@@ -158,8 +186,17 @@ def from_packets(stream: Any, packets: Sequence[Any]) -> Clip:
     frames = np.argsort(np.argsort([packet.pts for packet in packets]))
     is_key = np.array([packet.is_keyframe for packet in packets])
     name, extradata = codec.codec.canonical_name, codec.extradata or b""
-    form = Form(name, codec.pix_fmt or "", codec.height, codec.width, extradata, _delay(frames))
+    tags = codec.colorspace, codec.color_range, codec.color_primaries, codec.color_trc
+    form = Form(name, codec.pix_fmt or "", codec.height, codec.width, extradata, tuple(map(int, tags)), _delay(frames))
     return Clip(_one_packet_file(stream, contents[0], bool(is_key[0])), *_joined(contents), frames, is_key, form)
+
+
+def whole(stream: Any) -> Clip:
+    """All frames of a stream that has just been opened."""
+    packets = [packet for packet in stream.container.demux(stream) if packet.size]
+    if not packets or any(packet.is_corrupt or packet.pts is None for packet in packets):
+        raise _MalformedError("the video is too short, or cut off")
+    return from_packets(stream, packets)
 
 
 def cut(stream: Any, times: Array, fps: float) -> tuple[Clip, Array, float]:

@@ -4,6 +4,10 @@ from typing import Any
 
 from beam_envlog._video._clips import library
 
+# These are the matrices that differ from BT.601, by the numbers under which FFmpeg tags a frame with them.
+_MATRICES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}
+_FULL_RANGE = 2
+
 
 class Converter:
     """It starts no thread. Each worker has one core, and a forked child would wait for ever for its parent's."""
@@ -14,4 +18,11 @@ class Converter:
         self._options = {"threads": 1} if "threads" in (self._reformatter.reformat.__doc__ or "") else {}
 
     def convert(self, frame: Any, pixel_format: str) -> Any:
-        return self._reformatter.reformat(frame, format=pixel_format, **self._options)
+        options: dict[str, Any] = dict(self._options)
+        if pixel_format == "rgb24" and frame.format.name.startswith("yuv"):
+            # PyAV 15 takes every frame for BT.601 in the limited range, unless it is told otherwise.
+            if matrix := _MATRICES.get(int(frame.colorspace)):
+                options["src_colorspace"] = matrix
+            if frame.color_range == _FULL_RANGE and not frame.format.name.startswith("yuvj"):
+                options["src_color_range"] = "JPEG"
+        return self._reformatter.reformat(frame, format=pixel_format, **options)

@@ -57,7 +57,7 @@ def _new_video(file: io.BytesIO, encoder: str, shape: tuple[int, ...], fps: floa
 
 def _as_clip(file: io.BytesIO) -> Clip:
     with _clips.open_video(io.BytesIO(file.getvalue())) as stream:
-        return _clips.from_packets(stream, [packet for packet in stream.container.demux(stream) if packet.size])
+        return _clips.whole(stream)
 
 
 def encode(frames: Iterable[Array], shape: tuple[int, ...], codec: str, fps: float) -> Clip:

@@ -15,7 +15,7 @@ from beam_envlog._model._images import EncodedImage
 from beam_envlog._video import _clips
 from beam_envlog._video._clips import Clip
 from beam_envlog._video._colours import Converter
-from beam_envlog.errors import DamageError, _MalformedError
+from beam_envlog.errors import _SKIP_ADVICE, DamageError, _MalformedError
 
 VIDEO = "video"
 _MOST_CURSORS = 4
@@ -53,10 +53,17 @@ class VideoFrame(EncodedImage):
     def pixels(self) -> Array:
         if self.is_jpeg:  # Pillow decodes it, so that the pixels are those of the same JPEG anywhere else.
             return EncodedImage(self.data, self.shape, self.dtype).pixels()
-        pixels = _cursor(self.clip).pixels(self.number)
-        if pixels.shape[:2] != self.shape[:2]:
-            raise DamageError(f"A video of {self.shape[0]} by {self.shape[1]} changes its size. Drop its field.")
+        pixels = self.decoded("rgb24")
         return pixels if self.shape[2:] == (3,) else np.ascontiguousarray(pixels[..., 1]).reshape(self.shape)
+
+    def decoded(self, pixel_format: str) -> Array:
+        return _cursor(self.clip).pixels(self.number, pixel_format)
+
+    def check(self) -> None:
+        if self.is_jpeg:
+            self.pixels()
+        else:
+            _cursor(self.clip).frame(self.number)
 
 
 class PackedFrame(VideoFrame):
@@ -84,19 +91,26 @@ class _Cursor:
         self._decoded: Iterator[Any] = iter(())
         self._next = len(clip)
 
-    def pixels(self, number: int) -> Array:
-        start, codec = self._clip.key_before(number), self._stream.codec_context
+    def frame(self, number: int) -> Any:
+        clip, codec = self._clip, self._stream.codec_context
+        start = clip.key_before(number)
         try:
-            if not self._clip.frames[start] <= self._next <= number:
+            if not clip.frames[start] <= self._next <= number:
                 codec.flush_buffers()
-                packets = itertools.chain(self._clip.packets(start), [None])
+                packets = itertools.chain(clip.packets(start), [None])
                 self._decoded = (frame for packet in packets for frame in codec.decode(packet))
-            self._next = len(self._clip)
+            self._next = len(clip)
             frame = next(frame for frame in self._decoded if frame.pts == number)
         except (StopIteration, _MalformedError, _clips.library().FFmpegError):
-            raise DamageError(f"Frame {number} of an episode's video cannot be decoded. Drop its field.") from None
+            frame = None
+        if frame is None or frame.is_corrupt or (frame.height, frame.width) != (clip.form.height, clip.form.width):
+            cause = "cannot be decoded" if frame is None or frame.is_corrupt else "has another size than the others"
+            raise DamageError(f"{clip.origin or 'A video'}: a frame {cause}. {_SKIP_ADVICE}")
         self._next = number + 1
-        return np.asarray(self._converter.convert(frame, "rgb24").to_ndarray())
+        return frame
+
+    def pixels(self, number: int, pixel_format: str) -> Array:
+        return np.asarray(self._converter.convert(self.frame(number), pixel_format).to_ndarray())
 
     def close(self) -> None:
         self._stack.close()

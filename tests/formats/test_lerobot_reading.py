@@ -70,7 +70,7 @@ def test_other_formats_get_the_same_episodes(name, to, out):
 
 def test_only_the_frames_that_are_asked_for_are_decoded(monkeypatch):
     decoded, pixels = [], _frames._Cursor.pixels
-    monkeypatch.setattr(_frames._Cursor, "pixels", lambda self, number: decoded.append(number) or pixels(self, number))
+    monkeypatch.setattr(_frames._Cursor, "pixels", lambda self, *given: decoded.append(given) or pixels(self, *given))
     episodes = open_episodes(lerobot("v30_video")).where("total_reward > 0 and max(action) > -9")
     assert (len(episodes), episodes[1].num_steps, decoded) == (3, 9, [])
     steps = episodes[1].steps
