@@ -12,6 +12,7 @@ from beam_envlog._model._tree import as_names
 from beam_envlog._system._files import PathLike
 from beam_envlog.operations import (
     _cutting,
+    _describing,
     _fields,
     _filtering,
     _mapping,
@@ -27,6 +28,36 @@ from beam_envlog.operations._common import Names, optional_names
 from beam_envlog.operations._filtering import Condition
 from beam_envlog.operations._id_files import read_ids
 from beam_envlog.transforms._operation import Operation
+
+
+class SetFps(Operation):
+    """Says how many steps a second the episodes have. It drops and adds no row.
+
+    episodes | SetFps(30)
+    """
+
+    def __init__(self, fps: float) -> None:
+        super().__init__(_describing.SetFps(fps))
+
+
+class SetNames(Operation):
+    """Names the dimensions of a vector. Straight after `ReadEpisodes`, they are in the order that is stored.
+
+    episodes | SetNames("reward", ["progress"])
+    """
+
+    def __init__(self, field: str, dimensions: Iterable[str]) -> None:
+        super().__init__(_describing.SetNames(field, as_names(dimensions)))
+
+
+class SetRobotType(Operation):
+    """Says which kind of robot recorded the episodes.
+
+    episodes | SetRobotType("so101_follower")
+    """
+
+    def __init__(self, robot_type: str) -> None:
+        super().__init__(_describing.SetRobotType(robot_type))
 
 
 class FilterEpisodes(Operation):
@@ -92,6 +123,16 @@ class CutEpisodes(Operation):
 
     def __init__(self, condition: Condition, first_only: bool = False) -> None:
         super().__init__(_cutting.CutEpisodes(condition, first_only))
+
+
+class TerminateEpisodes(Operation):
+    """Terminates episodes after the first row where a condition holds. See `operations.terminate_episode`.
+
+    episodes | TerminateEpisodes("reward > 0")
+    """
+
+    def __init__(self, condition: Condition) -> None:
+        super().__init__(_cutting.TerminateEpisodes(condition))
 
 
 class SetField(Operation):

@@ -85,7 +85,7 @@ class _StageFn(beam.DoFn):
 
     def start_bundle(self) -> None:
         _folder.announce(self._job)
-        self._stager = EpisodeStager(self._job, self._earlier_steps)
+        self._stager = EpisodeStager(self._job, self._job.writer.steps(), self._earlier_steps)
 
     def process(self, episode: Any) -> None:
         self._stager.add(episode)

@@ -17,6 +17,7 @@ from beam_envlog._passes import _preview
 from beam_envlog._passes._accounting import json_warnings
 from beam_envlog._read._plan import Plan
 from beam_envlog._system import _files
+from beam_envlog.errors import DamageError
 
 
 class Survey:
@@ -60,14 +61,13 @@ def _empty_paths(tree: Any, path: Path = ()) -> Iterator[Path]:
 def describe_fields(type_: Type, legend: Legend, prefix: Path = ()) -> dict[str, dict[str, Any]]:
     leaves = list(_types.leaf_types(type_, prefix))
     names = _tree.unique_names(_tree.name_of(path) for path, _ in leaves)
-    meaning = legend.to_json()["fields"]
     return {
         name: {
             "dtype": leaf.dtype.name if leaf.kind in ("number", "image") else leaf.kind,
             "shape": list(leaf.shape),
             "nullable": leaf.nullable,
             **({"encoding": leaf.encoding or "image"} if leaf.kind == "image" else {}),
-            **meaning.get(name, {}),
+            **legend.note(name).shown(),
         }
         for name, (_, leaf) in zip(names, leaves)
     }
@@ -75,7 +75,8 @@ def describe_fields(type_: Type, legend: Legend, prefix: Path = ()) -> dict[str,
 
 def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) -> dict[str, Any]:
     survey, damage, scanned = Survey(), {}, 0
-    options = ReadOptions(skip_damaged=True, max_episode_steps=_preview.safe_piece_steps(plan.episodes))
+    piece_steps = _preview.safe_piece_steps(plan.episodes)
+    options = ReadOptions(skip_damaged=True, max_episode_steps=piece_steps, checks_pictures=everything)
     episodes = plan.select(options, split=split)
     for part in _preview.spread_sample(episodes, episodes.decoded_bytes if everything else _preview.SCAN_BYTES):
         for item in part.read(options):
@@ -84,6 +85,8 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
             elif isinstance(item, Block):
                 survey.add(item)
         scanned += part.count
+    if damage and not survey.episodes:
+        raise DamageError(f"No episode can be read. {next(iter(damage))}")
     segments, schema = [span.segment for span in episodes.spans], survey.schema
     counts = [segment.num_steps for segment in segments]
     splits: Counter[str] = Counter()

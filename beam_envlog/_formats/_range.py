@@ -59,7 +59,7 @@ def spans_of(segments: Iterable[Segment]) -> tuple[Span, ...]:
 @dataclass(frozen=True, eq=False)
 class EpisodeRange:
     spans: tuple[Span, ...]  # They are in the order of their indices.
-    meaning: Legend  # All sources number their labels as this union does. Each block keeps its own legend.
+    meaning: Legend  # Labels are numbered, and dimensions ordered, as in this union of all sources.
     wanted: Array | None = None  # If it is given, only these sorted indices are read.
 
     @property
@@ -156,7 +156,7 @@ class EpisodeRange:
         own = self.part(index, index + 1)
         ((segment, first_index, number, _),) = own.spans
         columns = None
-        if not segment.legend.renumberings(self.meaning):
+        if segment.legend.is_aligned_with(self.meaning):
             if not segment.requests_are_slow:
                 _check(list(own.spans))
             columns = segment.read_rows(number, start, stop, first_index, options)
@@ -175,8 +175,8 @@ class EpisodeRange:
         if options.fields is not None:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
             blocks = [block.with_fields(select) for block in blocks]
-        if block.legend.renumberings(self.meaning):
-            blocks = [_aligning.relabelled(run, self.meaning) for block in blocks for run in block.runs()]
+        if not block.legend.is_aligned_with(self.meaning):
+            blocks = [_aligning.aligned(run, self.meaning) for block in blocks for run in block.runs()]
         limit = None if bundle[0].segment.cuts_episodes else options.max_episode_steps
         for part in blocks:
             yield from _rows.cut_long(part, limit) if limit else [part]

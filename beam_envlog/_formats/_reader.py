@@ -1,5 +1,7 @@
 """The first of the two protocols: how a format is recognised, planned and verified."""
 
+import re
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +21,12 @@ class Found(NamedTuple):
     manifest: dict[str, Any] | None = None  # Only a dataset that we wrote has one.
 
 
+class SideFile(NamedTuple):
+    path: str  # This is its path within its source.
+    location: str
+    size: int
+
+
 def _as_it_is(metadata: Any) -> dict[str, Any]:
     return {"metadata": metadata, "specs": None}
 
@@ -31,6 +39,9 @@ class Source(NamedTuple):
         logs: For a dataset of ours, the manifest's entries for the sources that it was made from.
         specs: Gives, for each field, zeros of the type that the source claims for it.
         describe: Makes its entry in a manifest from its metadata in JSON's types.
+        is_edited: Its manifest, if it has one, no longer describes it.
+        listed_files: The paths of the files that it uses and that no pattern or stamp shows.
+        side_files: The files in its folder that its reader does not use. The plan fills them in.
     """
 
     location: str
@@ -44,6 +55,9 @@ class Source(NamedTuple):
     describe: Callable[[Any], dict[str, Any]] = _as_it_is
     format: str = ""
     final_step_is_guessed: bool = False
+    is_edited: bool = False
+    listed_files: frozenset[str] = frozenset()
+    side_files: tuple[SideFile, ...] = ()
 
 
 @dataclass
@@ -53,6 +67,9 @@ class Planning:
     id: str  # It keeps the caches of two openings of one folder apart.
     final_step: str = "auto"
     notes: list[str] = field(default_factory=list)
+    episode_ends: str | int | None = None
+    is_thorough: bool = False  # Claims are checked even where that takes a look at every episode.
+    flaws: list[str] = field(default_factory=list)  # These are the notes that `verify` counts as problems.
 
 
 class Verdict(NamedTuple):
@@ -66,6 +83,9 @@ class Reader:
     """A format supplies `recognise` and `plan`."""
 
     is_log = False  # A log has both alignments, and datasets among its files are taken for earlier outputs.
+
+    # These are the files that it uses besides those that its segments have stamps of, by their paths in a source.
+    own_files = re.compile("(?!)")
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -87,13 +107,13 @@ class Reader:
     def verify(self, found: Sequence[Found]) -> Iterator[Verdict]:
         """By default, reads every episode."""
         for one in found:
-            count, problems = 0, {}
+            count, problems, planning = 0, {}, Planning(uuid.uuid4().hex, is_thorough=True)
             try:
-                for segment in self.plan(one, Planning("verify")).segments:
+                for segment in self.plan(one, planning).segments:
                     for item in segment.read(0, segment.num_episodes, count, ReadOptions(skip_damaged=True), False):
                         if isinstance(item, Damaged):
                             problems[item.cause] = True
                     count += segment.num_episodes
             except DamageError as error:
                 problems[str(error)] = True
-            yield Verdict(_files.shown(one.location), "dataset", count, list(problems))
+            yield Verdict(_files.shown(one.location), "dataset", count, [*planning.flaws, *problems])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from beam_envlog._model import _facts, _tree
+from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, stacked
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, Legend
@@ -19,9 +19,8 @@ from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files, _machine, _meter
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._system._stamps import Stamp
-from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
+from beam_envlog.errors import _SKIP_ADVICE, DamageError, DataWarning, Error, UsageError
 
-_SKIP_ADVICE = "Use `skip_damaged=True` to convert the rest."
 _SPARSE = 16  # Where fewer than one episode in this many is wanted, each is decoded alone.
 
 
@@ -31,6 +30,12 @@ class ReadOptions:
     alignment: str = "rlds"
     skip_damaged: bool = False
     max_episode_steps: int | None = None
+    # The two below change no result, and so are no part of a recipe.
+    unused: tuple[str, ...] = ()  # A step will drop these fields before anything looks at them.
+    checks_pictures: bool = True  # With `skip_damaged`, every picture is decoded once to find the damaged ones.
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("fields", "alignment", "skip_damaged", "max_episode_steps")}
 
     def __post_init__(self) -> None:
         if self.alignment not in ("rlds", "logged"):
@@ -47,9 +52,12 @@ class ReadOptions:
 
     def enters(self, path: _tree.Path) -> bool:
         """Whether this field or group, or something in it, must be decoded. What is not wanted is left out later."""
+        if self.fields is None and not self.unused:
+            return True
+        if _tree.is_within(name := _tree.name_of(path), self.unused):
+            return False
         if self.fields is None:
             return True
-        name = _tree.name_of(path)
         return _tree.is_within(name, self._needed) or any(other.startswith(f"{name}/") for other in self._needed)
 
 
@@ -214,9 +222,21 @@ class Segment:
         """Calls `group` for a few megabytes of episodes at a time."""
         for low, high in group_by_size(sizes, self.block_bytes, start):
             if options.skip_damaged:
-                yield from _salvage(group, low, high, first_index, self.episode_id)
+                check = self._check_pictures if options.checks_pictures else Block.load
+                yield from _salvage(group, check, low, high, first_index, self.episode_id)
             else:
                 yield from group(low, high)
+
+    def _check_pictures(self, block: Block) -> None:
+        try:
+            for _, column in _tree.leaves(tuple(block.trees)):
+                for image in column if _columns.is_encoded(column) else ():
+                    if image is not None:
+                        image.check()
+        except DamageError as error:
+            if str(error).endswith(_SKIP_ADVICE):  # A video names its own file.
+                raise
+            raise DamageError(f"{_files.shown(self.location)}: {error}") from None
 
     def _group(self, lister: Lister, first_index: int, start: int, stop: int) -> Iterator[Block | Empty]:
         with _blaming(first_index, start, stop), _meter.timing("decoding"):
@@ -251,9 +271,13 @@ class LostSegment(Segment):
     """A file that is listed, and missing or cut short."""
 
     cause: str
+    ids: Sequence[str] = ()
+
+    def episode_id(self, number: int) -> str:
+        return self.ids[number] if self.ids else super().episode_id(number)
 
     @classmethod
-    def of(cls, location: str, count: int, split: str | None, cause: str) -> "LostSegment":
+    def of(cls, location: str, count: int, split: str | None, cause: str, **more: Any) -> "LostSegment":
         return cls(
             location=location,
             stamps=(),
@@ -262,6 +286,7 @@ class LostSegment(Segment):
             decoded_bytes=count,
             split=split,
             cause=cause,
+            **more,
         )
 
     def error(self, first_index: int) -> DamageError:
@@ -300,6 +325,7 @@ def _blaming(first_index: int, start: int, stop: int) -> Iterator[None]:
 
 def _salvage(
     read: Callable[[int, int], Iterable[Block | Empty]],
+    check: Callable[[Block], object],
     start: int,
     stop: int,
     first_index: int,
@@ -310,7 +336,7 @@ def _salvage(
     try:
         for item in read(start, stop):
             if isinstance(item, Block):
-                item.load()
+                check(item)
             if kept and stop - start == 1:  # The pieces of one episode are too large to keep together.
                 kept = None
             if kept is not None:
@@ -319,8 +345,8 @@ def _salvage(
         if stop - start == 1:
             yield Damaged(first_index + start, id_of(start), str(error).removesuffix(_SKIP_ADVICE).strip())
         else:
-            yield from _salvage(read, start, (start + stop) // 2, first_index, id_of)
-            yield from _salvage(read, (start + stop) // 2, stop, first_index, id_of)
+            yield from _salvage(read, check, start, (start + stop) // 2, first_index, id_of)
+            yield from _salvage(read, check, (start + stop) // 2, stop, first_index, id_of)
     else:
         yield from read(start, stop) if kept is None else kept
 

@@ -207,7 +207,9 @@ class Episode:
             new_tasks += _tasks.changed_places(self.metadata, changes["metadata"], (METADATA,))
         if "steps" in changes:
             new_tasks += _tasks.changed_places(self._block.episode_columns(self._slot), block.columns)
+            legend = _meaning.without_misfits(legend, self._block.episode_columns(self._slot), block.columns)
         legend = functools.reduce(_tasks.with_task_set, new_tasks, legend)
+        legend = legend.replace(confirmed=legend.confirmed | (changes.keys() & {"fps", "names"}))
         if "fps" in changes:
             legend = legend.with_value("fps", None if changes["fps"] is None else _meaning.checked_fps(changes["fps"]))
         if "names" in changes:
@@ -240,7 +242,8 @@ class Episode:
         rows = range(self.num_steps)[start:stop]
         if not rows:
             raise UsageError(f"Rows {start} to {stop} of an episode of {self.num_steps} steps are none. Keep some.")
-        return view(_rows.whole_slice(block_of(self), rows.start, rows.stop), 0)
+        block = _rows.whole_slice(block_of(self), rows.start, rows.stop)
+        return view(block.replace(legend=block.legend.replace(confirmed=block.legend.confirmed | {"slice"})), 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         block = block_of(self)

@@ -11,7 +11,13 @@ from beam_envlog.errors import UsageError
 ACTION_FIELDS = ("action", "reward", "discount")
 FLAGS = ("is_first", "is_last", "is_terminal", "step_type")
 METADATA = "metadata"  # This starts the name of anything in an episode's metadata.
-_LISTS = {"moves": "action_fields", "events": "event_fields", "tasks": "task_fields"}  # The keys are a manifest's.
+# The keys are those of a manifest.
+_LISTS = {
+    "moves": "action_fields",
+    "events": "event_fields",
+    "tasks": "task_fields",
+    "differences": "difference_fields",
+}
 
 
 class Note(NamedTuple):
@@ -20,15 +26,27 @@ class Note(NamedTuple):
     description: str = ""
     labels: tuple[str, ...] = ()  # These are the names of the numbers 0, 1 and so on.
     dimensions: tuple[str, ...] | None = ()  # These are None where merged sources disagree.
+    details: str = ""  # This is JSON for what only the source's format says of the field, and a copy says again.
+
+    def shown(self) -> dict[str, Any]:
+        """What it says to people."""
+        return {key: value for key, value in self._asdict().items() if value and key != "details"}
 
     def union(self, other: "Note") -> "Note":
-        names = {self.dimensions, other.dimensions} - {()}
+        """Names in another order become these. It cannot know whether a side without names has the field at all."""
+        dimensions = other.dimensions if self.dimensions == () else self.dimensions
+        if other.dimensions != () and not is_reordering(dimensions, other.dimensions):
+            dimensions = None
         known = set(self.labels)
-        return Note(
-            self.description or other.description,
-            (*self.labels, *(label for label in dict.fromkeys(other.labels) if label not in known)),
-            None if len(names) > 1 else next(iter(names), ()),
-        )
+        labels = (*self.labels, *(label for label in dict.fromkeys(other.labels) if label not in known))
+        return Note(self.description or other.description, labels, dimensions, self.details or other.details)
+
+
+def is_reordering(names: Sequence[str] | None, others: Sequence[str] | None) -> bool:
+    """Whether both name the same dimensions. Names that repeat can be matched only in the same order."""
+    if names is None or others is None:
+        return False
+    return names == others or (len(set(names)) == len(names) == len(others) and set(names) == set(others))
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,8 @@ class Legend:
         dataset: The description, license, citation, fps and robot_type. A key repeats where merged sources differ.
         event_fields: Flags for what a row's action led to. Where rows are folded into one, any of them sets it.
         task_fields: The fields or metadata that have been set as the task, the latest first.
+        difference_fields: Action fields that were computed as the difference to the next row.
+        confirmed: "fps" or "names" if the user's function that is running has set them, and "slice" if it took one.
     """
 
     rows: str = "rlds"
@@ -50,6 +70,8 @@ class Legend:
     dataset: tuple[tuple[str, Any], ...] = ()
     event_fields: tuple[str, ...] = ()
     task_fields: tuple[str, ...] = ()
+    difference_fields: tuple[str, ...] = ()
+    confirmed: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
     @classmethod
     def of(cls, notes: Mapping[str, Note], **dataset: Any) -> "Legend":
@@ -93,8 +115,9 @@ class Legend:
 
     def with_notes_moved(self, move: Callable[[str], str | None]) -> "Legend":
         moved = {new: note for name, note in self.notes if (new := move(name)) is not None}
-        events, tasks = (tuple(filter(None, map(move, names))) for names in (self.event_fields, self.task_fields))
-        return self.replace(notes=(), event_fields=events, task_fields=tasks).with_notes(moved)
+        kinds = ("event_fields", "task_fields", "difference_fields")
+        lists = {kind: tuple(filter(None, map(move, getattr(self, kind)))) for kind in kinds}
+        return self.replace(notes=(), **lists).with_notes(moved)
 
     def without_notes(self, *groups: str) -> "Legend":
         return self.with_notes_moved(lambda name: None if _tree.is_within(name, groups) else name)
@@ -119,6 +142,19 @@ class Legend:
                 found[name] = [numbers[label] for label in note.labels]
         return found
 
+    def reorderings(self, target: "Legend") -> dict[str, list[int]]:
+        """For each field whose dimensions are in another order in `target`, where each of them is now."""
+        found = {}
+        for name, names in self.dimension_names.items():
+            wanted = target.note(name).dimensions
+            if wanted and wanted != names and is_reordering(names, wanted):
+                found[name] = [names.index(dimension) for dimension in wanted]
+        return found
+
+    def is_aligned_with(self, target: "Legend") -> bool:
+        """Whether the same numbers mean the same under both."""
+        return self is target or not (self.renumberings(target) or self.reorderings(target))
+
     def to_json(self) -> dict[str, Any]:
         fields = {name: {key: value for key, value in note._asdict().items() if value} for name, note in self.notes}
         lists = {key: list(names) for key, name in _LISTS.items() if (names := getattr(self, name)) or key == "moves"}
@@ -130,7 +166,12 @@ class Legend:
     @classmethod
     def from_json(cls, rows: str, described: Mapping[str, Any]) -> "Legend":
         notes = {
-            name: Note(note.get("description", ""), tuple(note.get("labels", ())), tuple(note.get("dimensions", ())))
+            name: Note(
+                note.get("description", ""),
+                tuple(note.get("labels", ())),
+                tuple(note.get("dimensions", ())),
+                note.get("details", ""),
+            )
             for name, note in described.get("fields", {}).items()
         }
         dataset = tuple(
@@ -139,5 +180,5 @@ class Legend:
             if key not in (*_LISTS, "fields")
             for value in (values if isinstance(values, list) else [values])
         )
-        lists = {name: tuple(described[key]) for key, name in _LISTS.items() if key in described}
+        lists: dict[str, Any] = {name: tuple(described[key]) for key, name in _LISTS.items() if key in described}
         return cls(rows, dataset=dataset, **lists).with_notes(notes)

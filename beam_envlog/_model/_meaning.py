@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._model import _tree
+from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog.errors import UsageError, _suggestion
 
@@ -33,3 +34,14 @@ def checked_names(columns: Tree, names: Mapping[str, Sequence[str]]) -> dict[str
             has = "is not a vector of numbers" if width is None else f"has {width} dimensions"
             raise UsageError(f"{field} {has}, and {len(own)} names are given. Give one for each dimension.")
     return {field: tuple(map(str, own)) for field, own in names.items()}
+
+
+def without_misfits(legend: Legend, before: Tree, after: Tree) -> Legend:
+    """Leaves out the names of each field that has changed its shape."""
+
+    def shape(tree: Tree, field: str) -> Any:
+        column = _tree.get(tree, _tree.find(tree, field) or (field,))
+        return column.shape[1:] if isinstance(column, np.ndarray) else None
+
+    changed = [field for field in legend.dimension_names if shape(before, field) != shape(after, field)]
+    return legend.with_dimension_names(dict.fromkeys(changed, ())) if changed else legend

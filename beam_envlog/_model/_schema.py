@@ -15,11 +15,12 @@ class Schema(NamedTuple):
     legend: Legend
 
     def union(self, other: "Schema") -> "Schema":
-        return Schema(
-            _types.union(self.steps, other.steps),
-            _types.union(self.metadata, other.metadata),
-            self.legend.union(other.legend),
-        )
+        legend = self.legend.union(other.legend)
+        # A field that one side names, and the other has without names, is joined by position and loses them.
+        if one_sided := self.legend.dimension_names.keys() ^ other.legend.dimension_names.keys():
+            shared = one_sided & dict(self.leaves()).keys() & dict(other.leaves()).keys()
+            legend = legend.with_notes({name: legend.note(name)._replace(dimensions=None) for name in shared})
+        return Schema(_types.union(self.steps, other.steps), _types.union(self.metadata, other.metadata), legend)
 
     def leaves(self) -> Iterator[tuple[str, Leaf]]:
         """Every field of the steps and of the metadata, by name."""

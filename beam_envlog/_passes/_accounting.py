@@ -40,6 +40,19 @@ def _earlier_drops(manifest: Mapping[str, Any], steps: Sequence[Step], redone: I
     return dropped
 
 
+def _filters(
+    dropped: Mapping[Outcome, int], rows: Mapping[int, int], steps: Sequence[Step], earlier: Mapping[str, Any] | None
+) -> list[dict[str, Any]]:
+    """An entry has no count of rows where an earlier run kept none."""
+    entries: list[dict[str, Any]] = [{"name": name, "dropped": count} for name, count in named_drops(dropped, steps)]
+    counting = [position for position, step in enumerate(steps) if step.drops_rows]
+    before = [entry["rows"] for entry in earlier["filters"] if "rows" in entry] if earlier else [0] * len(counting)
+    by_position = dict(zip((position for position in range(len(steps)) if position in dropped), entries))
+    for position, count in zip(counting, before):
+        by_position[position]["rows"] = count + rows.get(position, 0)
+    return entries
+
+
 def account(
     tally: Tally, steps: Sequence[Step], earlier: Mapping[str, Any] | None, redone: Mapping[int, Outcome]
 ) -> dict[str, Any]:
@@ -63,7 +76,7 @@ def account(
             "filtered": filtered,
             "damaged": len(damaged),
         },
-        "filters": [{"name": name, "dropped": count} for name, count in named_drops(dropped, steps)],
+        "filters": _filters(dropped, tally.dropped_rows, steps, earlier),
         "damaged": damaged,
     }
 

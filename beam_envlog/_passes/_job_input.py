@@ -1,7 +1,9 @@
 """What a job reads, and the steps that it applies."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,8 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader import Source
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import BLOCK_BYTES
+from beam_envlog._model._legend import Legend
+from beam_envlog._passes import _dimensions
 from beam_envlog.operations._step import Step
 
 _LARGEST_RANGE_BYTES = 1 << 30
@@ -31,7 +35,27 @@ class JobInput:
     is_hashed: bool = False  # The runner deals ranges to workers by a hash, and not evenly.
 
     def then(self, *steps: Step) -> "JobInput":
-        return dataclasses.replace(self, steps=(*self.steps, *steps))
+        """Names that the first steps state hold for the values as they are stored, so those are not reordered."""
+        every = (*self.steps, *steps)
+        stated = [name for step in itertools.takewhile(lambda own: own.only_describes, every) for name in step.names]
+        return dataclasses.replace(self, steps=every).with_dimension_order(dict.fromkeys(stated, ()))
+
+    def with_dimension_order(self, names: Mapping[str, Sequence[str]]) -> "JobInput":
+        if not names:
+            return self
+        meaning = self.episodes.meaning.with_dimension_names(names)
+        return dataclasses.replace(self, episodes=dataclasses.replace(self.episodes, meaning=meaning))
+
+    def _legends(self) -> dict[str, Legend]:
+        return {source: part.spans[0].segment.legend for source, part in self.episodes.by_source().items()}
+
+    def reordering_warnings(self) -> list[str]:
+        return list(_dimensions.reordering_warnings(self._legends(), self.episodes.meaning))
+
+    def joining_warnings(self) -> list[str]:
+        """As far as they can be known without reading. A writer knows which sources have a field without names."""
+        seen = ((*entry, source) for source, own in self._legends().items() for entry in own.dimension_names.items())
+        return list(_dimensions.joining_warnings(seen))
 
     @property
     def folders(self) -> list[str]:

@@ -31,12 +31,14 @@ class Loop:
         if position == self.first_position + len(self.steps):
             yield block
             return
-        missing = len(block)
+        missing, missing_rows = len(block), block.num_rows
         for result in self._results(block, position):
-            missing -= len(result)
+            missing, missing_rows = missing - len(result), missing_rows - result.num_rows
             yield from self._run_from(result, position + 1)
         if missing > 0:
             self.tally.dropped[position] += missing
+        if self.steps[position - self.first_position].drops_rows:
+            self.tally.dropped_rows[position] += missing_rows
 
     def _results(self, block: Block, position: int) -> Iterator[Block]:
         """Time and counts are taken only while the step itself works, and not while its results are used."""

@@ -10,6 +10,7 @@ from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import DAMAGED, NO_STEPS, WRITTEN, Outcome, Tally
+from beam_envlog._passes._unused import without_unused
 from beam_envlog.operations._step import Step
 
 _UNREAD = -1
@@ -19,7 +20,7 @@ class Pass:
     """Iterate `blocks` to its end, and then call `finish`."""
 
     def __init__(self, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], tally: Tally) -> None:
-        self._episodes, self._options, self._tally = episodes, options, tally
+        self._episodes, self._options, self._tally = episodes, without_unused(options, steps), tally
         self._loop = Loop(steps, tally, on_arrival=self._note_arrival)
         # For each source episode, this is the furthest position that any of its pieces has reached.
         self._reached = np.full(episodes.stop - episodes.start, _UNREAD, np.int16)

@@ -14,6 +14,7 @@ from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._loop import uncounted
+from beam_envlog._passes._unused import without_unused
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._step import ANY_IMAGE, Step
 
@@ -47,7 +48,8 @@ def safe_piece_steps(episodes: EpisodeRange) -> int | None:
 def sample_blocks(episodes: EpisodeRange, options: ReadOptions, budget: int) -> tuple[Iterator[Block], bool]:
     """Some episodes from all over, and whether they are all. The very first comes alone, as it is often enough."""
     ranges = spread_sample(episodes, min(budget, episodes.decoded_bytes * _MOST_EPISODES // max(episodes.count, 1)))
-    options = replace(options, max_episode_steps=options.max_episode_steps or safe_piece_steps(episodes))
+    piece_steps = options.max_episode_steps or safe_piece_steps(episodes)
+    options = replace(options, max_episode_steps=piece_steps, checks_pictures=False)
     first = ranges[0]
     parts = [first.part(first.start, first.start + 1), first.part(first.start + 1, first.stop), *ranges[1:]]
     items = (item for part in parts for item in part.read(options))
@@ -87,6 +89,7 @@ def _first_result(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[
     """What the steps make of the first episode that passes the filters, without a writer's costly work."""
     filters = list(itertools.takewhile(lambda step: step.only_filters, steps))
     others = [step for step in steps[len(filters) :] if not (step.is_implied and step.is_costly)]
+    options = without_unused(options, steps)
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS):
             if kept := uncounted(filters, [block]):
@@ -134,6 +137,8 @@ def _names_in(block: Block, step: Step, missing: set[str]) -> Iterator[str]:
         for metadata in block.values("metadata"):
             yield from _tree.all_names(metadata, (METADATA,))
     if missing - of_metadata or not step.takes_metadata:
+        if step.removed_fields:  # A field that its source declares and lacks can be dropped too.
+            yield from (name for name, _ in block.legend.notes)
         for tree in block.trees:
             yield from _tree.all_names(tree)
             leaves = _tree.leaves(tree) if ANY_IMAGE in missing else ()

@@ -28,12 +28,16 @@ class Tally:
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # Those of episodes still being recorded, by origin.
     fillers: Counter[bool] = field(default_factory=Counter)  # The episodes written, by whether they end in filler.
     shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # A few sources for each field and shape.
+    # It has a few sources for each field and the names of its dimensions, which are empty if it has none.
+    dimensions: dict[tuple[str, tuple[str, ...]], set[str]] = field(default_factory=dict)
+    dropped_rows: Counter[int] = field(default_factory=Counter)  # These are by position, for steps that `drops_rows`.
 
     def renumbered(self, positions: Sequence[int]) -> "Tally":
         """For a job in which the step that this tally has at `n` is at `positions[n]`."""
         dropped = {positions[key] if isinstance(key, int) else key: count for key, count in self.dropped.items()}
         observed = {positions[key]: values for key, values in self.observed.items()}
-        return dataclasses.replace(self, dropped=Counter(dropped), observed=observed)
+        rows = Counter({positions[key]: count for key, count in self.dropped_rows.items()})
+        return dataclasses.replace(self, dropped=Counter(dropped), dropped_rows=rows, observed=observed)
 
 
 def total(tallies: Iterable[Tally]) -> Tally:
@@ -42,9 +46,9 @@ def total(tallies: Iterable[Tally]) -> Tally:
         result.read, result.written = result.read + tally.read, result.written + tally.written
         result.damaged += tally.damaged
         result.outcomes |= tally.outcomes
-        for name in ("dropped", "counts", "fillers"):
+        for name in ("dropped", "dropped_rows", "counts", "fillers"):
             getattr(result, name).update(getattr(tally, name))
-        for name in ("observed", "shapes"):
+        for name in ("observed", "shapes", "dimensions"):
             for key, values in getattr(tally, name).items():
                 getattr(result, name).setdefault(key, set()).update(values)
     return result

@@ -1,6 +1,6 @@
 """Writes a dataset in this process, without Beam."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats import _registry
@@ -17,6 +17,8 @@ from beam_envlog._write.publishing import _folder, _publishing
 from beam_envlog._write.resuming import _resuming
 from beam_envlog._write.staging._episodes import EpisodeStager
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._describing import SetRobotType
+from beam_envlog.operations._step import Step
 
 
 def write_episodes(
@@ -32,12 +34,14 @@ def write_episodes(
     overwrite: bool = False,
     resume: bool = False,
     append: bool = False,
+    robot_type: str | None = None,
     **options: Any,
 ) -> str:
     """Writes any iterable of episodes as a dataset, a few megabytes at a time, and returns the path of its manifest.
 
     Their order stays, and an index that would break it is raised. Other arguments are those of the format's transform,
-    such as `WriteEpisodesToParquet`. `resume` needs what `open_episodes` gives.
+    such as `WriteEpisodesToParquet`. `resume` needs what `open_episodes` gives. `robot_type` says which kind of
+    robot recorded the episodes.
 
         write_episodes((Episode.from_rollout(*play()) for _ in range(200)), "out", format="tfrecord")
     """
@@ -45,11 +49,12 @@ def write_episodes(
     writer, sharding = _registry.writer(format, location, **options), Sharding.of(locals())
     job = Job(location, writer, sharding, overwrite, resume, append).started(detached=False)
     job_input, is_in_order = episodes.__job_input__() if hasattr(episodes, "__job_input__") else (None, False)
+    steps = [] if robot_type is None else [SetRobotType(robot_type)]
     if job_input and is_in_order:
-        job, provenance, ranges, is_done = _stages.prepare(job, job_input)
+        job, provenance, ranges, is_done = _stages.prepare(job, job_input.then(*steps))
     else:
         _folder.check_overlap(location, job_input.folders if job_input else ())
-        job, provenance, ranges, is_done = _stages.prepare_for_any(job, (), ())
+        job, provenance, ranges, is_done = _stages.prepare_for_any(job, steps, ())
     try:
         if is_done:
             _stages.tidy(job)
@@ -58,7 +63,7 @@ def write_episodes(
         if job_input and is_in_order:
             staged = [_stages.stage(job, part, job_input.options, provenance.steps, lambda _: None) for part in ranges]
         else:
-            staged = [_stage_any(job, episodes)]
+            staged = [_stage_any(job, provenance.steps, episodes)]
         blueprints, tally = _stages.lay_out(job, provenance, staged)
         batches = (_stages.assemble(job, batch, lambda _: None) for batch in _stages.batches(blueprints))
         _publishing.publish(job, provenance, [blueprint for batch in batches for blueprint in batch], tally)
@@ -68,8 +73,8 @@ def write_episodes(
     return _files.join(location, MANIFEST)
 
 
-def _stage_any(job: Job, episodes: Iterable[Episode]) -> Staged:
-    stager = EpisodeStager(job, 0, _Numbering().numbered)
+def _stage_any(job: Job, steps: Sequence[Step], episodes: Iterable[Episode]) -> Staged:
+    stager = EpisodeStager(job, steps, 0, _Numbering().numbered)
     for episode in episodes:
         if not isinstance(episode, Episode):
             raise UsageError(

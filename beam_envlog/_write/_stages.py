@@ -71,8 +71,13 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     episodes, seen = job_input.episodes, _appending.seen_now(job_input)
     if job.extends:
         assert earlier
+        job_input = _appending.in_earlier_order(job, job_input, earlier)
         episodes, seen, redone = _appending.additions(job, job_input, earlier)
         provenance = provenance._replace(redone=redone)
+    due = dataclasses.replace(job_input, episodes=episodes)
+    provenance = provenance._replace(
+        reorderings=due.reordering_warnings(), read_dimensions=episodes.meaning.dimension_names
+    )
     terms = _resuming.terms(job, provenance.recipe, episodes)
     provenance = provenance._replace(episodes=episodes.count, seen=seen, next_origin=episodes.stop, terms=terms)
     if job.extends and not episodes.count and not provenance.redone:
@@ -80,9 +85,7 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     if job.resume and earlier and not job.extends and earlier.get("terms") == _resuming.digest(terms):
         return Prepared(dataclasses.replace(job, extends=earlier["job"]), provenance, is_done=True)
     folder.check()
-    _check_sources_fit_together(
-        job, dataclasses.replace(job_input, episodes=episodes), earlier if job.extends else None
-    )
+    _check_sources_fit_together(job, due, earlier if job.extends else None)
     if job.resume and not folder.intents:
         adopted, markers = _resuming.find_work(job, folder, terms)
         job = dataclasses.replace(job, adopted=adopted, kept_markers=markers)
@@ -122,15 +125,14 @@ def _prepare(
         earlier = folder.dataset(or_none=True)
     options: dict[str, Any] = {"sources": [_files.shown(root) for job_input in job_inputs for root in job_input.roots]}
     for job_input in job_inputs:
-        options |= dataclasses.asdict(job_input.options) | {
-            "episodes": [job_input.episodes.start, job_input.episodes.stop]
-        }
+        options |= job_input.options.as_json() | {"episodes": [job_input.episodes.start, job_input.episodes.stop]}
     provenance = Provenance(
         recipe,
         steps,
         is_ours=is_ours,
         logs=[log for job_input in job_inputs for log in describe_logs(job_input.sources)],
         warnings=[note for job_input in job_inputs for note in job_input.notes[:_MOST_NOTES]],
+        reorderings=[] if is_ours else [text for own in job_inputs for text in own.reordering_warnings()],
         options=options | {"transforms": [step.description for step in steps if not step.is_implied]},
     )
     return job, provenance, folder, earlier

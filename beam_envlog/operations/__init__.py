@@ -4,8 +4,8 @@ A field is named by its path, such as "observation/arm/joints". A group's name s
 an episode lacks is passed over, as another episode may have it.
 """
 
-from beam_envlog.operations import _mapping, _ranking  # noqa: F401  (They register steps that have no plain function.)
-from beam_envlog.operations._cutting import cut_episode
+from beam_envlog.operations import _describing, _mapping, _ranking  # noqa: F401  (They register their steps.)
+from beam_envlog.operations._cutting import cut_episode, terminate_episode
 from beam_envlog.operations._fields import cast_fields, drop_fields, flatten_field, rename_fields, select_fields
 from beam_envlog.operations._filtering import in_sample, matches
 from beam_envlog.operations._normalizing import normalize
@@ -33,6 +33,7 @@ __all__ = [
     "select_fields",
     "set_field",
     "stack_frames",
+    "terminate_episode",
     "to_rllib",
     "to_steps",
     "to_transitions",

@@ -47,6 +47,8 @@ class SelectFields(Step):
         if not self.fields:
             raise UsageError("The list of fields is empty. Name at least one.")
 
+    reads_only_its_names = True
+
     @property
     def description(self) -> str:
         return f"select {','.join(self.fields)}"
@@ -76,6 +78,12 @@ def select_fields(episode: Episode, fields: Names) -> Episode:
 class DropFields(Step):
     takes_metadata = True
     fields: tuple[str, ...]
+
+    reads_only_its_names = True
+
+    @property
+    def removed_fields(self) -> tuple[str, ...]:
+        return self.fields
 
     @property
     def description(self) -> str:

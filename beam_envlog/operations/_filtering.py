@@ -50,6 +50,10 @@ class Conditional(Step):
     condition: Condition
 
     @property
+    def reads_only_its_names(self) -> bool:
+        return isinstance(self.condition, str) and not parse(self.condition).uses_all_steps
+
+    @property
     def names(self) -> tuple[str, ...]:
         return names_in(self.condition)
 
@@ -115,6 +119,8 @@ class SampleEpisodes(Filter):
     def __post_init__(self) -> None:
         within_unit(fraction=self.fraction)
 
+    reads_only_its_names = True
+
     @property
     def description(self) -> str:
         return f"sample {self.fraction} with seed {self.seed}"
@@ -148,6 +154,8 @@ class FilterByIds(Filter):
 
     ids: frozenset[str]
     exclude: bool = False
+
+    reads_only_its_names = True
 
     @property
     def description(self) -> str:

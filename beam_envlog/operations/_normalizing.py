@@ -13,7 +13,6 @@ from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
-from beam_envlog._model._legend import Note
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
@@ -75,6 +74,8 @@ class Normalize(Step):
         if self.clip and self.method != "quantile":
             raise UsageError("`clip=True` holds quantile-scaled values to [-1, 1]. Add `Normalize.method='quantile'`.")
 
+    reads_only_its_names = True
+
     @property
     def description(self) -> str:
         return f"normalize {','.join(self.fields or _DEFAULT_FIELDS)} ({self.method}{', clipped' if self.clip else ''})"
@@ -111,7 +112,7 @@ class Normalize(Step):
             name = names[path]
             if name not in (self.fields or ()) and (column.dtype.kind in "biu" or _columns.is_encoded(column)):
                 return column
-            unlabelled[name] = Note(block.legend.note(name).description, (), block.legend.note(name).dimensions)
+            unlabelled[name] = block.legend.note(name)._replace(labels=())
             scaled = map_numbers(functools.partial(self._scale, name), _columns.decoded(column))
             if self.method == "quantile" and scaled.dtype != object:
                 real = scaled[~is_filler] if block.legend.goes_with_action(path) else scaled

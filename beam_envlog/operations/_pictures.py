@@ -86,6 +86,8 @@ class ResizeImages(Step):
         if self.method not in (None, *RESIZE_METHODS):
             raise UsageError(f"The method is one of {', '.join(RESIZE_METHODS)}, not {self.method!r}.")
 
+    reads_only_its_names = True
+
     @property
     def description(self) -> str:
         method = f" ({self.method})" if self.method else ""

@@ -120,6 +120,10 @@ class TopEpisodes(Ranking):
             parse(text).by_episode(bare_block())
 
     @property
+    def reads_only_its_names(self) -> bool:
+        return all(isinstance(own, str) and not parse(own).uses_all_steps for own in (self.by, self.per or "0"))
+
+    @property
     def description(self) -> str:
         return f"top {self.amount} by {describe(self.by)}{f' per {describe(self.per)}' if self.per else ''}"
 

@@ -26,6 +26,7 @@ class Section(NamedTuple):
     title: str
 
 
+READING = Section(0, "Reading")
 PICKING, EDITING, CONVERTING = Section(1, "Picking episodes"), Section(2, "Editing steps"), Section(3, "Converting")
 
 

@@ -126,6 +126,8 @@ class AddReturnsToGo(Step):
     def __post_init__(self) -> None:
         within_unit(gamma=self.gamma)
 
+    reads_only_its_names = True
+
     @property
     def description(self) -> str:
         return f"returns to go with gamma {self.gamma}"

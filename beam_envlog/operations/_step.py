@@ -28,6 +28,8 @@ class Step:
 
     drops: ClassVar[bool] = False  # It can leave episodes out.
     only_filters: ClassVar[bool] = False  # It changes nothing in the episodes that it keeps.
+    only_describes: ClassVar[bool] = False  # It changes only the legend.
+    drops_rows: ClassVar[bool] = False  # The rows that it removes are counted.
     is_costly: ClassVar[bool] = False  # It can take long even on little data.
     is_implied: ClassVar[bool] = False  # A writer adds it, so it is no part of what the user asked for.
     takes_metadata: ClassVar[bool] = False  # Its `names` may be those of metadata too.
@@ -43,6 +45,15 @@ class Step:
     @property
     def names(self) -> tuple[str, ...]:
         """The fields and metadata that it needs."""
+        return ()
+
+    @property
+    def reads_only_its_names(self) -> bool:
+        """Whether what it makes of each field depends on no field but that one and those in its `names`."""
+        return self.only_describes
+
+    @property
+    def removed_fields(self) -> tuple[str, ...]:
         return ()
 
     @property

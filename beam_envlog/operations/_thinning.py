@@ -12,6 +12,7 @@ from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path
 from beam_envlog._system._flags import COUNT, EXPRESSION, NAMES, SWITCH, Flag
+from beam_envlog.operations import _counting
 from beam_envlog.operations._common import Names, at_least_one, numbers, require_rows
 from beam_envlog.operations._cutting import RowCondition
 from beam_envlog.operations._filtering import Condition, describe
@@ -34,7 +35,7 @@ def _summing(fields: tuple[str, ...]) -> str:
 )
 @dataclass(frozen=True)
 class KeepSteps(RowCondition):
-    drops = spans_rows = True
+    drops = drops_rows = spans_rows = True
     sum_fields: tuple[str, ...] = ()
 
     @property
@@ -52,12 +53,14 @@ class KeepSteps(RowCondition):
 @register(StepFlag(Flag("--every", COUNT, "Keep rows 0, N, 2N and so on.", "n"), (EDITING, 50), [_SUM_FIELDS]))
 @dataclass(frozen=True)
 class KeepEvery(Step):
-    drops = spans_rows = True
+    drops = drops_rows = spans_rows = True
     n: int
     sum_fields: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         at_least_one(n=self.n)
+
+    reads_only_its_names = True
 
     @property
     def description(self) -> str:
@@ -84,6 +87,8 @@ class KeepEvery(Step):
 class DropFiller(Step):
     drops = True
 
+    reads_only_its_names = True
+
     @property
     def description(self) -> str:
         return "drop filler"
@@ -94,6 +99,14 @@ class DropFiller(Step):
 
 def _keep_rows(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> list[Block]:
     require_rows(block, "Fewer steps", "rlds")
+    for name in block.legend.difference_fields:
+        if not _tree.is_within(name, ("reward", *sum_fields)) and _tree.find(block.columns, name):
+            losing = np.logical_or.reduceat(~(kept | _rows.marks(block.filler_rows, block.num_rows)), block.bounds[:-1])
+            _counting.count(
+                int(losing.sum()),
+                f"Episodes that lose motion, as {name} is a difference between rows and some rows are dropped",
+                f"`sum_fields={name}` adds it up over those.",
+            )
     is_filler = _rows.marks(block.filler_rows, block.num_rows)
     acts = np.logical_or.reduceat(kept & ~is_filler, block.bounds[:-1])
     kept = (kept | is_filler)[block.by_row(acts)]

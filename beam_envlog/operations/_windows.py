@@ -131,7 +131,10 @@ class StackFrames(Step):
             stacked: Array = _columns.decoded(column).take(rows, axis=0)
             return np.moveaxis(stacked, 1, -1) if self.axis else stacked
 
-        yield rebuilt(block, _rows.blank_filler(block, changed_columns(block, self.fields, stack)))
+        # Names are those of the last axis, which stays where it is only if the new axis comes first.
+        moved = [name for name in block.legend.dimension_names if self.axis and _tree.is_within(name, self.fields)]
+        legend = block.legend.with_dimension_names(dict.fromkeys(moved, ()))
+        yield rebuilt(block, _rows.blank_filler(block, changed_columns(block, self.fields, stack)), legend)
 
 
 def stack_frames(episode: Episode, count: int, fields: Names = "observation", axis: int = 0) -> Episode:

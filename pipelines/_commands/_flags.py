@@ -54,7 +54,7 @@ def _preset() -> Flag:
 
 
 def _of_steps(for_stats: bool) -> Sections:
-    sections: Sections = {}
+    sections: Sections = {steps.READING.title: list(_READING)}
     for declared, _ in steps.step_flags():
         section = declared.place[0]
         if for_stats and section == steps.CONVERTING and not declared.is_for_stats:
@@ -80,12 +80,12 @@ def of_convert() -> Sections:
         Flag("--dry-run", SWITCH, "Show the schema, the plan and the workers, and write nothing."),
     ]
     writing = [*_sharding.FLAGS, *of_writers()]
-    return {"Output": output, "Reading": _READING, **_of_steps(for_stats=False), "Writing": writing}
+    return {"Output": output, **_of_steps(for_stats=False), "Writing": writing}
 
 
 def of_stats() -> Sections:
     report = Flag("--report", path("FILE.html"), "Write a page with plots and frames.")
-    return {"Options": [_JSON, report], "Reading": _READING, **_of_steps(for_stats=True)}
+    return {"Options": [_JSON, report], **_of_steps(for_stats=True)}
 
 
 def of_inspect() -> Sections:

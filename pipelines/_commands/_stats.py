@@ -60,7 +60,9 @@ def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator,
 
         from beam_envlog.transforms import _statistics
 
-        job_input = dataclasses.replace(job_input, workers=workers, steps=tuple(_recipe.make_steps(flags)))
+        job_input = dataclasses.replace(job_input, workers=workers).then(*_recipe.make_steps(flags))
+        for warning in (*job_input.reordering_warnings(), *job_input.joining_warnings()):
+            _console.warn(warning)
         _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)
         pipeline, result = run.pipeline(), Path(folder, "statistics")
         parts = _statistics.by_range(pipeline, _recipe.make_flow(pipeline, job_input))
@@ -76,6 +78,8 @@ def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator,
         _console.warn(warning)
     for name, count in dropped.items():
         _console.note(f"{count:,} dropped by: {name}")
+    for position, count in sorted(tally.dropped_rows.items()):
+        _console.note(f"{_console.counted(count, 'row')} dropped by: {job_input.steps[position].description}")
     return job_input, accumulator, dropped
 
 

@@ -34,7 +34,7 @@ def summarize(
         f"{counts['filtered']:,} filtered, {counts['damaged']:,} damaged."
     )
     for entry in manifest["filters"]:
-        say(f"  {entry['dropped']:,} dropped by: {entry['name']}")
+        say(f"  {what_was_dropped(entry['dropped'], entry.get('rows'))} dropped by: {entry['name']}")
     stored = size(sum(file["size"] for file in manifest["files"]))
     say(
         f"Wrote {counted(manifest['steps'], unit)} ({stored}) to {_files.shown(output)} in {seconds:.1f} s, "
@@ -52,6 +52,10 @@ def summarize(
         say("Time: " + ", ".join(f"{phase} {spent[phase] / total:.0%}" for phase in PHASES) + ".")
         if seconds >= _SHORT_RUN_SECONDS:
             say(advice(spent, local_workers, _machine.usable_cores()))
+
+
+def what_was_dropped(episodes: int, rows: int | None) -> str:
+    return f"{episodes:,}" if rows is None else f"{counted(rows, 'row')} and {counted(episodes, 'episode')}"
 
 
 def _seconds_by_phase(result: Any) -> dict[str, float]:

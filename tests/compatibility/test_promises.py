@@ -110,9 +110,10 @@ def test_format_2_takes_an_append(name, tmp_path):
     appended, expected = ({e.id: e.replace(index=0) for e in open_episodes(output)} for output in (old, fresh))
     assert appended == expected
     assert before < len(appended) == len(open_episodes(old))
-    assert [manifest(old)[key] for key in ("episodes", "filters")] == [
-        manifest(fresh)[key] for key in ("episodes", "filters")
-    ]
+    assert manifest(old)["episodes"] == manifest(fresh)["episodes"]
+    # The earlier run did not count rows, so their sum is not known.
+    counts = [{"name": entry["name"], "dropped": entry["dropped"]} for entry in manifest(fresh)["filters"]]
+    assert manifest(old)["filters"] == counts
     cli("verify", old)
 
 

@@ -9,12 +9,13 @@ import numpy as np
 from beam_envlog._analysis.statistics import _symptoms, _thumbnails
 from beam_envlog._analysis.statistics._groups import Groups, Values
 from beam_envlog._analysis.statistics._register import Register
-from beam_envlog._model import _columns, _images, _rows, _tree, _types
+from beam_envlog._model import _aligning, _columns, _images, _rows, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._model._numbers import Numbers, dimensions_of
+from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
 from beam_envlog._system import _meter
@@ -45,6 +46,10 @@ class Accumulator:
                 self._add_group(group)
 
     def _add_group(self, block: Block) -> None:
+        if self.legend and not block.legend.is_aligned_with(
+            known := self.legend.union(block.legend.replace(rows=self.legend.rows))
+        ):
+            block = _aligning.aligned(block, known)
         columns, filler, legend = block.columns, _rows.marks(block.filler_rows, block.num_rows), block.legend
         if legend.rows == "windows" and "mask" in columns:
             mask = columns["mask"]
@@ -84,8 +89,12 @@ class Accumulator:
         return np.array(prints, np.int64)
 
     def _merge_meaning(self, type_: Type, legend: Legend) -> None:
-        self.type = _types.union(self.type or type_, type_)
-        self.legend = self.legend.union(legend.replace(rows=self.legend.rows)) if self.legend else legend
+        schema = Schema(type_, _types.NONE, legend)
+        if self.type and self.legend:
+            schema = Schema(self.type, _types.NONE, self.legend).union(
+                schema._replace(legend=legend.replace(rows=self.legend.rows))
+            )
+        self.type, self.legend = schema.steps, schema.legend
 
     def _add_column(self, path: Path, column: Array) -> None:
         if column.dtype != object:
@@ -154,7 +163,7 @@ class Accumulator:
             fields[name] = {"type": leaf.label, "count": count, "null_count": due - count}
             if path in self.numbers and leaf.kind != "json":
                 fields[name] |= self.numbers[path].result()
-            fields[name] |= legend.to_json()["fields"].get(name, {})
+            fields[name] |= legend.note(name).shown()
             if path in self.frames:
                 frames[name] = [
                     {"episode": episode, "step": step, "png": base64.b64encode(png).decode()}

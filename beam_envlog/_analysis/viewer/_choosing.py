@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def read(job_input: JobInput, wanted: dict[tuple[int, int], list[str]]) -> Itera
     """Each as a block of one, as the recipe leaves it. They have all passed its filters."""
     steps = [step for step in job_input.steps if not step.only_filters]
     episodes = job_input.episodes.only(np.array([origin for origin, _ in wanted], np.int64))
-    for item in episodes.read(job_input.options):
+    for item in episodes.read(replace(job_input.options, checks_pictures=False)):
         results: list[Block] = []
         with _preview.quietly():
             results = uncounted(steps, [item]) if isinstance(item, Block) else []

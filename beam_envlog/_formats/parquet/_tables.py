@@ -43,11 +43,7 @@ def arrow_schema(table: str, schema: Schema) -> Any:
     features: dict[str, Any] = {}
     for column in columns:
         note = schema.legend.note(_tree.name_of((*prefix, *column.path)))
-        meaning = {
-            key: value if isinstance(value, str) else json.dumps(value)
-            for key, value in note._asdict().items()
-            if value
-        }
+        meaning = {key: value if isinstance(value, str) else json.dumps(value) for key, value in note.shown().items()}
         fields.append(column.field.with_metadata((column.field.metadata or {}) | meaning) if meaning else column.field)
         if column.leaf.kind == "image":
             features[column.field.name] = {"_type": "Image"}

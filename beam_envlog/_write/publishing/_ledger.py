@@ -44,6 +44,7 @@ class Ledger(NamedTuple):
     next_origin: int
     counts: list[Any]  # These are the totals of the warnings that count something.
     fillers: list[int]  # It counts the episodes that end in an action, and those that end in filler.
+    read_dimensions: Mapping[str, Sequence[str]] | None = None  # The sources' vectors were read in this order.
 
 
 def encode(blueprints: Sequence[Blueprint], paths: Sequence[Mapping[str, str]], schema: Schema, rest: Ledger) -> str:

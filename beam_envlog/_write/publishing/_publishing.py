@@ -2,14 +2,14 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, structure_of
+from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, schema_of, structure_of
 from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._formats._writer import table_of
 from beam_envlog._model._facts import FINAL_STEPS
-from beam_envlog._passes import _accounting
+from beam_envlog._passes import _accounting, _dimensions
 from beam_envlog._passes._tally import Outcome, Tally
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
@@ -36,6 +36,8 @@ class Provenance(NamedTuple):
     seen: Sequence[Seen] = ()
     redone: dict[int, Outcome] | None = None
     next_origin: int = 0
+    reorderings: Sequence[str] = ()  # These warn of the sources whose vectors are reordered as they are read.
+    read_dimensions: Mapping[str, Sequence[str]] | None = None
     terms: dict[str, Any] | None = None  # A later job must have the same terms to use this one's work.
 
 
@@ -131,7 +133,8 @@ def _next_ledger(provenance: Provenance, tally: Tally, before: Ledger) -> Ledger
     ]
     fillers = [before.fillers[has_filler] + tally.fillers[has_filler] for has_filler in (False, True)]
     origin = max(before.next_origin, provenance.next_origin)
-    return Ledger([], seen, origin, [[*key, int(amount)] for key, amount in counts.items()], fillers)
+    dimensions = {**(provenance.read_dimensions or {}), **(before.read_dimensions or {})}
+    return Ledger([], seen, origin, [[*key, int(amount)] for key, amount in counts.items()], fillers, dimensions)
 
 
 def _entry(path: str, file: StoredFile) -> dict[str, Any]:
@@ -165,6 +168,12 @@ def _warnings(
         return
     yield from _accounting.json_warnings(blueprints[0].schema)
     yield from _accounting.shape_warnings(tally.shapes)
+    yield from provenance.reorderings
+    seen = [(field, names, min(sources)) for (field, names), sources in tally.dimensions.items()]
+    if job.extends and (earlier := folder.dataset()):
+        before = schema_of(earlier)
+        seen += [(field, before.legend.dimension_names.get(field, ()), name) for field, _ in before.leaves()]
+    yield from _dimensions.joining_warnings(seen, blueprints[0].schema.legend)
     for split in sorted((job.sharding.splits or {}).keys() - splits.keys()):
         yield f"No episode fell into the split {split}, so it has no files."
     for split, totals in splits.items():

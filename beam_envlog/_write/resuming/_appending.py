@@ -8,6 +8,7 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._formats._segment import Segment
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import is_reordering
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._tally import Outcome
 from beam_envlog._system import _files, _stamps
@@ -66,6 +67,14 @@ def _starts_with(segment: Segment, seen: Seen) -> bool:
     if stamp.size == seen.size:
         return stamp.digest == seen.digest
     return segment.may_grow and stamp.size > seen.size and _stamps.digest(stamp.location, seen.size) == seen.digest
+
+
+def in_earlier_order(job: Job, job_input: JobInput, manifest: Mapping[str, Any]) -> JobInput:
+    """Reads vectors in the order in which the earlier runs did, so that steps which go by position do the same."""
+    now, before = job_input.episodes.meaning.dimension_names, _ledger.decode(job.output, manifest).read_dimensions or {}
+    return job_input.with_dimension_order(
+        {field: names for field, names in before.items() if is_reordering(now.get(field), names)}
+    )
 
 
 def additions(job: Job, job_input: JobInput, manifest: Mapping[str, Any]) -> Additions:

@@ -1,6 +1,5 @@
 """How a dataset is made, as data for its manifest, and what differs between two such records."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,7 @@ def describe(job: Job, steps: Sequence[Step], job_input: JobInput | None) -> dic
     layout = job.sharding.as_json()
     splits = layout.pop("splits")  # An append may lay its files out in another way, but must split as before.
     recipe = {
-        "read": job_input and dataclasses.asdict(job_input.options) | job_input.selection,
+        "read": job_input and job_input.options.as_json() | job_input.selection,
         "steps": [step.as_json() for step in steps if not step.is_implied],
         "write": {"format": job.writer.name, **job.writer.options(), "splits": splits},
         "layout": layout,

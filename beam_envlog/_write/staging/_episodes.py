@@ -1,6 +1,6 @@
 """Stages episodes that come one at a time, through the user's own code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
@@ -9,15 +9,22 @@ from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
 from beam_envlog._write._job import Job, Staged
 from beam_envlog._write.staging._staging import Stager
+from beam_envlog.operations._step import Step
 
 
 class EpisodeStager:
-    """The writer's steps follow `earlier_steps` others. `prepare` gets each block before they do."""
+    """The `steps` follow `earlier_steps` others in the job. `prepare` gets each block before they do."""
 
-    def __init__(self, job: Job, earlier_steps: int, prepare: Callable[[Block], Block] = lambda block: block) -> None:
+    def __init__(
+        self,
+        job: Job,
+        steps: Sequence[Step],
+        earlier_steps: int,
+        prepare: Callable[[Block], Block] = lambda block: block,
+    ) -> None:
         tally = Tally()
         self._gatherer, self._prepare, self._stager = Gatherer(), prepare, Stager(job, tally)
-        self._loop = Loop(job.writer.steps(), tally, first_position=earlier_steps)
+        self._loop = Loop(steps, tally, first_position=earlier_steps)
 
     def add(self, episode: Episode) -> None:
         self._stage(self._gatherer.add(episode))

@@ -24,7 +24,7 @@ _MOST_LOOSE_BLOCKS = 16
 
 def arranged(blocks: Sequence[Block], order: Array, schema: Schema) -> list[Block]:
     """Brings episodes to one schema and into an order, copying only where that is quicker."""
-    blocks = [_aligning.relabelled(block, schema.legend) for block in blocks]
+    blocks = [_aligning.aligned(block, schema.legend) for block in blocks]
     if np.array_equal(order, np.arange(sum(map(len, blocks)))) and len(blocks) <= _MOST_LOOSE_BLOCKS:
         return [block.conformed(schema.steps) for block in blocks]
     if sum(block.nbytes for block in blocks) < _LARGE_EPISODE_BYTES * len(order):
@@ -149,7 +149,11 @@ class Stager:
         for block in blocks:
             fillers = int(block.fact("has_filler").sum())
             self._tally.fillers.update({True: fillers, False: len(block) - fillers})
+            names, source = block.legend.dimension_names, block.values("source")[0]
             for path, leaf in _types.leaf_types(block.type):
+                if leaf.kind == "number":
+                    field = _tree.name_of(path)
+                    self._tally.dimensions.setdefault((field, names.get(field, ())), {source})
                 if None not in leaf.shape and leaf.kind != "json":
                     sources = self._tally.shapes.setdefault((_tree.name_of(path), str(list(leaf.shape))), set())
                     sources.update(block.values("source")[:1] if len(sources) < 2 else ())

@@ -16,6 +16,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._model._legend import METADATA
 from beam_envlog._model._tree import Path
+from beam_envlog.errors import _suggestion
 from beam_envlog.operations._expressions._functions import FUNCTIONS, OPERATORS, contains, negated
 from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, row_by_row
 
@@ -93,10 +94,7 @@ class Evaluator:
             child, path = _tree.get(holder.tree, (key,)), (*holder.path, key)
             return self._rows(path, child) if isinstance(child, np.ndarray) else child and Group(child, path)
         if isinstance(holder, Rows) and isinstance(key, tuple) and key[:1] == (slice(None),):
-            try:
-                return holder.like(holder.values[key])
-            except IndexError:
-                return None
+            return _dimensions_of(holder, key)
         found = for_each(_item, holder, key)
         if isinstance(holder, Each | Rows):
             found.labels = holder.labels
@@ -114,7 +112,33 @@ class Evaluator:
             valid = np.ones(len(column), bool) if valid is None else valid
             valid[block.filler_rows] = False
         valid = None if valid is None or valid.all() else valid
-        return Rows(column, block.bounds, valid, goes_with_action, block.legend.note(_tree.name_of(path)).labels)
+        note = block.legend.note(_tree.name_of(path))
+        return Rows(column, block.bounds, valid, goes_with_action, note.labels, note.dimensions or ())
+
+
+def _dimensions_of(rows: Rows, key: tuple[Any, ...]) -> Rows | None:
+    """Evaluates `rows[:, ...]`, in which a dimension may be given by its name."""
+    names = rows.names if rows.values.shape[1:] == (len(rows.names),) else ()
+
+    def position(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(position, part))
+        if not isinstance(part, str):
+            return part
+        if not names:
+            raise ValueError(f"{part!r} cannot be picked, as that field's dimensions have no names. Use `SetNames`")
+        if names.count(part) != 1:
+            cause = "names several dimensions." if part in names else f"is not a dimension. {_suggestion(part, names)}"
+            raise ValueError(f"{part!r} {cause}")
+        return names.index(part)
+
+    key = tuple(map(position, key))
+    try:
+        values = rows.values[key]
+        picked = np.array([names], object)[key][0] if names and values.ndim <= 2 else ()
+    except IndexError:
+        return None
+    return rows.like(values, tuple(np.ravel(picked).tolist()))
 
 
 def _item(holder: Any, key: Any) -> Any:

@@ -3,7 +3,7 @@
 import ast
 import functools
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS
-from beam_envlog._model._legend import FLAGS
-from beam_envlog._model._tree import Path
+from beam_envlog._model._legend import FLAGS, Note
+from beam_envlog._model._tree import Path, Tree
 from beam_envlog._system._limits import MAX_EXPRESSION_NODES
 from beam_envlog.errors import Error, UsageError, _suggestion
 from beam_envlog.operations._expressions._evaluation import FACTS, Evaluator, MixedTypesError
@@ -148,18 +148,43 @@ class Expression:
             parts.append(marks & value.valid if isinstance(value, Rows) and value.valid is not None else marks)
         return np.concatenate(parts)
 
-    def columns(self, block: Block) -> Iterator[tuple[Block, Any, bool]]:
-        """Yields runs of episodes, each with a column or a group, and whether that goes with the action."""
+    @property
+    def functions(self) -> set[str]:
+        return {getattr(node.func, "id", "") for node in ast.walk(self._root) if isinstance(node, ast.Call)}
+
+    @property
+    def uses_all_steps(self) -> bool:
+        """Whether it mentions `steps` other than to look up one field."""
+        paths = list(filter(None, map(_mentioned, ast.walk(self._root))))
+        return paths.count(("steps",)) > sum(len(path) == 2 and path[0] == "steps" for path in paths)
+
+    @property
+    def has_condition(self) -> bool:
+        return "where" in self.functions or any(isinstance(n, ast.Compare | ast.IfExp) for n in ast.walk(self._root))
+
+    def columns(self, block: Block) -> Iterator["Computed"]:
+        """Yields runs of episodes, each with a column or a group."""
         for part, value in self.results(block, per_row=True):
             if isinstance(value, Group):
-                yield part, value.tree, part.legend.goes_with_action(value.path)
+                name = _tree.name_of(value.path)
+                notes = {own[len(name) :]: note for own, note in part.legend.notes if own.startswith(f"{name}/")}
+                yield Computed(part, value.tree, part.legend.goes_with_action(value.path), notes)
             elif isinstance(value, Rows):
-                yield part, _with_nulls(value, part), value.goes_with_action
+                note = Note(labels=value.labels, dimensions=value.names)
+                yield Computed(part, _with_nulls(value, part), value.goes_with_action, {"": note})
             else:
                 own = value.values if isinstance(value, Each) else [value]
                 column = _columns.from_values([list(item) if isinstance(item, tuple) else item for item in own])
                 counts = part.lengths if isinstance(value, Each) else part.num_rows
-                yield part, _tree.map_leaves(functools.partial(np.repeat, repeats=counts, axis=0), column), False
+                repeated = _tree.map_leaves(functools.partial(np.repeat, repeats=counts, axis=0), column)
+                yield Computed(part, repeated, False, {})
+
+
+class Computed(NamedTuple):
+    block: Block
+    column: Tree
+    goes_with_action: bool
+    notes: dict[str, Note]  # Each key is what follows the name of the field that is set: nothing, or a path.
 
 
 def _with_nulls(rows: Rows, block: Block) -> Array:

@@ -2,18 +2,19 @@
 
 import ast
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns
+from beam_envlog._model import _columns, _tree
 from beam_envlog._model._columns import Array
 from beam_envlog._system._limits import MAX_EXPRESSION_ITEMS
 from beam_envlog.errors import _suggestion
 from beam_envlog.operations._common import along_rows
-from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, row_by_row
+from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, is_written_list, row_by_row
 
 Function = Callable[..., Any]
 
@@ -76,7 +77,7 @@ def _with_next(function: Function) -> Function:
         found[bounds[1:][np.diff(bounds) > 0] - 1] = 0
         result = np.zeros((len(rows.values), *found.shape[1:]), found.dtype)
         result[slice(None) if rows.valid is None else rows.valid] = found
-        return rows.like(result)
+        return rows.like(result, rows.names if result.shape == rows.values.shape else ())
 
     return apply
 
@@ -97,10 +98,36 @@ def _norm(value: Any) -> Any:
     return value.like(lengths.astype(np.float32) if values.dtype == np.float32 else lengths)
 
 
+def _joined_dtype(values: tuple[Any, ...], arrays: list[Array]) -> np.dtype[Any]:
+    """Numbers that are written out take the type of the fields beside them, if that can hold them."""
+    is_written = [type(value) in (bool, int, float) or is_written_list(value) for value in values]
+    stored = [array for array, written in zip(arrays, is_written) if not written]
+    dtype = np.result_type(*(stored or arrays))
+    for array in (array for array, written in zip(arrays, is_written) if written):
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype) if dtype.kind in "biuf" and array.dtype.kind in "biuf" else array
+        if dtype.kind == "f":
+            fits = (np.isfinite(cast) == np.isfinite(array)).all()
+        else:
+            fits = array.dtype.kind in ("b" if dtype.kind == "b" else "biu") and (cast == array).all()
+        dtype = dtype if fits else np.result_type(dtype, array)
+    return dtype
+
+
+def _joined_names(parts: tuple[Any, ...], tables: list[Any]) -> tuple[str, ...]:
+    """If any part has names, the dimensions of the others are named by their positions."""
+    names: list[str] = []
+    for part, table in zip(parts, tables):
+        width = np.shape(table)[-1] if np.ndim(table) else 1
+        has_names = isinstance(part, Rows) and len(part.names) == width
+        names += part.names if has_names else [f"dimension_{len(names) + offset}" for offset in range(width)]
+    return tuple(_tree.unique_names(names)) if any(isinstance(part, Rows) and part.names for part in parts) else ()
+
+
 def _concat(*parts: Any) -> Any:
     def join(*values: Any) -> Array:
-        dtype = np.result_type(*(np.asarray(value) if isinstance(value, tuple) else value for value in values))
         arrays = [np.asarray(value) for value in values]
+        dtype = _joined_dtype(values, arrays)
         if dtype.kind not in "biuf":
             raise TypeError("concat joins numbers")
         if dtype.kind == "f" and any(a.dtype.kind in "iu" and _columns.float_bits(a) > 64 for a in arrays):
@@ -124,7 +151,33 @@ def _concat(*parts: Any) -> Any:
 
     masks = [part.valid for part in rows if part.valid is not None]
     valid = np.logical_and.reduce(masks) if masks else None
-    return Rows(join(*map(table, parts)), rows[0].bounds, valid, any(part.goes_with_action for part in rows))
+    tables, goes_with_action = list(map(table, parts)), any(part.goes_with_action for part in rows)
+    return Rows(join(*tables), rows[0].bounds, valid, goes_with_action, names=_joined_names(parts, tables))
+
+
+def _pad(vector: Any, width: Any) -> Any:
+    if vector is None:
+        return None
+    if not isinstance(vector, Rows) or type(width) is not int:
+        raise TypeError("pad takes a step field and a whole number, as in pad(action, 32)")
+    have = math.prod(_numbers(vector).shape[1:])
+    if vector.values.ndim > 2 or not have <= width <= MAX_EXPRESSION_ITEMS:
+        raise ValueError(f"values of shape {list(vector.values.shape[1:])} cannot be padded to {width} numbers")
+    return _concat(vector, *[(False,) * (width - have)] * (width > have))
+
+
+def _shift(rows: Any, count: Any) -> Any:
+    """Past an episode's first or last value, that value repeats. Filler and nulls are passed over, and stay."""
+    if rows is None:
+        return None
+    if not isinstance(rows, Rows) or type(count) is not int:
+        raise TypeError("shift takes a step field and a whole number of rows, as in shift(action, 1)")
+    present = np.arange(len(rows.column)) if rows.valid is None else np.flatnonzero(rows.valid)
+    bounds = present.searchsorted(rows.bounds)
+    first, last = (np.repeat(edges, np.diff(bounds)) for edges in (bounds[:-1], bounds[1:] - 1))
+    sources, count = np.arange(len(rows.column)), max(-len(present), min(count, len(present)))
+    sources[present] = present[np.clip(np.arange(len(present)) + count, first, last)]
+    return Rows(rows.column[sources], rows.bounds, rows.valid, rows.goes_with_action, rows.labels, rows.names)
 
 
 def _on_text(function: Function, dtype: Any) -> Function:
@@ -171,6 +224,8 @@ FUNCTIONS: dict[str, Function] = {
     "diff": _with_next(_difference),
     "norm": _norm,
     "concat": _concat,
+    "pad": _pad,
+    "shift": _shift,
     "where": _where_by_row,
     "lower": _by_row(_on_text(_lower, object)),
     "startswith": _by_row(_on_text(lambda text, start: str(text).startswith(start), bool), False),

@@ -9,7 +9,9 @@ import numpy as np
 
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import is_reordering
 from beam_envlog._model._tree import Path
+from beam_envlog.operations import _counting
 from beam_envlog.operations._common import along_rows
 
 _MOST_ELEMENTS = 1 << 24  # Broadcasting may make at most this many elements of smaller arrays.
@@ -23,7 +25,10 @@ class Each:
 
 
 class Rows:
-    """A value for each row. `valid` is False on filler and nulls, which no reduction sees."""
+    """A value for each row. `valid` is False on filler and nulls, which no reduction sees.
+
+    `names` are those of the dimensions of a vector, or the one name of a number that was picked from one.
+    """
 
     def __init__(
         self,
@@ -32,7 +37,9 @@ class Rows:
         valid: Array | None = None,
         goes_with_action: bool = False,
         labels: tuple[str, ...] = (),
+        names: tuple[str, ...] = (),
     ) -> None:
+        self.names = names
         self.column, self.bounds, self.valid, self.goes_with_action, self.labels = (
             column,
             bounds,
@@ -55,8 +62,8 @@ class Rows:
         filled[self.valid] = present
         return filled
 
-    def like(self, values: Array) -> "Rows":
-        return Rows(values, self.bounds, self.valid, self.goes_with_action)
+    def like(self, values: Array, names: tuple[str, ...] = ()) -> "Rows":
+        return Rows(values, self.bounds, self.valid, self.goes_with_action, names=names)
 
     def present(self) -> tuple[Array, Array]:
         """The valid values, and the episodes' bounds among them."""
@@ -104,6 +111,8 @@ def row_by_row(function: Callable[..., Any], *arguments: Any) -> Any:
 
     bounds = rows[0].bounds
     aligned = [along_rows(item.values, widest) if isinstance(item, Rows) else item for item in arguments]
+    floats = [item.values.dtype for item in rows if item.values.dtype.kind == "f"]
+    aligned = [as_written(item, np.result_type(*floats)) for item in aligned] if floats else aligned
     if any(isinstance(argument, Each) for argument in arguments):
         own = (_split(a, bounds) if isinstance(b, Rows) else by_episode(a) for a, b in zip(aligned, arguments))
         parts = list(map(functools.partial(_bounded, function), *own))
@@ -114,9 +123,31 @@ def row_by_row(function: Callable[..., Any], *arguments: Any) -> Any:
     lengths = np.diff(bounds).tolist() if len(parts) > 1 else [len(widest)]
     result = np.concatenate([part if np.ndim(part) else np.full(size, part) for part, size in zip(parts, lengths)])
     masks = [argument.valid for argument in rows if argument.valid is not None]
-    return Rows(
-        result, bounds, np.logical_and.reduce(masks) if masks else None, any(item.goes_with_action for item in rows)
-    )
+    valid, goes_with_action = np.logical_and.reduce(masks) if masks else None, any(own.goes_with_action for own in rows)
+    return Rows(result, bounds, valid, goes_with_action, names=_following_names(rows, result))
+
+
+def is_written_list(value: Any) -> bool:
+    return isinstance(value, tuple) and bool(value) and all(type(item) in (bool, int, float) for item in value)
+
+
+def as_written(value: Any, dtype: np.dtype[Any]) -> Any:
+    """A list of numbers in an expression takes the type of the floats that it meets, as a single number does."""
+    return np.array(value, dtype) if is_written_list(value) else value
+
+
+def _following_names(operands: list[Rows], result: Array) -> tuple[str, ...]:
+    """Those of the first operand that has the result's shape. A condition's count only if no value has any."""
+    named = [own for own in operands if own.names and own.values.shape[1:] == result.shape[1:]]
+    named.sort(key=lambda own: own.values.dtype == bool)
+    for other in named[1:]:
+        if other.names != named[0].names and is_reordering(other.names, named[0].names):
+            _counting.count(
+                len(other.bounds) - 1,
+                f"Episodes in which an expression pairs [{', '.join(named[0].names)}] with [{', '.join(other.names)}]",
+                f"It goes by position. To go by name, follow the second with [:, {list(named[0].names)}].",
+            )
+    return named[0].names if named else ()
 
 
 def _spans_rows(value: Any, widest: Array) -> bool:

@@ -1,0 +1,90 @@
+"""Steps that say what a source does not, or correct it. They change no value."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from beam_envlog._model import _meaning, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._system._flags import Flag, Kind, number
+from beam_envlog.operations._registry import READING, StepFlag, register
+from beam_envlog.operations._step import Step
+
+
+@register(
+    StepFlag(
+        Flag(
+            "--source-fps",
+            number("F", float),
+            "The sources' steps a second, where they do not say or are wrong.",
+            "fps",
+        ),
+        (READING, 10),
+    )
+)
+@dataclass(frozen=True)
+class SetFps(Step):
+    only_describes = True
+    fps: float
+
+    def __post_init__(self) -> None:
+        _meaning.checked_fps(self.fps)
+
+    @property
+    def description(self) -> str:
+        return f"take the rate as {self.fps:g} steps a second"
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        yield block.replace(legend=block.legend.with_value("fps", float(self.fps)))
+
+
+def _field_and_names(text: str) -> tuple[str, tuple[str, ...]]:
+    field, listed = (part.strip() for part in text.split("=", 1))
+    names = tuple(name.strip() for name in listed.split(","))
+    if not field or not all(names):
+        raise ValueError
+    return field, names
+
+
+@register(
+    StepFlag(
+        Flag(
+            "--names",
+            Kind("FIELD=A,B,...", _field_and_names, "of the form action=shoulder,elbow,gripper"),
+            "Name the dimensions of a vector, in the order in which they are stored. Repeatable.",
+            ("field", "dimensions"),
+        ),
+        (READING, 20),
+        each=True,
+    )
+)
+@dataclass(frozen=True)
+class SetNames(Step):
+    only_describes = True
+    field: str
+    dimensions: tuple[str, ...]
+
+    @property
+    def description(self) -> str:
+        return f"name the dimensions of {self.field} {','.join(self.dimensions)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.field,)
+
+    def change(self, block: Block) -> Iterator[Block]:
+        given = {self.field: self.dimensions} if _tree.find(block.columns, self.field) else {}
+        yield block.replace(legend=block.legend.with_dimension_names(_meaning.checked_names(block.columns, given)))
+
+
+@register(StepFlag(Flag("--robot-type", Kind("TYPE"), "The kind of robot, such as so101_follower."), (READING, 30)))
+@dataclass(frozen=True)
+class SetRobotType(Step):
+    only_describes = True
+    robot_type: str
+
+    @property
+    def description(self) -> str:
+        return f"take the robot as {self.robot_type}"
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        yield block.replace(legend=block.legend.with_value("robot_type", self.robot_type or None))
