@@ -97,7 +97,9 @@ FORMATS = [
             ),
         ),
     ),
-    Format("minari", ("metadata.json",), ".minari._reading:MinariReader", ".minari._writing:MinariWriter"),
+    Format(
+        "minari", ("metadata.json", "main_data.hdf5"), ".minari._planning:MinariReader", ".minari._writing:MinariWriter"
+    ),
     Format("d4rl", ("*.hdf5", "*.h5"), ".d4rl._reading:D4rlReader", is_one_file=True),
     Format("robomimic", ("*.hdf5", "*.h5"), ".robomimic._reading:RobomimicReader", is_one_file=True),
 ]

@@ -2,8 +2,10 @@
 
 import contextlib
 import math
+import os
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from beam_envlog.errors import DamageError, Error, _MalformedError
 MARKERS = (".hdf5", ".h5")
 Names = tuple[str, ...]
 _SMALL_BYTES = 64 << 20
+_LISTED_NAMES = 100
 _CACHE_BYTES = 256 << 10
 _types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
 
@@ -48,6 +51,17 @@ def opened(stamp: Stamp) -> Iterator[Any]:
         if is_access_error(error):
             raise
         raise DamageError(f"{name}: the HDF5 file is damaged: {str(error).rstrip('.')}") from None
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    """h5py raises an error of any type when the system refuses a write, with the system's number only in its text."""
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, KeyError) as error:
+        if (match := re.search(r"errno = (\d+)", str(error))) is None:
+            raise
+        raise OSError(int(match[1]), os.strerror(int(match[1])), path) from None
 
 
 def _open(h5py: Any, stamp: Stamp) -> Any:
@@ -109,23 +123,44 @@ def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
     return node
 
 
-def datasets(
-    group: Any, path: Names = (), found: dict[Names, Any] | None = None, passed_over: tuple[bytes, ...] = ()
-) -> dict[Names, Any]:
-    """Every dataset in a group, at any depth. Groups are among the values, as None, only until the end."""
+def nodes(group: Any, path: Names = (), found: dict[Names, Any] | None = None) -> dict[Names, Any]:
+    """Every dataset and group in a group, at any depth."""
     every: dict[Names, Any] = {} if found is None else found
     links: list[tuple[bytes, int]] = []
     group.links.iterate(lambda key, link: links.append((key, link.type)), info=True)
     for key, kind in links:
-        if key in passed_over:
-            continue
         if len(path) >= MAX_NESTING or len(every) >= MAX_FIELDS:
             raise _MalformedError(f"it has more than {MAX_NESTING} levels or {MAX_FIELDS:,} fields, which is the limit")
-        name, node = key.decode(errors="surrogateescape"), _follow(group, key, kind)
-        every[*path, name] = node if type(node).__name__ == "DatasetID" else None
+        name = key.decode(errors="surrogateescape")
+        node = every[*path, name] = _follow(group, key, kind)
         if is_group(node):
-            datasets(node, (*path, name), every)
-    return every if path else {names: node for names, node in every.items() if node is not None}
+            nodes(node, (*path, name), every)
+    return every
+
+
+def datasets_among(found: Mapping[Names, Any]) -> dict[Names, Any]:
+    return {names: node for names, node in found.items() if type(node).__name__ == "DatasetID"}
+
+
+def datasets(group: Any) -> dict[Names, Any]:
+    return datasets_among(nodes(group))
+
+
+def inner_attributes(found: Mapping[Names, Any]) -> dict[Names, Any]:
+    """The attributes of these datasets and groups, each by its place in the metadata."""
+    count = library().h5a.get_num_attrs
+    noted = {names: node for names, node in found.items() if node is not None and count(node)}
+    return {
+        ("attributes", "/".join(names), name): value
+        for names, node in noted.items()
+        for name, value in attributes(node).items()
+    }
+
+
+def unread_note(location: str, names: Sequence[str]) -> list[str]:
+    """The warning about some groups and datasets that belong to no episode."""
+    listed = ", ".join(names[:_LISTED_NAMES]) + (" and more" if len(names) > _LISTED_NAMES else "")
+    return [f"{_files.shown(location)}: what belongs to no episode is left out: {listed}."] if names else []
 
 
 def num_rows(dataset: Any) -> int | None:
@@ -182,7 +217,7 @@ def attributes(node: Any, passed_over: frozenset[str] = frozenset()) -> dict[str
     names: list[bytes] = []
     h5py.h5a.iterate(node, names.append)
     wanted = [name for name in map(bytes.decode, names) if name not in passed_over]
-    stored = h5py.Group(node).attrs if wanted else {}
+    stored = (h5py.Group if is_group(node) else h5py.HLObject)(node).attrs if wanted else {}
     values = {name: natural(stored[name]) for name in wanted}
     return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
 

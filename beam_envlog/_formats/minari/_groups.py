@@ -14,7 +14,7 @@ from beam_envlog._formats._shared import _hdf5, _sidecar
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.minari import _layout, _spaces
 from beam_envlog._formats.minari._layout import INFOS, Stored
-from beam_envlog._model import _columns, _images, _tree
+from beam_envlog._model import _columns, _images, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
@@ -29,8 +29,9 @@ class GroupWriter:
     def __init__(self, outputs: Outputs, schema: Schema) -> None:
         self._h5py, self._stack = _hdf5.library(), contextlib.ExitStack()
         self._sidecar = _sidecar.open_writer(outputs, schema)
-        path = self._stack.enter_context(outputs.seekable(DATA))
-        self._file = self._stack.enter_context(self._h5py.File(path, "w", track_order=True, locking=False))
+        self._path = self._stack.enter_context(outputs.seekable(DATA))
+        with _hdf5.writing(self._path):
+            self._file = self._stack.enter_context(self._h5py.File(self._path, "w", track_order=True, locking=False))
         _hdf5.limit_cache(self._file)
         self._plain, self._compact = (self._h5py.h5p.create(self._h5py.h5p.DATASET_CREATE) for _ in range(2))
         self._plain.set_obj_track_times(False)
@@ -38,11 +39,16 @@ class GroupWriter:
         self._compact.set_layout(self._h5py.h5d.COMPACT)
         self._space = functools.lru_cache(maxsize=4096)(self._h5py.h5s.create_simple)
         self._type = functools.cache(lambda dtype: self._h5py.h5t.py_create(dtype, logical=True))
-        self._count = 0
+        self._count, short = 0, _layout.short_infos(schema.legend)
+        self._short = {path for path, _ in _types.leaf_types(schema.steps) if _tree.name_of(path) in short}
         self._extents: dict[str, _spaces.Extent] = {}
 
     def write(self, blocks: Sequence[Block], schema: Schema) -> None:
         self._sidecar.write(blocks, schema)
+        with _hdf5.writing(self._path):
+            self._write(blocks, schema)
+
+    def _write(self, blocks: Sequence[Block], schema: Schema) -> None:
         fields = _layout.stored_fields(schema.steps)
         as_jpeg = _layout.uses_jpeg(fields)
         for block in blocks:
@@ -72,7 +78,7 @@ class GroupWriter:
         is_last = np.arange(stop - start - 1) == stop - start - 2
         terminations = is_last & (block.values("ending")[slot] == "terminated")
         for field, column in zip(fields, columns):
-            values = column[start : stop if field.has_closing_row else stop - 1]
+            values = column[start : stop if field.has_closing_row and field.path not in self._short else stop - 1]
             if field.path == ("discount",) and values.ndim == 1 and (values[:-1] == ~terminations).all():
                 continue  # It says no more than the terminations do.
             for depth in range(1, len(field.names)):
@@ -81,6 +87,9 @@ class GroupWriter:
                         groups[field.names[: depth - 1]], field.names[depth - 1].encode()
                     )
             self._put_field(groups[field.names[:-1]], field, values, as_jpeg)
+        for name, values in _info_arrays(block.values("metadata")[slot]):
+            with contextlib.suppress(ValueError):  # A field has this name, so only the sidecar keeps it.
+                self._h5py.Group(groups[INFOS,]).create_dataset(name, data=values)
         self._put(group, "terminations", terminations)
         self._put(group, "truncations", is_last & ~terminations)
         return group
@@ -128,7 +137,8 @@ class GroupWriter:
 
     def close(self) -> dict[str, _spaces.Extent]:
         self._sidecar.close()
-        self._stack.close()
+        with _hdf5.writing(self._path):
+            self._stack.close()
         return self._extents
 
 
@@ -144,6 +154,18 @@ def _reward_summaries(block: Block) -> list[list[float]]:
         deviations = np.sqrt(np.add.reduceat(np.square(rewards - np.repeat(sums / counts, counts)), starts) / counts)
         extremes = (extreme.reduceat(rewards, starts) for extreme in (np.minimum, np.maximum))
         return list(np.stack([sums, sums / counts, deviations, *extremes], axis=1).tolist())
+
+
+def _info_arrays(metadata: Any) -> Iterator[tuple[str, Array]]:
+    """What a Minari source had among its infos without a row for each step."""
+    for path, value in _tree.leaves(metadata.get(INFOS) if isinstance(metadata, dict) else None):
+        if (
+            path
+            and isinstance(value, np.ndarray)
+            and value.dtype != object
+            and all(str(key).isidentifier() for key in path)
+        ):
+            yield _tree.name_of(path), value
 
 
 def _attributes(metadata: Any) -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_envlog._model import _tree, _types
-from beam_envlog._model._legend import FLAGS
+from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf, Struct, Type
 from beam_envlog.errors import UsageError
@@ -16,6 +16,7 @@ DATA_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
 GROUPS = {"observation": "observations", "action": "actions", "reward": "rewards"}
 VERSION = "0.5.4"  # We write as this release of Minari does.
 INFOS, POSITION = "infos", "_index_"
+SHORT = '{"minari": "short"}'  # These details mark an info that had a row for each action, and none for the reset.
 _LEAST_IMAGE_SIDE = 32
 
 
@@ -34,6 +35,10 @@ class Stored(NamedTuple):
         """As Minari sees it."""
         is_spaced = self.names[0] in ("observations", "actions")
         return is_spaced and is_image_shape(self.leaf.shape) and self.leaf.dtype == np.uint8
+
+
+def short_infos(legend: Legend) -> frozenset[str]:
+    return frozenset(name for name, note in legend.notes if note.details == SHORT and name in legend.action_fields)
 
 
 def is_image_shape(shape: Sequence[int | None]) -> bool:

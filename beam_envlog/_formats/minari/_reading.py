@@ -1,8 +1,7 @@
-"""Reads Minari datasets, ours and other people's."""
+"""Reads the episodes of a Minari dataset, ours or someone else's."""
 
 import contextlib
 import functools
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,38 +9,31 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _manifest
-from beam_envlog._formats._reader import Found, Planning, Reader, Source
-from beam_envlog._formats._segment import WITH_THE_STEPS, Lister, Listing, LostSegment, ReadOptions, Segment
-from beam_envlog._formats._shared import _hdf5, _sidecar, _transitions
+from beam_envlog._formats._segment import WITH_THE_STEPS, Lister, Listing, ReadOptions, Segment
+from beam_envlog._formats._shared import _hdf5, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._sidecar import Sidecar
-from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.minari import _layout
-from beam_envlog._formats.minari._layout import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION
+from beam_envlog._formats.minari._layout import GROUPS, INFOS, POSITION
 from beam_envlog._model import _columns, _facts, _images, _rows, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText
-from beam_envlog._model._legend import FLAGS, Legend
+from beam_envlog._model._legend import FLAGS
 from beam_envlog._system import _files
-from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
-from beam_envlog.errors import DamageError, UsageError, _MalformedError
+from beam_envlog.errors import _MalformedError
 
-_EPISODE = re.compile(r"episode_(0|[1-9]\d{0,17})")
 _FIELDS = {stored: name for name, stored in GROUPS.items()} | {INFOS: "custom_data"}
 _IMPLIED = frozenset(["id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "min", "max"))])
-_SAMPLED_EPISODES = 8
 _EAGER_BYTES = 32 << 10  # A smaller episode takes longer to find again than to read.
-_SEGMENT_EPISODES = 8192
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Episodes(Segment):
+class Episodes(Segment):
     source: str
     numbers: Sequence[int]
     jpegs: dict[Names, tuple[int, ...]]  # These fields are stored as files, and have these shapes.
+    short: frozenset[Names]  # These infos have a row for each action, and none for the reset.
     steps: _types.Type | None = None  # This and the sidecar are known if we wrote it.
     sidecar: Sidecar | None = None
 
@@ -51,7 +43,7 @@ class _Episodes(Segment):
     @contextlib.contextmanager
     def _groups(self, start: int, stop: int) -> Iterator[Iterator[Any]]:
         with _hdf5.opened(self.stamps[0]) as root:
-            yield (_group(root, number) for number in self.numbers[start:stop])
+            yield (group_of(root, number) for number in self.numbers[start:stop])
 
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
         if not self.sidecar and self.largest_episode_bytes < _EAGER_BYTES:
@@ -63,24 +55,24 @@ class _Episodes(Segment):
             facts = self.sidecar.facts(self.numbers[start], self.numbers[stop - 1] + 1)
             return facts | {"num_steps": np.where(facts["num_steps"] > 1, facts["num_steps"], 0)}
         with self._groups(start, stop) as groups:
-            return {"num_steps": [_length(_terminations(group)) for group in groups], "metadata": WITH_THE_STEPS}
+            return {"num_steps": [_length(terminations_of(group)) for group in groups], "metadata": WITH_THE_STEPS}
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
         with self._groups(start, stop) as groups:
-            return self._block([self._decode(group, _terminations(group), options) for group in groups])
+            return self._block([self._decode(group, terminations_of(group), options) for group in groups])
 
     def _decode_at_once(self, options: ReadOptions, start: int, stop: int) -> Listing:
         lengths, decoded = [], list[Any]()
         with self._groups(start, stop) as groups:
             for group in groups:
-                lengths.append(_length(terminations := _terminations(group)))
+                lengths.append(_length(terminations := terminations_of(group)))
                 decoded.append(self._decode(group, terminations, options) if lengths[-1] else None)
         facts = {"num_steps": lengths, "metadata": WITH_THE_STEPS}
         return Listing(facts, lambda low, high: self._block(decoded[low - start : high - start]))
 
     def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> _tree.Tree:
         with self._groups(number, number + 1) as (group,):
-            terminations = _terminations(group)
+            terminations = terminations_of(group)
             columns, ending, _ = self._decode(group, terminations, options, slice(start, stop))
         return columns | _transitions.flags_of_rows(start, stop, _length(terminations), ending == "terminated")
 
@@ -88,13 +80,18 @@ class _Episodes(Segment):
         self, group: Any, terminations: Any, options: ReadOptions, only: slice | None = None
     ) -> tuple[dict[Any, Any], str, Any]:
         """The columns of all rows or of `only` some, the ending and the metadata."""
-        stored = _hdf5.datasets(group, passed_over=(b"terminations", b"truncations"))
-        ending = "terminated" if terminations[-1] else "truncated" if _is_truncated(group) else "unfinished"
+        stored = _hdf5.datasets_among(nodes := _hdf5.nodes(group))
+        truncations, _ = stored.pop(("truncations",), None), stored.pop(("terminations",))
+        ending = "terminated" if terminations[-1] else "truncated" if _is_set_last(truncations) else "unfinished"
         discount, rows = _columns.extended(_transitions.discounts(terminations)), _length(terminations)
         discount = discount if only is None else discount[only]
 
+        def goes_with_action(names: Names) -> bool:
+            may_do = names[0] == INFOS if self.steps else names in self.short
+            return names[0] in ("actions", "rewards") or (may_do and _hdf5.num_rows(stored[names]) == rows - 1)
+
         def read(names: Names) -> Any:
-            count = rows - (names[0] in ("actions", "rewards"))
+            count = rows - goes_with_action(names)
             if _hdf5.num_rows(stored[names]) != count:
                 raise _MalformedError(f"{'/'.join(names)} of an episode does not go with its {rows - 1} actions")
             # At least one stored row is read, as the filler takes its type from it.
@@ -110,11 +107,15 @@ class _Episodes(Segment):
         if self.steps:
             return _as_written(self.steps, options, read, stored, discount), ending, None
         is_field = {
-            names: names[0] in GROUPS.values() or _hdf5.num_rows(node) == rows for names, node in stored.items()
+            names: names[0] in GROUPS.values() or _hdf5.num_rows(node) == rows - goes_with_action(names)
+            for names, node in stored.items()
         }
-        columns = {_path(names): read(names) for names in stored if is_field[names] and options.enters(_path(names))}
+        columns = {
+            path_of(names): read(names) for names in stored if is_field[names] and options.enters(path_of(names))
+        }
         metadata = {tuple(name.split("/")): value for name, value in _hdf5.attributes(group, _IMPLIED).items()}
         metadata |= {names: _hdf5.read(node) for names, node in stored.items() if not is_field[names]}
+        metadata |= _hdf5.inner_attributes(nodes)
         return _hdf5.nested(columns) | {"discount": discount}, ending, _hdf5.nested(metadata) or None
 
     def _block(self, episodes: list[tuple[dict[Any, Any], str, Any]]) -> Block:
@@ -160,20 +161,24 @@ def _as_written(
 
 
 @functools.lru_cache(maxsize=1024)
-def _path(names: Names) -> _tree.Path:
+def path_of(names: Names) -> _tree.Path:
     keys = (int(name[len(POSITION) :]) if re.fullmatch(rf"{POSITION}\d{{1,9}}", name) else name for name in names[1:])
     return (_FIELDS.get(names[0], names[0]), *keys)
 
 
-def _group(root: Any, number: int) -> Any:
+def group_of(root: Any, number: int) -> Any:
     if not _hdf5.is_group(group := _hdf5.child(root, f"episode_{number}")):
         raise _MalformedError(f"episode_{number} is missing")
     return group
 
 
-def _terminations(group: Any) -> Any:
+def terminations_of(group: Any) -> Any:
     stored = _hdf5.child(group, "terminations")
-    return np.zeros(0, bool) if stored is None or not _hdf5.num_rows(stored) else _hdf5.read(stored)
+    if stored is not None and _hdf5.num_rows(stored):
+        return _hdf5.read(stored)
+    if (rewards := _hdf5.child(group, "rewards")) is not None and _hdf5.num_rows(rewards):
+        raise _MalformedError("an episode has rewards, and lacks its terminations")
+    return np.zeros(0, bool)
 
 
 def _length(terminations: Array) -> int:
@@ -181,109 +186,7 @@ def _length(terminations: Array) -> int:
     return len(terminations) and len(terminations) + 1
 
 
-def _is_truncated(group: Any) -> bool:
-    if (stored := _hdf5.child(group, "truncations")) is None or not _hdf5.num_rows(stored):
+def _is_set_last(truncations: Any) -> bool:
+    if truncations is None or not _hdf5.num_rows(truncations):
         raise _MalformedError("an episode lacks its truncations")
-    return bool(_hdf5.read(stored)[-1])
-
-
-def _images_in(space: Any, names: Names) -> Iterator[tuple[Names, tuple[int, ...]]]:
-    if space["type"] in ("Dict", "Tuple"):
-        children = space["subspaces"]
-        for key, child in (
-            children.items() if space["type"] == "Dict" else ((f"{POSITION}{n}", c) for n, c in enumerate(children))
-        ):
-            yield from _images_in(child, (*names, key))
-    elif space["type"] == "Box" and space["dtype"] == "uint8":
-        shape, is_full = space["shape"], np.all(np.equal(space["low"], 0)) and np.all(np.equal(space["high"], 255))
-        if _layout.is_image_shape(shape) and is_full:
-            yield names, tuple(shape)
-
-
-class MinariReader(Reader):
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
-        if METADATA_FILE not in files:
-            return []
-        dataset = _files.parent(folder) if _files.basename(folder) == "data" else folder
-        if DATA_FILE in files:
-            return [Found(dataset, folder)]
-        if dataset != folder and b'"minari_version"' in (content := _files.read(_files.join(folder, METADATA_FILE))):
-            if b'"hdf5"' in content:
-                raise DamageError(f"{_files.shown(_files.join(folder, DATA_FILE))}: missing. Download it again.")
-            raise UsageError(
-                f"{_files.shown(dataset)}: this Minari dataset is in Arrow storage, and only HDF5 is read. "
-                "Save it again in Minari with data_format='hdf5'."
-            )
-        return []
-
-    def plan(self, found: Found, planning: Planning) -> Source:
-        if not found.manifest:
-            return self._plan_folder(found.location, found.detail, None, None)
-        schema = _manifest.schema_of(found.manifest)
-        segments: list[Segment] = []
-        entries = [file for file in found.manifest["files"] if file.get("table") == DATA]
-        for entry, sidecar in zip(entries, _sidecar.listed(found.location, found.manifest, planning.id), strict=True):
-            location = _files.join(found.location, entry["path"])
-            if not _files.kind(location):
-                segments.append(
-                    LostSegment.of(location, entry["episodes"], entry["split"], "missing. Restore it from a copy")
-                )
-            elif _files.size(location) != entry["size"]:
-                raise DamageError(
-                    f"{_files.shown(location)}: it has changed since it was written. To read it as it is, "
-                    f"name its folder."
-                )
-            else:
-                segments += self._plan_folder(found.location, _files.parent(location), schema, sidecar).segments
-        return Source(found.location, segments, schema.legend, "filler", version=_layout.VERSION)
-
-    def _plan_folder(self, dataset: str, folder: str, schema: Any, sidecar: Sidecar | None) -> Source:
-        location, described = _files.join(folder, DATA_FILE), _files.join(folder, METADATA_FILE)
-        stamp, metadata = Stamp.of(location, _files.entry(location)), _manifest.read_json(described)
-        try:
-            spaces = {
-                (GROUPS[name],): json.loads(metadata[f"{name}_space"])
-                for name in ("observation", "action")
-                if f"{name}_space" in metadata
-            }
-            jpegs = dict(image for names, space in spaces.items() for image in _images_in(space, names))
-            legend = Legend.of({}, **{key: metadata.get(key) for key in ("description", "license", "citation")})
-        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise DamageError(
-                f"{_files.shown(described)}: an entry is missing or wrong ({error}). Restore it."
-            ) from None
-        with _hdf5.opened(stamp) as root:
-            numbers = sorted(int(match[1]) for name in _hdf5.names_in(root) if (match := _EPISODE.fullmatch(name)))
-            sample = [_hdf5.datasets(_group(root, n)) for n in numbers[:: max(1, len(numbers) // _SAMPLED_EPISODES)]]
-            size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for episode in sample for d in episode.values())
-            # Not every release says in its metadata whether it stored files or pixels.
-            jpegs = {
-                names: shape
-                for names, shape in jpegs.items()
-                if any(names in own and own[names].shape[1:] != shape for own in sample)
-            }
-        if metadata.get("total_episodes", 0) > len(numbers):
-            raise DamageError(
-                f"{_files.shown(location)}: it has {len(numbers):,} of the {metadata['total_episodes']:,} episodes "
-                "that its metadata counts. Download it again."
-            )
-        segments = [
-            _Episodes(
-                location=location,
-                stamps=(stamp,),
-                num_episodes=len(own),
-                stored_bytes=stamp.size * len(own) // len(numbers),
-                decoded_bytes=max(size // len(sample), stamp.size // len(numbers)) * len(own),
-                split=sidecar and sidecar.split,
-                source=dataset,
-                numbers=range(own[0], own[-1] + 1) if own[-1] - own[0] == len(own) - 1 else own,
-                jpegs=jpegs,
-                legend=schema.legend if schema else legend,
-                steps=schema and schema.steps,
-                sidecar=sidecar,
-            )
-            for own in (
-                numbers[first : first + _SEGMENT_EPISODES] for first in range(0, len(numbers), _SEGMENT_EPISODES)
-            )
-        ]
-        return Source(dataset, segments, legend, "filler", metadata, version=str(metadata.get("minari_version", "")))
+    return bool(_hdf5.read(truncations)[-1])

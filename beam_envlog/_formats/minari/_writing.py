@@ -10,7 +10,7 @@ from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _hdf5, _sidecar
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
-from beam_envlog._formats.minari import _layout, _spaces
+from beam_envlog._formats.minari import _carried, _layout, _spaces
 from beam_envlog._formats.minari._groups import GroupWriter
 from beam_envlog._formats.minari._layout import DATA_FILE, METADATA_FILE
 from beam_envlog._model._block import Block
@@ -64,7 +64,7 @@ class MinariWriter(Writer):
         return DATA, _sidecar.TABLE
 
     def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
-        return schema.steps, _sidecar.signature(schema)
+        return schema.steps, _layout.short_infos(schema.legend), _sidecar.signature(schema)
 
     def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> PartWriter:
         return GroupWriter(outputs, schema)
@@ -94,7 +94,14 @@ class MinariWriter(Writer):
             )
             described[f"{key}_space"] = json.dumps(space)
         described |= {key: text for key in ("description", "license", "citation") if (text := schema.legend.text(key))}
-        described |= _environment(described, manifest["logs"])
+        carried, left = _carried.entries(described, manifest["logs"])
+        if left:
+            manifest["warnings"].append(
+                f"The sources' {', '.join(left)} in {METADATA_FILE} may not hold for this dataset, so only the "
+                "manifest "
+                "has that."
+            )
+        described, name = carried | described, _carried.with_namespace(folder, name, manifest["logs"])
         files = {}
         for part in parts:
             own = name if part.place.only_split else f"{name}/{part.place.split}"
@@ -108,15 +115,3 @@ class MinariWriter(Writer):
 def _beside(place: Place, name: str) -> str:
     """Minari has no splits, so each is a dataset of its own."""
     return f"data/{name}" if place.only_split else f"{place.split}/data/{name}"
-
-
-def _environment(described: dict[str, Any], logs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """How to make the environment again, if all sources are Minari's, of that one, and with these spaces."""
-    stated = [log["metadata"] if isinstance(log["metadata"], dict) else {} for log in logs]
-    is_same = all(
-        own.get("env_spec") == stated[0].get("env_spec")
-        and all(json.loads(own.get(f"{key}_space", "0")) == json.loads(described[f"{key}_space"]) for key in _SPACES)
-        for own in stated
-    )
-    kept = ("env_spec", "eval_env_spec", "ref_min_score", "ref_max_score", "requirements")
-    return {key: stated[0][key] for key in kept if key in stated[0]} if stated and is_same else {}

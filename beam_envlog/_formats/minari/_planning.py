@@ -1,0 +1,174 @@
+"""Finds Minari datasets, and plans their reading. The HDF5 file is the truth, and metadata.json only claims."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats import _manifest
+from beam_envlog._formats._reader import Found, Planning, Reader, Source
+from beam_envlog._formats._segment import LostSegment, Segment
+from beam_envlog._formats._shared import _hdf5, _sidecar
+from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._sidecar import Sidecar
+from beam_envlog._formats._writer import DATA
+from beam_envlog._formats.minari import _layout, _totals
+from beam_envlog._formats.minari._layout import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION, SHORT
+from beam_envlog._formats.minari._reading import Episodes, group_of, path_of
+from beam_envlog._model import _images, _tree
+from beam_envlog._model._legend import ACTION_FIELDS, Legend, Note
+from beam_envlog._model._schema import Schema
+from beam_envlog._system import _files
+from beam_envlog._system._stamps import Stamp
+from beam_envlog._system.stores._store import Entry
+from beam_envlog.errors import DamageError, UsageError
+
+_EPISODE = re.compile(r"episode_(0|[1-9]\d{0,17})")
+_SAMPLED_EPISODES = 8
+_SEGMENT_EPISODES = 8192
+_JPEG_START = b"\xff\xd8\xff"
+Sample = Sequence[Mapping[Names, Any]]  # It has the datasets of some episodes.
+
+
+class MinariReader(Reader):
+    own_files = re.compile(rf"(data/)?({METADATA_FILE}|{DATA_FILE})")
+
+    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+        dataset = _files.parent(folder) if _files.basename(folder) == "data" else folder
+        if DATA_FILE in files:
+            return [Found(dataset, folder)] if METADATA_FILE in files or _has_episodes(folder, files) else []
+        if METADATA_FILE not in files or dataset == folder:
+            return []
+        if b'"minari_version"' in (content := _files.read(_files.join(folder, METADATA_FILE))):
+            if b'"hdf5"' in content:
+                raise DamageError(f"{_files.shown(_files.join(folder, DATA_FILE))}: missing. Download it again.")
+            raise UsageError(
+                f"{_files.shown(dataset)}: this Minari dataset is in Arrow storage, and only HDF5 is read. "
+                "Save it again in Minari with data_format='hdf5'."
+            )
+        return []
+
+    def plan(self, found: Found, planning: Planning) -> Source:
+        if not found.manifest:
+            return _plan_folder(found.location, found.detail, None, None, planning)
+        schema = _manifest.schema_of(found.manifest)
+        segments: list[Segment] = []
+        entries = [file for file in found.manifest["files"] if file.get("table") == DATA]
+        for entry, sidecar in zip(entries, _sidecar.listed(found.location, found.manifest, planning.id), strict=True):
+            location = _files.join(found.location, entry["path"])
+            if not _files.kind(location):
+                segments.append(
+                    LostSegment.of(location, entry["episodes"], entry["split"], "missing. Restore it from a copy")
+                )
+            elif _files.size(location) != entry["size"]:
+                raise DamageError(
+                    f"{_files.shown(location)}: it has changed since it was written. To read it as it is, "
+                    f"name its folder."
+                )
+            else:
+                segments += _plan_folder(found.location, _files.parent(location), schema, sidecar, planning).segments
+        return Source(found.location, segments, schema.legend, "filler", version=_layout.VERSION)
+
+
+def _has_episodes(folder: str, files: Mapping[str, Entry]) -> bool:
+    """Before 0.5, Minari kept its metadata in the file's attributes."""
+    own = {DATA_FILE: files[DATA_FILE]}
+    return bool(_hdf5.files_with(folder, own, lambda root: any(map(_EPISODE.fullmatch, _hdf5.names_in(root)))))
+
+
+def _plan_folder(
+    dataset: str, folder: str, schema: Schema | None, sidecar: Sidecar | None, planning: Planning
+) -> Source:
+    location, described = _files.join(folder, DATA_FILE), _files.join(folder, METADATA_FILE)
+    has_description = _files.kind(described) is not None
+    stamp, stated = (
+        Stamp.of(location, _files.entry(location)),
+        _manifest.read_json(described) if has_description else {},
+    )
+    if not isinstance(stated, dict):
+        raise DamageError(f"{_files.shown(described)}: it holds no entries. Restore it, or delete it.")
+    with _hdf5.opened(stamp) as root:
+        metadata, names = _hdf5.attributes(root) | stated, _hdf5.names_in(root)
+        numbers = sorted(int(match[1]) for name in names if (match := _EPISODE.fullmatch(name)))
+        sample = [_hdf5.datasets(group_of(root, n)) for n in numbers[:: max(1, len(numbers) // _SAMPLED_EPISODES)]]
+        size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for episode in sample for d in episode.values())
+        jpegs, short = _jpegs(sample, metadata), _short_infos(sample)
+        claimant = described if has_description else location
+        lost = [] if schema else _totals.lost_episodes(root, location, numbers, metadata, claimant, planning)
+    planning.notes += _hdf5.unread_note(location, [name for name in names if not _EPISODE.fullmatch(name)])
+    legend = schema.legend if schema else _legend(metadata, short)
+    runs = (numbers[first : first + _SEGMENT_EPISODES] for first in range(0, len(numbers), _SEGMENT_EPISODES))
+    segments: list[Segment] = [
+        Episodes(
+            location=location,
+            stamps=(stamp,),
+            num_episodes=len(own),
+            stored_bytes=stamp.size * len(own) // len(numbers),
+            decoded_bytes=max(size // len(sample), stamp.size // len(numbers)) * len(own),
+            split=sidecar.split if sidecar else None,
+            source=dataset,
+            numbers=range(own[0], own[-1] + 1) if own[-1] - own[0] == len(own) - 1 else own,
+            jpegs=jpegs,
+            short=short,
+            legend=legend,
+            steps=schema.steps if schema else None,
+            sidecar=sidecar,
+        )
+        for own in runs
+    ]
+    if lost:
+        cause = (
+            f"it has {len(numbers):,} of the {metadata['total_episodes']:,} episodes that its metadata counts. "
+            "Download it again"
+        )
+        ids = [f"{_files.basename(dataset)}/{number}" for number in lost]
+        segments.append(LostSegment.of(location, len(lost), None, cause, ids=ids, source=dataset, legend=legend))
+    return Source(dataset, segments, legend, "filler", metadata, version=str(metadata.get("minari_version", "")))
+
+
+def _legend(metadata: Mapping[str, Any], short: frozenset[Names]) -> Legend:
+    fields = sorted(_tree.name_of(path_of(names)) for names in short)
+    texts = {key: str(metadata.get(key) or "") for key in ("description", "license", "citation")}
+    legend = Legend.of(dict.fromkeys(fields, Note(details=SHORT)), **texts)
+    return legend.replace(action_fields=(*ACTION_FIELDS, *fields))
+
+
+def _short_infos(sample: Sample) -> frozenset[Names]:
+    """Those that have a row for each action wherever they occur."""
+    fits: dict[Names, bool] = {}
+    for stored in sample:
+        actions = _hdf5.num_rows(stored["terminations",]) if ("terminations",) in stored else None
+        for names in (names for names in stored if names[0] == INFOS and actions):
+            fits[names] = fits.get(names, True) and _hdf5.num_rows(stored[names]) == actions
+    return frozenset(names for names, does in fits.items() if does)
+
+
+def _jpegs(sample: Sample, metadata: Mapping[str, Any]) -> dict[Names, tuple[int, ...]]:
+    """The fields that hold files, with their shapes. Only the space can say whether a grey one has a last axis."""
+    declared: dict[Names, tuple[int, ...]] = {}
+    for name in ("observation", "action"):
+        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, RecursionError):
+            declared.update(_shapes_in(json.loads(metadata[f"{name}_space"]), (GROUPS[name],)))
+    found = {}
+    for names, node in {names: node for stored in reversed(sample) for names, node in stored.items()}.items():
+        if names[0] in GROUPS.values() and _hdf5.num_rows(node) and len(node.shape) == 1 + (node.dtype == np.uint8):
+            first = _hdf5.read(node, slice(0, 1))[0]
+            if isinstance(first, np.ndarray) and first.dtype == np.uint8 and first.tobytes().startswith(_JPEG_START):
+                with contextlib.suppress(DamageError):
+                    found[names] = declared.get(names, ())
+                    shape = _images.wrap(first.tobytes(), (None, None, None), "uint8").shape
+                    found[names] = shape[:2] if shape[2] == 1 and len(found[names]) != 3 else shape
+    return {names: shape for names, shape in found.items() if len(shape) > 1}
+
+
+def _shapes_in(space: Any, names: Names) -> Iterator[tuple[Names, tuple[int, ...]]]:
+    if space["type"] == "Box":
+        yield names, tuple(space["shape"])
+    elif space["type"] in ("Dict", "Tuple"):
+        children = space["subspaces"]
+        named = children if space["type"] == "Dict" else {f"{POSITION}{n}": own for n, own in enumerate(children)}
+        for key, child in named.items():
+            yield from _shapes_in(child, (*names, key))
