@@ -4,7 +4,7 @@ import functools
 import re
 
 _MENTION = re.compile(
-    r'`(?P<name>\w+)(?P<argument>\.\w+)?(?:=(?P<value>[^`]*)|\("(?P<field>\w+)", "(?P<to>[^`]*)"\))?`'
+    r'`(?P<name>\w+)(?P<argument>\.\w+)?(?:=(?P<value>[^`]*)|\("(?P<field>[\w/]+)", "(?P<to>[^`]*)"\))?`'
 )
 
 

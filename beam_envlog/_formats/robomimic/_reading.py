@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _hdf5, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._transitions import FOLLOWING
+from beam_envlog._formats.robomimic import _meaning
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
@@ -26,6 +27,7 @@ from beam_envlog.errors import _MalformedError
 _DEMO = re.compile(r"demo_(\d{1,18})")
 _RENAMED = {"obs": "observation", "next_obs": FOLLOWING, "actions": "action", "rewards": "reward"}
 _SPLITS = ("valid", "train")  # A demo that is in both is not trained on.
+_INITIAL_STATE = "initial_state"  # Isaac Lab gives it one row.
 _NO_SPLIT = "other"
 _SAMPLED_DEMOS = 8
 _SEGMENT_EPISODES = 1024
@@ -35,6 +37,8 @@ _SEGMENT_EPISODES = 1024
 class _Demos(Segment):
     names: tuple[str, ...]
     masks: dict[str, frozenset[str]]
+    once: frozenset[Names]  # These arrays have no row for each step, and are metadata.
+    instruction: str | None
 
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{self.names[number]}"
@@ -48,8 +52,17 @@ class _Demos(Segment):
 
     def facts(self, start: int, stop: int) -> dict[str, Any]:
         with self._demos(start, stop) as demos:
-            lengths = [_length(_hdf5.datasets(group), name) for group, name in demos]
-            return {"num_steps": lengths, "metadata": [self._metadata(*demo) for demo in demos]}
+            found = [(group, name, _hdf5.nodes(group)) for group, name in demos]
+            lengths = [_length(self._fields(nodes), name) for _, name, nodes in found]
+            return {"num_steps": lengths, "metadata": [self._metadata(*demo) for demo in found]}
+
+    def _fields(self, nodes: Mapping[Names, Any]) -> dict[Names, Any]:
+        """Those with a row for each step. An array without any rows is no field."""
+        return {
+            names: node
+            for names, node in _hdf5.datasets_among(nodes).items()
+            if names not in self.once and names[0] != _INITIAL_STATE and (names[0] in _RENAMED or _hdf5.num_rows(node))
+        }
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
         with self._demos(start, stop) as demos:
@@ -57,7 +70,7 @@ class _Demos(Segment):
 
     def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> Tree:
         with self._demos(number, number + 1) as ((demo, name),):
-            stored = _hdf5.datasets(demo)
+            stored = self._fields(_hdf5.nodes(demo))
             if _hdf5.same_shapes(stored, "obs", "next_obs"):
                 return None  # Only the whole demo shows whether it keeps `next_observation`.
             length, wanted = _length(stored, name), [names for names in stored if options.enters(_path(names))]
@@ -65,12 +78,18 @@ class _Demos(Segment):
             columns = _hdf5.nested({_path(names): _hdf5.read(stored[names], slice(start, stop)) for names in wanted})
         return columns | _transitions.flags_of_rows(start, stop, length, is_done)
 
-    def _metadata(self, demo: Any, name: str) -> Any:
+    def _metadata(self, demo: Any, name: str, nodes: Mapping[Names, Any]) -> Any:
+        fields, stored = self._fields(nodes), _hdf5.datasets_among(nodes)
+        arrays = {n: _hdf5.read(node) for n, node in stored.items() if n not in fields and _hdf5.num_rows(node) != 0}
+        metadata = {"language_instruction": self.instruction} if self.instruction else {}
+        metadata |= _hdf5.attributes(demo, frozenset(["num_samples"])) | _hdf5.nested(
+            arrays | _hdf5.inner_attributes(nodes)
+        )
         masks = {"masks": {mask: name in members for mask, members in self.masks.items()}} if self.masks else {}
-        return _hdf5.attributes(demo, frozenset(["num_samples"])) | masks or None
+        return metadata | masks or None
 
     def _decode(self, demo: Any, name: str, options: ReadOptions) -> Block:
-        stored = _hdf5.datasets(demo)
+        stored = self._fields(_hdf5.nodes(demo))
         closes, length = _hdf5.same_shapes(stored, "obs", "next_obs"), _length(stored, name)
 
         def is_wanted(names: Names) -> bool:
@@ -101,6 +120,18 @@ def _length(stored: Mapping[Names, Any], name: str) -> int:
     return count and count + _hdf5.same_shapes(stored, "obs", "next_obs")
 
 
+def _stated_once(sample: Sequence[Mapping[Names, Any]]) -> frozenset[Names]:
+    """The arrays that in most demos have other rows than the actions. In only a few demos, that is damage."""
+    votes: Counter[Names] = Counter()
+    for demo in sample:
+        rows = {names: _hdf5.num_rows(node) for names, node in demo.items()}
+        steps = [count for names, count in rows.items() if names[0] in _RENAMED]
+        for names, count in rows.items() if steps else ():
+            if names[0] not in (*_RENAMED, "dones"):
+                votes[names] += 1 if count not in steps or names[0] == _INITIAL_STATE else -1
+    return frozenset(names for names, balance in votes.items() if balance > 0)
+
+
 def _demo_names(root: Any) -> list[str]:
     data = _hdf5.child(root, "data")
     matches = filter(None, map(_DEMO.fullmatch, _hdf5.names_in(data) if _hdf5.is_group(data) else ()))
@@ -122,15 +153,18 @@ class RobomimicReader(Reader):
             ]
             size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for demo in sample for d in demo.values())
             closes = {_hdf5.same_shapes(demo, "obs", "next_obs") for demo in sample}
-            metadata = _hdf5.attributes(data)
-        fps = None
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            metadata["env_args"] = json.loads(metadata["env_args"])
-            fps = float(metadata["env_args"]["env_kwargs"]["control_freq"])
-        extras = sorted({_path(field)[0] for demo in sample for field in demo} - {"observation", *ACTION_FIELDS})
-        legend = Legend.of({}, fps=fps).replace(
-            action_fields=(*ACTION_FIELDS, *extras)
-        )  # The other fields have a row for each action.
+            once = _stated_once(sample)
+            cameras = [n[1] for n, node in sample[0].items() if n[0] == "obs" and len(node.shape or ()) == 4]
+            beside = _hdf5.inner_attributes({("/",): root, **{("mask", *n): node for n, node in stored.items()}})
+            metadata = _meaning.parsed(_hdf5.attributes(data)) | _hdf5.nested(beside)
+            unread = sorted(set(_hdf5.names_in(root)) - {"data", "mask"})
+            unread += [f"data/{name}" for name in sorted(set(_hdf5.names_in(data)) - set(names))]
+        planning.notes += _hdf5.unread_note(stamp.location, unread)
+        if (instruction := _meaning.libero_instruction(metadata)) is not None:
+            planning.notes.append(_meaning.libero_warning(_files.shown(stamp.location), cameras))
+        # The other fields have a row for each action.
+        extras = {_path(field)[0] for demo in sample for field in demo.keys() - once} - {"observation", *ACTION_FIELDS}
+        legend = Legend.of({}, fps=_meaning.rate(metadata)).replace(action_fields=(*ACTION_FIELDS, *sorted(extras)))
         splits = {split: masks.pop(split) for split in _SPLITS if split in masks}
 
         def split_of(name: str) -> str | None:
@@ -151,6 +185,8 @@ class RobomimicReader(Reader):
                     split=split,
                     names=own,
                     masks={mask: members.intersection(own) for mask, members in masks.items()},
+                    once=once,
+                    instruction=instruction,
                     legend=legend,
                 )
             )
