@@ -47,6 +47,7 @@ class ReadEpisodes(beam.PTransform):
         num_ranges: How many ranges of equal bytes to start with. A runner may split them further.
         split: Only this split of a dataset, or these.
         final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
+        episode_ends: For D4RL files whose flags mislead: "timeouts" alone, or the environment's limit of steps.
     """
 
     def __init__(
@@ -61,20 +62,23 @@ class ReadEpisodes(beam.PTransform):
         num_ranges: int | None = None,
         split: str | Iterable[str] | None = None,
         final_step: str = "auto",
+        episode_ends: str | int | None = None,
     ) -> None:
         super().__init__()
         at_least_one(num_ranges=num_ranges)
         options = ReadOptions(optional_names(fields), alignment, skip_damaged, max_episode_steps)
         if isinstance(sources, Episodes):
-            if (episodes, split, alignment, final_step) != (None, None, "rlds", "auto"):
-                raise UsageError("Give episodes, split, alignment and final_step where these Episodes are opened.")
+            if (episodes, split, alignment, final_step, episode_ends) != (None, None, "rlds", "auto", None):
+                raise UsageError(
+                    "Give episodes, split, alignment, episode_ends and final_step where these Episodes are opened."
+                )
             job_input = sources.__job_input__()[0]
             own = job_input.options
             options = ReadOptions(
                 options.fields or own.fields, own.alignment, skip_damaged or own.skip_damaged, max_episode_steps
             )
         else:
-            plan = make_plan(sources, final_step)
+            plan = make_plan(sources, final_step, episode_ends)
             job_input = plan.job_input(options, episodes, split)
             plan.warn()
         _preview.check_fields(job_input.episodes, options)

@@ -16,6 +16,7 @@ from beam_envlog._system._files import PathLike
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, Error, UsageError
 
+_HDF5_ENDS = (".hdf5", ".h5")
 Sources = PathLike | Iterable[PathLike]
 
 
@@ -67,6 +68,8 @@ def _discover_one(location: str) -> Discovery:
     if not discovery.found and not discovery.broken:
         if discovery.refused:
             raise discovery.refused[0]
+        if kind == "file" and name.lower().endswith(_HDF5_ENDS):
+            raise UsageError(f"{name}: {_describe([_files.basename(location)])}")
         if kind == "file":
             hint = f" Name its folder, {_files.shown(_files.parent(location))}."
             is_ours = re.search(r"\.(riegeli|json|tfrecord|parquet|mp4)", name)
@@ -153,5 +156,11 @@ def _describe(names: list[str]) -> str:
     if STAGING in names:
         return "this is the output of a conversion that has not finished. Wait for it, or run it again."
     held = f"{', '.join(names[:3])}{' and more' if len(names) > 3 else ''}" if names else "no files"
+    if unknown := [name for name in names if name.lower().endswith(_HDF5_ENDS)]:
+        return (
+            f"not a log or dataset: {unknown[0]} is HDF5 in another layout. D4RL has observations and terminals at its "
+            "root, robomimic has data/demo_0, and Minari has episode_0 in main_data.hdf5. Load other layouts yourself, "
+            "and give them to Episode.from_rollout and write_episodes."
+        )
     markers = ", ".join(dict.fromkeys(format_.markers[0] for format_ in _registry.FORMATS if format_.markers))
     return f"not a log or dataset: found {held}, but no {markers} or {MANIFEST} at any depth."

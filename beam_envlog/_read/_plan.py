@@ -32,6 +32,7 @@ class Plan:
     roots: tuple[str, ...]
     notes: tuple[str, ...]
     final_step: str
+    episode_ends: str | int | None = None
 
     @property
     def segments(self) -> list[Segment]:
@@ -86,23 +87,28 @@ class Plan:
             "episodes": None if episodes is None else [indices.start, max(indices.start, indices.stop)],
             "split": None if split is None else sorted(_tree.as_names(split)),
             "final_step": self.final_step,
+            **({} if self.episode_ends is None else {"episode_ends": self.episode_ends}),
         }
         return JobInput(chosen, options, selection, self.sources, self.roots, self.notes)
 
 
-def make_plan(sources: Sources, final_step: str = "auto") -> Plan:
+def make_plan(sources: Sources, final_step: str = "auto", episode_ends: str | int | None = None) -> Plan:
     if final_step not in ("auto", *FINAL_STEPS):
         raise UsageError(f"final_step is 'auto', 'filler' or 'action', not {final_step!r}.")
+    if episode_ends not in (None, "timeouts") and not (type(episode_ends) is int and episode_ends > 0):
+        raise UsageError(f"`episode_ends=` is 'timeouts' or a number of steps, not {episode_ends!r}.")
     discovery = discover(sources)
     if discovery.broken:
         raise next(iter(discovery.broken.values()))
-    planning = Planning(uuid.uuid4().hex, final_step, list(discovery.notes))
+    planning = Planning(uuid.uuid4().hex, final_step, list(discovery.notes), episode_ends)
     planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
     planned.sort(key=lambda source: _files.shown(source.location))
     for source in planned:
         if final_step != "auto" and source.final_step not in (None, final_step):
             name = _files.shown(source.location)
             planning.notes.append(f"{name}: it says itself that its final steps are {source.final_step}.")
+    if episode_ends and not any(source.format == "d4rl" for source in planned):
+        raise UsageError("`episode_ends=` is for D4RL files, and no source is one. To cut episodes, use `CutEpisodes`.")
     meaning = functools.reduce(Legend.union, (source.legend.replace(rows="") for source in planned))
     logs = {format_.name for format_ in discovery.by_format() if _registry.reader(format_).is_log}
     return Plan(
@@ -112,6 +118,7 @@ def make_plan(sources: Sources, final_step: str = "auto") -> Plan:
         tuple(discovery.roots),
         tuple(planning.notes),
         final_step,
+        episode_ends,
     )
 
 

@@ -198,6 +198,8 @@ class Episodes(Sequence[Episode]):
                 DataWarning,
                 stacklevel=2,
             )
+        for message in self.__job_input__()[0].joining_warnings():
+            warnings.warn(message, DataWarning, stacklevel=2)
         sources = [(self._range, 1.0)] if weights is None else _weights.by_source(self.__job_input__()[0], weights)
         return _sampling.sample(sources, self._job_input.options, settings)
 
@@ -210,6 +212,7 @@ def open_episodes(
     split: str | Iterable[str] | None = None,
     final_step: str = "auto",
     skip_damaged: bool = False,
+    episode_ends: str | int | None = None,
 ) -> Episodes:
     """Opens logs or datasets as one sequence of episodes.
 
@@ -223,11 +226,14 @@ def open_episodes(
         final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
         skip_damaged: Iterating, selecting, sampling and writing leave out the episodes that damage touches, and say
             so. Those still count in `len`, and indexing one raises. `.where("True")` gives only the whole ones.
+        episode_ends: For D4RL files whose flags mislead: "timeouts" alone, or the environment's limit of steps.
     """
     options = ReadOptions(None if fields is None else _tree.as_names(fields), alignment, skip_damaged)
-    plan = make_plan(sources, final_step)
+    plan = make_plan(sources, final_step, episode_ends)
     job_input = plan.job_input(options, split=split)
     plan.warn()
+    for message in job_input.reordering_warnings():
+        warnings.warn(message, DataWarning, stacklevel=2)
     _preview.check_fields(job_input.episodes, options)
     chosen = job_input.episodes
     return Episodes(

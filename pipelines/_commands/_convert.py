@@ -63,7 +63,7 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
     job = _make_job(flags)
     locations = [job.output, *map(_files.locate, flags.sources)]
     cluster = _cluster.choose(beam_options, locations)
-    plan = make_plan(flags.sources, flags.final_step)
+    plan = make_plan(flags.sources, flags.final_step, flags.episode_ends)
     job_input = _recipe.make_job_input(flags, plan)
     _folder.check_overlap(job.output, job_input.folders)
     step_classes = [*_recipe.step_classes(flags), *(type(step) for step in job.writer.steps())]

@@ -20,6 +20,11 @@ def _episodes(text: str) -> slice:
 OUTPUT = Flag("--output", path("OUT"), "The folder to write.")
 _JSON = Flag("--json", SWITCH, "Print the result as JSON.")
 _FROM_SPLIT = Flag("--from-split", NAMES, "Read only this split of a dataset, or these.", "split")
+_EPISODE_ENDS = Flag(
+    "--episode-ends",
+    Kind("timeouts|N", lambda text: text if text == "timeouts" else int(text), "timeouts or a number of steps"),
+    "Where D4RL's episodes end, if its flags mislead: at timeouts alone, or also after N steps.",
+)
 _FINAL_STEP = Flag(
     "--final-step",
     choice("auto", "filler", "action"),
@@ -42,6 +47,7 @@ _READING = [
         default="rlds",
     ),
     _FINAL_STEP,
+    _EPISODE_ENDS,
     Flag("--skip-damaged", SWITCH, "Leave out the episodes that damage touches, and list them."),
     Flag("--max-episode-steps", COUNT, "Cut longer episodes into pieces."),
 ]
@@ -90,4 +96,4 @@ def of_stats() -> Sections:
 
 def of_inspect() -> Sections:
     everything = Flag("--all", SWITCH, "Take the types from every episode, not from 512 MB of them.")
-    return {"Options": [_JSON, everything, _FROM_SPLIT, _FINAL_STEP]}
+    return {"Options": [_JSON, everything, _FROM_SPLIT, _FINAL_STEP, _EPISODE_ENDS]}

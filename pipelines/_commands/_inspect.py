@@ -15,7 +15,9 @@ _LONGEST_METADATA = 400
 
 
 def inspect(flags: SimpleNamespace) -> None:
-    found = _inspection.inspect(make_plan(flags.sources, flags.final_step), flags.all, flags.from_split)
+    found = _inspection.inspect(
+        make_plan(flags.sources, flags.final_step, flags.episode_ends), flags.all, flags.from_split
+    )
     for warning in found["warnings"]:
         _console.warn(warning)
     if flags.json:

@@ -33,7 +33,7 @@ def stats(flags: SimpleNamespace) -> None:
     report = flags.report and _files.locate(flags.report)
     if report and _files.kind(report) == "folder":
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")
-    plan = make_plan(flags.sources, flags.final_step)
+    plan = make_plan(flags.sources, flags.final_step, flags.episode_ends)
     job_input, accumulator, dropped = _compute(flags, plan)
     statistics = dict(accumulator.result(), dropped=dropped)
     if report:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import PUBLIC, cli, convert, needs_public
 
-from beam_envlog import DamageError, UsageError, open_episodes, transforms
+from beam_envlog import DamageError, DataWarning, UsageError, open_episodes, transforms
 
 
 def write_d4rl(path, **changes):
@@ -58,7 +58,8 @@ def test_next_observations_stay_where_they_say_more(tmp_path):
     episodes = open_episodes(write_d4rl(tmp_path / "odd.h5", next_observations=following))
     assert ["next_observation" in episode.steps for episode in episodes] == [False, True, False]
     assert (episodes[1].steps["next_observation"][0, 0], list(episodes)) == (77, [episodes[n] for n in range(3)])
-    without = open_episodes(write_d4rl(tmp_path / "short.h5", next_observations=None, timeouts=None))
+    with pytest.warns(DataWarning, match="no timeouts"):
+        without = open_episodes(write_d4rl(tmp_path / "short.h5", next_observations=None, timeouts=None))
     assert [(episode.num_steps, episode.final_step) for episode in without] == [(3, "action"), (6, "action")]
 
 

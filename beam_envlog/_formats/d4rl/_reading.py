@@ -11,10 +11,12 @@ from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _hdf5, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._transitions import FOLLOWING
+from beam_envlog._formats.d4rl import _ends
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
+from beam_envlog._system import _files
 from beam_envlog._system._limits import MAX_TABLE_ROWS
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import _MalformedError
@@ -27,7 +29,6 @@ _RENAMED = {
     "rewards": "reward",
     "infos": "custom_data",
 }
-_FLAG_ROWS = 1 << 22  # The flags are read this many rows at a time.
 _SEGMENT_EPISODES = 4096  # This keeps each range a small element.
 
 
@@ -102,7 +103,7 @@ class D4rlReader(Reader):
     def plan(self, found: Found, planning: Planning) -> Source:
         stamp = found.detail
         with _hdf5.opened(stamp) as root:
-            stored = _hdf5.datasets(root)
+            stored = _hdf5.datasets_among(nodes := _hdf5.nodes(root))
             count = _hdf5.num_rows(stored[_FLAGS[0]]) or 0
             if count > MAX_TABLE_ROWS:
                 raise _MalformedError(f"it claims {count:,} rows, and the limit is {MAX_TABLE_ROWS:,}")
@@ -113,12 +114,16 @@ class D4rlReader(Reader):
                     f"{'/'.join(uneven[0])} does not have the {count:,} rows of terminals. Restore the file"
                 )
             others = {n[n[0] == "metadata" and len(n) > 1 :]: _hdf5.read(stored[n]) for n in stored if n not in fields}
-            bounds, endings = _episodes([fields.pop(names, None) for names in _FLAGS], count)
+            others |= _hdf5.inner_attributes({("/",): root, **nodes})
+            terminals, timeouts = (fields.pop(names, None) for names in _FLAGS)
+            ends = _ends.find(_files.shown(stamp.location), terminals, timeouts, count, planning.episode_ends)
+            fields |= {_FLAGS[0]: terminals} if ends.keeps_terminals else {}
             row_bytes = sum(map(_hdf5.row_bytes, fields.values()))
             closes = _hdf5.same_shapes(fields, "observations", "next_observations")
         extras = sorted({_path(names)[0] for names in fields} - {"observation", *ACTION_FIELDS})
         legend = Legend(action_fields=(*ACTION_FIELDS, *extras))  # The other fields have a row for each action.
-        segments = []
+        planning.notes += [ends.warning] if ends.warning else []
+        segments, bounds, endings = [], ends.bounds, ends.endings
         for first in range(0, len(endings), _SEGMENT_EPISODES):
             own = bounds[first : first + _SEGMENT_EPISODES + 1]
             rows = int(own[-1] - own[0])
@@ -139,19 +144,3 @@ class D4rlReader(Reader):
                 )
             )
         return Source(stamp.location, segments, legend, _facts.FINAL_STEPS[closes], _hdf5.nested(others) or None)
-
-
-def _episodes(flags: list[Any], count: int) -> tuple[Array, Array]:
-    """The bounds and the endings. Rows after the last flag are an unfinished episode."""
-    bounds, endings = [np.zeros(1, np.int64)], [np.zeros(0, object)]
-    for start in range(0, count, _FLAG_ROWS):
-        rows = slice(start, min(count, start + _FLAG_ROWS))
-        terminal, timeout = (
-            False if flag is None else _hdf5.read(flag, rows).reshape(rows.stop - start) != 0 for flag in flags
-        )
-        ended = np.asarray(terminal | timeout)
-        is_end = ended.copy()
-        is_end[-1] |= rows.stop == count
-        bounds.append(start + np.flatnonzero(is_end) + 1)
-        endings.append(_facts.endings_of(np.asarray(terminal)[is_end], ended[is_end]))
-    return np.concatenate(bounds), np.concatenate(endings)
