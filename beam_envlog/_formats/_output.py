@@ -54,6 +54,10 @@ class Outputs:
         self._new_location = new_location
         self._files: dict[str, Output | StoredFile] = {}
 
+    def sibling(self) -> "Outputs":
+        """Another set of files in the same place."""
+        return Outputs(self._new_location)
+
     def stream(self, key: str) -> Output:
         output = self._files[key] = Output(self._new_location and self._new_location())
         return output

@@ -57,6 +57,7 @@ class Writer:
     # Its files depend on the part's place or on the whole schema, so episodes are spilled first and written once.
     needs_place: ClassVar[bool] = False
     one_part: ClassVar[bool] = False  # Each split is one part.
+    joins_files: ClassVar[bool] = False  # After `joined`, a part may have no file of its own for a table.
     refuses_some_schemas: ClassVar[bool] = False  # Several sources are then tried with `check` before the work.
     part_bytes: ClassVar[int] = 512 << 20
 
@@ -72,6 +73,10 @@ class Writer:
     def for_sources(self, meaning: Legend) -> Self:
         """The writer for a job whose sources have this meaning, taken together."""
         return self
+
+    def schema_of_all(self, old: Schema | None, new: Schema) -> Schema:
+        """The schema of a dataset, from that of the parts that it has already and that of the new episodes."""
+        return old.union(new) if old else new
 
     def check(self, schema: Schema) -> None:
         """Raises if the format cannot hold episodes of this schema, which its `steps` have prepared."""
@@ -118,6 +123,17 @@ class Writer:
     def warnings_about_folder(self, name: str, files: Collection[str]) -> Iterable[str]:
         """What to say of other people's files in the output folder, which stay there."""
         return ()
+
+    def joined(self, folder: str, schema: Schema, parts: Sequence[Part], appends: bool, outputs: Outputs) -> list[Part]:
+        """The parts as they are published. It may join files of theirs, into `outputs` or into the first part."""
+        return list(parts)
+
+    def still_true(self, path: str, content: Callable[[], bytes], schema: Schema) -> tuple[bytes | None, list[str]]:
+        """What holds of a source's side file once its episodes have changed, and the names of the entries that do not.
+
+        It gives None for a file that the format does not understand.
+        """
+        return None, []
 
     def describe(
         self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]

@@ -9,6 +9,7 @@ from beam_envlog._system import _files, _machine
 from beam_envlog._system._meter import PHASES
 from beam_envlog.operations._step import Step
 from beam_envlog.pipelines._console import counted, say, size, warn
+from beam_envlog.pipelines._flag_names import with_flags
 
 _LISTED_CAUSES = 5
 _SHORT_RUN_SECONDS = 30  # Below this, nothing is worth tuning.
@@ -42,6 +43,8 @@ def summarize(
     )
     for name, split in manifest["splits"].items():
         say(f"  {name}: {counted(split['episodes'], 'episode')} in {counted(split['files'], 'file')}")
+    for remark in manifest.get("remarks", ()):
+        say(f"Note: {with_flags(remark)}")
     if guessed:
         say(f"Final steps: {guessed}. If that is wrong, use --final-step.")
     for step in steps:

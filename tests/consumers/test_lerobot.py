@@ -12,7 +12,7 @@ from beam_envlog._model import _tree
 PEERS = {"3.0": "lerobot", "2.1": "lerobot-2.1"}
 CAMERAS = {"front": (64, 96, 3), "odd": (33, 47, 3), "grey": (64, 64), "tiny": (8, 8, 3)}
 NAMES = ["log", "rlds", "rlds as av1", "rlds copied", "videos", "images", "awkward", "h264", "no camera", "long"]
-pytestmark = expects("which is lossy")
+pytestmark = expects("which is lossy", "LeRobot's (policies|training)", "give rows the wrong frames")
 
 
 def awkward(number, length):

@@ -118,7 +118,8 @@ def test_robomimic_orders_by_number_and_reads_masks(tmp_path, out):
     assert [
         episode.steps["action"].tolist() for episode in open_episodes(tmp_path, fields="action", split="valid")
     ] == [[2, 3, 4, 0]]
-    written = convert(tmp_path / "lift.hdf5", out, transforms.SetField("task", "'lift'"), to="lerobot")
+    with pytest.warns(DataWarning, match=r'SetField\("observation/state", "concat\(observation.x\)"\)'):
+        written = convert(tmp_path / "lift.hdf5", out, transforms.SetField("task", "'lift'"), to="lerobot")
     assert (written["steps"], written["meaning"]["fps"]) == (7, 20)
 
 

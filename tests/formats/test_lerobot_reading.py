@@ -1,5 +1,6 @@
 """The datasets here were written by the real LeRobot. Each has beside it what LeRobot's loader gives."""
 
+import contextlib
 import json
 import pickle
 import shutil
@@ -123,7 +124,8 @@ def test_what_breaks_datasets_is_found(name, message, copy):
         with pytest.raises(DamageError, match=message):
             list(open_episodes(folder))
     else:
-        assert len(list(open_episodes(folder))) == 3
+        with pytest.warns(DataWarning, match=message) if "total" in message else contextlib.nullcontext():
+            assert len(list(open_episodes(folder))) == 3
 
 
 def test_a_gap_in_the_episodes_is_found_and_the_rest_is_read(copy):

@@ -183,7 +183,7 @@ def test_jpegs_are_copied_as_they_are(out, tmp_path, no_encoding):
 
 
 def test_files_are_cut_by_time_and_by_codec(out, tmp_path, monkeypatch):
-    monkeypatch.setattr(_parts, "_VIDEO_FILE_SECONDS", 1.3)
+    monkeypatch.setattr(_parts, "VIDEO_FILE_SECONDS", 1.3)
     mixed = [e for video in ("av1", "h264") for e in write([robot(n) for n in range(3)], tmp_path / video, video=video)]
     with pytest.warns(DataWarning, match="copied in several codecs"):
         found = write(mixed, out)

@@ -1,30 +1,38 @@
 """Gives episodes the names and forms that they will have when they are read back from LeRobot's format."""
 
+import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats.lerobot import _features
-from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, INDICES, TASK, TASK_INDEX, TIMESTAMP
-from beam_envlog._model import _columns, _images, _rows, _tasks, _tree
+from beam_envlog._formats.lerobot import _features, _optional, _tables
+from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, INDICES, TASK, TIMESTAMP
+from beam_envlog._model import _columns, _images, _tasks, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
+from beam_envlog._model._legend import FLAGS, METADATA, Legend
+from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._common import require_rows
 from beam_envlog.operations._step import Step
 
-_DONE = "next.done"
+_TOUCH = re.compile(r"tactile|taxel|touch|pressure", re.IGNORECASE)
 
 
-def is_picture(column: Array) -> bool:
-    """One that an 8-bit file can hold. Others, such as depth, are stored as numbers."""
-    value = _images.first_value(column)
-    return _images.looks_like_image(value) and value.dtype == "uint8"
+def form_of(name: str, column: Array, legend: Legend) -> str:
+    """It is "picture" for what an 8-bit file can hold, "depth" for LeRobot's own depth maps, and otherwise "array"."""
+    value, details = _images.first_value(column), _features.details_of(legend.note(name))
+    if details.get("depth") and details["depth"] == str(getattr(value, "dtype", "")):
+        return "depth"
+    if not _images.looks_like_image(value) or value.dtype != "uint8":
+        return "array"
+    is_sensor = details.get("is_array") or (_TOUCH.search(name) and value.shape[2:] != (3,))
+    return "array" if is_sensor and isinstance(value, np.ndarray) else "picture"
 
 
 class Sources(NamedTuple):
@@ -63,27 +71,28 @@ class Arrange(Step):
         names: dict[str, str] = {}
         for path, column in _tree.leaves(block.columns):
             if path not in implied:
-                key, name = _key(path, column, cameras), _tree.name_of(path)
+                form = form_of(name := _tree.name_of(path), column, legend)
+                key = _key(path, column, form != "array", cameras)
                 if names.setdefault(key, name) != name or key in columns:
                     raise UsageError(f"{names[key]} and {name} would both be LeRobot's {key}. Use `RenameFields`.")
-                columns[key] = _storable(column)
-        ends = _rows.marks(block.last_rows[block.fact("ending") == "terminated"], block.num_rows)
-        if not is_lerobots and not self.sources.any_is_lerobots and _DONE not in columns:
-            columns[_DONE] = ends
-        elif _DONE in columns and columns[_DONE].shape == ends.shape and columns[_DONE].dtype == bool:
-            columns[_DONE] = columns[_DONE] | ends
+                columns[key] = _storable(column) if form == "array" else column
+        times = block.columns.get(TIMESTAMP) if is_lerobots else None
+        needs = {
+            _optional.DONE: _optional.with_done(block, columns, is_lerobots or bool(legend.event_fields)),
+            _optional.RECORDED_TIME: _optional.with_recorded_time(block, columns, times, self.sources.any_is_lerobots),
+        }
+        legend = functools.reduce(_optional.needing, (key for key in needs if needs[key]), legend)
 
-        labels = {task: number for number, task in enumerate(dict.fromkeys(tasks))}
-        tree: dict[Any, Any] = {TASK_INDEX: np.array([labels[task] for task in tasks], np.int64)}
         paths = _features.paths_of(columns)
-        for key, column in columns.items():
-            tree = _tree.replaced(tree, paths[key], column)
         moved = {name: _tree.name_of(paths[key]) for key, name in names.items()}
         legend = legend.with_notes_moved(lambda name: name if _tree.is_within(name, [METADATA]) else moved.get(name))
-        legend = legend.with_value("fps", self._fps(block)).with_notes({TASK_INDEX: Note(labels=tuple(labels))})
-        legend = legend.replace(task_fields=())  # From here on the task is the one that `task_index` gives.
-        result = block.with_columns(tree, legend)
-        _features.features_of(result.type)
+        # From here on the task is the one that `task_index` gives.
+        legend = legend.with_value("fps", self._fps(block)).replace(task_fields=())
+        tree: dict[Any, Any] = {}
+        for key, column in columns.items():
+            tree = _tree.replaced(tree, paths[key], column)
+        result = block.with_columns(*_tables.with_task_table(tree, legend, tasks))
+        _features.features_of(Schema(result.type, _types.NONE, result.legend))
         yield result
 
     def _fps(self, block: Block) -> float | None:
@@ -109,14 +118,14 @@ def one_rate(rates: list[float]) -> float:
     return float(rates[0])
 
 
-def _key(path: Path, column: Array, cameras: tuple[str, ...]) -> str:
+def _key(path: Path, column: Array, is_picture: bool, cameras: tuple[str, ...]) -> str:
     key = _features.key_of(path)
     group, _, rest = key.partition(".")
     if group in (*INDICES, TASK, TIMESTAMP):
         return f"source_{key}"
     if group != "observation":
         return key
-    if not is_picture(column):
+    if not is_picture:
         return key if rest or column.dtype == object else "observation.state"
     if not rest:
         return "observation.images.main"
@@ -124,7 +133,7 @@ def _key(path: Path, column: Array, cameras: tuple[str, ...]) -> str:
 
 
 def _storable(column: Array) -> Array:
-    column = column if is_picture(column) else _columns.decoded(column)
+    column = _columns.decoded(column)
     return column[:, 0] if column.shape[1:] == (1,) else column
 
 

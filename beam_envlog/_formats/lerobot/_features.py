@@ -1,7 +1,9 @@
 """LeRobot's features, and the fields that they stand for."""
 
+import base64
 import functools
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -9,8 +11,9 @@ import pyarrow as pa
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._model import _tree, _types
 from beam_envlog._model._legend import Note
+from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
-from beam_envlog._model._types import Leaf, Type
+from beam_envlog._model._types import Leaf
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import UsageError
 
@@ -19,6 +22,8 @@ TIMESTAMP, TASK, TASK_INDEX = "timestamp", "task", "task_index"
 # This note marks a timestamp that is LeRobot's own.
 CLOCK = Note("Seconds since the episode's first frame, as LeRobot counts them.")
 CAMERAS = "cameras"  # Under this key, a legend lists the pictures that keep a name outside observation.images.
+# Under this key, a legend lists the metadata that stood in the list of episodes, and goes there again.
+ENTRIES = "episode_entries"
 ENDS = ("next.done", "next.success", "next.truncated")
 _REWARD = "next.reward"
 _MOST_DIMENSIONS = 5
@@ -28,9 +33,21 @@ class Feature(NamedTuple):
     key: str
     path: Path
     leaf: Leaf
+    details: Mapping[str, Any] = {}  # These are what a LeRobot source said of it besides.
+
+    @property
+    def is_language(self) -> bool:
+        """LeRobot keeps a list of messages for each row in such a column, which is JSON text to us."""
+        return self.leaf.kind == "json" and "language" in self.details
+
+    @property
+    def is_depth(self) -> bool:
+        return self.leaf.kind == "image" and self.leaf.dtype != "uint8"
 
     @property
     def dtype(self) -> str:
+        if self.is_language:
+            return "language"
         if self.leaf.kind == "image":
             return VIDEO if self.leaf.encoding == VIDEO else "image"
         return "string" if self.leaf.kind == "text" else self.leaf.dtype.name
@@ -44,9 +61,20 @@ class Feature(NamedTuple):
 
     @property
     def column(self) -> _arrow.Column:
+        if self.is_language:
+            stored = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.details["language"])))
+            return _arrow.Column(self.path, self.leaf, stored.field(0).with_name(self.key))
         item = pa.string() if self.leaf.kind == "text" else pa.from_numpy_dtype(self.leaf.dtype)
         type_ = _arrow.IMAGE if self.leaf.kind == "image" else _arrow.nested_lists(item, self.leaf)
         return _arrow.Column(self.path, self.leaf, pa.field(self.key, type_))
+
+
+def details_of(note: Note) -> dict[str, Any]:
+    return dict(json.loads(note.details).get("lerobot", {})) if note.details else {}
+
+
+def as_details(details: Mapping[str, Any]) -> str:
+    return json.dumps({"lerobot": details}, sort_keys=True) if details else ""
 
 
 def key_of(path: Iterable[Any]) -> str:
@@ -71,12 +99,17 @@ def paths_of(keys: Iterable[str]) -> dict[str, Path]:
 
 
 @functools.lru_cache(maxsize=16)
-def features_of(steps: Type) -> list[Feature]:
+def features_of(schema: Schema) -> list[Feature]:
     """Of prepared episodes, and then the five that every dataset has. Raises for a field that LeRobot cannot hold."""
-    features = [Feature(key_of(path), path, leaf) for path, leaf in _types.leaf_types(steps) if path != (TASK_INDEX,)]
-    for _, path, leaf in features:
-        if problem := _obstacle(leaf):
-            raise UsageError(f"{_tree.name_of(path)} {problem[0]}, which LeRobot cannot store. {problem[1]}")
+    features = [
+        Feature(key_of(path), path, leaf, details_of(schema.legend.note(_tree.name_of(path))))
+        for path, leaf in _types.leaf_types(schema.steps)
+        if path != (TASK_INDEX,)
+    ]
+    for feature in features:
+        if (problem := _obstacle(feature.leaf)) and not (feature.is_language and not feature.leaf.nullable):
+            name = _tree.name_of(feature.path)
+            raise UsageError(f"{name} {problem[0]}, which LeRobot cannot store. {problem[1]}")
     dtypes = {TIMESTAMP: "float32"} | dict.fromkeys(INDICES, "int64")
     return features + [Feature(key, (key,), Leaf("number", seen=frozenset([dtype]))) for key, dtype in dtypes.items()]
 

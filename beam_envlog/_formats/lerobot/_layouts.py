@@ -8,8 +8,28 @@ from beam_envlog._formats._manifest import is_inside
 from beam_envlog.errors import _MalformedError
 
 INFO, STATISTICS, CARD = "meta/info.json", "meta/stats.json", "README.md"
-EPISODE_TABLES, TASK_TABLE = "meta/episodes/", "meta/tasks.parquet"
-EPISODE_LINES, STATISTICS_LINES, TASK_LINES = (f"meta/{name}.jsonl" for name in ("episodes", "episodes_stats", "tasks"))
+EPISODE_TABLES, MODALITY = "meta/episodes/", "meta/modality.json"
+EPISODE_LINES, STATISTICS_LINES = "meta/episodes.jsonl", "meta/episodes_stats.jsonl"
+# These keys of info.json are made anew for each dataset, and any other is carried.
+OWN_KEYS = frozenset(
+    [
+        "codebase_version",
+        "robot_type",
+        "fps",
+        "total_episodes",
+        "total_frames",
+        "total_tasks",
+        "total_videos",
+        "total_chunks",
+        "chunks_size",
+        "data_files_size_in_mb",
+        "video_files_size_in_mb",
+        "splits",
+        "data_path",
+        "video_path",
+        "features",
+    ]
+)
 CHUNK_FILES = 1000
 _V3_FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _V2_CHUNK, _V2_FILE = "chunk-{episode_chunk:03d}", "episode_{episode_index:06d}"
@@ -54,3 +74,7 @@ def filled(template: Any, **values: Any) -> str:
     if path is None or not is_inside(path):
         raise _MalformedError(f"the path {path or template!r} has unknown names, or leads out of the dataset")
     return path
+
+
+def is_data_file(path: str) -> bool:
+    return bool(re.fullmatch(r"data/(.*/)?[^./][^/]*\.parquet", path))

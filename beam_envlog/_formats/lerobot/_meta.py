@@ -13,21 +13,33 @@ import pyarrow.parquet as pq
 from beam_envlog._formats._manifest import read_json
 from beam_envlog._formats._shared._pointers import refuse_pointer
 from beam_envlog._formats.lerobot import _layouts
-from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import Entry, is_access_error
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
+_KNOWN_ENTRY = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta/episodes)/.*")
 
-class Listed(NamedTuple):
-    """An episode, and where it is."""
 
-    number: int
-    length: int
-    data: str
-    first_row: int  # This counts within the data file.
-    videos: dict[str, tuple[str, float]]  # Each camera has its file, and the time at which the episode starts there.
+class VideoClaim(NamedTuple):
+    path: str | None
+    start: float | None
+    end: float | None
+
+
+class Claim(NamedTuple):
+    """What the list of episodes says of one. None stands for an entry that is absent, null or of another type."""
+
+    table: str  # This is the file that says it.
+    number: int | None
+    length: int | None
+    data: str | None
+    from_index: int | None
+    to_index: int | None
+    videos: dict[str, VideoClaim]
+    tasks: frozenset[str] | None
+    entries: dict[str, Any]  # These are the entries that are no part of the format.
+    own_table: str | None  # This is the file that it claims to stand in.
 
 
 @contextlib.contextmanager
@@ -66,8 +78,8 @@ def read_info(folder: str) -> dict[str, Any]:
         version = str(info["codebase_version"])
         if not re.fullmatch(r"v?(2\.[01]|3\.0)", version):
             raise unread_version(folder, version)
-        if not 0 < info["fps"] < math.inf or not all(isinstance(f["dtype"], str) for f in info["features"].values()):
-            raise _MalformedError("its fps or its features are wrong")
+        if not all(isinstance(feature["dtype"], str) for feature in info["features"].values()):
+            raise _MalformedError("its features are wrong")
     return info
 
 
@@ -79,83 +91,99 @@ def cameras(info: Mapping[str, Any]) -> list[str]:
     return [key for key, feature in info["features"].items() if feature["dtype"] == VIDEO]
 
 
-def _lines(location: str) -> list[Any]:
-    return [json.loads(line) for line in _files.read(location).decode("utf-8-sig").split("\n") if line.strip()]
-
-
-def _rows(location: str) -> list[dict[str, Any]]:
+def _read_rows(location: str) -> list[dict[str, Any]]:
+    if location.partition("?")[0].endswith(".jsonl"):
+        lines = _files.read(location).decode("utf-8-sig").split("\n")
+        return [dict(json.loads(line)) for line in lines if line.strip()]
     with _files.open_for_reading(location) as source:
         file = pq.ParquetFile(source)
-        wanted = [name for name in file.schema_arrow.names if not name.startswith("stats/") and name != "tasks"]
-        return list(file.read(wanted, use_threads=False).to_pylist())
+        wanted = [place for place, path in enumerate(file.reader.column_paths) if not path[0].startswith("stats/")]
+        return list(file.reader.read_all(column_indices=wanted, use_threads=False).to_pylist())
 
 
-def read_tasks(folder: str, in_table: bool) -> dict[int, str]:
-    location = _files.join(folder, _layouts.TASK_TABLE if in_table else _layouts.TASK_LINES)
+def read_texts(location: str, subject: str) -> dict[int, str]:
+    """A table such as that of the tasks, by number. pandas may have left the column of texts without a name."""
     with about(location):
-        rows = _rows(location) if in_table else _lines(location)
-        return {int(row[TASK_INDEX]): str(row[TASK] if TASK in row else row["__index_level_0__"]) for row in rows}
+        texts: dict[int, str] = {}
+        for row in _read_rows(location):
+            number, text = int(row[f"{subject}_index"]), row[subject if subject in row else "__index_level_0__"]
+            if text is None or texts.setdefault(number, str(text)) != str(text):
+                raise _MalformedError(f"it has {'no text' if text is None else 'two texts'} for the {subject} {number}")
+        return texts
 
 
-def read_episodes(folder: str, info: Mapping[str, Any], files: Mapping[str, Entry]) -> list[Listed]:
-    """In the order of their numbers."""
+def read_claims(folder: str, info: Mapping[str, Any], files: Mapping[str, Entry]) -> tuple[list[Claim], dict[str, str]]:
+    """The episodes in the order in which they are listed, and for each file of the list that is damaged, the cause."""
     names = [_layouts.EPISODE_LINES]
     if is_v3(info):
-        names = [
-            name for name in sorted(files) if re.fullmatch(rf"{_layouts.EPISODE_TABLES}[^/]+/[^./][^/]*\.parquet", name)
-        ]
+        pattern = re.compile(rf"{_layouts.EPISODE_TABLES}[^/]+/[^./][^/]*\.parquet")
+        names = sorted(filter(pattern.fullmatch, files))
         names = names or ([_layouts.numbered(_layouts.EPISODE_TABLE, 0)] if info.get("total_episodes") else [])
+    damaged: dict[str, str] = {}
+    known_tasks: dict[frozenset[str], frozenset[str]] = {}
 
-    def read(name: str) -> list[Listed]:
-        with about(location := _files.join(folder, name)):
-            rows = _rows(location) if is_v3(info) else _lines(location)
-            with about(_files.join(folder, _layouts.INFO)):
-                _check_templates(info)
-            return [_listed(row, info) for row in rows]
+    def read(name: str) -> list[Claim]:
+        try:
+            with about(location := _files.join(folder, name)):
+                return [_claim(name, row, info, known_tasks) for row in _read_rows(location)]
+        except DamageError as error:
+            damaged[name] = cause_of(error, location)
+            return []
 
-    episodes = [episode for listed in _files.in_parallel(read, names) for episode in listed]
-    starts: dict[str, int] = {}
-    for episode in episodes:
-        starts[episode.data] = min(starts.get(episode.data, episode.first_row), episode.first_row)
-    return sorted((e._replace(first_row=e.first_row - starts[e.data]) for e in episodes), key=lambda e: e.number)
-
-
-def _check_templates(info: Mapping[str, Any]) -> None:
-    _layouts.numbered(info["data_path"], 0)
-    for key in cameras(info):
-        _layouts.numbered(info["video_path"], 0, key)
+    return [claim for claims in _files.in_parallel(read, names) for claim in claims], damaged
 
 
-def _listed(row: Mapping[str, Any], info: Mapping[str, Any]) -> Listed:
-    number, length = int(row["episode_index"]), int(row["length"])
-    if length < 0:
-        raise _MalformedError(f"episode {number} has the length {length}")
+def cause_of(error: DamageError, location: str) -> str:
+    return str(error).removeprefix(f"{_files.shown(location)}: ").rstrip(".")
 
-    def path(template: str, prefix: str, key: str = "") -> str:
+
+def count_in(value: Any) -> int | None:
+    """pandas turns a column of counts into floats once one of them is missing."""
+    is_count = type(value) in (int, float) and 0 <= value < 2**62 and value == int(value)
+    return int(value) if is_count else None
+
+
+def number_in(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and 0 <= value < math.inf else None
+
+
+def _claim(
+    table: str, row: Mapping[str, Any], info: Mapping[str, Any], known_tasks: dict[frozenset[str], frozenset[str]]
+) -> Claim:
+    number = count_in(row.get("episode_index"))
+
+    def path(template: str, prefix: str, key: str = "") -> str | None:
         if is_v3(info):
-            place = {name: int(row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
+            place = {name: count_in(row.get(f"{prefix}/{name}")) for name in ("chunk_index", "file_index")}
         else:
-            place = {
-                "episode_index": number,
-                "episode_chunk": number // (info.get("chunks_size") or _layouts.CHUNK_FILES),
-            }
-        return _layouts.filled(info[template], video_key=key, **place)
+            chunk = None if number is None else number // (count_in(info.get("chunks_size")) or _layouts.CHUNK_FILES)
+            place = {"episode_index": number, "episode_chunk": chunk}
+        return None if None in place.values() else _layouts.filled(template, video_key=key, **place)
 
-    videos = {
-        key: (
-            path("video_path", f"videos/{key}", key),
-            float(row[f"videos/{key}/from_timestamp"]) if is_v3(info) else 0.0,
-        )
-        for key in cameras(info)
-    }
-    return Listed(
-        number, length, path("data_path", "data"), int(row["dataset_from_index"]) if is_v3(info) else 0, videos
+    def video(key: str) -> VideoClaim:
+        times = (number_in(row.get(f"videos/{key}/{end}_timestamp")) for end in ("from", "to"))
+        return VideoClaim(path(info["video_path"], f"videos/{key}", key), *times)
+
+    tasks = frozenset(map(str, row["tasks"])) if isinstance(row.get("tasks"), list) else None
+    return Claim(
+        table,
+        number,
+        count_in(row.get("length")),
+        path(info["data_path"], "data"),
+        count_in(row.get("dataset_from_index")),
+        count_in(row.get("dataset_to_index")),
+        {key: video(key) for key in cameras(info)},
+        None if tasks is None else known_tasks.setdefault(tasks, tasks),
+        {key: value for key, value in row.items() if value is not None and not _KNOWN_ENTRY.fullmatch(key)},
+        path(_layouts.EPISODE_TABLE, "meta/episodes") if is_v3(info) and "meta/episodes/file_index" in row else table,
     )
 
 
 def read_splits(info: Mapping[str, Any]) -> dict[str, range]:
     """Only those that are ranges of episodes."""
+    stated = info.get("splits")
     matches = {
-        name: re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(text)) for name, text in (info.get("splits") or {}).items()
+        name: re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(text))
+        for name, text in (stated if isinstance(stated, dict) else {}).items()
     }
     return {name: range(int(match[1]), int(match[2])) for name, match in matches.items() if match}

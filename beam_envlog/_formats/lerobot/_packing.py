@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from beam_envlog._formats.lerobot import _statistics
-from beam_envlog._formats.lerobot._arranging import is_picture
+from beam_envlog._formats.lerobot._arranging import form_of
+from beam_envlog._formats.lerobot._depth import StoredTiff
 from beam_envlog._model import _columns, _images, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -38,9 +39,11 @@ class PackPictures(Step):
         fps = block.legend.fps or _USUAL_FPS  # A clip counts frames, and gets its rate only in its file.
 
         def pack(path: Path, column: Array) -> Array:
-            if not is_picture(column):
-                return column
             name, first = _tree.name_of(path), column[0]
+            if (form := form_of(name, column, block.legend)) == "array":
+                return column
+            if form == "depth":
+                return _columns.object_array(list(map(StoredTiff.of_value, column)))
             is_exact = first.shape[2:] not in ((), (1,), (3,)) or _images.is_measurement(name, first)
             if self.video == "none" or (is_exact and not isinstance(first, VideoFrame)):
                 return _columns.object_array([_as_file(value) for value in column])

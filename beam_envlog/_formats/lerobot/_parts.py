@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _arrow, _sidecar
 from beam_envlog._formats._writer import Place
-from beam_envlog._formats.lerobot import _features, _layouts, _statistics
+from beam_envlog._formats.lerobot import _entries, _features, _layouts, _statistics
 from beam_envlog._formats.lerobot._features import TASK_INDEX, TIMESTAMP, Feature
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._statistics import QUANTILES, Statistics
@@ -28,10 +28,10 @@ from beam_envlog._video._frames import VIDEO
 COLOURS, TOTALS, LINES = "colours.parquet", "statistics.npz", "episodes.jsonl"
 VIDEO_FILE_BYTES = 200 << 20
 # LeRobot looks frames up by float32 times, which soon after this are further apart than its tolerance.
-_VIDEO_FILE_SECONDS = 1000
+VIDEO_FILE_SECONDS = 1000
 
 
-class _Table:
+class Table:
     """A Parquet file whose columns are those of the first rows that it is given."""
 
     def __init__(self, outputs: Outputs, path: str) -> None:
@@ -69,6 +69,12 @@ def table_of(columns: dict[str, Array]) -> Any:
     return pa.Table.from_arrays(list(arrays.values()), list(arrays))
 
 
+def _to_arrow(values: Array, feature: Feature) -> Any:
+    if feature.is_language:
+        return pa.array(map(json.loads, values), feature.column.field.type)
+    return _arrow.to_arrow(values, feature.column)
+
+
 class _Camera:
     """Joins clips into files, each of which has the number of its first episode."""
 
@@ -97,7 +103,7 @@ class _Camera:
     def _is_full(self, clip: Clip) -> bool:
         return (
             self._size + len(clip.content) > VIDEO_FILE_BYTES
-            or self._muxer.count + len(clip) > _VIDEO_FILE_SECONDS * self._fps
+            or self._muxer.count + len(clip) > VIDEO_FILE_SECONDS * self._fps
         )
 
     def close(self) -> None:
@@ -107,20 +113,21 @@ class _Camera:
 class LeRobotPart:
     def __init__(self, outputs: Outputs, schema: Schema, place: Place, version: str, fps: float) -> None:
         self._outputs, self._place, self._version, self._fps = outputs, place, version, fps
-        self._features, self._tasks = _features.features_of(schema.steps), schema.legend.note(TASK_INDEX).labels
+        self._features, self._tasks = _features.features_of(schema), schema.legend.note(TASK_INDEX).labels
         self._stored = [feature for feature in self._features if feature.dtype != VIDEO]
         pictures = {feature.key: {"_type": "Image"} for feature in self._stored if feature.dtype == "image"}
         described = {"huggingface": json.dumps({"info": {"features": pictures}})} if pictures else None
         self._schema = pa.schema([feature.column.field for feature in self._stored], described)
         self._cameras = {f.key: _Camera(outputs, f.key, version, fps) for f in self._features if f.dtype == VIDEO}
         self._sidecar, self._totals = _sidecar.open_writer(outputs, schema), _statistics.Totals()
-        self._tables: dict[str, _Table] = {}
+        self._entries = _entries.types_of(schema)
+        self._tables: dict[str, Table] = {}
         self._lines = outputs.stream(_layouts.own_file(place.serial, LINES)) if version == "2.1" else None
         self._episode, self._row = place.first_episode, place.first_row
 
-    def _table(self, path: str) -> _Table:
+    def _table(self, path: str) -> Table:
         if path not in self._tables:
-            self._tables[path] = _Table(self._outputs, path)
+            self._tables[path] = Table(self._outputs, path)
         return self._tables[path]
 
     def write(self, blocks: Sequence[Block], schema: Schema) -> None:
@@ -143,9 +150,7 @@ class LeRobotPart:
             "index": self._row + np.arange(block.num_rows),
         }
         columns = {feature.key: _tree.get(tree, feature.path) for feature in self._features}
-        data = pa.Table.from_arrays(
-            [_arrow.to_arrow(columns[f.key], f.column) for f in self._stored], schema=self._schema
-        )
+        data = pa.Table.from_arrays([_to_arrow(columns[f.key], f) for f in self._stored], schema=self._schema)
         measured = {
             f.key: self._measure(f, columns[f.key], block) for f in self._features if _statistics.is_measured(f)
         }
@@ -173,10 +178,14 @@ class LeRobotPart:
             self._totals.add_numbers(feature.key, column)
             return _statistics.of_numbers(column, block.bounds)
         episodes = np.split(column, block.bounds[1:-1])
+        frames = np.array([len(_statistics.sampled_rows(len(own))) for own in episodes])
+        if feature.is_depth:
+            depths = list(map(_statistics.depths_of, episodes))
+            self._totals.add_numbers(feature.key, values := np.concatenate(depths), int(frames.sum()))
+            return _statistics.of_numbers(values, np.cumsum([0, *map(len, depths)])) | {"count": frames.reshape(-1, 1)}
         counts = np.array(
             [own[0].clip.colours if feature.dtype == VIDEO else _statistics.colours_of(own) for own in episodes]
         )
-        frames = np.array([len(_statistics.sampled_rows(len(own))) for own in episodes])
         self._totals.add_colours(feature.key, counts.sum(axis=0), int(frames.sum()))
         return _statistics.of_colours(counts, frames)
 
@@ -200,7 +209,7 @@ class LeRobotPart:
             columns[f"videos/{key}/from_timestamp"] = firsts / self._fps
             columns[f"videos/{key}/to_timestamp"] = (firsts + block.lengths) / self._fps
         columns |= {f"stats/{key}/{name}": values for key, own in measured.items() for name, values in own.items()}
-        return table_of(columns | file_numbers("meta/episodes", self._place.serial))
+        return _entries.added(table_of(columns | file_numbers("meta/episodes", 0)), self._entries, block)
 
     def _write_episodes(self, block: Block, data: Any, tasks: list[list[str]], measured: dict[str, Statistics]) -> None:
         """For v2.1: a file of rows for each, and a line for each of two files that all parts share."""
@@ -211,11 +220,12 @@ class LeRobotPart:
         }
         for slot, (start, length) in enumerate(zip(block.bounds.tolist(), block.lengths.tolist())):
             number = self._episode + slot
-            table = _Table(self._outputs, _layouts.numbered(LAYOUTS["2.1"].data, number))
+            table = Table(self._outputs, _layouts.numbered(LAYOUTS["2.1"].data, number))
             table.add(data.slice(start, length))
             table.close()
             own = {key: {name: values[slot] for name, values in measures.items()} for key, measures in lists.items()}
-            for line in ({"tasks": tasks[slot], "length": length}, {"stats": own}):
+            entries = _entries.of_episode(self._entries, block.values("metadata")[slot])
+            for line in ({"tasks": tasks[slot], "length": length, **entries}, {"stats": own}):
                 self._lines.write(json.dumps({"episode_index": number} | line).encode() + b"\n")
 
     def close(self) -> dict[str, list[tuple[str, str]]]:

@@ -4,6 +4,8 @@ import hashlib
 import itertools
 import math
 import re
+import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,24 +13,32 @@ from beam_envlog._formats import _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _sidecar
-from beam_envlog._formats.lerobot import _features, _layouts, _meta, _verifying
-from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, ENDS, INDICES, TASK, TASK_INDEX, TIMESTAMP
-from beam_envlog._formats.lerobot._meta import Listed
+from beam_envlog._formats.lerobot import _layouts, _meaning, _meta, _tables, _templates, _totals, _verifying
+from beam_envlog._formats.lerobot._features import ENTRIES, TASK, TASK_INDEX
+from beam_envlog._formats.lerobot._findings import Findings
 from beam_envlog._formats.lerobot._parts import COLOURS
-from beam_envlog._formats.lerobot._reading import DataFile, Dataset, Field, Ours
-from beam_envlog._model import _tree, _types
+from beam_envlog._formats.lerobot._placing_rows import Placed, place_rows
+from beam_envlog._formats.lerobot._placing_videos import place_videos
+from beam_envlog._formats.lerobot._reading import DataFile, Dataset, Listed, Ours, episode_id
+from beam_envlog._model import _tree
 from beam_envlog._model._legend import Legend, Note
 from beam_envlog._system import _files
+from beam_envlog._system._limits import MAX_FRAME_SIDE
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import Entry
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError
 
 _SEGMENT_EPISODES = 256  # This keeps each range a small element.
-_CARD_BYTES = 1 << 16
+_USUAL_FRAME_BYTES = 480 * 640 * 3
 
 
 class LeRobotReader(Reader):
+    own_files = re.compile(
+        r"meta/(info\.json|stats\.json|tasks\.(jsonl|parquet)|episodes(_stats)?\.jsonl|episodes/.*\.parquet)"
+        r"|meta/beam_envlog/.*|images/.*\.(png|jpe?g|tiff?)"
+    )
+
     def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
         location = _files.join(folder, "info.json")
         if _files.basename(folder) not in ("meta", "meta_data") or "info.json" not in files:
@@ -43,60 +53,55 @@ class LeRobotReader(Reader):
         return [Found(_files.parent(folder))]
 
     def plan(self, found: Found, planning: Planning) -> Source:
-        folder, manifest = found.location, found.manifest
-        info, files = _meta.read_info(folder), _files.list_files(folder)
-        listed = _meta.read_episodes(folder, info, files)
-        if manifest and not _is_unchanged(folder, manifest):
+        folder, manifest, findings = found.location, found.manifest, Findings(found.location)
+        files = _files.list_files(folder)
+        info = _templates.mended(folder, _meta.read_info(folder), files, findings)
+        placed, is_counted = place_rows(folder, info, files, findings)
+        if manifest and not _is_unchanged(folder, manifest, placed):
             planning.notes.append(
                 f"{_files.shown(folder)}: another program has changed this dataset, so it is read without the ids and "
                 "the metadata that were written with it."
             )
             manifest = None
-        if len(listed) != info.get("total_episodes"):
-            planning.notes.append(
-                f"{_files.shown(folder)}: it lists {len(listed):,} episodes, and info.json counts "
-                f"{info.get('total_episodes')}."
-            )
+        written = _manifest.schema_of(manifest) if manifest else None
+        sample = _meaning.take_sample(folder, placed)
         with _meta.about(_files.join(folder, _layouts.INFO)):
-            fields = _fields(info, manifest)
-            events = tuple(_tree.name_of(fields[key].path) for key in ENDS if key in fields)
-            legend = _legend(folder, info, fields, manifest, files).replace(event_fields=events)
-            shapes = [feature["shape"] for feature in info["features"].values() if feature["dtype"] == VIDEO]
-            frame_bytes, splits = sum(map(math.prod, shapes)), _meta.read_splits(info)
-        dataset = Dataset(folder, _meta.is_v3(info), float(info["fps"]), fields, planning.id)
+            fps, declared = _meaning.rate(info, sample, findings), _meaning.features(info, sample, findings)
+            fields, splits = _meaning.fields(declared, written), _meta.read_splits(info)
+            if written:
+                legend = written.legend.without_notes(TASK_INDEX)
+            else:
+                legend = _meaning.legend(folder, info, declared, fields, sample, files)
+        for key in _meaning.unused_cameras(folder, info, files, findings):
+            legend = legend.with_notes({_tree.name_of(fields.pop(key).path): Note("It has no videos.")})
+        entries = dict.fromkeys((ENTRIES, key) for episode in placed for key in episode.claim.entries)
+        known_entries = frozenset(legend.values(ENTRIES))
+        legend = _meaning.with_clock(legend, fields, fps)
+        legend = legend.replace(dataset=tuple(dict.fromkeys([*legend.dataset, *entries])))
+
+        cameras = [key for key, field in fields.items() if field.dtype == VIDEO]
+        videos = place_videos(placed, cameras, info, fps, files, findings)
+        task_table = _tables.table_file(TASK, _meta.is_v3(info), files)
+        dataset = Dataset(folder, task_table, fps, fields, is_counted, planning.id)
+        _totals.check(dataset, info, placed, splits, findings)
+        planning.notes += findings.messages()
+        planning.flaws += findings.messages()
+
+        listed = [Listed.of(*pair, known_entries) for pair in zip(placed, videos)]
+        frame_bytes = sum(_frame_bytes(declared[key]) for key in cameras)
         parts = _parts(folder, manifest, planning.id) if manifest else [None] * len(listed)
-        rows = dict.fromkeys((path for episode in listed for path in _paths(episode)), 0)
-        for episode in listed:
-            rows |= {path: rows[path] + episode.length for path in _paths(episode)}
-        present = [path for path in dict.fromkeys(episode.data for episode in listed) if path in files]
-        stamps = {path: Stamp.unread(_files.join(folder, path), files[path]) for path in rows if path in files}
-        stamps |= zip(
-            present, _files.in_parallel(lambda path: Stamp.of(_files.join(folder, path), files[path]), present)
+        make = _SegmentMaker(dataset, listed, files, legend, frame_bytes)
+        segments = [make.segment(run, split, parts[first]) for first, run, split in _runs(listed, splits)]
+        others = {key: value for key, value in info.items() if key not in _layouts.OWN_KEYS}
+        version = str(info["codebase_version"])
+        metadata = {"codebase_version": version, **others} if others else None
+        subjects = (
+            _tables.subject_of(key) for key, own in fields.items() if legend.note(_tree.name_of(own.path)).labels
         )
-
-        def segment(run: list[Listed], split: str | None, ours: Ours | None) -> Segment:
-            location, steps = _files.join(folder, run[0].data), sum(episode.length for episode in run)
-            if run[0].data not in stamps:
-                return LostSegment.of(location, len(run), split, "missing. Restore it, or download it again")
-            shares = [(path, e.length / max(rows[path], 1)) for e in run for path in _paths(e) if path in stamps]
-            data_bytes = stamps[run[0].data].size * steps // max(rows[run[0].data], 1)
-            return DataFile(
-                location=location,
-                stamps=tuple(stamps[path] for path in dict(shares)),
-                num_episodes=len(run),
-                num_steps=steps,
-                stored_bytes=round(sum(stamps[path].size * share for path, share in shares)),
-                decoded_bytes=max(1, 2 * data_bytes + steps * frame_bytes),
-                split=split,
-                source=folder,
-                legend=legend,
-                dataset=dataset,
-                episodes=run,
-                ours=ours,
-            )
-
-        segments = [segment(run, split, parts[first]) for first, run, split in _runs(listed, splits)]
-        return Source(folder, segments, legend, "action", version=str(info["codebase_version"]))
+        tables = frozenset(_tables.table_file(subject, _meta.is_v3(info), files) for subject in subjects if subject)
+        return Source(
+            folder, segments, legend, "action", metadata, version=version, is_edited=not manifest, listed_files=tables
+        )
 
     def remains(self, folder: str, files: Mapping[str, Entry]) -> set[str]:
         if not any(path.startswith("meta/beam_envlog/") for path in files) or _manifest.MANIFEST not in files:
@@ -106,18 +111,63 @@ class LeRobotReader(Reader):
     def verify(self, found: Sequence[Found]) -> Iterator[Verdict]:
         for one in found:
             try:
-                segments = self.plan(one, Planning("verify")).segments
-                count, problems = (
-                    sum(s.num_episodes for s in segments),
-                    list(_verifying.problems(one.location, segments)),
-                )
+                segments = self.plan(one, planning := Planning(uuid.uuid4().hex)).segments
+                count = sum(segment.num_episodes for segment in segments)
+                problems = [*planning.flaws, *_verifying.problems(one.location, segments)]
             except DamageError as error:
                 count, problems = 0, [str(error)]
             yield Verdict(_files.shown(one.location), "dataset", count, list(dict.fromkeys(problems)))
 
 
+def _frame_bytes(feature: Mapping[str, Any]) -> int:
+    shape = feature.get("shape")
+    sizes = [_meta.count_in(size) for size in shape] if isinstance(shape, list) else []
+    return min(math.prod(size or 1 for size in sizes), 3 * MAX_FRAME_SIDE**2) if len(sizes) > 1 else _USUAL_FRAME_BYTES
+
+
+class _SegmentMaker:
+    def __init__(
+        self, dataset: Dataset, listed: Sequence[Listed], files: Mapping[str, Entry], legend: Legend, frame_bytes: int
+    ) -> None:
+        self._dataset, self._legend, self._frame_bytes = dataset, legend, frame_bytes
+        self._rows: Counter[str] = Counter()  # Each file holds this many rows or frames.
+        for episode in (episode for episode in listed if not episode.damage):
+            self._rows.update(dict.fromkeys(_paths(episode), episode.length))
+        data_files = {episode.data for episode in listed}
+
+        def stamp(path: str) -> Stamp:
+            return (Stamp.of if path in data_files else Stamp.unread)(_files.join(dataset.folder, path), files[path])
+
+        present = [path for path in self._rows if path in files]
+        threads = 16 if _files.store_of(dataset.folder).requests_are_slow else 1
+        self._stamps = dict(zip(present, _files.in_parallel(stamp, present, threads)))
+
+    def segment(self, run: list[Listed], split: str | None, ours: Ours | None) -> Segment:
+        folder, stamps, steps = self._dataset.folder, self._stamps, sum(episode.length for episode in run)
+        location, shared = _files.join(folder, run[0].data), {"source": folder, "legend": self._legend}
+        if cause := run[0].damage:
+            ids = [episode_id(folder, episode) for episode in run]
+            return LostSegment.of(location, len(run), split, cause, ids=ids, **shared)
+        shares = [(path, e.length / max(self._rows[path], 1)) for e in run for path in _paths(e) if path in stamps]
+        data_bytes = sum(stamps[path].size * share for path, share in shares if path == run[0].data)
+        return DataFile(
+            location=location,
+            stamps=tuple(stamps[path] for path in dict(shares)),
+            num_episodes=len(run),
+            num_steps=steps,
+            stored_bytes=round(sum(stamps[path].size * share for path, share in shares)),
+            decoded_bytes=max(1, 2 * round(data_bytes) + steps * self._frame_bytes),
+            split=split,
+            source=folder,
+            legend=self._legend,
+            dataset=self._dataset,
+            episodes=run,
+            ours=ours,
+        )
+
+
 def _paths(episode: Listed) -> list[str]:
-    return [episode.data, *(path for path, _ in episode.videos.values())]
+    return [episode.data, *(span.path for span in episode.videos.values() if not span.damage)]
 
 
 def _runs(listed: list[Listed], splits: Mapping[str, range]) -> Iterator[tuple[int, list[Listed], str | None]]:
@@ -127,23 +177,19 @@ def _runs(listed: list[Listed], splits: Mapping[str, range]) -> Iterator[tuple[i
         return next((name for name, numbers in splits.items() if episode.number in numbers), None)
 
     def continues(before: Listed, episode: Listed) -> bool:
-        return (before.data, before.first_row + before.length, split_of(before)) == (
-            episode.data,
-            episode.first_row,
-            split_of(episode),
-        )
+        is_alike = (before.data, before.damage, split_of(before)) == (episode.data, episode.damage, split_of(episode))
+        return is_alike and (bool(episode.damage) or before.first_row + before.length == episode.first_row)
 
-    cuts = [
-        0,
-        *(place for place, pair in enumerate(itertools.pairwise(listed), 1) if not continues(*pair)),
-        len(listed),
-    ]
-    for start, stop in itertools.pairwise(cuts):
+    starts = [place for place, pair in enumerate(itertools.pairwise(listed), 1) if not continues(*pair)]
+    for start, stop in itertools.pairwise([0, *starts, len(listed)]):
         for first in range(start, stop, _SEGMENT_EPISODES):
             yield first, listed[first : min(stop, first + _SEGMENT_EPISODES)], split_of(listed[first])
 
 
-def _is_unchanged(folder: str, manifest: Mapping[str, Any]) -> bool:
+def _is_unchanged(folder: str, manifest: Mapping[str, Any], placed: Sequence[Placed]) -> bool:
+    counted = sum(file["episodes"] for file in manifest["files"] if file.get("table") == _sidecar.TABLE)
+    if [episode.number for episode in placed] != list(range(counted)):
+        return False
     digest = hashlib.sha256(_files.read(_files.join(folder, _layouts.INFO))).hexdigest()
     return any(file["path"] == _layouts.INFO and file["sha256"] == digest for file in manifest["files"])
 
@@ -156,49 +202,3 @@ def _parts(folder: str, manifest: Mapping[str, Any], plan_id: str) -> list[Ours 
         for serial, sidecar in enumerate(_sidecar.listed(folder, manifest, plan_id))
         for first in range(sidecar.episodes)
     ]
-
-
-def _fields(info: Mapping[str, Any], manifest: Mapping[str, Any] | None) -> dict[str, Field]:
-    written = dict(_types.leaf_types(_manifest.schema_of(manifest).steps)) if manifest else {}
-    fields = {}
-    for key, path in _features.paths_of(key for key in info["features"] if key not in INDICES).items():
-        feature = info["features"][key]
-        described = feature.get("info") or feature.get("video_info") or {}
-        is_depth = any(described.get(name) for name in ("is_depth_map", "video.is_depth_map"))
-        path = (f"source_{TASK}", *path[1:]) if path[0] == TASK else path
-        fields[key] = Field(path, feature["dtype"], written[path].shape if path in written else None, is_depth)
-    return fields
-
-
-def _legend(
-    folder: str,
-    info: Mapping[str, Any],
-    fields: Mapping[str, Field],
-    manifest: Mapping[str, Any] | None,
-    files: Mapping[str, Entry],
-) -> Legend:
-    if manifest:
-        return _manifest.schema_of(manifest).legend.without_notes(TASK_INDEX).with_notes({TIMESTAMP: CLOCK})
-    notes, cameras = {TIMESTAMP: CLOCK}, []
-    for key, field in fields.items():
-        feature = info["features"][key]
-        names = feature.get("names") or ()
-        if isinstance(names, dict):  # Names may be listed by group, or each with its position.
-            names = [name for key, own in names.items() for name in (own if isinstance(own, list) else [key])]
-        if field.dtype in (VIDEO, "image"):
-            cameras += [] if key.startswith("observation.images.") else [(CAMERAS, key)]
-        elif [len(names)] == list(feature["shape"]) != [1] and all(isinstance(name, str) for name in names):
-            notes[_tree.name_of(field.path)] = Note(dimensions=tuple(names))
-    size = min(files[_layouts.CARD].size, _CARD_BYTES) if _layouts.CARD in files else 0
-    card = _files.read(_files.join(folder, _layouts.CARD), 0, size).decode("utf-8-sig", "replace") if size else ""
-    licence = re.search(r"""\A---\s(?:(?!---).*\n)*?license: *["']?([\w.-]+)""", card)
-    citation = re.search(r"```bibtex\s+(@.*?)\s*```", card, re.DOTALL)
-    robot = info.get("robot_type")
-    legend = Legend.of(
-        notes,
-        fps=float(info["fps"]),
-        robot_type=robot and str(robot),
-        license=licence and licence[1],
-        citation=citation and citation[1],
-    )
-    return legend.replace(dataset=(*legend.dataset, *cameras))

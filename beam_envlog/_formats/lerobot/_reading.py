@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -15,39 +16,68 @@ from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats._shared._sidecar import Sidecar
-from beam_envlog._formats.lerobot import _meta, _rows
-from beam_envlog._formats.lerobot._features import ENDS, TASK, TASK_INDEX, TIMESTAMP
-from beam_envlog._formats.lerobot._meta import Listed, about
+from beam_envlog._formats.lerobot import _layouts, _meta, _rows
+from beam_envlog._formats.lerobot._depth import DepthFrame
+from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX, TIMESTAMP
+from beam_envlog._formats.lerobot._meaning import Field
+from beam_envlog._formats.lerobot._meta import about
+from beam_envlog._formats.lerobot._placing_rows import OTHER_EPISODES, Placed
+from beam_envlog._formats.lerobot._placing_videos import VideoSpan
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._tree import Path
 from beam_envlog._system import _cache, _files, _meter, _pages
-from beam_envlog._video import _clips, _frames
+from beam_envlog._video import _clips, _frames, _tags
 from beam_envlog._video._clips import Clip
 from beam_envlog._video._frames import VIDEO, VideoFrame
-from beam_envlog.errors import DamageError, UsageError, _MalformedError
+from beam_envlog.errors import DamageError, DataWarning, _MalformedError
 
 
-class Field(NamedTuple):
-    path: Path
-    dtype: str
-    shape: tuple[int | None, ...] | None = None  # A picture that we wrote may have been grey.
-    is_depth: bool = False
+class _LeftOutWarning(DataWarning):
+    """The dataset is sound, and has something that we do not read."""
+
+
+class Listed(NamedTuple):
+    """An episode, and where it is."""
+
+    number: int
+    length: int
+    data: str
+    first_row: int
+    videos: dict[str, VideoSpan]
+    tasks: frozenset[str] | None
+    entries: dict[str, Any] | None
+    table: str
+    damage: str | None
+
+    @classmethod
+    def of(cls, placed: Placed, videos: dict[str, VideoSpan], known_entries: Container[str]) -> "Listed":
+        """Entries that we wrote are taken from the metadata beside them, which has their exact types."""
+        number, claim, rows, damage = placed
+        entries = {key: value for key, value in claim.entries.items() if key not in known_entries} or None
+        return cls(number, rows.length, rows.data, rows.first_row, videos, claim.tasks, entries, claim.table, damage)
+
+
+def episode_id(folder: str, episode: Listed) -> str:
+    return f"{_files.basename(folder)}/{episode.number}"
 
 
 class Dataset(NamedTuple):
     folder: str
-    is_v3: bool
+    task_table: str
     fps: float
     fields: dict[str, Field]  # The keys are LeRobot's.
+    is_counted: bool  # Otherwise each data file is still to be held against its episode's length.
     plan_id: str
 
     def tasks(self) -> dict[int, str]:
         if (tasks := _cache.indexes.get((self.plan_id, self.folder))) is None:
-            tasks = _meta.read_tasks(self.folder, self.is_v3)
+            tasks = _meta.read_texts(_files.join(self.folder, self.task_table), TASK)
             _cache.indexes.put((self.plan_id, self.folder), tasks, sum(len(task) + 100 for task in tasks.values()))
         return cast(dict[int, str], tasks)
+
+    def warn(self, path: str, text: str, category: type[DataWarning] = DataWarning) -> None:
+        warnings.warn(f"{_files.shown(_files.join(self.folder, path))}: {text}", category, stacklevel=1)
 
 
 class Ours(NamedTuple):
@@ -74,12 +104,20 @@ class DataFile(Segment):
         return np.array([episode.length * self.decoded_bytes / max(self.num_steps, 1) for episode in self.episodes])
 
     def episode_id(self, number: int) -> str:
-        return f"{_files.basename(self.dataset.folder)}/{self.episodes[number].number}"
+        return episode_id(self.dataset.folder, self.episodes[number])
 
     def facts(self, start: int, stop: int) -> dict[str, Any]:
-        if self.ours:
-            return self.ours.sidecar.facts(self.ours.first + start, self.ours.first + stop)
-        return {"num_steps": [episode.length for episode in self.episodes[start:stop]], "has_filler": False}
+        episodes = self.episodes[start:stop]
+        lengths, entries = [episode.length for episode in episodes], [episode.entries for episode in episodes]
+        if not self.ours:
+            return {"num_steps": lengths, "has_filler": False, "metadata": entries}
+        facts: dict[str, Any] = self.ours.sidecar.facts(self.ours.first + start, self.ours.first + stop)
+        if facts["num_steps"].tolist() != lengths:
+            raise DamageError(f"{_files.shown(self.location)}: its episodes have other lengths than we wrote")
+        if any(entries):
+            known = (own if isinstance(own, dict) else {} for own in facts["metadata"])
+            facts["metadata"] = [own | (added or {}) for own, added in zip(known, entries)]
+        return facts
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
         tree, endings = self._decode(start, stop, options)
@@ -92,19 +130,34 @@ class DataFile(Segment):
 
     def read_columns(self, start: int, stop: int, keys: Sequence[str], only: slice = slice(None)) -> dict[str, Any]:
         """Of all rows of these episodes, or of `only` some of them."""
-        episodes, fields = self.episodes[start:stop], self.dataset.fields
+        episodes, dataset = self.episodes[start:stop], self.dataset
         with about(self.location, ""):
             rows = range(episodes[0].first_row, episodes[-1].first_row + episodes[-1].length)[only]
-            table = _rows.read(self.stamps[0], sorted({*keys, "episode_index"}), rows.start, rows.stop)
+            table, contents = _rows.read(self.stamps[0], sorted({*keys, "episode_index"}), rows.start, rows.stop)
             owners = np.repeat([episode.number for episode in episodes], [episode.length for episode in episodes])
             if not np.array_equal(np.ravel(_rows.values(table["episode_index"])), owners[only]):
-                raise _MalformedError("its rows are of other episodes than the dataset's list of episodes says")
-            return {
-                key: _rows.pictures(table[key], self.dataset.folder, fields[key].shape)
-                if key in fields and fields[key].dtype == "image"
-                else _single(_rows.values(table[key]))
-                for key in keys
-            }
+                raise _MalformedError(OTHER_EPISODES)
+            columns = {key: self._column(key, table[key]) for key in keys}
+        if not dataset.is_counted and contents.ends[-1] != episodes[0].length:
+            raise DamageError(
+                f"{_files.shown(_files.join(dataset.folder, episodes[0].table))}: it gives episode "
+                f"{episodes[0].number} the length {episodes[0].length:,}, and it has {contents.ends[-1]:,} rows"
+            )
+        for key in set(contents.keys) - dataset.fields.keys() - set(INDICES):
+            if not key.startswith("__index_level_"):
+                dataset.warn(
+                    _layouts.INFO, f"it does not declare the column {key}, which only some files have. It is left out."
+                )
+        return columns
+
+    def _column(self, key: str, chunks: Any) -> Any:
+        field = self.dataset.fields.get(key)
+        if field and field.dtype == "image":
+            return _rows.pictures(chunks, self.dataset.folder, field.shape)
+        if field and field.dtype == "language":
+            return _rows.messages(chunks)
+        column = _rows.values(chunks)
+        return column[:, 0] if isinstance(column, np.ndarray) and column.shape[1:] == (1,) else column
 
     def _decode(self, start: int, stop: int, options: ReadOptions, only: slice = slice(None)) -> tuple[Any, Array]:
         """The columns without their flags, and each episode's ending as the last of these rows shows it."""
@@ -113,13 +166,12 @@ class DataFile(Segment):
         wanted = [key for key, field in fields.items() if options.enters(field.path) or key in ENDS]
         stored = [key for key in wanted if fields[key].dtype != VIDEO and key != TIMESTAMP]
         columns = self.read_columns(start, stop, [*stored, TIMESTAMP, TASK_INDEX], only)
-        for key in (key for key in wanted if fields[key].dtype == VIDEO):
-            columns[key] = self._frames(start, stop, key, np.split(columns[TIMESTAMP], np.cumsum(lengths)[:-1]))
-        tasks = self.dataset.tasks()
-        if unknown := set(columns[TASK_INDEX].tolist()) - tasks.keys():
-            name = _files.shown(self.location)
-            raise DamageError(f"{name}: it has the task {min(unknown)}, which the dataset does not list")
-        tree: dict[Any, Any] = {TASK: _columns.object_array([tasks[number] for number in columns[TASK_INDEX].tolist()])}
+        edges = np.cumsum(lengths)[:-1]
+        if cameras := [key for key in wanted if fields[key].dtype == VIDEO]:
+            with about(self.location, ""):
+                times = np.split(columns[TIMESTAMP].astype(float), edges)
+            columns |= {key: self._frames(start, stop, key, times, only) for key in cameras}
+        tree: dict[Any, Any] = {TASK: self._tasks(start, columns[TASK_INDEX], edges)}
         for key in wanted:
             tree = _tree.replaced(tree, fields[key].path, columns[key])
         if self.ours:
@@ -127,39 +179,100 @@ class DataFile(Segment):
         done, success, truncated = (_facts.flag_at(columns, key, np.cumsum(lengths) - 1) for key in ENDS)
         return tree, _facts.endings_of(success | (done & ~truncated), np.ones(len(lengths), bool))
 
-    def _frames(self, start: int, stop: int, key: str, times: list[Array]) -> Array:
+    def _tasks(self, start: int, numbers: Array, edges: Array) -> Array:
+        tasks = self.dataset.tasks()
+        if numbers is None or (unknown := set(numbers.tolist()) - tasks.keys()):
+            name, table = _files.shown(self.location), self.dataset.task_table
+            number = None if numbers is None else min(unknown, key=str)
+            raise DamageError(f"{name}: it has the task {number}, which {table} does not list")
+        for episode, own in zip(self.episodes[start:], np.split(numbers, edges)):
+            if episode.tasks is not None and not episode.tasks.issuperset(map(tasks.get, set(own.tolist()))):
+                self.dataset.warn(
+                    episode.table,
+                    f"it lists other tasks for some episodes than their rows have in {self.dataset.task_table}. "
+                    "Those of the rows are read, as LeRobot does it.",
+                )
+        return _columns.object_array([tasks[number] for number in numbers.tolist()])
+
+    def _frames(self, start: int, stop: int, key: str, times: list[Array], only: slice) -> Array:
         field, columns = self.dataset.fields[key], []
-        if field.is_depth:
-            raise UsageError(
-                f"{_files.shown(self.dataset.folder)}: {key} is a depth video, whose quantised values are not read. "
-                "Name the other fields with `fields=`."
-            )
-        for number, (clip, frames, _) in enumerate(self.clips(start, stop, key, times), start):
+        for number, (clip, frames) in enumerate(self.clips(start, stop, key, times, only), start):
             if self.ours and self.ours.colours and len(clip) == len(frames) == self.episodes[number].length:
                 clip = dataclasses.replace(clip, colours=_colours(self.ours.colours, key, self.ours.first + number))
-            shape = (clip.form.height, clip.form.width, *((3,) if field.shape is None else field.shape[2:]))
-            columns.append(_frames.column_of(VideoFrame, clip, frames, shape))  # type: ignore[arg-type]
+            sides: Any = clip.form.height, clip.form.width
+            if field.depth:
+                made = [DepthFrame(clip, frame, (*sides, 1), field.depth) for frame in frames.tolist()]
+                columns.append(_columns.object_array(made))
+            else:
+                shape: Any = (*sides, *((3,) if field.shape is None else field.shape[2:]))
+                columns.append(_frames.column_of(VideoFrame, clip, frames, shape))
         return np.concatenate(columns)
 
-    def clips(self, start: int, stop: int, key: str, times: Sequence[Array]) -> Iterator[tuple[Clip, Array, float]]:
-        """For each episode, what `_clips.cut` gives."""
-        stamps = {stamp.location: stamp for stamp in self.stamps}
-        for path, run in itertools.groupby(zip(self.episodes[start:stop], times), lambda pair: pair[0].videos[key][0]):
-            location = _files.join(self.dataset.folder, path)
-            with about(location, ""), contextlib.ExitStack() as stack, _meter.timing("reading"):
-                if location not in stamps:
-                    raise FileNotFoundError
-                file = stack.enter_context(_pages.open_file(stamps[location]))
-                stream = stack.enter_context(_clips.open_video(file))
-                found = [
-                    _clips.cut(stream, own.astype(float) + episode.videos[key][1], self.dataset.fps)
-                    for episode, own in run
-                ]
-            yield from found
+    @contextlib.contextmanager
+    def video(self, key: str, span: VideoSpan) -> Iterator[tuple[Any, int]]:
+        """Gives the stream, and the rotation that its tag asks for."""
+        location = _files.join(self.dataset.folder, span.path)
+        if span.damage:
+            raise DamageError(f"{_files.shown(location)}: {span.damage}")
+        remedy = f". Restore it, or leave the camera out with `drop={_tree.name_of(self.dataset.fields[key].path)}`"
+        stamp = next((stamp for stamp in self.stamps if stamp.location == location), None)
+        with about(location, "" if stamp else remedy), _meter.timing("reading"):
+            if stamp is None:
+                raise FileNotFoundError
+            with _pages.open_file(stamp) as file:
+                if degrees := _tags.rotation(file):
+                    self.dataset.warn(
+                        "",
+                        f"videos of {key} have a tag for a rotation by {degrees}°, which is left out. Frames stay as "
+                        "stored.",
+                        _LeftOutWarning,
+                    )
+                with _clips.open_video(file) as stream:
+                    if stream.container.streams.audio:
+                        self.dataset.warn(
+                            "", f"videos of {key} have an audio track, which is left out.", _LeftOutWarning
+                        )
+                    yield stream, degrees
 
+    def clips(
+        self, start: int, stop: int, key: str, times: Sequence[Array], only: slice = slice(None)
+    ) -> Iterator[tuple[Clip, Array]]:
+        """For each episode a clip, and the number in it of the frame for each of the rows."""
+        pairs = zip(self.episodes[start:stop], times)
+        for _, run in itertools.groupby(pairs, lambda pair: (pair[0].videos[key].path, pair[0].videos[key].damage)):
+            own = list(run)
+            with self.video(key, span := own[0][0].videos[key]) as (stream, degrees):
+                found = [self._cut(stream, key, episode, own_times, only) for episode, own_times in own]
+            origin = _files.shown(_files.join(self.dataset.folder, span.path))
+            for clip, frames in found:
+                yield dataclasses.replace(clip, origin=origin, form=clip.form._replace(rotation=degrees)), frames
 
-def _single(column: Any) -> Any:
-    return column[:, 0] if isinstance(column, np.ndarray) and column.shape[1:] == (1,) else column
+    def _cut(self, stream: Any, key: str, episode: Listed, times: Array, only: slice) -> tuple[Clip, Array]:
+        """Where a video has a frame for each row they go together in order, and otherwise by the rows' times."""
+        span, fps, rows = episode.videos[key], self.dataset.fps, np.arange(episode.length)[only]
+        count = stream.frames if span.frames is None else span.frames
+        is_on_clock = np.abs(times * fps - rows).max() < 0.5
+        if count == episode.length:
+            if not is_on_clock:
+                self.dataset.warn(
+                    "",
+                    f"the timestamps of some episodes do not lead to their frames of {key}. As there is a frame for "
+                    "each row, they are matched in order. LeRobot's loader goes by the times, and shows other frames.",
+                )
+            if span.frames is None and (len(rows) == count or not is_on_clock or stream.start_time):
+                if len(clip := _clips.whole(stream)) < count:
+                    raise _MalformedError(f"the video is too short: it is cut off after {len(clip):,} frames")
+                return clip, rows
+            return _clips.cut(stream, span.start + rows / fps, fps)[:2]
+        if span.frames is not None and not times.max() * fps < span.frames - 0.5:
+            raise _MalformedError(
+                f"the video is too short: episode {episode.number} has no frame at {times.max():.3f} s"
+            )
+        if count > episode.length and is_on_clock and span.frames is None:
+            self.dataset.warn(
+                "", f"some videos of {key} have more frames than their episodes have rows. Those are left out."
+            )
+        return _clips.cut(stream, span.start + times, fps)[:2]
 
 
 def _colours(file: StoredFile, key: str, number: int) -> Array:

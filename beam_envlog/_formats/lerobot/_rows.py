@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +10,23 @@ import pyarrow.parquet as pq
 
 from beam_envlog._formats._manifest import is_inside
 from beam_envlog._formats._shared import _arrow
+from beam_envlog._formats.lerobot import _depth
 from beam_envlog._formats.lerobot._meta import about
 from beam_envlog._model import _columns, _images
 from beam_envlog._model._columns import Array
+from beam_envlog._model._json_text import to_json_text
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import _MalformedError
 
 
-def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int) -> Any:
+class Contents(NamedTuple):
+    ends: Array  # It has the first row of each row group, and then the number of rows.
+    keys: list[str]
+
+
+def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int) -> tuple[Any, Contents]:
     """As an Arrow table. Row groups are kept for a while, as one often holds a whole file."""
     with contextlib.ExitStack() as stack:
         files: list[Any] = []
@@ -32,9 +39,11 @@ def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int) -> Any:
             ]
             return files[0]
 
-        if (ends := _cache.chunks.get((stamp, "ends"))) is None:
+        if (contents := _cache.chunks.get((stamp, "contents"))) is None:
             ends = np.cumsum([0, *(file().metadata.row_group(n).num_rows for n in range(file().num_row_groups))])
-            _cache.chunks.put((stamp, "ends"), ends, ends.nbytes)
+            contents = Contents(ends, file().schema_arrow.names)
+            _cache.chunks.put((stamp, "contents"), contents, ends.nbytes)
+        ends = contents.ends
         if stop > ends[-1]:
             raise _MalformedError(f"it has {ends[-1]:,} rows, and its episodes need {stop:,}")
         tables = []
@@ -46,7 +55,36 @@ def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int) -> Any:
                 _cache.chunks.put((stamp, number, *keys), table, table.nbytes)
             first = max(start - ends[number], 0)
             tables.append(table.slice(first, stop - ends[number] - first))
-        return pa.concat_tables(tables)
+        return pa.concat_tables(tables), contents
+
+
+def whole_columns(location: str, keys: Sequence[str]) -> dict[str, Array]:
+    """Those of them that the file has."""
+    with _files.open_for_reading(location) as source:
+        file = pq.ParquetFile(source, page_checksum_verification=True)
+        present = [key for key in keys if key in file.schema_arrow.names]
+        table = file.reader.read_all(column_indices=list(_places(file, present)), use_threads=False)
+    return {key: values(table[key]) if table.num_rows else np.zeros(0) for key in present}
+
+
+def first_rows(location: str, first_row: int, count: int) -> tuple[Any, Any]:
+    """The file's schema, and some of its first rows without their pictures."""
+    with _files.open_for_reading(location) as source:
+        file = pq.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False)
+        keys = [field.name for field in file.schema_arrow if not is_picture(field.type)]
+        batches = file.reader.iter_batches(
+            first_row + count, range(file.num_row_groups), list(_places(file, keys)), False
+        )
+        return file.schema_arrow, pa.Table.from_batches([next(batches)]).slice(first_row)
+
+
+def is_picture(type_: Any) -> bool:
+    return bool(pa.types.is_struct(type_) and {"bytes", "path"} == {field.name for field in type_})
+
+
+def messages(chunks: Any) -> Array:
+    """An empty list stays one."""
+    return _columns.object_array(list(map(to_json_text, chunks.to_pylist())))
 
 
 def _places(file: Any, keys: Sequence[str]) -> Iterator[int]:
@@ -78,6 +116,8 @@ def pictures(chunks: Any, folder: str, shape: tuple[int | None, ...] | None) -> 
                 raise _MalformedError(f"the image {stored['path']!r} lies outside the dataset")
             with about(location := _files.join(folder, stored["path"]), ""):
                 content = _files.read(location)
+        if content.startswith(_depth.TIFF_STARTS):
+            return _depth.Tiff.of(content)
         is_deep = content.startswith(b"\x89PNG") and content[24:26] == b"\x10\x00"  # 16 bits, grey
         return _images.wrap(content, shape or (None, None, None), "uint16" if is_deep else "uint8")
 

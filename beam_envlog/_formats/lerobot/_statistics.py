@@ -29,10 +29,23 @@ def sampled_rows(length: int) -> Array:
     return np.round(np.linspace(0, length - 1, count)).astype(np.int64)
 
 
+def _stride(frame: Any) -> int:
+    """LeRobot thins large frames in this way."""
+    return int(max(frame.shape[:2]) // 150 if max(frame.shape[:2]) >= 300 else 1)
+
+
+def depths_of(frames: Array) -> Array:
+    """The pixels of an episode's sampled depth maps, as `[pixels, 1, 1, 1]`."""
+    step = _stride(frames[0])
+    return np.concatenate(
+        [frame.pixels()[::step, ::step].reshape(-1, 1, 1, 1) for frame in frames[sampled_rows(len(frames))]]
+    )
+
+
 def _histogram(frame: Any) -> Array:
     from PIL import Image
 
-    step = max(frame.shape[:2]) // 150 if max(frame.shape[:2]) >= 300 else 1  # LeRobot thins large frames in this way.
+    step = _stride(frame)
     if step == 1 and type(frame) is _images.EncodedImage and frame.shape[2:] == (3,):
         image = frame.picture()  # This spares two copies of its pixels.
     else:
@@ -104,9 +117,9 @@ class Totals:
         self._colours: dict[str, Array] = {}
         self._counts: dict[str, int] = {}
 
-    def add_numbers(self, key: str, values: Array) -> None:
+    def add_numbers(self, key: str, values: Array, frames: int | None = None) -> None:
         self._numbers.setdefault(key, Numbers(dimensions_of(values.shape[1:]) or (1,))).add(values)
-        self._counts[key] = self._counts.get(key, 0) + len(values)
+        self._counts[key] = self._counts.get(key, 0) + (frames or len(values))
 
     def add_colours(self, key: str, counts: Array, frames: int) -> None:
         self._colours[key] = self._colours.get(key, 0) + counts

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._writer import Part, Place, table_of
+from beam_envlog._formats._writer import Part, Place, Writer, table_of
 from beam_envlog._model import _schema, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
@@ -46,8 +46,8 @@ class _Draft(NamedTuple):
 class _Inventory:
     """The episodes of all receipts, numbered through: first those of the old parts, and then the new ones."""
 
-    def __init__(self, old: Sequence[Receipt], new: Sequence[Receipt], left_out: Array | None) -> None:
-        self.receipts = [*old, *new]
+    def __init__(self, writer: Writer, old: Sequence[Receipt], new: Sequence[Receipt], left_out: Array | None) -> None:
+        self._writer, self.receipts = writer, [*old, *new]
         self.keys_by_receipt = [Keys.unpack(receipt.keys) for receipt in self.receipts]
         self.keys = Keys.join(self.keys_by_receipt)
         counts = np.array([receipt.episodes for receipt in self.receipts], np.int64)
@@ -72,8 +72,9 @@ class _Inventory:
     @functools.cached_property
     def schema(self) -> Schema:
         """The old parts come first, so that their labels keep their numbers."""
-        numbers = (*self.old_receipts, *self.new_receipts)
-        return _schema.union_of(self.receipts[number].schema for number in numbers).without_idle_notes()
+        old = self.receipts[0].schema if self.old_receipts else None
+        new = _schema.union_of(self.receipts[number].schema for number in self.new_receipts or self.old_receipts)
+        return self._writer.schema_of_all(old if self.new_receipts else None, new).without_idle_notes()
 
     @functools.cached_property
     def final_keys(self) -> Keys:
@@ -99,7 +100,7 @@ def lay_out(
     job: Job, new: Sequence[Receipt], old: Sequence[Receipt] = (), left_out: Array | None = None
 ) -> list[Blueprint]:
     """`old` are the parts of a dataset that is appended to. `left_out` has a bool for each episode, old then new."""
-    inventory = _Inventory(old, new, left_out)
+    inventory = _Inventory(job.writer, old, new, left_out)
     if not inventory.stays.any():
         part = Part(Place(DEFAULT_SPLIT, 0, 1, 0, 0, 0), 0, 0, 0, {})
         return [Blueprint(part, _EMPTY, Keys.join([]).pack(), job.writer.tables(_EMPTY))]
@@ -107,8 +108,12 @@ def lay_out(
     drafts = [
         _Draft(split, members) for split in splits for members in _parts_of(job, inventory, split) if len(members)
     ]
-    places = _places(drafts, inventory.keys.lengths)
-    return [_blueprint(job, inventory, draft.members, place) for draft, place in zip(drafts, places)]
+    blueprints: list[Blueprint] = []
+    for draft, place in zip(drafts, _places(drafts, inventory.keys.lengths)):
+        # Where files were joined, a part can point into those of the parts before it.
+        may_stay = not (job.writer.joins_files and blueprints and blueprints[-1].tables)
+        blueprints.append(_blueprint(job, inventory, draft.members, place, may_stay))
+    return blueprints
 
 
 def _parts_of(job: Job, inventory: _Inventory, split: str) -> list[Array]:
@@ -126,12 +131,13 @@ def _parts_of(job: Job, inventory: _Inventory, split: str) -> list[Array]:
     return [np.concatenate(parts)] if job.writer.one_part else parts
 
 
-def _blueprint(job: Job, inventory: _Inventory, members: Array, place: Place) -> Blueprint:
+def _blueprint(job: Job, inventory: _Inventory, members: Array, place: Place, may_stay: bool) -> Blueprint:
     schema, owners, any_renamed = inventory.schema, inventory.owners[members], inventory.is_renamed[members].any()
     receipt = inventory.receipts[owners[0]]
     is_one_whole_part = receipt.frames is None and len(members) == receipt.episodes and (owners == owners[0]).all()
-    files = _right_files(job, receipt, schema, place) if is_one_whole_part and not any_renamed else {}
+    files = _right_files(job, receipt, schema, place) if may_stay and is_one_whole_part and not any_renamed else {}
     tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
+    tables = () if files and job.writer.joins_files else tables
     steps, size = int(inventory.keys.lengths[members].sum()), round(inventory.decoded_bytes[members].sum())
     part = Part(place, len(members), steps, size, files, None if tables else receipt.summary)
     keys = inventory.final_keys.take(members).pack()
@@ -188,7 +194,7 @@ def _right_files(job: Job, receipt: Receipt, schema: Schema, place: Place) -> di
         wanted: Any = writer.signature(table, schema, place if writer.needs_place else None)
         return bool(wanted == writer.signature(table, own, receipt.place if writer.needs_place else None))
 
-    right = set() if own.legend.renumberings(schema.legend) else set(filter(is_right, writer.tables(schema)))
+    right = set(filter(is_right, writer.tables(schema))) if own.legend.is_aligned_with(schema.legend) else set()
     if writer.needs_place and len(right) < len(writer.tables(schema)):
         return {}
     return {key: file for key, file in receipt.files.items() if table_of(key) in right}

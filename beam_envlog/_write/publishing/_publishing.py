@@ -70,6 +70,8 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         provenance, tally, _ledger.decode(job.output, earlier) if earlier else Ledger([], [], 0, [], [0, 0])
     )
 
+    outputs = Outputs(job.new_staged_name)
+    parts = job.writer.joined(job.output, schema, parts, earlier is not None, outputs)
     paths = [{key: job.writer.path(key, part.place) for key in part.files} for part in parts]
     stored: dict[str, StoredFile] = {}
     files = []
@@ -96,12 +98,12 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "recipe": provenance.recipe,
         "terms": provenance.terms and _resuming.digest(provenance.terms),
         "warnings": [*provenance.warnings, *_warnings(job, provenance, ordered, tally, ledger, folder)],
+        "remarks": [],
         "files": files,
         "structure": structure_of(schema),
         "meaning": schema.legend.to_json(),
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
-    outputs = Outputs(job.new_staged_name)
     for path, content in job.writer.describe(job.output, schema, parts, manifest).items():
         outputs.put(path, content)
     stored |= outputs.finish()

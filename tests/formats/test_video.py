@@ -1,0 +1,138 @@
+"""Videos that other programs have written are copied, joined and decoded to the right frames."""
+
+import io
+import random
+
+import av
+import numpy as np
+import pyarrow as pa
+import pytest
+from formats.handmade import CAMERA, LENGTHS, LIST, build, change, encode, load, number_in, numbers_of, read
+from PIL import Image
+from support import cli, expects, write
+
+from beam_envlog import open_episodes, write_episodes
+
+CODECS = {
+    "h264": lambda keys, b: {"codec": "libx264", "g": keys, "bf": b, "x264-params": "b-adapt=0:scenecut=0"},
+    "open h264": lambda keys, b: {
+        "codec": "libx264",
+        "g": keys,
+        "bf": b,
+        "x264-params": "b-adapt=0:open-gop=1:scenecut=0",
+    },
+    "hevc": lambda keys, b: {
+        "codec": "libx265",
+        "x265-params": f"keyint={keys}:bframes={b}:b-adapt=0:log-level=none:pools=1",
+    },
+    "mpeg4": lambda keys, b: {"codec": "mpeg4", "g": keys, "bf": b},
+    "av1": lambda keys, _: {"codec": "libsvtav1", "g": keys, "preset": "12"},
+}
+
+
+def decoded(folder):
+    """Without this package."""
+    numbers = []
+    for path in sorted(folder.glob("videos/**/*.mp4")):
+        with av.open(path) as container:
+            numbers += [number_in(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+    return numbers
+
+
+@expects("was encoded again", "in several codecs")
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("codec", CODECS)
+def test_copying_gives_the_frames_that_decoding_gives(codec, seed, tmp_path, out, monkeypatch):
+    monkeypatch.setenv("SVT_LOG", "1")
+    rng = random.Random(f"{codec}{seed}")
+    lengths = [rng.randint(1, 15) for _ in range(4)]
+    video = CODECS[codec](str(rng.choice([1, 2, 3, 5, 30])), str(rng.choice([0, 1, 3])))
+    source, kept = build(tmp_path / "source", rng.choice(list(LIST)), lengths, video=video), []
+    for episode in open_episodes(source):
+        start = rng.choice([0, rng.randrange(episode.num_steps)])
+        stop = rng.choice([episode.num_steps, rng.randint(start + 1, episode.num_steps)])
+        kept.append(episode.slice(start, stop))
+    rng.shuffle(kept)
+    write_episodes(kept, out, format="lerobot", num_shards=rng.choice([1, 3]))
+    found = read(out)[0]
+    assert sorted(found) == sorted(episode.steps["action"][:, 0].tolist() for episode in kept)
+    assert decoded(out) == [number for numbers in found for number in numbers]
+
+
+def test_splits_and_shards_share_one_video_and_one_table_until_an_append(tmp_path, out):
+    build(tmp_path / "in/a", video={"g": "1"})
+    call = ("convert", tmp_path / "in", "-o", out, "--format", "lerobot", "--split", "train=0.5,val=0.5", "--append")
+    assert "streaming" not in cli(*call).stdout
+    assert [len(list(out.glob(f"{folder}/**/file-*"))) for folder in ("data", "videos", "meta/episodes")] == [2, 1, 1]
+    assert decoded(out) == [number for numbers in read(out)[0] for number in numbers]
+    build(tmp_path / "in/b", video={"g": "1"}, first_number=128)
+    assert "its streaming loader then shows wrong frames" in cli(*call).stdout
+    found, said = read(out)
+    wanted = [[first + number for number in numbers_of(e)] for first in (0, 128) for e in range(len(LENGTHS))]
+    assert (sorted(found), said, len(list(out.glob("meta/episodes/*/*")))) == (wanted, "", 1)
+    (out / "manifest.json").unlink()
+    assert "ok, 12 episodes" in cli("verify", out).stdout
+
+
+def test_what_would_fail_in_lerobot_is_said_with_a_flag(tmp_path, out):
+    source = build(tmp_path / "source")
+    flags = (
+        "--every",
+        4,
+        "--set",
+        "observation/note='x'",
+        "--rename",
+        "action=action/arm,observation/state=observation/q",
+    )
+    said = cli("convert", source, "-o", out, "--format", "lerobot", *flags).stderr
+    remedies = ['--set "observation/state=concat(observation.q)"', '--set "action=concat(action.arm)"']
+    assert [text for text in [*remedies, "--drop observation/note", "--fps 2"] if text not in said] == []
+
+
+@pytest.mark.parametrize(("is_full", "levels"), [(False, (63, 102, 240)), (True, (54, 99, 255))])
+def test_bt709_red_is_red(is_full, levels, tmp_path):
+    def tag(_, stream):
+        stream.codec_context.colorspace, stream.codec_context.color_range = 1, 1 + is_full
+
+    def red():
+        planes = np.repeat(np.uint8(levels), [4096, 1024, 1024]).reshape(96, 64)
+        frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+        frame.colorspace, frame.color_range = 1, 1 + is_full
+        return frame
+
+    source = build(tmp_path / "source", "v2.1", (2,))
+    encode(next(source.glob("videos/**/*.mp4")), [red(), red()], prepare=tag, qp="0")
+    assert np.abs(open_episodes(source)[0].steps["observation"]["images"]["top"] - np.array([255, 0, 0])).max() <= 3
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "float32"])
+@pytest.mark.parametrize("to", ["lerobot", "parquet", "tfrecord"])
+def test_tiff_depth_keeps_every_value(dtype, to, tmp_path, out):
+    depth, file = (np.arange(80).reshape(8, 10) * 300.5).astype(dtype), io.BytesIO()
+    Image.fromarray(depth).save(file, "tiff")
+    key, unit = "observation.images.depth", "m" if dtype == "float32" else "mm"
+    feature = {"dtype": "image", "shape": [8, 10, 1], "info": {"is_depth_map": True, "depth_unit": unit}}
+    pictures = {key: pa.array([{"bytes": file.getvalue(), "path": "0.tiff"}] * 3)}
+    source = build(tmp_path / "source", lengths=(3,), columns=lambda *_: pictures, features={key: feature}, video=None)
+    write(source, out, to=to)
+    for folder in (source, out):
+        found = open_episodes(folder)[0].steps["observation"]["images"]["depth"]
+        assert (found.dtype, found[2, ..., 0].tolist()) == (dtype, depth.tolist())
+    if to == "lerobot":
+        assert feature.items() <= load(out / "meta/info.json")["features"][key].items()
+        assert load(out / "meta/stats.json")[key]["max"] == [[[depth.max()]]]
+
+
+def test_quantised_depth_becomes_millimetres(tmp_path, out):
+    source = build(tmp_path / "source", lengths=(3,))
+    frames = [av.VideoFrame(64, 64, "gray12le") for _ in range(3)]
+    for frame, code in zip(frames, (0, 2048, 4095)):
+        frame.planes[0].update(np.full(frame.planes[0].buffer_size // 2, code, "<u2"))
+    settings = {"x265-params": "lossless=1:log-level=none:pools=1"}
+    encode(next(source.glob("videos/**/*.mp4")), frames, "libx265", "gray12le", **settings)
+    scale = {"is_depth_map": True, "video.depth_min": 1.0, "video.depth_max": 5.095, "video.use_log": False}
+    change(source / "meta/info.json", lambda info: info["features"][CAMERA].update(shape=[64, 64, 1], info=scale))
+    write(source, out, to="lerobot")
+    for folder in (source, out):
+        depth = open_episodes(folder)[0].steps["observation"]["images"]["top"]
+        assert (depth.dtype, depth[:, 5, 5, 0].tolist()) == (np.uint16, [1000, 3048, 5095])
