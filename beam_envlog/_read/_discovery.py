@@ -29,10 +29,12 @@ class Discovery:
     others: list[str] = field(default_factory=list)  # These are some names of files that are something else.
     roots: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    listing: dict[str, Mapping[str, Entry]] = field(default_factory=dict)  # It has the files of each folder.
     real_folders: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "Discovery") -> None:
         self.found, self.broken = other.found | self.found, other.broken | self.broken
+        self.listing |= other.listing
         for name in ("refused", "others", "roots", "notes"):
             getattr(self, name).extend(getattr(other, name))
 
@@ -111,6 +113,11 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
             discovery.broken[output] = UsageError(
                 f"{_files.shown(output)}: a conversion has not finished publishing here. Wait for it, or run it again."
             )
+    for path, files in folders.items():
+        discovery.listing[_files.join(root, path)] = files
+        while path:  # A bucket lists no folder that holds only folders.
+            path = path.rpartition("/")[0]
+            discovery.listing.setdefault(_files.join(root, path), {})
     spoken_for: set[str] = set()  # A manifest lists these files.
     for path, files in folders.items():
         folder = _files.join(root, path)

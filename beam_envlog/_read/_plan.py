@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from beam_envlog._formats import _registry
-from beam_envlog._formats._manifest import MANIFEST
+from beam_envlog._formats._manifest import MANIFEST, describe_logs
 from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning, Source
 from beam_envlog._formats._registry import Format
@@ -16,6 +16,7 @@ from beam_envlog._model import _tree
 from beam_envlog._model._facts import DEFAULT_SPLIT, FINAL_STEPS
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes._job_input import JobInput
+from beam_envlog._read import _side_files
 from beam_envlog._read._discovery import Sources, discover
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, DataWarning, Error, UsageError, _suggestion
@@ -102,6 +103,8 @@ def make_plan(sources: Sources, final_step: str = "auto", episode_ends: str | in
         raise next(iter(discovery.broken.values()))
     planning = Planning(uuid.uuid4().hex, final_step, list(discovery.notes), episode_ends)
     planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
+    own_files = {format_.name: _registry.reader(format_).own_files for format_ in discovery.by_format()}
+    planned = _side_files.with_side_files(planned, discovery.listing, own_files)
     planned.sort(key=lambda source: _files.shown(source.location))
     for source in planned:
         if final_step != "auto" and source.final_step not in (None, final_step):
@@ -130,7 +133,9 @@ def _plan_format(format_: Format, found: list[Found], planning: Planning) -> lis
         try:
             version = f"format {one.manifest['format_version']}"
             source = reader.plan(one, planning)
-            return source._replace(logs=one.manifest["logs"], version=source.version or version)
+            logs = [*one.manifest["logs"], *(describe_logs([source]) if source.is_edited and source.metadata else ())]
+            listed = source.listed_files | _side_files.listed_files(one.manifest)
+            return source._replace(logs=logs, version=source.version or version, listed_files=listed)
         except Error:
             raise
         except (KeyError, TypeError, ValueError) as error:

@@ -25,7 +25,7 @@ from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
-from beam_envlog._write.publishing import _folder, _ledger
+from beam_envlog._write.publishing import _carrying, _folder, _ledger
 from beam_envlog._write.publishing._publishing import Provenance
 from beam_envlog._write.resuming import _appending, _recipes, _resuming
 from beam_envlog._write.staging._staging import Stager
@@ -133,6 +133,7 @@ def _prepare(
         is_ours=is_ours,
         logs=[log for job_input in job_inputs for log in describe_logs(job_input.sources)],
         warnings=[note for job_input in job_inputs for note in job_input.notes[:_MOST_NOTES]],
+        offers=[offer for job_input in job_inputs for offer in _carrying.offers(job, job_input, is_ours)],
         reorderings=[] if is_ours else [text for own in job_inputs for text in own.reordering_warnings()],
         options=options | {"transforms": [step.description for step in steps if not step.is_implied]},
     )

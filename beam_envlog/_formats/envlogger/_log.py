@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ def read_metadata(log: str) -> Any:
 
 class LogReader(Reader):
     is_log = True
+    own_files = re.compile(r".*\.riegeli", re.DOTALL)
 
     def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
         if not files.keys().isdisjoint(FILES):

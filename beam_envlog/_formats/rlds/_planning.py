@@ -1,6 +1,8 @@
 """Recognises RLDS datasets, and lists their files and the episodes in each."""
 
+import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +16,7 @@ from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._features import STEPS, Feature
 from beam_envlog._formats.rlds._reading import RecordFile
 from beam_envlog._formats.rlds._schemes import FACTS_KEY, ForeignScheme, OwnScheme
-from beam_envlog._model import _facts
+from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
@@ -24,10 +26,14 @@ from beam_envlog.errors import DamageError, UsageError, _MalformedError
 FEATURES, DATASET_INFO, METADATA = "features.json", "dataset_info.json", "metadata.json"
 FILE_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _RECORD_FILE = re.compile(r"(?P<name>\w+)-(?P<split>[\w-]+)\.tfrecord-\d+(?P<total>-of-\d+)?")
+_READ_KEYS = ("splits", "fileFormat", "description", "citation")
+_LARGEST_CHECKED_RECORD = 256 << 20
 _SAMPLED_FILES, _SAMPLED_EPISODES, _SAMPLED_BYTES = 8, 256, 16 << 20
 
 
 class RldsReader(Reader):
+    own_files = re.compile(r"(features|dataset_info|metadata)\.json|[^/]*\.labels\.txt")
+
     def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
         if (MANIFEST in files or DATASET_INFO not in files) and self.remains(folder, files):
             lost = f"its {MANIFEST} is not whole" if MANIFEST in files else f"{MANIFEST} and {DATASET_INFO} are missing"
@@ -118,10 +124,33 @@ def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, En
         if feature.kind == "unknown" and feature.key[0] != STEPS:
             planning.notes.append(f"{name}: the metadata {feature.name} of type {feature.encoding} is left out.")
     segments = [dataclasses.replace(file, scheme=scheme) if isinstance(file, RecordFile) else file for file in segments]
-    metadata = read_json(_files.join(folder, METADATA)) if METADATA in present else None
+    if undeclared := _undeclared_keys(segments, features):
+        planning.notes.append(f"{name}: {FEATURES} does not declare {', '.join(undeclared)}, which is left out.")
     return Source(
-        folder, segments, scheme.legend, scheme.final_step, metadata, final_step_is_guessed=scheme.final_step_is_guessed
+        folder,
+        segments,
+        scheme.legend,
+        scheme.final_step,
+        read_json(_files.join(folder, METADATA)) if METADATA in present else None,
+        describe=functools.partial(_described, {key: info[key] for key in info if key not in _READ_KEYS}),
+        final_step_is_guessed=scheme.final_step_is_guessed,
     )
+
+
+def _described(other_keys: dict[str, Any], metadata: Any) -> dict[str, Any]:
+    return {"metadata": metadata, "specs": None, "dataset_info": other_keys}
+
+
+def _undeclared_keys(segments: Sequence[Segment], features: Sequence[Feature]) -> list[str]:
+    """Of the first record. Reading reports any damage."""
+    declared = [feature.name for feature in features]
+    for file in [file for file in segments if isinstance(file, RecordFile) and file.num_episodes][:1]:
+        window = _files.Window(file.location, file.stored_bytes, 0)
+        with contextlib.suppress(_MalformedError):
+            if (end := _tfrecord.record_end(window, 0)) <= _LARGEST_CHECKED_RECORD:
+                keys = Example(_tfrecord.read_record(window, 0, end)).places
+                return sorted(key for key in keys if key != FACTS_KEY and not _tree.is_within(key, declared))
+    return []
 
 
 def _look_at_final_rows(segments: Sequence[Segment]) -> tuple[list[bool], list[bool]]:

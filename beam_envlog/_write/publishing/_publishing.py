@@ -15,7 +15,7 @@ from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._layout import Blueprint
-from beam_envlog._write.publishing import _folder, _ledger, _swap
+from beam_envlog._write.publishing import _carrying, _folder, _ledger, _swap
 from beam_envlog._write.publishing._ledger import Ledger, Seen
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import DataWarning, Error
@@ -38,6 +38,7 @@ class Provenance(NamedTuple):
     next_origin: int = 0
     reorderings: Sequence[str] = ()  # These warn of the sources whose vectors are reordered as they are read.
     read_dimensions: Mapping[str, Sequence[str]] | None = None
+    offers: Sequence[_carrying.Offer] = ()
     terms: dict[str, Any] | None = None  # A later job must have the same terms to use this one's work.
 
 
@@ -108,9 +109,13 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         outputs.put(path, content)
     stored |= outputs.finish()
     files += [_entry(path, file) for path, file in outputs.finish().items()]
+    ours, carried = folder.ours(), outputs.sibling()
+    offers = [*_carrying.earlier_offers(job, earlier), *provenance.offers]
+    _carrying.carry(job, offers, ordered, stored.keys(), folder.files.keys() - ours, carried, manifest)
+    stored |= carried.finish()
+    files += [_entry(path, file) | {"carried": True} for path, file in carried.finish().items()]
     manifest["ledger"] = _ledger.encode(ordered, paths, schema, ledger)
 
-    ours = folder.ours()
     if in_the_way := (stored.keys() & folder.files.keys()) - ours:
         name = _files.shown(_files.join(job.output, min(in_the_way)))
         raise Error(f"{name}: someone else's file is in the way. Move it, and use `resume=True`.")

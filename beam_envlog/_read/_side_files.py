@@ -1,0 +1,41 @@
+"""Finds the files in a source's folder that its reader does not use."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from beam_envlog._formats._manifest import MANIFEST
+from beam_envlog._formats._reader import SideFile, Source
+from beam_envlog._system import _files
+from beam_envlog._system.stores._store import Entry
+
+Listing = Mapping[str, Mapping[str, Entry]]  # It has the files of each folder, by the folder's location.
+_LITTER = re.compile(
+    r"(.*/)?((\.git|\.cache|\.beam_envlog|\.ipynb_checkpoints|__pycache__|__MACOSX)/.*"
+    r"|\.DS_Store|Thumbs\.db|desktop\.ini|\._[^/]*|\.git(attributes|ignore)?|[^/]*_\$folder\$)",
+    re.DOTALL,
+)
+
+
+def with_side_files(
+    sources: Sequence[Source], listing: Listing, own_files: Mapping[str, re.Pattern[str]]
+) -> list[Source]:
+    """`own_files` has the pattern of each format. A folder belongs to the nearest source above it."""
+    found: dict[str, list[SideFile]] = {source.location: [] for source in sources}
+    by_location = {source.location: source for source in sources}
+    used = {stamp.location for source in sources for segment in source.segments for stamp in segment.stamps}
+    for folder, files in listing.items():
+        owner, way = folder, ""
+        while owner not in by_location and (above := _files.parent(owner)) in listing and above != owner:
+            owner, way = above, f"{_files.basename(owner)}/{way}"
+        if source := by_location.get(owner):
+            for name, entry in files.items():
+                path = way + name
+                is_own = own_files[source.format].fullmatch(path) or path in source.listed_files
+                if not is_own and (location := _files.child(folder, name)) not in used and not _LITTER.fullmatch(path):
+                    found[owner].append(SideFile(path, location, entry.size))
+    return [source._replace(side_files=tuple(sorted(found[source.location]))) for source in sources]
+
+
+def listed_files(manifest: Mapping[str, list[dict[str, str]]]) -> frozenset[str]:
+    """The files of a dataset of ours, without those that it has only carried."""
+    return frozenset([MANIFEST, *(file["path"] for file in manifest["files"] if not file.get("carried"))])
