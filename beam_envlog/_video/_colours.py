@@ -22,7 +22,7 @@ class Converter:
         if pixel_format == "rgb24" and frame.format.name.startswith("yuv"):
             # PyAV 15 takes every frame for BT.601 in the limited range, unless it is told otherwise.
             if matrix := _MATRICES.get(int(frame.colorspace)):
-                options["src_colorspace"] = matrix
+                options |= {"src_colorspace": matrix, "dst_colorspace": "ITU601"}  # It converts only if these differ.
             if frame.color_range == _FULL_RANGE and not frame.format.name.startswith("yuvj"):
                 options["src_color_range"] = "JPEG"
         return self._reformatter.reformat(frame, format=pixel_format, **options)
