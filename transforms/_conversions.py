@@ -169,10 +169,13 @@ class MapEpisodes(Operation):
     """Applies a function that gives an episode, several, or None. Unlike beam.Map, it lets a writer resume.
 
     episodes | MapEpisodes(lambda episode: episode.slice(0, 100))
+
+    `depends` names the files that the function reads, so that resuming and appending see if they change.
     """
 
-    def __init__(self, function: Callable[[Episode], Any]) -> None:
-        super().__init__(_mapping.MapEpisodes(function))
+    def __init__(self, function: Callable[[Episode], Any], *, depends: PathLike | Iterable[PathLike] = ()) -> None:
+        paths = [depends] if isinstance(depends, str | os.PathLike) else depends
+        super().__init__(_mapping.MapEpisodes(function, tuple(os.fspath(path) for path in paths)))
 
 
 class DropFiller(Operation):

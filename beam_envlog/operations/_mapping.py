@@ -9,13 +9,26 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._model._gathering import joined
 from beam_envlog._model._legend import Legend
+from beam_envlog._system import _files
 from beam_envlog._system._flags import Flag, Kind
+from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._registry import EDITING, StepFlag, register
 from beam_envlog.operations._step import Step, name_of_function, undigested
 from beam_envlog.operations._user_code import UserFunction, reference_of
 
 _HELD_BYTES = 8 << 20
+_DEPENDS = Flag(
+    "--depends",
+    Kind("FILE", lambda text: (text,), join=lambda values: sum(values, ())),
+    "A file that --map reads. --resume and --append then see if it changes. Repeatable.",
+)
+
+
+def _digest(path: str) -> str:
+    if _files.kind(location := _files.locate(path)) != "file":
+        raise UsageError(f"{_files.shown(location)}: `MapEpisodes.depends` names this, and there is no such file.")
+    return _files.sha256(location, _files.size(location))
 
 
 @register(
@@ -28,6 +41,7 @@ _HELD_BYTES = 8 << 20
             UserFunction,
         ),
         (EDITING, 90),
+        [_DEPENDS],
         each=True,
     )
 )
@@ -35,6 +49,7 @@ _HELD_BYTES = 8 << 20
 class MapEpisodes(Step):
     drops = is_costly = runs_user_code = True
     function: Callable[[Episode], Any]
+    depends: tuple[str, ...] = ()
 
     @property
     def description(self) -> str:
@@ -48,11 +63,13 @@ class MapEpisodes(Step):
         entry = super().as_json()
         if reference := reference_of(self.function):
             entry["function"]["value"] = reference
+        if entry.pop("depends"):
+            entry["depends"] = {"sha256": sorted(map(_digest, self.depends)), "value": list(self.depends)}
         return entry
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        return super().from_json(undigested(arguments, "function", UserFunction))
+        return super().from_json(undigested(undigested(arguments, "function", UserFunction), "depends", tuple))
 
     def apply(self, block: Block) -> Iterator[Block]:
         held: list[Block] = []

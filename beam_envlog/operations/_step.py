@@ -17,6 +17,7 @@ from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import Legend
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._function_state import state_of
 
 ANY_IMAGE = "any field that looks like an image"  # This stands among the names of a step that chooses its own fields.
 _WORKING_BYTES = 32 << 20
@@ -193,7 +194,8 @@ def undigested(arguments: Mapping[str, Any], name: str, restore: Callable[[Any],
 
 def _as_json(value: Any) -> Any:
     if callable(value):
-        return {"function": name_of_function(value), "sha256": _fingerprint(value)}
+        state = getattr(value, "state", None) if hasattr(value, "fingerprint") else state_of(value)
+        return {"function": name_of_function(value), "sha256": _fingerprint(value), "state": state}
     if isinstance(value, Mapping):
         return {str(key): _as_json(item) for key, item in value.items()}
     return plain(value, strict=True)

@@ -15,6 +15,7 @@ from typing import Any
 from beam_envlog._model._episode import Episode
 from beam_envlog._system._job_error import JobError
 from beam_envlog.errors import DamageError, UsageError, _suggestion
+from beam_envlog.operations._function_state import state_of
 
 
 class UserFunction:
@@ -44,6 +45,7 @@ class UserFunction:
         file = getattr(loaded, "__file__", None) or ""
         if file.endswith(".py") and not loaded.__package__:
             self._source = file, importlib.util.decode_source(Path(file).read_bytes())
+        self.state = state_of(getattr(loaded, self._name))
         self.fingerprint = _fingerprint(file, [sys.modules[name] for name in sys.modules.keys() - known])
 
     def _import(self, path: Path | None) -> types.ModuleType:

@@ -33,9 +33,20 @@ def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
     return recipe | {"steps": [{name: shortened(value) for name, value in step.items()} for step in recipe["steps"]]}
 
 
+def as_known_to(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """The new recipe without the states of its functions, if the old one is of a release that kept none."""
+    if any(is_digest(value) and "state" in value for step in old["steps"] for value in step.values()):
+        return new
+
+    def shortened(argument: Any) -> Any:
+        return {key: value for key, value in argument.items() if key != "state"} if is_digest(argument) else argument
+
+    return new | {"steps": [{name: shortened(value) for name, value in step.items()} for step in new["steps"]]}
+
+
 def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str | None:
     """The first argument or step that differs, as a clause."""
-    old, new = comparable(old), comparable(new)
+    old, new = comparable(old), comparable(as_known_to(old, new))
     if (old["read"] is None) != (new["read"] is None):
         return "one of the two reads its episodes with `ReadEpisodes` alone, and the other does not"
     for section in ("read", "write") if appending else ("read", "write", "layout"):
