@@ -1,5 +1,6 @@
 """The second of the two protocols: how a format is written."""
 
+import functools
 import uuid
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
+from beam_envlog._system import _files
+from beam_envlog._system.stores._store import Entry
 from beam_envlog.operations._step import Step
 
 DATA = "data"  # The files of this table add up to the dataset's episodes and steps.
@@ -102,9 +105,8 @@ class Writer:
         A writer that `needs_place` is only asked for published parts, which by default the format's reader gives. Its
         `steps` are then applied again. Any other writer gives what it was given, with the indices as they were.
         """
-        found = Found(folder, manifest=_manifest.read_checked_manifest(folder))
-        source = _registry.reader(_registry.outputs()[self.name]).plan(found, Planning(uuid.uuid4().hex))
-        episodes, first = EpisodeRange(spans_of(source.segments), source.legend), part.place.first_episode
+        manifest = _files.entry(_files.join(folder, _manifest.MANIFEST))
+        episodes, first = _published(folder, self.name, manifest), part.place.first_episode
 
         def read(start: int, stop: int) -> list[Block]:
             items = episodes.part(first + start, first + stop).read(ReadOptions())
@@ -140,6 +142,14 @@ class Writer:
     ) -> Mapping[str, bytes]:
         """Adds the format's own entries and warnings to the manifest, and returns the small files that go with it."""
         return {}
+
+
+@functools.lru_cache(maxsize=1)
+def _published(folder: str, output: str, _manifest_entry: Entry) -> EpisodeRange:
+    """A dataset is planned once for all of its parts that move, and anew once its manifest has changed."""
+    found = Found(folder, manifest=_manifest.read_checked_manifest(folder))
+    source = _registry.reader(_registry.outputs()[output]).plan(found, Planning(uuid.uuid4().hex))
+    return EpisodeRange(spans_of(source.segments), source.legend)
 
 
 def table_of(key: str) -> str:
