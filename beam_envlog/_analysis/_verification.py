@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from beam_envlog._formats import _registry
+from beam_envlog._formats import _edits, _registry
 from beam_envlog._formats._manifest import MANIFEST, STAGING
 from beam_envlog._formats._reader import Verdict
 from beam_envlog._formats._writer import DATA
@@ -26,14 +26,17 @@ def verify(paths: Sources) -> Iterator[Verdict]:
 def _against_manifest(folder: str, manifest: dict[str, Any]) -> tuple[int, list[str]]:
     present = _files.list_files(folder)
 
+    def why(file: dict[str, Any]) -> str:
+        return f", as {_edits.diagnosis(folder, file['path'], present)}"
+
     def check(file: dict[str, Any]) -> str | None:
         location = _files.join(folder, file["path"])
         if file["path"] not in present:
             return f"{_files.shown(location)}: missing"
         if (size := present[file["path"]].size) != file.get("size"):
-            return f"{_files.shown(location)}: has {size:,} bytes where the manifest says {file.get('size')}"
+            return f"{_files.shown(location)}: has {size:,} bytes where the manifest says {file.get('size')}{why(file)}"
         is_same = _files.sha256(location, size) == file.get("sha256")
-        return None if is_same else f"{_files.shown(location)}: fails its checksum"
+        return None if is_same else f"{_files.shown(location)}: fails its checksum{why(file)}"
 
     problems = list(filter(None, _files.in_parallel(check, manifest["files"], 8)))
     for path in sorted(present.keys() - {file["path"] for file in manifest["files"]}):

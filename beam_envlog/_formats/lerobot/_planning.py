@@ -1,6 +1,5 @@
 """Finds LeRobot datasets, and plans their reading from LeRobot's own files."""
 
-import hashlib
 import itertools
 import math
 import re
@@ -9,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_envlog._formats import _manifest
+from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _sidecar
@@ -30,6 +29,7 @@ from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError
 
 _SEGMENT_EPISODES = 256  # This keeps each range a small element.
+_TELLING = re.compile(r"data/.*|meta/(info\.json|episodes\.jsonl|episodes/.*)")
 _USUAL_FRAME_BYTES = 480 * 640 * 3
 
 
@@ -57,7 +57,7 @@ class LeRobotReader(Reader):
         files = _files.list_files(folder)
         info = _templates.mended(folder, _meta.read_info(folder), files, findings)
         placed, is_counted = place_rows(folder, info, files, findings)
-        if manifest and not _is_unchanged(folder, manifest, placed):
+        if manifest and not _is_unchanged(folder, manifest, placed, files):
             planning.notes.append(
                 f"{_files.shown(folder)}: another program has changed this dataset, so it is read without the ids and "
                 "the metadata that were written with it."
@@ -89,7 +89,7 @@ class LeRobotReader(Reader):
 
         listed = [Listed.of(*pair, known_entries) for pair in zip(placed, videos)]
         frame_bytes = sum(_frame_bytes(declared[key]) for key in cameras)
-        parts = _parts(folder, manifest, planning.id) if manifest else [None] * len(listed)
+        parts = _parts(folder, manifest, files, planning.id) if manifest else [None] * len(listed)
         make = _SegmentMaker(dataset, listed, files, legend, frame_bytes)
         segments = [make.segment(run, split, parts[first]) for first, run, split in _runs(listed, splits)]
         others = {key: value for key, value in info.items() if key not in _layouts.OWN_KEYS}
@@ -186,17 +186,23 @@ def _runs(listed: list[Listed], splits: Mapping[str, range]) -> Iterator[tuple[i
             yield first, listed[first : min(stop, first + _SEGMENT_EPISODES)], split_of(listed[first])
 
 
-def _is_unchanged(folder: str, manifest: Mapping[str, Any], placed: Sequence[Placed]) -> bool:
+def _is_unchanged(
+    folder: str, manifest: Mapping[str, Any], placed: Sequence[Placed], files: Mapping[str, Entry]
+) -> bool:
     counted = sum(file["episodes"] for file in manifest["files"] if file.get("table") == _sidecar.TABLE)
     if [episode.number for episode in placed] != list(range(counted)):
         return False
-    digest = hashlib.sha256(_files.read(_files.join(folder, _layouts.INFO))).hexdigest()
-    return any(file["path"] == _layouts.INFO and file["sha256"] == digest for file in manifest["files"])
+    # Our ids, endings and returns belong to these rows. Damage is reported where it is read, and loses none of them.
+    telling = [file for file in manifest["files"] if _TELLING.fullmatch(file["path"])]
+    return not any(_edits.is_edit(folder, path) for path in _edits.changed_files(folder, telling, files))
 
 
-def _parts(folder: str, manifest: Mapping[str, Any], plan_id: str) -> list[Ours | None]:
+def _parts(folder: str, manifest: Mapping[str, Any], present: Mapping[str, Entry], plan_id: str) -> list[Ours | None]:
     """For each episode."""
     files = {file["path"]: _sidecar.stored_file(folder, file) for file in manifest["files"] if COLOURS in file["path"]}
+    videos = [file for file in manifest["files"] if file.get("table") == "videos"]
+    if any(present[own["path"]].size != own["size"] for own in videos if own["path"] in present):
+        files = {}  # The colours that we counted are those of other frames.
     return [
         Ours(sidecar, files.get(_layouts.own_file(serial, COLOURS)), first)
         for serial, sidecar in enumerate(_sidecar.listed(folder, manifest, plan_id))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _manifest
+from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _hdf5, _sidecar
@@ -55,15 +55,15 @@ class MinariReader(Reader):
         if not found.manifest:
             return _plan_folder(found.location, found.detail, None, None, planning)
         schema = _manifest.schema_of(found.manifest)
-        segments: list[Segment] = []
+        segments, present = list[Segment](), _files.list_files(found.location)
         entries = [file for file in found.manifest["files"] if file.get("table") == DATA]
         for entry, sidecar in zip(entries, _sidecar.listed(found.location, found.manifest, planning.id), strict=True):
             location = _files.join(found.location, entry["path"])
-            if not _files.kind(location):
+            if entry["path"] not in present:
                 segments.append(
                     LostSegment.of(location, entry["episodes"], entry["split"], "missing. Restore it from a copy")
                 )
-            elif _files.size(location) != entry["size"]:
+            elif _edits.changed_files(found.location, [entry], present):
                 raise DamageError(
                     f"{_files.shown(location)}: it has changed since it was written. To read it as it is, "
                     f"name its folder."

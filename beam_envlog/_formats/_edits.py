@@ -1,0 +1,66 @@
+"""Finds the files of a dataset of ours that have changed since it was written, and tells an edit from damage."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from beam_envlog._formats._manifest import MANIFEST
+from beam_envlog._system import _files
+from beam_envlog._system.stores._store import Entry, is_access_error
+
+README = "README.md"
+
+
+def changed_files(folder: str, listed: Iterable[Mapping[str, Any]], present: Mapping[str, Entry]) -> list[str]:
+    """The manifest is written last, so a file of the right size that is no newer has not changed."""
+    written = present[MANIFEST].modified if MANIFEST in present else 0
+
+    def has_changed(file: Mapping[str, Any]) -> bool:
+        if (entry := present.get(file["path"])) is None or entry.size != file["size"]:
+            return True
+        is_doubted = entry.modified > written or "table" not in file
+        return is_doubted and _files.sha256(_files.join(folder, file["path"]), entry.size) != file["sha256"]
+
+    files = list(listed)
+    return [file["path"] for file, changed in zip(files, _files.in_parallel(has_changed, files)) if changed]
+
+
+def is_edit(folder: str, path: str) -> bool:
+    """Whether a changed file is still sound by the checks of its own kind."""
+    location = _files.join(folder, path)
+    try:
+        if path.endswith(".parquet"):
+            _read_table(location)
+        elif path.endswith((".json", ".jsonl", ".md", ".txt")):
+            text = _files.read(location).decode("utf-8-sig")
+            for value in {"json": [text], "jsonl": text.split("\n")}.get(path.rpartition(".")[2], ()):
+                json.loads(value if value.strip() or path.endswith(".json") else "0")
+        else:
+            return False
+    except (OSError, ValueError, RecursionError) as error:
+        if is_access_error(error) and not isinstance(error, FileNotFoundError):
+            raise
+        return False
+    return True
+
+
+def _read_table(location: str) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with _files.open_for_reading(location) as source:
+            file = pq.ParquetFile(source, page_checksum_verification=True)
+            for number in range(file.num_row_groups):
+                file.read_row_group(number, use_threads=False)
+    except pa.ArrowException as error:
+        raise ValueError from error
+
+
+def diagnosis(folder: str, path: str, present: Mapping[str, Entry]) -> str:
+    if path not in present:
+        return "it is missing"
+    if is_edit(folder, path):
+        return "it was edited after it was written"
+    can_tell = path.endswith((".parquet", ".json", ".jsonl")) or ".tfrecord" in path
+    return "it is damaged" if can_tell else "it was edited or damaged, which a file of its kind cannot show"
