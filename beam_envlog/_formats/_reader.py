@@ -42,6 +42,7 @@ class Source(NamedTuple):
         is_edited: Its manifest, if it has one, no longer describes it.
         listed_files: The paths of the files that it uses and that no pattern or stamp shows.
         side_files: The files in its folder that its reader does not use. The plan fills them in.
+        other_files: By location, the files that its reader uses besides those with stamps. The plan fills them in.
     """
 
     location: str
@@ -58,6 +59,7 @@ class Source(NamedTuple):
     is_edited: bool = False
     listed_files: frozenset[str] = frozenset()
     side_files: tuple[SideFile, ...] = ()
+    other_files: tuple[tuple[str, Entry], ...] = ()
 
 
 @dataclass

@@ -8,6 +8,7 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions
 from beam_envlog._model._block import Block
+from beam_envlog._passes._fingerprints import Fingerprints
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import DAMAGED, NO_STEPS, WRITTEN, Outcome, Tally
 from beam_envlog._passes._unused import without_unused
@@ -19,7 +20,15 @@ _UNREAD = -1
 class Pass:
     """Iterate `blocks` to its end, and then call `finish`."""
 
-    def __init__(self, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], tally: Tally) -> None:
+    def __init__(
+        self,
+        episodes: EpisodeRange,
+        options: ReadOptions,
+        steps: Sequence[Step],
+        tally: Tally,
+        takes_fingerprints: bool = False,
+    ) -> None:
+        self._fingerprints = Fingerprints(episodes.start, episodes.stop) if takes_fingerprints else None
         self._episodes, self._options, self._tally = episodes, without_unused(options, steps), tally
         self._loop = Loop(steps, tally, on_arrival=self._note_arrival)
         # For each source episode, this is the furthest position that any of its pieces has reached.
@@ -34,6 +43,8 @@ class Pass:
         return self._episodes.read(self._options)
 
     def results(self, item: Item) -> Iterator[Block]:
+        if self._fingerprints:
+            self._fingerprints.add(item)
         if isinstance(item, Block):
             return self._loop.run(item)
         self._skipped.append(item)
@@ -56,6 +67,8 @@ class Pass:
         dropped: Counter[Outcome] = Counter(dict(enumerate(counts[:end])))
         dropped[NO_STEPS] = len(self._skipped) - len(tally.damaged)
         tally.dropped = +dropped
+        if self._fingerprints:
+            tally.fingerprints[self._fingerprints.start] = self._fingerprints.values
         for segment, first_index, start, stop in self._episodes.spans:
             for origin in range(first_index + max(start, segment.settled_episodes), first_index + stop):
                 position = int(reached[origin - self._episodes.start])

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from beam_envlog._formats._segment import Damaged
+from beam_envlog._model._columns import Array
 from beam_envlog.operations._counting import Counts
 
 # What became of an episode: the position of the step that dropped it, or one of the words below.
@@ -31,6 +32,7 @@ class Tally:
     # It has a few sources for each field and the names of its dimensions, which are empty if it has none.
     dimensions: dict[tuple[str, tuple[str, ...]], set[str]] = field(default_factory=dict)
     dropped_rows: Counter[int] = field(default_factory=Counter)  # These are by position, for steps that `drops_rows`.
+    fingerprints: dict[int, Array] = field(default_factory=dict)  # Each range's are under its first origin.
 
     def renumbered(self, positions: Sequence[int]) -> "Tally":
         """For a job in which the step that this tally has at `n` is at `positions[n]`."""
@@ -46,6 +48,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
         result.read, result.written = result.read + tally.read, result.written + tally.written
         result.damaged += tally.damaged
         result.outcomes |= tally.outcomes
+        result.fingerprints |= tally.fingerprints
         for name in ("dropped", "dropped_rows", "counts", "fillers"):
             getattr(result, name).update(getattr(tally, name))
         for name in ("observed", "shapes", "dimensions"):

@@ -21,6 +21,7 @@ def with_side_files(
 ) -> list[Source]:
     """`own_files` has the pattern of each format. A folder belongs to the nearest source above it."""
     found: dict[str, list[SideFile]] = {source.location: [] for source in sources}
+    others: dict[str, list[tuple[str, Entry]]] = {source.location: [] for source in sources}
     by_location = {source.location: source for source in sources}
     used = {stamp.location for source in sources for segment in source.segments for stamp in segment.stamps}
     for folder, files in listing.items():
@@ -29,11 +30,19 @@ def with_side_files(
             owner, way = above, f"{_files.basename(owner)}/{way}"
         if source := by_location.get(owner):
             for name, entry in files.items():
-                path = way + name
-                is_own = own_files[source.format].fullmatch(path) or path in source.listed_files
-                if not is_own and (location := _files.child(folder, name)) not in used and not _LITTER.fullmatch(path):
+                path, location = way + name, _files.child(folder, name)
+                if location in used or _LITTER.fullmatch(path):
+                    continue
+                if own_files[source.format].fullmatch(path) or path in source.listed_files:
+                    others[owner].append((location, entry))
+                else:
                     found[owner].append(SideFile(path, location, entry.size))
-    return [source._replace(side_files=tuple(sorted(found[source.location]))) for source in sources]
+    return [
+        source._replace(
+            side_files=tuple(sorted(found[source.location])), other_files=tuple(sorted(others[source.location]))
+        )
+        for source in sources
+    ]
 
 
 def listed_files(manifest: Mapping[str, list[dict[str, str]]]) -> frozenset[str]:

@@ -8,7 +8,7 @@ from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import Error
 
 _SAMPLE_BYTES = 64 << 10
-_WHOLE_BYTES = 3 * _SAMPLE_BYTES  # Up to here, a digest covers every byte.
+WHOLE_BYTES = 3 * _SAMPLE_BYTES  # Up to here, a digest covers every byte.
 
 
 class Stamp(NamedTuple):
@@ -27,8 +27,12 @@ class Stamp(NamedTuple):
         return cls(location, *entry, f"at {entry.modified}")
 
     @property
+    def is_read(self) -> bool:
+        return not self.digest.startswith("at ")
+
+    @property
     def covers_every_byte(self) -> bool:
-        return self.size <= _WHOLE_BYTES
+        return self.is_read and self.size <= WHOLE_BYTES
 
     def check(self, may_grow: bool) -> None:
         try:
@@ -37,15 +41,22 @@ class Stamp(NamedTuple):
                 return
             fits = now.size == self.size or (may_grow and now.size > self.size)
             cause = None if fits and digest(self.location, self.size) == self.digest else "replaced"
+            # A sample cannot show an edit. A log is only added to, and each of its chunks has a checksum.
+            cause = cause or (None if self.covers_every_byte or may_grow else "changed or touched")
         except FileNotFoundError:
             cause = "deleted"
         if cause:
             raise Error(f"{_files.shown(self.location)}: the file was {cause} after it was opened. Start again.")
 
 
+def whole_digest(location: str, size: int) -> str:
+    """For a small file, it is the same as `digest`."""
+    return _files.sha256(location, size)[:24]
+
+
 def digest(location: str, size: int, content: bytes = b"") -> str:
     """Of the file's first `size` bytes, which are `content` if that is given."""
     starts = (0, size // 2, size - _SAMPLE_BYTES)
-    spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > _WHOLE_BYTES else [(0, size)]
+    spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > WHOLE_BYTES else [(0, size)]
     samples = (content[start:stop] if content else _files.read(location, start, stop) for start, stop in spans if stop)
     return hashlib.sha256(b"".join(samples)).hexdigest()[:24]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,9 +28,9 @@ from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _carrying, _folder, _ledger
 from beam_envlog._write.publishing._publishing import Provenance
-from beam_envlog._write.resuming import _appending, _recipes, _resuming
+from beam_envlog._write.resuming import _additions, _appending, _recipes, _resuming
 from beam_envlog._write.staging._staging import Stager
-from beam_envlog.errors import Error, UsageError
+from beam_envlog.errors import DataWarning, Error, UsageError
 from beam_envlog.operations._step import Implied, Step
 
 Progress = Callable[[int], None]
@@ -64,26 +65,35 @@ def _check_sources_fit_together(job: Job, job_input: JobInput, earlier: dict[str
             job.writer.check(job.writer.schema_of_all(old, _schema.union_of(schemas)))
 
 
+def _takes_fingerprints(job: Job, options: ReadOptions) -> bool:
+    """They cost the decoding and hashing of every episode, so a job that is likely to run only once takes none."""
+    return job.append or options.skip_damaged
+
+
 def prepare(job: Job, job_input: JobInput) -> Prepared:
     """Checks the output and decides what is left to do. It writes nothing."""
     job = _for_sources(job, [job_input])
     job_input = dataclasses.replace(job_input, steps=with_writers_steps(job, job_input.steps))
     job, provenance, folder, earlier = _prepare(job, job_input.steps, [job_input], is_ours=True)
-    episodes, seen = job_input.episodes, _appending.seen_now(job_input)
     if job.extends:
         assert earlier
         job_input = _appending.in_earlier_order(job, job_input, earlier)
-        episodes, seen, redone = _appending.additions(job, job_input, earlier)
-        provenance = provenance._replace(redone=redone)
+        added = _additions.lacking(job_input, _ledger.decode(job.output, earlier))
+        for warning in added.warnings:
+            warnings.warn(warning, DataWarning, stacklevel=2)
+    else:
+        added = _additions.everything(job_input, _takes_fingerprints(job, job_input.options))
+    episodes, seen = added.episodes, added.seen
+    provenance = provenance._replace(redone=added.redone, known=added.known)
     due = dataclasses.replace(job_input, episodes=episodes)
     provenance = provenance._replace(
         reorderings=due.reordering_warnings(), read_dimensions=episodes.meaning.dimension_names
     )
-    terms = _resuming.terms(job, provenance.recipe, episodes)
+    terms = _resuming.terms(job, provenance.recipe, episodes, added.known)
     provenance = provenance._replace(episodes=episodes.count, seen=seen, next_origin=episodes.stop, terms=terms)
     if job.extends and not episodes.count and not provenance.redone:
         return Prepared(job, provenance, is_done=True)
-    if job.resume and earlier and not job.extends and earlier.get("terms") == _resuming.digest(terms):
+    if job.resume and earlier and not job.extends and _resuming.has_made(terms, earlier):
         return Prepared(dataclasses.replace(job, extends=earlier["job"]), provenance, is_done=True)
     folder.check()
     _check_sources_fit_together(job, due, earlier if job.extends else None)
@@ -120,6 +130,8 @@ def _prepare(
         _appending.check_recipe(steps, own)
         if earlier := folder.dataset():
             _appending.check_dataset(job, earlier, recipe)
+            if not folder.intents:
+                _appending.check_intact(job, earlier, folder.files)
             job = dataclasses.replace(job, extends=earlier["job"])
             folder = _folder.Folder(job)
     elif job.resume:
@@ -160,7 +172,7 @@ def stage(
         return Staged((), Tally())
     indices = range(episodes.start, episodes.stop)
     tally, sent = Tally(indices), 0
-    reading, stager = Pass(episodes, options, steps, tally), Stager(job, tally)
+    reading, stager = Pass(episodes, options, steps, tally, _takes_fingerprints(job, options)), Stager(job, tally)
     for block in reading.blocks(on_progress):
         sent += len(block)
         stager.add(block)

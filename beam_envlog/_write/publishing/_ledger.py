@@ -15,6 +15,7 @@ from beam_envlog._passes._tally import Outcome
 from beam_envlog._system import _files
 from beam_envlog._write._job import Receipt
 from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog._write.publishing._known import Known
 
 
 class Seen(NamedTuple):
@@ -45,6 +46,7 @@ class Ledger(NamedTuple):
     counts: list[Any]  # These are the totals of the warnings that count something.
     fillers: list[int]  # It counts the episodes that end in an action, and those that end in filler.
     read_dimensions: Mapping[str, Sequence[str]] | None = None  # The sources' vectors were read in this order.
+    known: Sequence[Known] = ()  # The first release of format 2 kept only `seen`.
 
 
 def encode(blueprints: Sequence[Blueprint], paths: Sequence[Mapping[str, str]], schema: Schema, rest: Ledger) -> str:
@@ -53,6 +55,7 @@ def encode(blueprints: Sequence[Blueprint], paths: Sequence[Mapping[str, str]], 
         for blueprint, own in zip(blueprints, paths)
     ]
     described = rest._asdict() | {"parts": parts, "structure": _manifest.structure_of(schema, exact=True)}
+    described["known"] = [unit.to_json() for unit in rest.known]
     return base64.b64encode(zlib.compress(json.dumps(described).encode())).decode()
 
 
@@ -66,4 +69,5 @@ def decode(output: str, manifest: Mapping[str, Any]) -> Ledger:
         counts = episodes, steps, size, sum(file.size for file in files.values())
         parts.append(Receipt(place[0], schema, files, None, base64.b64decode(keys), *counts, Place(*place), summary))
     seen = [Seen(*entry) for entry in described["seen"]]
+    described["known"] = list(map(Known.from_json, described.get("known", ())))
     return Ledger(**described | {"parts": [part for part in parts if part.episodes], "seen": seen})

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from beam_envlog._formats._edits import README, changed_files
 from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, schema_of, structure_of
 from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._formats._writer import table_of
@@ -15,7 +16,7 @@ from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._layout import Blueprint
-from beam_envlog._write.publishing import _carrying, _folder, _ledger, _swap
+from beam_envlog._write.publishing import _carrying, _folder, _known, _ledger, _swap
 from beam_envlog._write.publishing._ledger import Ledger, Seen
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import DataWarning, Error
@@ -34,6 +35,7 @@ class Provenance(NamedTuple):
     warnings: Sequence[str] = ()
     options: dict[str, Any] | None = None
     seen: Sequence[Seen] = ()
+    known: Sequence[_known.Known] = ()
     redone: dict[int, Outcome] | None = None
     next_origin: int = 0
     reorderings: Sequence[str] = ()  # These warn of the sources whose vectors are reordered as they are read.
@@ -105,8 +107,11 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "meaning": schema.legend.to_json(),
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
+    cards = [file for file in earlier["files"] if file["path"] == README and README in folder.files] if earlier else []
+    edited = changed_files(job.output, cards, folder.files) + (earlier or {}).get("edited", [])
+    edited = manifest["edited"] = sorted(folder.files.keys() & edited)
     for path, content in job.writer.describe(job.output, schema, parts, manifest).items():
-        outputs.put(path, content)
+        outputs.put(path, _files.read(_files.join(job.output, path)) if path in edited else content)
     stored |= outputs.finish()
     files += [_entry(path, file) for path, file in outputs.finish().items()]
     ours, carried = folder.ours(), outputs.sibling()
@@ -141,7 +146,10 @@ def _next_ledger(provenance: Provenance, tally: Tally, before: Ledger) -> Ledger
     fillers = [before.fillers[has_filler] + tally.fillers[has_filler] for has_filler in (False, True)]
     origin = max(before.next_origin, provenance.next_origin)
     dimensions = {**(provenance.read_dimensions or {}), **(before.read_dimensions or {})}
-    return Ledger([], seen, origin, [[*key, int(amount)] for key, amount in counts.items()], fillers, dimensions)
+    totals = [[*key, int(amount)] for key, amount in counts.items()]
+    return Ledger(
+        [], seen, origin, totals, fillers, dimensions, _known.completed(provenance.known or before.known, tally)
+    )
 
 
 def _entry(path: str, file: StoredFile) -> dict[str, Any]:

@@ -1,30 +1,22 @@
-"""Finds the episodes that a dataset lacks."""
+"""Checks that a dataset can be appended to, and in the same way as it was made."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._range import EpisodeRange, Span
-from beam_envlog._formats._segment import Segment
+from beam_envlog._formats import _edits
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import is_reordering
 from beam_envlog._passes._job_input import JobInput
-from beam_envlog._passes._tally import Outcome
-from beam_envlog._system import _files, _stamps
+from beam_envlog._system import _files
+from beam_envlog._system.stores._store import Entry
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._keys import UNNAMED, Keys
 from beam_envlog._write.publishing import _ledger
-from beam_envlog._write.publishing._ledger import Seen
 from beam_envlog._write.resuming import _recipes
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._step import Step
-
-
-class Additions(NamedTuple):
-    episodes: EpisodeRange
-    seen: list[Seen]  # This is the ledger's list once the episodes are added.
-    redone: dict[int, Outcome]  # It has, by origin, the earlier outcome of episodes that were still being recorded.
 
 
 def check_recipe(steps: Sequence[Step], job_input: JobInput | None) -> None:
@@ -51,22 +43,15 @@ def check_dataset(job: Job, manifest: Mapping[str, Any], recipe: dict[str, Any])
         )
 
 
-def seen_now(job_input: JobInput) -> list[Seen]:
-    owners = _owners(job_input)
-    return [Seen.of(owners[id(span.segment)], span) for span in job_input.episodes.spans]
-
-
-def _owners(job_input: JobInput) -> dict[int, str]:
-    return {id(segment): source.location for source in job_input.sources for segment in source.segments}
-
-
-def _starts_with(segment: Segment, seen: Seen) -> bool:
-    if not segment.stamps:
-        return not seen.digest
-    stamp = segment.stamps[0]
-    if stamp.size == seen.size:
-        return stamp.digest == seen.digest
-    return segment.may_grow and stamp.size > seen.size and _stamps.digest(stamp.location, seen.size) == seen.digest
+def check_intact(job: Job, manifest: Mapping[str, Any], present: Mapping[str, Entry]) -> None:
+    """An append would undo an edit, or build on damage. It keeps an edited README, and carried files as they are."""
+    own = [file for file in manifest["files"] if not file.get("carried") and file["path"] != _edits.README]
+    for path in _edits.changed_files(job.output, own, present)[:1]:
+        raise UsageError(
+            f"{_files.shown(_files.join(job.output, path))}: {_edits.diagnosis(job.output, path, present)}, so "
+            "`append=True` cannot build on it, and has changed nothing. Restore it, convert again with "
+            "`overwrite=True`, or convert this dataset and the new episodes together into another folder."
+        )
 
 
 def in_earlier_order(job: Job, job_input: JobInput, manifest: Mapping[str, Any]) -> JobInput:
@@ -74,56 +59,6 @@ def in_earlier_order(job: Job, job_input: JobInput, manifest: Mapping[str, Any])
     now, before = job_input.episodes.meaning.dimension_names, _ledger.decode(job.output, manifest).read_dimensions or {}
     return job_input.with_dimension_order(
         {field: names for field, names in before.items() if is_reordering(now.get(field), names)}
-    )
-
-
-def additions(job: Job, job_input: JobInput, manifest: Mapping[str, Any]) -> Additions:
-    ledger, owners = _ledger.decode(job.output, manifest), _owners(job_input)
-    matched, left = _matches(job_input, ledger.seen)
-    shrunk, vacated = {seen.source for seen in left}, {seen.location for seen in left if seen.digest}
-    highest = max((int(Keys.unpack(part.keys).indices.max()) for part in ledger.parts), default=-1)
-    origin, spans, seen_after = max(ledger.next_origin, highest + 1), [], list(left)
-    redone: dict[int, Outcome] = {}
-    for number, (segment, *_) in enumerate(job_input.episodes.spans):
-        source, seen, start = owners[id(segment)], matched.get(number), 0
-        if seen and (seen.stored_bytes, seen.episodes) == (segment.stored_bytes, segment.num_episodes):
-            seen_after.append(seen._replace(source=_files.shown(source), location=_files.shown(segment.location)))
-            continue
-        if seen:
-            start = min(seen.episodes - len(seen.outcomes), segment.num_episodes)
-            redone |= dict(enumerate(seen.outcomes, seen.first_open))
-        elif _files.shown(segment.location) in vacated or (_files.shown(source) in shrunk and not segment.may_grow):
-            _refuse(segment)
-        span = Span(segment, origin - start, start, segment.num_episodes)
-        seen_after.append(Seen.of(source, span))
-        spans += [span] if start < segment.num_episodes else []
-        origin = span.indices.stop
-    return Additions(EpisodeRange(tuple(spans), job_input.episodes.meaning), seen_after, redone)
-
-
-def _matches(job_input: JobInput, entries: list[Seen]) -> tuple[dict[int, Seen], list[Seen]]:
-    """Entries by the number of their span, and the rest. A segment is known by its place, its name or its content."""
-    found: dict[int, Seen] = {}
-    spans, free = dict(enumerate(job_input.episodes.spans)), dict(enumerate(entries))
-    for key in (_files.shown, _files.basename, None):
-        candidates: dict[str, list[int]] = {}
-        for place, seen in free.items():
-            candidates.setdefault(key(seen.location) if key else seen.digest, []).append(place)
-        for number, (segment, *_) in list(spans.items()):
-            if key is None and (segment.may_grow or not segment.stamps):  # A shard's name is in its ids.
-                continue
-            for place in candidates.get(key(segment.location) if key else segment.stamps[0].digest, ()):
-                if place in free and _starts_with(segment, free[place]):
-                    found[number] = free.pop(place)
-                    del spans[number]
-                    break
-    return found, list(free.values())
-
-
-def _refuse(segment: Segment) -> NoReturn:
-    raise UsageError(
-        f"{_files.shown(segment.location)}: this source was rewritten since it was converted, so its new episodes "
-        "cannot be told from the old. Convert again with `overwrite=True`."
     )
 
 

@@ -4,18 +4,19 @@ import functools
 import hashlib
 import json
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from beam_envlog._formats._manifest import read_json
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._system import _files
+from beam_envlog._system import _files, _stamps
 from beam_envlog._version import __version__
 from beam_envlog._write._job import Job, Staged
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _swap
+from beam_envlog._write.publishing._known import Known
 from beam_envlog._write.resuming import _recipes
 from beam_envlog.errors import DamageError, UsageError
 
@@ -40,24 +41,44 @@ def _code_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange) -> dict[str, Any]:
+def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange, known: Sequence[Known]) -> dict[str, Any]:
     """All that must be the same for work to be used again."""
     sources = {
         _files.shown(segment.location): [
             [first_index, start, stop, segment.stored_bytes],
-            *([stamp.digest, None if stamp.covers_every_byte else stamp.modified] for stamp in segment.stamps),
+            *(
+                [stamp.digest, None if stamp.size <= _stamps.WHOLE_BYTES else stamp.modified]
+                for stamp in segment.stamps
+            ),
         ]
         for segment, first_index, start, stop in episodes.spans
     }
     wanted = None if episodes.wanted is None else hashlib.sha256(episodes.wanted.tobytes()).hexdigest()
     place = {"version": __version__, "output": _files.resolved(job.output), "extends": job.extends, "picks": wanted}
-    return place | {"code": _code_digest(), "recipe": _recipes.comparable(recipe), "sources": sources}
+    rest = {"code": _code_digest(), "recipe": _recipes.comparable(recipe), "sources": sources}
+    return place | rest | {"files": _every_file(known)}
+
+
+def _every_file(known: Sequence[Known]) -> dict[str, Any]:
+    """`sources` has only the last segment of each file, and no file but those with steps."""
+    files = ((unit.location + name, *mark) for unit in known for name, mark in unit.files.items())
+    return {name: [size, digest or modified] for name, size, modified, digest in files}
+
+
+def has_made(own: dict[str, Any], manifest: dict[str, Any]) -> bool:
+    """Whether a finished dataset is that of this job. The first release of format 2 knew less of its terms."""
+    as_then = own | {
+        "files": None,
+        "recipe": _recipes.as_known_to(manifest.get("recipe") or own["recipe"], own["recipe"]),
+    }
+    return manifest.get("terms") in (digest(own), digest(as_then))
 
 
 def digest(own: dict[str, Any]) -> str:
     """By which a finished dataset is known as that of the same job."""
     recipe = own["recipe"] | {"read": own["recipe"]["read"] | {"skip_damaged": None}}
-    return hashlib.sha256(json.dumps([recipe, own["sources"], own["picks"]], sort_keys=True).encode()).hexdigest()
+    listed = [recipe, own["sources"], own["picks"], *([] if own["files"] is None else [own["files"]])]
+    return hashlib.sha256(json.dumps(listed, sort_keys=True).encode()).hexdigest()
 
 
 def record_terms(job: Job, own: dict[str, Any]) -> None:
@@ -80,7 +101,9 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
         "extends": "`append=True` or the earlier dataset differs",
         "picks": "other episodes are chosen",
     }
-    changed = (f"the source {name} has changed" for name in now if before[name] != now[name])
+    names = [name for name in now if before[name] != now[name]]
+    names += sorted(name for name in old["files"] | new["files"] if old["files"].get(name) != new["files"].get(name))
+    changed = (f"the source {name} has changed" for name in names)
     return next(changed, None) or next((cause for key, cause in causes.items() if old[key] != new[key]), None)
 
 

@@ -1,0 +1,262 @@
+"""Finds the episodes that a dataset lacks, and what it is to remember of its sources."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from beam_envlog._formats._range import EpisodeRange, Span
+from beam_envlog._model._columns import Array
+from beam_envlog._passes._fingerprints import UNKNOWN
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._tally import DAMAGED, Outcome
+from beam_envlog._system import _files, _stamps
+from beam_envlog._write.layout._keys import Keys
+from beam_envlog._write.publishing._known import NOT_READ, Known
+from beam_envlog._write.publishing._ledger import Ledger, Seen
+from beam_envlog._write.resuming import _by_episodes, _by_files, _units
+from beam_envlog._write.resuming._units import Mark, Unit
+
+_PROBES = 8  # This many episodes of a unit in a new place are read, to see whether it is an old one.
+
+
+class Additions(NamedTuple):
+    episodes: EpisodeRange
+    seen: list[Seen]  # This and `known` are the ledger's lists once the episodes are added.
+    known: list[Known]
+    redone: dict[int, Outcome]  # It has, by origin, the earlier outcome of episodes that were damaged or unfinished.
+    warnings: Sequence[str] = ()
+
+
+def everything(job_input: JobInput, takes_fingerprints: bool) -> Additions:
+    """For a new dataset."""
+    units, known = _units.with_cheap_digests(_units.units_of(job_input)), []
+    for unit in units:
+        known.append(_remembered(unit))
+        if takes_fingerprints and sum(len(span.indices) for span in unit.spans) == unit.num_episodes:
+            origins = np.concatenate([np.arange(span.indices.start, span.indices.stop) for span in unit.spans])
+            known[-1] = known[-1]._replace(episodes=_by_episodes.unread_table(unit), origins=origins)
+    seen = [Seen.of(_source_of(unit), span) for unit in units for span in unit.spans]
+    return Additions(job_input.episodes, seen, known, {})
+
+
+def _remembered(unit: Unit) -> Known:
+    return Known(_files.shown(unit.location), {unit.name_of(f): mark for f, mark in unit.marks.items()}, unit.sample)
+
+
+def _source_of(unit: Unit) -> str:
+    return (unit.spans[0].segment.source if unit.may_grow else None) or unit.location
+
+
+def lacking(job_input: JobInput, ledger: Ledger) -> Additions:
+    highest = max((int(Keys.unpack(part.keys).indices.max()) for part in ledger.parts), default=-1)
+    return _Search(job_input, ledger, max(ledger.next_origin, highest + 1)).run()
+
+
+class _Search:
+    """Gives each episode that is due the next origin, in the order of the sources."""
+
+    def __init__(self, job_input: JobInput, ledger: Ledger, origin: int) -> None:
+        self._job_input, self._ledger, self._origin = job_input, ledger, origin
+        self._units = _units.units_of(job_input)
+        self._earlier = {known.location: known for known in ledger.known}
+        self._current = {_files.shown(unit.location) for unit in self._units}
+        self._by_clue: dict[str, list[Known]] = {}
+        for known in ledger.known:
+            for clue in (known.sample, _files.basename(known.location)):
+                self._by_clue.setdefault(clue, []).append(known)
+        self._known, self._spans, self._seen = dict(self._earlier), list[Span](), list[Seen]()
+        self._shards = {seen.location: seen for seen in ledger.seen}
+        self._noted: dict[str, Seen] = {}  # These replace the entries of shards that have fingerprints.
+        self._redone: dict[int, Outcome] = {}
+        self._warnings: list[str] = []
+
+    def run(self) -> Additions:
+        ancestry = list(map(self._ancestor, self._units))
+        # Without fingerprints there are only files to go by, and for a unit without an ancestor only older entries.
+        blind = [unit for unit, (known, *_) in zip(self._units, ancestry) if known is None or known.episodes is None]
+        places = {known.location for known, *_ in ancestry if known and known.episodes is None}
+
+        def is_of_use(seen: Seen) -> bool:
+            own = seen.location if seen.location in self._earlier else seen.source
+            return own in places or own not in self._earlier
+
+        entries = list(filter(is_of_use, self._ledger.seen))
+        self._seen = list(itertools.filterfalse(is_of_use, self._ledger.seen))
+        segments = [(_source_of(unit), span.segment) for unit in blind for span in unit.spans]
+        copies = {
+            id(span.segment)
+            for unit, (known, is_same, _) in zip(self._units, ancestry)
+            if self._is_plain_copy(unit, known, is_same)
+            for span in unit.spans
+        }
+        segments = [pair for pair in segments if id(pair[1]) not in copies]
+        found, left = _by_files.find(segments, entries)
+        findings, self._seen = dict(zip((id(segment) for _, segment in segments), found)), self._seen + left
+        for unit, (known, is_same, table) in zip(self._units, ancestry):
+            if known and known.episodes is not None:
+                self._add_by_episodes(unit, known, is_same, table)
+            elif not self._is_plain_copy(unit, known, is_same):
+                self._add_by_files(unit, known, is_same, [findings[id(span.segment)] for span in unit.spans])
+        episodes = EpisodeRange(tuple(self._spans), self._job_input.episodes.meaning)
+        seen = [*(own for own in self._seen if own.location not in self._noted), *self._noted.values()]
+        return Additions(episodes, seen, list(self._known.values()), self._redone, self._warnings)
+
+    def _is_plain_copy(self, unit: Unit, known: Known | None, is_same: bool | None) -> bool:
+        """Whether it is the copy of a unit without fingerprints, which is among the sources too."""
+        if known is None or known.episodes is not None or is_same is False:
+            return False
+        return known.location in self._current and known.location != _files.shown(unit.location)
+
+    def _is_gone(self, known: Known) -> bool:
+        is_local = not _files.store_of(location := _files.locate(known.location)).requests_are_slow
+        return known.location not in self._current and (not is_local or _files.kind(location) is None)
+
+    def _ancestor(self, unit: Unit) -> tuple[Known | None, bool | None, Array | None]:
+        """What it was, whether its files are the same as then, and its table of episodes if that had to be made."""
+        if known := self._earlier.get(_files.shown(unit.location)):
+            return known, self._has_same_files(unit, known, trusts_times=True), None
+        name = _files.basename(unit.location)
+        lookalikes = [k for k in self._by_clue.get(unit.sample, ()) if not unit.may_grow or k.location.endswith(name)]
+        for known in lookalikes:
+            is_same = self._has_same_files(unit, known, trusts_times=self._is_gone(known))
+            if is_same or (is_same is None and known.episodes is None):
+                return known, is_same, None
+        if not unit.may_grow:
+            return self._by_content(unit)
+        # A shard's name is in its ids, and says when it was begun.
+        namesakes = self._by_clue.get(name, [])
+        if known := next((known for known in namesakes if self._has_grown_from(unit, known)), None):
+            return known, False, None
+        return self._by_content(unit) if namesakes else (None, False, None)
+
+    def _has_same_files(self, unit: Unit, known: Known, trusts_times: bool) -> bool | None:
+        marks = {name: Mark(*mark) for name, mark in known.files.items()}
+        return _units.are_same(unit, marks, known.sample, trusts_times)
+
+    def _has_grown_from(self, unit: Unit, known: Known) -> bool:
+        """A log is only ever added to, so a sample of what it had shows that it is the same one."""
+        own = self._shards.get(known.location)
+        stamps = unit.spans[0].segment.stamps if unit.may_grow else ()
+        return bool(
+            own and stamps and stamps[0].size > own.size and _stamps.digest(stamps[0].location, own.size) == own.digest
+        )
+
+    def _by_content(self, unit: Unit) -> tuple[Known | None, bool | None, Array | None]:
+        """A copy has all episodes of its original. One that was moved and then edited has most of them."""
+        prints, holders = self._fingerprints
+        rows = np.unique(np.linspace(0, unit.num_episodes - 1, _PROBES if len(prints) else 0).astype(np.int64))
+        probes = _by_episodes.fingerprints(self._job_input, unit, rows)
+        hits = {n for own in probes for n in holders[prints.searchsorted(own) : prints.searchsorted(own, "right")]}
+        if not hits:
+            return None, False, None
+        table, shared = self._table(unit, None), {}
+        for number in sorted(hits):
+            known = self._ledger.known[number]
+            assert known.episodes is not None
+            is_there = np.isin(known.episodes[:, 0], table[:, 0])
+            share = is_there[(known.episodes != UNKNOWN).all(axis=1)].mean() if known.episodes.all(axis=1).any() else 0
+            if share == 1 or (share >= 0.5 and known.location not in self._current):
+                shared[number] = int(is_there.sum())
+        return (
+            (self._ledger.known[max(shared, key=shared.__getitem__)], False, table) if shared else (None, False, None)
+        )
+
+    @functools.cached_property
+    def _fingerprints(self) -> tuple[Array, Array]:
+        """All that are known, sorted, each with the place of its unit in the ledger."""
+        own = [np.zeros(0, np.uint64) if k.episodes is None else k.episodes[:, 0] for k in self._ledger.known]
+        prints = np.concatenate([np.zeros(0, np.uint64), *own])
+        order = np.argsort(prints)[np.count_nonzero(prints == UNKNOWN) :]
+        return prints[order], np.repeat(np.arange(len(own)), list(map(len, own)))[order]
+
+    def _table(self, unit: Unit, trusted: Array | None) -> Array:
+        """`trusted` has fingerprints of its first episodes that need not be taken again."""
+        table = _by_episodes.unread_table(unit)
+        rows = np.arange(len(table))
+        if trusted is not None:
+            table[: len(trusted), 0] = trusted[: len(table)]
+            rows = np.flatnonzero(table[: len(trusted), 0] == UNKNOWN)
+        table[rows, 0] = _by_episodes.fingerprints(self._job_input, unit, rows)
+        return table
+
+    def _add_by_episodes(self, unit: Unit, known: Known, is_same: bool | None, table: Array | None) -> None:
+        assert known.episodes is not None
+        name = _files.shown(unit.location)
+        # An unfinished or damaged episode is made up for only once, so a copy does not inherit it.
+        if name != known.location and (known.location in self._current or self._known.get(known.location) is not known):
+            known = known._replace(pending={})
+        elif name != known.location:
+            self._known[known.location] = known._replace(pending={})
+        assert known.episodes is not None
+        damaged = [row for row, (_, outcome) in known.pending.items() if outcome == DAMAGED]
+        if is_same and not damaged:
+            files = known.files if name == known.location else _remembered(unit).files
+            self._known[name] = known._replace(location=name, files=files)
+            self._note_shard(unit)
+            return
+        if table is None:
+            trusted = None
+            if is_same or self._has_grown_from(unit, known):
+                trusted = known.episodes[known.episodes[:, 1] != 0, 0].copy()
+                trusted[list(damaged if is_same else known.pending)] = UNKNOWN
+            table = self._table(unit, trusted)
+        due, episodes, pending, redone = _by_episodes.compare(unit, table, known)
+        self._redone |= redone
+        self._remember(unit, episodes=episodes, pending=pending, origins=self._take(unit, due, len(episodes)))
+        self._note_shard(unit)
+
+    def _note_shard(self, unit: Unit) -> None:
+        """Keeps the sample by which a shard is known once it has grown."""
+        if unit.may_grow:
+            self._noted[_files.shown(unit.location)] = Seen.of(_source_of(unit), unit.spans[0])._replace(outcomes=[])
+
+    def _add_by_files(
+        self, unit: Unit, known: Known | None, is_same: bool | None, findings: Sequence[_by_files.Finding]
+    ) -> None:
+        counts = [span.segment.num_episodes for span in unit.spans]
+        firsts = itertools.accumulate(counts, initial=0)
+        runs = [np.arange(first + own.start, first + count) for first, count, own in zip(firsts, counts, findings)]
+        due, is_new = np.concatenate(runs), not any(own.start or own.redone for own in findings)
+        if known and is_same is False and not len(due) and not unit.may_grow:
+            _by_files.refuse(unit.location)
+        if known and is_same is None:
+            self._warnings.append(
+                f"{_files.shown(unit.location)}: it was copied or touched, and is taken for unchanged by a sample of "
+                "its files. To compare every episode, give `append=True` from the first conversion on."
+            )
+        origins = self._take(unit, due, unit.num_episodes)
+        for span, run, finding in zip(unit.spans, runs, findings):
+            first_index = int(origins[run[0]]) - finding.start if len(run) else self._origin - finding.start
+            self._seen.append(finding.seen or Seen.of(_source_of(unit), span._replace(first_index=first_index)))
+            self._redone |= finding.redone
+        if known and known.location not in self._current:
+            self._known.pop(known.location, None)
+        if known and is_same and known.location == _files.shown(unit.location):
+            return
+        self._remember(unit, **{"episodes": _by_episodes.unread_table(unit), "origins": origins} if is_new else {})
+
+    def _remember(self, unit: Unit, **more: Any) -> None:
+        # Fingerprints make digests needless.
+        known = _remembered(unit if more else _units.with_cheap_digests([unit])[0])._replace(**more)
+        self._known[known.location] = known
+
+    def _take(self, unit: Unit, due: Array, count: int) -> Array:
+        """Plans the reading of these rows, and returns the origin of each of `count` rows."""
+        origins = np.full(count, NOT_READ)
+        origins[due] = self._origin + np.arange(len(due))
+        self._spans += _spans(unit, due, self._origin)
+        self._origin += len(due)
+        return origins
+
+
+def _spans(unit: Unit, due: Array, origin: int) -> Iterator[Span]:
+    first = 0
+    for segment, *_ in unit.spans:
+        numbers = due[slice(*due.searchsorted([first, first + segment.num_episodes]))] - first
+        for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1) if len(numbers) else ():
+            yield Span(segment, origin - int(run[0]), int(run[0]), int(run[-1]) + 1)
+            origin += len(run)
+        first += segment.num_episodes
