@@ -170,7 +170,9 @@ class EpisodeRange:
 
     def _finished(self, block: Block, bundle: list[Span], options: ReadOptions) -> Iterator[Block]:
         """Does what is the same for every format."""
-        block = block.replace(range_start=self.start).guarded(functools.partial(_check, bundle))
+        block = block.replace(range_start=self.start, number=_numbers(block.fact("origin"), bundle)).guarded(
+            functools.partial(_check, bundle)
+        )
         blocks = [block] if self.wanted is None else block.filter(np.isin(block.fact("index"), self.wanted))
         if options.fields is not None:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
@@ -203,6 +205,14 @@ def _items(bundle: list[Span], options: ReadOptions, cached: bool) -> Iterable[I
         with contextlib.suppress(DamageError):
             return [bundle[0].segment.read_together(bundle, options).load()]
     return (item for s in bundle for item in s.segment.read(s.start, s.stop, s.first_index, options, cached))
+
+
+def _numbers(origins: Array, bundle: list[Span]) -> Array:
+    """Only the shards of logs come in bundles, and they have no numbers of their own."""
+    if len(bundle) == 1:
+        return bundle[0].segment.numbers_in_source(origins - bundle[0].first_index)
+    starts, shifts = np.array([(s.indices.start, s.segment.first_in_source - s.first_index) for s in bundle]).T
+    return np.asarray(origins + shifts[starts.searchsorted(origins, "right") - 1])
 
 
 def _check(bundle: list[Span]) -> None:

@@ -133,6 +133,7 @@ class Segment:
     split: str | None = None
     source: str | None = None  # This is the location of its log or dataset, if that is more than this one file.
     legend: Legend = field(default_factory=Legend)
+    first_in_source: int = 0  # The plan fills in how many episodes of its source come before it.
     block_bytes: int = BLOCK_BYTES
     keeps_indices: bool = False  # It gives the indices that are stored, as when a staged part is read back.
 
@@ -178,6 +179,10 @@ class Segment:
 
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{number}"
+
+    def numbers_in_source(self, numbers: Array) -> Array:
+        """A format that numbers its episodes itself gives those numbers."""
+        return self.first_in_source + numbers
 
     def facts(self, start: int, stop: int) -> Mapping[str, Any]:
         """The episodes' `num_steps`, and any other facts that are known without decoding, as `as_facts` takes them."""

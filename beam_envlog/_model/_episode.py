@@ -292,7 +292,7 @@ def block_of(episode: Episode) -> Block:
 
 
 def _restore(values: list[Any], columns: Tree, legend: Legend, unread_rewards: Array | None) -> Episode:
-    facts = _facts.as_facts(1, {name: [value] for name, value in zip(_facts.DTYPES, values)})
+    facts = _facts.new_facts(1, **{name: [value] for name, value in zip(_facts.DTYPES, values)})
     return view(Block(facts, _tree.map_leaves(_columns.frozen, columns), legend, unread_rewards), 0)
 
 

@@ -29,6 +29,7 @@ DTYPES: dict[str, Any] = {
     "total_reward": np.float64,
     "ending": object,
     "has_filler": bool,
+    "number": np.int64,  # This is its number in its own source.
 }
 _DEFAULTS = {"first_step": WHOLE, "is_named": True, "source": "", "split": None, "metadata": None}
 _COPY_SUFFIX = re.compile(r"~([2-9]|[1-9][0-9]{1,8})\Z")
@@ -47,7 +48,7 @@ def as_facts(count: int, given: Mapping[str, Any]) -> Facts:
 
 def new_facts(count: int, **given: Any) -> Facts:
     """`total_reward`, `ending` and `has_filler` may be left for decoding to supply."""
-    return as_facts(count, _DEFAULTS | {"origin": given["index"]} | given)
+    return as_facts(count, _DEFAULTS | {"origin": given["index"], "number": given["index"]} | given)
 
 
 def full_id(id: str, first_step: int) -> str:

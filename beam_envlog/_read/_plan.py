@@ -1,10 +1,11 @@
 """The frozen list of everything that will be read."""
 
 import functools
+import itertools
 import uuid
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import MANIFEST, describe_logs
@@ -145,4 +146,9 @@ def _plan_format(format_: Format, found: list[Found], planning: Planning) -> lis
     others = [one for one in found if not one.manifest]
     sources = _files.in_parallel(plan_ours, [one for one in found if one.manifest])
     sources += reader.plan_all(others, planning) if others else []
-    return [source._replace(format=format_.name) for source in sources]
+    return [source._replace(format=format_.name, segments=_numbered(source.segments)) for source in sources]
+
+
+def _numbered(segments: Sequence[Segment]) -> list[Segment]:
+    firsts = itertools.accumulate((segment.num_episodes for segment in segments), initial=0)
+    return [replace(segment, first_in_source=first) if first else segment for segment, first in zip(segments, firsts)]

@@ -106,6 +106,9 @@ class DataFile(Segment):
     def episode_id(self, number: int) -> str:
         return episode_id(self.dataset.folder, self.episodes[number])
 
+    def numbers_in_source(self, numbers: Array) -> Array:
+        return np.array([self.episodes[number].number for number in numbers.tolist()], np.int64)
+
     def facts(self, start: int, stop: int) -> dict[str, Any]:
         episodes = self.episodes[start:stop]
         lengths, entries = [episode.length for episode in episodes], [episode.entries for episode in episodes]

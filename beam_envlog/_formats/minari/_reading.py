@@ -40,6 +40,9 @@ class Episodes(Segment):
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.source)}/{self.numbers[number]}"
 
+    def numbers_in_source(self, numbers: Array) -> Array:
+        return np.array([self.numbers[number] for number in numbers.tolist()], np.int64)
+
     @contextlib.contextmanager
     def _groups(self, start: int, stop: int) -> Iterator[Iterator[Any]]:
         with _hdf5.opened(self.stamps[0]) as root:

@@ -18,6 +18,7 @@ from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._formats.robomimic import _meaning
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block, stacked
+from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
@@ -42,6 +43,9 @@ class _Demos(Segment):
 
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{self.names[number]}"
+
+    def numbers_in_source(self, numbers: Array) -> Array:
+        return np.array([int(self.names[number].removeprefix("demo_")) for number in numbers.tolist()], np.int64)
 
     @contextlib.contextmanager
     def _demos(self, start: int, stop: int) -> Iterator[list[tuple[Any, str]]]:

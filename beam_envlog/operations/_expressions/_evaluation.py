@@ -20,7 +20,7 @@ from beam_envlog.errors import _suggestion
 from beam_envlog.operations._expressions._functions import FUNCTIONS, OPERATORS, contains, negated
 from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, row_by_row
 
-FACTS = ("index", "id", "num_steps", "total_reward", "ending", "final_step", "source", "split", METADATA)
+FACTS = ("index", "number", "id", "num_steps", "total_reward", "ending", "final_step", "source", "split", METADATA)
 
 
 class MixedTypesError(Exception):
