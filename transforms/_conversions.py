@@ -26,7 +26,7 @@ from beam_envlog.operations import (
 )
 from beam_envlog.operations._common import Names, optional_names
 from beam_envlog.operations._filtering import Condition
-from beam_envlog.operations._id_files import read_ids
+from beam_envlog.operations._id_files import read_list
 from beam_envlog.transforms._operation import Operation
 
 
@@ -89,8 +89,8 @@ class FilterByIds(Operation):
     """
 
     def __init__(self, ids: Iterable[str] | PathLike, exclude: bool = False) -> None:
-        listed = read_ids(ids) if isinstance(ids, str | os.PathLike) else frozenset(ids)
-        super().__init__(_filtering.FilterByIds(listed, exclude))
+        listed, entries = read_list(ids) if isinstance(ids, str | os.PathLike) else (frozenset(ids), frozenset())
+        super().__init__(_filtering.FilterByIds(listed, exclude, entries))
 
 
 class DedupeEpisodes(Operation):

@@ -1,9 +1,12 @@
 """Reads a list of episode ids, as an editor or a spreadsheet saves it."""
 
 import csv
+import io
 import json
 import re
 import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
@@ -11,12 +14,41 @@ from beam_envlog.errors import DataWarning, UsageError
 
 _HEADING = re.compile(r"(episode[ _-]?)?ids?:?", re.IGNORECASE)
 _FORMULA_GUARD = re.compile(r"^'(?='*[=+\-@])")  # The report and spreadsheets mark a cell as text in this way.
+_NEEDS_GUARD = re.compile(r"^(?='*[=+\-@])")
+_SOURCE, _STEPS = re.compile(r"source:?", re.IGNORECASE), re.compile(r"num[ _-]?steps:?", re.IGNORECASE)
 _SEPARATORS = (",", ";", "\t", "|")
 _FORMS = "Give an id on each line, or a CSV with the column episode_id."
 _MOST_TITLE_LINES = 20
 
 
-def read_ids(path: PathLike) -> frozenset[str]:
+class Entry(NamedTuple):
+    """A row that says more than an id."""
+
+    id: str
+    source: str = ""  # This is the end of a path.
+    num_steps: int | None = None
+
+    def matches(self, source: str, num_steps: int | None) -> bool:
+        """A piece of an episode has no `num_steps` to compare."""
+        end = self.source.replace("\\", "/").removeprefix("./").strip("/")
+        is_its_source = not end or f"/{source.rstrip('/')}".endswith(f"/{end}")
+        return is_its_source and (None in (num_steps, self.num_steps) or num_steps == self.num_steps)
+
+
+def is_heading(id: str) -> bool:
+    return bool(_HEADING.fullmatch(id))
+
+
+def as_text(rows: Iterable[Sequence[object]]) -> str:
+    """A list that `read_list` reads, and that a spreadsheet shows without running any of it."""
+    file = io.StringIO()
+    guarded = ([_NEEDS_GUARD.sub("'", cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(guarded)
+    return file.getvalue()
+
+
+def read_list(path: PathLike) -> tuple[frozenset[str], frozenset[Entry]]:
+    """The plain ids, and the entries. A cell that may be a repeated header counts among the entries."""
     location = _files.locate(path)
     name = _files.shown(location)
     try:
@@ -25,19 +57,23 @@ def read_ids(path: PathLike) -> frozenset[str]:
         if "\0" in text:
             raise ValueError("it is not text")
         lines = [line for line in map(str.strip, text.splitlines()) if line.strip('",;\t| ')]
-        ids = frozenset(filter(None, _column(text) if _heading(text) else _single_ids(lines)))
+        rows = {row for row in (_rows(text) if _heading(text) else map(Entry, _single_ids(lines))) if row.id}
     except UnicodeDecodeError:
         raise UsageError(f"{name}: this is not text in UTF-8. Save it as CSV UTF-8.") from None
     except (OSError, ValueError, csv.Error) as error:
         raise UsageError(f"{name}: cannot read ids ({getattr(error, 'strerror', error)}). {_FORMS}") from None
-    if not ids:
+    if not rows:
         warnings.warn(f"{name}: it lists no ids. {_FORMS}", DataWarning, stacklevel=2)
-    return ids
+    ids = frozenset(row.id for row in rows if row == Entry(row.id) and not is_heading(row.id))
+    return ids, frozenset(rows - set(map(Entry, ids)))
 
 
 def _cells(lines: list[str], separator: str) -> list[list[str]]:
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in rows]
+    """Spaces around a cell count only within quotes."""
+    mark, blank = re.escape(separator), "[^\\S\\r\\n" + "\\t" * (separator == "\t") + "]"
+    padding = rf"""((?:^|(?<={mark})){blank}*"(?:[^"]|"")*+")|(?<!{blank}){blank}++(?={mark}|\r|$)"""
+    text = re.sub(padding, r"\1", "".join(lines), flags=re.MULTILINE)
+    return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))
 
 
 def _heading(text: str) -> tuple[int, str, int] | None:
@@ -46,7 +82,7 @@ def _heading(text: str) -> tuple[int, str, int] | None:
     for number, line in filled[:_MOST_TITLE_LINES]:
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
             (cells,) = _cells([line], separator)
-            if named := [(len(cell), place) for place, cell in enumerate(cells) if _HEADING.fullmatch(cell)]:
+            if named := [(len(cell), place) for place, cell in enumerate(cells) if is_heading(cell.strip())]:
                 # The column episode_id counts before the column id.
                 places = [place for size, place in named if size == max(named)[0]]
                 if len(places) > 1:
@@ -55,17 +91,32 @@ def _heading(text: str) -> tuple[int, str, int] | None:
     return None
 
 
-def _column(text: str) -> list[str]:
+def _rows(text: str) -> Iterator[Entry]:
     heading = _heading(text)
     assert heading
     number, separator, place = heading
-    rows = _cells(text.splitlines(keepends=True)[number + 1 :], separator)
-    cells = (row[place] for row in rows if len(row) > place and not _HEADING.fullmatch(row[place]))
-    return [_FORMULA_GUARD.sub("", cell) for cell in cells]
+    header, *rows = _cells(text.splitlines(keepends=True)[number:], separator)
+    others = (
+        next((n for n, cell in enumerate(header) if own.fullmatch(cell.strip())), None) for own in (_SOURCE, _STEPS)
+    )
+    places = [place, *others]
+    for row in rows:
+        if row != header or len(header) == 1:
+            name, source, steps = (
+                _FORMULA_GUARD.sub("", row[n]) if n is not None and n < len(row) else "" for n in places
+            )
+            yield Entry(name, source, _count(steps.strip(), name) if steps.strip() else None)
+
+
+def _count(text: str, name: str) -> int:
+    """A spreadsheet may have added a mark for thousands, or pandas a point."""
+    if match := re.fullmatch(r"(\d+|\d{1,3}(?:[,.' ]\d{3})+)(?:[.,]00?)?", text):
+        return int(re.sub(r"\D", "", match[1]))
+    raise ValueError(f"num_steps of {name} is {text!r}, and not a whole number")
 
 
 def _single_ids(lines: list[str]) -> list[str]:
     ids = [line.rstrip(",;\t ") for line in lines]
     if table_row := next((line for line in ids if re.search(r"[,;\t]", line) and line.count('"') != 2), None):
         raise ValueError(f"the line {table_row[:60]!r} has several columns, and no header says which holds the ids")
-    return [line.strip('"').strip() for line in ids]
+    return [line[1:-1] if line[:1] == line[-1:] == '"' else line.strip('"').strip() for line in ids]

@@ -12,7 +12,7 @@ from support import EXAMPLE, cli, convert, recorded, rlds, table
 from beam_envlog import DataWarning, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.envlogger._shard import ShardReader
 from beam_envlog._model._episode import block_of
-from beam_envlog.operations._id_files import read_ids
+from beam_envlog.operations._id_files import read_list
 from beam_envlog.operations._ranking import DedupeEpisodes, TopEpisodes
 
 
@@ -69,7 +69,7 @@ def test_top_and_dedupe_are_the_same_for_any_workers_and_transforms(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_ids_as_people_save_them(text, encoding, tmp_path):
     (tmp_path / "ids").write_bytes(text.lstrip("\ufeff" if encoding == "utf-16" else "").encode(encoding))
-    assert read_ids(tmp_path / "ids") == {"s/1", "s/2"}
+    assert read_list(tmp_path / "ids") == ({"s/1", "s/2"}, set())
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_an_ids_file_that_cannot_be_read_says_why(content, cause, tmp_path):
     if content:
         (tmp_path / "ids").write_bytes(content)
     with pytest.raises(UsageError, match=cause):
-        read_ids(tmp_path / "ids")
+        read_list(tmp_path / "ids")
 
 
 def test_ids_decode_only_what_they_keep(out, monkeypatch):
