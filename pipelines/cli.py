@@ -91,7 +91,8 @@ def inspect(**flags: Any) -> None:
 
 @_cli.command(cls=_parameters.DeclaredCommand)
 @_parameters.sources
-def stats(**flags: Any) -> None:
+@click.pass_context
+def stats(ctx: click.Context, /, **flags: Any) -> None:
     """Compute statistics of every field, and of returns and lengths.
 
     \b
@@ -101,7 +102,8 @@ def stats(**flags: Any) -> None:
     """
     from beam_envlog.pipelines._commands._stats import stats
 
-    stats(SimpleNamespace(**flags))
+    assert isinstance(ctx.command, _parameters.DeclaredCommand)
+    stats(SimpleNamespace(**flags), ctx.command.as_typed(ctx))
 
 
 @_cli.command()

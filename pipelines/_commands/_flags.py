@@ -91,7 +91,8 @@ def of_convert() -> Sections:
 
 def of_stats() -> Sections:
     report = Flag("--report", path("FILE.html"), "Write a page with plots and frames.")
-    return {"Options": [_JSON, report], **_of_steps(for_stats=True)}
+    suspects = Flag("--suspects", path("FILE"), "Write every suspect to a list of ids, with its kinds.")
+    return {"Options": [_JSON, report, suspects], **_of_steps(for_stats=True)}
 
 
 def of_inspect() -> Sections:

@@ -57,6 +57,22 @@ class DeclaredCommand(click.Command):
             options |= {flag.name: _Option(flag, section) for flag in flags if flag.name not in options}
         return [*self._arguments, *options.values()]
 
+    def as_typed(self, ctx: click.Context) -> dict[str, list[str]]:
+        """The words of each flag that was given, with paths that hold from any folder."""
+        from beam_envlog._system import _files
+
+        texts, words = self.make_parser(ctx).parse_args(list(ctx.meta["arguments"]))[0], {}
+        for option in (own for own in self.params if isinstance(own, _Option) and own.name in texts):
+            flag, given = option.opts[-1], texts[option.name or ""]
+            values = given if isinstance(given, list) else [given] if isinstance(given, str) else []
+            values = [_files.shown(_files.locate(v)) for v in values] if isinstance(option.type, click.Path) else values
+            words[flag] = [flag] if given is True else [word for value in values for word in (flag, value)]
+        return words
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["arguments"] = list(args)
+        return super().parse_args(ctx, args)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):

@@ -2,13 +2,13 @@
 
 import dataclasses
 import pickle
-import shlex
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from beam_envlog._analysis.statistics import _presentation
+from beam_envlog._analysis.statistics import _presentation, _suspects
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._analysis.viewer import _page
@@ -20,7 +20,7 @@ from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._counting import as_warnings
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands import _recipe
+from beam_envlog.pipelines._commands import _curating, _recipe
 from beam_envlog.pipelines._runners import _local
 
 _BAR_WIDTH = 40
@@ -28,21 +28,29 @@ _LISTED_DIMENSIONS = 12
 _LISTED_IDS, _LISTED_VALUES, _LISTED_GROUPS = 3, 5, 20
 
 
-def stats(flags: SimpleNamespace) -> None:
+def stats(flags: SimpleNamespace, words: Mapping[str, Sequence[str]]) -> None:
+    """`words` has each flag that was given, as it was typed."""
     _recipe.check_flags(flags)
     report = flags.report and _files.locate(flags.report)
     if report and _files.kind(report) == "folder":
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")
+    if flags.suspects and _files.kind(_files.locate(flags.suspects)) == "folder":
+        raise UsageError(f"{flags.suspects}: this is a folder. Name a file, such as suspects.csv.")
     plan = make_plan(flags.sources, flags.final_step, flags.episode_ends)
     job_input, accumulator, dropped = _compute(flags, plan)
-    statistics = dict(accumulator.result(), dropped=dropped)
+    statistics: dict[str, Any] = dict(accumulator.result(), dropped=dropped)
     if report:
         title = ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)
-        sources = (_files.shown(_files.locate(source)) for source in flags.sources)
-        command = shlex.join(["beam-envlog", "convert", *sources, "-o", "curated", "--exclude-ids", "exclude.csv"])
+        command = _curating.command(flags, words, plan, job_input)
         page = _page.render(statistics, accumulator.register, job_input, title, command)
         _files.write(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
+    if flags.suspects:
+        listed = _suspects.as_list(accumulator.register, job_input)
+        _files.write(_files.locate(flags.suspects), listed.encode(errors="backslashreplace"))
+        _console.note(f"Wrote {_files.shown(_files.locate(flags.suspects))}")
+        if statistics["compared_episodes"] < statistics["episodes"]:
+            _console.warn(f"{flags.suspects} has only the suspects of a sample. List the rest in parts, by --episodes.")
     if flags.json:
         _console.print_json({key: value for key, value in statistics.items() if key != "frames"})
     else:

@@ -13,6 +13,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import FLAGS, METADATA
+from beam_envlog.operations._id_files import Entry
 
 _MOST_CAMERAS, _MOST_FRAMES, _MOST_SIDE, _LEAST_SIDE = 6, 120, 256, 48
 _MOST_PLOTS, _MOST_LINES, _MOST_POINTS, _POINT_BYTES = 8, 16, 400, 8
@@ -20,8 +21,8 @@ _LONGEST_TEXT, _MOST_TEXTS = 500, 8
 _FIRST = {"reward": 0, "action": 1, "observation": 2}
 
 
-def row(block: Block, suspicions: list[str]) -> dict[str, Any]:
-    """For the table. `id` is the one that --exclude-ids takes, and `name` tells its pieces apart."""
+def row(block: Block, suspicions: list[str], entry: Entry) -> dict[str, Any]:
+    """For the table. `entry` is what --exclude-ids takes, and `name` tells its pieces apart."""
     facts = {
         key: block.values(name)[0]
         for key, name in (
@@ -34,6 +35,7 @@ def row(block: Block, suspicions: list[str]) -> dict[str, Any]:
         )
     }
     task = " → ".join(filter(None, dict.fromkeys(_tasks.tasks_of(block).by_row)))
+    facts |= {"entry": list(entry), "source": entry.source}
     return dict(plain(facts | {"name": block.ids[0], "task": task[:120], "suspect": suspicions}, strict=True))
 
 

@@ -9,7 +9,7 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from beam_envlog._analysis.statistics import _presentation
+from beam_envlog._analysis.statistics import _presentation, _suspects
 from beam_envlog._analysis.statistics._presentation import number
 from beam_envlog._analysis.statistics._register import KINDS, Register
 from beam_envlog._analysis.viewer import _choosing, _episodes
@@ -22,11 +22,12 @@ _MOST_FIELDS, _LISTED_DIMENSIONS = 200, 32
 
 def render(statistics: dict[str, Any], register: Register, job_input: JobInput, title: str, command: str) -> str:
     wanted = _choosing.chosen(register)
+    entries = _suspects.entries_of(job_input, (origin for origin, _ in wanted))
     rows: list[dict[str, Any]] = []
     data: list[str] = []
     for block, suspicions in _choosing.read(job_input, wanted):
         if len(rows) < 2 * len(wanted):  # A user's function can make many of one.
-            rows.append(_episodes.row(block, suspicions))
+            rows.append(_episodes.row(block, suspicions, entries[block.values("origin")[0]]))
             data.append(_data(f"episode-{len(data)}", _episodes.details(block, _EPISODES_BYTES // len(wanted))))
     kinds = {kind: {"title": KINDS[kind], "count": own["count"]} for kind, own in statistics["suspects"].items()}
     kinds = {kind: {"title": KINDS[kind], "count": 0} for row in rows for kind in row["suspect"]} | kinds
@@ -36,7 +37,7 @@ def render(statistics: dict[str, Any], register: Register, job_input: JobInput, 
         f"All {len(rows):,} are here."
         if len(rows) >= statistics["episodes"]
         else f"{len(rows):,} of {statistics['episodes']:,} are here: suspects of each kind, the extremes and a sample. "
-        "To see others, name them with stats --ids."
+        "Only these can be ticked: stats --suspects FILE lists every suspect, and stats --ids shows others."
     )
     page, style, script = (
         resources.files(__package__).joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "css", "js")

@@ -3,8 +3,9 @@
 const byId = (id) => document.getElementById(id);
 const stored = (id) => JSON.parse(byId(id).textContent);
 const { rows, kinds, fps } = stored("rows");
-const COLUMNS = { name: "episode", suspect: "suspect", steps: "steps", return: "return", ending: "ending", split: "split", task: "task" };
-const shownColumns = Object.keys(COLUMNS).filter((key) => rows.some((row) => row[key] !== null && String(row[key])));
+const COLUMNS = { name: "episode", source: "source", suspect: "suspect", steps: "steps", return: "return", ending: "ending", split: "split", task: "task" };
+const tellsApart = (row, key) => (key === "source" ? row.source !== rows[0].source : row[key] !== null && String(row[key]));
+const shownColumns = Object.keys(COLUMNS).filter((key) => rows.some((row) => tellsApart(row, key)));
 const ticked = new Set();
 const view = { kind: null, key: null, sign: 1, shown: [], stop: () => {} };
 
@@ -69,16 +70,20 @@ function fillTable() {
 }
 
 function tick(chosen, isOn) {
-  for (const row of chosen) isOn ? ticked.add(row.id) : ticked.delete(row.id);
-  for (const row of rows) row.box.checked = ticked.has(row.id); // pieces and namesakes are dropped together
+  for (const row of chosen) isOn ? ticked.add(listed(row)) : ticked.delete(listed(row));
+  for (const row of rows) row.box.checked = ticked.has(listed(row)); // The pieces of an episode are dropped together.
   byId("ticked").textContent = `${ticked.size} ticked`;
   byId("download").disabled = !ticked.size;
 }
 
+function listed({ entry: [id, source, steps] }) {
+  // The apostrophe keeps a spreadsheet from taking a text for a formula. --exclude-ids takes it off again.
+  const cell = (text) => `"${text.replace(/^(?='*[=+\-@])/, "'").replaceAll('"', '""')}"`;
+  return [cell(id), cell(source), steps ?? ""].join(",");
+}
+
 function download() {
-  // The apostrophe keeps a spreadsheet from taking an id for a formula. --exclude-ids takes it off again.
-  const cell = (id) => `"${id.replace(/^(?='*[=+\-@])/, "'").replaceAll('"', '""')}"`;
-  const file = new Blob([["episode_id", ...[...ticked].map(cell), ""].join("\n")], { type: "text/csv" });
+  const file = new Blob([["episode_id,source,num_steps", ...ticked, ""].join("\n")], { type: "text/csv" });
   make("a", { href: URL.createObjectURL(file), download: "exclude.csv" }).click();
 }
 

@@ -1,0 +1,36 @@
+"""Names episodes as a list of ids must: by what they are in their source, before any step has changed them."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from beam_envlog._analysis.statistics._register import KINDS, Register
+from beam_envlog._model._block import Block
+from beam_envlog._model._facts import WHOLE
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog.operations import _id_files
+from beam_envlog.operations._id_files import Entry
+
+
+def entries_of(job_input: JobInput, origins: Iterable[int]) -> dict[int, Entry]:
+    """By origin. One that is read in pieces has no `num_steps`."""
+    wanted, found = np.fromiter(origins, np.int64), {}
+    options = replace(job_input.options, checks_pictures=False)
+    for item in job_input.episodes.only(wanted).read(options) if len(wanted) else ():
+        facts = (
+            map(item.values, ("origin", "id", "source", "num_steps", "first_step")) if isinstance(item, Block) else ()
+        )
+        for origin, name, source, steps, first_step in zip(*facts):
+            found[origin] = Entry(name, source, steps if first_step == WHOLE else None)
+    return found
+
+
+def as_list(register: Register, job_input: JobInput) -> str:
+    """All suspects that the register holds, each with its kinds."""
+    table, kinds = register.judged()[0], dict[int, dict[str, None]]()
+    for kind in KINDS:
+        for origin in table["origin"][table[kind]].tolist():
+            kinds.setdefault(origin, {})[kind] = None
+    rows = ([*entry, " ".join(kinds[origin])] for origin, entry in entries_of(job_input, kinds).items())
+    return "episode_id,source,num_steps,kinds\n" + _id_files.as_text(rows)
