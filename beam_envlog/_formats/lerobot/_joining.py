@@ -86,12 +86,13 @@ def _episode_rows(folder: str, parts: Sequence[Part]) -> Iterator[Any]:
         else:
             locations = [file.location for file in map(own_table, group) if file]
         left = sum(part.episodes for part in group) if are_published else None
-        for content in _files.ahead(_files.read, locations):
-            file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
-            for number in range(file.num_row_groups):
-                rows = file.read_row_group(number, use_threads=False).slice(0, left)
-                left = left and left - len(rows)
-                yield from [rows] if len(rows) else []
+        for location in locations:
+            with _files.open_for_reading(location) as source:
+                file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+                for batch in file.iter_batches(_parts.GROUP_EPISODES, use_threads=False):
+                    rows = pa.Table.from_batches([batch]).slice(0, left)
+                    left = left and left - len(rows)
+                    yield from [rows] if len(rows) else []
 
 
 def _pointed_anew(rows: Any, cameras: Sequence[str], fps: float) -> Any:

@@ -1,6 +1,7 @@
 """Reads what a LeRobot dataset says of itself, in either version."""
 
 import contextlib
+import functools
 import json
 import math
 import re
@@ -18,6 +19,8 @@ from beam_envlog._system.stores._store import Entry, is_access_error
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
+_BATCH_ROWS = 2048
+_NOTHING: dict[str, Any] = {}  # All claims without videos or entries share it, and none changes it.
 _KNOWN_ENTRY = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta/episodes)/.*")
 
 
@@ -91,14 +94,16 @@ def cameras(info: Mapping[str, Any]) -> list[str]:
     return [key for key, feature in info["features"].items() if feature["dtype"] == VIDEO]
 
 
-def _read_rows(location: str) -> list[dict[str, Any]]:
+def _read_rows(location: str) -> Iterator[dict[str, Any]]:
     if location.partition("?")[0].endswith(".jsonl"):
         lines = _files.read(location).decode("utf-8-sig").split("\n")
-        return [dict(json.loads(line)) for line in lines if line.strip()]
+        yield from (dict(json.loads(line)) for line in lines if line.strip())
+        return
     with _files.open_for_reading(location) as source:
         file = pq.ParquetFile(source)
         wanted = [place for place, path in enumerate(file.reader.column_paths) if not path[0].startswith("stats/")]
-        return list(file.reader.read_all(column_indices=wanted, use_threads=False).to_pylist())
+        for batch in file.reader.iter_batches(_BATCH_ROWS, range(file.num_row_groups), wanted, False):
+            yield from batch.to_pylist()
 
 
 def read_texts(location: str, subject: str) -> dict[int, str]:
@@ -147,6 +152,10 @@ def number_in(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and 0 <= value < math.inf else None
 
 
+# The episodes of one file then share one text of its path.
+_filled = functools.lru_cache(maxsize=64)(_layouts.filled)
+
+
 def _claim(
     table: str, row: Mapping[str, Any], info: Mapping[str, Any], known_tasks: dict[frozenset[str], frozenset[str]]
 ) -> Claim:
@@ -158,7 +167,7 @@ def _claim(
         else:
             chunk = None if number is None else number // (count_in(info.get("chunks_size")) or _layouts.CHUNK_FILES)
             place = {"episode_index": number, "episode_chunk": chunk}
-        return None if None in place.values() else _layouts.filled(template, video_key=key, **place)
+        return None if None in place.values() else _filled(template, video_key=key, **place)
 
     def video(key: str) -> VideoClaim:
         times = (number_in(row.get(f"videos/{key}/{end}_timestamp")) for end in ("from", "to"))
@@ -172,9 +181,9 @@ def _claim(
         path(info["data_path"], "data"),
         count_in(row.get("dataset_from_index")),
         count_in(row.get("dataset_to_index")),
-        {key: video(key) for key in cameras(info)},
+        {key: video(key) for key in cameras(info)} or _NOTHING,
         None if tasks is None else known_tasks.setdefault(tasks, tasks),
-        {key: value for key, value in row.items() if value is not None and not _KNOWN_ENTRY.fullmatch(key)},
+        {key: value for key, value in row.items() if value is not None and not _KNOWN_ENTRY.fullmatch(key)} or _NOTHING,
         path(_layouts.EPISODE_TABLE, "meta/episodes") if is_v3(info) and "meta/episodes/file_index" in row else table,
     )
 

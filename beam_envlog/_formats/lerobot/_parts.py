@@ -17,7 +17,7 @@ from beam_envlog._formats.lerobot._features import TASK_INDEX, TIMESTAMP, Featur
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._statistics import QUANTILES, Statistics
 from beam_envlog._model import _columns, _tree
-from beam_envlog._model._block import Block
+from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._types import Leaf
@@ -26,6 +26,7 @@ from beam_envlog._video._clips import Clip, Form
 from beam_envlog._video._frames import VIDEO
 
 COLOURS, TOTALS, LINES = "colours.parquet", "statistics.npz", "episodes.jsonl"
+GROUP_EPISODES = 2048  # The statistics of a short episode take far more memory than its rows.
 VIDEO_FILE_BYTES = 200 << 20
 # LeRobot looks frames up by float32 times, which soon after this are further apart than its tolerance.
 VIDEO_FILE_SECONDS = 1000
@@ -132,6 +133,15 @@ class LeRobotPart:
 
     def write(self, blocks: Sequence[Block], schema: Schema) -> None:
         self._sidecar.write(blocks, schema)
+        pieces = [
+            block if len(block) <= GROUP_EPISODES else block.take(range(start, min(start + GROUP_EPISODES, len(block))))
+            for block in blocks
+            for start in range(0, len(block), GROUP_EPISODES)
+        ]
+        for start, stop in group_by_size(list(map(len, pieces)), GROUP_EPISODES):
+            self._write_group(pieces[start:stop])
+
+    def _write_group(self, blocks: Sequence[Block]) -> None:
         tables: dict[str, list[Any]] = {}
         for block in blocks:
             for path, table in self._write_block(block).items():

@@ -33,6 +33,8 @@ def place_videos(
     findings: Findings,
 ) -> list[dict[str, VideoSpan]]:
     """For each episode, by camera."""
+    if not cameras:
+        return [{}] * len(episodes)
     if _meta.is_v3(info):
         by_camera = {key: _Camera(key, episodes, fps, files, findings).spans() for key in cameras}
     else:
