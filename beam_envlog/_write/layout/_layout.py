@@ -73,8 +73,10 @@ class _Inventory:
     def schema(self) -> Schema:
         """The old parts come first, so that their labels keep their numbers."""
         old = self.receipts[0].schema if self.old_receipts else None
-        new = _schema.union_of(self.receipts[number].schema for number in self.new_receipts or self.old_receipts)
-        return self._writer.schema_of_all(old if self.new_receipts else None, new).without_idle_notes()
+        if old and not self.new_receipts:
+            return old
+        new = _schema.union_of(self.receipts[number].schema for number in self.new_receipts)
+        return self._writer.schema_of_all(old, new).without_idle_notes()
 
     @functools.cached_property
     def final_keys(self) -> Keys:
