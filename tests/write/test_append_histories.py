@@ -1,5 +1,6 @@
 """Whatever happens to sources and output between runs, each episode is there once, or the job is refused untouched."""
 
+import contextlib
 import functools
 import os
 import random
@@ -64,7 +65,38 @@ def stop_if_asked(episode):
 def append(sources, out, to):
     steps = transforms.SetField("task", "'go'"), transforms.MapEpisodes(stop_if_asked)
     with warnings.catch_warnings(action="ignore"):
-        return write(sources, out, *steps, to=to, append=True, resume=True, **{"fps": 10} if to == "lerobot" else {})
+        return write(
+            sources,
+            out,
+            *steps,
+            to=to,
+            read={"skip_damaged": True},
+            append=True,
+            resume=True,
+            **{"fps": 10} if to == "lerobot" else {},
+        )
+
+
+def attempt(sources, out, to):
+    """The error of a job that was refused, which must have changed nothing."""
+    before = snapshot(out)
+    try:
+        append(sources, out, to)
+    except Error as error:
+        assert snapshot(out) == before
+        return str(error)
+    return ""
+
+
+@contextlib.contextmanager
+def cut_short(path):
+    """Damages a file of steps, and mends it afterwards."""
+    patterns = ("data/**/*.parquet", "data/*.hdf5", "*/data/*.hdf5", "*.tfrecord-*", "*/steps.riegeli")
+    file = path if path.is_file() else max(file for pattern in patterns for file in path.glob(pattern))
+    content = file.read_bytes()
+    file.write_bytes(content[: len(content) * 3 // 4])
+    yield
+    file.write_bytes(content)
 
 
 class History:
@@ -98,6 +130,17 @@ class History:
     def reorder(self):
         self.rewrite(self.rng.shuffle)
 
+    def edit_metadata(self):
+        path = self.rng.choice(sorted(self.sources))
+        if path.is_file():
+            with h5py.File(path, "r+") as file:
+                file.attrs["note"] = self.new_value()
+        elif self.kind.startswith("lerobot"):
+            change(path / "meta/info.json", lambda info: info.update(splits={"val": "0:1", "train": "1:99"}))
+        else:
+            name = "data/metadata.json" if self.kind == "minari" else "manifest.json"
+            change(path / name, lambda stated: stated.update(note=self.new_value()))
+
     def touch(self):
         path = self.rng.choice(sorted(self.sources))
         for file in [path, *path.rglob("*")]:
@@ -115,7 +158,16 @@ class History:
         self.sources[copy] = self.sources.pop(path)
 
 
-CHANGES = ["add_source", "add_episode", "delete_and_add", "reorder", "touch", "move", "replace_by_a_copy"]
+CHANGES = [
+    "add_source",
+    "add_episode",
+    "delete_and_add",
+    "reorder",
+    "edit_metadata",
+    "touch",
+    "move",
+    "replace_by_a_copy",
+]
 
 
 @pytest.mark.parametrize("to", OUTPUTS)
@@ -131,17 +183,44 @@ def test_every_episode_is_there_once_whatever_the_history(kind, to, tmp_path, ou
             with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="stopped"):
                 patch.setenv("STOP", "1")
                 append(list(history.sources), out, to)
+        if now - wanted and rng.random() < 0.5:
+            with cut_short(rng.choice(sorted(history.sources))):
+                attempt(list(history.sources), out, to)
+                assert not wanted or Counter(wanted) <= values_in(out) <= Counter(wanted | now), name
+        elif wanted and rng.random() < 0.3:
+            with cut_short(out):
+                assert "cannot build on it" in attempt(list(history.sources), out, to)
         wanted |= now
         append(list(history.sources), out, to)
         assert values_in(out) == Counter(wanted), name
     history.rewrite(lambda values: values.__setitem__(0, history.new_value()))
-    before = snapshot(out)
-    try:
-        append(list(history.sources), out, to)
-    except UsageError as error:
-        assert ("has changed" in str(error), snapshot(out)) == (True, before)
+    if refusal := attempt(list(history.sources), out, to):
+        assert "has changed" in refusal
     else:  # Under a name that was never seen, an edited episode cannot be told from a new one.
         assert values_in(out) == Counter(wanted | {history.count})
+
+
+@pytest.mark.parametrize("to", OUTPUTS)
+def test_every_episode_of_a_log_is_there_once_whatever_the_history(to, tmp_path, out):
+    rng, log, shards = random.Random(to), tmp_path / "log", sorted(recorded("many_shards").glob("2*"))
+    ids, wanted = [episode.id for episode in open_episodes(recorded("many_shards"))], []
+    for number, happening in enumerate(rng.sample(["delete", "move", "copy", "touch", "damage", "damage"], 6)):
+        shard = shards.pop(rng.randrange(len(shards)))
+        shutil.copytree(shard, log / shard.name)
+        wanted += [id for id in ids if shard.name in id]
+        if happening == "damage":
+            with cut_short(log / shard.name / "steps.riegeli"):
+                attempt(log, out, to)
+        elif happening == "move":
+            log = log.rename(tmp_path / f"log{number}")
+        elif happening == "copy":
+            log = shutil.copytree(log, tmp_path / f"log{number}", copy_function=shutil.copyfile)
+        for file in log.rglob("*") if happening == "touch" else ():
+            os.utime(file, (7, 7))
+        append(log, out, to)
+        assert sorted(episode.id for episode in open_episodes(out)) == sorted(wanted), happening
+        if happening == "delete":
+            shutil.rmtree(log / shard.name)
 
 
 @pytest.mark.parametrize("first_flags", [(), ("--append",)])
@@ -287,3 +366,11 @@ def test_resuming_sees_every_file_of_a_source(file, tmp_path, out):
     else:
         (source / file).write_text((source / file).read_text().replace("pour", "stir").replace("0:6", "0:5"))
     assert "not empty" in cli("convert", source, "-o", out, "--resume", status=2).stderr
+
+
+def test_an_append_whose_episodes_are_all_filtered_leaves_the_features(tmp_path, out):
+    for number in (1, 2):
+        save("minari", tmp_path / f"in/{number}", [number])
+        write(tmp_path / "in", out, transforms.FilterEpisodes("max(action) < 2"), to="lerobot", fps=10, append=True)
+    (episode,) = open_episodes(out)
+    assert (episode.steps["next"]["done"].tolist(), manifest(out)["episodes"]["filtered"]) == ([False] * 3, 1)

@@ -204,6 +204,9 @@ class _Search:
                 trusted[list(damaged if is_same else known.pending)] = UNKNOWN
             table = self._table(unit, trusted)
         due, episodes, pending, redone = _by_episodes.compare(unit, table, known)
+        if damaged:  # A copy that was damaged when it was first met could not be known for one.
+            was_damaged = np.isin(episodes[due, 1], known.episodes[damaged, 1])
+            due = due[~(was_damaged & np.isin(episodes[due, 0], self._fingerprints[0]))]
         self._redone |= redone
         self._remember(unit, episodes=episodes, pending=pending, origins=self._take(unit, due, len(episodes)))
         self._note_shard(unit)
