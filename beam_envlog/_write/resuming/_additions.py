@@ -19,6 +19,7 @@ from beam_envlog._write.publishing._ledger import Ledger, Seen
 from beam_envlog._write.resuming import _by_episodes, _by_files, _units
 from beam_envlog._write.resuming._units import Mark, Unit
 
+_TELLING_EPISODES = 3
 _PROBES = 8  # This many episodes of a unit in a new place are read, to see whether it is an old one.
 
 
@@ -153,12 +154,16 @@ class _Search:
         if not hits:
             return None, False, None
         table, shared = self._table(unit, None), {}
+        is_reordered = bool(unit.spans[0].segment.legend.reorderings(self._job_input.episodes.meaning))
         for number in sorted(hits):
             known = self._ledger.known[number]
             assert known.episodes is not None
             is_there = np.isin(known.episodes[:, 0], table[:, 0])
             share = is_there[(known.episodes != UNKNOWN).all(axis=1)].mean() if known.episodes.all(axis=1).any() else 0
-            if share == 1 or (share >= 0.5 and known.location not in self._current):
+            is_related = self._is_gone(known) or _files.basename(known.location) == _files.basename(unit.location)
+            # Two sources can have a few equal episodes by chance, and a copy needs no reordering.
+            is_telling = len(np.unique(known.episodes[is_there, 0])) >= _TELLING_EPISODES and not is_reordered
+            if (is_related or is_telling) and (share == 1 or (share >= 0.5 and known.location not in self._current)):
                 shared[number] = int(is_there.sum())
         return (
             (self._ledger.known[max(shared, key=shared.__getitem__)], False, table) if shared else (None, False, None)
