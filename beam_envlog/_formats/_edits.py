@@ -1,6 +1,7 @@
 """Finds the files of a dataset of ours that have changed since it was written, and tells an edit from damage."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,11 +10,20 @@ from beam_envlog._system import _files
 from beam_envlog._system.stores._store import Entry, is_access_error
 
 README = "README.md"
+_MOST_HASHED_BYTES = 512 << 20
 
 
-def changed_files(folder: str, listed: Iterable[Mapping[str, Any]], present: Mapping[str, Entry]) -> list[str]:
-    """The manifest is written last, so a file of the right size that is no newer has not changed."""
-    written = present[MANIFEST].modified if MANIFEST in present else 0
+def changed_files(
+    folder: str, listed: Iterable[Mapping[str, Any]], present: Mapping[str, Entry], is_quick: bool = False
+) -> list[str]:
+    """The manifest is written last, so a file of the right size that is no newer has not changed.
+
+    Copying can make every file newer. Readers are `is_quick`, and go by sizes where hashing those would take long.
+    """
+    files, written = list(listed), present[MANIFEST].modified if MANIFEST in present else 0
+    newer = sum(file["size"] for file in files if file["path"] in present and present[file["path"]].modified > written)
+    if is_quick and newer > (0 if _files.store_of(folder).requests_are_slow else _MOST_HASHED_BYTES):
+        written = math.inf
 
     def has_changed(file: Mapping[str, Any]) -> bool:
         if (entry := present.get(file["path"])) is None or entry.size != file["size"]:
@@ -21,7 +31,6 @@ def changed_files(folder: str, listed: Iterable[Mapping[str, Any]], present: Map
         is_doubted = entry.modified > written or "table" not in file
         return is_doubted and _files.sha256(_files.join(folder, file["path"]), entry.size) != file["sha256"]
 
-    files = list(listed)
     return [file["path"] for file, changed in zip(files, _files.in_parallel(has_changed, files)) if changed]
 
 

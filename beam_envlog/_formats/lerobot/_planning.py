@@ -194,7 +194,7 @@ def _is_unchanged(
         return False
     # Our ids, endings and returns belong to these rows. Damage is reported where it is read, and loses none of them.
     telling = [file for file in manifest["files"] if _TELLING.fullmatch(file["path"])]
-    return not any(_edits.is_edit(folder, path) for path in _edits.changed_files(folder, telling, files))
+    return not any(_edits.is_edit(folder, path) for path in _edits.changed_files(folder, telling, files, is_quick=True))
 
 
 def _parts(folder: str, manifest: Mapping[str, Any], present: Mapping[str, Entry], plan_id: str) -> list[Ours | None]:

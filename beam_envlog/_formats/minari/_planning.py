@@ -63,7 +63,7 @@ class MinariReader(Reader):
                 segments.append(
                     LostSegment.of(location, entry["episodes"], entry["split"], "missing. Restore it from a copy")
                 )
-            elif _edits.changed_files(found.location, [entry], present):
+            elif _edits.changed_files(found.location, [entry], present, is_quick=True):
                 raise DamageError(
                     f"{_files.shown(location)}: it has changed since it was written. To read it as it is, "
                     f"name its folder."
