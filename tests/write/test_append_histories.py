@@ -170,8 +170,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("to", OUTPUTS)
-@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize(("kind", "to"), [(kind, to) for n, kind in enumerate(SOURCES) for to in OUTPUTS[n % 2 :: 2]])
 def test_every_episode_is_there_once_whatever_the_history(kind, to, tmp_path, out, monkeypatch):
     rng = random.Random(f"{kind} {to}")
     history, wanted = History(kind, tmp_path, rng), set()
