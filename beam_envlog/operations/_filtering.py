@@ -144,10 +144,9 @@ def in_sample(episode: Episode, fraction: float, seed: int = 0) -> bool:
         (PICKING, 10),
     ),
     StepFlag(
-        Flag("--exclude-ids", path("FILE"), "Keep all but these. Repeatable.", _LIST, read_list),
+        Flag("--exclude-ids", path("FILE"), "Keep all but these.", _LIST, read_list),
         (PICKING, 20),
         fixed={"exclude": True},
-        each=True,
     ),
 )
 @dataclass(frozen=True)

@@ -65,7 +65,8 @@ def _pieces(value: Any, visited: dict[int, Any], depth: int) -> Iterator[str | b
         constants = [constant for constant in code.co_consts if isinstance(constant, _PLAIN)]
         names = list(dict.fromkeys(_names(code)))
         # A lambda has no name to tell it from the others in its module.
-        children = [constants, names, code.co_firstlineno, *(scope[name] for name in names if name in scope)]
+        cells = [cell.cell_contents for cell in value.__closure__ or () if callable(cell.cell_contents)]
+        children = [cells, constants, names, code.co_firstlineno, *(scope[name] for name in names if name in scope)]
         modules = (
             own for own in children if isinstance(own, types.ModuleType) and hasattr(own, "__file__") and _is_users(own)
         )

@@ -110,7 +110,7 @@ def _rows(text: str) -> Iterator[Entry]:
 
 def _count(text: str, name: str) -> int:
     """A spreadsheet may have added a mark for thousands, or pandas a point."""
-    if match := re.fullmatch(r"(\d+|\d{1,3}(?:[,.' ]\d{3})+)(?:[.,]00?)?", text):
+    if match := re.fullmatch(r"(\d+|\d{1,3}(?:[,.'\s]\d{3})+)(?:[.,]00?)?", text):
         return int(re.sub(r"\D", "", match[1]))
     raise ValueError(f"num_steps of {name} is {text!r}, and not a whole number")
 

@@ -10,7 +10,8 @@ from beam_envlog._read._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog.operations import _registry as steps
 
-_OF_STATS_ALONE = ("--json", "--report", "--suspects", "--workers")
+# The flag takes one list, so the new list has the rows of an earlier one too.
+_OF_STATS_ALONE = ("--json", "--report", "--suspects", "--workers", "--exclude-ids")
 
 
 def command(flags: SimpleNamespace, words: Mapping[str, Sequence[str]], plan: Plan, job_input: JobInput) -> str:

@@ -10,6 +10,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._facts import WHOLE
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog.operations import _id_files
+from beam_envlog.operations._filtering import FilterByIds
 from beam_envlog.operations._id_files import Entry
 
 
@@ -26,11 +27,18 @@ def entries_of(job_input: JobInput, origins: Iterable[int]) -> dict[int, Entry]:
     return found
 
 
+def excluded(job_input: JobInput) -> list[Entry]:
+    """Those that the job itself has left out by a list. A list that takes its place must have them too."""
+    lists = [step for step in job_input.steps if isinstance(step, FilterByIds) and step.exclude]
+    return sorted({entry for step in lists for entry in (*map(Entry, step.ids), *step.entries)}, key=repr)
+
+
 def as_list(register: Register, job_input: JobInput) -> str:
     """All suspects that the register holds, each with its kinds."""
     table, kinds = register.judged()[0], dict[int, dict[str, None]]()
     for kind in KINDS:
         for origin in table["origin"][table[kind]].tolist():
             kinds.setdefault(origin, {})[kind] = None
+    earlier = ([*entry, "excluded before"] for entry in excluded(job_input))
     rows = ([*entry, " ".join(kinds[origin])] for origin, entry in entries_of(job_input, kinds).items())
-    return "episode_id,source,num_steps,kinds\n" + _id_files.as_text(rows)
+    return "episode_id,source,num_steps,kinds\n" + _id_files.as_text([*rows, *earlier])

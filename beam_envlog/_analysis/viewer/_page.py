@@ -32,7 +32,7 @@ def render(statistics: dict[str, Any], register: Register, job_input: JobInput, 
     kinds = {kind: {"title": KINDS[kind], "count": own["count"]} for kind, own in statistics["suspects"].items()}
     kinds = {kind: {"title": KINDS[kind], "count": 0} for row in rows for kind in row["suspect"]} | kinds
     fps = next(iter(job_input.episodes.meaning.values("fps")), None)
-    data.append(_data("rows", {"rows": rows, "kinds": kinds, "fps": fps}))
+    data.append(_data("rows", {"rows": rows, "kinds": kinds, "fps": fps, "excluded": _suspects.excluded(job_input)}))
     coverage = (
         f"All {len(rows):,} are here."
         if len(rows) >= statistics["episodes"]

@@ -2,7 +2,7 @@
 // Text from the data reaches the page only as text nodes.
 const byId = (id) => document.getElementById(id);
 const stored = (id) => JSON.parse(byId(id).textContent);
-const { rows, kinds, fps } = stored("rows");
+const { rows, kinds, fps, excluded } = stored("rows");
 const COLUMNS = { name: "episode", source: "source", suspect: "suspect", steps: "steps", return: "return", ending: "ending", split: "split", task: "task" };
 const tellsApart = (row, key) => (key === "source" ? row.source !== rows[0].source : row[key] !== null && String(row[key]));
 const shownColumns = Object.keys(COLUMNS).filter((key) => rows.some((row) => tellsApart(row, key)));
@@ -83,7 +83,7 @@ function listed({ entry: [id, source, steps] }) {
 }
 
 function download() {
-  const file = new Blob([["episode_id,source,num_steps", ...ticked, ""].join("\n")], { type: "text/csv" });
+  const file = new Blob([["episode_id,source,num_steps", ...ticked, ...excluded.map((entry) => listed({ entry })), ""].join("\n")], { type: "text/csv" });
   make("a", { href: URL.createObjectURL(file), download: "exclude.csv" }).click();
 }
 
