@@ -77,20 +77,26 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     job, provenance, folder, earlier = _prepare(job, job_input.steps, [job_input], is_ours=True)
     if job.extends:
         assert earlier
-        job_input = _appending.in_earlier_order(job, job_input, earlier)
-        added = _additions.lacking(job_input, _ledger.decode(job.output, earlier))
+        ledger = _ledger.decode(job.output, earlier)
+        job_input = _appending.in_earlier_order(job_input, ledger.read_dimensions or {})
+        added = _additions.lacking(job_input, ledger)
         for warning in added.warnings:
             warnings.warn(warning, DataWarning, stacklevel=2)
     else:
         added = _additions.everything(job_input, _takes_fingerprints(job, job_input.options))
-    episodes, seen = added.episodes, added.seen
-    provenance = provenance._replace(redone=added.redone, known=added.known)
+    episodes = added.episodes
     due = dataclasses.replace(job_input, episodes=episodes)
-    provenance = provenance._replace(
-        reorderings=due.reordering_warnings(), read_dimensions=episodes.meaning.dimension_names
-    )
     terms = _resuming.terms(job, provenance.recipe, episodes, added.known)
-    provenance = provenance._replace(episodes=episodes.count, seen=seen, next_origin=episodes.stop, terms=terms)
+    provenance = provenance._replace(
+        episodes=episodes.count,
+        seen=added.seen,
+        known=added.known,
+        redone=added.redone,
+        next_origin=episodes.stop,
+        reorderings=due.reordering_warnings(),
+        read_dimensions=episodes.meaning.dimension_names,
+        terms=terms,
+    )
     if job.extends and not episodes.count and not provenance.redone:
         return Prepared(job, provenance, is_done=True)
     if job.resume and earlier and not job.extends and _resuming.has_made(terms, earlier):

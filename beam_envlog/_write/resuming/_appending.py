@@ -13,7 +13,6 @@ from beam_envlog._system import _files
 from beam_envlog._system.stores._store import Entry
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._keys import UNNAMED, Keys
-from beam_envlog._write.publishing import _ledger
 from beam_envlog._write.resuming import _recipes
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._step import Step
@@ -54,9 +53,9 @@ def check_intact(job: Job, manifest: Mapping[str, Any], present: Mapping[str, En
         )
 
 
-def in_earlier_order(job: Job, job_input: JobInput, manifest: Mapping[str, Any]) -> JobInput:
+def in_earlier_order(job_input: JobInput, before: Mapping[str, Sequence[str]]) -> JobInput:
     """Reads vectors in the order in which the earlier runs did, so that steps which go by position do the same."""
-    now, before = job_input.episodes.meaning.dimension_names, _ledger.decode(job.output, manifest).read_dimensions or {}
+    now = job_input.episodes.meaning.dimension_names
     return job_input.with_dimension_order(
         {field: names for field, names in before.items() if is_reordering(now.get(field), names)}
     )
