@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 
-class _Cache:
+class Cache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self.reset()
@@ -35,9 +35,13 @@ class _Cache:
             while self._size > self._capacity and len(self._items) > 1:
                 self._size -= self._items.popitem(last=False)[1][1]
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            self._size -= self._items.pop(key, (None, 0))[1]
 
-chunks = _Cache(128 << 20)
-indexes = _Cache(64 << 20)
+
+chunks = Cache(128 << 20)
+indexes = Cache(64 << 20)
 
 if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the moment of a fork.
     os.register_at_fork(after_in_child=chunks.reset)

@@ -136,7 +136,8 @@ class DataFile(Segment):
         episodes, dataset = self.episodes[start:stop], self.dataset
         with about(self.location, ""):
             rows = range(episodes[0].first_row, episodes[-1].first_row + episodes[-1].length)[only]
-            table, contents = _rows.read(self.stamps[0], sorted({*keys, "episode_index"}), rows.start, rows.stop)
+            stored = sorted({*keys, "episode_index"})
+            table, contents = _rows.read(self.stamps[0], stored, rows.start, rows.stop, may_return=only != slice(None))
             owners = np.repeat([episode.number for episode in episodes], [episode.length for episode in episodes])
             if not np.array_equal(np.ravel(_rows.values(table["episode_index"])), owners[only]):
                 raise _MalformedError(OTHER_EPISODES)

@@ -1,6 +1,7 @@
 """Reads rows of a LeRobot data file as columns. Their types are those in the file, whatever info.json says."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,39 +21,44 @@ from beam_envlog._system import _cache, _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import _MalformedError
 
+_FOOTER_GROWTH = 16  # A parsed footer takes about this many times its stored size.
+
 
 class Contents(NamedTuple):
+    footer: Any
     ends: Array  # It has the first row of each row group, and then the number of rows.
     keys: list[str]
 
 
-def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int) -> tuple[Any, Contents]:
-    """As an Arrow table. Row groups are kept for a while, as one often holds a whole file."""
+def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int, may_return: bool) -> tuple[Any, Contents]:
+    """As an Arrow table. One row group often holds a whole file, so it is kept until its last row has been read.
+
+    It stays after that if the caller `may_return` for other rows of it.
+    """
     with contextlib.ExitStack() as stack:
-        files: list[Any] = []
+        contents = _cache.chunks.get((stamp, "contents"))
 
+        @functools.cache
         def file() -> Any:
-            files[:] = files or [
-                pq.ParquetFile(
-                    stack.enter_context(_files.open_for_reading(stamp.location)), page_checksum_verification=True
-                )
-            ]
-            return files[0]
+            source = stack.enter_context(_files.open_for_reading(stamp.location))
+            return pq.ParquetFile(source, metadata=contents and contents.footer, page_checksum_verification=True)
 
-        if (contents := _cache.chunks.get((stamp, "contents"))) is None:
-            ends = np.cumsum([0, *(file().metadata.row_group(n).num_rows for n in range(file().num_row_groups))])
-            contents = Contents(ends, file().schema_arrow.names)
-            _cache.chunks.put((stamp, "contents"), contents, ends.nbytes)
+        if contents is None:
+            footer = file().metadata
+            ends = np.cumsum([0, *(footer.row_group(number).num_rows for number in range(footer.num_row_groups))])
+            contents = Contents(footer, ends, file().schema_arrow.names)
+            _cache.chunks.put((stamp, "contents"), contents, _FOOTER_GROWTH * footer.serialized_size)
         ends = contents.ends
         if stop > ends[-1]:
             raise _MalformedError(f"it has {ends[-1]:,} rows, and its episodes need {stop:,}")
-        tables = []
+        places, tables = functools.cache(lambda: list(_places(file(), keys))), []
         for number in range(int(ends.searchsorted(start, "right")) - 1, int(ends.searchsorted(stop))):
-            if (table := _cache.chunks.get((stamp, number, *keys))) is None:
-                table = file().reader.read_row_group(
-                    number, column_indices=list(_places(file(), keys)), use_threads=False
-                )
-                _cache.chunks.put((stamp, number, *keys), table, table.nbytes)
+            if (table := _cache.chunks.get(name := (stamp, number, *keys))) is None:
+                table = file().reader.read_row_group(number, column_indices=places(), use_threads=False)
+            if may_return or stop < ends[number + 1]:
+                _cache.chunks.put(name, table, table.nbytes)
+            else:
+                _cache.chunks.discard(name)
             first = max(start - ends[number], 0)
             tables.append(table.slice(first, stop - ends[number] - first))
         return pa.concat_tables(tables), contents
