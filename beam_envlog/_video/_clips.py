@@ -44,6 +44,7 @@ class Clip:
         frames: For each packet, the number of the frame that it holds.
         colours: How often each value occurs in each channel of the frames that statistics are taken from.
         origin: The file that it was cut from, for messages.
+        is_excerpt: It is decoded once, in one go, so the next clip may take over its decoder.
     """
 
     sample: bytes
@@ -54,6 +55,7 @@ class Clip:
     form: Form
     colours: Array | None = None
     origin: str = ""
+    is_excerpt: bool = False
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -212,11 +214,17 @@ def cut(stream: Any, times: Array, fps: float) -> tuple[Clip, Array, float]:
             packets.append(packet)
         if not packets or packets[0].pts * unit <= times.min() + slack:
             break
-    shown = np.sort([packet.pts * unit for packet in packets] or [-np.inf])
+    frames, miss = nearest(np.sort([packet.pts * unit for packet in packets]), times, fps)
+    return from_packets(stream, packets), frames, miss
+
+
+def nearest(shown: Array, times: Array, fps: float) -> tuple[Array, float]:
+    """For each time, the nearest among the sorted times of some frames, and the widest miss in seconds."""
+    shown = shown if len(shown) else np.array([-np.inf])
     frames = ((shown[1:] + shown[:-1]) / 2).searchsorted(times)
     misses = np.abs(shown[frames] - times)
-    if not misses.max() < slack:
+    if not misses.max() < 0.5 / fps:
         raise _MalformedError(
             f"the video is too short, or has a gap: it has no frame at {times[misses.argmax()]:.3f} s"
         )
-    return from_packets(stream, packets), frames, float(misses.max())
+    return frames, float(misses.max())

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from beam_envlog.errors import _SKIP_ADVICE, DamageError, _MalformedError
 
 VIDEO = "video"
 _MOST_CURSORS = 4
+_MOST_EXCERPT_CURSORS = 8  # Cameras need one each only where their codecs or sizes differ.
 
 
 class VideoFrame(EncodedImage):
@@ -84,15 +86,19 @@ class _Cursor:
     """A decoder that goes on from where it is, so that frames in order are each decoded once."""
 
     def __init__(self, clip: Clip) -> None:
-        self._clip, self._stack = clip, contextlib.ExitStack()
+        self.clip, self._stack = clip, contextlib.ExitStack()
         self._stream = self._stack.enter_context(_clips.open_video(io.BytesIO(clip.sample)))
         self._stream.codec_context.thread_count = 1  # Each worker has a core.
         self._converter = Converter()
         self._decoded: Iterator[Any] = iter(())
         self._next = len(clip)
 
+    def move_to(self, clip: Clip) -> None:
+        """Goes on with another clip that has the same `sample`, which spares the opening of a decoder."""
+        self.clip, self._next, self._decoded = clip, len(clip), iter(())
+
     def frame(self, number: int) -> Any:
-        clip, codec = self._clip, self._stream.codec_context
+        clip, codec = self.clip, self._stream.codec_context
         start = clip.key_before(number)
         try:
             if not clip.frames[start] <= self._next <= number:
@@ -119,15 +125,21 @@ class _Cursor:
 class _Cursors(threading.local):
     def __init__(self) -> None:
         self.by_clip: dict[Clip, _Cursor] = {}
+        self.for_excerpts: dict[bytes, _Cursor] = {}  # The keys are the clips' samples.
 
 
 _cursors = _Cursors()
+if hasattr(os, "register_at_fork"):  # A child opens decoders of its own.
+    os.register_at_fork(after_in_child=lambda: _Cursors.__init__(_cursors))
 
 
 def _cursor(clip: Clip) -> _Cursor:
-    held = _cursors.by_clip
-    if clip not in held:
-        if len(held) >= _MOST_CURSORS:
+    held: dict[Any, _Cursor] = _cursors.for_excerpts if clip.is_excerpt else _cursors.by_clip
+    key = clip.sample if clip.is_excerpt else clip
+    if key not in held:
+        if len(held) >= (_MOST_EXCERPT_CURSORS if clip.is_excerpt else _MOST_CURSORS):
             held.pop(next(iter(held))).close()
-        held[clip] = _Cursor(clip)
-    return held[clip]
+        held[key] = _Cursor(clip)
+    if held[key].clip is not clip:
+        held[key].move_to(clip)
+    return held[key]

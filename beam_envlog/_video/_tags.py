@@ -9,7 +9,7 @@ from typing import Any
 _MOST_BOXES = 64
 
 
-def _boxes(file: Any, start: int, stop: int, kind: bytes) -> Iterator[tuple[int, int]]:
+def boxes(file: Any, start: int, stop: int, kind: bytes) -> Iterator[tuple[int, int]]:
     """Where the content of each box of this kind starts and ends."""
     for _ in range(_MOST_BOXES):
         file.seek(start)
@@ -25,9 +25,9 @@ def _boxes(file: Any, start: int, stop: int, kind: bytes) -> Iterator[tuple[int,
 def rotation(file: Any) -> int:
     """By how many degrees clockwise a player turns the frames. It leaves the file at its start."""
     angles = [0]
-    for movie in _boxes(file, 0, file.seek(0, os.SEEK_END), b"moov"):
-        for track in _boxes(file, *movie, b"trak"):
-            for start, stop in _boxes(file, *track, b"tkhd"):
+    for movie in boxes(file, 0, file.seek(0, os.SEEK_END), b"moov"):
+        for track in boxes(file, *movie, b"trak"):
+            for start, stop in boxes(file, *track, b"tkhd"):
                 if stop - start >= 44:  # The header ends with a matrix of nine numbers, the width and the height.
                     file.seek(stop - 44)
                     cosine, sine = struct.unpack(">ii", file.read(8))
