@@ -107,15 +107,16 @@ class ResizeImages(Step):
     def _resized(self, name: str, value: Any) -> Any:
         if getattr(value, "shape", ())[:2] == (self.height, self.width):
             return value
-        pixels = _images.pixels_of(value)
+        resized = self.resized_pixels(name, _images.pixels_of(value))
+        return _images.FutureJpeg(resized) if getattr(value, "encoding", "") == "jpeg" else resized
+
+    def resized_pixels(self, name: str, pixels: Any) -> Array:
         if not isinstance(pixels, np.ndarray) or pixels.ndim not in (2, 3) or pixels.dtype == object:
             raise UsageError(f"{name} is not an image of shape [H, W] or [H, W, C]. Name only images.")
-        if (self.method or ("nearest" if _images.is_measurement(name, pixels) else "bilinear")) == "nearest":
-            sizes = zip(pixels.shape, (self.height, self.width))
-            resized = pixels[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sizes))]
-        else:
-            resized = self._blended(pixels)
-        return _images.FutureJpeg(resized) if getattr(value, "encoding", "") == "jpeg" else resized
+        if (self.method or ("nearest" if _images.is_measurement(name, pixels) else "bilinear")) == "bilinear":
+            return self._blended(pixels)
+        sizes = zip(pixels.shape, (self.height, self.width))
+        return np.asarray(pixels[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sizes))])
 
     def _blended(self, pixels: Array) -> Array:
         from PIL import Image
