@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
 from beam_envlog._model import _aligning, _columns, _rows, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block
@@ -167,6 +168,21 @@ class EpisodeRange:
         if options.fields is not None:
             columns = _tree.selected(columns, (*options.fields, *FLAGS))
         return _tree.pruned(_columns.as_columns(columns))
+
+    def locators(self, indices: Array, names: tuple[str, ...]) -> list[dict[str, Locator]]:
+        """For each of these sorted indices. A field whose values change on the way to `meaning` has none."""
+        found: list[dict[str, Locator]] = []
+        for span in self.part(int(indices[0]), int(indices[-1]) + 1).only(indices).spans:
+            segment, legend = span.segment, span.segment.legend
+            changed = {*legend.renumberings(self.meaning), *legend.reorderings(self.meaning)}
+            own = indices[slice(*indices.searchsorted([span.indices.start, span.indices.stop]))]
+            try:
+                found += segment.locators(
+                    (own - span.first_index).tolist(), tuple(n for n in names if n not in changed)
+                )
+            finally:
+                span.check()
+        return found
 
     def _finished(self, block: Block, bundle: list[Span], options: ReadOptions) -> Iterator[Block]:
         """Does what is the same for every format."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from beam_envlog._formats._locator import Locator
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, stacked
 from beam_envlog._model._columns import Array
@@ -30,9 +31,10 @@ class ReadOptions:
     alignment: str = "rlds"
     skip_damaged: bool = False
     max_episode_steps: int | None = None
-    # The two below change no result, and so are no part of a recipe.
+    # Those below change no result, and so are no part of a recipe.
     unused: tuple[str, ...] = ()  # A step will drop these fields before anything looks at them.
     checks_pictures: bool = True  # With `skip_damaged`, every picture is decoded once to find the damaged ones.
+    located: tuple[str, ...] = ()  # The locators of these fields will be asked for next.
 
     def as_json(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("fields", "alignment", "skip_damaged", "max_episode_steps")}
@@ -121,7 +123,8 @@ class Segment:
     episodes without steps; fills in the usual facts; and decodes only when an episode is looked into.
 
     A format that keeps something between the two calls supplies `lister` in their place. One that can read part of
-    an episode for less than the whole also supplies `decode_rows`.
+    an episode for less than the whole also supplies `decode_rows`. One that can go straight to a row's picture
+    supplies `locators`, which makes training samples fast.
     """
 
     location: str
@@ -139,6 +142,7 @@ class Segment:
 
     least_episode_bytes = 0  # An episode takes this much in memory, however small it is stored.
     may_grow = False
+    lists_by_reading = False  # It has no index, so its facts cost as much reading as its steps.
     cuts_episodes = False  # It takes care of `max_episode_steps` itself.
 
     @classmethod
@@ -163,6 +167,10 @@ class Segment:
 
     def episode_bytes(self) -> Array:
         return np.full(self.num_episodes, self.decoded_bytes / self.num_episodes)
+
+    def sizes_as_read(self, options: ReadOptions) -> Array:
+        """As `episode_bytes`, but it may leave out the fields that are not decoded."""
+        return self.episode_bytes()
 
     def fetched(self) -> "Segment":
         """A copy that holds its files, if they are small. It needs no stamps once it has checked them."""
@@ -203,12 +211,20 @@ class Segment:
         """The columns of the rows `start` to `stop` of one episode, or None if that takes the whole episode."""
         return None
 
+    def known_lengths(self) -> Array | None:
+        """Those of all its episodes, if it knows them without reading, and if none ends in filler."""
+        return None
+
+    def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
+        """For each of these episodes, which are in order and not empty, of those of the fields that it can locate."""
+        return [{} for _ in numbers]
+
     def read(self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool) -> Iterator[Item]:
         """Yields episodes `start` to `stop`, with indices such that the segment's first is `first_index`.
 
         `cached` asks to share what is decoded with later reads, for random access.
         """
-        sizes = self.episode_bytes()[start:stop] if stop - start > 1 else np.zeros(stop - start)
+        sizes = self.sizes_as_read(options)[start:stop] if stop - start > 1 else np.zeros(stop - start)
         group = functools.partial(self._group, self.lister(options, cached), first_index)
         return self.read_groups(group, np.maximum(sizes, self.least_episode_bytes), start, first_index, options)
 

@@ -48,6 +48,11 @@ class Stamp(NamedTuple):
         if cause:
             raise Error(f"{_files.shown(self.location)}: the file was {cause} after it was opened. Start again.")
 
+    def check_if_cheap(self) -> None:
+        """For reads so small that one more request to a store would double their cost."""
+        if not _files.store_of(self.location).requests_are_slow:
+            self.check(may_grow=False)
+
 
 def whole_digest(location: str, size: int) -> str:
     """For a small file, it is the same as `digest`."""

@@ -37,12 +37,22 @@ def library() -> Any:
 @contextlib.contextmanager
 def opened(stamp: Stamp) -> Iterator[Any]:
     """Gives the root group."""
-    h5py, name = library(), _files.shown(stamp.location)
+    with naming_damage(stamp), open_file(stamp) as file:
+        yield library().h5o.open(file.id, b"/")
+
+
+def open_file(stamp: Stamp) -> Any:
+    h5py = library()
     refuse_pointer(stamp.location, stamp.size)
+    limit_cache(file := _open(h5py, stamp))
+    return file
+
+
+@contextlib.contextmanager
+def naming_damage(stamp: Stamp) -> Iterator[None]:
+    name = _files.shown(stamp.location)
     try:
-        with _open(h5py, stamp) as file:
-            limit_cache(file)
-            yield h5py.h5o.open(file.id, b"/")
+        yield
     except _MalformedError as error:
         raise DamageError(f"{name}: {error}") from None
     except Error:

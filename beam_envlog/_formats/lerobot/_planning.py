@@ -157,6 +157,7 @@ class _SegmentMaker:
             num_steps=steps,
             stored_bytes=round(sum(stamps[path].size * share for path, share in shares)),
             decoded_bytes=max(1, 2 * round(data_bytes) + steps * self._frame_bytes),
+            table_bytes=2 * round(data_bytes),
             split=split,
             source=folder,
             legend=self._legend,

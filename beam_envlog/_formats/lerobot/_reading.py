@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats._shared._sidecar import Sidecar
-from beam_envlog._formats.lerobot import _layouts, _meta, _rows
-from beam_envlog._formats.lerobot._depth import DepthFrame
+from beam_envlog._formats.lerobot import _layouts, _locating, _meta, _rows
 from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX, TIMESTAMP
 from beam_envlog._formats.lerobot._meaning import Field
 from beam_envlog._formats.lerobot._meta import about
@@ -27,9 +27,10 @@ from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _cache, _files, _meter, _pages
-from beam_envlog._video import _clips, _frames, _tags
+from beam_envlog._system._stamps import Stamp
+from beam_envlog._video import _clips, _index, _tags
 from beam_envlog._video._clips import Clip
-from beam_envlog._video._frames import VIDEO, VideoFrame
+from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError, DataWarning, _MalformedError
 
 
@@ -94,6 +95,7 @@ class DataFile(Segment):
     episodes: Sequence[Listed]
     ours: Ours | None
     num_steps: int
+    table_bytes: int  # This much of `decoded_bytes` is not video.
 
     @property
     def largest_episode_bytes(self) -> int:
@@ -102,6 +104,14 @@ class DataFile(Segment):
 
     def episode_bytes(self) -> Array:
         return np.array([episode.length * self.decoded_bytes / max(self.num_steps, 1) for episode in self.episodes])
+
+    def sizes_as_read(self, options: ReadOptions) -> Array:
+        if any(field.dtype == VIDEO and options.enters(field.path) for field in self.dataset.fields.values()):
+            return self.episode_bytes()
+        return np.asarray(self.known_lengths() * (self.table_bytes / max(self.num_steps, 1)))
+
+    def known_lengths(self) -> Array:
+        return np.array([episode.length for episode in self.episodes], np.int64)
 
     def episode_id(self, number: int) -> str:
         return episode_id(self.dataset.folder, self.episodes[number])
@@ -203,18 +213,11 @@ class DataFile(Segment):
         for number, (clip, frames) in enumerate(self.clips(start, stop, key, times, only), start):
             if self.ours and self.ours.colours and len(clip) == len(frames) == self.episodes[number].length:
                 clip = dataclasses.replace(clip, colours=_colours(self.ours.colours, key, self.ours.first + number))
-            sides: Any = clip.form.height, clip.form.width
-            if field.depth:
-                made = [DepthFrame(clip, frame, (*sides, 1), field.depth) for frame in frames.tolist()]
-                columns.append(_columns.object_array(made))
-            else:
-                shape: Any = (*sides, *((3,) if field.shape is None else field.shape[2:]))
-                columns.append(_frames.column_of(VideoFrame, clip, frames, shape))
+            columns.append(_columns.object_array(_locating.frames_of(field, clip, frames.tolist())))
         return np.concatenate(columns)
 
     @contextlib.contextmanager
-    def video(self, key: str, span: VideoSpan) -> Iterator[tuple[Any, int]]:
-        """Gives the stream, and the rotation that its tag asks for."""
+    def _video_file(self, key: str, span: VideoSpan) -> Iterator[tuple[Any, Stamp]]:
         location = _files.join(self.dataset.folder, span.path)
         if span.damage:
             raise DamageError(f"{_files.shown(location)}: {span.damage}")
@@ -224,26 +227,30 @@ class DataFile(Segment):
             if stamp is None:
                 raise FileNotFoundError
             with _pages.open_file(stamp) as file:
-                if degrees := _tags.rotation(file):
-                    self.dataset.warn(
-                        "",
-                        f"videos of {key} have a tag for a rotation by {degrees}°, which is left out. Frames stay as "
-                        "stored.",
-                        _LeftOutWarning,
-                    )
-                with _clips.open_video(file) as stream:
-                    if stream.container.streams.audio:
-                        self.dataset.warn(
-                            "", f"videos of {key} have an audio track, which is left out.", _LeftOutWarning
-                        )
-                    yield stream, degrees
+                yield file, stamp
+
+    @contextlib.contextmanager
+    def video(self, key: str, span: VideoSpan) -> Iterator[tuple[Any, int]]:
+        """Gives the stream, and the rotation that its tag asks for."""
+        with self._video_file(key, span) as (file, _):
+            if degrees := _tags.rotation(file):
+                self.dataset.warn(
+                    "",
+                    f"videos of {key} have a tag for a rotation by {degrees}°, which is left out. Frames stay as "
+                    "stored.",
+                    _LeftOutWarning,
+                )
+            with _clips.open_video(file) as stream:
+                if stream.container.streams.audio:
+                    self.dataset.warn("", f"videos of {key} have an audio track, which is left out.", _LeftOutWarning)
+                yield stream, degrees
 
     def clips(
         self, start: int, stop: int, key: str, times: Sequence[Array], only: slice = slice(None)
     ) -> Iterator[tuple[Clip, Array]]:
         """For each episode a clip, and the number in it of the frame for each of the rows."""
         pairs = zip(self.episodes[start:stop], times)
-        for _, run in itertools.groupby(pairs, lambda pair: (pair[0].videos[key].path, pair[0].videos[key].damage)):
+        for _, run in itertools.groupby(pairs, lambda pair: _file_of(pair[0].videos[key])):
             own = list(run)
             with self.video(key, span := own[0][0].videos[key]) as (stream, degrees):
                 found = [self._cut(stream, key, episode, own_times, only) for episode, own_times in own]
@@ -252,10 +259,21 @@ class DataFile(Segment):
                 yield dataclasses.replace(clip, origin=origin, form=clip.form._replace(rotation=degrees)), frames
 
     def _cut(self, stream: Any, key: str, episode: Listed, times: Array, only: slice) -> tuple[Clip, Array]:
-        """Where a video has a frame for each row they go together in order, and otherwise by the rows' times."""
         span, fps, rows = episode.videos[key], self.dataset.fps, np.arange(episode.length)[only]
-        count = stream.frames if span.frames is None else span.frames
-        is_on_clock = np.abs(times * fps - rows).max() < 0.5
+        wanted = self._times_in_video(key, episode, times, rows, stream.frames)
+        if wanted is None and (len(rows) == episode.length or not _is_on_clock(times, rows, fps) or stream.start_time):
+            if len(clip := _clips.whole(stream)) < episode.length:
+                raise _MalformedError(f"the video is too short: it is cut off after {len(clip):,} frames")
+            return clip, rows
+        return _clips.cut(stream, span.start + rows / fps if wanted is None else wanted, fps)[:2]
+
+    def _times_in_video(self, key: str, episode: Listed, times: Array, rows: Array, in_file: int) -> Array | None:
+        """Where a video has a frame for each row they go together in order, and otherwise by the rows' times.
+
+        It gives None if the frames of the whole file, of which there are `in_file`, are those of the episode's rows.
+        """
+        span, fps = episode.videos[key], self.dataset.fps
+        count, is_on_clock = in_file if span.frames is None else span.frames, _is_on_clock(times, rows, fps)
         if count == episode.length:
             if not is_on_clock:
                 self.dataset.warn(
@@ -263,11 +281,7 @@ class DataFile(Segment):
                     f"the timestamps of some episodes do not lead to their frames of {key}. As there is a frame for "
                     "each row, they are matched in order. LeRobot's loader goes by the times, and shows other frames.",
                 )
-            if span.frames is None and (len(rows) == count or not is_on_clock or stream.start_time):
-                if len(clip := _clips.whole(stream)) < count:
-                    raise _MalformedError(f"the video is too short: it is cut off after {len(clip):,} frames")
-                return clip, rows
-            return _clips.cut(stream, span.start + rows / fps, fps)[:2]
+            return None if span.frames is None else span.start + rows / fps
         if span.frames is not None and not times.max() * fps < span.frames - 0.5:
             raise _MalformedError(
                 f"the video is too short: episode {episode.number} has no frame at {times.max():.3f} s"
@@ -276,7 +290,44 @@ class DataFile(Segment):
             self.dataset.warn(
                 "", f"some videos of {key} have more frames than their episodes have rows. Those are left out."
             )
-        return _clips.cut(stream, span.start + times, fps)[:2]
+        return span.start + times
+
+    def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
+        fields, episodes = self.dataset.fields, [self.episodes[number] for number in numbers]
+        found: list[dict[str, Locator]] = [{} for _ in numbers]
+        cameras = [key for key, field in fields.items() if field.dtype == VIDEO and _tree.name_of(field.path) in names]
+        if not cameras:
+            return found
+        with about(self.location, ""):
+            times = self.read_columns(numbers[0], numbers[-1] + 1, [TIMESTAMP])[TIMESTAMP].astype(float)
+        for key in cameras:
+            for _, run in itertools.groupby(zip(episodes, found), lambda pair: _file_of(pair[0].videos[key])):  # noqa: B023
+                own = list(run)
+                with self._video_file(key, own[0][0].videos[key]) as (file, stamp):
+                    if (index := _index.read_index(file)) is None:
+                        continue
+                    template = _locating.template_for(index, file)
+                    for episode, locators in own:
+                        first = episode.first_row - episodes[0].first_row
+                        frames = self._frames_in_file(key, episode, times[first : first + episode.length], index)
+                        stretch = _index.Stretch.of(index, frames, template)
+                        locators[_tree.name_of(fields[key].path)] = _locating.FrameLocator(stamp, fields[key], stretch)
+        return found
+
+    def _frames_in_file(self, key: str, episode: Listed, times: Array, index: _index.Index) -> Array:
+        rows, fps = np.arange(episode.length), self.dataset.fps
+        if (wanted := self._times_in_video(key, episode, times, rows, len(index.times))) is None:
+            return rows
+        low, high = index.times.searchsorted([wanted.min() - 1 / fps, wanted.max() + 1 / fps])
+        return np.asarray(low + _clips.nearest(index.times[low:high], wanted, fps)[0])
+
+
+def _file_of(span: VideoSpan) -> tuple[str, str | None]:
+    return span.path, span.damage
+
+
+def _is_on_clock(times: Array, rows: Array, fps: float) -> bool:
+    return bool(np.abs(times * fps - rows).max() < 0.5)
 
 
 def _colours(file: StoredFile, key: str, number: int) -> Array:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._segment import WITH_THE_STEPS, Lister, Listing, ReadOptions, Segment
-from beam_envlog._formats._shared import _hdf5, _transitions
+from beam_envlog._formats._shared import _hdf5, _hdf5_rows, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats.minari import _layout
@@ -78,6 +79,23 @@ class Episodes(Segment):
             terminations = terminations_of(group)
             columns, ending, _ = self._decode(group, terminations, options, slice(start, stop))
         return columns | _transitions.flags_of_rows(start, stop, _length(terminations), ending == "terminated")
+
+    def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
+        with _hdf5.opened(self.stamps[0]) as root:
+            return [self._locators(root, self.numbers[number], names) for number in numbers]
+
+    def _locators(self, root: Any, number: int, wanted: tuple[str, ...]) -> dict[str, Locator]:
+        """Only observations have them, as those never have gaps, and have a value in the closing row."""
+        group, found = group_of(root, number), dict[str, Locator]()
+        rows = _length(terminations_of(group))
+        paths = {field.names: field.path for field in _layout.stored_fields(self.steps)} if self.steps else {}
+        for names, dataset in _hdf5.datasets(group).items():
+            name = _tree.name_of(paths.get(names) or path_of(names))
+            is_plain = names in self.jpegs or _hdf5_rows.holds_numbers(dataset)
+            if name in wanted and names[0] == GROUPS["observation"] and is_plain and _hdf5.num_rows(dataset) == rows:
+                place = (f"episode_{number}", *names)
+                found[name] = _hdf5_rows.RowLocator(self.stamps[0], place, rows, jpeg_shape=self.jpegs.get(names))
+        return found
 
     def _decode(
         self, group: Any, terminations: Any, options: ReadOptions, only: slice | None = None

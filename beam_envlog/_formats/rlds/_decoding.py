@@ -16,6 +16,12 @@ from beam_envlog._model._columns import Array
 from beam_envlog._system._limits import MAX_TENSOR_BYTES
 from beam_envlog.errors import _MalformedError
 
+_MISFITS = (ValueError, TypeError, AttributeError, OverflowError, zlib.error)
+
+
+def _misfit(feature: Feature) -> _MalformedError:
+    return _MalformedError(f"holds values for {feature.name} that do not fit its feature")
+
 
 class Example:
     def __init__(self, record: bytes) -> None:
@@ -39,8 +45,8 @@ class Example:
         """
         try:
             rows = self._rows(feature, as_text)
-        except (ValueError, TypeError, AttributeError, OverflowError, zlib.error):
-            raise _MalformedError(f"holds values for {feature.name} that do not fit its feature") from None
+        except _MISFITS:
+            raise _misfit(feature) from None
         return (
             rows
             if feature.key[0] == "steps" or not feature.depth
@@ -91,6 +97,14 @@ class Examples(Example):
         if all(isinstance(part, np.ndarray) for part in parts):
             return np.concatenate(parts, casting="no")
         return list(itertools.chain.from_iterable(parts))
+
+
+def column_of_items(items: list[bytes], feature: Feature) -> Array:
+    """For a feature that has one item for each row."""
+    try:
+        return _elements(items, feature, None)
+    except _MISFITS:
+        raise _misfit(feature) from None
 
 
 def _elements(items: Any, feature: Feature, as_text: bool | None) -> Array:

@@ -1,21 +1,24 @@
 """Reads the episodes in one TFRecord file."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._segment import EpisodesDamageError, Lister, Listing, ReadOptions, Segment
-from beam_envlog._formats.rlds import _tfrecord
+from beam_envlog._formats.rlds import _locating, _tfrecord
 from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._schemes import ForeignScheme, OwnScheme
+from beam_envlog._model import _tree
 from beam_envlog._model._block import Block
 from beam_envlog._system import _cache, _files
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 T = TypeVar("T")
+_LOCATOR_ROW_BYTES = 24
 
 
 class _Positions:
@@ -41,9 +44,14 @@ class RecordFile(Segment):
     plan_id: str
 
     least_episode_bytes = 2048  # That is what the objects around a parsed record take.
+    lists_by_reading = True
 
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
         return _Reader(self, options, cached).listing
+
+    def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
+        reader = _Reader(self, ReadOptions(located=names), cached=True)
+        return [reader.locators(number) for number in numbers]
 
 
 class _Reader:
@@ -54,6 +62,14 @@ class _Reader:
         self._window = _files.Window(file.location, file.stored_bytes, 0 if skims else None)
         self._positions: _Positions = _cache.indexes.get((file.plan_id, file.location)) or _Positions()
         _cache.indexes.put((file.plan_id, file.location), self._positions, 100 * file.num_episodes)
+        features = file.scheme.step_features() if options.located else []
+        named = [(_tree.name_of(path), feature, stored) for path, feature, stored in features]
+        names = [name for name, *_ in named]
+        self._located = [
+            (name, feature, stored)
+            for name, feature, stored in named
+            if name in options.located and names.count(name) == 1 and _locating.has_an_item_for_each_row(feature)
+        ]
 
     def _open(self, number: int) -> Example:
         file = self._file
@@ -86,9 +102,35 @@ class _Reader:
         scheme, examples = self._file.scheme, [self._open(number) for number in range(start, stop)]
         facts = self._blaming(lambda low, high: scheme.facts(examples[low - start : high - start]), start, stop)
         lengths = np.asarray(facts["num_steps"], np.int64)
+        for number in range(start, stop) if self._located else ():  # This spares a second reading of the records.
+            if rows := int(lengths[number - start]):
+                found = self._locate(number, examples[number - start], rows)
+                _cache.chunks.put(self._key_of(number), found, _LOCATOR_ROW_BYTES * rows * len(found))
 
         def decode(low: int, high: int) -> Block:
             own = slice(low - start, high - start)
             return scheme.block(examples[own], lengths[own], self._options)
 
         return Listing(facts, functools.partial(self._blaming, decode))
+
+    def _key_of(self, number: int) -> Hashable:
+        return self._file.plan_id, self._file.location, number, self._options.located
+
+    def _locate(self, number: int, example: Example, rows: int) -> dict[str, Locator]:
+        position = self._positions.span(self._window, number, self._file.num_episodes)[0] + _tfrecord.HEADER.size
+        try:
+            return {
+                name: _locating.ItemLocator.of(self._file.stamps[0], example, position, rows, feature, stored)
+                for name, feature, stored in self._located
+            }
+        except _MalformedError as error:
+            raise self._damage(number, error) from None
+
+    def locators(self, number: int) -> dict[str, Locator]:
+        found: dict[str, Locator] | None = _cache.chunks.get(self._key_of(number)) if self._located else {}
+        _cache.chunks.discard(self._key_of(number))
+        if found is None:
+            example = self._open(number)
+            facts = self._blaming(lambda *_: self._file.scheme.facts([example]), number, number + 1)
+            found = self._locate(number, example, int(facts["num_steps"][0]))
+        return found

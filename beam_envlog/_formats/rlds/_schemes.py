@@ -41,6 +41,9 @@ class OwnScheme:
     def legend(self) -> Legend:
         return self.schema.legend
 
+    def step_features(self) -> list[tuple[_tree.Path, Feature, Stored | None]]:
+        return [(stored.path, stored.feature, stored) for stored in self.mapping.steps]
+
     def facts(self, examples: Sequence[Example]) -> dict[str, Any]:
         """What is known of episodes without decoding their steps."""
         try:
@@ -94,6 +97,9 @@ class ForeignScheme:
     final_step: str = "action"
     final_step_is_guessed: bool = False  # The final step was decided from a sample.
     sets_is_last: bool = True
+
+    def step_features(self) -> list[tuple[_tree.Path, Feature, Stored | None]]:
+        return [(feature.key[1:], feature, None) for feature in self.features if feature.key[0] == STEPS]
 
     def facts(self, examples: Sequence[Example]) -> dict[str, Any]:
         steps = [feature for feature in self.features if feature.key[0] == STEPS and feature.kind != "unknown"]

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import ReadOptions, Segment
-from beam_envlog._formats._shared import _hdf5, _transitions
+from beam_envlog._formats._shared import _hdf5, _hdf5_rows, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._formats.robomimic import _meaning
@@ -81,6 +82,24 @@ class _Demos(Segment):
             is_done = ("dones",) in stored and bool(_hdf5.read(stored["dones",], slice(length - 1, length)).any())
             columns = _hdf5.nested({_path(names): _hdf5.read(stored[names], slice(start, stop)) for names in wanted})
         return columns | _transitions.flags_of_rows(start, stop, length, is_done)
+
+    def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
+        with _hdf5.opened(self.stamps[0]) as root:
+            data = _hdf5.child(root, "data")
+            return [self._locators(data, self.names[number], names) for number in numbers]
+
+    def _locators(self, data: Any, demo: str, wanted: tuple[str, ...]) -> dict[str, Locator]:
+        stored, found = self._fields(_hdf5.nodes(_hdf5.child(data, demo))), dict[str, Locator]()
+        closes = _hdf5.same_shapes(stored, "obs", "next_obs")
+        count = _length(stored, demo) - closes
+        for names, dataset in stored.items():
+            twin = ("next_obs", *names[1:]) if closes and names[0] == "obs" else None
+            # Only the whole demo shows whether it keeps `next_observation`, or which type holds both twins.
+            needs_all = (closes and names[0] == "next_obs") or (twin and stored[twin].dtype != dataset.dtype)
+            if (name := "/".join(_path(names))) in wanted and _hdf5_rows.holds_numbers(dataset) and not needs_all:
+                closing = ("data", demo, *twin) if twin else None
+                found[name] = _hdf5_rows.RowLocator(self.stamps[0], ("data", demo, *names), count, closing)
+        return found
 
     def _metadata(self, demo: Any, name: str, nodes: Mapping[Names, Any]) -> Any:
         fields, stored = self._fields(nodes), _hdf5.datasets_among(nodes)

@@ -1,0 +1,68 @@
+"""Reads single rows of a dataset in an HDF5 file that stays open."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats._locator import Locator, OpenFiles
+from beam_envlog._formats._shared import _hdf5
+from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._model import _columns, _images
+from beam_envlog._system._stamps import Stamp
+
+_MOST_OPEN_DATASETS = 256
+
+
+class _OpenFile:
+    def __init__(self, stamp: Stamp) -> None:
+        self._h5py, self._file = _hdf5.library(), _hdf5.open_file(stamp)
+        self._datasets: dict[Names, tuple[Any, ...]] = {}
+
+    def row(self, names: Names, number: int) -> Any:
+        dataset, dtype, in_memory, shape, one_row = self._datasets.get(names) or self._open(names)
+        chosen, values = dataset.get_space(), np.empty((1, *shape), dtype)
+        chosen.select_hyperslab((number, *[0] * len(shape)), values.shape)
+        dataset.read(one_row, chosen, values, in_memory)
+        return values[0]
+
+    def _open(self, names: Names) -> tuple[Any, ...]:
+        # The locator's maker has followed this path link by link, and so knows that it stays in the file.
+        dataset = self._h5py.h5d.open(self._file.id, "/".join(names).encode(errors="surrogateescape"))
+        dtype, shape = dataset.dtype, dataset.shape[1:]
+        found = dataset, dtype, self._h5py.h5t.py_create(dtype), shape, self._h5py.h5s.create_simple((1, *shape))
+        # An open dataset of pixels in chunks would keep megabytes of them.
+        if dtype.hasobject or dataset.get_offset() is not None:
+            if len(self._datasets) >= _MOST_OPEN_DATASETS:
+                self._datasets = {}
+            self._datasets[names] = found
+        return found
+
+
+@dataclass(frozen=True)
+class RowLocator(Locator):
+    stamp: Stamp
+    names: Names  # They lead from the root to the dataset.
+    count: int  # It has this many rows.
+    closing: Names | None = None  # The last row of this dataset follows them. Without one, filler does.
+    jpeg_shape: tuple[int, ...] | None = None  # Each row is a file with a picture of this shape.
+
+    def fetch(self, rows: Sequence[int], files: OpenFiles) -> Sequence[Any]:
+        self.stamp.check_if_cheap()
+        with _hdf5.naming_damage(self.stamp):
+            file = files.get(self.stamp, lambda: _OpenFile(self.stamp))
+            return [self._value(file, row) for row in rows]
+
+    def _value(self, file: _OpenFile, row: int) -> Any:
+        is_stored = row < self.count
+        value = file.row(self.names, row) if is_stored else file.row(self.closing or self.names, self.count - 1)
+        if self.jpeg_shape:
+            value = _images.wrap(value.tobytes(), self.jpeg_shape, "uint8")
+        elif not value.dtype.isnative:
+            value = value.astype(value.dtype.newbyteorder("="))
+        return value if is_stored or self.closing else _columns.zero_like(value)
+
+
+def holds_numbers(dataset: Any) -> bool:
+    return bool(dataset.dtype.kind in "biuf" and dataset.dtype.itemsize <= 8 and dataset.shape)
