@@ -193,12 +193,12 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 1
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def ahead(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> Iterator[R]:
-    """As `map`, with the next few results under way."""
+def ahead(function: Callable[[T], R], items: Iterable[T], threads: int = 16, depth: int = 0) -> Iterator[R]:
+    """As `map`, with the next `depth` results under way. By default that is two for each thread."""
     pool = ThreadPoolExecutor(threads)
     try:
         futures = (pool.submit(function, item) for item in items)
-        pending = deque(itertools.islice(futures, 2 * threads))
+        pending = deque(itertools.islice(futures, depth or 2 * threads))
         while pending:
             yield pending.popleft().result()
             pending.extend(itertools.islice(futures, 1))

@@ -11,7 +11,7 @@ MAX_FRAME_SIDE = 16_384  # This limits the frames of a video.
 
 # What a call may ask for.
 MAX_IMAGE_SIDE = 8192
-MAX_WINDOW_ROWS = 65_536
+MAX_WINDOW_ROWS = 65_536  # This also limits the offsets of a sample, in number and in size.
 MAX_STACKED_FRAMES = 1024
 MAX_EXPRESSION_NODES = 400
 MAX_EXPRESSION_ITEMS = 100_000  # This limits a text or list that an expression builds.
