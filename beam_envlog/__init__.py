@@ -12,6 +12,7 @@ from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
 if TYPE_CHECKING:
     from beam_envlog._model._episode import Episode
     from beam_envlog._read._sequence import Episodes, open_episodes
+    from beam_envlog._read.samples._samples import Samples
     from beam_envlog._write._direct import write_episodes
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Episode",
     "Episodes",
     "Error",
+    "Samples",
     "UsageError",
     "__version__",
     "open_episodes",
@@ -29,6 +31,7 @@ __all__ = [
 _MODULES = {
     "Episode": "_model._episode",
     "Episodes": "_read._sequence",
+    "Samples": "_read.samples._samples",
     "open_episodes": "_read._sequence",
     "write_episodes": "_write._direct",
 }

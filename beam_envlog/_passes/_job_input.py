@@ -46,15 +46,15 @@ class JobInput:
         meaning = self.episodes.meaning.with_dimension_names(names)
         return dataclasses.replace(self, episodes=dataclasses.replace(self.episodes, meaning=meaning))
 
-    def _legends(self) -> dict[str, Legend]:
+    def legends(self) -> dict[str, Legend]:
         return {source: part.spans[0].segment.legend for source, part in self.episodes.by_source().items()}
 
     def reordering_warnings(self) -> list[str]:
-        return list(_dimensions.reordering_warnings(self._legends(), self.episodes.meaning))
+        return list(_dimensions.reordering_warnings(self.legends(), self.episodes.meaning))
 
     def joining_warnings(self) -> list[str]:
         """As far as they can be known without reading. A writer knows which sources have a field without names."""
-        seen = ((*entry, source) for source, own in self._legends().items() for entry in own.dimension_names.items())
+        seen = ((*entry, source) for source, own in self.legends().items() for entry in own.dimension_names.items())
         return list(_dimensions.joining_warnings(seen))
 
     @property

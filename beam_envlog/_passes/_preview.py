@@ -101,14 +101,18 @@ def schemas_by_source(episodes: EpisodeRange, options: ReadOptions, steps: Seque
     """From one episode of each source, or of some of very many. It gives none where the result cannot be foreseen."""
     if any(step.runs_user_code or step.awaits_side_data for step in steps):
         return {}
-    parts, legends, found = episodes.by_source(), set[Legend](), {}
+    results = {source: all_groups(_first_result(part, options, steps)) for source, part in tried_sources(episodes)}
+    return {source: _schema.union_of(group.schema for group in groups) for source, groups in results.items() if groups}
+
+
+def tried_sources(episodes: EpisodeRange) -> Iterator[tuple[str, EpisodeRange]]:
+    """Every source by its name, or some of very many."""
+    parts, legends = episodes.by_source(), set[Legend]()
     for number, (source, part) in enumerate(parts.items()):
         legend = part.spans[0].segment.legend
         if legend not in legends or number % -(-len(parts) // _TRIED_SOURCES) == 0:
             legends.add(legend)
-            if groups := all_groups(_first_result(part, options, steps)):
-                found[source] = _schema.union_of(group.schema for group in groups)
-    return found
+            yield source, part
 
 
 def check_fields(episodes: EpisodeRange, options: ReadOptions, strict: bool = False) -> None:

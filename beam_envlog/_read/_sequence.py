@@ -21,8 +21,11 @@ from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read import _sampling, _weights
 from beam_envlog._read._discovery import Sources
 from beam_envlog._read._plan import make_plan
+from beam_envlog._read.samples import _fields
+from beam_envlog._read.samples._samples import Samples
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._filtering import FilterEpisodes
+from beam_envlog.operations._pictures import ResizeImages
 
 
 class _NoSuchIdError(UsageError, KeyError):
@@ -147,6 +150,62 @@ class Episodes(Sequence[Episode]):
         order = facts["index"].searchsorted(wanted[np.isin(wanted, facts["index"])])
         return episode_table(Block({name: values[order] for name, values in facts.items()}, {}, self._range.meaning))
 
+    def samples(
+        self,
+        fields: Mapping[str, int | Iterable[int]] | Iterable[str],
+        *,
+        size: tuple[int, int] | None = None,
+        cache_bytes: int | None = None,
+    ) -> Samples:
+        """A dataset for training, with one sample for each row that has a real action.
+
+            samples = episodes.samples({"observation": [-1, 0], "action": range(50)})
+
+        A sample is a flat dict by each field's full name, with `episode_index` and `step_index`.
+
+        Args:
+            fields: Fields or groups, each with its offsets from the sample's row. A list of offsets gives a leading
+                axis and a boolean `<name>_is_pad`, which is true where the nearest row stands in for one past either
+                end. One number gives no axis. "task" is the task, wherever the source keeps it.
+            size: Resizes pictures to this height and width, as `resize_images` does.
+            cache_bytes: How much is kept in memory. By default 96 MiB with pictures, and otherwise 1 GiB.
+        """
+        chosen, resize = self, None if size is None else _resizing(size)
+        if cache_bytes is not None and cache_bytes < 0:
+            raise UsageError(f"cache_bytes must be 0 or more, not {cache_bytes}.")
+        options = self._job_input.options
+        if options.alignment == "logged" or any(span.segment.legend.rows == "logged" for span in self._range.spans):
+            raise UsageError("A logged row holds the action that led to it. For samples, leave `alignment=` out.")
+        if not len(self):
+            raise UsageError("There are no episodes to take samples from.")
+        found = _fields.resolve(fields, self._range, options, cache_bytes)
+        if resize and not any(field.is_picture for field in found.each):
+            raise UsageError("`size=` resizes pictures, and none of the fields is one. Leave it out.")
+        if options.skip_damaged:
+            checked = dataclasses.replace(found.options, unused=(), located=())
+            chosen = self._among(block.fact("index") for block in blocks_with_warnings(self._range.read(checked)))
+            found = found._replace(options=dataclasses.replace(found.options, skip_damaged=False))
+        chosen._warn_of_mixing(*found.warnings, *chosen._rate_warnings())  # noqa: SLF001
+        return Samples(chosen.__job_input__()[0], np.asarray(chosen._indices, np.int64), found, resize)  # noqa: SLF001
+
+    def _rate_warnings(self) -> list[str]:
+        by_rate = {
+            rate: source for source, own in self.__job_input__()[0].legends().items() for rate in own.values("fps")
+        }
+        listed = ", ".join(f"{rate:g} in {source}" for rate, source in by_rate.items())
+        message = f"The sources have different rates: {listed}. Offsets count rows, so they span different times."
+        return [message] if len(by_rate) > 1 else []
+
+    def _warn_of_mixing(self, *more: str) -> None:
+        messages = [*self.__job_input__()[0].joining_warnings(), *more]
+        splits = sorted({span.segment.split for span in self._range.spans if span.segment.split})
+        if len(splits) > 1 and self._job_input.selection["split"] is None:
+            messages.append(
+                f"Batches are drawn from the splits {' and '.join(splits)} alike. Pass split= to open_episodes."
+            )
+        for message in messages:
+            warnings.warn(message, DataWarning, stacklevel=3)
+
     def _repeats(self) -> dict[int, int]:
         """How often each episode is here, for those that are here more than once."""
         if self._is_in_order:
@@ -191,17 +250,15 @@ class Episodes(Sequence[Episode]):
         settings = _sampling.Settings(
             batch_size, sequence_length, seed, epochs, stride, buffer_bytes, threads, share, mask, pad, self._repeats()
         )
-        splits = sorted({span.segment.split for span in self._range.spans if span.segment.split})
-        if len(splits) > 1 and self._job_input.selection["split"] is None:
-            warnings.warn(
-                f"Batches are drawn from the splits {' and '.join(splits)} alike. Pass split= to open_episodes.",
-                DataWarning,
-                stacklevel=2,
-            )
-        for message in self.__job_input__()[0].joining_warnings():
-            warnings.warn(message, DataWarning, stacklevel=2)
+        self._warn_of_mixing()
         sources = [(self._range, 1.0)] if weights is None else _weights.by_source(self.__job_input__()[0], weights)
         return _sampling.sample(sources, self._job_input.options, settings)
+
+
+def _resizing(size: Any) -> ResizeImages:
+    if np.shape(size) != (2,) or not all(isinstance(side, int | np.integer) for side in size):
+        raise UsageError(f"size is (height, width), not {size!r}.")
+    return ResizeImages(int(size[0]), int(size[1]))
 
 
 def open_episodes(

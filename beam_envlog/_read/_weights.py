@@ -1,4 +1,4 @@
-"""Finds the episodes of each source that `sample_batches` is given a weight for."""
+"""Finds the episodes of each source that batches are given a weight for."""
 
 import math
 import re

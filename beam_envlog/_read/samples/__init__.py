@@ -1,0 +1,1 @@
+"""Single rows of any source, with their neighbours, for training."""

@@ -1,0 +1,90 @@
+"""Makes samples and batches of gathered values. Pictures are decoded and resized here, straight into their places."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model import _columns, _images
+from beam_envlog._model._columns import Array
+from beam_envlog._read.samples._fields import Field
+from beam_envlog._read.samples._gathering import Gathered
+from beam_envlog.operations._pictures import ResizeImages
+
+
+class Stacker:
+    def __init__(self, fields: Sequence[Field], resize: ResizeImages | None) -> None:
+        self._fields, self._resize = {field.name: field for field in fields}, resize
+
+    def sample(self, gathered: Gathered, number: int) -> dict[str, Any]:
+        return {
+            name: self._value(self._fields[name], values[number]) if isinstance(values, list) else values[number]
+            for name, values in gathered.items()
+        }
+
+    def batches(self, gathered: Gathered, size: int) -> list[dict[str, Array]]:
+        """A batch's types depend on its own samples alone."""
+
+        def cut(name: str, values: Array | list[Sequence[Any]]) -> Any:
+            if isinstance(values, np.ndarray):
+                return values.reshape(len(values) // size, size, *values.shape[1:])
+            return [self._of_batch(self._fields[name], values[at : at + size]) for at in range(0, len(values), size)]
+
+        return [dict(zip(gathered, own)) for own in zip(*itertools.starmap(cut, gathered.items()))]
+
+    def _value(self, field: Field, window: Sequence[Any]) -> Any:
+        if not field.offsets.ndim:
+            value = self._pixels(field, window[0])
+            is_shared = isinstance(value, np.ndarray) and (value is window[0] or not value.flags.writeable)
+            return _copy(value) if is_shared else value
+        if (regular := self._regular(field, window)) is not None:
+            return regular
+        if isinstance(window, np.ndarray) and not field.is_picture:
+            return _copy(window)
+        return _stacked([_copy(self._pixels(field, value)) for value in window])
+
+    def _of_batch(self, field: Field, windows: list[Sequence[Any]]) -> Array:
+        if (regular := self._regular(field, [value for window in windows for value in window])) is not None:
+            return regular.reshape(len(windows), *field.offsets.shape, *regular.shape[1:])
+        return _stacked([self._value(field, window) for window in windows])
+
+    def _regular(self, field: Field, values: Sequence[Any]) -> Array | None:
+        """One array of a large field's values, if they will all have one shape and type."""
+        if field.is_kept and not field.is_picture:
+            return None
+        sides = (self._resize.height, self._resize.width) if self._resize and field.is_picture else ()
+        kinds = {(*sides, *v.shape[len(sides) :], np.dtype(v.dtype)) if hasattr(v, "dtype") else None for v in values}
+        if len(kinds) > 1 or (kind := kinds.pop()) is None:
+            return None
+        stack, places = np.empty((len(values), *kind[:-1]), kind[-1]), dict[int, int]()
+        for place, value in enumerate(values):
+            first = places.setdefault(id(value), place)  # The row that pads a window is decoded once.
+            stack[place] = self._pixels(field, value) if first == place else stack[first]
+        return stack
+
+    def _pixels(self, field: Field, value: Any) -> Any:
+        pixels, resize = _images.pixels_of(value), self._resize
+        if resize and field.is_picture and value is not None and np.shape(pixels)[:2] != (resize.height, resize.width):
+            return resize.resized_pixels(field.name, pixels)
+        return pixels
+
+
+def _copy(value: Any) -> Any:
+    """Trainers change samples in place, which must not reach what is kept."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype != object:
+        return value.copy()
+    return _columns.object_array(list(map(_copy, value.flat))).reshape(value.shape)
+
+
+def _stacked(values: list[Any]) -> Array:
+    """One array, if the values have one shape and a type holds them all exactly. Otherwise it is one of objects."""
+    if all(isinstance(value, np.ndarray | np.generic) for value in values) and len({v.shape for v in values}) == 1:
+        dtypes = {value.dtype for value in values}
+        if len(dtypes) == 1:
+            return np.stack(values)
+        if np.dtype(object) not in dtypes and (joined := _columns.from_values(values)).dtype != object:
+            return np.asarray(joined)
+    return _columns.object_array(values)

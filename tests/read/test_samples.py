@@ -1,0 +1,288 @@
+"""Samples equal plain indexing of `episode.steps`, in every format."""
+
+import os
+import pickle
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+from formats import handmade
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from read.test_rows import READ_ALONE, READ_WHOLE
+from support import EXAMPLE, LOGS, PUBLIC, expects, flip, lerobot, minari, needs_public, recorded, rlds, write
+
+from beam_envlog import DamageError, DataWarning, Episode, Error, UsageError, open_episodes, write_episodes
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._model import _columns, _tree
+from beam_envlog._video import _frames
+from beam_envlog.operations import encode_images, resize_images
+
+CAMERA = "observation/images/top"
+
+
+def columns_of(episode):
+    return {name: _tree.get(episode.steps, path) for path, name in _tree.column_names(episode.steps).items()}
+
+
+def indexed(episode, columns, request, step):
+    """One sample, by the rules in the manual."""
+    sample = {"episode_index": episode.index, "step_index": step}
+    for name, offsets in request.items():
+        is_filler = episode.final_step == "filler" and _tree.is_within(name, episode._block.legend.action_fields)
+        last, column = episode.num_steps - 1 - is_filler, columns.get(name, np.full(episode.num_steps, None))
+        wanted = step + np.array(offsets)
+        sample[name] = column[np.clip(wanted, 0, last)]
+        if wanted.ndim:
+            sample[f"{name}_is_pad"] = (wanted < 0) | (wanted > last)
+    return sample
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        # Rows that are ragged in their episode may happen to be regular in a window.
+        is_ragged = isinstance(value, np.ndarray) and value.dtype.hasobject
+        pair = (list(found[name]), list(value)) if is_ragged else (found[name], value)
+        assert _columns.equal(*pair), name
+        assert not isinstance(value, np.generic) or found[name].dtype == value.dtype, name
+
+
+def check(episodes, request=None, positions=None, **options):
+    whole = [(episode, columns_of(episode)) for episode in episodes]
+    request = request or dict.fromkeys(whole[0][1], (-1, 0, 2))
+    rows = [(*own, step) for own in whole for step in range(own[0].num_steps - (own[0].final_step == "filler"))]
+    samples = episodes.samples(request, **options)
+    assert len(samples) == len(rows)
+    positions = range(len(rows)) if positions is None else [position % len(rows) for position in positions]
+    for position, among_others in zip(positions, samples.__getitems__(positions)):
+        episode, columns, step = rows[position]
+        assert_same(samples[position], expected := indexed(episode, columns, request, step))
+        assert_same(among_others, expected)
+    return samples
+
+
+def cameras(count=3, side=48, **metadata):
+    rng = np.random.default_rng(0)
+    for length in range(3, 3 + count):
+        observations = {"top": rng.integers(0, 255, (length + 1, side, side, 3), np.uint8), "x": rng.random(length + 1)}
+        actions = rng.random((length, 2), np.float32)
+        yield Episode.from_rollout(observations, actions, rng.random(length), terminated=True, metadata=metadata)
+
+
+def written(format, encoding=None, **options):
+    def make(path):
+        episodes = [encode_images(episode, encoding) if encoding else episode for episode in cameras(task="go")]
+        write_episodes(episodes, path := path.with_suffix(""), format=format, **options)
+        return path
+
+    return make
+
+
+def robomimic_with_camera(path):
+    with h5py.File(path, "w") as file:
+        for number, episode in enumerate(cameras()):
+            demo, seen = file.create_group(f"data/demo_{number}"), episode.steps["observation"]["top"]
+            demo.create_dataset("obs/top", data=seen[:-1], compression="gzip" if number else None)
+            demo.update({"next_obs/top": seen[1:], "actions": episode.steps["action"][:-1]})
+    return path
+
+
+def video(version, **options):
+    return lambda path: handmade.build(path.with_suffix(""), version, video=options)
+
+
+LOCATED = {
+    "rlds-jpeg": written("tfrecord", "jpeg"),
+    "rlds-raw": written("tfrecord"),
+    "minari-jpeg": written("minari", "jpeg"),
+    "minari-raw": written("minari"),
+    "lerobot-jpeg": written("lerobot", "jpeg", fps=10, video="copy"),
+    "lerobot-lossless": written("lerobot", fps=10, video="lossless"),
+    "robomimic-camera": robomimic_with_camera,
+    "h264": video("v3.0"),
+    "h264-reordered": video("v3.0", g="6", bf="3", b_strategy="0", sc_threshold="0"),
+    "h264-open": video("v3.0", **{"x264-params": "open-gop=1:keyint=6:bframes=3:b-adapt=0:scenecut=0"}),
+    "h264-v2.1": video("v2.1", g="4", bf="2", b_strategy="0"),
+}
+SOURCES = {
+    **READ_ALONE,
+    **READ_WHOLE,
+    **LOCATED,
+    **{log.name: log for log in LOGS if log.parent.name.endswith("1.2")},
+    "parquet-png": written("parquet", "png"),
+    "unlike": [EXAMPLE, lerobot("v30_video"), minari("reach-v0"), rlds("robot")],
+}
+OFFSETS = st.integers(-3, 3) | st.lists(st.integers(-9, 9), min_size=1, max_size=4)
+
+
+@pytest.mark.filterwarnings("ignore::beam_envlog.DataWarning")
+@pytest.mark.parametrize("name", SOURCES)
+def test_samples_equal_plain_indexing(name, tmp_path):
+    source = SOURCES[name]
+    episodes = open_episodes(source(tmp_path / "a.hdf5") if callable(source) else source).where("num_steps > 1")
+    if not len(episodes):
+        pytest.skip("it has no action")
+
+    @settings(max_examples=4, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+    @given(st.data())
+    def holds(data):
+        chosen = episodes[data.draw(st.lists(st.integers(-len(episodes), len(episodes) - 1), min_size=1, max_size=4))]
+        names = sorted({name for episode in chosen for name in columns_of(episode)})
+        request = data.draw(st.dictionaries(st.sampled_from(names), OFFSETS, min_size=1))
+        request = {name: own for name, own in request.items() if not any(n.startswith(f"{name}/") for n in names)}
+        positions = data.draw(st.lists(st.integers(-30, 30), min_size=1, max_size=6))
+        check(chosen, request, [0, -1, *positions], cache_bytes=data.draw(st.sampled_from([0, None])))
+
+    holds()
+    check(episodes[:2], positions=range(-8, 8), cache_bytes=0)
+
+
+@expects("LeRobot's policies")
+@pytest.mark.parametrize("name", LOCATED)
+def test_a_picture_is_read_without_its_episode(name, tmp_path, monkeypatch):
+    episodes = open_episodes(LOCATED[name](tmp_path / "a.hdf5"))
+    monkeypatch.delattr(EpisodeRange, "read_rows")
+    samples = check(episodes, cache_bytes=0)
+    monkeypatch.delattr(EpisodeRange, "read")
+    if os.path.isdir("/proc"):  # A spawned worker shares what has been read.
+        assert_same(pickle.loads(pickle.dumps(samples))[-1], samples[-1])
+
+
+@needs_public
+@pytest.mark.filterwarnings("ignore::beam_envlog.DataWarning")
+@pytest.mark.parametrize(
+    "name", ["g1_footage", "groot_demo", "rlds_tfds_bridge", "d4rl", "robomimic", "tfds_locomotion"]
+)
+def test_other_peoples_files(name):
+    check(open_episodes(PUBLIC / name)[-1:], positions=[0, 1, 2, 17, 100, -2, -1], cache_bytes=0)
+
+
+def test_groups_tasks_and_sizes():
+    episodes = open_episodes(lerobot("v30_video"))
+    sample = episodes.samples({"observation": 0, "observation/images": [-1, 0], "task": 0}, size=(20, 30))[1]
+    resized = columns_of(resize_images(episodes[0], 20, 30))
+    pictures = [name for name in resized if name.startswith("observation/images/")]
+    assert pictures
+    assert all(np.array_equal(sample[name], resized[name][:2]) for name in pictures)
+    assert np.array_equal(sample["observation/state"], resized["observation/state"][1])
+    assert sample["task"] == resized["task"][1]
+
+
+def test_the_task_is_found_wherever_it_is_kept(tmp_path):
+    first, second = cameras(2)
+    write_episodes([first.replace(metadata={"language_instruction": "pour"})], tmp_path / "a")
+    write_episodes([second.with_steps(instruction=["wipe"] * second.num_steps)], tmp_path / "b")
+    assert [sample["task"] for sample in open_episodes(tmp_path).samples(["task"])] == ["pour"] * 3 + ["wipe"] * 4
+
+
+def test_only_the_frames_that_are_asked_for_are_decoded(tmp_path, monkeypatch):
+    samples = open_episodes(handmade.build(tmp_path)).samples({CAMERA: [-4, 0, 0]})
+    packets, opened = _frames.Clip.packets, []
+    monkeypatch.setattr(_frames.Clip, "packets", lambda clip, start: opened.append(len(clip)) or packets(clip, start))
+    sample = samples[5 + 7 + 6 + 4 + 6]
+    assert list(map(handmade.number_in, sample[CAMERA])) == [66, 70, 70]
+    assert opened == [1, 1]
+
+
+def test_changing_a_sample_changes_no_other(tmp_path):
+    for source in (recorded("jagged"), written("tfrecord", "jpeg")(tmp_path / "a"), EXAMPLE):
+        with warnings.catch_warnings(action="ignore"):
+            samples = open_episodes(source).samples({"observation": 0, "action": [0, 1]})
+        before = pickle.loads(pickle.dumps(sample := samples[0]))
+        for value in sample.values():
+            for numbers in _columns.numbers_in(value) if isinstance(value, np.ndarray) else ():
+                numbers[...] = 1
+        assert_same(samples[0], before)
+
+
+def test_checksums_stay_checked(tmp_path):
+    samples = open_episodes(folder := written("tfrecord", "jpeg")(tmp_path / "a")).samples(["observation"])
+    (file,) = folder.rglob("*.tfrecord*")
+    status = file.stat()
+    flip(file, file.read_bytes().index(b"\xff\xd8") + 900)
+    with pytest.raises(Error, match=r"(replaced|changed or touched) after it was opened"):
+        samples[0]
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(DamageError, match=r"tfrecord.*fails its checksum"):
+        samples[0]
+    assert samples[1]["step_index"] == 1
+
+
+@expects("Episode [345] .* is damaged")
+def test_damage_fails_only_its_own_samples_or_is_left_out(tmp_path):
+    sorted(handmade.build(tmp_path).rglob("*.mp4"))[1].unlink()
+    samples = open_episodes(tmp_path).samples([CAMERA])
+    assert handmade.number_in(samples[6][CAMERA]) == 17
+    with pytest.raises(DamageError, match=r"file-001\.mp4: missing"):
+        samples[-1]
+    assert len(open_episodes(tmp_path).samples(["action"])) == 35
+    assert len(open_episodes(tmp_path, skip_damaged=True).samples([CAMERA])) == 18
+
+
+def test_a_fragmented_video_is_read_the_slow_way(tmp_path):
+    def fragment(container, stream):
+        container.container_options["movflags"] = "frag_keyframe+empty_moov"
+
+    episodes = open_episodes(handmade.build(tmp_path, video={"prepare": fragment, "g": "2", "bf": "0"}))
+    with pytest.warns(DataWarning, match="are slow"):
+        check(episodes, {CAMERA: [0, 1]}, cache_bytes=0)
+
+
+def test_a_slow_layout_gets_the_command_that_mends_it(tmp_path):
+    source = written("parquet")(tmp_path / "raw frames")
+    with pytest.warns(DataWarning) as caught:
+        list(open_episodes(source).samples(["observation"], cache_bytes=1000))
+    assert [str(own.message).partition("fast: ")[2] for own in caught] == [
+        f"beam-envlog convert '{source}' -o OUT --images png --format tfrecord"
+    ]
+    write(source, tmp_path / "fast", to="tfrecord")
+    check(open_episodes(tmp_path / "fast"), cache_bytes=1000)
+    long = handmade.build(tmp_path / "long", lengths=(16, 16, 16), video={"g": "99", "sc_threshold": "0"})
+    with pytest.warns(DataWarning, match="few key frames"):
+        open_episodes(long)[2:].samples([CAMERA])
+
+
+def test_unlike_sources_get_warnings(tmp_path):
+    first, second = cameras(2)
+    write_episodes([first.replace(fps=10)], tmp_path / "a")
+    write_episodes([second.with_steps(action=np.zeros((5, 3)), more=np.ones(5)).replace(fps=30)], tmp_path / "b")
+    with pytest.warns(DataWarning) as caught:
+        samples = open_episodes(tmp_path).samples(["action", "more"])
+    text = "\n".join(str(own.message) for own in caught)
+    assert all(part in text for part in ("different rates: 10 in", "has no more", "has the shapes [2] in"))
+    (batch,) = samples.batches(7, epochs=1)
+    assert sorted(map(len, batch["action"])) == [2] * 3 + [3] * 4
+    assert list(batch["more"]).count(None) == 3
+
+
+def test_a_late_member_of_a_group_is_named():
+    with pytest.warns(DataWarning, match="samples leave it out"):
+        list(open_episodes(recorded("late_keys")).samples(["custom_data"]))
+
+
+@pytest.mark.parametrize(
+    ("request_", "options", "message"),
+    [
+        ({"acton": 0}, {}, "Did you mean 'action'"),
+        ({"next_observation": 0}, {}, r'ask for {"observation": \[0, 1\]}'),
+        ({"action": [0.1]}, {}, "whole numbers of rows"),
+        ({"action": []}, {}, "from 1 to 65,536 offsets"),
+        ({"action": range(10**12)}, {}, "from 1 to 65,536 offsets"),
+        ({}, {}, "No field is named"),
+        (["action"], {"size": (8, 8)}, "none of the fields is one"),
+        (["action"], {"size": 224}, r"size is \(height, width\)"),
+    ],
+)
+def test_wrong_requests(request_, options, message):
+    with pytest.raises(UsageError, match=message):
+        open_episodes(EXAMPLE).samples(request_, **options)
+
+
+def test_positions_and_alignment():
+    samples = open_episodes(EXAMPLE)[:1].samples("action")
+    with pytest.raises(IndexError, match="There is no sample"):
+        samples[len(samples)]
+    with pytest.raises(UsageError, match="leave `alignment=` out"):
+        open_episodes(EXAMPLE, alignment="logged").samples("action")
