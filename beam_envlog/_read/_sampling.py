@@ -7,6 +7,7 @@ Episodes are decoded in small units, in random order. A unit gives up its shuffl
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,11 +21,13 @@ from beam_envlog._formats._segment import Empty, ReadOptions, blocks_with_warnin
 from beam_envlog._model import _columns, _rows, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, all_groups, merge, spans
 from beam_envlog._model._columns import Array
-from beam_envlog.errors import UsageError
+from beam_envlog._read._sharing import Share, share_of
+from beam_envlog.errors import DataWarning, UsageError
 
 Sequences = Iterator[tuple["_Unit", int]]  # Each sequence is given by its unit and its first row.
 _DRAWS = 256  # This many sequences are shared out among the sources at a time.
 _LEAST_UNITS = 64  # With this many, even a small log is mixed, and its first batch comes early.
+_ENOUGH_EPISODES = 16  # A buffer that holds this many mixes well enough for any size of batch.
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,22 @@ class Settings:
         if not 0 <= self.share[0] < self.share[1]:
             raise UsageError(f"share is (rank, count) with 0 <= rank < count, not {self.share}.")
 
+    def count_starts(self, block: Block) -> Array:
+        """For each episode, on how many of its rows a sequence starts."""
+        shortest = 1 if self.pad else self.sequence_length
+        return np.asarray(np.maximum((block.lengths - shortest) // self.stride + 1, 0))
+
+    def times(self, block: Block) -> Array:
+        return np.array([self.repeats.get(index, 1) for index in block.values("index")])
+
+    def count_sequences(self, block: Block) -> Array:
+        return self.count_starts(block) * (self.times(block) if self.repeats else 1)
+
 
 class _Unit:
     """Some decoded episodes, and the rows at which their sequences start."""
 
-    def __init__(self, block: Block, settings: Settings) -> None:
+    def __init__(self, block: Block, settings: Settings, parts: Mapping[int, slice]) -> None:
         self.tree = _tree.map_leaves(_columns.decoded, block.compacted(waste=1.1).columns)
         if settings.mask or settings.pad:
             if "mask" in self.tree:
@@ -60,13 +74,15 @@ class _Unit:
             self.tree["mask"] = ~_rows.marks(block.filler_rows, block.num_rows)
         self.type = _columns.type_of(self.tree)
         self.columns = [_tree.get(self.tree, path) for path, _ in _types.leaf_types(self.type)]
-        counts = (block.lengths - (1 if settings.pad else settings.sequence_length)) // settings.stride + 1
+        counts = settings.count_starts(block)
         self.starts: Array = (
             np.repeat(block.bounds[:-1], counts) + spans(np.zeros_like(counts), counts) * settings.stride
         )
         if settings.repeats:
-            times = [settings.repeats.get(index, 1) for index in block.values("index")]
-            self.starts = np.repeat(self.starts, np.repeat(times, counts))
+            self.starts = np.repeat(self.starts, np.repeat(settings.times(block), counts))
+        if parts and not parts.keys().isdisjoint(indices := block.values("index")):
+            by_episode = np.split(self.starts, settings.count_sequences(block).cumsum()[:-1])
+            self.starts = np.concatenate([own[parts.get(index, ...)] for index, own in zip(indices, by_episode)])
         self.bounds = block.bounds
         self.nbytes = _columns.size_in_bytes(self.tree) + 2 * self.starts.nbytes
 
@@ -84,19 +100,52 @@ def sample(
 ) -> Iterator[dict[Any, Any]]:
     """Each source comes with its share of the sequences."""
     rng = np.random.default_rng(None if settings.seed is None else [settings.seed, settings.share[0]])
-    if len(sources) == 1:
-        return _batches(_sequences(_divide(sources[0][0], settings), options, settings, rng), settings)
+    is_endless = settings.epochs is None
+    shares = [share_of(own, options, settings.share, settings.count_sequences, is_endless) for own, _ in sources]
+    if len(shares) == 1:
+        # It takes one sequence to start a batch, so that is all that a smaller share may have to add.
+        before_last = (shares[0].largest_size * (settings.epochs or 0) - 1) // settings.batch_size * settings.batch_size
+        return _batches(_sequences(shares[0], options, settings, rng, before_last + 1), settings)
     own = dataclasses.replace(settings, buffer_bytes=max(1, settings.buffer_bytes // len(sources)))
     streams = [
-        functools.partial(_sequences, _divide(episodes, own), options, rng=source_rng)
-        for (episodes, _), source_rng in zip(sources, rng.spawn(len(sources)))
+        functools.partial(_sequences, share, options, rng=source_rng, least=share.largest_size * (own.epochs or 0))
+        for share, source_rng in zip(shares, rng.spawn(len(shares)))
     ]
+    if settings.share[1] > 1:  # Learners that take the sources in the same turns end together.
+        rng = np.random.default_rng(settings.seed or 0)
     return _batches(_weighted(streams, np.array([weight for _, weight in sources]), own, rng), settings)
 
 
-def _sequences(ranges: list[EpisodeRange], options: ReadOptions, settings: Settings, rng: Any) -> Sequences:
+def _sequences(share: Share, options: ReadOptions, settings: Settings, rng: Any, least: int) -> Sequences:
+    """If the epochs give fewer than `least`, the last few are given again."""
+    ranges = _divide(share.episodes, settings)
     capacity = max(1, min(sum(part.decoded_bytes for part in ranges), settings.buffer_bytes))
-    return _mix(_units(ranges, functools.partial(_load, options, settings), settings, rng), capacity, rng)
+    units = _units(ranges, functools.partial(_load, options, settings, share.parts), settings, rng)
+    sequences = _mix(_checked(units, share.episodes.count, settings), capacity, rng)
+    total = share.size * (settings.epochs or 0)
+    return _with_repeated_end(sequences, total, least - total) if least > total > 0 else sequences
+
+
+def _with_repeated_end(sequences: Sequences, total: int, repeated: int) -> Sequences:
+    yield from itertools.islice(sequences, total - repeated)
+    yield from 2 * list(sequences)
+
+
+def _checked(units: Iterator[_Unit], num_episodes: int, settings: Settings) -> Iterator[_Unit]:
+    """Warns if too few episodes like the first fit the buffer. Only decoding shows what they take."""
+    for unit in itertools.islice(units, 1):
+        size = unit.nbytes // (len(unit.bounds) - 1)
+        wanted = min(settings.batch_size, num_episodes, _ENOUGH_EPISODES)
+        if (held := max(1, settings.buffer_bytes // size)) < wanted:
+            warnings.warn(
+                f"Batches are hardly mixed: an episode takes about {size / 2**20:,.1f} MiB, so the buffer holds only "
+                f"{held}. Use `episodes.samples`, which shuffles all rows, or fewer `fields`, or more `buffer_bytes`.",
+                DataWarning,
+                stacklevel=1,
+            )
+        yield unit
+        del unit  # The buffer decides how long it is kept.
+    yield from units
 
 
 def _weighted(streams: Sequence[Callable[..., Sequences]], weights: Array, settings: Settings, rng: Any) -> Sequences:
@@ -116,21 +165,15 @@ def _weighted(streams: Sequence[Callable[..., Sequences]], weights: Array, setti
 
 
 def _divide(episodes: EpisodeRange, settings: Settings) -> list[EpisodeRange]:
-    rank, count = settings.share
-    if episodes.count < count:
-        raise UsageError(f"There are {episodes.count} episodes to sample from, and at least {count} are needed.")
-    # The shares must not depend on settings that may differ between learners.
-    shares = episodes.split(count)
-    own = shares[rank] if len(shares) == count else episodes.only(np.array_split(episodes.indices(), count)[rank])
-    units = max(_LEAST_UNITS, own.decoded_bytes // max(1, min(BLOCK_BYTES, settings.buffer_bytes // 16)))
-    return own.split(min(units, own.stop - own.start))
+    units = max(_LEAST_UNITS, episodes.decoded_bytes // max(1, min(BLOCK_BYTES, settings.buffer_bytes // 16)))
+    return episodes.split(min(units, episodes.stop - episodes.start))
 
 
-def _load(options: ReadOptions, settings: Settings, episodes: EpisodeRange) -> _Unit | None:
+def _load(options: ReadOptions, settings: Settings, parts: Mapping[int, slice], episodes: EpisodeRange) -> _Unit | None:
     shortest = 1 if settings.pad else settings.sequence_length
     items = blocks_with_warnings(item for item in episodes.read(options) if not isinstance(item, Empty))
     blocks = all_groups(kept.load() for block in items for kept in block.filter(block.lengths >= shortest))
-    return _Unit(merge(blocks), settings) if blocks else None
+    return _Unit(merge(blocks), settings, parts) if blocks else None
 
 
 def _units(

@@ -241,7 +241,8 @@ class Episodes(Sequence[Episode]):
             stride: Steps between the starts of an episode's sequences.
             buffer_bytes: How much decoded data is held and mixed at a time. Data that fits is decoded only once.
             threads: Threads that decode ahead.
-            share: `(rank, count)` takes one of `count` disjoint parts of the episodes, for several learners.
+            share: `(rank, count)` takes one of `count` equal parts of the sequences, for several learners. All get
+                equally many batches, for which one that would be short repeats a sequence.
             mask: Adds `mask`, which is false on filler and padding. Leave those rows out of the loss.
             pad: Also starts sequences that run past an episode's end, filled with zeros. It implies `mask`.
             weights: Each source's share of the sequences, by the end of its path. Sources that run out start again,

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import EXAMPLE, recorded
+from support import EXAMPLE, expects, recorded
 
-from beam_envlog import UsageError, open_episodes
+from beam_envlog import DataWarning, Episode, UsageError, open_episodes, write_episodes
 from beam_envlog._read import _sampling
 
 
@@ -27,6 +27,7 @@ def sampled(batches):
     return [(seen.tobytes(), act[0]) for batch in batches for seen, act in zip(batch["observation"], batch["action"])]
 
 
+@expects("hardly mixed")
 @pytest.mark.parametrize(("buffer_bytes", "stride"), [(1 << 30, 1), (50_000, 3), (1, 20)])
 def test_an_epoch_gives_each_sequence_once(episodes, buffer_bytes, stride):
     batches = list(episodes.sample_batches(64, 20, epochs=2, stride=stride, buffer_bytes=buffer_bytes))
@@ -54,6 +55,50 @@ def test_shares_are_disjoint_and_complete(episodes):
     assert Counter(sampled(episodes[::2].sample_batches(16, 4, epochs=1))) == windows(episodes[::2], 4)
 
 
+def numbered(folder, lengths, first=0):
+    """Each row's observation is its own number."""
+    ends = first + np.cumsum(lengths)
+    rows = (np.arange(end - length, end) for end, length in zip(ends, lengths))
+    write_episodes([Episode.from_rollout(own, own, 0.0 * own) for own in rows], folder)
+    return open_episodes(folder)
+
+
+def drawn_by(episodes, learners, batch_size, **options):
+    shares = (episodes.sample_batches(batch_size, 1, share=(rank, learners), **options) for rank in range(learners))
+    return [[batch["observation"][:, 0].tolist() for batch in batches] for batches in shares]
+
+
+def test_eight_learners_share_twelve_episodes_evenly(out):
+    drawn = drawn_by(numbered(out, [72] * 12), 8, 4, epochs=2)
+    assert [len(batches) for batches in drawn] == [54] * 8
+    assert Counter(np.ravel(drawn).tolist()) == dict.fromkeys(range(12 * 72), 2)
+
+
+@pytest.mark.parametrize(("learners", "batch_size", "epochs"), [(3, 11, 1), (4, 1, 3), (7, 2, 2), (34, 1, 1)])
+def test_learners_get_equally_many_batches_of_unequal_episodes(out, learners, batch_size, epochs):
+    drawn = drawn_by(numbered(out, [1, 20, 3, 7])[[0, 1, 2, 2, 3]], learners, batch_size, epochs=epochs)
+    assert len({len(batches) for batches in drawn}) == 1
+    counts = Counter(row for batches in drawn for batch in batches for row in batch)
+    assert counts >= Counter([*range(31), 21, 22, 23] * epochs)
+    assert counts.total() < (34 + learners) * epochs
+
+
+def test_learners_end_together_with_weights(tmp_path):
+    numbered(tmp_path / "a", [10, 7])
+    numbered(tmp_path / "b", [5, 3, 3], 100)
+    drawn = drawn_by(open_episodes(tmp_path), 3, 1, epochs=2, weights={"a": 1, "b": 3})
+    assert len({len(batches) for batches in drawn}) == 1
+    assert set(np.ravel(drawn)) == {*range(17), *range(100, 111)}
+
+
+def test_a_buffer_that_cannot_mix_gets_a_warning(out):
+    episodes = numbered(out, [1000] * 20)
+    with pytest.warns(DataWarning, match=r"holds only 2\. Use `episodes.samples`"):
+        next(episodes.sample_batches(16, 1, buffer_bytes=110_000))
+    assert len(next(episodes.sample_batches(2, 1, buffer_bytes=110_000))["action"]) == 2
+
+
+@expects("hardly mixed")
 def test_the_first_batch_comes_early_and_the_buffer_stays_bounded(episodes, monkeypatch):
     alive, loads, peak, lock = {}, [], [0], threading.RLock()
 
