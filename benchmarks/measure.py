@@ -14,6 +14,7 @@ import costs
 import parquet_access
 import stores
 import trainers
+import training_samples
 from converting import HERE, OURS, OUT, Rows, against, convert, cpu, timed, written
 from processes import ROOT, medians, python, run
 from workloads import HOME, NAMES, repeated, workload
@@ -166,7 +167,8 @@ def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
     own = (costs.released, costs.statistics, costs.operations, costs.images, costs.shapes, costs.resuming)
     others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency)
-    sections = {section.__name__: section for section in (*every, *own, *others)}
+    training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
+    sections = {section.__name__: section for section in (*every, *own, *others, *training)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
     parser.add_argument("--repeat", type=int, default=10, help="how many shards each workload has")

@@ -29,7 +29,7 @@ class Run(NamedTuple):
 def python(environment: str) -> list[object]:
     if environment == "ours":
         return [sys.executable]
-    if environment in ("lerobot", "minari"):
+    if environment in ("lerobot", "minari", "torchcodec"):
         return [ROOT / "tests" / "recording" / "with-peer", environment]
     if environment == "envlogger":
         return [ROOT / "tests" / "recording" / "with-envlogger", "1.2"]
