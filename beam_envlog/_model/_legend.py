@@ -11,6 +11,8 @@ from beam_envlog.errors import UsageError
 ACTION_FIELDS = ("action", "reward", "discount")
 FLAGS = ("is_first", "is_last", "is_terminal", "step_type")
 METADATA = "metadata"  # This starts the name of anything in an episode's metadata.
+TIMESTAMP = "timestamp"
+RECORDED_TIME = f"source_{TIMESTAMP}"  # A LeRobot dataset has the true times here, where its clock cannot show them.
 # The keys are those of a manifest.
 _LISTS = {
     "moves": "action_fields",
@@ -40,6 +42,10 @@ class Note(NamedTuple):
         known = set(self.labels)
         labels = (*self.labels, *(label for label in dict.fromkeys(other.labels) if label not in known))
         return Note(self.description or other.description, labels, dimensions, self.details or other.details)
+
+
+# This note marks a timestamp that is LeRobot's own.
+CLOCK = Note("Seconds since the episode's first frame, as LeRobot counts them.")
 
 
 def is_reordering(names: Sequence[str] | None, others: Sequence[str] | None) -> bool:

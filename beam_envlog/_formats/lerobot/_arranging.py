@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_envlog._formats.lerobot import _features, _optional, _tables
-from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, INDICES, TASK, TIMESTAMP
+from beam_envlog._formats.lerobot._features import CAMERAS, INDICES, TASK
 from beam_envlog._model import _columns, _images, _tasks, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import FLAGS, METADATA, Legend
+from beam_envlog._model._legend import CLOCK, FLAGS, METADATA, RECORDED_TIME, TIMESTAMP, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog.errors import UsageError
@@ -79,7 +79,7 @@ class Arrange(Step):
         times = block.columns.get(TIMESTAMP) if is_lerobots else None
         needs = {
             _optional.DONE: _optional.with_done(block, columns, is_lerobots or bool(legend.event_fields)),
-            _optional.RECORDED_TIME: _optional.with_recorded_time(block, columns, times, self.sources.any_is_lerobots),
+            RECORDED_TIME: _optional.with_recorded_time(block, columns, times, self.sources.any_is_lerobots),
         }
         legend = functools.reduce(_optional.needing, (key for key in needs if needs[key]), legend)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._model import _tree, _types
-from beam_envlog._model._legend import Note
+from beam_envlog._model._legend import TIMESTAMP, Note
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf
@@ -18,9 +18,7 @@ from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import UsageError
 
 INDICES = ("frame_index", "episode_index", "index", "task_index")
-TIMESTAMP, TASK, TASK_INDEX = "timestamp", "task", "task_index"
-# This note marks a timestamp that is LeRobot's own.
-CLOCK = Note("Seconds since the episode's first frame, as LeRobot counts them.")
+TASK, TASK_INDEX = "task", "task_index"
 CAMERAS = "cameras"  # Under this key, a legend lists the pictures that keep a name outside observation.images.
 # Under this key, a legend lists the metadata that stood in the list of episodes, and goes there again.
 ENTRIES = "episode_entries"

@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from beam_envlog._formats.lerobot import _features, _layouts, _meta, _rows, _tables
 from beam_envlog._formats.lerobot._depth import Quantisation
-from beam_envlog._formats.lerobot._features import CAMERAS, CLOCK, ENDS, INDICES, TASK, TIMESTAMP
+from beam_envlog._formats.lerobot._features import CAMERAS, ENDS, INDICES, TASK
 from beam_envlog._formats.lerobot._findings import Findings
 from beam_envlog._formats.lerobot._optional import TOLERANCE
 from beam_envlog._formats.lerobot._placing_rows import Placed
 from beam_envlog._model import _images, _tree, _types
-from beam_envlog._model._legend import Legend, Note
+from beam_envlog._model._legend import CLOCK, TIMESTAMP, Legend, Note
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files

@@ -7,17 +7,16 @@ left out once all are known.
 import numpy as np
 
 from beam_envlog._formats.lerobot import _features
-from beam_envlog._formats.lerobot._features import TIMESTAMP
 from beam_envlog._model import _rows, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import Legend
+from beam_envlog._model._legend import RECORDED_TIME, TIMESTAMP, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
 from beam_envlog.operations import _counting
 
-DONE, RECORDED_TIME = "next.done", f"source_{TIMESTAMP}"
+DONE = "next.done"
 TOLERANCE = 1e-4  # LeRobot's loader allows a frame to be this many seconds off.
 _NEEDED = "needed_columns"
 

@@ -13,12 +13,13 @@ from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _arrow, _sidecar
 from beam_envlog._formats._writer import Place
 from beam_envlog._formats.lerobot import _entries, _features, _layouts, _statistics
-from beam_envlog._formats.lerobot._features import TASK_INDEX, TIMESTAMP, Feature
+from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._statistics import QUANTILES, Statistics
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import TIMESTAMP
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._types import Leaf
 from beam_envlog._video import _clips, _encoding

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from beam_envlog._formats.lerobot import _layouts, _meta, _rows
-from beam_envlog._formats.lerobot._features import TIMESTAMP
 from beam_envlog._formats.lerobot._findings import Findings
 from beam_envlog._formats.lerobot._meta import Claim
+from beam_envlog._model._legend import TIMESTAMP
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError

@@ -18,7 +18,7 @@ from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats.lerobot import _layouts, _locating, _meta, _rows
-from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX, TIMESTAMP
+from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot._meaning import Field
 from beam_envlog._formats.lerobot._meta import about
 from beam_envlog._formats.lerobot._placing_rows import OTHER_EPISODES, Placed
@@ -26,6 +26,7 @@ from beam_envlog._formats.lerobot._placing_videos import VideoSpan
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import TIMESTAMP
 from beam_envlog._system import _cache, _files, _meter, _pages
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._video import _clips, _index, _tags

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from beam_envlog._formats._segment import Damaged, LostSegment, ReadOptions, Segment
-from beam_envlog._formats.lerobot._features import TIMESTAMP
 from beam_envlog._formats.lerobot._optional import TOLERANCE
 from beam_envlog._formats.lerobot._reading import DataFile
+from beam_envlog._model._legend import TIMESTAMP
 from beam_envlog._system import _files
 from beam_envlog._video import _clips
 from beam_envlog.errors import DamageError, DataWarning

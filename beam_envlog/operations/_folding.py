@@ -1,0 +1,70 @@
+"""Folds each dropped row into the kept row before it, so that no reward is lost."""
+
+import numpy as np
+
+from beam_envlog._model import _rows, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import Legend
+from beam_envlog._model._tree import Path
+from beam_envlog._system._flags import NAMES, Flag
+from beam_envlog.operations import _counting
+from beam_envlog.operations._common import numbers, require_rows
+
+SUM_FIELDS = Flag("--sum-fields", NAMES, "Fields that add up over dropped rows, as the reward does.")
+
+
+def summing(fields: tuple[str, ...]) -> str:
+    """The end of a step's description."""
+    return f", summing {','.join(fields)}" if fields else ""
+
+
+def warn_of_lost_motion(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> None:
+    for name in block.legend.difference_fields:
+        if not _tree.is_within(name, ("reward", *sum_fields)) and _tree.find(block.columns, name):
+            losing = np.logical_or.reduceat(~(kept | _rows.marks(block.filler_rows, block.num_rows)), block.bounds[:-1])
+            _counting.count(
+                int(losing.sum()),
+                f"Episodes that lose motion, as {name} is a difference between rows and some rows are dropped",
+                f"`sum_fields={name}` adds it up over those.",
+            )
+
+
+def keep_rows(block: Block, kept: Array, sum_fields: tuple[str, ...] = ()) -> list[Block]:
+    """Filler always stays. An episode that keeps no action is left out."""
+    require_rows(block, "Fewer steps", "rlds")
+    is_filler = _rows.marks(block.filler_rows, block.num_rows)
+    acts = np.logical_or.reduceat(kept & ~is_filler, block.bounds[:-1])
+    kept = (kept | is_filler)[block.by_row(acts)]
+    return [part if kept.all() else _folded(part, kept, sum_fields) for part in block.filter(acts)]
+
+
+def _is_event(legend: Legend, path: Path, column: Array) -> bool:
+    """An episode that was made by hand has no source to say so. There, a flag in the group `next` is one."""
+    if _tree.name_of(path) in legend.event_fields:
+        return column.dtype != object
+    return path[:-1] == ("next",) and column.dtype == bool
+
+
+def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
+    rows = np.flatnonzero(kept)
+    result = _rows.gather(block, rows, np.diff(rows.searchsorted(block.bounds)))
+    starts = rows.copy()
+    starts[result.bounds[:-1]] = block.bounds[:-1]  # Rows dropped at the start go into the first that is kept.
+    columns = block.columns
+    summed = _tree.chosen_paths(columns, ("reward", *sum_fields))
+
+    def fold(path: Path, own: Array) -> Array:
+        if _is_event(block.legend, path, own):
+            return np.asarray(np.maximum.reduceat(_tree.get(columns, path), starts, axis=0))
+        if path not in summed and path[0] != "discount":
+            return own
+        values = numbers(path, _tree.get(columns, path), "for steps to be dropped")
+        wide = np.float64 if values.dtype.kind == "f" else np.int64 if values.itemsize < 8 else values.dtype
+        folded = (np.add if path in summed else np.multiply).reduceat(values, starts, axis=0, dtype=wide)
+        return folded.astype(values.dtype) if values.dtype.kind == "f" or path not in summed else folded
+
+    unread = None if block.unread_rewards is None else np.add.reduceat(block.unread_rewards, starts)
+    with np.errstate(all="ignore"):
+        result = result.with_rows(_tree.map_paths(fold, result.columns), None, unread)
+    return _rows.with_flags(result, *_rows.edges_of(block))
