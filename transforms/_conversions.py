@@ -14,14 +14,17 @@ from beam_envlog.operations import (
     _cutting,
     _describing,
     _fields,
+    _filling,
     _filtering,
     _mapping,
     _normalizing,
     _pictures,
     _ranking,
+    _resampling,
     _rewards,
     _setting,
     _thinning,
+    _trimming,
     _windows,
 )
 from beam_envlog.operations._common import Names, optional_names
@@ -145,6 +148,26 @@ class SetField(Operation):
         super().__init__(_setting.SetField(name, expression))
 
 
+class FillField(Operation):
+    """Gives zeros, shaped as in the sources that have the field, to those that lack it. See `operations.fill_field`.
+
+    episodes | FillField("reward")
+    """
+
+    def __init__(self, field: str) -> None:
+        super().__init__(_filling.FillField(field))
+
+
+class TrimEpisodes(Operation):
+    """Keeps the rows from the first where a condition holds to the last. See `operations.trim_episode`.
+
+    episodes | TrimEpisodes("norm(diff(action)) > 0.001", margin=5)
+    """
+
+    def __init__(self, condition: Condition, margin: int = 0) -> None:
+        super().__init__(_trimming.TrimEpisodes(condition, margin))
+
+
 class KeepSteps(Operation):
     """Keeps the rows where a condition holds. See `operations.keep_steps`.
 
@@ -163,6 +186,16 @@ class KeepEvery(Operation):
 
     def __init__(self, n: int, sum_fields: Names = ()) -> None:
         super().__init__(_thinning.KeepEvery(n, as_names(sum_fields)))
+
+
+class Resample(Operation):
+    """Brings episodes to a lower rate. See `operations.resample`.
+
+    episodes | SetFps(50) | Resample(15)
+    """
+
+    def __init__(self, rate: float, sum_fields: Names = ()) -> None:
+        super().__init__(_resampling.Resample(float(rate), as_names(sum_fields)))
 
 
 class MapEpisodes(Operation):

@@ -9,7 +9,7 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_envlog._model._episode import Episode, block_of, episodes_of
-from beam_envlog._passes import _preview
+from beam_envlog._passes import _fitting, _preview
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._step import Step
@@ -32,6 +32,8 @@ class Operation(beam.PTransform):
     def expand(self, episodes: Any) -> Any:
         # Each use of the transform gets a step of its own, and with that counts of its own.
         flow, step, side = _flow.flow_of(episodes), copy.copy(self._step), self._side
+        if step.awaits_examples:
+            step = _fitting.fitted(step, [job_input.then(*flow.steps) for job_input in flow.job_inputs])
         if flow.is_ours:
             if step.only_filters:
                 _preview.check_last_step(flow.job_input.episodes, flow.job_input.options, [*flow.steps, step])

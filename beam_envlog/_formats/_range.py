@@ -186,9 +186,9 @@ class EpisodeRange:
 
     def _finished(self, block: Block, bundle: list[Span], options: ReadOptions) -> Iterator[Block]:
         """Does what is the same for every format."""
-        block = block.replace(range_start=self.start, number=_numbers(block.fact("origin"), bundle)).guarded(
-            functools.partial(_check, bundle)
-        )
+        legend = block.legend.replace(read_from=bundle[0].segment.source_name)
+        block = block.replace(legend=legend, range_start=self.start, number=_numbers(block.fact("origin"), bundle))
+        block = block.guarded(functools.partial(_check, bundle))
         blocks = [block] if self.wanted is None else block.filter(np.isin(block.fact("index"), self.wanted))
         if options.fields is not None:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))

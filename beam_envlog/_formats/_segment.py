@@ -153,6 +153,10 @@ class Segment:
         return cls(location=location, stamps=(stamp,), num_episodes=num_episodes, **sizes | more)
 
     @property
+    def source_name(self) -> str:
+        return _files.shown(self.source or self.location)
+
+    @property
     def requests_are_slow(self) -> bool:
         return _files.store_of(self.location).requests_are_slow
 
@@ -278,7 +282,7 @@ class Segment:
                 yield from map(Empty, own["index"].tolist(), own["id"])
 
     def _with_usual_facts(self, known: Mapping[str, Any], first_index: int, start: int, stop: int) -> _facts.Facts:
-        given = {"source": _files.shown(self.source or self.location), **known, "split": self.split}
+        given = {"source": self.source_name, **known, "split": self.split}
         if not self.keeps_indices:
             given["index"] = given["origin"] = np.arange(start, stop) + first_index
         if "id" not in given:

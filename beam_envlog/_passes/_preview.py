@@ -83,6 +83,20 @@ def check_recipe(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[S
     _check_names(episodes, options, own, range(len(own)), strict=True)
     if own:
         _first_result(episodes, options, own)
+    if last := max((n + 1 for n, step in enumerate(own) if step.is_tried_on_each_source), default=0):
+        for _, part in tried_sources(episodes):
+            _first_result(part, options, own[:last])
+
+
+def examples(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> list[Block]:
+    """What the steps make of the first episode that they keep. Filters and the user's code are passed over."""
+    editing = [step for step in steps if not (step.only_filters or step.runs_user_code)]
+    with quietly():
+        for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS):
+            for slot in range(min(len(block), _TRIAL_BLOCKS)):
+                if results := uncounted(editing, [block.take([slot])]):
+                    return all_groups(results)
+    return []
 
 
 def _first_result(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> list[Block]:

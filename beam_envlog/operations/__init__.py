@@ -7,12 +7,15 @@ an episode lacks is passed over, as another episode may have it.
 from beam_envlog.operations import _describing, _mapping, _ranking  # noqa: F401  (They register their steps.)
 from beam_envlog.operations._cutting import cut_episode, terminate_episode
 from beam_envlog.operations._fields import cast_fields, drop_fields, flatten_field, rename_fields, select_fields
+from beam_envlog.operations._filling import fill_field
 from beam_envlog.operations._filtering import in_sample, matches
 from beam_envlog.operations._normalizing import normalize
 from beam_envlog.operations._pictures import encode_images, resize_images
+from beam_envlog.operations._resampling import resample
 from beam_envlog.operations._rewards import add_returns_to_go, to_rllib, to_transitions
 from beam_envlog.operations._setting import set_field
 from beam_envlog.operations._thinning import drop_filler, keep_every, keep_steps
+from beam_envlog.operations._trimming import trim_episode
 from beam_envlog.operations._windows import stack_frames, to_steps, to_windows
 
 __all__ = [
@@ -22,6 +25,7 @@ __all__ = [
     "drop_fields",
     "drop_filler",
     "encode_images",
+    "fill_field",
     "flatten_field",
     "in_sample",
     "keep_every",
@@ -29,6 +33,7 @@ __all__ = [
     "matches",
     "normalize",
     "rename_fields",
+    "resample",
     "resize_images",
     "select_fields",
     "set_field",
@@ -38,4 +43,5 @@ __all__ = [
     "to_steps",
     "to_transitions",
     "to_windows",
+    "trim_episode",
 ]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from beam_envlog._model import _rows, _tree
+from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
@@ -67,4 +67,25 @@ def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
     unread = None if block.unread_rewards is None else np.add.reduceat(block.unread_rewards, starts)
     with np.errstate(all="ignore"):
         result = result.with_rows(_tree.map_paths(fold, result.columns), None, unread)
+    return _rows.with_flags(result, *_rows.edges_of(block))
+
+
+def repeat_rows(block: Block, copies: Array, sum_fields: tuple[str, ...]) -> Block:
+    """The reverse of folding. What a row's action led to stands on its last copy, so no total changes."""
+    rows = np.repeat(np.arange(block.num_rows), copies)
+    result = _rows.gather(block, rows, np.add.reduceat(copies, block.bounds[:-1]))
+    early = np.flatnonzero(rows[:-1] == rows[1:])
+    summed = _tree.chosen_paths(result.columns, ("reward", *sum_fields))
+
+    def spread(path: Path, column: Array) -> Array:
+        if path in summed or _is_event(block.legend, path, column):
+            return _columns.blanked(column, early)
+        if path[0] != "discount":
+            return column
+        discounts = numbers(path, column, "for steps to be repeated").copy()
+        discounts[early] = 1
+        return discounts
+
+    unread = None if result.unread_rewards is None else _columns.blanked(result.unread_rewards, early)
+    result = result.with_rows(_tree.map_paths(spread, result.columns), None, unread)
     return _rows.with_flags(result, *_rows.edges_of(block))

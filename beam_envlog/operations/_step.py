@@ -111,9 +111,25 @@ class Step:
         """The step to apply, once that value is known."""
         raise NotImplementedError
 
+    @property
+    def is_tried_on_each_source(self) -> bool:
+        """Whether it may suit one source and refuse the next, which should show before any work."""
+        return False
+
+    @property
+    def awaits_examples(self) -> bool:
+        """Whether it must see what the sources hold before the job starts."""
+        return False
+
+    def fitted(self, examples: Iterable[Block]) -> "Step":
+        """The step to apply, given some episodes of each source as they reach it."""
+        raise NotImplementedError
+
     def as_json(self) -> dict[str, Any]:
         """The step's entry in a manifest."""
-        arguments = {field.name: _as_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return self._entry(**{field.name: _as_json(getattr(self, field.name)) for field in dataclasses.fields(self)})
+
+    def _entry(self, **arguments: Any) -> dict[str, Any]:
         return {"step": type(self).__name__, **arguments}
 
     @classmethod

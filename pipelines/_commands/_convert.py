@@ -10,7 +10,7 @@ from typing import Any
 from beam_envlog._analysis._inspection import Survey
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import STAGING, read_manifest
-from beam_envlog._passes import _preview
+from beam_envlog._passes import _fitting, _preview
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._read._plan import Plan, make_plan
@@ -113,7 +113,7 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
 
 def _prepare(flags: SimpleNamespace, job: Job, job_input: JobInput) -> tuple[JobInput, Prepared]:
     """Makes the steps, and checks all that can be checked before any work."""
-    job_input = job_input.then(*_recipe.make_steps(flags))
+    job_input = _fitting.with_steps(job_input, _recipe.make_steps(flags))
     prepared = _stages.prepare(job, job_input)
     if not prepared.is_done:
         _preview.check_recipe(job_input.episodes, job_input.options, prepared.provenance.steps)

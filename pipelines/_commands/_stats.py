@@ -13,7 +13,7 @@ from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._analysis.viewer import _page
 from beam_envlog._model._tree import unique_names
-from beam_envlog._passes import _accounting, _preview, _tally
+from beam_envlog._passes import _accounting, _fitting, _preview, _tally
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._plan import Plan, make_plan
 from beam_envlog._system import _files
@@ -68,7 +68,7 @@ def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator,
 
         from beam_envlog.transforms import _statistics
 
-        job_input = dataclasses.replace(job_input, workers=workers).then(*_recipe.make_steps(flags))
+        job_input = _fitting.with_steps(dataclasses.replace(job_input, workers=workers), _recipe.make_steps(flags))
         for warning in (*job_input.reordering_warnings(), *job_input.joining_warnings()):
             _console.warn(warning)
         _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)

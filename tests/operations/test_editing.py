@@ -1,5 +1,7 @@
 """Each operation that edits steps, over a block, against a naive version that goes row by row."""
 
+from fractions import Fraction
+
 import numpy as np
 import oracle
 import pytest
@@ -10,7 +12,19 @@ from support import expects
 
 from beam_envlog import Episode, UsageError
 from beam_envlog import operations as ops
-from beam_envlog.operations import _cutting, _fields, _filtering, _rewards, _setting, _thinning, _windows
+from beam_envlog._model._episode import block_of
+from beam_envlog.operations import (
+    _cutting,
+    _fields,
+    _filling,
+    _filtering,
+    _resampling,
+    _rewards,
+    _setting,
+    _thinning,
+    _trimming,
+    _windows,
+)
 
 LOST = "lost their last action"
 
@@ -68,6 +82,74 @@ def test_keeping_every_nth(given, n, sum_fields):
 
 
 @examples
+@given(neighbours, st.integers(0, 3))
+def test_trimming(given, margin):
+    results = iter(together(_trimming.TrimEpisodes("norm(action) > 1.2", margin), given))
+    for episode in given:
+        if moves := [t for t, row in enumerate(rows_of(episode)) if all(row["action"])]:
+            kept, found = range(moves[0] - margin, moves[-1] + margin + 1), next(results)
+            assert rows_of(found) == thinned(episode, lambda t, row, kept=kept: t in kept, ())
+            assert (found.id, found.ending, found.total_reward) == (episode.id, episode.ending, episode.total_reward)
+    assert next(results, None) is None
+
+
+def resampled(episode, times, rate, sum_fields):
+    times, picks = times[: num_actions(episode)], []
+    while times and (tick := times[0] + Fraction(len(picks), rate)) <= times[-1]:
+        picks.append(max(t for t, time in enumerate(times) if time <= tick))
+    rows = []
+    for row in thinned(episode, lambda t, row: t in picks, sum_fields):
+        waiting = row | {"discount": 1} | {name: np.multiply(row[name], 0).tolist() for name in ("reward", *sum_fields)}
+        rows += [waiting] * (picks.count(row["observation/t"]) - 1) + [row]
+    return rows and flagged(rows, episode.ending)
+
+
+@expects("more than one tick")
+@examples
+@given(neighbours, st.sampled_from([7, 15, 20, 30]), st.sampled_from([(), ("action",)]), st.booleans(), st.data())
+def test_resampling(given, rate, sum_fields, is_recorded, data):
+    given, wanted = [episode.replace(fps=30) for episode in given], []
+    for slot, episode in enumerate(given):
+        times = [Fraction(t, 30) for t in range(episode.num_steps)]
+        if is_recorded:
+            gaps = data.draw(st.lists(st.integers(10, 150), min_size=len(times), max_size=len(times)))
+            recorded = [1_700_000_000 + Fraction(int(total), 1000) for total in np.cumsum(gaps)]
+            given[slot] = episode = episode.with_steps(timestamp=np.array(recorded, float))
+            times = recorded if len(set(gaps[1 : num_actions(episode)])) > 1 else times
+        wanted += [(episode, rows)] if (rows := resampled(episode, times, rate, sum_fields)) else []
+    for found, (episode, rows) in zip(together(_resampling.Resample(rate, sum_fields), given), wanted, strict=True):
+        assert rows_of(found) == rows
+        assert (found.fps, found.ending, found.final_step) == (rate, episode.ending, episode.final_step)
+        assert found.total_reward == episode.total_reward == found.steps["reward"].sum()
+
+
+@examples
+@given(neighbours, st.data())
+def test_filling(given, data):
+    values = [np.float32([1, 2]), None]
+    held = [data.draw(st.lists(st.sampled_from([0, 1]), min_size=e.num_steps, max_size=e.num_steps)) for e in given]
+    holed = [e if all(own) else e.with_steps(force=[values[n] for n in own]) for e, own in zip(given, held)]
+    step = _filling.FillField("force").fitted([block_of(Episode({"force": [values[0]]}))])
+    for found, episode, own in zip(together(step, holed), given, held, strict=True):
+        forces = [{"force": [0, 0] if n else [1, 2], "force_is_null": bool(n)} for n in own]
+        assert rows_of(found) == [row | force for row, force in zip(rows_of(episode), forces)]
+        assert found.steps["force"].dtype == np.float32
+
+
+@examples
+@given(neighbours)
+def test_terminating(given):
+    for found, episode in zip(together(_cutting.TerminateEpisodes("reward > 0.6"), given), given, strict=True):
+        rows = rows_of(episode)
+        if (end := next((t for t, row in enumerate(rows) if row["reward"] > 0.6), None)) is None:
+            assert found == episode
+            continue
+        closing = [row | {"action": [0, 0], "reward": 0, "discount": 0} for row in rows[end + 1 : end + 2]]
+        assert rows_of(found) == flagged([*rows[:end], rows[end] | {"discount": 0}, *closing], "terminated")
+        assert (found.ending, found.total_reward) == ("terminated", sum(row["reward"] for row in rows[: end + 1]))
+
+
+@examples
 @given(neighbours)
 def test_dropping_filler(given):
     for found, episode in zip(together(_thinning.DropFiller(), given), filter(num_actions, given), strict=True):
@@ -99,6 +181,11 @@ EXPRESSIONS = {
     "observation.x - observation.x[0]": lambda row, following, moves: np.subtract(
         row["observation/x"], moves[0]["observation/x"]
     ),
+    "shift(observation.x, 1)": lambda row, following, moves: following["observation/x"],
+    "shift(action, -2)": lambda row, following, moves: moves[max(min(row["observation/t"] - 2, len(moves) - 1), 0)][
+        "action"
+    ],
+    "pad(action, 5)": lambda row, following, moves: [*row["action"], 0, 0, 0],
     "num_steps > 0": lambda row, following, moves: True,
 }
 
