@@ -16,6 +16,7 @@ from beam_envlog.operations import (
     _fields,
     _filling,
     _filtering,
+    _labelling,
     _mapping,
     _normalizing,
     _pictures,
@@ -30,6 +31,7 @@ from beam_envlog.operations import (
 from beam_envlog.operations._common import Names, optional_names
 from beam_envlog.operations._filtering import Condition
 from beam_envlog.operations._id_files import read_list
+from beam_envlog.operations._label_files import read_labels
 from beam_envlog.transforms._operation import Operation
 
 
@@ -94,6 +96,16 @@ class FilterByIds(Operation):
     def __init__(self, ids: Iterable[str] | PathLike, exclude: bool = False) -> None:
         listed, entries = read_list(ids) if isinstance(ids, str | os.PathLike) else (frozenset(ids), frozenset())
         super().__init__(_filtering.FilterByIds(listed, exclude, entries))
+
+
+class LabelEpisodes(Operation):
+    """Sets metadata and tasks from a CSV with the column `episode_id`. See `operations.label_episode`.
+
+    episodes | LabelEpisodes("examples/merge/labels.csv")
+    """
+
+    def __init__(self, labels: PathLike) -> None:
+        super().__init__(_labelling.LabelEpisodes(read_labels(labels)))
 
 
 class DedupeEpisodes(Operation):

@@ -9,6 +9,7 @@ from beam_envlog.operations._cutting import cut_episode, terminate_episode
 from beam_envlog.operations._fields import cast_fields, drop_fields, flatten_field, rename_fields, select_fields
 from beam_envlog.operations._filling import fill_field
 from beam_envlog.operations._filtering import in_sample, matches
+from beam_envlog.operations._labelling import label_episode
 from beam_envlog.operations._normalizing import normalize
 from beam_envlog.operations._pictures import encode_images, resize_images
 from beam_envlog.operations._resampling import resample
@@ -30,6 +31,7 @@ __all__ = [
     "in_sample",
     "keep_every",
     "keep_steps",
+    "label_episode",
     "matches",
     "normalize",
     "rename_fields",

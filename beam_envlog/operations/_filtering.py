@@ -1,8 +1,7 @@
 """Decides of each episode alone whether to keep it."""
 
-import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,13 +15,13 @@ from beam_envlog._system._flags import EXPRESSION, Flag, number, path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import within_unit
 from beam_envlog.operations._expressions._expression import parse
-from beam_envlog.operations._id_files import Entry, is_heading, read_list
+from beam_envlog.operations._id_files import Entry, read_list
+from beam_envlog.operations._listed import ByListedIds
 from beam_envlog.operations._registry import PICKING, StepFlag, register
 from beam_envlog.operations._step import Filter, Step, name_of_function, undigested
 
 Condition = str | Callable[[Episode], Any]
 _LIST = ("ids", "entries")
-_LISTED_IDS = 3
 SEED = Flag("--seed", number("S", int), "For --sample and --shuffle. By default 0.", default=0)
 
 
@@ -150,9 +149,7 @@ def in_sample(episode: Episode, fraction: float, seed: int = 0) -> bool:
     ),
 )
 @dataclass(frozen=True)
-class FilterByIds(Filter):
-    """An id stands for that episode, or for all of its pieces."""
-
+class FilterByIds(ByListedIds, Filter):
     ids: frozenset[str]
     exclude: bool = False
     entries: frozenset[Entry] = frozenset()
@@ -164,12 +161,8 @@ class FilterByIds(Filter):
         count = len(self.ids) + sum(entry != Entry(entry.id) for entry in self.entries)
         return f"{'exclude' if self.exclude else 'keep'} {count:,} listed id{'' if count == 1 else 's'}"
 
-    @functools.cached_property
-    def _by_id(self) -> dict[str, list[Entry]]:
-        found: dict[str, list[Entry]] = {}
-        for entry in (*map(Entry, self.ids), *self.entries):
-            found.setdefault(entry.id, []).append(entry)
-        return found
+    def listed(self) -> Iterable[Entry]:
+        return (*map(Entry, self.ids), *self.entries)
 
     def as_json(self) -> dict[str, Any]:
         def digested(lines: list[str], value: list[Any]) -> dict[str, Any]:
@@ -178,54 +171,14 @@ class FilterByIds(Filter):
 
         entries = sorted(map(list, self.entries), key=repr)
         more = {"entries": digested(list(map(repr, entries)), entries)} if entries else {}
-        return {
-            "step": "FilterByIds",
-            "ids": digested(sorted(self.ids), sorted(self.ids)),
-            "exclude": self.exclude,
-            **more,
-        }
+        return self._entry(ids=digested(sorted(self.ids), sorted(self.ids)), exclude=self.exclude, **more)
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
         arguments = undigested(arguments, "entries", lambda rows: frozenset(map(Entry._make, rows)))
         return super().from_json(undigested(arguments, "ids", frozenset))
 
-    def _candidates(self, block: Block) -> Iterator[tuple[int, Entry, str, bool]]:
-        """Each episode's slot with an entry that has its id, its source, and whether the rest of the entry matches."""
-        for slot, (full, whole) in enumerate(zip(block.ids, block.values("id"))):
-            if full in self._by_id or whole in self._by_id:
-                source, steps = block.values("source")[slot], block.values("num_steps")[slot]
-                for name in {full, whole}:
-                    for entry in self._by_id.get(name, ()):
-                        yield slot, entry, source, entry.matches(source, steps if name == full else None)
-
-    def observe(self, block: Block) -> set[tuple[Entry, str, bool]]:
-        return {(entry, source, matches) for _, entry, source, matches in self._candidates(block)}
-
-    def warnings_about(self, observed: Set[Any]) -> Iterator[str]:
-        sources: dict[Entry, set[str]] = {}
-        for entry, source, _ in (own for own in observed if own[2]):
-            sources.setdefault(entry, set()).add(source)
-        listed = {
-            entry
-            for own in self._by_id.values()
-            for entry in own
-            if entry != Entry(entry.id) or not is_heading(entry.id)
-        }
-        if unknown := sorted(listed - sources.keys(), key=repr):
-            examples = ", ".join(repr(entry.id) for entry in unknown[:_LISTED_IDS])
-            namesakes = len({entry for entry, *_ in observed} & set(unknown))
-            why = f" Of these, {namesakes:,} differ only in source or num_steps, as after renumbering." * bool(
-                namesakes
-            )
-            yield f"Of the {len(listed):,} listed ids, {len(unknown):,} match no episode, such as {examples}.{why}"
-        if shared := sorted((entry.id, sorted(own)) for entry, own in sources.items() if len(own) > 1):
-            yield (
-                f"Of the listed ids, {len(shared):,} match in several sources, such as {shared[0][0]!r} in "
-                f"{' and '.join(shared[0][1])}. To mean one of them, give the list a column source."
-            )
-
     def keeps(self, block: Block) -> Array:
         listed = np.zeros(len(block), bool)
-        listed[[slot for slot, *_, matches in self._candidates(block) if matches]] = True
+        listed[[slot for slot, *_, matches in self.candidates(block) if matches]] = True
         return np.asarray(listed != self.exclude)

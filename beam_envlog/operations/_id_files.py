@@ -1,5 +1,6 @@
-"""Reads a list of episode ids, as an editor or a spreadsheet saves it."""
+"""Reads a list of episode ids, or a table with a row for each, as an editor or a spreadsheet saves it."""
 
+import contextlib
 import csv
 import io
 import json
@@ -28,9 +29,13 @@ class Entry(NamedTuple):
     source: str = ""  # This is the end of a path.
     num_steps: int | None = None
 
+    @property
+    def source_end(self) -> str:
+        return self.source.replace("\\", "/").removeprefix("./").strip("/")
+
     def matches(self, source: str, num_steps: int | None) -> bool:
         """A piece of an episode has no `num_steps` to compare."""
-        end = self.source.replace("\\", "/").removeprefix("./").strip("/")
+        end = self.source_end
         is_its_source = not end or f"/{source.rstrip('/')}".endswith(f"/{end}")
         return is_its_source and (None in (num_steps, self.num_steps) or num_steps == self.num_steps)
 
@@ -47,8 +52,17 @@ def as_text(rows: Iterable[Sequence[object]]) -> str:
     return file.getvalue()
 
 
-def read_list(path: PathLike) -> tuple[frozenset[str], frozenset[Entry]]:
-    """The plain ids, and the entries. A cell that may be a repeated header counts among the entries."""
+class Table(NamedTuple):
+    """A list with a header. Its `columns` are those that do not say which episode a row means."""
+
+    separator: str
+    columns: list[str]
+    rows: list[tuple[Entry, list[str]]]
+
+
+@contextlib.contextmanager
+def _text_of(path: PathLike, what: str, remedy: str) -> Iterator[str]:
+    """A ValueError from within is given the file's name and the remedy."""
     location = _files.locate(path)
     name = _files.shown(location)
     try:
@@ -56,16 +70,30 @@ def read_list(path: PathLike) -> tuple[frozenset[str], frozenset[Entry]]:
         text = content.decode(json.detect_encoding(content))
         if "\0" in text:
             raise ValueError("it is not text")
-        lines = [line for line in map(str.strip, text.splitlines()) if line.strip('",;\t| ')]
-        rows = {row for row in (_rows(text) if _heading(text) else map(Entry, _single_ids(lines))) if row.id}
+        yield text
     except UnicodeDecodeError:
         raise UsageError(f"{name}: this is not text in UTF-8. Save it as CSV UTF-8.") from None
     except (OSError, ValueError, csv.Error) as error:
-        raise UsageError(f"{name}: cannot read ids ({getattr(error, 'strerror', error)}). {_FORMS}") from None
+        raise UsageError(f"{name}: cannot read {what} ({getattr(error, 'strerror', error)}). {remedy}") from None
+
+
+def read_list(path: PathLike) -> tuple[frozenset[str], frozenset[Entry]]:
+    """The plain ids, and the entries. A cell that may be a repeated header counts among the entries."""
+    with _text_of(path, "ids", _FORMS) as text:
+        lines = [line for line in map(str.strip, text.splitlines()) if line.strip('",;\t| ')]
+        entries = (entry for entry, _ in table.rows) if (table := _table(text)) else map(Entry, _single_ids(lines))
+        rows = {row for row in entries if row.id}
     if not rows:
-        warnings.warn(f"{name}: it lists no ids. {_FORMS}", DataWarning, stacklevel=2)
+        warnings.warn(f"{_files.shown(_files.locate(path))}: it lists no ids. {_FORMS}", DataWarning, stacklevel=2)
     ids = frozenset(row.id for row in rows if row == Entry(row.id) and not is_heading(row.id))
     return ids, frozenset(rows - set(map(Entry, ids)))
+
+
+def read_table(path: PathLike, what: str) -> Table:
+    with _text_of(path, what, "Save it as a CSV with the column episode_id.") as text:
+        if not (table := _table(text)):
+            raise ValueError(f"none of its first {_MOST_TITLE_LINES} lines is a header with episode_id")
+        return table
 
 
 def _cells(lines: list[str], separator: str) -> list[list[str]]:
@@ -91,21 +119,23 @@ def _heading(text: str) -> tuple[int, str, int] | None:
     return None
 
 
-def _rows(text: str) -> Iterator[Entry]:
-    heading = _heading(text)
-    assert heading
+def _table(text: str) -> Table | None:
+    if not (heading := _heading(text)):
+        return None
     number, separator, place = heading
     header, *rows = _cells(text.splitlines(keepends=True)[number:], separator)
-    others = (
+    optional = (
         next((n for n, cell in enumerate(header) if own.fullmatch(cell.strip())), None) for own in (_SOURCE, _STEPS)
     )
-    places = [place, *others]
+    places, width = [place, *optional], max(map(len, (header, *rows)))
+    others, found = [n for n in range(width) if n not in places], []
     for row in rows:
         if row != header or len(header) == 1:
-            name, source, steps = (
-                _FORMULA_GUARD.sub("", row[n]) if n is not None and n < len(row) else "" for n in places
-            )
-            yield Entry(name, source, _count(steps.strip(), name) if steps.strip() else None)
+            cells = [_FORMULA_GUARD.sub("", cell) for cell in row] + [""] * (width - len(row))
+            name, source, steps = ("" if n is None else cells[n] for n in places)
+            entry = Entry(name, source, _count(steps.strip(), name) if steps.strip() else None)
+            found.append((entry, [cells[n] for n in others]))
+    return Table(separator, [header[n].strip() if n < len(header) else "" for n in others], found)
 
 
 def _count(text: str, name: str) -> int:

@@ -92,9 +92,7 @@ class Resample(Step):
             return counted, np.full(block.num_rows, _ROUNDING)
         stored = block.columns[name].reshape(-1)
         times = (stored - block.by_row(stored[block.bounds[:-1]])).astype(np.float64)
-        slack = _ROUNDING + (
-            2 * np.spacing(np.abs(stored)).astype(np.float64) if stored.dtype.kind == "f" else 0 * times
-        )
+        slack = np.full(len(times), _ROUNDING) + (2 * np.spacing(np.abs(stored)) if stored.dtype.kind == "f" else 0)
         is_action = ~_rows.marks(block.filler_rows, block.num_rows)
         goes_back = (stored < np.roll(stored, 1)) & (block.positions > 0)
         if (is_wrong := is_action & (goes_back | ~np.isfinite(times))).any():
