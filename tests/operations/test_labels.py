@@ -30,7 +30,8 @@ def values(folder, text, encoding="utf-8"):
     [
         ('episode_id,task,score,is_good\na/1,"lift, then drop",1250.5,true\na/2,,0.25,no\n', "utf-8"),
         (
-            "Week 3;;;\r\n;;;\r\nEpisode ID;Task;Score;Is Good\r\na/1;lift, then drop;1.250,5;TRUE\r\n;;;\r\na/2;;0,25;No",
+            "Week 3;;;\r\n;;;\r\nEpisode ID;Task;Score;Is Good\r\n"
+            "a/1;lift, then drop;1.250,5;TRUE\r\n;;;\r\na/2;;0,25;No",
             "utf-8-sig",
         ),
         (
