@@ -11,8 +11,8 @@ _MENTION = re.compile(
 @functools.cache
 def _spellings() -> dict[str, str]:
     """The flag for each `argument`, `Step` and `Step.argument`."""
+    from beam_envlog._recipe import _flags
     from beam_envlog.operations import _registry
-    from beam_envlog.pipelines._commands import _flags
 
     of_steps = {flag.name for declared, _ in _registry.step_flags() for flag in (declared.flag, *declared.companions)}
     every = [flag for flags in _flags.of_convert().values() for flag in flags]

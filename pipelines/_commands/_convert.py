@@ -14,6 +14,7 @@ from beam_envlog._passes import _fitting, _preview
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._read._plan import Plan, make_plan
+from beam_envlog._recipe import _flags
 from beam_envlog._system import _files
 from beam_envlog._system._flags import Flag
 from beam_envlog._write import _stages
@@ -25,7 +26,7 @@ from beam_envlog._write.publishing import _folder
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands import _flags, _inspect, _recipe, _summary
+from beam_envlog.pipelines._commands import _inspect, _recipe, _summary
 from beam_envlog.pipelines._console import counted
 from beam_envlog.pipelines._runners import _cluster, _local
 

@@ -49,7 +49,7 @@ class DeclaredCommand(click.Command):
 
     @functools.cached_property
     def params(self) -> list[click.Parameter]:  # type: ignore[override]
-        from beam_envlog.pipelines._commands import _flags
+        from beam_envlog._recipe import _flags
 
         options: dict[str, _Option] = {}
         for section, flags in getattr(_flags, f"of_{self.name}")().items():
