@@ -39,7 +39,8 @@ def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
         label = f"Rank{len(flow.steps)}"
 
         def keys(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Any:
-            found = [step.keys(block) for block in Pass(episodes, options, steps, Tally()).blocks()]
+            blocks = Pass(episodes.of_sources(step.applies_to), options, steps, Tally()).blocks()
+            found = [step.keys(block) for block in blocks]
             _metrics.report_time()
             return [np.concatenate(found)] if found else []
 

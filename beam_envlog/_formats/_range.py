@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -112,6 +112,14 @@ class EpisodeRange:
         groups = itertools.groupby(self.spans, lambda span: span.segment.source or span.segment.location)
         runs = ((source, list(spans)) for source, spans in groups)
         return {_files.shown(source): self.part(own[0].indices.start, own[-1].indices.stop) for source, own in runs}
+
+    def of_sources(self, is_wanted: Callable[[str], bool]) -> "EpisodeRange":
+        """The episodes of those sources whose names pass the test."""
+        spans = tuple(span for span in self.spans if is_wanted(span.segment.source_name))
+        if len(spans) == len(self.spans):
+            return self
+        part = EpisodeRange(spans, self.meaning)
+        return part if self.wanted is None else part.only(np.intersect1d(self.wanted, part.indices()))
 
     def split(self, count: int) -> list["EpisodeRange"]:
         """About `count` ranges of equal bytes, cut inside segments as well as between them."""

@@ -20,7 +20,7 @@ def with_other_transforms(tally: Tally, read: int | None, arrived: int) -> None:
 
 def named_drops(dropped: Mapping[Outcome, int], steps: Sequence[Step]) -> list[tuple[str, int]]:
     """How many episodes each step dropped, in the order of the steps, and then the other causes."""
-    by_step = [(step.description, dropped[position]) for position, step in enumerate(steps) if position in dropped]
+    by_step = [(step.title, dropped[position]) for position, step in enumerate(steps) if position in dropped]
     return by_step + [(cause, count) for cause, count in dropped.items() if isinstance(cause, str)]
 
 
@@ -28,7 +28,7 @@ def _earlier_drops(manifest: Mapping[str, Any], steps: Sequence[Step], redone: I
     """A manifest lists the counts in the order of the steps, each under its step's description."""
     positions: dict[Outcome, list[int]] = {}
     for position, step in enumerate(steps):
-        positions.setdefault(step.description, []).append(position)
+        positions.setdefault(step.title, []).append(position)
     dropped: Counter[Outcome] = Counter()
     # Format 2 was first written with a description in place of a position.
     for outcome in redone:
@@ -45,11 +45,15 @@ def _filters(
 ) -> list[dict[str, Any]]:
     """An entry has no count of rows where an earlier run kept none."""
     entries: list[dict[str, Any]] = [{"name": name, "dropped": count} for name, count in named_drops(dropped, steps)]
-    counting = [position for position, step in enumerate(steps) if step.drops_rows]
-    before = [entry["rows"] for entry in earlier["filters"] if "rows" in entry] if earlier else [0] * len(counting)
-    by_position = dict(zip((position for position in range(len(steps)) if position in dropped), entries))
-    for position, count in zip(counting, before):
-        by_position[position]["rows"] = count + rows.get(position, 0)
+    before: dict[str, list[int | None]] = {}
+    for entry in earlier["filters"] if earlier else ():
+        before.setdefault(entry["name"], []).append(entry.get("rows"))
+    positions = [position for position in range(len(steps)) if position in dropped]
+    for entry, position in itertools.zip_longest(entries, positions):
+        is_counted = position is not None and steps[position].drops_rows
+        count = before[entry["name"]].pop(0) if before.get(entry["name"]) else 0 if is_counted else None
+        if count is not None:
+            entry["rows"] = count + rows.get(position, 0)
     return entries
 
 

@@ -13,6 +13,7 @@ from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import BLOCK_BYTES
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes import _dimensions
+from beam_envlog.operations._reordering import Reorder
 from beam_envlog.operations._step import Step
 
 _LARGEST_RANGE_BYTES = 1 << 30
@@ -35,22 +36,45 @@ class JobInput:
     is_hashed: bool = False  # The runner deals ranges to workers by a hash, and not evenly.
 
     def then(self, *steps: Step) -> "JobInput":
-        """Names that the first steps state hold for the values as they are stored, so those are not reordered."""
+        """A source's own steps, and names that the first steps state, hold for its vectors as they are stored.
+
+        So those are not reordered as they are read.
+        """
         every = (*self.steps, *steps)
         stated = [name for step in itertools.takewhile(lambda own: own.only_describes, every) for name in step.names]
-        return dataclasses.replace(self, steps=every).with_dimension_order(dict.fromkeys(stated, ()))
+        if any(step.only for step in every):
+            stated = list(self.episodes.meaning.dimension_names)
+        return dataclasses.replace(self, steps=every).read_in_order(dict.fromkeys(stated, ()))
 
-    def with_dimension_order(self, names: Mapping[str, Sequence[str]]) -> "JobInput":
+    def read_in_order(self, names: Mapping[str, Sequence[str]]) -> "JobInput":
         if not names:
             return self
         meaning = self.episodes.meaning.with_dimension_names(names)
         return dataclasses.replace(self, episodes=dataclasses.replace(self.episodes, meaning=meaning))
 
+    @property
+    def _reorder(self) -> Reorder | None:
+        return next((step for step in self.steps if isinstance(step, Reorder)), None)
+
+    @property
+    def common_legend(self) -> Legend:
+        """It has the order of dimensions in which the shared steps see every source."""
+        return self._reorder.target if self._reorder else self.episodes.meaning
+
+    def with_dimension_order(self, names: Mapping[str, Sequence[str]]) -> "JobInput":
+        if not (old := self._reorder):
+            return self.read_in_order(names)
+        new = dataclasses.replace(old, target=old.target.with_dimension_names(names))
+        return dataclasses.replace(self, steps=tuple(new if step is old else step for step in self.steps))
+
     def legends(self) -> dict[str, Legend]:
+        """Of each source, after its own steps."""
+        if self._reorder:
+            return dict(self._reorder.found)
         return {source: part.spans[0].segment.legend for source, part in self.episodes.by_source().items()}
 
     def reordering_warnings(self) -> list[str]:
-        return list(_dimensions.reordering_warnings(self.legends(), self.episodes.meaning))
+        return list(_dimensions.reordering_warnings(self.legends(), self.common_legend))
 
     def joining_warnings(self) -> list[str]:
         """As far as they can be known without reading. A writer knows which sources have a field without names."""

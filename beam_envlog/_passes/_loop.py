@@ -1,11 +1,13 @@
 """The one loop that applies steps to blocks."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from beam_envlog._model._block import Block
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
+from beam_envlog.errors import UsageError
 from beam_envlog.operations._counting import counting_into
 from beam_envlog.operations._step import Step
 
@@ -27,8 +29,11 @@ class Loop:
         return self._run_from(block, self.first_position)
 
     def _run_from(self, block: Block, position: int) -> Iterator[Block]:
+        end = self.first_position + len(self.steps)
+        while position < end and not self.steps[position - self.first_position].applies_to(block.legend.read_from):
+            position += 1
         self.on_arrival(block, position)
-        if position == self.first_position + len(self.steps):
+        if position == end:
             yield block
             return
         missing, missing_rows = len(block), block.num_rows
@@ -44,7 +49,7 @@ class Loop:
         """Time and counts are taken only while the step itself works, and not while its results are used."""
         step, results = self.steps[position - self.first_position], None
         while True:
-            with _meter.timing("transforms"), counting_into(self.tally.counts):
+            with _meter.timing("transforms"), counting_into(self.tally.counts), blaming(step):
                 if results is None:
                     if observed := step.observe(block):
                         self.tally.observed.setdefault(position, set()).update(observed)
@@ -52,7 +57,20 @@ class Loop:
                 result = next(results, None)
             if result is None:
                 return
+            if result.legend.read_from != block.legend.read_from:  # A function may build its episodes from nothing.
+                result = result.replace(legend=result.legend.replace(read_from=block.legend.read_from))
             yield result
+
+
+@contextlib.contextmanager
+def blaming(step: Step) -> Iterator[None]:
+    """Puts the line of the recipe before an error."""
+    try:
+        yield
+    except UsageError as error:
+        if not step.written_at:
+            raise
+        raise UsageError(f"{step.written_at}: {error}") from None
 
 
 def uncounted(steps: Sequence[Step], blocks: Iterable[Block]) -> list[Block]:

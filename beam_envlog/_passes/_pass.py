@@ -29,7 +29,7 @@ class Pass:
         takes_fingerprints: bool = False,
     ) -> None:
         self._fingerprints = Fingerprints(episodes.start, episodes.stop) if takes_fingerprints else None
-        self._episodes, self._options, self._tally = episodes, without_unused(options, steps), tally
+        self._episodes, self._options, self._tally = episodes, options, tally
         self._loop = Loop(steps, tally, on_arrival=self._note_arrival)
         # For each source episode, this is the furthest position that any of its pieces has reached.
         self._reached = np.full(episodes.stop - episodes.start, _UNREAD, np.int16)
@@ -40,7 +40,10 @@ class Pass:
         self._reached[places] = np.maximum(self._reached[places], position)
 
     def items(self) -> Iterator[Item]:
-        return self._episodes.read(self._options)
+        steps = self._loop.steps
+        parts = self._episodes.by_source() if any(step.only for step in steps) else {"": self._episodes}
+        for source, part in parts.items():
+            yield from part.read(without_unused(self._options, steps, source))
 
     def results(self, item: Item) -> Iterator[Block]:
         if self._fingerprints:

@@ -13,15 +13,16 @@ from beam_envlog._model import _images, _schema, _tree
 from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._schema import Schema
-from beam_envlog._passes._loop import uncounted
+from beam_envlog._passes._loop import blaming, uncounted
 from beam_envlog._passes._unused import without_unused
+from beam_envlog._system._covering import covers
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._step import ANY_IMAGE, Step
 
 SCAN_BYTES = 512 << 20
 _SEARCH_BYTES = 256 << 20
 _TRIAL_BLOCKS = 8  # An episode that passes the filters is looked for in this many.
-_TRIED_SOURCES = 32  # Of more sources than this, the rest are tried only if their legend is new.
+_TRIED_SOURCES = 32  # Of more sources than this, the rest are tried only if their legend or steps are new.
 _MOST_EPISODES = 20_000
 _PLACES = 16
 _USUAL_FIELDS = ("observation", "action", "reward", "discount", "custom_data", "is_first", "is_last", "is_terminal")
@@ -80,11 +81,20 @@ def check_recipe(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[S
     """Raises for a name that no episode has, and for what fails on the first. It stops before the user's own code."""
     check_fields(episodes, options, strict=True)
     own = list(itertools.takewhile(lambda step: not step.runs_user_code, steps))
-    _check_names(episodes, options, own, range(len(own)), strict=True)
+    positions: dict[str | None, list[int]] = {}
+    for position, step in enumerate(own):
+        positions.setdefault(step.only, []).append(position)
+    for checked in positions.values():
+        if (part := episodes.of_sources(own[checked[0]].applies_to)).count or part is episodes:
+            _check_names(part, options, own, checked, strict=True)
+    if positions.keys() - {None}:
+        for _, part in tried_sources(episodes, own):
+            _first_result(part, options, own)
+        return
     if own:
         _first_result(episodes, options, own)
     if last := max((n + 1 for n, step in enumerate(own) if step.is_tried_on_each_source), default=0):
-        for _, part in tried_sources(episodes):
+        for _, part in tried_sources(episodes, own):
             _first_result(part, options, own[:last])
 
 
@@ -103,7 +113,7 @@ def _first_result(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[
     """What the steps make of the first episode that passes the filters, without a writer's costly work."""
     filters = list(itertools.takewhile(lambda step: step.only_filters, steps))
     others = [step for step in steps[len(filters) :] if not (step.is_implied and step.is_costly)]
-    options = without_unused(options, steps)
+    options = without_unused(options, steps, episodes.spans[0].segment.source_name if episodes.spans else "")
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS):
             if kept := uncounted(filters, [block]):
@@ -115,17 +125,19 @@ def schemas_by_source(episodes: EpisodeRange, options: ReadOptions, steps: Seque
     """From one episode of each source, or of some of very many. It gives none where the result cannot be foreseen."""
     if any(step.runs_user_code or step.awaits_side_data for step in steps):
         return {}
-    results = {source: all_groups(_first_result(part, options, steps)) for source, part in tried_sources(episodes)}
+    tried = tried_sources(episodes, steps)
+    results = {source: all_groups(_first_result(part, options, steps)) for source, part in tried}
     return {source: _schema.union_of(group.schema for group in groups) for source, groups in results.items() if groups}
 
 
-def tried_sources(episodes: EpisodeRange) -> Iterator[tuple[str, EpisodeRange]]:
+def tried_sources(episodes: EpisodeRange, steps: Sequence[Step] = ()) -> Iterator[tuple[str, EpisodeRange]]:
     """Every source by its name, or some of very many."""
-    parts, legends = episodes.by_source(), set[Legend]()
+    parts, kinds = episodes.by_source(), set[tuple[Legend, frozenset[str]]]()
+    patterns = {step.only for step in steps if step.only}
     for number, (source, part) in enumerate(parts.items()):
-        legend = part.spans[0].segment.legend
-        if legend not in legends or number % -(-len(parts) // _TRIED_SOURCES) == 0:
-            legends.add(legend)
+        kind = part.spans[0].segment.legend, frozenset(own for own in patterns if covers(own, source))
+        if kind not in kinds or number % -(-len(parts) // _TRIED_SOURCES) == 0:
+            kinds.add(kind)
             yield source, part
 
 
@@ -145,7 +157,8 @@ def _check_names(
     episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], checked: Sequence[int], strict: bool
 ) -> None:
     for step, name, seen, complete in _search(episodes, options, steps, checked, strict):
-        _report(step, name, seen, complete, strict)
+        with blaming(step):
+            _report(step, name, seen, complete, strict)
 
 
 def _names_in(block: Block, step: Step, missing: set[str]) -> Iterator[str]:
@@ -201,11 +214,11 @@ def _report(step: Step, name: str, seen: set[str], complete: bool, strict: bool)
     spelt, *valid = (text.replace("/", ".") if has_dots else text for text in (name, *siblings))
     hint = "Name the fields with `image_fields=`." if name == ANY_IMAGE else _suggestion(spelt, valid)
     if complete and (strict or is_misspelt):
-        raise UsageError(f"{step.description}: no episode has a value for {spelt}. {hint}")
+        raise UsageError(f"{step.title}: no episode has a value for {spelt}. {hint}")
     if is_misspelt and has_dots and group:
         rare = f"If it is only rare, write {group.replace('/', '.')}[{key!r}]."
-        raise UsageError(f"{step.description}: no episode tried has {spelt}. {hint} {rare}")
+        raise UsageError(f"{step.title}: no episode tried has {spelt}. {hint} {rare}")
     if is_misspelt and not step.expressions and not group:
-        raise UsageError(f"{step.description}: no episode tried has {spelt}. {hint}")
-    message = f"{step.description}: no episode tried has {spelt}. It may be rare, or misspelt. {hint}"
+        raise UsageError(f"{step.title}: no episode tried has {spelt}. {hint}")
+    message = f"{step.title}: no episode tried has {spelt}. It may be rare, or misspelt. {hint}"
     warnings.warn(message, DataWarning, stacklevel=2)

@@ -8,11 +8,11 @@ from beam_envlog._model import _tree
 from beam_envlog.operations._step import Step
 
 
-def without_unused(options: ReadOptions, steps: Sequence[Step]) -> ReadOptions:
+def without_unused(options: ReadOptions, steps: Sequence[Step], source: str) -> ReadOptions:
     """Only parts of the observation are left unread, as totals, endings and filler follow from the other fields."""
     needed: list[str] = []
     unused: list[str] = []
-    for step in steps:
+    for step in (own for own in steps if own.applies_to(source)):
         unused += [
             name
             for name in step.removed_fields

@@ -88,13 +88,14 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     due = dataclasses.replace(job_input, episodes=episodes)
     terms = _resuming.terms(job, provenance.recipe, episodes, added.known)
     provenance = provenance._replace(
+        steps=job_input.steps,
         episodes=episodes.count,
         seen=added.seen,
         known=added.known,
         redone=added.redone,
         next_origin=episodes.stop,
         reorderings=due.reordering_warnings(),
-        read_dimensions=episodes.meaning.dimension_names,
+        read_dimensions=job_input.common_legend.dimension_names,
         terms=terms,
     )
     if job.extends and not episodes.count and not provenance.redone:
@@ -132,17 +133,20 @@ def _prepare(
     _folder.check_overlap(job.output, (place for job_input in job_inputs for place in job_input.folders))
     recipe, folder, earlier = _recipes.describe(job, steps, own), _folder.Folder(job), None
     folder.refuse_live_jobs()
+    sources = [_files.shown(root) for job_input in job_inputs for root in job_input.roots]
     if job.append:
         _appending.check_recipe(steps, own)
         if earlier := folder.dataset():
-            _appending.check_dataset(job, earlier, recipe)
+            _appending.check_dataset(job, earlier, recipe, sources)
+            recipe = _recipes.with_steps_of_absent(recipe, earlier["recipe"], sources)
+            sources = list(dict.fromkeys([*_appending.sources_of(earlier), *sources]))
             if not folder.intents:
                 _appending.check_intact(job, earlier, folder.files)
             job = dataclasses.replace(job, extends=earlier["job"])
             folder = _folder.Folder(job)
     elif job.resume:
         earlier = folder.dataset(or_none=True)
-    options: dict[str, Any] = {"sources": [_files.shown(root) for job_input in job_inputs for root in job_input.roots]}
+    options: dict[str, Any] = {"sources": sources}
     for job_input in job_inputs:
         options |= job_input.options.as_json() | {"episodes": [job_input.episodes.start, job_input.episodes.stop]}
     provenance = Provenance(
@@ -153,7 +157,7 @@ def _prepare(
         warnings=[note for job_input in job_inputs for note in job_input.notes[:_MOST_NOTES]],
         offers=[offer for job_input in job_inputs for offer in _carrying.offers(job, job_input, is_ours)],
         reorderings=[] if is_ours else [text for own in job_inputs for text in own.reordering_warnings()],
-        options=options | {"transforms": [step.description for step in steps if not step.is_implied]},
+        options=options | {"transforms": [step.title for step in steps if not step.is_implied]},
     )
     return job, provenance, folder, earlier
 

@@ -58,7 +58,7 @@ class Ranking(Filter):
         return chosen
 
     def bound(self, chosen: Array) -> Step:
-        return _Chosen(self, chosen)
+        return _Chosen(self, chosen, only=self.only)
 
     def keeps(self, block: Block) -> Array:
         return np.ones(len(self.keys(block)), bool)

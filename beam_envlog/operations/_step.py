@@ -16,6 +16,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import Legend
+from beam_envlog._system._covering import covers
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._function_state import state_of
 
@@ -25,7 +26,12 @@ _WORKING_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Step:
-    """The class has the name of its transform, and the fields are that transform's arguments."""
+    """The class has the name of its transform, and the fields are that transform's arguments.
+
+    Attributes:
+        only: The path or glob of the sources that it is for, if a recipe gives it to some of them.
+        written_at: The file and line of the recipe that asks for it, for messages.
+    """
 
     drops: ClassVar[bool] = False  # It can leave episodes out.
     only_filters: ClassVar[bool] = False  # It changes nothing in the episodes that it keeps.
@@ -38,10 +44,21 @@ class Step:
     spans_rows: ClassVar[bool] = False  # A row of its result depends on other rows, so it cannot see across a cut.
     compares_episodes: ClassVar[bool] = False  # It needs a first pass over all episodes: see `keys`.
 
+    only: str | None = dataclasses.field(default=None, kw_only=True)
+    written_at: str = dataclasses.field(default="", kw_only=True, compare=False)
+
     @property
     def description(self) -> str:
         """For people only."""
         raise NotImplementedError
+
+    @property
+    def title(self) -> str:
+        """The description, with the sources that it is for."""
+        return f"{self.description}, in {self.only}" if self.only else self.description
+
+    def applies_to(self, source: str) -> bool:
+        return self.only is None or covers(self.only, source)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -127,10 +144,11 @@ class Step:
 
     def as_json(self) -> dict[str, Any]:
         """The step's entry in a manifest."""
-        return self._entry(**{field.name: _as_json(getattr(self, field.name)) for field in dataclasses.fields(self)})
+        names = [field.name for field in dataclasses.fields(self) if field.name not in ("only", "written_at")]
+        return self._entry(**{name: _as_json(getattr(self, name)) for name in names})
 
     def _entry(self, **arguments: Any) -> dict[str, Any]:
-        return {"step": type(self).__name__, **arguments}
+        return {"step": type(self).__name__, **arguments, **({"only": self.only} if self.only else {})}
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:

@@ -25,6 +25,7 @@ from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog._write.publishing import _folder
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._reordering import Reorder
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _inspect, _recipe, _summary
 from beam_envlog.pipelines._console import counted
@@ -164,9 +165,9 @@ def _dry_run(job_input: JobInput, prepared: Prepared, cluster: _cluster.Cluster 
     listed = ", ".join(f"{part.start}:{part.stop}" for part in ranges[:_LISTED_RANGES])
     say(f"Ranges    {listed or 'none'}{', ...' if len(ranges) > _LISTED_RANGES else ''}")
     say(f"Workers   {cluster.runner if cluster else f'{job_input.workers} on this machine'}")
-    steps = [step for step in prepared.provenance.steps if not step.is_implied]
-    for step in steps:
-        say(f"Apply     {step.description}")
+    steps = [step for step in prepared.provenance.steps if not step.is_implied or isinstance(step, Reorder)]
+    for step in (own for own in steps if not own.is_implied):
+        say(f"Apply     {step.title}")
     say(f"Write     {job.writer.name} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}")
     blocks, complete = _preview.sample_blocks(job_input.episodes, job_input.options, _SURVEY_BYTES)
     survey = Survey()

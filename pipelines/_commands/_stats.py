@@ -87,7 +87,7 @@ def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator,
     for name, count in dropped.items():
         _console.note(f"{count:,} dropped by: {name}")
     for position, count in sorted(tally.dropped_rows.items()):
-        _console.note(f"{_console.counted(count, 'row')} dropped by: {job_input.steps[position].description}")
+        _console.note(f"{_console.counted(count, 'row')} dropped by: {job_input.steps[position].title}")
     return job_input, accumulator, dropped
 
 

@@ -29,17 +29,23 @@ def check_recipe(steps: Sequence[Step], job_input: JobInput | None) -> None:
         raise UsageError("`append=True` finds the new episodes itself. Leave `episodes=` out, or filter instead.")
 
 
-def check_dataset(job: Job, manifest: Mapping[str, Any], recipe: dict[str, Any]) -> None:
+def check_dataset(job: Job, manifest: Mapping[str, Any], recipe: dict[str, Any], sources: Sequence[str]) -> None:
     name = _files.shown(job.output)
     if "recipe" not in manifest:
         raise UsageError(
             f"{name}: an earlier release wrote this dataset, and its manifest cannot show how. "
             "Convert once with `overwrite=True`; from then on `append=True` works."
         )
-    if cause := _recipes.difference(manifest["recipe"], recipe, appending=True):
+    # A new source may bring steps of its own, and one that is no longer listed needs none.
+    old, new = _recipes.for_sources(manifest["recipe"], sources), _recipes.for_sources(recipe, sources_of(manifest))
+    if cause := _recipes.difference(old, new, appending=True):
         raise UsageError(
             f"{name}: this dataset was made in another way, as {cause}. Do as then, or use `overwrite=True`."
         )
+
+
+def sources_of(manifest: Mapping[str, Any]) -> list[str]:
+    return list(manifest.get("options", {}).get("sources", ()))
 
 
 def check_intact(job: Job, manifest: Mapping[str, Any], present: Mapping[str, Entry]) -> None:
@@ -55,7 +61,7 @@ def check_intact(job: Job, manifest: Mapping[str, Any], present: Mapping[str, En
 
 def in_earlier_order(job_input: JobInput, before: Mapping[str, Sequence[str]]) -> JobInput:
     """Reads vectors in the order in which the earlier runs did, so that steps which go by position do the same."""
-    now = job_input.episodes.meaning.dimension_names
+    now = job_input.common_legend.dimension_names
     return job_input.with_dimension_order(
         {field: names for field, names in before.items() if is_reordering(now.get(field), names)}
     )

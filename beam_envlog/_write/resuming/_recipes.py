@@ -6,6 +6,7 @@ from typing import Any
 
 from beam_envlog._model._json_text import plain
 from beam_envlog._passes._job_input import JobInput
+from beam_envlog._system._covering import covers
 from beam_envlog._write._job import Job
 from beam_envlog.operations._step import Step, is_digest
 
@@ -22,6 +23,24 @@ def describe(job: Job, steps: Sequence[Step], job_input: JobInput | None) -> dic
     }
     described: dict[str, Any] = plain(recipe, strict=True)
     return described
+
+
+def for_sources(recipe: dict[str, Any], sources: Sequence[str]) -> dict[str, Any]:
+    """Without the steps that are for other sources than these."""
+    return recipe | {"steps": [step for step in recipe["steps"] if _is_for_any(step, sources)]}
+
+
+def with_steps_of_absent(new: dict[str, Any], old: dict[str, Any], sources: Sequence[str]) -> dict[str, Any]:
+    """The recipe of an append, which must still show how the sources that it does not list were treated."""
+    absent = [step for step in old["steps"] if not _is_for_any(step, sources)]
+    place = next((place for place, step in enumerate(new["steps"]) if "only" in step), None)
+    if place is None:
+        place = next((place for place, step in enumerate(old["steps"]) if "only" in step), 0)
+    return new | {"steps": [*new["steps"][:place], *absent, *new["steps"][place:]]}
+
+
+def _is_for_any(step: dict[str, Any], sources: Sequence[str]) -> bool:
+    return "only" not in step or any(covers(step["only"], source) for source in sources)
 
 
 def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -55,9 +74,9 @@ def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str
             may_differ = name == "skip_damaged" and (appending or now[name])
             if before.get(name) != now.get(name) and not may_differ:
                 return f"`{name}=` was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
-    kinds = [[step["step"] for step in recipe["steps"]] for recipe in (old, new)]
+    kinds = [list(map(_kind, recipe["steps"])) for recipe in (old, new)]
     for kind in dict.fromkeys([*kinds[0], *kinds[1]]):
-        own = [[step for step in recipe["steps"] if step["step"] == kind] for recipe in (old, new)]
+        own = [[step for step in recipe["steps"] if _kind(step) == kind] for recipe in (old, new)]
         for extra, change in ((own[0][len(own[1]) :], "left out"), (own[1][len(own[0]) :], "added")):
             if extra:
                 return f"{_step_name(extra[0])} has been {change}"
@@ -70,12 +89,19 @@ def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str
                         else f"was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
                     )
                     return f"{_step_name(now, name)} {changed}"
-    return None if kinds[0] == kinds[1] else "the steps are in another order"
+    # The order in which the sources are listed changes nothing.
+    orders = [sorted(own, key=lambda kind: kind[1]) for own in kinds]
+    return None if orders[0] == orders[1] else "the steps are in another order"
+
+
+def _kind(step: dict[str, Any]) -> tuple[str, str]:
+    return step["step"], step.get("only", "")
 
 
 def _step_name(step: dict[str, Any], argument: str | None = None) -> str:
     switch = next((name for name in ("first_only", "exclude") if step.get(name)), None)
-    return f"`{'.'.join(filter(None, [step['step'], switch or argument]))}`"
+    name = f"`{'.'.join(filter(None, [step['step'], switch or argument]))}`"
+    return f"{name} for {step['only']}" if "only" in step else name
 
 
 def _shown(value: Any) -> str:
