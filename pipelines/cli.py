@@ -53,26 +53,30 @@ class _TakesBeamOptions(_parameters.DeclaredCommand):
 
 
 @_cli.command(cls=_TakesBeamOptions)
-@_parameters.sources
+@_parameters.sources_or_recipe
 @click.pass_context
 def convert(ctx: click.Context, /, **flags: Any) -> None:
     """Curate episodes, and write them as a dataset.
 
-    The flags apply in the order in which they are listed, whatever order you give them in.
+    The flags apply in the order in which they are listed, whatever order you give them in. A recipe's steps apply
+    in the order in which they are written.
 
     \b
     Examples:
       beam-envlog convert logs/run1 -o out
       beam-envlog convert 'logs/*' -o out --where 'total_reward > 100' --transitions 3 --gamma 0.99 \\
           --split train=0.9,val=0.1 --shuffle --num-shards 64
+      beam-envlog convert --recipe merge.yaml
       beam-envlog convert logs -o tfds/my_task/1.0.0 --format tfrecord
       beam-envlog convert gs://b/logs -o gs://b/out -- --runner=DataflowRunner --project=p \\
           --region=us-central1 --temp_location=gs://b/tmp
     """
     started = time.perf_counter()
-    from beam_envlog.pipelines._commands._convert import convert
+    from beam_envlog.pipelines._commands import _convert, _recipe
 
-    convert(SimpleNamespace(**flags), ctx.meta["beam_options"], started)
+    assert isinstance(ctx.command, _parameters.DeclaredCommand)
+    recipe = _recipe.of_command(flags["sources"], ctx.command.given(ctx))
+    _convert.convert(recipe, flags["save_recipe"], ctx.meta["beam_options"], started)
 
 
 @_cli.command(cls=_parameters.DeclaredCommand)
@@ -90,7 +94,7 @@ def inspect(**flags: Any) -> None:
 
 
 @_cli.command(cls=_parameters.DeclaredCommand)
-@_parameters.sources
+@_parameters.sources_or_recipe
 @click.pass_context
 def stats(ctx: click.Context, /, **flags: Any) -> None:
     """Compute statistics of every field, and of returns and lengths.
@@ -103,7 +107,7 @@ def stats(ctx: click.Context, /, **flags: Any) -> None:
     from beam_envlog.pipelines._commands._stats import stats
 
     assert isinstance(ctx.command, _parameters.DeclaredCommand)
-    stats(SimpleNamespace(**flags), ctx.command.as_typed(ctx))
+    stats(SimpleNamespace(**flags), ctx.command.given(ctx))
 
 
 @_cli.command()

@@ -36,6 +36,7 @@ from beam_envlog.transforms._conversions import (
     ToWindows,
     TrimEpisodes,
 )
+from beam_envlog.transforms._recipes import ReadRecipe
 from beam_envlog.transforms._sinks import (
     WriteEpisodesToLeRobot,
     WriteEpisodesToMinari,
@@ -64,6 +65,7 @@ __all__ = [
     "MapEpisodes",
     "Normalize",
     "ReadEpisodes",
+    "ReadRecipe",
     "RenameFields",
     "Resample",
     "ResizeImages",

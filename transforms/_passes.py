@@ -1,5 +1,6 @@
 """Passes over the ranges of a flow that is ours, each of which gives one small result."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._step import Step
@@ -48,6 +50,13 @@ def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
         side = decision(ranges | f"{label}Keys" >> over(flow, keys) | f"{label}Each" >> beam.FlatMap(iter), step, label)
     flow.is_taken = True
     return flow.then(step, side)
+
+
+def flow_of_job(pipeline: Any, job_input: JobInput) -> Flow:
+    flow = Flow((dataclasses.replace(job_input, steps=()),), is_ours=True)
+    for step in job_input.steps:
+        flow = with_step(pipeline, flow, step)
+    return flow
 
 
 def decision(keys: Any, step: Step, label: str) -> Any:

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,8 +22,8 @@ class Preset(NamedTuple):
     name: str
     help: str
     is_writer_option: bool = True  # Otherwise it only asks for a step.
-    # From the values of all flags, this gives those that the preset sets too.
-    implied_flags: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda values: {}
+    # From the keys of the steps' flags that are given, this gives the values of those that the preset sets too.
+    implied_flags: Callable[[Collection[str]], Mapping[str, Any]] = lambda keys: {}
 
 
 class Format(NamedTuple):
@@ -73,7 +73,7 @@ FORMATS = [
                 "vla",
                 "TFRecord for Octo and OpenVLA.",
                 # The writer drops filler too, but cannot reach it inside a window.
-                implied_flags=lambda values: {} if values.get("transitions") else {"drop_filler": True},
+                implied_flags=lambda keys: {} if "transitions" in keys else {"drop_filler": True},
             ),
         ),
     ),
@@ -117,6 +117,13 @@ def reader(format_: Format) -> "Reader":
 
 def outputs() -> dict[str, Format]:
     return {format_.output or format_.name: format_ for format_ in FORMATS if format_.writer}
+
+
+def preset(name: str | None) -> tuple[str, Preset] | None:
+    """With the output that it implies."""
+    return next(
+        ((output, own) for output, format_ in outputs().items() for own in format_.presets if own.name == name), None
+    )
 
 
 def _output(name: str) -> Format:

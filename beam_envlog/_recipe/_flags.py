@@ -31,6 +31,9 @@ _FINAL_STEP = Flag(
     "What the final rows of other people's RLDS hold. By default a sample of them decides.",
     default="auto",
 )
+_RECIPE = Flag("--recipe", path("FILE"), "Do what this YAML file says, or what made the dataset of this manifest.json.")
+_RUN_CODE = Flag("--run-code", SWITCH, "Let a manifest that is replayed run the functions that it names.")
+_SAVE_RECIPE = Flag("--save-recipe", path("FILE"), "Also write this command as a recipe.")
 _READING = [
     Flag("--workers", COUNT, "Worker processes. By default, what cores and memory allow."),
     Flag(
@@ -86,13 +89,35 @@ def of_convert() -> Sections:
         Flag("--dry-run", SWITCH, "Show the schema, the plan and the workers, and write nothing."),
     ]
     writing = [*_sharding.FLAGS, *of_writers()]
-    return {"Output": output, **_of_steps(for_stats=False), "Writing": writing}
+    return {
+        "Output": output,
+        "Recipes": [_RECIPE, _SAVE_RECIPE, _RUN_CODE],
+        **_of_steps(for_stats=False),
+        "Writing": writing,
+    }
+
+
+def by_key() -> dict[str, Flag]:
+    """The flags of `convert`, in the order of its help."""
+    return {flag.key: flag for flags in of_convert().values() for flag in flags}
+
+
+def settings() -> dict[str, Flag]:
+    """The flags that hold for a whole job. Each of the others belongs to a step, which has a place in a recipe."""
+    of_steps = {
+        flag.key
+        for declared, _ in steps.step_flags()
+        if declared.place[0] != steps.READING and declared.flag is not PRESET
+        for flag in (declared.flag, *declared.companions)
+    }
+    left_out = (of_steps - {flag.key for flag in _sharding.FLAGS}) | {_RECIPE.key, _SAVE_RECIPE.key, _RUN_CODE.key}
+    return {key: flag for key, flag in by_key().items() if key not in left_out}
 
 
 def of_stats() -> Sections:
     report = Flag("--report", path("FILE.html"), "Write a page with plots and frames.")
     suspects = Flag("--suspects", path("FILE"), "Write every suspect to a list of ids, with its kinds.")
-    return {"Options": [_JSON, report, suspects], **_of_steps(for_stats=True)}
+    return {"Options": [_JSON, report, suspects, _RECIPE, _RUN_CODE], **_of_steps(for_stats=True)}
 
 
 def of_inspect() -> Sections:

@@ -49,6 +49,13 @@ def locate(path: PathLike) -> str:
     return _uris.normalised(uri)
 
 
+def locate_from(folder: str, path: str) -> str:
+    """As `locate`, for a path that is relative to a folder on any store."""
+    if _uris.URI.fullmatch(path) or os.path.isabs(os.path.expanduser(path)):
+        return locate(path)
+    return store_of(folder).with_path(folder, os.path.normpath(os.path.join(path_of(folder), path)))
+
+
 def path_of(location: str) -> str:
     return store_of(location).path_of(location)
 

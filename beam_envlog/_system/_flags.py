@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -19,6 +20,12 @@ class Kind:
     choices: tuple[str, ...] = ()
     join: Callable[[tuple[Any, ...]], Any] | None = None  # A flag with this can be repeated. It joins the values.
     is_path: bool = False
+    # For a text that holds a path among other things. It gives the text with a function applied to that path.
+    with_path: Callable[[str, Callable[[str], str]], str] | None = None
+
+    def moved(self, text: str, move: Callable[[str], str]) -> str:
+        """The text with `move` applied to the path in it, if it has one."""
+        return move(text) if self.is_path else self.with_path(text, move) if self.with_path else text
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +72,19 @@ def choice(*choices: str) -> Kind:
 
 def number(metavar: str, type_: type[float], least: float = -math.inf, most: float = math.inf) -> Kind:
     def parse(text: str) -> float:
-        if not least <= (value := type_(text)) <= most:
+        if not least <= (value := whole_number(text) if type_ is int else type_(text)) <= most:
             raise ValueError
         return value
 
     bounds = f" from {least} to {most}" if most < math.inf else f" from {least} up" if least > -math.inf else ""
     return Kind(metavar, parse, f"a {'whole ' * (type_ is int)}number{bounds}")
+
+
+def whole_number(text: str) -> int:
+    """It may be written as 1e3 or 10.0."""
+    if re.fullmatch(r"\s*[+-]?\d+(\.\d*)?([eE]\+?\d{1,2})?\s*", text) and (exact := Decimal(text)) == int(exact):
+        return int(exact)
+    return int(text)
 
 
 def path(metavar: str) -> Kind:
@@ -98,7 +112,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _size(text: str) -> int:
-    if not (match := re.fullmatch(r"\s*([\d.]+)\s*([kmgt]i?)?b?\s*", text.lower())):
+    if not (match := re.fullmatch(r"\s*([\d.]+(?:e\d\d?)?)\s*([kmgt]i?)?b?\s*", text.lower())):
         raise ValueError
     return round(float(match[1]) * _UNITS[match[2] or ""])
 

@@ -15,12 +15,12 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._registry import EDITING, StepFlag, register
 from beam_envlog.operations._step import Step, name_of_function, undigested
-from beam_envlog.operations._user_code import UserFunction, reference_of
+from beam_envlog.operations._user_code import FUNCTION, UserFunction, reference_of
 
 _HELD_BYTES = 8 << 20
 _DEPENDS = Flag(
     "--depends",
-    Kind("FILE", lambda text: (text,), join=lambda values: sum(values, ())),
+    Kind("FILE", join=tuple, is_path=True),
     "A file that --map reads. --resume and --append then see if it changes. Repeatable.",
 )
 
@@ -35,7 +35,7 @@ def _digest(path: str) -> str:
     StepFlag(
         Flag(
             "--map",
-            Kind("MODULE:FUNCTION"),
+            FUNCTION,
             "Apply your function to each Episode. Repeatable.",
             "function",
             UserFunction,
@@ -64,12 +64,18 @@ class MapEpisodes(Step):
         if reference := reference_of(self.function):
             entry["function"]["value"] = reference
         if entry.pop("depends"):
-            entry["depends"] = {"sha256": sorted(map(_digest, self.depends)), "value": list(self.depends)}
+            paths = [_files.shown(_files.locate(path)) for path in self.depends]
+            entry["depends"] = {"sha256": sorted(map(_digest, self.depends)), "value": paths}
         return entry
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        return super().from_json(undigested(undigested(arguments, "function", UserFunction), "depends", tuple))
+        def restore(reference: str) -> UserFunction:
+            function = UserFunction(reference)
+            function.__name__ = arguments["function"]["function"]  # An append compares the name that was typed.
+            return function
+
+        return super().from_json(undigested(undigested(arguments, "function", restore), "depends", tuple))
 
     def apply(self, block: Block) -> Iterator[Block]:
         held: list[Block] = []

@@ -95,13 +95,18 @@ def from_flags(values: Mapping[str, Any]) -> list[Step]:
     return [step_class(**arguments) for flag, step_class in asked_for(values) for arguments in flag.arguments(values)]
 
 
+def class_named(name: str) -> type[Step]:
+    if name not in _CLASSES:
+        raise UsageError(f"There is no step {name!r}. {_suggestion(name, _CLASSES)} Or upgrade beam_envlog.")
+    return _CLASSES[name]
+
+
 def from_manifest(entries: Iterable[Mapping[str, Any]], may_run_code: bool = False) -> list[Step]:
     """The reverse of `Step.as_json`. Datasets are downloaded, so the code that one names runs only if that is asked."""
     steps = []
     for entry in entries:
         arguments = dict(entry)
-        if (step_class := _CLASSES.get(name := arguments.pop("step"))) is None:
-            raise UsageError(f"There is no step {name!r}. {_suggestion(name, _CLASSES)} Or upgrade beam_envlog.")
+        step_class = class_named(name := arguments.pop("step"))
         if step_class.runs_user_code and not may_run_code:
             raise UsageError(f"The step `{name}` would run code that the manifest names.")
         steps.append(step_class.from_json(arguments))

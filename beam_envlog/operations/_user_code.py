@@ -8,14 +8,27 @@ import os
 import sys
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from beam_envlog._model._episode import Episode
+from beam_envlog._system._flags import Kind
 from beam_envlog._system._job_error import JobError
 from beam_envlog.errors import DamageError, UsageError, _suggestion
 from beam_envlog.operations._function_state import state_of
+
+
+def _with_path(reference: str, move: Callable[[str], str]) -> str:
+    """A module that is a file beside the recipe, or in the current folder, is named as that file."""
+    module, _, name = reference.rpartition(":")
+    if not module:
+        return reference
+    file = move(module if module.endswith(".py") else f"{module}.py")
+    return f"{file}:{name}" if module.endswith(".py") or os.path.isfile(file) else reference
+
+
+FUNCTION = Kind("MODULE:FUNCTION", with_path=_with_path)
 
 
 class UserFunction:
@@ -26,7 +39,7 @@ class UserFunction:
         module, _, self._name = reference.rpartition(":")
         if not module or not self._name:
             raise UsageError(f"--map takes module:function or file.py:function, not {reference!r}.")
-        self._folder = os.getcwd()
+        self._folder, self.absolute_reference = os.getcwd(), FUNCTION.moved(reference, os.path.abspath)
         if module.endswith(".py"):
             path = Path(module).expanduser().absolute()
             if not path.is_file():
@@ -98,7 +111,7 @@ class UserFunction:
 def reference_of(function: Any) -> str | None:
     """The text under which `UserFunction` finds this function again, if there is one."""
     if isinstance(function, UserFunction):
-        return function.reference
+        return function.absolute_reference
     module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
     is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is function
     return f"{module}:{name}" if is_importable else None

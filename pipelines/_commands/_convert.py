@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,8 +13,9 @@ from beam_envlog._formats._manifest import STAGING, read_manifest
 from beam_envlog._passes import _fitting, _preview
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._loop import uncounted
-from beam_envlog._read._plan import Plan, make_plan
+from beam_envlog._read._plan import Plan
 from beam_envlog._recipe import _flags
+from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system import _files
 from beam_envlog._system._flags import Flag
 from beam_envlog._write import _stages
@@ -27,7 +28,7 @@ from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._reordering import Reorder
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands import _inspect, _recipe, _summary
+from beam_envlog.pipelines._commands import _inspect, _summary
 from beam_envlog.pipelines._console import counted
 from beam_envlog.pipelines._runners import _cluster, _local
 
@@ -35,47 +36,58 @@ _SURVEY_BYTES = 32 << 20
 _LISTED_RANGES = 16
 
 
-def _apply_preset(flags: SimpleNamespace) -> dict[str, Any]:
-    """Sets the flags that the preset implies, and returns the options that it gives the writer."""
-    for output, format_ in _registry.outputs().items():
-        for preset in format_.presets:
-            if preset.name == flags.preset:
-                if flags.format not in (None, output):
-                    raise UsageError(
-                        f"--preset {flags.preset} writes {output}, not {flags.format}. Leave --format out."
-                    )
-                vars(flags).update(preset.implied_flags(vars(flags)), format=output)
-                return {"preset": preset.name} if preset.is_writer_option else {}
-    return {}
-
-
 def _arguments(declared: Iterable[Flag], flags: SimpleNamespace) -> dict[str, Any]:
     return {name: value for flag in declared for name, value in flag.arguments(getattr(flags, flag.key)).items()}
 
 
 def _make_job(flags: SimpleNamespace) -> Job:
-    options, output = _apply_preset(flags) | _arguments(_flags.of_writers(), flags), _files.locate(flags.output)
-    writer = _registry.writer(flags.format or "parquet", output, **options)
+    output, format_, options = _files.locate(flags.output), flags.format, _arguments(_flags.of_writers(), flags)
+    if found := _registry.preset(flags.preset):
+        format_, preset = found
+        if flags.format not in (None, format_):
+            raise UsageError(f"--preset {preset.name} writes {format_}, not {flags.format}. Leave --format out.")
+        options |= {"preset": preset.name} if preset.is_writer_option else {}
+    writer = _registry.writer(format_ or "parquet", output, **options)
     sharding = Sharding(**_arguments(_sharding.FLAGS, flags))
     return Job(output, writer, sharding, flags.overwrite, flags.resume, flags.append)
 
 
-def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float) -> None:
-    _recipe.check_flags(flags)
-    job = _make_job(flags)
-    locations = [job.output, *map(_files.locate, flags.sources)]
+def _saver(recipe: Recipe, path: str | None) -> Callable[[], None]:
+    """What can go wrong shows now, and the file is written once the job has passed its checks."""
+    if path is None:
+        return lambda: None
+    from beam_envlog._recipe import _saving
+
+    _saving.check_place(location := _files.locate(path))
+    content = _saving.as_yaml(recipe, location)
+
+    def save() -> None:
+        _files.write(location, content)
+        _console.note(f"Wrote {_files.shown(location)}")
+
+    return save
+
+
+def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str], started: float) -> None:
+    """`recipe_path` is where to save the recipe."""
+    if not (flags := recipe.flags).output:
+        cause = f"{recipe.file} does not say where to write" if recipe.file else "Missing option '-o' / '--output'"
+        raise UsageError(f"{cause}. Add -o OUT.")
+    job, save_recipe = _make_job(flags), _saver(recipe, recipe_path)
+    locations = [job.output, *recipe.sources]
     cluster = _cluster.choose(beam_options, locations)
-    plan = make_plan(flags.sources, flags.final_step, flags.episode_ends)
-    job_input = _recipe.make_job_input(flags, plan)
+    plan = recipe.plan()
+    job_input = recipe.job_input(plan)
     _folder.check_overlap(job.output, job_input.folders)
-    step_classes = [*_recipe.step_classes(flags), *(type(step) for step in job.writer.steps())]
+    step_classes = [*(own.step_class for own in recipe.requests), *(type(step) for step in job.writer.steps())]
     is_plain = not any(step_class.is_costly for step_class in step_classes)
     workers = flags.workers or (None if cluster else _local.choose_workers(job_input, is_plain))
     slots = cluster.hashed_slots if cluster else None
     job_input = dataclasses.replace(job_input, workers=workers or slots, is_hashed=bool(slots))
     job = job.started(detached=bool(cluster))
     if flags.dry_run:
-        _dry_run(*_prepare(flags, job, job_input), cluster)
+        _dry_run(*_prepare(recipe, job, job_input), cluster)
+        save_recipe()
         return
 
     prepared = None
@@ -87,7 +99,8 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
                 run = stack.enter_context(
                     _local.LocalRun(workers, may_fork, any(own.runs_user_code for own in step_classes))
                 )
-            job_input, prepared = _prepare(flags, job, job_input)
+            job_input, prepared = _prepare(recipe, job, job_input)
+            save_recipe()
             if prepared.is_done:
                 _stages.tidy(prepared.job)
                 _console.say(f"Nothing to do: {_files.shown(job.output)} has all of these episodes.")
@@ -113,9 +126,9 @@ def convert(flags: SimpleNamespace, beam_options: Sequence[str], started: float)
     )
 
 
-def _prepare(flags: SimpleNamespace, job: Job, job_input: JobInput) -> tuple[JobInput, Prepared]:
+def _prepare(recipe: Recipe, job: Job, job_input: JobInput) -> tuple[JobInput, Prepared]:
     """Makes the steps, and checks all that can be checked before any work."""
-    job_input = _fitting.with_steps(job_input, _recipe.make_steps(flags))
+    job_input = _fitting.with_steps(job_input, recipe.steps())
     prepared = _stages.prepare(job, job_input)
     if not prepared.is_done:
         _preview.check_recipe(job_input.episodes, job_input.options, prepared.provenance.steps)
@@ -124,13 +137,13 @@ def _prepare(flags: SimpleNamespace, job: Job, job_input: JobInput) -> tuple[Job
 
 def _build(pipeline: Any, job_input: JobInput, prepared: Prepared) -> int:
     """Returns how many episodes are to be read."""
-    from beam_envlog.transforms import _writing
+    from beam_envlog.transforms import _passes, _writing
 
     count = sum(part.count for part in prepared.ranges)
     if prepared.job.adopted:
         total = prepared.provenance.episodes or 0
         _console.note(f"Resuming: {total - count:,} of {counted(total, 'episode')} are done already.")
-    _writing.write(pipeline, prepared, _recipe.make_flow(pipeline, job_input))
+    _writing.write(pipeline, prepared, _passes.flow_of_job(pipeline, job_input))
     return count
 
 

@@ -2,26 +2,28 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 
 from beam_envlog._formats import _registry
-from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._plan import Plan
+from beam_envlog._recipe import _flags
+from beam_envlog._recipe._recipe import Given, Recipe, Request
 from beam_envlog._system import _files
 from beam_envlog.operations import _registry as steps
 
 # The flag takes one list, so the new list has the rows of an earlier one too.
-_OF_STATS_ALONE = ("--json", "--report", "--suspects", "--workers", "--exclude-ids")
+_LEFT_OUT = ("workers", "exclude_ids")
 
 
-def command(flags: SimpleNamespace, words: Mapping[str, Sequence[str]], plan: Plan, job_input: JobInput) -> str:
-    sources = [_files.shown(_files.locate(source)) for source in flags.sources]
-    recipe = [word for name, own in words.items() if name not in _OF_STATS_ALONE for word in own]
-    converts = any(flag.place[0] == steps.CONVERTING for flag, _ in steps.asked_for(vars(flags)))
-    written = [] if converts or job_input.options.alignment != "rlds" else _same_format(plan)
-    return shlex.join(
-        ["beam-envlog", "convert", *sources, "-o", "curated", *written, *recipe, "--exclude-ids", "exclude.csv"]
-    )
+def command(sources: Sequence[str], given: Mapping[str, Given], recipe: Recipe, plan: Plan) -> str:
+    """`sources` and `given` are what was typed, and `recipe` may have more from a file."""
+    words = [_files.shown(_files.locate(source)) for source in sources] + ["-o", "curated"]
+    converts = any(own.declared.place[0] == steps.CONVERTING for own in recipe.requests if isinstance(own, Request))
+    if not (converts or recipe.file or recipe.flags.alignment != "rlds"):
+        words += _same_format(plan)
+    for key, flag in _flags.by_key().items():
+        if key in given and key not in _LEFT_OUT:
+            words += [word for text in given[key].texts for word in (flag.name, text)] or [flag.name]
+    return shlex.join(["beam-envlog", "convert", *words, "--exclude-ids", "exclude.csv"])
 
 
 def _same_format(plan: Plan) -> list[str]:

@@ -1,11 +1,14 @@
 """Turns declared flags into click's options."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from beam_envlog._system._flags import SWITCH, Flag, Kind
+from beam_envlog._system._flags import SWITCH, Flag, Kind, is_given
+
+if TYPE_CHECKING:
+    from beam_envlog._recipe._recipe import Given
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -21,7 +24,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 class _Option(click.Option):
     def __init__(self, flag: Flag, section: str) -> None:
-        kind, self.section = flag.kind, section
+        kind, self.flag, self.section = flag.kind, flag, section
         settings: dict[str, Any] = {"default": flag.default} if flag.default is not None else {}
         if kind is SWITCH:
             settings["is_flag"] = True
@@ -31,10 +34,7 @@ class _Option(click.Option):
             settings |= {"type": click.Path(readable=False) if kind.is_path else _Parsed(kind), "metavar": kind.metavar}
         if join := kind.join:
             settings |= {"multiple": True, "callback": lambda ctx, param, values: join(values) or None}
-        is_output = flag.name == "--output"
-        super().__init__(
-            ["-o", flag.name] if is_output else [flag.name], help=flag.help, required=is_output, **settings
-        )
+        super().__init__(["-o", flag.name] if flag.name == "--output" else [flag.name], help=flag.help, **settings)
 
 
 class DeclaredCommand(click.Command):
@@ -57,17 +57,19 @@ class DeclaredCommand(click.Command):
             options |= {flag.name: _Option(flag, section) for flag in flags if flag.name not in options}
         return [*self._arguments, *options.values()]
 
-    def as_typed(self, ctx: click.Context) -> dict[str, list[str]]:
-        """The words of each flag that was given, with paths that hold from any folder."""
+    def given(self, ctx: click.Context) -> "dict[str, Given]":
+        """The flags that were given, by their keys."""
+        from beam_envlog._recipe._recipe import Given
         from beam_envlog._system import _files
 
-        texts, words = self.make_parser(ctx).parse_args(list(ctx.meta["arguments"]))[0], {}
-        for option in (own for own in self.params if isinstance(own, _Option) and own.name in texts):
-            flag, given = option.opts[-1], texts[option.name or ""]
-            values = given if isinstance(given, list) else [given] if isinstance(given, str) else []
-            values = [_files.shown(_files.locate(v)) for v in values] if isinstance(option.type, click.Path) else values
-            words[flag] = [flag] if given is True else [word for value in values for word in (flag, value)]
-        return words
+        typed, given = self.make_parser(ctx).parse_args(list(ctx.meta["arguments"]))[0], {}
+        for option in (own for own in self.params if isinstance(own, _Option) and own.name in typed):
+            own, kind = typed[key := option.flag.key], option.flag.kind
+            texts = own if isinstance(own, list) else [own] if isinstance(own, str) else []
+            if is_given(ctx.params[key]):
+                moved = [kind.moved(text, lambda path: _files.shown(_files.locate(path))) for text in texts]
+                given[key] = Given(ctx.params[key], moved)
+        return given
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["arguments"] = list(args)
@@ -84,3 +86,4 @@ class DeclaredCommand(click.Command):
 
 
 sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(readable=False))
+sources_or_recipe = click.argument("sources", metavar="SOURCE...", nargs=-1, type=click.Path(readable=False))

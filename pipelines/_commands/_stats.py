@@ -3,7 +3,7 @@
 import dataclasses
 import pickle
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +15,8 @@ from beam_envlog._analysis.viewer import _page
 from beam_envlog._model._tree import unique_names
 from beam_envlog._passes import _accounting, _fitting, _preview, _tally
 from beam_envlog._passes._job_input import JobInput
-from beam_envlog._read._plan import Plan, make_plan
+from beam_envlog._read._plan import Plan
+from beam_envlog._recipe._recipe import Given, Recipe
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._counting import as_warnings
@@ -28,20 +29,19 @@ _LISTED_DIMENSIONS = 12
 _LISTED_IDS, _LISTED_VALUES, _LISTED_GROUPS = 3, 5, 20
 
 
-def stats(flags: SimpleNamespace, words: Mapping[str, Sequence[str]]) -> None:
-    """`words` has each flag that was given, as it was typed."""
-    _recipe.check_flags(flags)
+def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
+    recipe = _recipe.of_command(flags.sources, given)
     report = flags.report and _files.locate(flags.report)
     if report and _files.kind(report) == "folder":
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")
     if flags.suspects and _files.kind(_files.locate(flags.suspects)) == "folder":
         raise UsageError(f"{flags.suspects}: this is a folder. Name a file, such as suspects.csv.")
-    plan = make_plan(flags.sources, flags.final_step, flags.episode_ends)
-    job_input, accumulator, dropped = _compute(flags, plan)
+    plan = recipe.plan()
+    job_input, accumulator, dropped = _compute(recipe, plan)
     statistics: dict[str, Any] = dict(accumulator.result(), dropped=dropped)
     if report:
         title = ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)
-        command = _curating.command(flags, words, plan, job_input)
+        command = _curating.command(flags.sources, given, recipe, plan)
         page = _page.render(statistics, accumulator.register, job_input, title, command)
         _files.write(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
@@ -57,23 +57,23 @@ def stats(flags: SimpleNamespace, words: Mapping[str, Sequence[str]]) -> None:
         _show(statistics)
 
 
-def _compute(flags: SimpleNamespace, plan: Plan) -> tuple[JobInput, Accumulator, dict[str, int]]:
-    job_input = _recipe.make_job_input(flags, plan)
-    step_classes = _recipe.step_classes(flags)
-    workers = flags.workers or _local.choose_workers(job_input, not any(own.is_costly for own in step_classes))
+def _compute(recipe: Recipe, plan: Plan) -> tuple[JobInput, Accumulator, dict[str, int]]:
+    job_input = recipe.job_input(plan)
+    step_classes = [request.step_class for request in recipe.requests]
+    workers = recipe.flags.workers or _local.choose_workers(job_input, not any(own.is_costly for own in step_classes))
     runs_user_code = any(own.runs_user_code for own in step_classes)
     may_fork = all(_files.store_of(root).allows_forking for root in plan.roots)
     with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork, runs_user_code) as run:
         import apache_beam as beam
 
-        from beam_envlog.transforms import _statistics
+        from beam_envlog.transforms import _passes, _statistics
 
-        job_input = _fitting.with_steps(dataclasses.replace(job_input, workers=workers), _recipe.make_steps(flags))
+        job_input = _fitting.with_steps(dataclasses.replace(job_input, workers=workers), recipe.steps())
         for warning in (*job_input.reordering_warnings(), *job_input.joining_warnings()):
             _console.warn(warning)
         _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)
         pipeline, result = run.pipeline(), Path(folder, "statistics")
-        parts = _statistics.by_range(pipeline, _recipe.make_flow(pipeline, job_input))
+        parts = _statistics.by_range(pipeline, _passes.flow_of_job(pipeline, job_input))
         tallies = parts | "Tallies" >> beam.Values().with_output_types(beam.typehints.Any)
         accumulators = parts | "Parts" >> beam.Keys().with_output_types(beam.typehints.Any)
         _statistics.combined(accumulators) | beam.Map(_save, result, beam.pvalue.AsList(tallies))

@@ -59,7 +59,7 @@ def test_each_operation_has_an_example_that_runs(robot, monkeypatch):
 @expects("float32", "lost their last action", "match no episode", "too few episodes", "which is lossy")
 def test_each_transform_has_an_example_that_runs_and_gives_something(robot, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples" / "cartpole", tmp_path / "logs" / "run")
-    shutil.copytree(ROOT / "examples" / "merge", tmp_path / "examples" / "merge")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     with pipeline() as root:
         known = {"pipeline": root, "statistics": robot[1], "episodes": root | beam.Create(robot[0], reshuffle=False)}

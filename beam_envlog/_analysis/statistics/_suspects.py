@@ -29,7 +29,7 @@ def entries_of(job_input: JobInput, origins: Iterable[int]) -> dict[int, Entry]:
 
 def excluded(job_input: JobInput) -> list[Entry]:
     """Those that the job itself has left out by a list. A list that takes its place must have them too."""
-    lists = [step for step in job_input.steps if isinstance(step, FilterByIds) and step.exclude]
+    lists = [step for step in job_input.steps if isinstance(step, FilterByIds) and step.exclude and not step.only]
     return sorted({entry for step in lists for entry in (*map(Entry, step.ids), *step.entries)}, key=repr)
 
 

@@ -1,0 +1,145 @@
+"""Reads a recipe file. docs/recipes.md describes it."""
+
+import dataclasses
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from yaml import MappingNode, Node, ScalarNode
+
+from beam_envlog._formats._manifest import MANIFEST
+from beam_envlog._recipe import _flags, _replay
+from beam_envlog._recipe._nodes import Document, Entry, key_of
+from beam_envlog._recipe._recipe import Recipe, Request, requests_in
+from beam_envlog._system import _files
+from beam_envlog._system._files import PathLike
+from beam_envlog._system._flags import SWITCH, Flag
+from beam_envlog.errors import UsageError
+from beam_envlog.operations import _registry
+
+SOURCES, STEPS, PATH = "sources", "steps", "path"
+_MOST_STEPS, _MOST_STEPS_FOR_ONE = 10_000, 200
+
+
+def load(path: PathLike, may_run_code: bool = False) -> Recipe:
+    """From a recipe file, a manifest, or the folder of a dataset that has one."""
+    location = _files.locate(path)
+    if _files.kind(location) == "folder":
+        location = _files.join(location, MANIFEST)
+    if _files.kind(location) != "file":
+        similar = _files.store_of(location).similar(location)
+        raise UsageError(f"{_files.shown(location)}: no such file.{f' Did you mean {similar}?' if similar else ''}")
+    if _replay.is_manifest(location):
+        return _replay.load(location, may_run_code)
+    return _Loader(Document(location)).recipe()
+
+
+class _Loader:
+    def __init__(self, document: Document) -> None:
+        self._document, self._flags, self._settings = document, _flags.by_key(), _flags.settings()
+        declared = [own for own, _ in _registry.step_flags()]
+        self._steps = {own.flag.key: own for own in declared}
+        self._describing = {own.flag.key for own in declared if own.place[0] == _registry.READING}
+        self._step_counts: Counter[str | None] = Counter()
+
+    def recipe(self) -> Recipe:
+        document, root = self._document, self._document.root
+        if not isinstance(root, MappingNode):
+            place = document.place(root) if root else document.name
+            raise UsageError(f"{place}: a recipe is a mapping, with keys such as sources, steps and output.")
+        entries = document.entries(root)
+        self._check_keys(entries, [SOURCES, STEPS, *self._settings], "the top of a recipe")
+        sources: dict[str, list[Request]] = {}
+        for node in document.items(entries[SOURCES].node) if SOURCES in entries else ():
+            path, own = self._source(node)
+            if path in sources and (own or sources[path]):
+                raise document.error(node, f"{path} is listed twice, and is read once. Give it all its steps at once.")
+            sources[path] = own
+        shared = self._requests(entries.get(STEPS), None)
+        settings = {key: document.given(flag, entries[key]) for key, flag in self._settings.items() if key in entries}
+        written = (*(request for own in sources.values() for request in own), *shared)
+        return Recipe(tuple(map(_files.locate, sources)), settings, written, document.name)
+
+    def _source(self, node: Node) -> tuple[str, list[Request]]:
+        document = self._document
+        if not isinstance(node, MappingNode):
+            return document.located(document.text(node, "A source")), []
+        entries = document.entries(node)
+        self._check_keys(entries, [PATH, STEPS, *sorted(self._describing)], "a source")
+        if PATH not in entries:
+            raise document.error(node, "this source has no path. Write it as '- path: raw/bob'.")
+        path = document.located(document.text(entries[PATH].node, PATH))
+        describing = [self._step({key: entries[key]}, path) for key in entries if key in self._describing]
+        return path, [*(request for own in describing for request in own), *self._requests(entries.get(STEPS), path)]
+
+    def _requests(self, steps: Entry | None, only: str | None) -> list[Request]:
+        requests: list[Request] = []
+        for node in self._document.items(steps.node) if steps else ():
+            if isinstance(node, MappingNode) and node.value:
+                entries = self._document.entries(node)
+            else:
+                entries = self._lone_key(node)
+            requests += self._step(entries, only)
+        return requests
+
+    def _lone_key(self, node: Node) -> dict[str, Entry]:
+        """A step without a value may be written without a colon."""
+        text = self._document.text(node, "A step")
+        name = text.replace(":", " ").split()[0] if text.strip(": ") else text
+        if key_of(text) not in self._flags and key_of(name) in self._steps:
+            written = f"{name.lstrip('-')}: {text[len(name) :].lstrip(': ')}"
+            raise self._document.error(node, f"a step is a key, a colon, a space and a value: {written}")
+        assert isinstance(node, ScalarNode)
+        nothing = ScalarNode(node.tag, "", node.start_mark, node.end_mark)
+        return {key_of(text): Entry(key_of(text), node, nothing)}
+
+    def _step(self, entries: Mapping[str, Entry], only: str | None) -> Iterator[Request]:
+        document = self._document
+        own = [entry for key, entry in entries.items() if key in self._steps]
+        if len(own) > 1:
+            names = " and ".join(entry.name.value for entry in own[:2])
+            raise document.error(own[1].name, f"{names} are two steps. Start each with a dash of its own.")
+        if not own:
+            self._check_keys(entries, self._steps, "a step")
+        (main,), declared = own, self._steps[own[0].key]
+        self._check_keys(entries, [main.key, *(flag.key for flag in declared.companions)], main.name.value)
+        self._count(main.name, only)
+        given = {key: document.given(self._flags[key], entry) for key, entry in entries.items()}
+        if not (requests := requests_in(given)) and declared.flag.kind is not SWITCH:
+            raise document.error(main.name, f"this {main.name.value} is no step. Move it to the top of the recipe.")
+        return (dataclasses.replace(own, only=only, written_at=document.place(main.name)) for own in requests)
+
+    def _count(self, node: Node, only: str | None) -> None:
+        self._step_counts[only] += 1
+        if self._step_counts[only] > _MOST_STEPS_FOR_ONE or self._step_counts.total() > _MOST_STEPS:
+            limits = f"{_MOST_STEPS_FOR_ONE} steps in one list, and {_MOST_STEPS:,} in all"
+            raise self._document.error(node, f"a recipe has at most {limits}. Use --map, or two runs.")
+
+    def _check_keys(self, entries: Mapping[str, Entry], valid: Iterable[str], owner: str) -> None:
+        valid = list(valid)
+        for key, entry in entries.items():
+            if key not in valid:
+                remedy = self._remedy(key, valid)
+                raise self._document.error(entry.name, f"{entry.name.value} is no key of {owner}. {remedy}")
+
+    def _remedy(self, key: str, valid: list[str]) -> str:
+        users = [own.flag for own in self._steps.values() if key in (flag.key for flag in own.companions)]
+        if key in self._steps:
+            return "It is a step: list it under steps, after a dash."
+        if key in self._settings or key == SOURCES:
+            advice = " To pick episodes of one source, give it a step such as 'where: number < 10'."
+            return f"It holds for the whole job: move it to the top of the recipe.{advice * (key == 'episodes')}"
+        if users:
+            return f"It goes with {' or '.join(map(_spelt, users))}: put it below that, without a dash."
+        if key in self._flags:
+            return "Give it on the command line."
+        spelt = [name.replace("_", "-") for name in valid]
+        for names in (spelt, list(map(_spelt, self._flags.values()))):
+            for nearest in difflib.get_close_matches(key.replace("_", "-"), names, n=1):
+                elsewhere = "" if nearest in spelt else f" {self._remedy(key_of(nearest), valid)}"
+                return f"Did you mean {nearest!r}?{elsewhere}"
+        return f"The keys are: {', '.join(spelt)}."
+
+
+def _spelt(flag: Flag) -> str:
+    return flag.name.removeprefix("--")

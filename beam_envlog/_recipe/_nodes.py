@@ -1,0 +1,150 @@
+"""Reads YAML as texts with their lines, and those texts as the values of flags.
+
+YAML's own types are never used. They would make `no` false and `3:4` a number, and each flag knows what it takes.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from beam_envlog._recipe._recipe import Given
+from beam_envlog._system import _files
+from beam_envlog._system._flags import SWITCH, Flag
+from beam_envlog.errors import UsageError, _suggestion
+
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 200_000  # An alias counts each time that it is used.
+_NOTHING = ("", "~", "null", "Null", "NULL")
+_SWITCHED = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "n", "0"), False
+)
+_QUOTE = (
+    "Indent with spaces, and put a value in quotes if it holds ': ', ends in a colon or starts with a sign such as "
+    "* ! [ { % or a quote."
+)
+
+
+class Entry(NamedTuple):
+    """One key of a mapping."""
+
+    key: str  # This is spelt as `Flag.key` is.
+    name: ScalarNode
+    node: Node
+
+
+class Document:
+    def __init__(self, location: str) -> None:
+        self.name, self._folder, self._values_left = _files.shown(location), _files.parent(location), _MOST_VALUES
+        if _files.size(location) > _MOST_BYTES:
+            raise UsageError(f"{self.name}: a recipe has at most 1 MiB. Use globs for sources, and files for lists.")
+        try:
+            self.root: Node | None = yaml.compose(_files.read(location), yaml.BaseLoader)
+        except yaml.MarkedYAMLError as error:
+            marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
+            since = f" It is in what starts on line {marks[-1]}." if marks[-1] != marks[0] else ""
+            cause = ", ".join(filter(None, [error.context, error.problem]))
+            raise UsageError(f"{self.name}:{marks[0]}: this is not YAML ({cause}).{since} {_QUOTE}") from None
+        except yaml.YAMLError as error:
+            raise UsageError(f"{self.name}: not text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
+        except RecursionError:
+            raise UsageError(f"{self.name}: its lists are nested far more deeply than a recipe's are.") from None
+
+    def place(self, node: Node) -> str:
+        return f"{self.name}:{node.start_mark.line + 1}"
+
+    def error(self, node: Node, cause: str) -> UsageError:
+        return UsageError(f"{self.place(node)}: {cause}")
+
+    def _visit(self, node: Node) -> None:
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise self.error(node, f"a recipe has at most {_MOST_VALUES:,} values. Use globs, and fewer aliases.")
+        if node.tag not in ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"):
+            raise self.error(node, f"{node.tag} is a YAML tag, and a recipe has none. Put the value in quotes.")
+
+    def items(self, node: Node) -> list[Node]:
+        """Those of a list. Anything else stands for a list of one."""
+        self._visit(node)
+        return node.value if isinstance(node, SequenceNode) else [] if is_nothing(node) else [node]
+
+    def _pairs(self, node: Node) -> Iterator[tuple[ScalarNode, Node]]:
+        self._visit(node)
+        for name, value in node.value:
+            self.text(name, "A key")
+            yield name, value
+
+    def entries(self, node: MappingNode) -> dict[str, Entry]:
+        found: dict[str, Entry] = {}
+        for name, value in self._pairs(node):
+            if (key := key_of(name.value)) in found:
+                line = found[key].name.start_mark.line + 1
+                raise self.error(
+                    name, f"{name.value} is on line {line} too. Keep one, or start each step with a dash of its own."
+                )
+            found[key] = Entry(key, name, value)
+        return found
+
+    def text(self, node: Node, what: str) -> str:
+        self._visit(node)
+        if not isinstance(node, ScalarNode):
+            held = "list" if isinstance(node, SequenceNode) else "mapping"
+            raise self.error(node, f"{what} takes one text, and this is a {held}. {_QUOTE}")
+        if is_nothing(node):
+            raise self.error(node, f"{what} has no value. Give one, in quotes if it starts with #, or leave it out.")
+        return str(node.value).strip()
+
+    def located(self, path: str) -> str:
+        """Paths are relative to the file."""
+        return _files.shown(_files.locate_from(self._folder, path))
+
+    def given(self, flag: Flag, entry: Entry) -> Given:
+        what, kind = entry.name.value, flag.kind
+        if kind is SWITCH:
+            text = "true" if is_nothing(entry.node) else self.text(entry.node, what)
+            if text.lower() not in _SWITCHED:
+                raise self.error(entry.node, f"{what} is true or false, not {text!r}.")
+            return Given(_SWITCHED[text.lower()])
+        if not kind.join and not isinstance(entry.node, ScalarNode):
+            expected = kind.expected or " or ".join(kind.choices) or f"one {kind.metavar}"
+            raise self.error(entry.node, f"{what} is {expected}, not a list or mapping. {_QUOTE}")
+        texts, values = [], []
+        for node, text in self._texts(entry.node, what, takes_pairs="=" in kind.metavar + kind.expected):
+            texts.append(kind.moved(text, self.located))
+            values.append(self._parsed(flag, texts[-1], node, what))
+        return Given(kind.join(tuple(values)) if kind.join else values[0], texts)
+
+    def _texts(self, node: Node, what: str, takes_pairs: bool) -> Iterator[tuple[Node, str]]:
+        """A list stands for a flag that is repeated, and `a: b` for `a=b`."""
+        for item in self.items(node) or [node]:
+            if not (takes_pairs and isinstance(item, MappingNode) and item.value):
+                yield item, self.text(item, what)
+                continue
+            seen = set()
+            for name, value in self._pairs(item):
+                if name.value in seen:
+                    raise self.error(name, f"{what} has {name.value} twice. Keep one.")
+                seen.add(name.value)
+                listed = ",".join(self.text(own, name.value) for own in self.items(value) or [value])
+                is_expression = isinstance(value, SequenceNode) and what == "set"
+                yield name, f"{name.value}={f'[{listed}]' if is_expression else listed}"
+
+    def _parsed(self, flag: Flag, text: str, node: Node, what: str) -> Any:
+        kind = flag.kind
+        if kind.choices:
+            if text.lower() not in kind.choices:
+                raise self.error(node, f"{what} cannot be {text!r}. {_suggestion(text.lower(), kind.choices)}")
+            return text.lower()
+        try:
+            return kind.parse(text)
+        except (ValueError, KeyError, TypeError):
+            raise self.error(node, f"{what} is {kind.expected}, not {text!r}.") from None
+
+
+def key_of(name: str) -> str:
+    return name.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+
+
+def is_nothing(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and node.style is None and node.value in _NOTHING

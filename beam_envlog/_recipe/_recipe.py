@@ -1,0 +1,196 @@
+"""What a job is asked to do, before any step is made or any source is opened."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from beam_envlog._formats import _registry as formats
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog._read._plan import Plan, make_plan
+from beam_envlog._recipe import _flags
+from beam_envlog._system import _files
+from beam_envlog._system._covering import covers
+from beam_envlog._system._flags import PRESET, SWITCH
+from beam_envlog.errors import DataWarning, UsageError
+from beam_envlog.operations import _registry
+from beam_envlog.operations._registry import READING, StepFlag
+from beam_envlog.operations._step import Step, is_digest
+
+# Lists of ids and labels on the command line speak of the episodes as the sources have them.
+_LAST_PLACE_BEFORE_A_FILE = (_registry.PICKING, 25)
+
+
+class Given(NamedTuple):
+    """The value of a flag, and the texts that it was parsed from. Paths in them hold from any folder."""
+
+    value: Any
+    texts: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """A step as it was written: a flag with its companions. `only` and `written_at` are those of `Step`."""
+
+    declared: StepFlag
+    step_class: type[Step]
+    given: Mapping[str, Given]
+    only: str | None = None
+    written_at: str = ""
+
+    def steps(self, settings: Mapping[str, Any]) -> Iterator[Step]:
+        """A companion that is a setting too, as the seed is, takes that value unless the step has its own."""
+        values = {**settings, **{key: own.value for key, own in self.given.items()}}
+        try:
+            for arguments in self.declared.arguments(values):
+                yield self.step_class(**arguments, only=self.only, written_at=self.written_at)
+        except UsageError as error:
+            raise (UsageError(f"{self.written_at}: {error}") if self.written_at else error) from None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A step as a manifest has it."""
+
+    entry: Mapping[str, Any]
+    step_class: type[Step]
+    written_at: str
+
+    @property
+    def only(self) -> str | None:
+        return self.entry.get("only")
+
+    def steps(self, settings: Mapping[str, Any]) -> Iterator[Step]:
+        try:
+            (step,) = _registry.from_manifest([self.entry], may_run_code=True)
+        except (UsageError, KeyError, TypeError, AttributeError) as error:
+            cause = error if isinstance(error, UsageError) else f"its entry is wrong ({error}). Restore the manifest."
+            raise UsageError(f"{self.written_at}: {cause}") from None
+        if step.runs_user_code and _checksums(step.as_json()) != _checksums(self.entry):
+            what = self.entry["function"]["value"]
+            warnings.warn(f"{self.written_at}: {what}, or a file that it uses, has changed.", DataWarning, stacklevel=1)
+        yield dataclasses.replace(step, written_at=self.written_at)
+
+
+def _checksums(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value["sha256"] for name, value in entry.items() if is_digest(value)}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The sources, the steps in their order, and the flags that hold for the whole job.
+
+    Attributes:
+        sources: Paths or globs that hold from any folder.
+        settings: By the flag's key. `_flags.settings` says which there are.
+        written: The steps, without those that settings ask for.
+        file: The recipe or manifest that it comes from, if any.
+        episodes_read: How many episodes the job read, if it is that of a manifest.
+    """
+
+    sources: tuple[str, ...] = ()
+    settings: Mapping[str, Given] = field(default_factory=dict)
+    written: tuple[Request | Stored, ...] = ()
+    file: str = ""
+    episodes_read: int | None = None
+
+    @classmethod
+    def of_flags(cls, sources: Sequence[str], given: Mapping[str, Given]) -> "Recipe":
+        """Flags apply in one order, whatever order they are typed in."""
+        settings = {key: given[key] for key in _flags.settings() if key in given}
+        written = [request for request in requests_in(given) if request.declared.flag.key not in settings]
+        return cls(tuple(_files.locate(source) for source in sources), settings, tuple(written))
+
+    def overridden_by(self, command: "Recipe") -> "Recipe":
+        """The command's sources and settings replace these, and its steps are added."""
+        settings = dict(self.settings)
+        chosen = {key: own.value for key, own in command.settings.items()}
+        if _output_of(chosen) not in (None, _output_of(self.values) or "parquet"):
+            for key in ("format", PRESET.key, *(flag.key for flag in _flags.of_writers())):
+                settings.pop(key, None)
+        for rivals in (("num_shards", "shard_size"), ("overwrite", "append")):
+            for key in rivals if chosen.keys() & rivals else ():
+                settings.pop(key, None)
+        early = [own for own in command.written if _place(own) <= _LAST_PLACE_BEFORE_A_FILE]
+        written = (*early, *self.written, *command.written[len(early) :])
+        is_same = not command.sources and not chosen.keys() & {"episodes", "from_split", "episode_ends"}
+        sources, episodes_read = command.sources or self.sources, self.episodes_read if is_same else None
+        return Recipe(sources, settings | dict(command.settings), written, self.file, episodes_read)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Of every setting, with the default for those that are not given."""
+        defaults = {key: False if flag.kind is SWITCH else flag.default for key, flag in _flags.settings().items()}
+        return defaults | {key: own.value for key, own in self.settings.items()}
+
+    @property
+    def flags(self) -> SimpleNamespace:
+        return SimpleNamespace(**self.values)
+
+    @property
+    def requests(self) -> list[Request | Stored]:
+        """All steps in their order, with those that the settings ask for."""
+        asked = {own.step_class for own in self.written}
+        implied = dict(self.settings)
+        if found := formats.preset(self.values[PRESET.key]):
+            keys = {declared.flag.key for declared, step_class in _registry.step_flags() if step_class in asked}
+            implied |= {key: Given(value) for key, value in found[1].implied_flags(keys).items()}
+        first, requests = [], list(self.written)
+        for request in requests_in(implied):
+            if request.declared.place[0] == READING:
+                first.append(request)
+            elif request.step_class not in asked:
+                later = (n for n, own in enumerate(requests) if not own.only and _place(own) > request.declared.place)
+                requests.insert(next(later, len(requests)), request)
+        return [*first, *requests]
+
+    def steps(self) -> list[Step]:
+        """This reads the files that the steps name, and imports the user's code."""
+        values = self.values
+        return [step for request in self.requests for step in request.steps(values)]
+
+    def plan(self) -> Plan:
+        flags = self.flags
+        plan = make_plan(self.sources, flags.final_step, flags.episode_ends)
+        names = [_files.shown(source.location) for source in plan.sources]
+        listed, notes = set(map(_files.shown, self.sources)), []
+        for only, request in {own.only: own for own in reversed(self.written) if own.only}.items():
+            if not any(covers(only, name) for name in names):
+                if only in listed:
+                    raise UsageError(f"{request.written_at}: {only} is read under another path too. List it once.")
+                notes.append(f"{request.written_at}: the steps for {only} are not used, as it is no source now.")
+        return dataclasses.replace(plan, notes=(*notes, *plan.notes))
+
+    def job_input(self, plan: Plan) -> JobInput:
+        """It has no steps yet."""
+        flags = self.flags
+        options = ReadOptions(flags.fields, flags.alignment, flags.skip_damaged, flags.max_episode_steps)
+        job_input = plan.job_input(options, flags.episodes, flags.from_split)
+        if self.episodes_read not in (None, count := job_input.episodes.count):
+            note = f"{self.file}: its dataset was made of {self.episodes_read:,} episodes, and now {count:,} are read."
+            plan = dataclasses.replace(plan, notes=(note, *plan.notes))
+        plan.warn()
+        return dataclasses.replace(job_input, notes=plan.notes)
+
+
+def requests_in(given: Mapping[str, Given]) -> list[Request]:
+    """The steps that these flags ask for, each with its companions, in the order in which flags apply."""
+    requests = []
+    for declared, step_class in _registry.asked_for({key: own.value for key, own in given.items()}):
+        keys = [flag.key for flag in (declared.flag, *declared.companions)]
+        requests.append(Request(declared, step_class, {key: given[key] for key in keys if key in given}))
+    return requests
+
+
+def _place(request: Request | Stored) -> tuple[_registry.Section, int]:
+    if isinstance(request, Request):
+        return request.declared.place
+    return next(declared.place for declared, step_class in _registry.step_flags() if step_class is request.step_class)
+
+
+def _output_of(values: Mapping[str, Any]) -> str | None:
+    found = formats.preset(values.get(PRESET.key))
+    return found[0] if found else values.get("format")
