@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from beam_envlog._model import _jpeg
 from beam_envlog.errors import DamageError
 
 LEAST_SIDE = 8  # Smaller arrays are taken for tables of numbers.
@@ -46,6 +47,8 @@ class EncodedImage:
 
     def picture(self) -> Any:
         """Decoded, as Pillow's image."""
+        if self.dtype == "uint8" and (plain := _jpeg.plain_picture(self._data, self.shape)):
+            return plain
         image = _open(self._data)
         try:
             # The size is checked before the memory that it claims is touched.
