@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._locator import Locator
 from beam_envlog._model._columns import Array
 from beam_envlog._system._cache import Cache
 from beam_envlog._system._per_process import PerProcess
@@ -20,6 +21,8 @@ from beam_envlog._system._scratch import ScratchFile
 UNREAD, READ, UNUSUAL = range(3)
 _PLACE = np.dtype([("start", "<i8"), ("size", "<i8")])  # This says where an episode's extras are.
 _UNPICKLED_GROWTH = 2
+# Arrays that outlive the frames decoded around them keep the allocator from using that memory again.
+_MOST_HELD_WITH_LOCATORS = 128
 _ALIGNMENT = 64
 
 
@@ -90,7 +93,9 @@ class RowStore:
         if found is None:
             start, size = self._places.item(slot)
             found = pickle.loads(self._extras_file.read(start, size)) if size else {}
-            self._held.value.put(slot, found, _UNPICKLED_GROWTH * size)
+            has_locators = any(isinstance(own, Locator) for own in found.values())
+            least = self._cache_bytes // _MOST_HELD_WITH_LOCATORS * has_locators
+            self._held.value.put(slot, found, max(_UNPICKLED_GROWTH * size, least))
         return found
 
     def take(self, first_rows: Array, wanted: Mapping[str, Array]) -> dict[str, Array]:
