@@ -16,10 +16,9 @@ from apache_beam.options.pipeline_options import DirectOptions
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _coder  # noqa: F401  (registers the coder)
+from beam_envlog.transforms import _coder, _shapes  # noqa: F401  (_coder registers the coder)
 from beam_envlog.transforms._parcel import Parcel, parcels
 
-ANY = beam.typehints.Any
 _ATTRIBUTE = "beam_envlog_flow"
 
 
@@ -100,51 +99,10 @@ def is_used(collection: Any) -> bool:
     return search.found or "Interactive" in type(collection.pipeline.runner).__name__
 
 
-class _Late:
-    """Pickles as what a function then returns. Beam pickles a DoFn when the pipeline is complete and is run."""
-
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self._function = function
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self._function(),)
-
-
-class _GiveFn(beam.DoFn):
-    def __init__(self) -> None:
-        self.items: Any = []
-
-    def process(self, _: Any) -> Iterator[Any]:
-        yield from self.items
-
-
-def give(items: Callable[[], Sequence[Any]]) -> Any:
-    """As `beam.Create` after an Impulse, with elements that are decided only when the pipeline is run."""
-    transform = beam.ParDo(_GiveFn()).with_output_types(ANY)
-    transform.fn.items = _Late(items)  # The items are set only now, as ParDo has just copied its DoFn by pickling it.
-    return transform
-
-
-class _CallFn(beam.DoFn):
-    def __init__(self, function: Callable[..., Any], many: bool) -> None:
-        self._function, self._many = function, many
-
-    def process(self, element: Any, *arguments: Any) -> Iterator[Any]:
-        result = self._function(element, *arguments)
-        yield from result if self._many else [result]
-
-
-def call(function: Callable[..., Any], *arguments: Any, many: bool = False) -> Any:
-    """As `beam.Map`, or `beam.FlatMap` if `many`. Those would try to make a Beam schema of each annotated record."""
-    return beam.ParDo(_CallFn(function, many), *arguments).with_output_types(ANY)
-
-
 def spread_ranges(pipeline: Any, label: str, ranges: Callable[[], Sequence[EpisodeRange]]) -> Any:
     """Gives parcels. Unlike a BoundedSource's splits, this spreads the work on every runner."""
-    listed = (
-        pipeline | f"{label}Start" >> beam.Impulse() | f"{label}Ranges" >> give(lambda: [parcels(ranges(), pipeline)])
-    )
-    return listed | f"{label}Open" >> call(Parcel.open, many=True) | f"{label}Spread" >> beam.Reshuffle()
+    listed = _shapes.one(pipeline, f"{label}Ranges", lambda: parcels(ranges(), pipeline))
+    return _shapes.spread(listed | f"{label}Open" >> _shapes.call(Parcel.open, many=True), f"{label}Spread")
 
 
 def for_runner(job_input: JobInput, pipeline: Any) -> JobInput:

@@ -14,7 +14,8 @@ from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes, _source
-from beam_envlog.transforms._flow import ANY, Tallies
+from beam_envlog.transforms._flow import Tallies
+from beam_envlog.transforms._shapes import ANY, call
 from beam_envlog.transforms._source import TALLIES
 
 
@@ -39,7 +40,7 @@ class Operation(beam.PTransform):
                 _preview.check_last_step(flow.job_input.episodes, flow.job_input.options, [*flow.steps, step])
             return _source.read(episodes.pipeline, _passes.with_step(episodes.pipeline, flow, step, side))
         if step.compares_episodes:
-            keys = in_one_window(episodes) | "Keys" >> _flow.call(_keys, step)
+            keys = in_one_window(episodes) | "Keys" >> call(_keys, step)
             side = _passes.decision(keys, step, "")
         is_global = isinstance(episodes.windowing.windowfn, GlobalWindows)
         sides = [] if side is None else [beam.pvalue.AsSingleton(side)]

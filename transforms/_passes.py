@@ -1,6 +1,7 @@
 """Passes over the ranges of a flow that is ours, each of which gives one small result."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,9 +14,10 @@ from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _flow, _metrics
-from beam_envlog.transforms._flow import ANY, Flow
+from beam_envlog.transforms import _flow, _metrics, _shapes
+from beam_envlog.transforms._flow import Flow
 from beam_envlog.transforms._parcel import Parcel
+from beam_envlog.transforms._shapes import ANY
 
 Work = Callable[[EpisodeRange, ReadOptions, Sequence[Step]], Any]
 
@@ -63,5 +65,30 @@ def decision(keys: Any, step: Step, label: str) -> Any:
     def decide(_: Any, parts: Any) -> Any:
         return step.decide(parts)
 
-    start = keys.pipeline | f"{label}Gather" >> beam.Impulse()
-    return start | f"{label}Decide" >> _flow.call(decide, beam.pvalue.AsIter(keys))
+    return _shapes.gather(_shapes.one(keys.pipeline, f"{label}Once"), [keys], f"{label}Decide", decide)
+
+
+class Summed:
+    """What an accumulator has made of some ranges, and their tallies. An accumulator has `add` and `merge`."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.accumulator, self.tallies = make(), list[Tally]()
+
+    def merge(self, other: "Summed") -> None:
+        self.accumulator.merge(other.accumulator)
+        self.tallies += other.tallies
+
+
+def summed(pipeline: Any, flow: Flow, make: Callable[[], Any]) -> Any:
+    """Gives one `Summed`, of all episodes of a flow that is ours. `make` gives an empty accumulator."""
+
+    def accumulate(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Summed:
+        part, reading = Summed(make), Pass(episodes, options, steps, Tally(episodes.start))
+        for block in reading.blocks(lambda count: _metrics.progress.update(read=count)):
+            part.accumulator.add(block)
+        part.tallies.append(reading.finish())
+        _metrics.report_tally(part.tallies[0])
+        return part
+
+    parts = _flow.spread_ranges(pipeline, "", flow.job_input.ranges) | "Accumulate" >> over(flow, accumulate)
+    return _shapes.merged(parts, "Merge", functools.partial(Summed, make))

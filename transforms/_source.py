@@ -24,8 +24,9 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import at_least_one, optional_names
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics
-from beam_envlog.transforms._flow import ANY, Flow, Tallies
+from beam_envlog.transforms._flow import Flow, Tallies
 from beam_envlog.transforms._parcel import Parcel
+from beam_envlog.transforms._shapes import ANY, call
 
 TALLIES = "tallies"
 
@@ -98,7 +99,7 @@ def read(pipeline: Any, flow: Flow) -> Any:
         return [] if flow.is_taken and not _flow.is_used(made[0]) else job_input.ranges()
 
     transform = beam.ParDo(_ReadFn(job_input.options, job_input.steps), **flow.side_inputs)
-    opened = _flow.spread_ranges(pipeline, "", ranges) | "Unpack" >> _flow.call(Parcel.open)
+    opened = _flow.spread_ranges(pipeline, "", ranges) | "Unpack" >> call(Parcel.open)
     outputs = opened | "Read" >> transform.with_output_types(Episode).with_outputs(TALLIES, main="episodes")
     made.append(outputs["episodes"])
     made[0].element_type, outputs[TALLIES].element_type = Episode, ANY

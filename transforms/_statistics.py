@@ -1,21 +1,16 @@
 """Statistics as a transform."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_envlog._analysis.statistics._accumulator import Accumulator
-from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._gathering import Gatherer
-from beam_envlog._passes._pass import Pass
-from beam_envlog._passes._tally import Tally
-from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _flow, _metrics, _passes
-from beam_envlog.transforms._flow import ANY, Flow
+from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
 from beam_envlog.transforms._operation import in_one_window
+from beam_envlog.transforms._shapes import ANY, call
 
 
 class ComputeStatistics(beam.PTransform):
@@ -26,29 +21,13 @@ class ComputeStatistics(beam.PTransform):
 
     def expand(self, episodes: Any) -> Any:
         if (flow := _flow.flow_of(episodes)).is_ours:
-            return merged(by_range(episodes.pipeline, flow) | "Parts" >> beam.Keys().with_output_types(ANY))
-        return merged(in_one_window(episodes) | "Accumulate" >> beam.ParDo(_AccumulateFn()).with_output_types(ANY))
+            return _passes.summed(episodes.pipeline, flow, Accumulator) | "Describe" >> call(_describe)
+        parts = in_one_window(episodes) | "Accumulate" >> beam.ParDo(_AccumulateFn()).with_output_types(ANY)
+        return _shapes.merged(parts, "Merge", Accumulator) | "Describe" >> call(Accumulator.result)
 
 
-def by_range(pipeline: Any, flow: Flow) -> Any:
-    """An accumulator and a tally for each range."""
-    return _flow.spread_ranges(pipeline, "", flow.job_input.ranges) | "Accumulate" >> _passes.over(flow, _accumulate)
-
-
-def merged(accumulators: Any) -> Any:
-    return combined(accumulators) | "Describe" >> _flow.call(Accumulator.result)
-
-
-def combined(accumulators: Any) -> Any:
-    return accumulators | "Merge" >> beam.CombineGlobally(_MergeFn()).with_output_types(ANY)
-
-
-def _accumulate(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> tuple[Accumulator, Tally]:
-    accumulator, reading = Accumulator(), Pass(episodes, options, steps, Tally(episodes.start))
-    for block in reading.blocks(lambda count: _metrics.progress.update(read=count)):
-        accumulator.add(block)
-    _metrics.report_tally(tally := reading.finish())
-    return accumulator, tally
+def _describe(summed: _passes.Summed) -> Any:
+    return summed.accumulator.result()
 
 
 class _AccumulateFn(beam.DoFn):
@@ -66,21 +45,3 @@ class _AccumulateFn(beam.DoFn):
             self._accumulator.add(block)
         _metrics.report_time()
         yield GlobalWindows.windowed_value(self._accumulator)
-
-
-class _MergeFn(beam.CombineFn):
-    def create_accumulator(self) -> Accumulator:
-        return Accumulator()
-
-    def add_input(self, total: Accumulator, part: Accumulator) -> Accumulator:
-        total.merge(part)
-        return total
-
-    def merge_accumulators(self, parts: Iterable[Accumulator]) -> Accumulator:
-        total = Accumulator()
-        for part in parts:
-            total.merge(part)
-        return total
-
-    def extract_output(self, total: Accumulator) -> Accumulator:
-        return total

@@ -20,10 +20,11 @@ from beam_envlog._write.publishing import _folder, _publishing
 from beam_envlog._write.publishing._publishing import Provenance
 from beam_envlog._write.staging._episodes import EpisodeStager
 from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _flow, _metrics, _passes
-from beam_envlog.transforms._flow import ANY, Flow
+from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
+from beam_envlog.transforms._flow import Flow
 from beam_envlog.transforms._operation import in_one_window
 from beam_envlog.transforms._parcel import Parcel, parcels
+from beam_envlog.transforms._shapes import ANY, call
 
 _Plan = tuple[Parcel[Provenance], Parcel[list[Parcel[EpisodeRange]]]]
 _Work = list[Blueprint] | Tally
@@ -33,26 +34,25 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     """Gives the path of the manifest. `episodes` is used only if the flow is not ours."""
     job, provenance, ranges, is_done = prepared
     flow.is_taken = flow.is_ours
-    start = pipeline | "Start" >> beam.Impulse()
     if is_done:
-        return start | "Tidy" >> _flow.call(_tidy, job).with_output_types(str)
+        return _shapes.one(pipeline, "Once") | "Tidy" >> call(_tidy, job).with_output_types(str)
     # Steps may hold lambdas, which an element cannot.
-    plan = start | "Plan" >> _flow.give(
-        lambda: [(Parcel(provenance._replace(steps=()), pipeline), parcels(ranges, pipeline))]
+    plan = _shapes.one(
+        pipeline, "Plan", lambda: (Parcel(provenance._replace(steps=()), pipeline), parcels(ranges, pipeline))
     )
     tallies: Sequence[_flow.Tallies]
     if flow.is_ours:
-        spread = plan | "Claim" >> _flow.call(_claim, job, many=True) | "Share" >> beam.Reshuffle()
+        spread = _shapes.spread(plan | "Claim" >> call(_claim, job, many=True), "Share")
         staged, tallies = spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), provenance.steps), ()
     else:
         stage = _StageFn(job, len(flow.steps))
         staged, tallies = in_one_window(episodes) | "Stage" >> beam.ParDo(stage).with_output_types(ANY), flow.tallies
-    sides = map(beam.pvalue.AsIter, (staged, *(own.collection for own in tallies)))
-    positions = [flow.positions_of(own.steps) for own in tallies]
-    laid_out = plan | "LayOut" >> _flow.call(_lay_out, job, positions, *sides, many=True)
-    assembled = laid_out | "Spread" >> beam.Reshuffle() | "Assemble" >> _flow.call(_assemble, job)
-    publish = _flow.call(_publish, job, provenance.steps, beam.pvalue.AsIter(assembled))
-    return plan | "Publish" >> publish.with_output_types(str)
+    lay_out = functools.partial(_lay_out, job, [flow.positions_of(own.steps) for own in tallies])
+    laid_out = _shapes.gather(plan, [staged, *(own.collection for own in tallies)], "LayOut", lay_out, many=True)
+    assembled = _shapes.spread(laid_out, "Spread") | "Assemble" >> call(_assemble, job)
+    published = _shapes.gather(plan, [assembled], "Publish", functools.partial(_publish, job, provenance.steps))
+    published.element_type = str
+    return published
 
 
 def _manifest_path(job: Job) -> str:
@@ -95,7 +95,7 @@ class _StageFn(beam.DoFn):
 
 
 def _lay_out(
-    plan: _Plan, job: Job, positions: list[list[int]], staged: Iterable[Staged], *tallies: Iterable[Tally]
+    job: Job, positions: list[list[int]], plan: _Plan, staged: Iterable[Staged], *tallies: Iterable[Tally]
 ) -> list[_Work]:
     """`positions` has, for each collection of tallies, where its steps stand among those of the job."""
     renumbered = (tally.renumbered(own) for own, collection in zip(positions, tallies) for tally in collection)
@@ -112,7 +112,7 @@ def _assemble(item: _Work, job: Job) -> _Work:
     return assembled
 
 
-def _publish(plan: _Plan, job: Job, steps: Sequence[Step], results: Iterable[_Work]) -> str:
+def _publish(job: Job, steps: Sequence[Step], plan: _Plan, results: Iterable[_Work]) -> str:
     items = list(results)
     tally = next(item for item in items if isinstance(item, Tally))
     blueprints = [blueprint for item in items if isinstance(item, list) for blueprint in item]

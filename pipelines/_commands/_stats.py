@@ -1,10 +1,6 @@
 """The `stats` command."""
 
-import dataclasses
-import pickle
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,17 +8,11 @@ from beam_envlog._analysis.statistics import _presentation, _suspects
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._analysis.viewer import _page
-from beam_envlog._model._tree import unique_names
-from beam_envlog._passes import _accounting, _fitting, _preview, _tally
-from beam_envlog._passes._job_input import JobInput
-from beam_envlog._read._plan import Plan
-from beam_envlog._recipe._recipe import Given, Recipe
+from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._counting import as_warnings
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands import _curating, _recipe
-from beam_envlog.pipelines._runners import _local
+from beam_envlog.pipelines._commands import _curating, _recipe, _summing
 
 _BAR_WIDTH = 40
 _LISTED_DIMENSIONS = 12
@@ -37,7 +27,7 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     if flags.suspects and _files.kind(_files.locate(flags.suspects)) == "folder":
         raise UsageError(f"{flags.suspects}: this is a folder. Name a file, such as suspects.csv.")
     plan = recipe.plan()
-    job_input, accumulator, dropped = _compute(recipe, plan)
+    job_input, accumulator, dropped = _summing.sum_up(recipe, plan, Accumulator)
     statistics: dict[str, Any] = dict(accumulator.result(), dropped=dropped)
     if report:
         title = ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)
@@ -55,44 +45,6 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         _console.print_json({key: value for key, value in statistics.items() if key != "frames"})
     else:
         _show(statistics)
-
-
-def _compute(recipe: Recipe, plan: Plan) -> tuple[JobInput, Accumulator, dict[str, int]]:
-    job_input = recipe.job_input(plan)
-    step_classes = [request.step_class for request in recipe.requests]
-    workers = recipe.flags.workers or _local.choose_workers(job_input, not any(own.is_costly for own in step_classes))
-    runs_user_code = any(own.runs_user_code for own in step_classes)
-    may_fork = all(_files.store_of(root).allows_forking for root in plan.roots)
-    with tempfile.TemporaryDirectory() as folder, _local.LocalRun(workers, may_fork, runs_user_code) as run:
-        import apache_beam as beam
-
-        from beam_envlog.transforms import _passes, _statistics
-
-        job_input = _fitting.with_steps(dataclasses.replace(job_input, workers=workers), recipe.steps())
-        for warning in (*job_input.reordering_warnings(), *job_input.joining_warnings()):
-            _console.warn(warning)
-        _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)
-        pipeline, result = run.pipeline(), Path(folder, "statistics")
-        parts = _statistics.by_range(pipeline, _passes.flow_of_job(pipeline, job_input))
-        tallies = parts | "Tallies" >> beam.Values().with_output_types(beam.typehints.Any)
-        accumulators = parts | "Parts" >> beam.Keys().with_output_types(beam.typehints.Any)
-        _statistics.combined(accumulators) | beam.Map(_save, result, beam.pvalue.AsList(tallies))
-        run.run(pipeline, job_input.episodes.count)
-        accumulator, tally = pickle.loads(result.read_bytes())
-    drops = _accounting.named_drops(tally.dropped, job_input.steps)
-    dropped = dict(zip(unique_names(name for name, _ in drops), (count for _, count in drops)))
-    dropped |= {"damaged": len(tally.damaged)} if tally.damaged else {}
-    for warning in (*as_warnings(tally.counts), *_accounting.step_warnings(tally, job_input.steps)):
-        _console.warn(warning)
-    for name, count in dropped.items():
-        _console.note(f"{count:,} dropped by: {name}")
-    for position, count in sorted(tally.dropped_rows.items()):
-        _console.note(f"{_console.counted(count, 'row')} dropped by: {job_input.steps[position].title}")
-    return job_input, accumulator, dropped
-
-
-def _save(accumulator: Any, path: Path, tallies: list[Any]) -> None:
-    path.write_bytes(pickle.dumps((accumulator, _tally.total(tallies))))
 
 
 def _show(statistics: dict[str, Any]) -> None:

@@ -1,0 +1,57 @@
+"""Passes the episodes of a recipe through an accumulator, and says what its steps left out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from beam_envlog._model._tree import unique_names
+from beam_envlog._passes import _accounting, _fitting, _preview, _tally
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog._read._plan import Plan
+from beam_envlog._recipe._recipe import Recipe
+from beam_envlog.operations._counting import as_warnings
+from beam_envlog.operations._step import Step
+from beam_envlog.pipelines import _console
+from beam_envlog.pipelines._runners import _computing
+
+# It gives a job input its steps, and checks all that can be checked before any work.
+Prepare = Callable[[JobInput, Sequence[Step]], JobInput]
+
+
+class Sum(NamedTuple):
+    job_input: JobInput
+    accumulator: Any
+    dropped: dict[str, int]
+
+
+def with_checked_steps(job_input: JobInput, steps: Sequence[Step]) -> JobInput:
+    job_input = _fitting.with_steps(job_input, steps)
+    _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)
+    return job_input
+
+
+def sum_up(recipe: Recipe, plan: Plan, make: Callable[[], Any], prepare: Prepare = with_checked_steps) -> Sum:
+    """`make` gives an empty accumulator."""
+    job_input, step_classes = recipe.job_input(plan), [request.step_class for request in recipe.requests]
+    with _computing.computer([job_input], step_classes, recipe.flags.workers) as computer:
+        from beam_envlog.transforms import _passes
+
+        job_input = prepare(computer.planned(job_input), recipe.steps())
+        for warning in (*job_input.reordering_warnings(), *job_input.joining_warnings()):
+            _console.warn(warning)
+        flow = _passes.flow_of_job(computer.pipeline, job_input)
+        summed = computer.result(_passes.summed(computer.pipeline, flow, make), job_input.episodes.count)
+    return Sum(job_input, summed.accumulator, _report(_tally.total(summed.tallies), job_input.steps))
+
+
+def _report(tally: _tally.Tally, steps: Sequence[Step]) -> dict[str, int]:
+    """Returns how many episodes were left out for each cause."""
+    drops = _accounting.named_drops(tally.dropped, steps)
+    dropped = dict(zip(unique_names(name for name, _ in drops), (count for _, count in drops)))
+    dropped |= {"damaged": len(tally.damaged)} if tally.damaged else {}
+    for warning in (*as_warnings(tally.counts), *_accounting.step_warnings(tally, steps)):
+        _console.warn(warning)
+    for name, count in dropped.items():
+        _console.note(f"{count:,} dropped by: {name}")
+    for position, count in sorted(tally.dropped_rows.items()):
+        _console.note(f"{_console.counted(count, 'row')} dropped by: {steps[position].title}")
+    return dropped
