@@ -110,6 +110,24 @@ def stats(ctx: click.Context, /, **flags: Any) -> None:
     stats(SimpleNamespace(**flags), ctx.command.given(ctx))
 
 
+@_cli.command(cls=_parameters.DeclaredCommand)
+@click.argument("a", type=click.Path(readable=False))
+@click.argument("b", type=click.Path(readable=False))
+@click.pass_context
+def diff(ctx: click.Context, /, **flags: Any) -> None:
+    """Compare two sources of any formats, episode by episode.
+
+    Episodes are matched by id. The exit status is 0 if nothing differs, and otherwise 1.
+
+    \b
+    Example:
+      beam-envlog diff logs/run1 out
+    """
+    from beam_envlog.pipelines._commands._diff import diff
+
+    ctx.exit(0 if diff(SimpleNamespace(**flags)) else 1)
+
+
 @_cli.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -1,5 +1,6 @@
 """Images that stay encoded until someone needs their pixels."""
 
+import hashlib
 import io
 import math
 import re
@@ -44,6 +45,10 @@ class EncodedImage:
     @property
     def pixel_bytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def stored_digest(self) -> bytes:
+        """Two pictures for which this is equal have the same pixels. It decodes nothing."""
+        return hashlib.sha256(self._data).digest()
 
     def picture(self) -> Any:
         """Decoded, as Pillow's image."""
@@ -103,6 +108,9 @@ class FutureJpeg(EncodedImage):
     @property
     def nbytes(self) -> int:
         return self._pixels.nbytes
+
+    def stored_digest(self) -> bytes:
+        return hashlib.sha256(self._pixels.tobytes()).digest()
 
     def pixels(self) -> npt.NDArray[Any]:
         return self._pixels

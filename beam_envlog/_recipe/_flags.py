@@ -34,15 +34,17 @@ _FINAL_STEP = Flag(
 _RECIPE = Flag("--recipe", path("FILE"), "Do what this YAML file says, or what made the dataset of this manifest.json.")
 _RUN_CODE = Flag("--run-code", SWITCH, "Let a manifest that is replayed run the functions that it names.")
 _SAVE_RECIPE = Flag("--save-recipe", path("FILE"), "Also write this command as a recipe.")
+_WORKERS = Flag("--workers", COUNT, "Worker processes. By default, what cores and memory allow.")
+_FIELDS = Flag("--fields", NAMES, "Decode only these fields or groups, such as observation/rgb,action.")
 _READING = [
-    Flag("--workers", COUNT, "Worker processes. By default, what cores and memory allow."),
+    _WORKERS,
     Flag(
         "--episodes",
         Kind("A:B", _episodes, "of the form 100:200, :50 or 1000:"),
         "Read only the episodes with indices A up to, but not, B.",
     ),
     _FROM_SPLIT,
-    Flag("--fields", NAMES, "Decode only these fields or groups, such as observation/rgb,action."),
+    _FIELDS,
     Flag(
         "--alignment",
         choice("rlds", "logged"),
@@ -123,3 +125,7 @@ def of_stats() -> Sections:
 def of_inspect() -> Sections:
     everything = Flag("--all", SWITCH, "Take the types from every episode, not from 512 MB of them.")
     return {"Options": [_JSON, everything, _FROM_SPLIT, _FINAL_STEP, _EPISODE_ENDS]}
+
+
+def of_diff() -> Sections:
+    return {"Options": [_JSON, _FIELDS, _WORKERS, _FINAL_STEP, _EPISODE_ENDS]}

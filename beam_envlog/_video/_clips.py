@@ -1,6 +1,8 @@
 """The packets of one episode's video, cut out and joined without being decoded."""
 
 import contextlib
+import functools
+import hashlib
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -63,6 +65,21 @@ class Clip:
     def key_before(self, frame: int) -> int:
         """The packet at which decoding starts, to reach a frame."""
         return int(np.flatnonzero(self.is_key & (self.frames <= frame)).max(initial=0))
+
+    @functools.cached_property
+    def frame_digests(self) -> list[bytes]:
+        """For each frame, of the codec's settings and of all packets from its key frame to its own."""
+        settings = repr(self.form._replace(delay=0)).encode()
+        digests, since_key = [b""] * len(self), hashlib.sha256(settings)
+        latest_key_frame, since_earlier_key = 0, since_key.copy()
+        for place, frame in enumerate(self.frames.tolist()):
+            if self.is_key[place]:
+                latest_key_frame, since_earlier_key, since_key = frame, since_key, hashlib.sha256(settings)
+            since_key.update(self.packet_bytes(place))
+            # In an open group of pictures, a frame that is shown before its key frame needs the group before too.
+            earlier = since_earlier_key.digest() if frame < latest_key_frame else b""
+            digests[frame] = since_key.digest() + earlier
+        return digests
 
     def part(self, frames: Array) -> "Clip | None":
         """A clip of just these frames, unless they need others to be decoded."""

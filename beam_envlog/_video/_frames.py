@@ -1,6 +1,7 @@
 """Frames that stay in their video until someone needs their pixels."""
 
 import contextlib
+import hashlib
 import io
 import itertools
 import os
@@ -51,6 +52,9 @@ class VideoFrame(EncodedImage):
     def nbytes(self) -> int:
         """What it will take, as most writers need its pixels."""
         return self.pixel_bytes
+
+    def stored_digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest() if self.is_jpeg else self.clip.frame_digests[self.number]
 
     def pixels(self) -> Array:
         if self.is_jpeg:  # Pillow decodes it, so that the pixels are those of the same JPEG anywhere else.

@@ -33,6 +33,7 @@ from beam_envlog.pipelines._runners import _worker
 # A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.
 _CAN_FORK = sys.platform == "linux"
 _UNUSED_BY_US = ("apache_beam.io.gcp.bigquery", "boto3", "bson", "IPython", "pandas", "pymongo")
+_LATER_STAGES = {"Assembling files": ("to assemble", "assembled"), "Comparing": ("to compare", "compared")}
 _CLOSING_SECONDS = 30
 _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # Less work than this is done before another worker has started.
@@ -229,12 +230,14 @@ def _progress_bar(episodes: int | None) -> Iterator[Callable[[Counter[str]], Non
 
     columns: Any = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn(), "episodes")
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        tasks = [bar.add_task("Reading", total=episodes)]
+        reading, later = bar.add_task("Reading", total=episodes), {}
 
         def show(counts: Counter[str]) -> None:
-            bar.update(tasks[0], completed=counts["read"])
-            if counts["to assemble"]:
-                tasks[1:] = tasks[1:] or [bar.add_task("Assembling files", total=counts["to assemble"])]
-                bar.update(tasks[1], completed=counts["assembled"])
+            bar.update(reading, completed=counts["read"])
+            for title, (due, done) in _LATER_STAGES.items():
+                if counts[due]:
+                    if title not in later:
+                        later[title] = bar.add_task(title)
+                    bar.update(later[title], total=counts[due], completed=counts[done])
 
         yield show

@@ -57,6 +57,9 @@ class DepthFrame(VideoFrame):
     def __reduce__(self) -> tuple[Any, ...]:
         return DepthFrame, (self.clip, self.number, self.shape, self._scale)
 
+    def stored_digest(self) -> bytes:
+        return super().stored_digest() + repr(self._scale).encode()
+
     def pixels(self) -> Array:
         return np.asarray(_millimetres(self._scale).take(self.decoded("gray12le"), mode="clip").reshape(self.shape))
 

@@ -1,0 +1,103 @@
+"""The `diff` command."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from beam_envlog._analysis.difference._matching import Side
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._passes import _preview
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog._read._plan import make_plan
+from beam_envlog.errors import UsageError
+from beam_envlog.pipelines import _console
+from beam_envlog.pipelines._console import counted, say
+from beam_envlog.pipelines._runners import _computing
+
+_LISTED_IDS, _LISTED_FIELDS, _LONGEST_VALUE = 5, 30, 200
+
+
+def diff(flags: SimpleNamespace) -> bool:
+    """Returns whether the two are equal."""
+    a, b = (_job_input(source, flags) for source in (flags.a, flags.b))
+    _check_fields(a, b)
+    shared = a.episodes.meaning.union(b.episodes.meaning)
+    with _computing.computer([a, b], [], flags.workers) as computer:
+        from beam_envlog.transforms import _difference
+
+        def side(own: JobInput) -> Side:
+            # Only the order of dimensions is shared, as labels are compared by their text.
+            return Side(computer.planned(own).read_in_order(shared.dimension_names), own.episodes.meaning)
+
+        findings = _difference.findings(computer.pipeline, (side(a), side(b)))
+        found = computer.result(findings, a.episodes.count + b.episodes.count).as_json()
+    if flags.json:
+        _console.print_json(found)
+    else:
+        _show(found)
+    return bool(found["equal"])
+
+
+def _job_input(source: str, flags: SimpleNamespace) -> JobInput:
+    """The flags that say how to read a format are for whichever side has that format."""
+    plan = make_plan(source)
+    episode_ends = flags.episode_ends if any(own.format == "d4rl" for own in plan.sources) else None
+    final_step = flags.final_step if any(own.final_step_is_guessed for own in plan.sources) else "auto"
+    if episode_ends or final_step != "auto":
+        plan = make_plan(source, final_step, episode_ends)
+    plan.warn()
+    return plan.job_input(ReadOptions(flags.fields))
+
+
+def _check_fields(a: JobInput, b: JobInput) -> None:
+    """A name that only one side has is a difference, and one that neither has is a mistake."""
+    for name in a.options.fields or ():
+        options = dataclasses.replace(a.options, fields=(name,))
+        try:
+            _preview.check_fields(a.episodes, options, strict=True)
+        except UsageError:
+            _preview.check_fields(b.episodes, options, strict=True)
+
+
+def _listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def _shown(value: Any) -> str:
+    text = "none" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+
+
+def _show(found: dict[str, Any]) -> None:
+    counts = found["episodes"]
+    if renamed := found["renamed"]:
+        say(f"Ids start with {renamed['a']} in A and with {renamed['b']} in B, and are matched by the rest.")
+    if found["equal"]:
+        say(f"No difference in {counted(counts['matched'], 'episode')}.")
+        return
+    say(f"A has {counted(counts['a'], 'episode')} and B has {counts['b']:,}. By id, {counts['matched']:,} are in both.")
+    if counts["a"] and counts["b"] and not counts["matched"]:
+        say("No values were compared. Ids come from the names of files, and a conversion keeps them.")
+    for title, key in (("Removed", "removed"), ("Added", "added"), ("Changed", "changed")):
+        if ids := list(found[key]):
+            say(f"{title}: {counted(len(ids), 'episode')} ({_listed(ids, _LISTED_IDS)})")
+    for side in "AB":
+        if names := found["schema"][f"only_in_{side.lower()}"]:
+            say(f"Only {side} has: {_listed(names, _LISTED_FIELDS)}")
+    described = {f"type of {name}": own for name, own in found["schema"]["types"].items()} | found["meaning"]
+    if described:
+        say()
+        _console.table(["", "A", "B"], ([name, _shown(own["a"]), _shown(own["b"])] for name, own in described.items()))
+    if found["fields"]:
+        say()
+        headings = ["field", "episodes", "rows", "max difference", "mean", "first in"]
+        _console.table(headings, (_row(name, gap) for name, gap in found["fields"].items()), right=range(1, 5))
+
+
+def _row(name: str, gap: dict[str, Any]) -> list[str]:
+    first = gap["first"]
+    amounts = ["" if gap[key] is None else f"{gap[key]:.4g}" for key in ("max", "mean")]
+    place = first["id"] if first["step"] is None else f"{first['id']}, step {first['step']}"
+    return [name, f"{gap['episodes']:,}", "" if gap["rows"] is None else f"{gap['rows']:,}", *amounts, place]
