@@ -1,6 +1,7 @@
 """The Beam sinks: a transform for each format."""
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -108,6 +109,8 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
         fps: Steps a second. By default the source's.
         video: "av1", "h264", "lossless", "copy" or "none". By default videos are copied, and other frames become av1.
         lerobot_version: "3.0" or "2.1".
+        preset: "groot" writes v2.1, with the modality.json and the statistics that GR00T reads.
+        groups: For that preset, such as `{"arm": "0:6", "gripper": "6:7"}`. By default the source's.
 
     The other arguments are those of `WriteEpisodesToParquet`.
     """
@@ -116,6 +119,13 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
     fps: float | None = None
     video: str | None = None
     lerobot_version: str = "3.0"
+    preset: str | None = None
+    groups: Mapping[str, str | tuple[int, int]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.preset and self.lerobot_version == "3.0":  # That is only the default here.
+            self.lerobot_version = "2.1"
+        super().__post_init__()
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

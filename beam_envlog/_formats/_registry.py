@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from beam_envlog._system._flags import PRESET, Flag, Kind, choice, number
+from beam_envlog._system._flags import PRESET, Flag, Kind, choice, number, pairs
 from beam_envlog.errors import UsageError
 
 if TYPE_CHECKING:
@@ -95,7 +95,13 @@ FORMATS = [
                 "By default 3.0.",
                 convert=lambda version: str(version).removeprefix("v"),
             ),
+            Flag(
+                "--groups",
+                pairs("NAME=A:B,...", example="arm=0:6,gripper=6:7"),
+                "GR00T's groups of the state's and the action's dimensions. By default the source's.",
+            ),
         ),
+        presets=(Preset("groot", "LeRobot v2.1 with GR00T's modality.json."),),
     ),
     Format(
         "minari", ("metadata.json", "main_data.hdf5"), ".minari._planning:MinariReader", ".minari._writing:MinariWriter"

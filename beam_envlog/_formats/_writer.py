@@ -137,6 +137,15 @@ class Writer:
         """
         return None, []
 
+    @property
+    def completed_files(self) -> tuple[str, ...]:
+        """The side files that it writes itself, from whatever the sources have at these paths."""
+        return ()
+
+    def completed(self, path: str, of_sources: Sequence[bytes], schema: Schema, warnings: list[str]) -> bytes:
+        """`of_sources` has what is `still_true` of each source's file."""
+        raise NotImplementedError
+
     def describe(
         self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]
     ) -> Mapping[str, bytes]:

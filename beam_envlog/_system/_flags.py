@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+_MOST_DIMENSIONS = 1 << 16
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -85,6 +86,15 @@ def whole_number(text: str) -> int:
     if re.fullmatch(r"\s*[+-]?\d+(\.\d*)?([eE]\+?\d{1,2})?\s*", text) and (exact := Decimal(text)) == int(exact):
         return int(exact)
     return int(text)
+
+
+def dimension_range(text: str) -> range:
+    """From 0:6, which leaves out 6, or from one number."""
+    start, colon, stop = (part.strip() for part in text.partition(":"))
+    found = range(int(start or "0"), int(stop)) if colon else range(int(start), int(start) + 1)
+    if not 0 <= found.start < found.stop <= _MOST_DIMENSIONS:
+        raise ValueError
+    return found
 
 
 def path(metavar: str) -> Kind:

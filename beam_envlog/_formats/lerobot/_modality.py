@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats._manifest import json_bytes
-from beam_envlog._formats.lerobot._features import Feature
+from beam_envlog._formats.lerobot._features import Feature, as_details, details_of
+from beam_envlog._model._legend import Legend
 
 _USUAL_KEYS = {
     "state": "observation.state",
@@ -34,3 +35,10 @@ def _holds(group: str, name: str, entry: Mapping[str, Any], features: Mapping[st
     if feature is None or group in ("video", "annotation"):
         return feature is not None
     return bool(feature.details.get("is_in_modality")) and entry.get("end", 0) <= feature.shape[0]
+
+
+def with_vectors_marked(legend: Legend) -> Legend:
+    """For a dataset of ours that has the file, which holds for its state and its action as they are stored."""
+    notes = {name: legend.note(name) for name in ("observation/state", "action")}
+    details = {name: as_details(details_of(note) | {"is_in_modality": True}) for name, note in notes.items()}
+    return legend.with_notes({name: note._replace(details=details[name]) for name, note in notes.items()})

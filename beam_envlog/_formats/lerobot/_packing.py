@@ -30,6 +30,7 @@ _EXACT_SECONDS = 1024  # From here on, float32 times are further apart than LeRo
 class PackPictures(Step):
     is_implied = is_costly = True
     video: str | None
+    usual_codec: str = "av1"
 
     @property
     def description(self) -> str:
@@ -77,12 +78,12 @@ class PackPictures(Step):
                 clip if clip.colours is not None else dataclasses.replace(clip, colours=_statistics.colours_of(frames))
             )
 
-        codec = _encoding.codec_for(self.video or (codec if codec in ("h264", "lossless") else "av1"), shape)
+        codec = _encoding.codec_for(self.video or (codec if codec in ("h264", "lossless") else self.usual_codec), shape)
         if source and is_wanted:
             what = f"Episodes whose video {name} was encoded again, as they drop frames or start between key frames"
             _counting.count(1, what, "" if codec == "lossless" else "That is lossy; `video='lossless'` is not.")
         elif self.video is None and codec != "lossless":
-            what = f"Frames of {name} that became av1 video, which is lossy"
+            what = f"Frames of {name} that became {self.usual_codec} video, which is lossy"
             _counting.count(len(frames), what, "`video='lossless'` keeps every pixel.")
         colours = _statistics.Colours(len(frames))
         clip = _encoding.encode(map(colours.noted, map(_images.pixels_of, frames)), shape, codec, fps)

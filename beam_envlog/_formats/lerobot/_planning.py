@@ -12,7 +12,7 @@ from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _sidecar
-from beam_envlog._formats.lerobot import _layouts, _meaning, _meta, _tables, _templates, _totals, _verifying
+from beam_envlog._formats.lerobot import _layouts, _meaning, _meta, _modality, _tables, _templates, _totals, _verifying
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot._findings import Findings
 from beam_envlog._formats.lerobot._parts import COLOURS
@@ -70,6 +70,7 @@ class LeRobotReader(Reader):
             fields, splits = _meaning.fields(declared, written), _meta.read_splits(info)
             if written:
                 legend = written.legend.without_notes(TASK_INDEX)
+                legend = _modality.with_vectors_marked(legend) if _layouts.MODALITY in files else legend
             else:
                 legend = _meaning.legend(folder, info, declared, fields, sample, files)
         for key in _meaning.unused_cameras(folder, info, files, findings):

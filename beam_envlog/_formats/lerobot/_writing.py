@@ -14,6 +14,7 @@ from beam_envlog._formats.lerobot import (
     _card,
     _entries,
     _features,
+    _groot,
     _info,
     _joining,
     _layouts,
@@ -42,6 +43,8 @@ class LeRobotWriter(Writer):
     fps: float | None = None
     video: str | None = None
     lerobot_version: str = "3.0"
+    preset: str | None = None
+    groups: _groot.Groups = ()
     sources: Sources = field(default_factory=Sources)
     name = "lerobot"
     needs_place = joins_files = refuses_some_schemas = True
@@ -51,13 +54,25 @@ class LeRobotWriter(Writer):
     def create(cls, location: str, fps: float | None = None, **options: Any) -> Self:
         if fps is not None and not _FPS_RANGE[0] <= fps <= _FPS_RANGE[1]:
             raise UsageError(f"`fps=` must be between {_FPS_RANGE[0]} and {_FPS_RANGE[1]:,}, not {fps}.")
+        if options.get("preset"):
+            options = _for_groot(options)
+        elif options.get("groups"):
+            raise UsageError("`groups=` does nothing without `preset='groot'`.")
         return cls(fps and float(fps), **options)
+
+    def options(self) -> dict[str, Any]:
+        """Without the preset, they are those that earlier releases wrote."""
+        options = super().options() | {"groups": dict(self.groups) or None}
+        return options if self.preset else {key: options[key] for key in options if key not in ("preset", "groups")}
 
     def for_sources(self, meaning: Legend) -> Self:
         return replace(self, sources=Sources.of(meaning))
 
     def steps(self) -> Sequence[Step]:
-        return DropFiller(), Arrange(self.fps, self.sources), PackPictures(self.video)
+        arranging = DropFiller(), Arrange(self.fps, self.sources)
+        if self.preset:  # Not every one of GR00T's video decoders reads AV1.
+            return *arranging, _groot.RequireVectors(self.groups), PackPictures(self.video, usual_codec="h264")
+        return *arranging, PackPictures(self.video)
 
     def _rate(self, schema: Schema) -> float:
         """A dataset without episodes has the given rate, or any."""
@@ -107,6 +122,13 @@ class LeRobotWriter(Writer):
             return None, []
         return _modality.still_true(content(), _features.features_of(schema))
 
+    @property
+    def completed_files(self) -> tuple[str, ...]:
+        return (_layouts.MODALITY,) if self.preset else ()
+
+    def completed(self, path: str, of_sources: Sequence[bytes], schema: Schema, warnings: list[str]) -> bytes:
+        return json_bytes(_groot.modality(_features.features_of(schema), self.groups, of_sources, warnings))
+
     def describe(
         self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]
     ) -> dict[str, bytes]:
@@ -121,6 +143,8 @@ class LeRobotWriter(Writer):
             )
         if parts[0].episodes:
             manifest["warnings"] += [*_advice.about_videos(codecs, rate), *_advice.about_training(features)]
+        if self.preset and any(codec == "av1" for own in codecs.values() for codec, _ in own):
+            manifest["remarks"].append("GR00T's decord backend cannot read AV1. Use its torchcodec, or `video='h264'`.")
         if is_v3:
             manifest["remarks"] += _advice.about_streaming(parts, codecs)
         info, totals = _info.describe(schema, parts, codecs, self.lerobot_version, rate), _statistics.Totals()
@@ -133,7 +157,7 @@ class LeRobotWriter(Writer):
             totals.add_bytes(content, (feature.key for feature in features))
         files = {
             _layouts.INFO: json_bytes(info | carried),
-            _layouts.STATISTICS: json_bytes(totals.to_json()),
+            _layouts.STATISTICS: json_bytes(_groot.statistics(totals.to_json()) if self.preset else totals.to_json()),
             _layouts.CARD: _card.render(schema.legend, info).encode(errors="backslashreplace"),
             **dict(_tables.files(features, schema.legend, is_v3)),
         }
@@ -141,3 +165,13 @@ class LeRobotWriter(Writer):
             return files
         lines = [line for content in of_each_part(_parts.LINES) for line in content.splitlines(keepends=True)]
         return files | {_layouts.EPISODE_LINES: b"".join(lines[::2]), _layouts.STATISTICS_LINES: b"".join(lines[1::2])}
+
+
+def _for_groot(options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("lerobot_version", "2.1") != "2.1":
+        raise UsageError(
+            "`preset='groot'` writes LeRobot v2.1, as GR00T reads no later one. Leave `lerobot_version=` out."
+        )
+    if options.get("video") == "none":
+        raise UsageError("GR00T reads cameras only from videos. Leave `video='none'` out.")
+    return options | {"lerobot_version": "2.1", "groups": _groot.checked_groups(options.get("groups", ()))}

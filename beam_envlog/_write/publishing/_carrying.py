@@ -73,6 +73,8 @@ def carry(
                 chosen.setdefault(path, []).append((offer, file))
             else:
                 left.setdefault(offer.source, []).append(file.path)
+    for path in job.writer.completed_files:
+        outputs.put(path, _completed(job, path, chosen.pop(path, []), blueprints[0], manifest))
     is_copy = bool(chosen) and _is_plain_copy(offered, blueprints)
     for path, candidates in chosen.items():
         if not _put(job, path, [file for _, file in candidates], is_copy, blueprints[0], outputs, manifest):
@@ -113,12 +115,27 @@ def _put(
             shutil.copyfileobj(source, output := outputs.stream(path), 1 << 20)
         output.finish()
         return True
-    content, false = job.writer.still_true(path, functools.partial(_files.read, files[0].location), blueprint.schema)
-    if false:
-        manifest["warnings"].append(f"{path} is carried without {', '.join(false)}, whose fields are gone or changed.")
-    if content is not None:
+    if (content := _still_true(job, path, files[0], blueprint, manifest)) is not None:
         outputs.put(path, content)
     return content is not None
+
+
+def _still_true(job: Job, path: str, file: SideFile, blueprint: Blueprint, manifest: dict[str, Any]) -> bytes | None:
+    content, false = job.writer.still_true(path, functools.partial(_files.read, file.location), blueprint.schema)
+    warning = f"{path} is carried without {', '.join(false)}, whose fields are gone or changed."
+    if false and warning not in manifest["warnings"]:
+        manifest["warnings"].append(warning)
+    return content
+
+
+def _completed(
+    job: Job, path: str, candidates: Sequence[tuple[Offer, SideFile]], blueprint: Blueprint, manifest: dict[str, Any]
+) -> bytes:
+    """A dataset that is appended to keeps the file that it has."""
+    if own := [file for offer, file in candidates if offer.source == _files.shown(job.output)]:
+        return _files.read(own[0].location)
+    contents = (_still_true(job, path, file, blueprint, manifest) for _, file in candidates)
+    return job.writer.completed(path, list(filter(None, contents)), blueprint.schema, manifest["warnings"])
 
 
 def _listed(paths: Iterable[str]) -> str:
