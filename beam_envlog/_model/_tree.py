@@ -163,6 +163,11 @@ def is_within(name: str, groups: Iterable[str]) -> bool:
     return any(name == group or name.startswith(f"{group}/") for group in groups)
 
 
+def overlaps(name: str, others: Iterable[str]) -> bool:
+    """Whether this field or group is one of the others, lies in one, or holds one."""
+    return any(is_within(name, [other]) or is_within(other, [name]) for other in others)
+
+
 def unique_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """Keeps each name, except that a repeat gets the suffix ~2, ~3 and so on."""
     wanted, used, result = list(names), set(taken), []

@@ -80,6 +80,10 @@ class _Reading(Step):
 def check_recipe(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> None:
     """Raises for a name that no episode has, and for what fails on the first. It stops before the user's own code."""
     check_fields(episodes, options, strict=True)
+    check_steps(episodes, options, steps)
+
+
+def check_steps(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> None:
     own = list(itertools.takewhile(lambda step: not step.runs_user_code, steps))
     positions: dict[str | None, list[int]] = {}
     for position, step in enumerate(own):

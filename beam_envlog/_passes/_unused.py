@@ -1,11 +1,15 @@
-"""Finds the fields that need not be read, as a step drops them before any other looks at them."""
+"""Finds the fields that need not be read, as no step and no result depends on them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _tree
-from beam_envlog.operations._step import Step
+from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, METADATA, RECORDED_TIME, TIMESTAMP
+from beam_envlog.operations._step import ANY_IMAGE, Step
+
+# Steps and facts depend on these without naming them.
+_ALWAYS_NEEDED = (*FLAGS, *ACTION_FIELDS, TIMESTAMP, RECORDED_TIME, METADATA)
 
 
 def without_unused(options: ReadOptions, steps: Sequence[Step], source: str) -> ReadOptions:
@@ -14,12 +18,22 @@ def without_unused(options: ReadOptions, steps: Sequence[Step], source: str) -> 
     unused: list[str] = []
     for step in (own for own in steps if own.applies_to(source)):
         unused += [
-            name
-            for name in step.removed_fields
-            if name.startswith("observation/")
-            and not any(_tree.is_within(name, [own]) or _tree.is_within(own, [name]) for own in needed)
+            name for name in step.removed_fields if name.startswith("observation/") and not _tree.overlaps(name, needed)
         ]
         if not step.reads_only_its_names:
             break
         needed += step.names
     return replace(options, unused=tuple(unused)) if unused else options
+
+
+def only_for(wanted: Collection[str], steps: Sequence[Step]) -> tuple[tuple[str, ...] | None, list[Step]]:
+    """The fields to read and the steps to apply, for a result that has only these fields. None stands for all."""
+    needed, kept = {*wanted, *_ALWAYS_NEEDED}, list[Step]()
+    for position in reversed(range(len(steps))):
+        if (step := steps[position].narrowed(needed)) is None:
+            continue
+        if not step.reads_only_its_names or ANY_IMAGE in step.names:
+            return None, [*steps[: position + 1], *kept]
+        needed.update(step.names)
+        kept.insert(0, step)
+    return tuple(sorted(needed)), kept

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from beam_envlog._formats import _registry as formats
-from beam_envlog._system._flags import COUNT, NAMES, PRESET, SWITCH, Flag, Kind, choice, path
+from beam_envlog._system._flags import COUNT, NAMES, PRESET, SWITCH, Flag, Kind, choice, dimension_range, number, path
 from beam_envlog._write.layout import _sharding
 from beam_envlog.operations import _registry as steps
 
@@ -17,6 +17,11 @@ def _episodes(text: str) -> slice:
     return slice(start, stop)
 
 
+def _dimensions(text: str) -> tuple[int, ...]:
+    return tuple(place for part in text.split(",") for place in dimension_range(part))
+
+
+_MOST_ACTIONS = 100_000
 OUTPUT = Flag("--output", path("OUT"), "The folder to write.")
 _JSON = Flag("--json", SWITCH, "Print the result as JSON.")
 _FROM_SPLIT = Flag("--from-split", NAMES, "Read only this split of a dataset, or these.", "split")
@@ -119,7 +124,15 @@ def settings() -> dict[str, Flag]:
 def of_stats() -> Sections:
     report = Flag("--report", path("FILE.html"), "Write a page with plots and frames.")
     suspects = Flag("--suspects", path("FILE"), "Write every suspect to a list of ids, with its kinds.")
-    return {"Options": [_JSON, report, suspects, _RECIPE, _RUN_CODE], **_of_steps(for_stats=True)}
+    dimensions = Kind("DIMS", _dimensions, "of the form 0:6,7:13", join=lambda values: sum(values, ()))
+    openpi = [
+        Flag("--openpi", path("FILE"), "Write openpi's norm_stats.json, and nothing else."),
+        Flag("--horizon", number("N", int, 1, _MOST_ACTIONS), "The actions in each of its chunks. By default 50."),
+        Flag(
+            "--relative", dimensions, "In these dimensions, such as 0:6,7:13, a chunk is relative to its first state."
+        ),
+    ]
+    return {"Options": [_JSON, report, suspects, _RECIPE, _RUN_CODE], "openpi": openpi, **_of_steps(for_stats=True)}
 
 
 def of_inspect() -> Sections:

@@ -1,6 +1,6 @@
 """Steps that say what a source does not, or correct it. They change no value."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from beam_envlog._model import _meaning, _tree
@@ -70,6 +70,9 @@ class SetNames(Step):
     @property
     def names(self) -> tuple[str, ...]:
         return (self.field,)
+
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        return self if _tree.overlaps(self.field, wanted) else None
 
     def change(self, block: Block) -> Iterator[Block]:
         given = {self.field: self.dimensions} if _tree.find(block.columns, self.field) else {}

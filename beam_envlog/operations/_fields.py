@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,10 @@ class SelectFields(Step):
     def names(self) -> tuple[str, ...]:
         return self.fields
 
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        within = [name for name in wanted if _tree.is_within(name, self.fields)]
+        return replace(self, fields=(*within, *(name for name in self.fields if _tree.is_within(name, wanted)), *FLAGS))
+
     def change(self, block: Block) -> Iterator[Block]:
         if names := metadata_names(block, self.fields):
             block = with_metadata(block, lambda tree: _tree.selected(tree, names))
@@ -93,6 +97,10 @@ class DropFields(Step):
     def names(self) -> tuple[str, ...]:
         return self.fields
 
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        fields = tuple(name for name in self.fields if _tree.overlaps(name, wanted))
+        return replace(self, fields=fields) if fields else None
+
     def change(self, block: Block) -> Iterator[Block]:
         def without(tree: Tree) -> Tree:
             dropped = _tree.chosen_paths(tree, self.fields)
@@ -113,7 +121,7 @@ def drop_fields(episode: Episode, fields: Names) -> Episode:
 @register(StepFlag(Flag("--rename", pairs("OLD=NEW,..."), "Rename fields.", "renames"), (CONVERTING, 120)))
 @dataclass(frozen=True)
 class RenameFields(Step):
-    takes_metadata = True
+    takes_metadata = reads_only_its_names = True
     renames: Mapping[str, str]
 
     @property
@@ -123,6 +131,10 @@ class RenameFields(Step):
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(self.renames)
+
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        renames = {old: new for old, new in self.renames.items() if any(_tree.overlaps(n, wanted) for n in (old, new))}
+        return replace(self, renames=renames) if renames else None
 
     def change(self, block: Block) -> Iterator[Block]:
         of_metadata = {old: self.renames[old] for old in metadata_names(block, self.renames)}
@@ -187,7 +199,7 @@ def checked_dtypes(dtypes: Mapping[str, Any]) -> dict[str, str]:
 )
 @dataclass(frozen=True)
 class CastFields(Step):
-    takes_metadata = True
+    takes_metadata = reads_only_its_names = True
     dtypes: Mapping[str, str]
 
     @property
@@ -197,6 +209,9 @@ class CastFields(Step):
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(self.dtypes)
+
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        return self if any(_tree.overlaps(name, wanted) for name in self.dtypes) else None
 
     @property
     def growth(self) -> float:
@@ -258,6 +273,7 @@ def _cast(name: str, dtype: np.dtype[Any], values: Array) -> Array:
 )
 @dataclass(frozen=True)
 class FlattenField(Step):
+    reads_only_its_names = True
     field: str = "observation"
 
     @property
@@ -267,6 +283,9 @@ class FlattenField(Step):
     @property
     def names(self) -> tuple[str, ...]:
         return (self.field,)
+
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        return self if _tree.overlaps(self.field, wanted) else None
 
     @property
     def growth(self) -> float:

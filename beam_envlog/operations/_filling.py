@@ -1,7 +1,7 @@
 """Gives zeros to the episodes that lack a field, and a flag that says so."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -82,6 +82,9 @@ class FillField(Step):
     @property
     def names(self) -> tuple[str, ...]:
         return () if self.blanks else (self.field,)
+
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        return self if any(_tree.overlaps(name, wanted) for name in (self.field, self.field + _FLAG_SUFFIX)) else None
 
     @property
     def awaits_examples(self) -> bool:

@@ -1,6 +1,6 @@
 """Operations on images."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,13 @@ _IMAGE_FIELDS = Flag(
 def _sides(text: str) -> tuple[int, int]:
     height, width = map(int, text.lower().split("x"))
     return height, width
+
+
+def _may_change(fields: tuple[str, ...] | None, wanted: Collection[str]) -> bool:
+    """Without names, a step chooses pictures, and the fields that are always numbers hold none."""
+    if fields:
+        return any(_tree.overlaps(name, wanted) for name in fields)
+    return any(name.startswith("observation") and name != "observation/state" for name in wanted)
 
 
 def _pictures(block: Block, named: tuple[str, ...] | None, looks_right: Callable[[str, Any], bool]) -> list[Path]:
@@ -96,6 +103,9 @@ class ResizeImages(Step):
     @property
     def names(self) -> tuple[str, ...]:
         return self.fields or (ANY_IMAGE,)
+
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        return self if _may_change(self.fields, wanted) else None
 
     def apply(self, block: Block) -> Iterator[Block]:
         for run in block.runs():
@@ -172,6 +182,9 @@ class EncodeImages(Step):
     @property
     def names(self) -> tuple[str, ...]:
         return self.fields or (ANY_IMAGE,)
+
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        return self if _may_change(self.fields, wanted) else None
 
     def change(self, block: Block) -> Iterator[Block]:
         paths = _pictures(block, self.fields, lambda _, value: _images.looks_like_image(value))

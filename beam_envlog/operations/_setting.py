@@ -1,6 +1,6 @@
 """Sets a field or metadata to the value of an expression."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,9 @@ class SetField(Step):
     @property
     def expressions(self) -> tuple[str, ...]:
         return (self.expression,)
+
+    def narrowed(self, wanted: Collection[str]) -> Step | None:
+        return self if _tree.overlaps(self.name, wanted) or _tasks.can_hold_task(self.name) else None
 
     def apply(self, block: Block) -> Iterator[Block]:
         is_of_metadata = self.name.startswith(f"{METADATA}/")

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import pickle
 import uuid
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -69,6 +69,10 @@ class Step:
     def reads_only_its_names(self) -> bool:
         """Whether what it makes of each field depends on no field but that one and those in its `names`."""
         return self.only_describes
+
+    def narrowed(self, wanted: Collection[str]) -> "Step | None":
+        """As far as the step has an effect on these fields, or on which rows there are. None if it has none."""
+        return self
 
     @property
     def removed_fields(self) -> tuple[str, ...]:

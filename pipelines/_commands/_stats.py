@@ -12,7 +12,7 @@ from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._commands import _curating, _recipe, _summing
+from beam_envlog.pipelines._commands import _curating, _openpi, _recipe, _summing
 
 _BAR_WIDTH = 40
 _LISTED_DIMENSIONS = 12
@@ -21,6 +21,11 @@ _LISTED_IDS, _LISTED_VALUES, _LISTED_GROUPS = 3, 5, 20
 
 def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     recipe = _recipe.of_command(flags.sources, given)
+    if flags.openpi:
+        _openpi.write_statistics(flags, recipe)
+        return
+    if flags.horizon or flags.relative:
+        raise UsageError(f"{'--horizon' if flags.horizon else '--relative'} does nothing without --openpi.")
     report = flags.report and _files.locate(flags.report)
     if report and _files.kind(report) == "folder":
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")

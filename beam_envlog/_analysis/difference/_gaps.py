@@ -99,7 +99,7 @@ def _are_unequal(a: Array, b: Array) -> Array:
     """NaN equals NaN. An integer that a float has rounded does not equal that float, as it would in NumPy."""
     is_unequal = np.asarray(a != b)
     if a.dtype.kind == b.dtype.kind == "f":
-        return is_unequal & ~(np.isnan(a) & np.isnan(b))
+        is_unequal &= ~(np.isnan(a) & np.isnan(b))
     for whole, other in ((a, b), (b, a)):
         if whole.dtype.kind in "iu" and other.dtype.kind == "f":
             with np.errstate(invalid="ignore"):

@@ -1,0 +1,55 @@
+"""`stats --openpi`."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+from beam_envlog._analysis.statistics import _openpi
+from beam_envlog._analysis.statistics._openpi import ACTIONS, STATES, WHOLE_OBSERVATION, Chunking, NormStatistics
+from beam_envlog._formats._manifest import json_bytes
+from beam_envlog._passes import _fitting, _preview, _unused
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog._recipe._recipe import Recipe
+from beam_envlog._system import _files
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._step import Step
+from beam_envlog.pipelines import _console
+from beam_envlog.pipelines._commands import _summing
+
+
+def write_statistics(flags: SimpleNamespace, recipe: Recipe) -> None:
+    location = _files.locate(flags.openpi)
+    if flags.report or flags.suspects:
+        raise UsageError(
+            "--openpi reads only states and actions. Run --report and --suspects in a command of their own."
+        )
+    if _files.kind(location) == "folder":
+        raise UsageError(f"{_files.shown(location)}: this is a folder. Name a file, such as norm_stats.json.")
+    chunking = Chunking(flags.horizon or _openpi.USUAL_HORIZON, tuple(sorted(set(flags.relative or ()))))
+    make, prepare = functools.partial(NormStatistics, chunking), functools.partial(_prepared, chunking)
+    statistics = _summing.sum_up(recipe, recipe.plan(), make, prepare).accumulator
+    _files.write(location, json_bytes(described := statistics.as_json()))
+    chunks = f"{_console.counted(statistics.rows, 'chunk')} of {_console.counted(chunking.horizon, 'action')}"
+    _console.note(
+        f"Wrote {_files.shown(location)}, from {chunks} in {_console.counted(statistics.episodes, 'episode')}."
+    )
+    if flags.json:
+        _console.print_json(described)
+
+
+def _prepared(chunking: Chunking, job_input: JobInput, steps: Sequence[Step]) -> JobInput:
+    """It reads no more than the state and the action depend on, and tries them on an episode."""
+    _preview.check_fields(job_input.episodes, job_input.options, strict=True)
+    for wanted in ((*STATES, *ACTIONS), (WHOLE_OBSERVATION, *STATES, *ACTIONS)):
+        fields, needed = _unused.only_for(wanted, steps)
+        options = dataclasses.replace(job_input.options, fields=job_input.options.fields or fields)
+        narrow = _fitting.with_steps(dataclasses.replace(job_input, options=options), needed)
+        examples = _preview.examples(narrow.episodes, options, narrow.steps)
+        if any(map(_openpi.has_named_state, examples)):
+            break
+    _preview.check_steps(narrow.episodes, options, narrow.steps)
+    if not any(step.runs_user_code or step.only_filters for step in narrow.steps):
+        for block in examples:
+            NormStatistics(chunking).add(block)
+    return narrow
