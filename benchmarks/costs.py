@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,12 +12,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 from converting import OURS, OUT, Rows, convert, converted, cpu, relative, written
 from processes import ROOT, medians, run
 from workloads import HOME, NAMES, shape, workload
 
-from beam_envlog import open_episodes
+from beam_envlog import Episode, open_episodes, write_episodes
 from beam_envlog._read._plan import make_plan
 
 RELEASED = "f8e5f46"
@@ -49,6 +51,30 @@ def statistics(repeat: int) -> Rows:
         yield [name, f"{then:.2f} s", relative(then, now)]
 
 
+def _labels(log: Path) -> Path:
+    """A row for every episode."""
+    rows = (f"{episode.id},task {episode.index % 7},{episode.index % 2}\n" for episode in open_episodes(log))
+    (path := HOME / "labels.csv").write_text("episode_id,task,success\n" + "".join(rows))
+    return path
+
+
+def _title(call: list[object]) -> str:
+    function = re.search(r"=(pad|shift)\(", str(call[-1]))
+    return f"`{call[0]}` with `{function[1]}`" if function else f"`{call[0]}`"
+
+
+def openpi(repeat: int) -> Rows:
+    """`stats --openpi --horizon 50` on a million rows of 14 numbers in LeRobot's format, on one worker"""
+    rng, dataset = np.random.default_rng(0), HOME / "joints"
+    walks = (rng.normal(0, 0.01, (400, 14)).cumsum(axis=0).astype(np.float32) for _ in range(2500))
+    episodes = (Episode({"observation": {"state": own}, "action": own + 0.01}, metadata={"task": "t"}) for own in walks)
+    write_episodes(episodes, dataset, format="lerobot", fps=50, overwrite=True)
+    yield ["actions", "CPU time", "peak memory"]
+    for name, flags in (("absolute", []), ("relative", ["--relative", "0:6,7:13"])):
+        call = [OURS, "stats", dataset, "--openpi", HOME / "norm_stats.json", "--horizon", 50, "--workers", 1, *flags]
+        yield [name, f"{run(call).cpu:.1f} s", f"{run(call, memory=True).peak_bytes / 2**20:.0f} MiB"]
+
+
 def operations(repeat: int) -> Rows:
     """Operations on cartpole, against the plain conversion, in CPU time"""
     log, saved = workload("cartpole", repeat), HOME / "statistics.json"
@@ -60,13 +86,20 @@ def operations(repeat: int) -> Rows:
         ["--keep-steps", "observation[:, 0] > -0.02"],
         ["--every", 2],
         ["--set", "reward=clip(reward, 0, 0.5)"],
+        ["--set", "observation=pad(observation, 8)"],
+        ["--set", "next=shift(observation, 1)"],
+        ["--label", _labels(log)],
+        ["--terminate-at", "observation[:, 0] > 0.1"],
+        ["--fill", "observation"],
+        ["--trim", "observation[:, 0] > -0.02"],
+        ["--resample", 20, "--source-fps", 50],
         ["--transitions", 3],
         ["--stack-frames", 4],
         ["--top", "50%"],
         ["--dedupe"],
         ["--shuffle", "--num-shards", 1000],
     ]
-    contenders = {f"`{call[0]}`": cpu(log, *call) for call in calls}
+    contenders = {_title(call): cpu(log, *call) for call in calls}
     contenders["a TFRecord source"] = cpu(converted(log, "tfrecord", "--format", "tfrecord"))
     plain, *others = medians(cpu(log), *contenders.values(), rounds=3)
     yield ["", "time"]

@@ -165,7 +165,7 @@ def example(repeat: int) -> Rows:
 
 def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
-    own = (costs.released, costs.statistics, costs.operations, costs.images, costs.shapes, costs.resuming)
+    own = (costs.released, costs.statistics, costs.operations, costs.openpi, costs.images, costs.shapes, costs.resuming)
     others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency)
     training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
     sections = {section.__name__: section for section in (*every, *own, *others, *training)}
