@@ -17,7 +17,7 @@ from beam_envlog.operations._step import Step, result_or_none
 
 @register(
     StepFlag(
-        Flag("--keep-steps", EXPRESSION, 'Keep the rows where this holds: "norm(action) > 0.001".', "condition"),
+        Flag("--keep-steps", EXPRESSION, "Keep the rows where this holds. For idle time, use --trim.", "condition"),
         (EDITING, 40),
         [SUM_FIELDS],
     )
