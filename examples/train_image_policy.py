@@ -10,7 +10,7 @@ from torch import nn
 
 import beam_envlog
 
-HISTORY, HORIZON, STEPS = 2, 4, 60
+HISTORY, HORIZON, STEPS = 2, 4, 200
 
 if __name__ == "__main__":
     source, camera = sys.argv[1:]

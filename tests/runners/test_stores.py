@@ -6,6 +6,7 @@ import sys
 
 import oracle
 import pytest
+from read.test_samples import LOCATED, check
 from support import EXAMPLE, ROOT, cli, convert, manifest, recorded, rows_by_file, snapshot, table
 
 from beam_envlog import open_episodes, reader
@@ -62,6 +63,17 @@ def test_requests_do_not_grow_with_episodes(s3, tmp_path, form, monkeypatch):
     source, before = s3.upload(folder, f"count/{form}"), s3.requests()
     assert len(list(open_episodes(source))) == 100
     assert 0 < s3.requests() - before <= 25
+
+
+@pytest.mark.parametrize("name", ["h264-reordered", "rlds-jpeg", "minari-jpeg"])
+def test_samples_from_a_store(minio, s3, name, tmp_path):
+    folder = LOCATED[name](tmp_path / "a")
+    check(open_episodes(minio.upload(folder, f"samples/{name}")), cache_bytes=0)
+    samples = open_episodes(s3.upload(folder, f"samples/{name}")).samples(["observation"], cache_bytes=0)
+    list(samples)
+    before = s3.requests()
+    assert len(list(samples.batches(4, epochs=1))) == len(samples) // 4
+    assert s3.requests() - before <= 2 * len(samples)
 
 
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
