@@ -87,8 +87,9 @@ class _Loader:
         text = self._document.text(node, "A step")
         name = text.replace(":", " ").split()[0] if text.strip(": ") else text
         if key_of(text) not in self._flags and key_of(name) in self._steps:
-            written = f"{name.lstrip('-')}: {text[len(name) :].lstrip(': ')}"
-            raise self._document.error(node, f"a step is a key, a colon, a space and a value: {written}")
+            written = f"{name.lstrip('-')}: {text[len(name) :].lstrip(':').strip()}"
+            note = " (it has a no-break space)" * ("\xa0" in text)
+            raise self._document.error(node, f"a step is a key, a colon, a space and a value{note}: {written}")
         assert isinstance(node, ScalarNode)
         nothing = ScalarNode(node.tag, "", node.start_mark, node.end_mark)
         return {key_of(text): Entry(key_of(text), node, nothing)}
