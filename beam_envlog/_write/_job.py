@@ -33,16 +33,19 @@ class Job:
     owner: Mapping[str, Any] = field(default_factory=dict)  # This describes the process that started the job.
     adopted: tuple[str, ...] = ()  # The job uses the finished work of these others.
     kept_markers: tuple[str, ...] = ()  # These mark the ranges that the adopted jobs have done.
+    outlived: tuple[str, ...] = ()  # These others were found dead when the job was planned.
     extends: str | None = None  # When appending, this is the job that wrote the dataset.
 
     def __post_init__(self) -> None:
         if self.overwrite and self.append:
             raise UsageError("`append=True` keeps the earlier dataset and `overwrite=True` replaces it. Give one.")
 
-    def started(self, detached: bool) -> "Job":
+    def started(self, detached: bool, has_heartbeat: bool = False) -> "Job":
         """A `detached` job can outlive this process."""
         owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
-        return dataclasses.replace(self, id=uuid.uuid4().hex, owner=owner | {"detached": detached})
+        return dataclasses.replace(
+            self, id=uuid.uuid4().hex, owner=owner | {"detached": detached, "heartbeat": has_heartbeat}
+        )
 
     @property
     def spills(self) -> bool:

@@ -26,7 +26,7 @@ from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
-from beam_envlog._write.publishing import _carrying, _folder, _ledger
+from beam_envlog._write.publishing import _carrying, _folder, _ledger, _swap
 from beam_envlog._write.publishing._publishing import Provenance
 from beam_envlog._write.resuming import _additions, _appending, _recipes, _resuming
 from beam_envlog._write.staging._staging import Stager
@@ -133,6 +133,7 @@ def _prepare(
     _folder.check_overlap(job.output, (place for job_input in job_inputs for place in job_input.folders))
     recipe, folder, earlier = _recipes.describe(job, steps, own), _folder.Folder(job), None
     folder.refuse_live_jobs()
+    job = dataclasses.replace(job, outlived=tuple(folder.other_jobs))
     sources = [_files.shown(root) for job_input in job_inputs for root in job_input.roots]
     if job.append:
         _appending.check_recipe(steps, own)
@@ -162,7 +163,18 @@ def _prepare(
     return job, provenance, folder, earlier
 
 
+def _has_been_published(job: Job) -> bool:
+    """A runner that loses a worker during the last stage may go through all stages again. That stage is ended first."""
+    _swap.roll_forward(job.output, job.staging)
+    if not _folder.is_published(job):
+        return False
+    _folder.release_all(job)
+    return True
+
+
 def begin(job: Job, terms: dict[str, Any] | None) -> None:
+    if _has_been_published(job):
+        return
     _folder.claim(job)
     if terms and _folder.has_claim(job):
         _resuming.record_terms(job, terms)
@@ -178,8 +190,12 @@ def tidy(job: Job) -> None:
 def stage(
     job: Job, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], on_progress: Progress
 ) -> Staged:
-    if not _folder.has_claim(job) and _folder.is_published(job):  # No one will take the result of so late a straggler.
-        return Staged((), Tally())
+    if not _folder.has_claim(job):
+        if _folder.is_published(job):  # No one will take the result of so late a straggler.
+            return Staged((), Tally())
+        _folder.require_claim(job)
+    if done := _resuming.own_range(job, episodes):
+        return done
     indices = range(episodes.start, episodes.stop)
     tally, sent = Tally(indices), 0
     reading, stager = Pass(episodes, options, steps, tally, _takes_fingerprints(job, options)), Stager(job, tally)
@@ -200,7 +216,7 @@ def lay_out(
     job: Job, provenance: Provenance, staged: Iterable[Staged], tallies: Iterable[Tally] = ()
 ) -> tuple[list[Blueprint], Tally]:
     """Also returns the sum of all tallies."""
-    if _folder.is_published(job):
+    if _has_been_published(job):
         return [], Tally()
     if not provenance.is_ours:
         _folder.claim(job)

@@ -2,12 +2,8 @@
 
 import contextlib
 import os
-import socket
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-import psutil
 
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import (
@@ -24,12 +20,11 @@ from beam_envlog._formats._manifest import (
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import Entry
 from beam_envlog._write._job import Job
-from beam_envlog._write.publishing import _swap
+from beam_envlog._write.publishing import _liveness, _swap
 from beam_envlog.errors import DamageError, Error, UsageError
 
 _CLAIM, _TAKEN = "claim.json", "taken"
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
-_SILENCE_OF_A_DEAD_JOB = 3600  # A job that has written nothing for this many seconds is taken for dead.
 
 
 def check_overlap(output: str, sources: Iterable[str]) -> None:
@@ -116,25 +111,11 @@ class Folder:
                 owner = read_json(_files.join(staging, _CLAIM))
             except (FileNotFoundError, DamageError):
                 continue
-            if owner["host"] == socket.gethostname() and not owner["detached"]:
-                # In our own process it is a pipeline that failed. If it does still run, it will refuse to publish.
-                is_ours = owner["pid"] == self._job.owner["pid"]
-                alive = not is_ours and _is_running(owner["pid"], owner["started"])
-            else:
-                alive = time.time() - modified < _SILENCE_OF_A_DEAD_JOB
-            if alive:
+            if other not in self._job.outlived and _liveness.is_alive(owner, staging, modified, self._job):
                 raise UsageError(
                     f"{self._name}: another job is writing here (process {owner['pid']} on {owner['host']}). Wait for "
                     f"it or use another folder. If it is dead, delete {_files.shown(_files.join(staging, _CLAIM))}."
                 )
-
-
-def _is_running(pid: int, started: float) -> bool:
-    try:
-        process = psutil.Process(pid)
-        return abs(process.create_time() - started) < 2 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def is_published(job: Job) -> bool:
@@ -187,6 +168,24 @@ def release(job: Job, job_id: str | None = None) -> None:
     """Removes the job's staging folder, or that of another."""
     _files.delete_tree(job.staging_of(job_id or job.id))
     _files.delete_if_empty(_files.parent(job.staging))
+
+
+def release_all(job: Job) -> None:
+    """Removes the job's staging folder, and those of the jobs that it has adopted."""
+    for job_id in (*job.adopted, job.id):
+        release(job, job_id)
+
+
+@contextlib.contextmanager
+def showing_life(job: Job) -> Iterator[None]:
+    """For a job that was started with a heartbeat."""
+    try:
+        with _liveness.beating(job.staging, lambda: has_claim(job)) as beats:
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            if beats and is_published(job):  # The last beat may have come just after the clean-up.
+                release(job)
 
 
 def give_up_claim(job: Job) -> None:

@@ -52,8 +52,7 @@ def publish(job: Job, provenance: Provenance, blueprints: Iterable[Blueprint], t
         if _swap.read_intent(job.staging) is None:
             notes = _record_intent(job, provenance, blueprints, tally)
         _swap.roll_forward(job.output, job.staging)
-    for job_id in (*job.adopted, job.id):
-        _folder.release(job, job_id)
+    _folder.release_all(job)
     for note in notes:
         warnings.warn(note, DataWarning, stacklevel=1)
 

@@ -1,17 +1,15 @@
 """Finished work, which a job that stops leaves for the next. Each piece of it has a marker in the staging folder."""
 
-import functools
 import hashlib
 import json
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from beam_envlog._formats._manifest import read_json
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._system import _files, _stamps
+from beam_envlog._system import _build, _files, _stamps
 from beam_envlog._version import __version__
 from beam_envlog._write._job import Job, Staged
 from beam_envlog._write.layout._layout import Blueprint
@@ -21,7 +19,6 @@ from beam_envlog._write.resuming import _recipes
 from beam_envlog.errors import DamageError, UsageError
 
 _TERMS, _RANGES, _PARTS = "terms.json", "ranges", "parts"
-_CODE = (".py", ".pyx", ".pxd")
 
 
 class Kept(NamedTuple):
@@ -30,15 +27,6 @@ class Kept(NamedTuple):
     episodes: int
     size: int
     is_publishing: bool = False
-
-
-@functools.cache
-def _code_digest() -> str:
-    """Kept work is laid out as the code happens to be, and two commits can share a version number."""
-    package = Path(__file__).parents[2]
-    folders = ("_formats", "_model", "_passes", "_read", "_video", "_write", "operations")
-    paths = sorted(path for name in folders for path in (package / name).rglob("*") if path.suffix in _CODE)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange, known: Sequence[Known]) -> dict[str, Any]:
@@ -55,7 +43,7 @@ def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange, known: Seque
     }
     wanted = None if episodes.wanted is None else hashlib.sha256(episodes.wanted.tobytes()).hexdigest()
     place = {"version": __version__, "output": _files.resolved(job.output), "extends": job.extends, "picks": wanted}
-    rest = {"code": _code_digest(), "recipe": _recipes.comparable(recipe), "sources": sources}
+    rest = {"code": _build.code_digest(), "recipe": _recipes.comparable(recipe), "sources": sources}
     return place | rest | {"files": _every_file(known)}
 
 
@@ -144,6 +132,12 @@ def keep_range(job: Job, staged: Staged) -> None:
     _save(job, _RANGES, f"{staged.indices.start}-{staged.indices.stop}-{staged.tally.read}", staged)
 
 
+def own_range(job: Job, episodes: EpisodeRange) -> Staged | None:
+    """What this same job has made of a range, before its runner lost the result."""
+    marker = _files.join(job.staging, _RANGES, f"{episodes.start}-{episodes.stop}-{episodes.count}")
+    return _load(marker) if _files.kind(marker) else None
+
+
 def _blueprint_name(blueprint: Blueprint) -> str:
     addresses = blueprint.addresses
     parts, others = (addresses.parts, [addresses.as_bytes()]) if addresses else ((), [])
@@ -157,7 +151,7 @@ def keep_part(job: Job, blueprint: Blueprint, assembled: Blueprint) -> None:
 
 
 def kept_part(job: Job, blueprint: Blueprint) -> Blueprint | None:
-    for job_id in job.adopted:
+    for job_id in (*job.adopted, job.id):
         if _files.kind(location := _files.join(job.staging_of(job_id), _PARTS, _blueprint_name(blueprint))):
             assembled: Blueprint = _load(location)
             if assembled.schema == blueprint.schema:
@@ -208,8 +202,7 @@ def remaining(episodes: EpisodeRange, kept: list[Staged]) -> list[EpisodeRange]:
 def abandon(job: Job) -> Kept | None:
     """Removes what a job that has stopped left unfinished."""
     if _folder.is_published(job):
-        for job_id in (*job.adopted, job.id):
-            _folder.release(job, job_id)
+        _folder.release_all(job)
         return None
     _folder.give_up_claim(job)
     if _swap.read_intent(job.staging):
