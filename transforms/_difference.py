@@ -22,8 +22,8 @@ def findings(pipeline: Any, sides: tuple[Side, Side]) -> Any:
     """Gives one `Findings`."""
     digests = []
     for name, (job_input, _) in zip("AB", sides):
-        ranges = _flow.spread_ranges(pipeline, name, job_input.ranges)
-        digests.append(ranges | f"{name}Digests" >> _passes.over(_passes.flow_of_job(pipeline, job_input), _digests))
+        flow = _passes.flow_of_job(pipeline, job_input)
+        digests.append(_flow.spread_ranges(pipeline, name, flow) | f"{name}Digests" >> _passes.over(flow, _digests))
     both = _shapes.one(pipeline, "Sides", functools.partial(Parcel, sides, pipeline))
     work = _shapes.spread(_shapes.gather(both, digests, "Match", _match, many=True), "Spread")
     return _shapes.merged(work | "Compare" >> call(_compare, sides[0].job_input.options), "Merge", Findings)
@@ -31,7 +31,7 @@ def findings(pipeline: Any, sides: tuple[Side, Side]) -> Any:
 
 def _digests(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Parcel[Digests]:
     digests = Digests()
-    for block in Pass(episodes, options, steps, Tally()).blocks(lambda count: _metrics.progress.update(read=count)):
+    for block in Pass(episodes, options, steps, Tally()).blocks(_metrics.advancing("read")):
         digests.add(block)
     return Parcel(digests)
 
@@ -44,11 +44,11 @@ def _match(sides: Parcel[tuple[Side, Side]], *parts: Iterable[Parcel[Digests]]) 
     known, work = _matching.match(sides.open(), a, b)
     yield Parcel(Findings(known))
     for pairs in work:
-        _metrics.progress["to compare"] += len(pairs.ids)
+        _metrics.advance("to compare", len(pairs.ids))
         yield Parcel(pairs)
 
 
 def _compare(parcel: Parcel[Findings | Pairs], options: ReadOptions) -> Findings:
     if isinstance(item := parcel.open(), Findings):
         return item
-    return _comparing.compare(item, options, lambda count: _metrics.progress.update(compared=count))
+    return _comparing.compare(item, options, _metrics.advancing("compared"))

@@ -6,7 +6,7 @@ filled only if something else uses it.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from apache_beam.options.pipeline_options import DirectOptions
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _coder, _shapes  # noqa: F401  (_coder registers the coder)
+from beam_envlog.transforms import _coder, _dask, _shapes  # noqa: F401  (_coder registers the coder)
 from beam_envlog.transforms._parcel import Parcel, parcels
 
 _ATTRIBUTE = "beam_envlog_flow"
@@ -52,12 +52,21 @@ class Flow:
 
     @property
     def side_inputs(self) -> dict[str, Any]:
-        return {f"step_{number}": beam.pvalue.AsSingleton(side) for number, side in self.sides.items()}
+        """On Dask there are none, and each task brings their values along."""
+        sides = {number: side for number, side in self.sides.items() if not _dask.is_used_by(side.pipeline)}
+        return {f"step_{number}": beam.pvalue.AsSingleton(side) for number, side in sides.items()}
 
 
-def bound(steps: Sequence[Any], sides: dict[str, Any]) -> list[Step]:
-    """The steps with the values of their side inputs."""
-    return [step.bound(sides[f"step_{n}"]) if f"step_{n}" in sides else step for n, step in enumerate(steps)]
+class Task(NamedTuple):
+    """A range, or a parcel of one, with the values of the side data that do not come as side inputs."""
+
+    episodes: Any
+    sides: Mapping[str, Any] = {}
+
+    def bound(self, steps: Sequence[Any], side_inputs: Mapping[str, Any]) -> list[Step]:
+        """The steps with the values of their side data."""
+        sides = {**self.sides, **side_inputs}
+        return [step.bound(sides[f"step_{n}"]) if f"step_{n}" in sides else step for n, step in enumerate(steps)]
 
 
 def attach(episodes: Any, flow: Flow) -> Any:
@@ -99,10 +108,30 @@ def is_used(collection: Any) -> bool:
     return search.found or "Interactive" in type(collection.pipeline.runner).__name__
 
 
-def spread_ranges(pipeline: Any, label: str, ranges: Callable[[], Sequence[EpisodeRange]]) -> Any:
-    """Gives parcels. Unlike a BoundedSource's splits, this spreads the work on every runner."""
-    listed = _shapes.one(pipeline, f"{label}Ranges", lambda: parcels(ranges(), pipeline))
-    return _shapes.spread(listed | f"{label}Open" >> _shapes.call(Parcel.open, many=True), f"{label}Spread")
+def spread_ranges(
+    pipeline: Any, label: str, flow: Flow, ranges: Callable[[], Sequence[EpisodeRange]] | None = None, shares: int = 0
+) -> Any:
+    """Gives tasks, by default for all of the flow's ranges. Unlike a BoundedSource's splits, they spread anywhere."""
+    listed = _shapes.one(pipeline, f"{label}Ranges", lambda: parcels((ranges or flow.job_input.ranges)(), pipeline))
+    return spread_tasks(listed, label, flow, Parcel.open, shares or flow.job_input.shares)
+
+
+def spread_tasks(
+    single: Any, label: str, flow: Flow, open_ranges: Callable[[Any], Iterable[Parcel[EpisodeRange]]], shares: int
+) -> Any:
+    """`open_ranges` gets the one element of `single`."""
+    carried = flow.sides if _dask.is_used_by(single.pipeline) else {}
+    names = [f"step_{number}" for number in carried]
+
+    def tasks(element: Any, *values: Iterable[Any]) -> list[Task]:
+        sides = {name: value for name, (value,) in zip(names, values)}
+        return [Task(parcel, sides) for parcel in open_ranges(element)]
+
+    if carried:
+        listed = _shapes.gather(single, list(carried.values()), f"{label}Tasks", tasks, many=True)
+    else:
+        listed = single | f"{label}Tasks" >> _shapes.call(tasks, many=True)
+    return _shapes.spread(listed, f"{label}Share", shares)
 
 
 def for_runner(job_input: JobInput, pipeline: Any) -> JobInput:

@@ -12,11 +12,11 @@ from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._passes import _fitting, _preview
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
+from beam_envlog.errors import UsageError
 from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _flow, _metrics, _passes, _source
+from beam_envlog.transforms import _dask, _flow, _metrics, _passes, _shapes, _source
 from beam_envlog.transforms._flow import Tallies
-from beam_envlog.transforms._shapes import ANY, call
-from beam_envlog.transforms._source import TALLIES
+from beam_envlog.transforms._shapes import TALLIES, call
 
 
 class Operation(beam.PTransform):
@@ -39,15 +39,17 @@ class Operation(beam.PTransform):
             if step.only_filters:
                 _preview.check_last_step(flow.job_input.episodes, flow.job_input.options, [*flow.steps, step])
             return _source.read(episodes.pipeline, _passes.with_step(episodes.pipeline, flow, step, side))
+        if step.awaits_side_data and _dask.is_used_by(episodes.pipeline):
+            raise UsageError(
+                f"On Dask, `{type(step).__name__}` would compute all that comes before it again for each partition. "
+                "Apply it before Beam's own transforms, or use `MapEpisodes` in their place."
+            )
         if step.compares_episodes:
             keys = in_one_window(episodes) | "Keys" >> call(_keys, step)
             side = _passes.decision(keys, step, "")
         is_global = isinstance(episodes.windowing.windowfn, GlobalWindows)
         sides = [] if side is None else [beam.pvalue.AsSingleton(side)]
-        transform = beam.ParDo(_ApplyFn(step, is_global), *sides).with_output_types(Episode)
-        outputs = episodes | "Apply" >> transform.with_outputs(TALLIES, main="episodes")
-        results, tallies = outputs["episodes"], outputs[TALLIES]
-        results.element_type, tallies.element_type = Episode, ANY
+        results, tallies = _shapes.with_tallies(episodes, "Apply", beam.ParDo(_ApplyFn(step, is_global), *sides))
         tallies = (*flow.tallies, Tallies(in_one_window(tallies, "TalliesInOneWindow"), (step,)))
         return _flow.attach(results, dataclasses.replace(flow, steps=(*flow.steps, step), tallies=tallies, sides={}))
 

@@ -16,7 +16,6 @@ from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _shapes
 from beam_envlog.transforms._flow import Flow
-from beam_envlog.transforms._parcel import Parcel
 from beam_envlog.transforms._shapes import ANY
 
 Work = Callable[[EpisodeRange, ReadOptions, Sequence[Step]], Any]
@@ -26,12 +25,12 @@ class _PassFn(beam.DoFn):
     def __init__(self, work: Work, options: ReadOptions, steps: Sequence[Step]) -> None:
         self._work, self._options, self._steps = work, options, steps
 
-    def process(self, episodes: Parcel[EpisodeRange], **sides: Any) -> Iterator[Any]:
-        yield self._work(episodes.open(), self._options, _flow.bound(self._steps, sides))
+    def process(self, task: Any, **sides: Any) -> Iterator[Any]:
+        yield self._work(task.episodes.open(), self._options, task.bound(self._steps, sides))
 
 
 def over(flow: Flow, work: Work, steps: Sequence[Step] | None = None) -> Any:
-    """A transform from ranges to what `work` gives for each. `steps` may go on beyond the flow's own."""
+    """A transform from tasks to what `work` gives for each. `steps` may go on beyond the flow's own."""
     flow.is_taken = True
     dofn = _PassFn(work, flow.job_inputs[0].options, flow.steps if steps is None else steps)
     return beam.ParDo(dofn, **flow.side_inputs).with_output_types(ANY)
@@ -43,12 +42,13 @@ def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
         label = f"Rank{len(flow.steps)}"
 
         def keys(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Any:
-            blocks = Pass(episodes.of_sources(step.applies_to), options, steps, Tally()).blocks()
+            reading = Pass(episodes.of_sources(step.applies_to), options, steps, Tally())
+            blocks = reading.blocks(_metrics.advancing("ranked"))
             found = [step.keys(block) for block in blocks]
             _metrics.report_time()
             return [np.concatenate(found)] if found else []
 
-        ranges = _flow.spread_ranges(pipeline, label, flow.job_input.ranges)
+        ranges = _flow.spread_ranges(pipeline, label, flow)
         side = decision(ranges | f"{label}Keys" >> over(flow, keys) | f"{label}Each" >> beam.FlatMap(iter), step, label)
     flow.is_taken = True
     return flow.then(step, side)
@@ -84,11 +84,11 @@ def summed(pipeline: Any, flow: Flow, make: Callable[[], Any]) -> Any:
 
     def accumulate(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Summed:
         part, reading = Summed(make), Pass(episodes, options, steps, Tally(episodes.start))
-        for block in reading.blocks(lambda count: _metrics.progress.update(read=count)):
+        for block in reading.blocks(_metrics.advancing("read")):
             part.accumulator.add(block)
         part.tallies.append(reading.finish())
         _metrics.report_tally(part.tallies[0])
         return part
 
-    parts = _flow.spread_ranges(pipeline, "", flow.job_input.ranges) | "Accumulate" >> over(flow, accumulate)
+    parts = _flow.spread_ranges(pipeline, "", flow) | "Accumulate" >> over(flow, accumulate)
     return _shapes.merged(parts, "Merge", functools.partial(Summed, make))

@@ -16,7 +16,8 @@ from beam_envlog._write.layout._sharding import Sharding, ShardingOptions
 from beam_envlog.errors import UsageError
 from beam_envlog.transforms import _flow, _writing
 
-_IN_PROCESS_RUNNERS = ("Direct", "FnApi", "Prism", "Interactive")
+# On these, a job ends with the process that has started it.
+_ATTACHED_RUNNERS = ("Direct", "FnApi", "Prism", "Interactive", "Dask")
 # Each pipeline has the jobs that its sinks have begun.
 jobs: weakref.WeakKeyDictionary[Any, list[Job]] = weakref.WeakKeyDictionary()
 
@@ -42,7 +43,7 @@ class WriteEpisodes(ShardingOptions, beam.PTransform):
     def expand(self, episodes: Any) -> Any:
         flow, pipeline = _flow.flow_of(episodes), episodes.pipeline
         runner = type(pipeline.runner).__name__
-        job = self._job.started(detached=not any(name in runner for name in _IN_PROCESS_RUNNERS))
+        job = self._job.started(detached=not any(name in runner for name in _ATTACHED_RUNNERS))
         if any(_files.resolved(job.output) == _files.resolved(other.output) for other in jobs.get(pipeline, ())):
             raise UsageError(f"{_files.shown(job.output)}: this pipeline already writes here. Choose another folder.")
         if not episodes.is_bounded:

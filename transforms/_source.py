@@ -12,7 +12,7 @@ from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTr
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
-from beam_envlog._model._episode import Episode, episodes_of
+from beam_envlog._model._episode import episodes_of
 from beam_envlog._passes import _preview
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
@@ -23,12 +23,11 @@ from beam_envlog._read._sequence import Episodes
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import at_least_one, optional_names
 from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _flow, _metrics
-from beam_envlog.transforms._flow import Flow, Tallies
-from beam_envlog.transforms._parcel import Parcel
-from beam_envlog.transforms._shapes import ANY, call
+from beam_envlog.transforms import _dask, _flow, _metrics, _shapes
+from beam_envlog.transforms._flow import Flow, Tallies, Task
+from beam_envlog.transforms._shapes import TALLIES, call
 
-TALLIES = "tallies"
+_ELEMENTS_BYTES, _MOST_PARTITIONS = 128 << 20, 1000
 
 
 class ReadEpisodes(beam.PTransform):
@@ -94,27 +93,36 @@ def read(pipeline: Any, flow: Flow) -> Any:
     """The episodes of a flow that is ours, as elements."""
     job_input: JobInput = flow.job_input
     made: list[Any] = []
+    shares = job_input.shares
+    if _dask.is_used_by(pipeline):  # It holds all elements of a partition in memory at once.
+        shares = max(shares, min(job_input.episodes.decoded_bytes // _ELEMENTS_BYTES, _MOST_PARTITIONS))
+        job_input = dataclasses.replace(job_input, workers=shares)
 
     def ranges() -> list[EpisodeRange]:
         return [] if flow.is_taken and not _flow.is_used(made[0]) else job_input.ranges()
 
     transform = beam.ParDo(_ReadFn(job_input.options, job_input.steps), **flow.side_inputs)
-    opened = _flow.spread_ranges(pipeline, "", ranges) | "Unpack" >> call(Parcel.open)
-    outputs = opened | "Read" >> transform.with_output_types(Episode).with_outputs(TALLIES, main="episodes")
-    made.append(outputs["episodes"])
-    made[0].element_type, outputs[TALLIES].element_type = Episode, ANY
-    flow.tallies = (Tallies(outputs[TALLIES], flow.steps),)
-    return _flow.attach(made[0], flow)
+    opened = _flow.spread_ranges(pipeline, "", flow, ranges, shares) | "Unpack" >> call(_opened)
+    episodes, tallies = _shapes.with_tallies(opened, "Read", transform)
+    made.append(episodes)
+    setattr(episodes, _dask.IS_IDLE, lambda: flow.is_taken)
+    flow.tallies = (Tallies(tallies, flow.steps),)
+    return _flow.attach(episodes, flow)
+
+
+def _opened(task: Task) -> Task:
+    return task._replace(episodes=task.episodes.open())
 
 
 class _IndexRestrictions(beam.RestrictionProvider):
-    def initial_restriction(self, episodes: EpisodeRange) -> Any:
-        return OffsetRange(episodes.start, episodes.stop)
+    def initial_restriction(self, task: Any) -> Any:
+        return OffsetRange(task.episodes.start, task.episodes.stop)
 
     def create_tracker(self, restriction: Any) -> Any:
         return OffsetRestrictionTracker(restriction)
 
-    def restriction_size(self, episodes: EpisodeRange, restriction: Any) -> float:
+    def restriction_size(self, task: Any, restriction: Any) -> float:
+        episodes: EpisodeRange = task.episodes
         return float(restriction.size()) * episodes.decoded_bytes / (episodes.stop - episodes.start)
 
 
@@ -126,10 +134,10 @@ class _ReadFn(beam.DoFn):
         self._options, self._steps = options, steps
         self._key = uuid.uuid4().hex
 
-    def process(self, episodes: EpisodeRange, tracker: Any = _TRACKER, **sides: Any) -> Iterator[Any]:
+    def process(self, task: Any, tracker: Any = _TRACKER, **sides: Any) -> Iterator[Any]:
         assigned = tracker.current_restriction()
-        own = episodes.part(assigned.start, assigned.stop)
-        reading = Pass(own, self._options, _flow.bound(self._steps, sides), Tally((self._key, assigned.start)))
+        own = task.episodes.part(assigned.start, assigned.stop)
+        reading = Pass(own, self._options, task.bound(self._steps, sides), Tally((self._key, assigned.start)))
         claimed = assigned.start - 1
         for item in reading.items():
             indices = item.values("origin") if isinstance(item, Block) else [item.episode_index]
@@ -139,7 +147,7 @@ class _ReadFn(beam.DoFn):
                     break
                 claimed, count = index, count + 1
             if count:
-                _metrics.progress["read"] += count
+                _metrics.advancing("read")(count)
                 part = item.filter(np.arange(len(item)) < count)[0] if isinstance(item, Block) else item
                 yield from (episode for block in reading.results(part) for episode in episodes_of(block))
             if count < len(indices):

@@ -27,6 +27,7 @@ from beam_envlog.transforms._parcel import Parcel, parcels
 from beam_envlog.transforms._shapes import ANY, call
 
 _Plan = tuple[Parcel[Provenance], Parcel[list[Parcel[EpisodeRange]]]]
+_LEAST_SHARES = 4
 _Work = list[Blueprint] | Tally
 
 
@@ -42,14 +43,15 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     )
     tallies: Sequence[_flow.Tallies]
     if flow.is_ours:
-        spread = _shapes.spread(plan | "Claim" >> call(_claim, job, many=True), "Share")
+        shares = min(len(ranges), flow.job_input.then(*job.writer.steps()).shares)
+        spread = _flow.spread_tasks(plan, "Claim", flow, functools.partial(_claim, job), shares)
         staged, tallies = spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), provenance.steps), ()
     else:
         stage = _StageFn(job, len(flow.steps))
         staged, tallies = in_one_window(episodes) | "Stage" >> beam.ParDo(stage).with_output_types(ANY), flow.tallies
     lay_out = functools.partial(_lay_out, job, [flow.positions_of(own.steps) for own in tallies])
     laid_out = _shapes.gather(plan, [staged, *(own.collection for own in tallies)], "LayOut", lay_out, many=True)
-    assembled = _shapes.spread(laid_out, "Spread") | "Assemble" >> call(_assemble, job)
+    assembled = _shapes.spread(laid_out, "Spread", _LEAST_SHARES) | "Assemble" >> call(_assemble, job)
     published = _shapes.gather(plan, [assembled], "Publish", functools.partial(_publish, job, provenance.steps))
     published.element_type = str
     return published
@@ -64,7 +66,7 @@ def _tidy(_: Any, job: Job) -> str:
     return _manifest_path(job)
 
 
-def _claim(plan: _Plan, job: Job) -> list[Parcel[EpisodeRange]]:
+def _claim(job: Job, plan: _Plan) -> list[Parcel[EpisodeRange]]:
     _stages.begin(job, plan[0].open().terms)
     return plan[1].open()
 
@@ -76,7 +78,7 @@ def _report(staged: Staged) -> Staged:
 
 
 def _stage(job: Job, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Staged:
-    return _report(_stages.stage(job, episodes, options, steps, lambda count: _metrics.progress.update(read=count)))
+    return _report(_stages.stage(job, episodes, options, steps, _metrics.advancing("read")))
 
 
 class _StageFn(beam.DoFn):
@@ -100,14 +102,14 @@ def _lay_out(
     """`positions` has, for each collection of tallies, where its steps stand among those of the job."""
     renumbered = (tally.renumbered(own) for own, collection in zip(positions, tallies) for tally in collection)
     blueprints, tally = _stages.lay_out(job, plan[0].open(), staged, renumbered)
-    _metrics.progress["to assemble"] = sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables)
+    _metrics.advance("to assemble", sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables))
     return [*_stages.batches(blueprints), tally]
 
 
 def _assemble(item: _Work, job: Job) -> _Work:
     if isinstance(item, Tally):
         return item
-    assembled = _stages.assemble(job, item, lambda count: _metrics.progress.update(assembled=count))
+    assembled = _stages.assemble(job, item, _metrics.advancing("assembled"))
     _metrics.report_time()
     return assembled
 

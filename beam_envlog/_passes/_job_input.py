@@ -19,6 +19,7 @@ from beam_envlog.operations._step import Step
 _LARGEST_RANGE_BYTES = 1 << 30
 _LARGEST_COSTLY_RANGE_BYTES = 64 << 20
 _USUAL_RANGES = 20  # With this many, a kill loses little and workers finish together.
+_MOST_SHARES = 250
 _HASHED_RANGES = 100  # With this many for each worker, the luckiest and the unluckiest differ by little.
 
 
@@ -92,6 +93,13 @@ class JobInput:
         size = max(1, sum(part.decoded_bytes for part in parts))
         count = self.num_ranges or self._count(size)
         return [piece for part in parts for piece in part.split(max(1, round(count * part.decoded_bytes / size)))]
+
+    @property
+    def shares(self) -> int:
+        """Into how many lots to deal the ranges, for a runner that must be told. Each lot costs its scheduler more."""
+        is_costly, workers = any(step.is_costly for step in self.steps), self.workers or _USUAL_RANGES // 4
+        by_size = self.episodes.decoded_bytes // (_LARGEST_COSTLY_RANGE_BYTES if is_costly else _LARGEST_RANGE_BYTES)
+        return max(1, min(self.episodes.count, max(workers, min(_MOST_SHARES, max(4 * workers, by_size)))))
 
     def _count(self, size: int) -> int:
         is_costly = any(step.is_costly for step in self.steps)

@@ -61,7 +61,7 @@ def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
     try:
         threading.Thread(target=work, args=driver.recv(), daemon=True).start()
         while not driver.poll(_PROGRESS_SECONDS):
-            send("progress", dict(progress))
+            send("progress", progress())
     except (EOFError, OSError):
         pass
     os._exit(0)  # The driver is done or dead.
