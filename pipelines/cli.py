@@ -45,11 +45,14 @@ class _TakesBeamOptions(_parameters.DeclaredCommand):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         place = args.index("--") if "--" in args else len(args)
+        if self.name == "stats" and not any(word.startswith("--") for word in args[place + 1 :]):
+            place = len(args)  # There, sources whose names start with a dash may follow too.
         ctx.meta["beam_options"] = args[place + 1 :]
         return super().parse_args(ctx, args[:place])
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["SOURCE...", "-o OUT", "[OPTIONS]", "[-- BEAM OPTIONS]"]
+        arguments = {"convert": "SOURCE... -o OUT", "stats": "SOURCE...", "diff": "A B"}[self.name or ""]
+        return [arguments, "[OPTIONS]", "[-- BEAM OPTIONS]"]
 
 
 @_cli.command(cls=_TakesBeamOptions)
@@ -93,7 +96,7 @@ def inspect(**flags: Any) -> None:
     inspect(SimpleNamespace(**flags))
 
 
-@_cli.command(cls=_parameters.DeclaredCommand)
+@_cli.command(cls=_TakesBeamOptions)
 @_parameters.sources_or_recipe
 @click.pass_context
 def stats(ctx: click.Context, /, **flags: Any) -> None:
@@ -107,10 +110,10 @@ def stats(ctx: click.Context, /, **flags: Any) -> None:
     from beam_envlog.pipelines._commands._stats import stats
 
     assert isinstance(ctx.command, _parameters.DeclaredCommand)
-    stats(SimpleNamespace(**flags), ctx.command.given(ctx))
+    stats(SimpleNamespace(**flags, beam_options=ctx.meta["beam_options"]), ctx.command.given(ctx))
 
 
-@_cli.command(cls=_parameters.DeclaredCommand)
+@_cli.command(cls=_TakesBeamOptions)
 @click.argument("a", type=click.Path(readable=False))
 @click.argument("b", type=click.Path(readable=False))
 @click.pass_context
@@ -125,7 +128,7 @@ def diff(ctx: click.Context, /, **flags: Any) -> None:
     """
     from beam_envlog.pipelines._commands._diff import diff
 
-    ctx.exit(0 if diff(SimpleNamespace(**flags)) else 1)
+    ctx.exit(0 if diff(SimpleNamespace(**flags, beam_options=ctx.meta["beam_options"])) else 1)
 
 
 @_cli.command()

@@ -36,6 +36,7 @@ class Format(NamedTuple):
     output: str | None = None  # This is what `format=` and a manifest call it, if not `name`.
     options: tuple[Flag, ...] = ()  # These are the arguments of the writer's `create`.
     presets: tuple[Preset, ...] = ()
+    modules: tuple[str, ...] = ()  # It may need these, which extras install.
     is_one_file: bool = False  # A dataset is a single file, and not a folder.
 
     @property
@@ -102,12 +103,17 @@ FORMATS = [
             ),
         ),
         presets=(Preset("groot", "LeRobot v2.1 with GR00T's modality.json."),),
+        modules=("av",),
     ),
     Format(
-        "minari", ("metadata.json", "main_data.hdf5"), ".minari._planning:MinariReader", ".minari._writing:MinariWriter"
+        "minari",
+        ("metadata.json", "main_data.hdf5"),
+        ".minari._planning:MinariReader",
+        ".minari._writing:MinariWriter",
+        modules=("h5py",),
     ),
-    Format("d4rl", ("*.hdf5", "*.h5"), ".d4rl._reading:D4rlReader", is_one_file=True),
-    Format("robomimic", ("*.hdf5", "*.h5"), ".robomimic._reading:RobomimicReader", is_one_file=True),
+    Format("d4rl", ("*.hdf5", "*.h5"), ".d4rl._reading:D4rlReader", modules=("h5py",), is_one_file=True),
+    Format("robomimic", ("*.hdf5", "*.h5"), ".robomimic._reading:RobomimicReader", modules=("h5py",), is_one_file=True),
 ]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from beam_envlog.errors import UsageError
 
-EXTRAS = {"av": "lerobot", "h5py": "hdf5"}  # Each module has the extra that installs it.
+EXTRAS = {"av": "lerobot", "h5py": "hdf5", "distributed": "dask"}  # Each module has the extra that installs it.
 
 
 def require(module: str, purpose: str) -> Any:

@@ -82,11 +82,14 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
     step_classes = [*(own.step_class for own in recipe.requests), *(type(step) for step in job.writer.steps())]
     is_plain = not any(step_class.is_costly for step_class in step_classes)
     workers = flags.workers or (None if cluster else _local.choose_workers(job_input, is_plain))
-    slots = cluster.hashed_slots if cluster else None
-    job_input = dataclasses.replace(job_input, workers=workers or slots, is_hashed=bool(slots))
-    job = job.started(detached=bool(cluster))
+    slots = None if not cluster else cluster.hashed_slots if flags.dry_run else cluster.slots()
+    job_input = dataclasses.replace(
+        job_input, workers=workers or slots, is_hashed=bool(cluster and cluster.hashed_slots)
+    )
+    is_detached = bool(cluster and cluster.is_detached)
+    job = job.started(is_detached, has_heartbeat=not is_detached)
     if flags.dry_run:
-        _dry_run(*_prepare(recipe, job, job_input), cluster)
+        _dry_run(*_prepare(recipe, job, job_input), cluster.runner if cluster else None)
         save_recipe()
         return
 
@@ -105,9 +108,12 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
                 _stages.tidy(prepared.job)
                 _console.say(f"Nothing to do: {_files.shown(job.output)} has all of these episodes.")
                 return
+            if cluster:
+                cluster.check([job_input], prepared.job)
+            if not is_detached:
+                stack.enter_context(_folder.showing_life(prepared.job))
             pipeline = stack.enter_context(cluster.pipeline()) if cluster else run.pipeline(beam_options)
-            count = _build(pipeline, job_input, prepared)
-            result = cluster.run(pipeline) if cluster else run.run(pipeline, count)
+            result = (cluster or run).run(pipeline, _build(pipeline, job_input, prepared))
     except BaseException as error:
         if prepared and not prepared.is_done and not (cluster and cluster.may_be_running):
             _abandon(prepared, error)
@@ -168,7 +174,7 @@ def _guesses(plan: Plan) -> str:
     return " and ".join(guessed)
 
 
-def _dry_run(job_input: JobInput, prepared: Prepared, cluster: _cluster.Cluster | None) -> None:
+def _dry_run(job_input: JobInput, prepared: Prepared, runner: str | None) -> None:
     job, ranges, say = prepared.job, prepared.ranges, _console.say
     sharding = ", ".join(f"{key} {value}" for key, value in job.sharding.as_json().items() if value)
     amounts = (
@@ -177,7 +183,7 @@ def _dry_run(job_input: JobInput, prepared: Prepared, cluster: _cluster.Cluster 
     say(f"Read      {amounts}, about {_console.size(sum(part.decoded_bytes for part in ranges))} decoded")
     listed = ", ".join(f"{part.start}:{part.stop}" for part in ranges[:_LISTED_RANGES])
     say(f"Ranges    {listed or 'none'}{', ...' if len(ranges) > _LISTED_RANGES else ''}")
-    say(f"Workers   {cluster.runner if cluster else f'{job_input.workers} on this machine'}")
+    say(f"Workers   {runner or f'{job_input.workers} on this machine'}")
     steps = [step for step in prepared.provenance.steps if not step.is_implied or isinstance(step, Reorder)]
     for step in (own for own in steps if not own.is_implied):
         say(f"Apply     {step.title}")

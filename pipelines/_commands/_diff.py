@@ -24,7 +24,7 @@ def diff(flags: SimpleNamespace) -> bool:
     a, b = (_job_input(source, flags) for source in (flags.a, flags.b))
     _check_fields(a, b)
     shared = a.episodes.meaning.union(b.episodes.meaning)
-    with _computing.computer([a, b], [], flags.workers) as computer:
+    with _computing.computer([a, b], [], flags.workers, flags.beam_options) as computer:
         from beam_envlog.transforms import _difference
 
         def side(own: JobInput) -> Side:

@@ -32,7 +32,7 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     if flags.suspects and _files.kind(_files.locate(flags.suspects)) == "folder":
         raise UsageError(f"{flags.suspects}: this is a folder. Name a file, such as suspects.csv.")
     plan = recipe.plan()
-    job_input, accumulator, dropped = _summing.sum_up(recipe, plan, Accumulator)
+    job_input, accumulator, dropped = _summing.sum_up(recipe, plan, flags.beam_options, Accumulator)
     statistics: dict[str, Any] = dict(accumulator.result(), dropped=dropped)
     if report:
         title = ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)

@@ -1,6 +1,7 @@
 """What a conversion says when it is done: counts, speed, and where the time went."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,6 +67,8 @@ def _seconds_by_phase(result: Any) -> dict[str, float]:
 
     from beam_envlog.transforms._metrics import NAMESPACE
 
+    if isinstance(result, Counter):  # Dask has no metrics, so its workers were asked for their counts.
+        return {phase: result[f"{phase}_us"] / 1e6 for phase in PHASES}
     spent = dict.fromkeys(PHASES, 0.0)
     with contextlib.suppress(Exception):  # The dataset is whole, even if a runner has no metrics to give.
         for counter in result.metrics().query(MetricsFilter().with_namespace(NAMESPACE))["counters"]:

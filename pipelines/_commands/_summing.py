@@ -29,10 +29,16 @@ def with_checked_steps(job_input: JobInput, steps: Sequence[Step]) -> JobInput:
     return job_input
 
 
-def sum_up(recipe: Recipe, plan: Plan, make: Callable[[], Any], prepare: Prepare = with_checked_steps) -> Sum:
+def sum_up(
+    recipe: Recipe,
+    plan: Plan,
+    beam_options: Sequence[str],
+    make: Callable[[], Any],
+    prepare: Prepare = with_checked_steps,
+) -> Sum:
     """`make` gives an empty accumulator."""
     job_input, step_classes = recipe.job_input(plan), [request.step_class for request in recipe.requests]
-    with _computing.computer([job_input], step_classes, recipe.flags.workers) as computer:
+    with _computing.computer([job_input], step_classes, recipe.flags.workers, beam_options) as computer:
         from beam_envlog.transforms import _passes
 
         job_input = prepare(computer.planned(job_input), recipe.steps())

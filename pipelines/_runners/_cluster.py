@@ -8,19 +8,22 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _files
 from beam_envlog._system._job_error import JobError
+from beam_envlog._write._job import Job
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._failures import Interrupted
 from beam_envlog.pipelines._runners import _flink
+from beam_envlog.pipelines._runners._dask_cluster import DaskCluster
 
 _BRINGS_THE_PACKAGE = ("sdk_container_image", "worker_harness_container_image")
 _ARM_MACHINE = re.compile(r"(t2a|c4a|n4a|a4x)-", re.IGNORECASE)
 _OUR_ERROR = re.compile(r"beam_envlog\.[\w.]*Error: (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 
-def choose(beam_options: Sequence[str], locations: Sequence[str]) -> "Cluster | None":
+def choose(beam_options: Sequence[str], locations: Sequence[str]) -> "Cluster | DaskCluster | None":
     """Checks the options. Returns None for a run on this machine's own workers."""
     if not beam_options:
         return None
@@ -32,10 +35,14 @@ def choose(beam_options: Sequence[str], locations: Sequence[str]) -> "Cluster | 
         )
     options = PipelineOptions(list(beam_options))
     runner = options.get_all_options().get("runner")
-    return None if runner is None or runner.lower() in ("fnapi", "fnapirunner") else Cluster(runner, options, locations)
+    if runner is None or runner.lower() in ("fnapi", "fnapirunner"):
+        return None
+    return DaskCluster(options) if "dask" in runner.lower() else Cluster(runner, options, locations)
 
 
 class Cluster:
+    is_detached = True  # Its job can outlive this process.
+
     def __init__(self, runner: str, options: Any, locations: Sequence[str]) -> None:
         from apache_beam.runners.runner import create_runner
 
@@ -52,6 +59,17 @@ class Cluster:
             create_runner(runner)
         except (ValueError, ImportError) as error:
             raise UsageError(f"--runner={runner}: {error}") from None
+
+    @property
+    def shared_folder(self) -> str | None:
+        """One that the workers and this process can both reach, if the options name it."""
+        return self._options.get_all_options().get("temp_location") or None
+
+    def slots(self) -> int | None:
+        return self.hashed_slots
+
+    def check(self, job_inputs: Sequence[JobInput], job: Job | None = None) -> None:
+        """Its workers cannot be asked anything before the job has started."""
 
     @contextlib.contextmanager
     def pipeline(self) -> Iterator[Any]:
@@ -86,7 +104,7 @@ class Cluster:
         is_on_cluster = self._flink is not None or "portable" in self.runner.lower() or "spark" in self.runner.lower()
         return (given["environment_type"] or ("DOCKER" if is_on_cluster else "")).upper() == "DOCKER"
 
-    def run(self, pipeline: Any) -> Any:
+    def run(self, pipeline: Any, episodes: int | None = None) -> Any:
         from beam_envlog.pipelines._runners import _beam_internals
 
         result = None

@@ -4,46 +4,71 @@ import contextlib
 import dataclasses
 import pickle
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _files
+from beam_envlog.errors import Error
 from beam_envlog.operations._step import Step
-from beam_envlog.pipelines._runners import _local
+from beam_envlog.pipelines._runners import _cluster, _local
+from beam_envlog.pipelines._runners._cluster import Cluster
+from beam_envlog.pipelines._runners._dask_cluster import DaskCluster
 
 
+@dataclasses.dataclass(frozen=True)
 class Computer:
-    def __init__(self, run: _local.LocalRun, workers: int) -> None:
-        self._run, self._workers = run, workers
-        self.pipeline = run.pipeline()
+    runner: _local.LocalRun | Cluster | DaskCluster
+    pipeline: Any
+    workers: int | None
 
     def planned(self, job_input: JobInput) -> JobInput:
         """With the workers that will share its ranges."""
-        return dataclasses.replace(job_input, workers=self._workers)
+        is_hashed = isinstance(self.runner, Cluster) and bool(self.runner.hashed_slots)
+        return dataclasses.replace(job_input, workers=self.workers, is_hashed=is_hashed)
 
     def result(self, single: Any, episodes: int) -> Any:
         """Runs the pipeline, which reads this many episodes, and returns the one element of `single`."""
+        from beam_envlog.transforms._dask import Answer
         from beam_envlog.transforms._shapes import call
 
-        with tempfile.TemporaryDirectory() as folder:
-            single | "Save" >> call(_save, path := Path(folder, "result"))
-            self._run.run(self.pipeline, episodes)
-            return pickle.loads(path.read_bytes())
+        if isinstance(self.runner, DaskCluster):
+            single | "Answer" >> call(Answer)
+            self.runner.run(self.pipeline, episodes)
+            return self.runner.answer()
+        with tempfile.TemporaryDirectory() as own:
+            folder = self.runner.shared_folder if isinstance(self.runner, Cluster) else None
+            location = _files.join(_files.locate(folder or own), f"beam_envlog-{uuid.uuid4().hex}")
+            single | "Save" >> call(_save, location)
+            self.runner.run(self.pipeline, episodes)
+            if not _files.kind(location):
+                raise Error(
+                    "The workers' result did not get here. Give --temp_location a folder that they share with you."
+                )
+            content = _files.read(location)
+            _files.delete(location)
+            return pickle.loads(content)
 
 
-def _save(value: Any, path: Path) -> None:
-    path.write_bytes(pickle.dumps(value))
+def _save(value: Any, location: str) -> None:
+    _files.write(location, pickle.dumps(value))
 
 
 @contextlib.contextmanager
 def computer(
-    job_inputs: Sequence[JobInput], step_classes: Sequence[type[Step]], workers: int | None
+    job_inputs: Sequence[JobInput], step_classes: Sequence[type[Step]], workers: int | None, beam_options: Sequence[str]
 ) -> Iterator[Computer]:
-    """Enter it before the user's code is loaded, as the workers are forked then."""
+    """Enter it before the user's code is loaded, as local workers are forked then."""
+    roots = [root for job_input in job_inputs for root in job_input.roots]
+    if cluster := _cluster.choose(beam_options, roots):
+        slots = cluster.slots()
+        cluster.check(job_inputs)
+        with cluster.pipeline() as pipeline:
+            yield Computer(cluster, pipeline, workers or slots)
+        return
     is_plain = not any(own.is_costly for own in step_classes)
     workers = workers or max(_local.choose_workers(job_input, is_plain) for job_input in job_inputs)
-    may_fork = all(_files.store_of(root).allows_forking for job_input in job_inputs for root in job_input.roots)
+    may_fork = all(_files.store_of(root).allows_forking for root in roots)
     with _local.LocalRun(workers, may_fork, any(own.runs_user_code for own in step_classes)) as run:
-        yield Computer(run, workers)
+        yield Computer(run, run.pipeline(beam_options), workers)

@@ -14,7 +14,7 @@ import threading
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import psutil
@@ -29,11 +29,11 @@ from beam_envlog.errors import DataWarning
 from beam_envlog.operations._common import at_least_one
 from beam_envlog.pipelines._failures import describe
 from beam_envlog.pipelines._runners import _worker
+from beam_envlog.pipelines._runners._progress import progress_bar
 
 # A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.
 _CAN_FORK = sys.platform == "linux"
 _UNUSED_BY_US = ("apache_beam.io.gcp.bigquery", "boto3", "bson", "IPython", "pandas", "pymongo")
-_LATER_STAGES = {"Assembling files": ("to assemble", "assembled"), "Comparing": ("to compare", "compared")}
 _CLOSING_SECONDS = 30
 _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # Less work than this is done before another worker has started.
@@ -152,7 +152,7 @@ class LocalRun:
 
     def _watch(self, finished: Any, episodes: int | None) -> None:
         counts: dict[Any, dict[str, int]] = {}
-        with _progress_bar(episodes) as show:
+        with progress_bar(episodes) as show:
             while not finished.poll():
                 ready = multiprocessing.connection.wait([*self._workers, finished], timeout=0.5)
                 for connection, process in self._workers.items():
@@ -218,26 +218,3 @@ def supervised_pipeline(workers: int | None, beam_options: Sequence[str]) -> Ite
 
 def _send(connection: Any, address: str, worker_id: str) -> None:
     connection.send((address, worker_id))
-
-
-@contextlib.contextmanager
-def _progress_bar(episodes: int | None) -> Iterator[Callable[[Counter[str]], None]]:
-    if not sys.stderr.isatty():
-        yield lambda counts: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns: Any = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn(), "episodes")
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        reading, later = bar.add_task("Reading", total=episodes), {}
-
-        def show(counts: Counter[str]) -> None:
-            bar.update(reading, completed=counts["read"])
-            for title, (due, done) in _LATER_STAGES.items():
-                if counts[due]:
-                    if title not in later:
-                        later[title] = bar.add_task(title)
-                    bar.update(later[title], total=counts[due], completed=counts[done])
-
-        yield show

@@ -11,6 +11,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+from beam_envlog._formats._registry import FORMATS
 from beam_envlog._system._extras import EXTRAS
 from beam_envlog._version import __version__
 
@@ -59,7 +60,8 @@ def _installed_files(suffixes: tuple[str, ...]) -> dict[str, bytes]:
 
 def _requirements() -> list[str]:
     """With the extras for formats that are installed here, which the job may need there."""
-    extras = [f'extra == "{extra}"' for module, extra in EXTRAS.items() if importlib.util.find_spec(module)]
+    modules = filter(importlib.util.find_spec, {module for format_ in FORMATS for module in format_.modules})
+    extras = [f'extra == "{EXTRAS[module]}"' for module in modules]
     lines = (line.partition("; ") for line in importlib.metadata.requires("beam-envlog") or [])
     return [requirement for requirement, _, condition in lines if not condition or condition in extras]
 
