@@ -103,7 +103,8 @@ def _lay_out(
     renumbered = (tally.renumbered(own) for own, collection in zip(positions, tallies) for tally in collection)
     blueprints, tally = _stages.lay_out(job, plan[0].open(), staged, renumbered)
     _metrics.advance("to assemble", sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables))
-    return [*_stages.batches(blueprints), tally]
+    # The tally comes first. A runner that calls this again once all is published then deals it to the same place.
+    return [tally, *_stages.batches(blueprints)]
 
 
 def _assemble(item: _Work, job: Job) -> _Work:
