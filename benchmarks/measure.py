@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import costs
+import on_dask
 import parquet_access
 import stores
 import trainers
@@ -166,7 +167,7 @@ def example(repeat: int) -> Rows:
 def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
     own = (costs.released, costs.statistics, costs.operations, costs.openpi, costs.images, costs.shapes, costs.resuming)
-    others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency)
+    others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency, on_dask.dask)
     training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
     sections = {section.__name__: section for section in (*every, *own, *others, *training)}
     parser = argparse.ArgumentParser(description=__doc__)
