@@ -75,7 +75,7 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
         raise UsageError(f"{cause}. Add -o OUT.")
     job, save_recipe = _make_job(flags), _saver(recipe, recipe_path)
     locations = [job.output, *recipe.sources]
-    cluster = _cluster.choose(beam_options, locations)
+    cluster = _cluster.choose(beam_options, locations, any(own.step_class.runs_user_code for own in recipe.requests))
     plan = recipe.plan()
     job_input = recipe.job_input(plan)
     _folder.check_overlap(job.output, job_input.folders)

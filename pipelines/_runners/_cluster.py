@@ -15,7 +15,7 @@ from beam_envlog._write._job import Job
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._failures import Interrupted
-from beam_envlog.pipelines._runners import _flink
+from beam_envlog.pipelines._runners import _flink, _local
 from beam_envlog.pipelines._runners._dask_cluster import DaskCluster
 
 _BRINGS_THE_PACKAGE = ("sdk_container_image", "worker_harness_container_image")
@@ -23,10 +23,14 @@ _ARM_MACHINE = re.compile(r"(t2a|c4a|n4a|a4x)-", re.IGNORECASE)
 _OUR_ERROR = re.compile(r"beam_envlog\.[\w.]*Error: (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 
-def choose(beam_options: Sequence[str], locations: Sequence[str]) -> "Cluster | DaskCluster | None":
+def choose(
+    beam_options: Sequence[str], locations: Sequence[str], runs_user_code: bool
+) -> "Cluster | DaskCluster | None":
     """Checks the options. Returns None for a run on this machine's own workers."""
     if not beam_options:
         return None
+    if any(word.endswith("DaskRunner") for word in beam_options):
+        _local.import_beam(runs_user_code)
     from apache_beam.options.pipeline_options import PipelineOptions
 
     if not beam_options[0].startswith("-"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from beam_envlog.pipelines._failures import describe
 from beam_envlog.pipelines._runners import _dask_checks
 from beam_envlog.pipelines._runners._progress import progress_bar
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _QUIET_POLL_SECONDS = 1.0, 3.0  # The second is for when no progress is shown.
 _STOPPING_SECONDS = 10
 
 
@@ -35,6 +36,8 @@ class DaskCluster:
 
         for name in ("distributed", "tornado"):  # They would tell of every lost connection at length.
             logging.getLogger(name).setLevel(logging.CRITICAL)
+        # It is the only method for bags, and Dask would import pandas to find that out.
+        dask.config.set({"dataframe.shuffle.method": "tasks"})
         self._options, own = options, options.view_as(DaskOptions)
         if not (own.address or own.scheduler_file or dask.config.get("scheduler-address", None)):
             raise UsageError(
@@ -112,7 +115,7 @@ class DaskCluster:
         with progress_bar(episodes) as show:
             while True:
                 with contextlib.suppress(TimeoutError):
-                    self._ends.exception(_POLL_SECONDS)
+                    self._ends.exception(_POLL_SECONDS if sys.stderr.isatty() else _QUIET_POLL_SECONDS)
                 is_done, workers = self._ends.done(), set(self._client.nthreads())
                 if late := workers - self._checked:
                     _dask_checks.check_workers(self._client, self._needs, list(late))
