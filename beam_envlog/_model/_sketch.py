@@ -42,6 +42,15 @@ class Sketch:
         for level, values in other.levels.items():
             self.add(values, level)
 
+    def shrunk(self, capacity: int) -> "Sketch":
+        """A coarser one, to be sent and merged. An exact one stays so."""
+        if max(self.levels, default=0) == 0:
+            return self
+        result = Sketch(capacity)
+        result.merge(self)
+        result._capacity = self._capacity
+        return result
+
     def pooled(self) -> "Sketch":
         """All dimensions as one."""
         result = Sketch(self._capacity)

@@ -18,6 +18,7 @@ STATES, ACTIONS = ("observation/state", "state"), ("action", "actions")
 WHOLE_OBSERVATION = "observation"  # This is the state where it is one vector.
 USUAL_HORIZON = 50
 _EXACT_VALUES = 1 << 16  # Up to this many values in a dimension, its quantiles are exact.
+_SENT_VALUES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,12 @@ class NormStatistics:
         starts = np.arange(0, count, 1 << level)
         cells = starts + np.random.default_rng(self.rows).integers(1 << level, size=len(starts))
         return level, cells[cells < count]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """One process gets those of all ranges at once, so each must be small."""
+        for numbers in self._numbers.values():
+            numbers.sketch = numbers.sketch.shrunk(_SENT_VALUES)
+        return vars(self)
 
     def merge(self, other: "NormStatistics") -> None:
         for key, numbers in other._numbers.items():  # noqa: SLF001
