@@ -73,6 +73,14 @@ class EncodedImage:
         except (OSError, ValueError, SyntaxError, KeyError) as error:
             raise DamageError(f"An image of shape {self.shape} cannot be decoded ({error}). Drop its field.") from None
 
+    @property
+    def is_lossy_video(self) -> bool:
+        return False
+
+    def scaled(self, height: int, width: int, is_smooth: bool) -> npt.NDArray[Any] | None:
+        """Its pixels at another size, if its decoder can give those sooner than all of them."""
+        return None
+
     def check(self) -> None:
         """Raises DamageError if it cannot be decoded."""
         self.pixels()
@@ -174,6 +182,20 @@ def _png(pixels: npt.NDArray[Any]) -> bytes:
 
 def pixels_of(value: Any) -> Any:
     return value.pixels() if isinstance(value, EncodedImage) else value
+
+
+def thinning_step(shape: tuple[int, ...]) -> int:
+    """Statistics of a large picture take one row and column in this many, as LeRobot's do."""
+    return max(shape[:2]) // 150 if max(shape[:2]) >= 300 else 1
+
+
+def thinned(value: Any) -> npt.NDArray[Any]:
+    """A sample of a picture's pixels, in which none is blended."""
+    if (step := thinning_step(value.shape)) > 1 and isinstance(value, EncodedImage):
+        height, width = (2 * -(-side // (2 * step)) for side in value.shape[:2])
+        if (scaled := value.scaled(height, width, is_smooth=False)) is not None:
+            return scaled
+    return np.asarray(pixels_of(value)[::step, ::step])
 
 
 def looks_like_image(value: Any) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -45,6 +45,8 @@ class Clip:
         content: The bytes of the packets, end to end. `bounds` says where each starts.
         frames: For each packet, the number of the frame that it holds.
         colours: How often each value occurs in each channel of the frames that statistics are taken from.
+        stated: Gives what its source states in place of `colours`, if anything.
+        measures: What `stated` gave, once a writer has accepted that.
         origin: The file that it was cut from, for messages.
         is_excerpt: It is decoded once, in one go, so the next clip may take over its decoder.
     """
@@ -58,6 +60,8 @@ class Clip:
     colours: Array | None = None
     origin: str = ""
     is_excerpt: bool = False
+    stated: Callable[[], Array | None] | None = None
+    measures: Array | None = None
 
     def __len__(self) -> int:
         return len(self.frames)

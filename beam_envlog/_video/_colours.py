@@ -1,4 +1,4 @@
-"""Converts between the pixel formats of codecs and RGB."""
+"""Scales frames, and converts between the pixel formats of codecs and RGB."""
 
 from typing import Any
 
@@ -13,9 +13,16 @@ class Converter:
     """It starts no thread. Each worker has one core, and a forked child would wait for ever for its parent's."""
 
     def __init__(self) -> None:
-        self._reformatter = library().video.reformatter.VideoReformatter()
+        self._reformatter, self._scaler = (library().video.reformatter.VideoReformatter() for _ in range(2))
         # PyAV got this option together with its threads.
         self._options = {"threads": 1} if "threads" in (self._reformatter.reformat.__doc__ or "") else {}
+
+    def scale(self, frame: Any, height: int, width: int, is_smooth: bool) -> Any:
+        """In the frame's own pixel format, so that only the smaller frame's colours need converting."""
+        method = "BILINEAR" if is_smooth else "POINT"
+        scaled = self._scaler.reformat(frame, width, height, interpolation=method, **self._options)
+        scaled.colorspace, scaled.color_range = frame.colorspace, frame.color_range
+        return scaled
 
     def convert(self, frame: Any, pixel_format: str) -> Any:
         options: dict[str, Any] = dict(self._options)

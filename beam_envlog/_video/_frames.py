@@ -62,6 +62,15 @@ class VideoFrame(EncodedImage):
         pixels = self.decoded("rgb24")
         return pixels if self.shape[2:] == (3,) else np.ascontiguousarray(pixels[..., 1]).reshape(self.shape)
 
+    @property
+    def is_lossy_video(self) -> bool:
+        return self.shape[2:] == (3,) and self.clip.form.pixel_format.startswith("yuv") and not self.is_jpeg
+
+    def scaled(self, height: int, width: int, is_smooth: bool) -> Array | None:
+        if not self.is_lossy_video or height % 2 or width % 2:  # Two pixels may share their colour.
+            return None
+        return _cursor(self.clip).scaled(self.number, height, width, is_smooth)
+
     def decoded(self, pixel_format: str) -> Array:
         return _cursor(self.clip).pixels(self.number, pixel_format)
 
@@ -121,6 +130,10 @@ class _Cursor:
 
     def pixels(self, number: int, pixel_format: str) -> Array:
         return np.asarray(self._converter.convert(self.frame(number), pixel_format).to_ndarray())
+
+    def scaled(self, number: int, height: int, width: int, is_smooth: bool) -> Array:
+        frame = self._converter.scale(self.frame(number), height, width, is_smooth)
+        return np.asarray(self._converter.convert(frame, "rgb24").to_ndarray())
 
     def close(self) -> None:
         self._stack.close()

@@ -117,13 +117,18 @@ class ResizeImages(Step):
     def _resized(self, name: str, value: Any) -> Any:
         if getattr(value, "shape", ())[:2] == (self.height, self.width):
             return value
-        resized = self.resized_pixels(name, _images.pixels_of(value))
+        resized = self.resized_pixels(name, value)
         return _images.FutureJpeg(resized) if getattr(value, "encoding", "") == "jpeg" else resized
 
-    def resized_pixels(self, name: str, pixels: Any) -> Array:
+    def resized_pixels(self, name: str, value: Any) -> Array:
+        is_smooth = (self.method or ("nearest" if _images.is_measurement(name, value) else "bilinear")) == "bilinear"
+        scaled = value.scaled(self.height, self.width, True) if is_smooth and isinstance(value, EncodedImage) else None
+        if scaled is not None:
+            return scaled
+        pixels = _images.pixels_of(value)
         if not isinstance(pixels, np.ndarray) or pixels.ndim not in (2, 3) or pixels.dtype == object:
             raise UsageError(f"{name} is not an image of shape [H, W] or [H, W, C]. Name only images.")
-        if (self.method or ("nearest" if _images.is_measurement(name, pixels) else "bilinear")) == "bilinear":
+        if is_smooth:
             return self._blended(pixels)
         sizes = zip(pixels.shape, (self.height, self.width))
         return np.asarray(pixels[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sizes))])
@@ -148,7 +153,8 @@ def resize_images(
 ) -> Episode:
     """Resizes images `[H, W]` or `[H, W, C]`. Writers store a resized JPEG as JPEG again.
 
-    `method` is "bilinear", Pillow's filter, which also smooths when it shrinks, or "nearest", which makes up no values.
+    `method` is "bilinear", which also smooths when it shrinks, or "nearest", which makes up no values. The first is
+    Pillow's filter, or for lossy video FFmpeg's, in the video's own colour space.
     By default it is "nearest" for depth and masks: those named so, and those of one channel that are not uint8.
 
         resize_images(episode, 224, 224)

@@ -64,10 +64,10 @@ class Stacker:
         return stack
 
     def _pixels(self, field: Field, value: Any) -> Any:
-        pixels, resize = _images.pixels_of(value), self._resize
-        if resize and field.is_picture and value is not None and np.shape(pixels)[:2] != (resize.height, resize.width):
-            return resize.resized_pixels(field.name, pixels)
-        return pixels
+        resize = self._resize if field.is_picture and value is not None else None
+        if resize and getattr(value, "shape", ())[:2] != (resize.height, resize.width):
+            return resize.resized_pixels(field.name, value)
+        return _images.pixels_of(value)
 
 
 def _copy(value: Any) -> Any:
