@@ -39,7 +39,7 @@ class Numbers:
         rows = max(1, _SLICE_ELEMENTS // table.shape[1])
         if table.dtype == np.uint8 and table.shape[1] <= _MOST_CHANNELS and len(table) > 1 << 16:
             parts = (table[start : start + rows] for start in range(0, len(table), rows))
-            self._add_counts(np.sum([[np.bincount(row, minlength=256) for row in part.T] for part in parts], axis=0))
+            self.add_counts(np.sum([[np.bincount(row, minlength=256) for row in part.T] for part in parts], axis=0))
             return
         with np.errstate(all="ignore"):
             for start in range(0, len(table), rows):
@@ -59,7 +59,8 @@ class Numbers:
         self.absorb(count, mean, squares, np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1))
         self.sketch.add(values)
 
-    def _add_counts(self, counts: Array) -> None:
+    def add_counts(self, counts: Array) -> None:
+        """Adds `counts[d, v]` times the byte `v` to the dimension `d`."""
         levels, count = np.arange(256.0), counts.sum(axis=1)
         mean, seen = counts @ levels / count, np.where(counts, levels, np.nan)
         squares = (counts * np.square(levels - mean[:, np.newaxis])).sum(axis=1)

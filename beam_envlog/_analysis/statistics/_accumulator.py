@@ -1,12 +1,14 @@
 """The statistics of a whole dataset."""
 
 import base64
+import functools
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics import _symptoms, _thumbnails
+from beam_envlog._analysis.statistics import _cameras, _symptoms, _thumbnails
+from beam_envlog._analysis.statistics._cameras import Prints
 from beam_envlog._analysis.statistics._groups import Groups, Values
 from beam_envlog._analysis.statistics._register import Register
 from beam_envlog._model import _aligning, _columns, _images, _rows, _tree, _types
@@ -61,13 +63,13 @@ class Accumulator:
         self.endings.update(block.values("ending"))
         self.returns.add(block.fact("total_reward"))
         self.lengths.add(block.lengths)
-        prints: dict[Path, Array] = {}
+        prints: dict[Path, Prints] = {}
         for path, column in _tree.leaves(columns):
             name, own = _tree.name_of(path), column[~filler] if legend.goes_with_action(path) else column
             if legend.rows != "windows":
                 self._pick_frames(path, column, block)
             if legend.rows != "windows" and own is column and _is_camera(column):
-                prints[path] = self._add_camera(path, column)
+                prints[path] = self._add_camera(path, column, block.bounds[:-1])
             else:
                 self._add_column(path, own)
                 self.values.add_column(name, own, legend.note(name).labels)
@@ -76,17 +78,15 @@ class Accumulator:
         for groups in self.groups.values():
             groups.add(block)
 
-    def _add_camera(self, path: Path, column: Array) -> Array:
-        """Returns the print of each frame. Files are decoded once, and one at a time."""
-        if column.dtype != object:
-            self._add_column(path, column)
-            return np.array(list(map(_symptoms.frame_print, column)), np.int64)
-        prints = []
-        for pixels in map(_images.pixels_of, column):
-            self._add_numbers(path, pixels[np.newaxis])
-            prints.append(_symptoms.frame_print(pixels))
+    def _add_camera(self, path: Path, column: Array, starts: Array) -> Prints:
+        """Files are decoded once, and one at a time."""
+
+        def add_counts(counts: Array) -> None:
+            (own := Numbers((3,))).add_counts(counts)
+            self.numbers[path] = self.numbers.get(path, Numbers((3,))).merged(own)
+
         self.present[path] += len(column)
-        return np.array(prints, np.int64)
+        return _cameras.look_at(column, starts, functools.partial(self._add_numbers, path), add_counts)
 
     def _merge_meaning(self, type_: Type, legend: Legend) -> None:
         schema = Schema(type_, _types.NONE, legend)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from isal import isal_zlib
 
+from beam_envlog._analysis.statistics._cameras import Prints
 from beam_envlog._model import _columns, _identity, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -20,26 +20,17 @@ class Symptoms(NamedTuple):
     motions: Array  # Each says how far an episode's observations range, or is NaN.
 
 
-def frame_print(pixels: Array) -> tuple[int, bool]:
-    """A checksum, and whether the frame is of one colour."""
-    corner = pixels[0, 0]
-    return isal_zlib.crc32(np.ascontiguousarray(pixels).data), bool(
-        (pixels[::8, ::8] == corner).all() and (pixels == corner).all()
-    )
-
-
-def examine(block: Block, prints: dict[Path, Array]) -> Symptoms:
-    """`prints` has the `frame_print` of each row, for each camera."""
+def examine(block: Block, prints: dict[Path, Prints]) -> Symptoms:
     starts, lengths = block.bounds[:-1], block.lengths
     others = {path: column for path, column in _tree.leaves(block.columns) if path not in prints}
     marks = {kind: np.zeros(len(block), bool) for kind in ("non_finite", "frozen_camera", "blank_camera")}
     for column in others.values():
         if (rows := _non_finite(column)) is not None:
             marks["non_finite"] |= np.logical_or.reduceat(rows, starts)
-    for checksums, blanks in (own.T for own in prints.values()):
-        changes = np.flatnonzero((np.diff(checksums, prepend=-1) != 0) | (block.positions == 0))
+    for own in prints.values():
+        changes = np.flatnonzero(own.is_new)
         longest = np.maximum.reduceat(np.diff(changes, append=block.num_rows), changes.searchsorted(starts))
-        is_blank = 2 * np.add.reduceat(blanks, starts) > lengths
+        is_blank = 2 * np.add.reduceat(own.is_blank, starts, dtype=int) > lengths
         is_frozen = ((longest == lengths) & (lengths >= _LEAST_ROWS)) | (
             (2 * longest > lengths) & (longest >= _LEAST_FROZEN_ROWS)
         )
@@ -47,7 +38,7 @@ def examine(block: Block, prints: dict[Path, Array]) -> Symptoms:
         marks["frozen_camera"] |= is_frozen & ~is_blank
     marks["unfinished"] = (block.fact("ending") == "unfinished") & (block.fact("first_step") < 0)
     marks["empty_instruction"] = _empty_instructions(block)
-    light = _tree.map_paths(lambda path, column: prints[path][:, 0] if path in prints else column, block.columns)
+    light = _tree.map_paths(lambda path, column: prints[path].checksums if path in prints else column, block.columns)
     digests = np.frombuffer(b"".join(_identity.step_digests(block.with_rows(light))), "<u8")[::2]
     return Symptoms(marks, digests, _motions(block, others))
 
