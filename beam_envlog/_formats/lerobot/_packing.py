@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from beam_envlog._formats.lerobot import _statistics
+from beam_envlog._formats.lerobot import _stated, _statistics
 from beam_envlog._formats.lerobot._arranging import form_of
 from beam_envlog._formats.lerobot._depth import StoredTiff
 from beam_envlog._model import _columns, _images, _tree
@@ -31,6 +31,7 @@ class PackPictures(Step):
     is_implied = is_costly = True
     video: str | None
     usual_codec: str = "av1"
+    needs_quantiles: bool = True
 
     @property
     def description(self) -> str:
@@ -74,9 +75,7 @@ class PackPictures(Step):
                 raise UsageError(f"{name} {cause}, so it cannot be copied. Use `video='lossless'` or `video='av1'`.")
             clip = _encoding.of_jpegs([frame.data for frame in frames], shape, fps)
         if clip is not None:
-            return (
-                clip if clip.colours is not None else dataclasses.replace(clip, colours=_statistics.colours_of(frames))
-            )
+            return self._measured(clip, frames)
 
         codec = _encoding.codec_for(self.video or (codec if codec in ("h264", "lossless") else self.usual_codec), shape)
         if source and is_wanted:
@@ -88,6 +87,14 @@ class PackPictures(Step):
         colours = _statistics.Colours(len(frames))
         clip = _encoding.encode(map(colours.noted, map(_images.pixels_of, frames)), shape, codec, fps)
         return dataclasses.replace(clip, colours=colours.counts)
+
+    def _measured(self, clip: Clip, frames: Array) -> Clip:
+        if clip.colours is not None or clip.measures is not None:
+            return clip
+        stated = clip.stated() if clip.stated else None
+        if stated is not None and _stated.are_usable(stated, frames, self.needs_quantiles):
+            return dataclasses.replace(clip, measures=stated)
+        return dataclasses.replace(clip, colours=_statistics.colours_of(frames))
 
 
 def _as_file(value: Array | EncodedImage) -> EncodedImage:

@@ -172,7 +172,7 @@ class LeRobotPart:
         clips = {key: [frame.clip for frame in columns[key][block.bounds[:-1]]] for key in self._cameras}
         places = {key: np.array(list(map(self._cameras[key].add, clips[key], numbers.tolist()))) for key in clips}
         colours = {
-            key: _columns.object_array([clip.colours.astype("<i8").tobytes() for clip in own])
+            key: _columns.object_array([b"" if c.colours is None else c.colours.astype("<i8").tobytes() for c in own])
             for key, own in clips.items()
         }
         tables = {_layouts.own_file(serial, COLOURS): table_of(colours)} if colours else {}
@@ -194,11 +194,16 @@ class LeRobotPart:
             depths = list(map(_statistics.depths_of, episodes))
             self._totals.add_numbers(feature.key, values := np.concatenate(depths), int(frames.sum()))
             return _statistics.of_numbers(values, np.cumsum([0, *map(len, depths)])) | {"count": frames.reshape(-1, 1)}
-        counts = np.array(
-            [own[0].clip.colours if feature.dtype == VIDEO else _statistics.colours_of(own) for own in episodes]
-        )
-        self._totals.add_colours(feature.key, counts.sum(axis=0), int(frames.sum()))
-        return _statistics.of_colours(counts, frames)
+        measures = []
+        for own, count in zip(episodes, frames.tolist()):
+            colours = own[0].clip.colours if feature.dtype == VIDEO else _statistics.colours_of(own)
+            if colours is None:
+                measures.append(own[0].clip.measures)
+                self._totals.add_stated(feature.key, _statistics.Pooled(measures[-1], count))
+            else:
+                measures.append(_statistics.measures_of(colours))
+                self._totals.add_colours(feature.key, colours, count)
+        return _statistics.of_pictures(np.array(measures), frames)
 
     def _episode_rows(
         self, block: Block, tasks: list[list[str]], places: dict[str, Array], measured: dict[str, Statistics]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Container, Iterator, Sequence
@@ -17,7 +18,7 @@ from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats._shared._sidecar import Sidecar
-from beam_envlog._formats.lerobot import _layouts, _locating, _meta, _rows
+from beam_envlog._formats.lerobot import _layouts, _locating, _meta, _rows, _stated
 from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot._meaning import Field
 from beam_envlog._formats.lerobot._meta import about
@@ -212,10 +213,16 @@ class DataFile(Segment):
     def _frames(self, start: int, stop: int, key: str, times: list[Array], only: slice) -> Array:
         field, columns = self.dataset.fields[key], []
         for number, (clip, frames) in enumerate(self.clips(start, stop, key, times, only), start):
-            if self.ours and self.ours.colours and len(clip) == len(frames) == self.episodes[number].length:
-                clip = dataclasses.replace(clip, colours=_colours(self.ours.colours, key, self.ours.first + number))
+            if len(clip) == len(frames) == self.episodes[number].length and not field.depth:
+                clip = self._with_statistics(clip, key, number)
             columns.append(_columns.object_array(_locating.frames_of(field, clip, frames.tolist())))
         return np.concatenate(columns)
+
+    def _with_statistics(self, clip: Clip, key: str, number: int) -> Clip:
+        dataset, episode, ours = self.dataset, self.episodes[number], self.ours
+        place = dataset.folder, episode.table, dataset.plan_id, key, episode.number, episode.length
+        colours = _colours(ours.colours, key, ours.first + number) if ours and ours.colours else None
+        return dataclasses.replace(clip, colours=colours, stated=functools.partial(_stated.measures, *place))
 
     @contextlib.contextmanager
     def _video_file(self, key: str, span: VideoSpan) -> Iterator[tuple[Any, Stamp]]:
@@ -331,11 +338,12 @@ def _is_on_clock(times: Array, rows: Array, fps: float) -> bool:
     return bool(np.abs(times * fps - rows).max() < 0.5)
 
 
-def _colours(file: StoredFile, key: str, number: int) -> Array:
+def _colours(file: StoredFile, key: str, number: int) -> Array | None:
     if (table := _cache.indexes.get(file)) is None:
         with about(file.location, ""):
             table = pq.ParquetFile(pa.BufferReader(_files.read(file.location)), page_checksum_verification=True).read(
                 use_threads=False
             )
         _cache.indexes.put(file, table, table.nbytes)
-    return np.frombuffer(table[key][number].as_py(), "<i8").reshape(3, 256)
+    content = table[key][number].as_py()
+    return np.frombuffer(content, "<i8").reshape(3, 256) if content else None

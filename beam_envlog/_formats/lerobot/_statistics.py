@@ -1,10 +1,11 @@
 """Statistics in LeRobot's form, for each episode and for the dataset. Those of the dataset are of all its values."""
 
 import array
+import functools
 import io
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._numbers import Numbers, dimensions_of
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+MEASURES = ("min", "max", "mean", "std", *QUANTILES)
 Statistics = dict[str, Array]  # Each measure has a row for each episode.
 _LEVELS = np.arange(256) / 255
 
@@ -29,14 +31,9 @@ def sampled_rows(length: int) -> Array:
     return np.round(np.linspace(0, length - 1, count)).astype(np.int64)
 
 
-def _stride(frame: Any) -> int:
-    """LeRobot thins large frames in this way."""
-    return int(max(frame.shape[:2]) // 150 if max(frame.shape[:2]) >= 300 else 1)
-
-
 def depths_of(frames: Array) -> Array:
     """The pixels of an episode's sampled depth maps, as `[pixels, 1, 1, 1]`."""
-    step = _stride(frames[0])
+    step = _images.thinning_step(frames[0].shape)
     return np.concatenate(
         [frame.pixels()[::step, ::step].reshape(-1, 1, 1, 1) for frame in frames[sampled_rows(len(frames))]]
     )
@@ -45,11 +42,10 @@ def depths_of(frames: Array) -> Array:
 def _histogram(frame: Any) -> Array:
     from PIL import Image
 
-    step = _stride(frame)
-    if step == 1 and type(frame) is _images.EncodedImage and frame.shape[2:] == (3,):
+    if _images.thinning_step(frame.shape) == 1 and type(frame) is _images.EncodedImage and frame.shape[2:] == (3,):
         image = frame.picture()  # This spares two copies of its pixels.
     else:
-        thinned = np.atleast_3d(_images.pixels_of(frame))[::step, ::step]
+        thinned = np.atleast_3d(_images.thinned(frame))
         image = Image.fromarray(thinned[..., :3] if thinned.shape[2] >= 3 else thinned[..., 0])
     counts = image.histogram()
     return np.frombuffer(array.array("q", counts * (768 // len(counts))), np.int64).reshape(3, 256)
@@ -73,8 +69,8 @@ def colours_of(frames: Array) -> Array:
     return np.asarray(sum(map(_histogram, frames[sampled_rows(len(frames))])))
 
 
-def of_colours(counts: Array, frames: Array) -> Statistics:
-    """From `[episodes, 3, 256]`, and the number of frames behind each."""
+def measures_of(counts: Array) -> Array:
+    """`[..., MEASURES, 3]`, from `[..., 3, 256]`."""
     ends, totals = counts.cumsum(axis=-1), counts.sum(axis=-1)
 
     def at(ranks: Array) -> Array:
@@ -86,13 +82,35 @@ def of_colours(counts: Array, frames: Array) -> Statistics:
     for name, fraction in QUANTILES.items():
         ranks = fraction * (totals - 1)
         found[name] = at(np.floor(ranks)) + (at(np.ceil(ranks)) - at(np.floor(ranks))) * (ranks % 1)
-    return {name: values.reshape(-1, 3, 1, 1) for name, values in found.items()} | {"count": frames.reshape(-1, 1)}
+    return np.stack([found[name] for name in MEASURES], axis=-2)
+
+
+def of_pictures(measures: Array, frames: Array) -> Statistics:
+    """From `[episodes, MEASURES, 3]`, and the number of frames behind each."""
+    found = {name: measures[:, place].reshape(-1, 3, 1, 1) for place, name in enumerate(MEASURES)}
+    return found | {"count": frames.reshape(-1, 1)}
+
+
+class Pooled(NamedTuple):
+    """The measures of some frames whose values were not counted."""
+
+    measures: Array
+    frames: int
+
+    def merged(self, other: "Pooled") -> "Pooled":
+        """Quantiles can only be averaged, which is what LeRobot does too."""
+        both, frames = np.stack([self.measures, other.measures]), self.frames + other.frames
+        weights = np.array([self.frames, other.frames]) / frames
+        measures = np.tensordot(weights, both, 1)
+        measures[0], measures[1] = both[:, 0].min(axis=0), both[:, 1].max(axis=0)
+        measures[3] = np.sqrt(weights @ (np.square(both[:, 3]) + np.square(both[:, 2] - measures[2])))
+        return Pooled(measures, frames)
 
 
 def of_numbers(values: Array, bounds: Array) -> Statistics:
     """Episodes of equal length are done together."""
     shape, lengths = dimensions_of(values.shape[1:]) or (1,), np.diff(bounds)
-    found = {name: np.zeros((len(lengths), math.prod(shape))) for name in ("min", "max", "mean", "std", *QUANTILES)}
+    found = {name: np.zeros((len(lengths), math.prod(shape))) for name in MEASURES}
     for length in np.unique(lengths).tolist():
         slots = np.flatnonzero(lengths == length)
         own = values[bounds[slots, np.newaxis] + np.arange(length)].reshape(len(slots), -1, math.prod(shape))
@@ -116,6 +134,7 @@ class Totals:
         self._numbers: dict[str, Numbers] = {}
         self._colours: dict[str, Array] = {}
         self._counts: dict[str, int] = {}
+        self._stated: dict[str, Pooled] = {}
 
     def add_numbers(self, key: str, values: Array, frames: int | None = None) -> None:
         self._numbers.setdefault(key, Numbers(dimensions_of(values.shape[1:]) or (1,))).add(values)
@@ -125,11 +144,17 @@ class Totals:
         self._colours[key] = self._colours.get(key, 0) + counts
         self._counts[key] = self._counts.get(key, 0) + frames
 
+    def add_stated(self, key: str, stated: Pooled) -> None:
+        """For frames whose measures are those of their source."""
+        self.add_colours(key, np.zeros((3, 256), np.int64), 0)
+        self._stated[key] = self._stated[key].merged(stated) if key in self._stated else stated
+
     def to_bytes(self, keys: Iterable[str]) -> bytes:
         arrays: dict[str, Any] = {}
         for place, key in enumerate(keys):
             if key in self._counts:
                 own = self._numbers[key].to_arrays() if key in self._numbers else {"colours": self._colours[key]}
+                own |= self._stated[key]._asdict() if key in self._stated else {}
                 arrays |= {f"{place}.{name}": values for name, values in (own | {"rows": self._counts[key]}).items()}
         file = io.BytesIO()
         np.savez_compressed(file, **arrays)
@@ -139,6 +164,8 @@ class Totals:
         stored = np.load(io.BytesIO(content), allow_pickle=False)
         for place, key in enumerate(keys):
             own = {name.partition(".")[2]: stored[name] for name in stored.files if name.startswith(f"{place}.")}
+            if "measures" in own:
+                self.add_stated(key, Pooled(own["measures"], int(own["frames"])))
             if "colours" in own:
                 self.add_colours(key, own["colours"], int(own["rows"]))
             elif own:
@@ -150,8 +177,10 @@ class Totals:
         found = {}
         for key, count in self._counts.items():
             if key in self._colours:
-                measures = of_colours(self._colours[key][np.newaxis], np.array([count]))
-                found[key] = {name: values[0].tolist() for name, values in measures.items()}
+                counted = [Pooled(measures_of(self._colours[key]), count)] if count else []
+                every = functools.reduce(Pooled.merged, [*counted, *filter(None, [self._stated.get(key)])])
+                measures = of_pictures(every.measures[np.newaxis], np.array([every.frames]))
+                found[key] = {name: own[0].tolist() for name, own in measures.items() if not np.isnan(own).any()}
             else:
                 numbers = self._numbers[key]
                 measures = numbers.moments() | dict(zip(QUANTILES, numbers.sketch.quantiles(tuple(QUANTILES.values()))))

@@ -72,7 +72,7 @@ class LeRobotWriter(Writer):
         arranging = DropFiller(), Arrange(self.fps, self.sources)
         if self.preset:  # Not every one of GR00T's video decoders reads AV1.
             return *arranging, _groot.RequireVectors(self.groups), PackPictures(self.video, usual_codec="h264")
-        return *arranging, PackPictures(self.video)
+        return *arranging, PackPictures(self.video, needs_quantiles=self.lerobot_version == "3.0")
 
     def _rate(self, schema: Schema) -> float:
         """A dataset without episodes has the given rate, or any."""
