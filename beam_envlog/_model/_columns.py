@@ -5,6 +5,7 @@ A column is one array `[rows, ...]`. Where values are missing or differ in shape
 
 import contextlib
 import functools
+import itertools
 import json
 import math
 import operator
@@ -29,6 +30,8 @@ _SMALL_BYTES = 64 << 20  # Less than this is not worth asking the machine about.
 _TEXT_KINDS: dict[frozenset[type], str] = {frozenset([str]): "text", frozenset([bytes]): "bytes", frozenset(): "text"}
 _PLAIN_NUMBERS: dict[type, Any] = {float: np.float64, int: np.int64, bool: np.bool_}
 _PLAIN_NUMBERS |= {np.dtype(code).type: np.dtype(code).type for code in "?bBhHiIlLqQefd"}
+_FLOATS = {float, np.float64}
+_SMALLEST_FLOAT32 = np.finfo(np.float32).tiny
 _DTYPE_AND_SHAPE, _NBYTES = operator.attrgetter("dtype", "shape"), operator.attrgetter("nbytes")
 
 
@@ -54,7 +57,7 @@ def from_values(values: Sequence[Any]) -> Tree:
     if kinds == {dict} and len(values[0]) > 1 and len(set(map(len, values))) == 1:
         with contextlib.suppress(KeyError):  # This works only if all have the same keys.
             rows = list(map(operator.itemgetter(*values[0]), values))
-            return dict(zip(values[0], map(from_values, zip(*rows))))
+            return dict(zip(values[0], _columns_of_rows(rows)))
     present = [value for value in values if value is not None]
     if not present:
         return None
@@ -70,6 +73,14 @@ def from_values(values: Sequence[Any]) -> Tree:
     except _NoArrayFormError:
         return _as_json(values)
     return _as_json(values) if leaf.kind == "json" else _pack(items, leaf)
+
+
+def _columns_of_rows(rows: list[tuple[Any, ...]]) -> Iterable[Tree]:
+    """Wide metadata is mostly floats, which are then converted all at once."""
+    if set(map(type, rows[0])) <= _FLOATS and set(map(type, itertools.chain.from_iterable(rows))) <= _FLOATS:
+        table = np.fromiter(itertools.chain.from_iterable(rows), np.float64, len(rows) * len(rows[0]))
+        return list(table.reshape(len(rows), -1).T.copy())
+    return map(from_values, zip(*rows))
 
 
 def to_values(tree: Tree, rows: int) -> list[Any]:
@@ -201,10 +212,11 @@ def float_bits(values: Array) -> int:
             return 64
         flat = values.reshape(-1)
         with np.errstate(over="ignore", invalid="ignore"):
-            for part in (flat[:64], flat[64:]):  # The first few values nearly always decide.
+            # The first few values nearly always decide.
+            for part in (flat[:64], flat[64:]) if len(flat) > 4096 else (flat,):
                 narrow = part.astype(np.float32)
-                narrow[np.abs(narrow) < np.finfo(np.float32).tiny] *= 0  # TensorFlow flushes these to zero
-                if not np.array_equal(narrow.astype(np.float64).view(np.int64), part.view(np.int64)):
+                narrow[np.abs(narrow) < _SMALLEST_FLOAT32] *= 0  # TensorFlow flushes these to zero.
+                if narrow.astype(np.float64).tobytes() != part.tobytes():
                     return 64
         return 32
     largest = max(int(values.max()), -int(values.min()))

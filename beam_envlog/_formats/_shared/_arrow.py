@@ -17,6 +17,7 @@ from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf, Type
 
 _BINARY_ELEMENTS = 1024
+_MANY_ROWS = 256
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
@@ -60,6 +61,12 @@ def nested_lists(item: Any, leaf: Leaf) -> Any:
 
 def primitives(values: Array, type_: Any) -> Any:
     """`pa.array` would import pandas, if it is installed, which takes longer than many a conversion."""
+    if values.dtype == object and len(values) > _MANY_ROWS:
+        # The bytes of such an array are the addresses of its items, so a text that repeats is encoded only once.
+        addresses = np.frombuffer(values.tobytes(), np.uintp)
+        if len(starts := np.flatnonzero(np.diff(addresses, prepend=0))) < len(values) // 8:
+            runs = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(values)))
+            return primitives(values[starts], type_).take(primitives(runs, pa.int64()))
     if values.dtype == object:
         items = values.tolist()
         if type_ != pa.binary() and (text := "".join(items)).isascii():

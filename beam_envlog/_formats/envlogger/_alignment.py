@@ -106,6 +106,11 @@ def _finish(columns: Tree, options: ReadOptions) -> Tree:
 def _spread(column: Array, is_last: Array) -> Array:
     """The column with a row of filler at the end of each episode."""
     spread = np.empty((len(is_last), *column.shape[1:]), column.dtype)
+    if column.ndim > 1 and column.dtype != object and column.size and column.flags.c_contiguous:
+        rows = np.dtype((np.void, column[0].nbytes))  # NumPy moves whole rows far sooner than their numbers.
+        spread[is_last] = 0
+        spread.reshape(len(spread), -1).view(rows)[:, 0][~is_last] = column.reshape(len(column), -1).view(rows)[:, 0]
+        return spread
     spread[is_last] = _columns.zero_like(column.flat[0])
     spread[~is_last] = column
     return spread
@@ -115,7 +120,8 @@ def _values_at(field: Field, rows: Array) -> list[tuple[Array, Array]]:
     """For each of the field's forms, which of `rows` it has, and its values there."""
     found = []
     for form in field.all_forms():
-        places = np.minimum(form.rows.searchsorted(rows), len(form.rows) - 1)
+        # Given another dtype, NumPy would convert all of the form's rows.
+        places = np.minimum(form.rows.searchsorted(rows.astype(form.rows.dtype)), len(form.rows) - 1)
         present = form.rows[places] == rows
         if present.any():
             found.append((present, form.values[places[present]]))

@@ -29,6 +29,18 @@ class Form:
         cuts: list[int] = self.rows.searchsorted(self.bounds).tolist()
         return cuts
 
+    def after_first_rows(self, bounds: Array) -> "Form | None":
+        """Without each episode's first row. The episodes then have these bounds."""
+        places = self.rows.searchsorted(firsts := self.bounds[:-1].astype(self.rows.dtype))
+        dropped = places[self.rows.take(places, mode="clip") == firsts]
+        if len(dropped) == len(self.rows):
+            return None
+        values = np.delete(self.values, dropped, axis=0) if len(dropped) and self.values is not None else self.values
+        if len(self.rows) - len(dropped) == bounds[-1]:  # This is the usual case, in which it has every row.
+            return Form(self.name, np.arange(bounds[-1], dtype=self.rows.dtype), values, bounds, self.is_ragged)
+        rows = np.delete(self.rows, dropped)
+        return Form(self.name, rows - firsts.searchsorted(rows), values, bounds, self.is_ragged)
+
 
 @dataclass
 class Field:
@@ -38,20 +50,11 @@ class Field:
 
     def without_first_rows(self) -> "Field":
         """The field as it is after each episode's first step, with the rows numbered anew."""
-        kept = np.ones(self.bounds[-1], bool)
-        kept[self.bounds[:-1]] = False
-        return self.keep(kept, np.cumsum(kept, dtype=np.int32) - 1, self.bounds - np.arange(len(self.bounds)))
+        return self.after_first_rows(self.bounds - np.arange(len(self.bounds)))
 
-    def keep(self, kept: Array, numbers: Array, bounds: Array) -> "Field":
-        forms = []
-        for form in self.forms:
-            mask = kept[form.rows]
-            if mask.all():
-                forms.append(Form(form.name, numbers[form.rows], form.values, bounds, form.is_ragged))
-            elif mask.any():
-                values = None if form.values is None else form.values[mask]
-                forms.append(Form(form.name, numbers[form.rows[mask]], values, bounds, form.is_ragged))
-        return Field(bounds, forms, {key: child.keep(kept, numbers, bounds) for key, child in self.children.items()})
+    def after_first_rows(self, bounds: Array) -> "Field":
+        forms = filter(None, (form.after_first_rows(bounds) for form in self.forms))
+        return Field(bounds, list(forms), {key: own.after_first_rows(bounds) for key, own in self.children.items()})
 
     def all_forms(self) -> Iterator[Form]:
         """The forms that hold values, here and below."""

@@ -247,7 +247,9 @@ def collect_step_types(columns: list[tuple[Any, ...]], rows: int) -> Array:
     types = np.full(rows, UNKNOWN, np.int8)
     for path, form, places, values, shapes in columns:
         if path == (0, 0) and form == "array" and shapes is None and values.dtype.kind in "iu" and values.ndim == 1:
-            types[places] = np.where((values >= FIRST) & (values <= LAST), values, np.int8(UNKNOWN))
+            types[places if len(places) < rows else slice(None)] = np.where(
+                (values >= FIRST) & (values <= LAST), values, np.int8(UNKNOWN)
+            )
     return types
 
 

@@ -1,5 +1,6 @@
 """The columns of the two tables."""
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +37,7 @@ def columns_of(table: str, schema: Schema) -> list[Column]:
     return plan_columns(schema.metadata, (METADATA,), ())
 
 
+@functools.lru_cache(maxsize=8)
 def arrow_schema(table: str, schema: Schema) -> Any:
     """With each field's meaning in its metadata, and in the form that Hugging Face's datasets reads."""
     columns, prefix = columns_of(table, schema), () if table == DATA else (METADATA,)

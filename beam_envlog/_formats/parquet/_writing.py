@@ -26,6 +26,8 @@ ROW_GROUP_BYTES = 32 << 20
 # A reader decodes whole row groups, so they end with the first episode past this size. Wide tables need more.
 _ENOUGH_BYTES, _ENOUGH_COLUMN_BYTES = 4 << 20, 64 << 10
 _PAGE_BYTES = 1 << 20
+_WIDE_BYTES = 4096
+_FACT_BYTES = 32  # An id, a source or an ending takes about this much.
 _TABLES = (DATA, EPISODES)
 
 
@@ -101,9 +103,10 @@ class _TableWriter:
     def add(self, fixed: list[Array], tree: Tree, ends: Array) -> None:
         """`ends` are the rows before which an episode ends."""
         values = [_tree.get(tree, column.path) for column in self._columns]
-        sizes = np.zeros(len(fixed[0]), np.int64)
-        for column in [*fixed, *values]:
-            sizes += _columns.row_sizes(column)
+        own_sizes = [*map(_columns.row_sizes, values), *(_FACT_BYTES if c.dtype == object else 8 for c in fixed)]
+        sizes = np.full(len(fixed[0]), sum(size for size in own_sizes if isinstance(size, int)), np.int64)
+        for varying in (size for size in own_sizes if not isinstance(size, int)):
+            sizes += varying
         sizes[0] += self._pending_bytes  # The first slice fills up the row group that is under way.
         enough = min(ROW_GROUP_BYTES, max(_ENOUGH_BYTES, _ENOUGH_COLUMN_BYTES * len(values)))
         for start, stop in _cuts(sizes, ends, enough):
@@ -153,6 +156,8 @@ def _encodings(table: Any) -> dict[str, Any]:
             dictionary.append(path)
         elif type_ in (pa.float32(), pa.float64()):
             encodings[path] = "BYTE_STREAM_SPLIT"
+        elif field in _tables.STEP_FIELDS:
+            encodings[path] = "DELTA_BINARY_PACKED"
         if pa.types.is_primitive(field.type) or pa.types.is_string(field.type):
             statistics.append(path)
         elif not pa.types.is_primitive(type_):
@@ -166,5 +171,7 @@ def _encodings(table: Any) -> dict[str, Any]:
         "write_statistics": statistics,
         "write_page_checksum": True,
         "data_page_size": _PAGE_BYTES,
+        # The second form of page spares Arrow a copy of the values, and makes narrow columns larger.
+        "data_page_version": "2.0" if widest >= _WIDE_BYTES else "1.0",
         "write_batch_size": max(1, min(4096, _PAGE_BYTES // widest)),  # Pages are only cut between batches.
     }
