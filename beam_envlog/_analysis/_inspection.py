@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from beam_envlog._formats._manifest import describe_logs
+from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, ReadOptions
 from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._block import Block
@@ -19,34 +20,46 @@ from beam_envlog._read._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError
 
+_STORE_THREADS = 16
+
 
 class Survey:
     """The types of the episodes added so far."""
 
     def __init__(self) -> None:
-        self._schema: Schema | None = None
-        self._named: set[Path] = set()
+        self.known_schema: Schema | None = None
+        self.empty_paths: set[Path] = set()
         self.episodes = self.steps = 0
         self.endings: Counter[str] = Counter()
         self.final_steps: Counter[str] = Counter()
+        self.damage: dict[str, None] = {}  # Its keys are the causes.
 
     def add(self, block: Block) -> None:
         for tree in block.trees:
-            self._named.update(_empty_paths(tree))
+            self.empty_paths.update(_empty_paths(tree))
         for group in block.groups():
-            self._schema = self._schema.union(group.schema) if self._schema else group.schema
+            self.known_schema = self.known_schema.union(group.schema) if self.known_schema else group.schema
         self.episodes, self.steps = self.episodes + len(block), self.steps + block.num_rows
         self.endings.update(block.values("ending"))
         self.final_steps.update(FINAL_STEPS[has_filler] for has_filler in block.values("has_filler"))
 
+    def merge(self, other: "Survey") -> None:
+        if other.known_schema:
+            self.known_schema = self.known_schema.union(other.known_schema) if self.known_schema else other.known_schema
+        self.empty_paths |= other.empty_paths
+        self.episodes, self.steps = self.episodes + other.episodes, self.steps + other.steps
+        self.endings.update(other.endings)
+        self.final_steps.update(other.final_steps)
+        self.damage |= other.damage
+
     @property
     def schema(self) -> Schema:
-        return self._schema or Schema(_types.NONE, _types.NONE, Legend())
+        return self.known_schema or Schema(_types.NONE, _types.NONE, Legend())
 
     @property
     def always_none(self) -> list[str]:
         typed = [path for path, _ in _types.leaf_types(self.schema.steps)]
-        unused = (path for path in self._named if not any(path[: len(t)] == t[: len(path)] for t in typed))
+        unused = (path for path in self.empty_paths if not any(path[: len(t)] == t[: len(path)] for t in typed))
         return sorted(map(_tree.name_of, unused))
 
 
@@ -73,18 +86,36 @@ def describe_fields(type_: Type, legend: Legend, prefix: Path = ()) -> dict[str,
     }
 
 
+def _survey(parts: list[EpisodeRange], options: ReadOptions) -> Survey:
+    """On a store, several files are read at once, as most of the time goes in waiting."""
+
+    def of_part(part: EpisodeRange) -> Survey:
+        survey = Survey()
+        for item in part.read(options):
+            if isinstance(item, Damaged):
+                survey.damage[item.cause] = None
+            elif isinstance(item, Block):
+                survey.add(item)
+        return survey
+
+    segments, whole = [span.segment for part in parts for span in part.spans], Survey()
+    threads = 1
+    if any(segment.requests_are_slow for segment in segments):
+        largest = max(segment.largest_episode_bytes for segment in segments)
+        threads = max(1, min(_STORE_THREADS, _preview.SCAN_BYTES // max(largest, 1)))
+        parts = [piece for part in parts for piece in part.split(max(1, min(len(part.spans), 4 * threads)))]
+    for own in _files.in_parallel(of_part, parts, threads):
+        whole.merge(own)
+    return whole
+
+
 def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) -> dict[str, Any]:
-    survey, damage, scanned = Survey(), {}, 0
     piece_steps = _preview.safe_piece_steps(plan.episodes)
     options = ReadOptions(skip_damaged=True, max_episode_steps=piece_steps, checks_pictures=everything)
     episodes = plan.select(options, split=split)
-    for part in _preview.spread_sample(episodes, episodes.decoded_bytes if everything else _preview.SCAN_BYTES):
-        for item in part.read(options):
-            if isinstance(item, Damaged):
-                damage[item.cause] = True
-            elif isinstance(item, Block):
-                survey.add(item)
-        scanned += part.count
+    parts = _preview.spread_sample(episodes, episodes.decoded_bytes if everything else _preview.SCAN_BYTES)
+    survey, scanned = _survey(parts, options), sum(part.count for part in parts)
+    damage = survey.damage
     if damage and not survey.episodes:
         raise DamageError(f"No episode can be read. {next(iter(damage))}")
     segments, schema = [span.segment for span in episodes.spans], survey.schema
