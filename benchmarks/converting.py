@@ -16,12 +16,10 @@ OURS = Path(sys.executable).with_name("beam-envlog")
 Rows = Iterator[list[str]]
 
 
-def convert(
-    log: Path, *flags: object, workers: int = 1, program: Path = OURS, keep: bool = False, **limits: Any
-) -> Run:
+def convert(log: Path, *flags: object, workers: int = 1, keep: bool = False, **limits: Any) -> Run:
     if not keep:
         shutil.rmtree(OUT, ignore_errors=True)
-    return run([program, "convert", log, "-o", OUT, "--workers", workers, *flags], **limits)
+    return run([OURS, "convert", log, "-o", OUT, "--workers", workers, *flags], **limits)
 
 
 def timed(log: Path, *flags: object, **options: Any) -> Callable[[], float]:

@@ -1,7 +1,6 @@
 """What our own options and awkward inputs cost, against a plain conversion in the same run."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -16,39 +15,12 @@ import numpy as np
 import psutil
 from converting import OURS, OUT, Rows, convert, converted, cpu, relative, written
 from processes import ROOT, medians, run
-from workloads import HOME, NAMES, shape, workload
+from workloads import HOME, shape, workload
 
 from beam_envlog import Episode, open_episodes, write_episodes
 from beam_envlog._read._plan import make_plan
 
-RELEASED = "f8e5f46"
 SHAPES = ("sparse_info", "random_keys", "contacts", "wide_metadata", "int_or_float_reward", "flush_every_step")
-
-
-def _released() -> Path:
-    home = HOME.parent / f"released-{RELEASED}"
-    if not (home / "bin" / "beam-envlog").exists():
-        run([sys.executable, "-m", "venv", home])
-        run([home / "bin" / "pip", "install", "-q", f"git+{ROOT.as_uri()}@{RELEASED}"])
-    return home / "bin" / "beam-envlog"
-
-
-def released(repeat: int) -> Rows:
-    """Converting to Parquet on one worker, against the first release, in CPU time"""
-    yield ["workload", "first release", "now"]
-    for name in NAMES:
-        log = workload(name, repeat)
-        then, now = medians(cpu(log, program=_released()), cpu(log), rounds=3)
-        yield [name, f"{then:.2f} s", relative(then, now)]
-
-
-def statistics(repeat: int) -> Rows:
-    """`stats` on one worker, against the first release, in CPU time"""
-    yield ["workload", "first release", "now"]
-    for name, log in ((name, workload(name, 2 if name == "atari" else repeat)) for name in NAMES):
-        calls = ([program, "stats", log, "--workers", 1] for program in (_released(), OURS))
-        then, now = medians(*(functools.partial(lambda call: run(call).cpu, call) for call in calls), rounds=3)
-        yield [name, f"{then:.2f} s", relative(then, now)]
 
 
 def _labels(log: Path) -> Path:

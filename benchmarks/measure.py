@@ -11,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import costs
+import limits
 import on_dask
 import parquet_access
 import stores
 import trainers
 import training_samples
-from converting import HERE, OURS, OUT, Rows, against, convert, cpu, timed, written
+from converting import HERE, OURS, OUT, Rows, against, convert, cpu, relative, timed, written
 from processes import ROOT, medians, python, run
 from workloads import HOME, NAMES, repeated, workload
 
@@ -67,19 +68,15 @@ def reading(repeat: int) -> Rows:
 
 def limit(repeat: int) -> Rows:
     """`open_episodes` on one core, against the time to decompress the log's Brotli and do nothing else"""
-    yield ["workload", "Brotli, after imports", "ours, after imports", "Brotli, whole process", "ours, whole process"]
+    yield ["workload", "Brotli", "ours, both without start-up"]
     for name in NAMES:
         log, pieces = workload(name, repeat), HOME / "pieces"
         steps = read("episodes", log, 1)[2]
         run([*python("ours"), HERE / "extract_brotli.py", log, pieces])
         contenders = (("brotli", pieces), ("episodes", log))
-        times = medians(*(reading_time(*way, 1, steps, whole) for whole in (False, True) for way in contenders))
+        low, ours = medians(*(reading_time(*way, 1, steps, False) for way in contenders), rounds=3)
         pieces.unlink()
-        pairs = (times[:2], times[2:])
-        yield [
-            name,
-            *(cell for low, ours in pairs for cell in (f"{low:.2f} s", f"{ours:.2f} s, **{ours / low:.2f}x**")),
-        ]
+        yield [name, f"{low:.2f} s", relative(low, ours)]
 
 
 def threads(repeat: int) -> Rows:
@@ -166,7 +163,7 @@ def example(repeat: int) -> Rows:
 
 def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
-    own = (costs.released, costs.statistics, costs.operations, costs.openpi, costs.images, costs.shapes, costs.resuming)
+    own = (limits.logs, limits.video, costs.operations, costs.openpi, costs.images, costs.shapes, costs.resuming)
     others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency, on_dask.dask)
     training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
     sections = {section.__name__: section for section in (*every, *own, *others, *training)}
