@@ -1,7 +1,9 @@
 import gc
 import os
 import shutil
+import sys
 
+import effort
 import pytest
 from support import RECORDED
 
@@ -15,6 +17,8 @@ pytest.register_assert_rewrite("oracle")
 
 
 def pytest_collection_finish():
+    if "apache_beam" in sys.modules:
+        effort.remember_dofn_specs()
     gc.freeze()
     gc.set_threshold(50_000)
 

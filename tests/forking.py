@@ -1,12 +1,18 @@
 """Runs the command in forks of one process that has imported Beam, which is most of the time of a small job."""
 
+import contextlib
 import functools
+import gc
+import importlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+_IMPORTED_AHEAD = ("av", "h5py", "numpy.ma", "PIL.JpegImagePlugin", "PIL.PngImagePlugin", "rich.table", "yaml")
 
 
 @functools.cache
@@ -28,11 +34,20 @@ def _serve():
     import signal
 
     logging.getLogger().addHandler(logging.NullHandler())
+    from beam_envlog._formats import _registry
     from beam_envlog.pipelines import cli
-    from beam_envlog.pipelines._commands import _convert, _stats  # noqa: F401
+    from beam_envlog.pipelines._commands import _convert, _diff, _inspect, _stats  # noqa: F401
     from beam_envlog.pipelines._runners._local import import_beam
 
     import_beam(is_shared=False)
+    runpy.run_path(str(Path(__file__).with_name("effort.py")))["remember_dofn_specs"]()
+    for module in _IMPORTED_AHEAD:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    for format_ in _registry.FORMATS:
+        _registry.reader(format_)
+    list(map(_registry.writer_class, _registry.outputs()))
+    gc.freeze()
     os.fsync = lambda descriptor: None  # as in conftest.py
     for line in sys.stdin:
         arguments, cwd, variables, folder = json.loads(line)

@@ -33,7 +33,9 @@ def test_a_page_can_be_followed_from_top_to_bottom(page, tmp_path):
 
 
 def example_of(module, name):
-    (example,) = re.findall(rf"^\s*((?:\w+ \| )?{name}\(.*)$", getattr(module, name).__doc__, re.MULTILINE)
+    (example,) = re.findall(
+        rf"^\s*((?:\w+ \| (?:\w+\(\d+\) \| )?)?{name}\(.*)$", getattr(module, name).__doc__, re.MULTILINE
+    )
     return example
 
 

@@ -16,7 +16,9 @@ from beam_envlog.pipelines._runners import _cluster, _packaging
 def submitted(*flags):
     from apache_beam.runners.portability.portable_runner import PortableRunner
 
-    with _cluster.choose(["--runner=PortableRunner", "--job_endpoint=127.0.0.1:1", *flags], []).pipeline() as pipeline:
+    with _cluster.choose(
+        ["--runner=PortableRunner", "--job_endpoint=127.0.0.1:1", *flags], [], False
+    ).pipeline() as pipeline:
         packages = pipeline.options.get_all_options()["extra_packages"] or []
         return PortableRunner().default_environment(pipeline.options), [name.rpartition("/")[2] for name in packages]
 

@@ -133,6 +133,7 @@ def test_the_help_has_the_flags_by_stage():
     headings = [line for line in lines if line.endswith(":") and not line.startswith(" ")]
     assert headings == [
         "Output:",
+        "Recipes:",
         "Reading:",
         "Picking episodes:",
         "Editing steps:",
