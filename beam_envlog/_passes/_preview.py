@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._model import _images, _schema, _tree
+from beam_envlog._model import _images, _rows, _schema, _tree
 from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._schema import Schema
@@ -23,6 +23,7 @@ SCAN_BYTES = 512 << 20
 _SEARCH_BYTES = 256 << 20
 _TRIAL_BLOCKS = 8  # An episode that passes the filters is looked for in this many.
 _TRIED_SOURCES = 32  # Of more sources than this, the rest are tried only if their legend or steps are new.
+_TRIED_ROWS = 4
 _MOST_EPISODES = 20_000
 _PLACES = 16
 _USUAL_FIELDS = ("observation", "action", "reward", "discount", "custom_data", "is_first", "is_last", "is_terminal")
@@ -121,8 +122,17 @@ def _first_result(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS):
             if kept := uncounted(filters, [block]):
-                return uncounted(others, [kept[0].take([0])])
+                return _tried(others, kept[0].take([0]))
     return []
+
+
+def _tried(steps: Sequence[Step], episode: Block) -> list[Block]:
+    """The last steps that only change pictures get a few rows, as those show the same types."""
+    costly = list(itertools.takewhile(lambda step: step.is_costly or step.is_implied, steps[::-1]))[::-1]
+    blocks = uncounted(steps[: len(steps) - len(costly)], [episode])
+    if any(step.is_costly for step in costly) and not any(step.spans_rows for step in costly):
+        blocks = [_rows.whole_slice(own.take([0]), 0, min(_TRIED_ROWS, int(own.lengths[0]))) for own in blocks]
+    return uncounted(costly, blocks)
 
 
 def schemas_by_source(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> dict[str, Schema]:
