@@ -1,7 +1,7 @@
 """Nested dicts and tuples of columns. None stands for a field that has no value in any row."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 Tree = Any
@@ -180,3 +180,23 @@ def unique_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
         used.add(candidate)
         result.append(candidate)
     return result
+
+
+def nested(columns: Mapping[Path, Any]) -> dict[Any, Any]:
+    """The tree with these leaves. A group whose keys are all numbers is a tuple."""
+
+    def finished(tree: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        children = {key: finished(value) for key, value in tree.items()}
+        return (
+            tuple(map(children.get, range(len(children)))) if set(children) == set(range(len(children))) else children
+        )
+
+    root: dict[Any, Any] = {}
+    for (*way, last), column in columns.items():
+        group = root
+        for key in way:
+            group = group.setdefault(key, {})
+        group[last] = column
+    return dict(finished(root))

@@ -58,10 +58,14 @@ class RowLocator(Locator):
         is_stored = row < self.count
         value = file.row(self.names, row) if is_stored else file.row(self.closing or self.names, self.count - 1)
         if self.jpeg_shape:
-            value = _images.wrap(value.tobytes(), self.jpeg_shape, "uint8")
+            value = _images.wrap(_as_bytes(value).rstrip(b"\0"), self.jpeg_shape, "uint8")
         elif not value.dtype.isnative:
             value = value.astype(value.dtype.newbyteorder("="))
         return value if is_stored or self.closing else _columns.zero_like(value)
+
+
+def _as_bytes(value: Any) -> bytes:
+    return value.tobytes() if isinstance(value, np.ndarray) else bytes(value)
 
 
 def holds_numbers(dataset: Any) -> bool:

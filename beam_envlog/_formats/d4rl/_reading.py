@@ -58,7 +58,7 @@ class _Rows(Segment):
         with _hdf5.opened(self.stamps[0]) as root:
             stored, rows = _hdf5.datasets(root), slice(start_row, stop_row)
             wanted = [n for n in self.fields if options.enters(_path(n)) or (self.closes and "observations" in n[0])]
-            columns = _hdf5.nested({_path(names): _hdf5.read(stored[names], rows) for names in wanted})
+            columns = _tree.nested({_path(names): _hdf5.read(stored[names], rows) for names in wanted})
         if isinstance(reward := columns.get("reward"), np.ndarray) and reward.shape[1:] == (1,):
             columns["reward"] = reward[:, 0]
         return columns
@@ -143,4 +143,4 @@ class D4rlReader(Reader):
                     legend=legend,
                 )
             )
-        return Source(stamp.location, segments, legend, _facts.FINAL_STEPS[closes], _hdf5.nested(others) or None)
+        return Source(stamp.location, segments, legend, _facts.FINAL_STEPS[closes], _tree.nested(others) or None)

@@ -137,7 +137,7 @@ class Episodes(Segment):
         metadata = {tuple(name.split("/")): value for name, value in _hdf5.attributes(group, _IMPLIED).items()}
         metadata |= {names: _hdf5.read(node) for names, node in stored.items() if not is_field[names]}
         metadata |= _hdf5.inner_attributes(nodes)
-        return _hdf5.nested(columns) | {"discount": discount}, ending, _hdf5.nested(metadata) or None
+        return _tree.nested(columns) | {"discount": discount}, ending, _tree.nested(metadata) or None
 
     def _block(self, episodes: list[tuple[dict[Any, Any], str, Any]]) -> Block:
         trees, endings, metadata = map(list, zip(*episodes))

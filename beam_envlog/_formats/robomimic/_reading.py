@@ -17,7 +17,7 @@ from beam_envlog._formats._shared import _hdf5, _hdf5_rows, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._formats.robomimic import _meaning
-from beam_envlog._model import _facts
+from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
@@ -80,7 +80,7 @@ class _Demos(Segment):
                 return None  # Only the whole demo shows whether it keeps `next_observation`.
             length, wanted = _length(stored, name), [names for names in stored if options.enters(_path(names))]
             is_done = ("dones",) in stored and bool(_hdf5.read(stored["dones",], slice(length - 1, length)).any())
-            columns = _hdf5.nested({_path(names): _hdf5.read(stored[names], slice(start, stop)) for names in wanted})
+            columns = _tree.nested({_path(names): _hdf5.read(stored[names], slice(start, stop)) for names in wanted})
         return columns | _transitions.flags_of_rows(start, stop, length, is_done)
 
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
@@ -105,7 +105,7 @@ class _Demos(Segment):
         fields, stored = self._fields(nodes), _hdf5.datasets_among(nodes)
         arrays = {n: _hdf5.read(node) for n, node in stored.items() if n not in fields and _hdf5.num_rows(node) != 0}
         metadata = {"language_instruction": self.instruction} if self.instruction else {}
-        metadata |= _hdf5.attributes(demo, frozenset(["num_samples"])) | _hdf5.nested(
+        metadata |= _hdf5.attributes(demo, frozenset(["num_samples"])) | _tree.nested(
             arrays | _hdf5.inner_attributes(nodes)
         )
         masks = {"masks": {mask: name in members for mask, members in self.masks.items()}} if self.masks else {}
@@ -119,7 +119,7 @@ class _Demos(Segment):
             twins = [(key, *names[1:]) for key in ("observation", FOLLOWING)] if closes and "obs" in names[0] else []
             return names == ("dones",) or any(map(options.enters, [_path(names), *twins]))
 
-        columns = _hdf5.nested({_path(names): _hdf5.read(node) for names, node in stored.items() if is_wanted(names)})
+        columns = _tree.nested({_path(names): _hdf5.read(node) for names, node in stored.items() if is_wanted(names)})
         is_done = np.array([np.any(columns["dones"][-1]) if "dones" in columns else False])
         if closes:
             columns = _transitions.with_closing_row(
@@ -179,7 +179,7 @@ class RobomimicReader(Reader):
             once = _stated_once(sample)
             cameras = [n[1] for n, node in sample[0].items() if n[0] == "obs" and len(node.shape or ()) == 4]
             beside = _hdf5.inner_attributes({("/",): root, **{("mask", *n): node for n, node in stored.items()}})
-            metadata = _meaning.parsed(_hdf5.attributes(data)) | _hdf5.nested(beside)
+            metadata = _meaning.parsed(_hdf5.attributes(data)) | _tree.nested(beside)
             unread = sorted(set(_hdf5.names_in(root)) - {"data", "mask"})
             unread += [f"data/{name}" for name in sorted(set(_hdf5.names_in(data)) - set(names))]
         planning.notes += _hdf5.unread_note(stamp.location, unread)
