@@ -5,7 +5,9 @@ from typing import Any
 
 from beam_envlog.errors import UsageError
 
-EXTRAS = {"av": "lerobot", "h5py": "hdf5", "distributed": "dask"}  # Each module has the extra that installs it.
+# Each module has the extra that installs it.
+EXTRAS = {"av": "lerobot", "h5py": "hdf5", "distributed": "dask", "huggingface_hub": "hub"}
+EXTRAS |= dict.fromkeys(("zarr", "numcodecs", "imagecodecs"), "zarr")
 
 
 def require(module: str, purpose: str) -> Any:

@@ -15,7 +15,9 @@ from beam_envlog._system import _meter
 from beam_envlog._system.stores import _uris
 from beam_envlog._system.stores._buckets import Buckets
 from beam_envlog._system.stores._disk import Disk
+from beam_envlog._system.stores._hub import Hub
 from beam_envlog._system.stores._store import Entry, Store
+from beam_envlog._system.stores._uris import UriStore
 from beam_envlog.errors import DamageError, UsageError
 
 T = TypeVar("T")
@@ -23,7 +25,7 @@ R = TypeVar("R")
 PathLike = str | os.PathLike[str]
 
 _DISK = Disk()
-_BY_SCHEME: dict[str, Store] = dict.fromkeys(("gs", "s3"), Buckets())
+_BY_SCHEME: dict[str, UriStore] = {"gs": Buckets(), "s3": Buckets(), "hf": Hub()}
 _HASHED_BYTES = 16 << 20
 
 
@@ -44,9 +46,11 @@ def locate(path: PathLike) -> str:
     if not (uri := _uris.URI.fullmatch(text)):
         return os.path.abspath(text if os.path.lexists(text) else os.path.expanduser(text))
     if (scheme := uri["scheme"].lower()) not in _BY_SCHEME:
-        known = " or ".join(f"{name}://" for name in _BY_SCHEME)
-        raise UsageError(f"{scheme}://{uri['path']}: {scheme}:// is not supported. Use a local path, {known}.")
-    return _uris.normalised(uri)
+        known = ", ".join(f"{name}://" for name in _BY_SCHEME)
+        raise UsageError(
+            f"{scheme}://{uri['path']}: {scheme}:// is not supported. Use a local path, or one of {known}."
+        )
+    return _BY_SCHEME[scheme].normalised(uri)
 
 
 def locate_from(folder: str, path: str) -> str:
@@ -54,6 +58,10 @@ def locate_from(folder: str, path: str) -> str:
     if _uris.URI.fullmatch(path) or os.path.isabs(os.path.expanduser(path)):
         return locate(path)
     return store_of(folder).with_path(folder, os.path.normpath(os.path.join(path_of(folder), path)))
+
+
+def at_commit(location: str, commit: str | None) -> str:
+    return store_of(location).pinned(location, commit) if commit else location
 
 
 def path_of(location: str) -> str:

@@ -1,6 +1,7 @@
 """Tells whether a file is still the one that was planned."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from beam_envlog._system import _files
@@ -9,6 +10,8 @@ from beam_envlog.errors import Error
 
 _SAMPLE_BYTES = 64 << 10
 WHOLE_BYTES = 3 * _SAMPLE_BYTES  # Up to here, a digest covers every byte.
+_OF_FILES = ", with files: "
+_MOST_LISTED_AGAIN = 2000  # A larger folder would take longer to list than a range of it to read.
 
 
 class Stamp(NamedTuple):
@@ -26,6 +29,13 @@ class Stamp(NamedTuple):
         """Costs no request, but takes a file that was only touched for another."""
         return cls(location, *entry, f"at {entry.modified}")
 
+    @classmethod
+    def of_folder(cls, location: str, files: Mapping[str, Entry]) -> "Stamp":
+        """One for all its files. A number that is drawn from their names, sizes and times stands for its time."""
+        drawn = hashlib.sha256(repr(sorted(files.items())).encode(errors="surrogatepass")).hexdigest()[:12]
+        size = sum(entry.size for entry in files.values())
+        return cls(location, size, float(int(drawn, 16)), f"at {drawn}{_OF_FILES}{len(files)}")
+
     @property
     def is_read(self) -> bool:
         return not self.digest.startswith("at ")
@@ -35,6 +45,13 @@ class Stamp(NamedTuple):
         return self.is_read and self.size <= WHOLE_BYTES
 
     def check(self, may_grow: bool) -> None:
+        store, (_, is_folder, count) = _files.store_of(self.location), self.digest.partition(_OF_FILES)
+        if store.never_changes or (is_folder and (store.requests_are_slow or int(count) > _MOST_LISTED_AGAIN)):
+            return
+        if is_folder:
+            if self != Stamp.of_folder(self.location, _files.list_files(self.location)):
+                raise Error(f"{_files.shown(self.location)}: a file here changed after it was opened. Start again.")
+            return
         try:
             now = _files.entry(self.location)
             if now == (self.size, self.modified):
@@ -56,11 +73,17 @@ class Stamp(NamedTuple):
 
 def whole_digest(location: str, size: int) -> str:
     """For a small file, it is the same as `digest`."""
-    return _files.sha256(location, size)[:24]
+    if _files.kind(location) == "folder":
+        files = sorted(_files.list_files(location).items())
+        digests = [(path, whole_digest(_files.join(location, path), entry.size)) for path, entry in files]
+        return hashlib.sha256(repr(digests).encode(errors="surrogatepass")).hexdigest()[:24]
+    return _files.store_of(location).known_digest(location) or _files.sha256(location, size)[:24]
 
 
 def digest(location: str, size: int, content: bytes = b"") -> str:
     """Of the file's first `size` bytes, which are `content` if that is given."""
+    if known := _files.store_of(location).known_digest(location):
+        return known
     starts = (0, size // 2, size - _SAMPLE_BYTES)
     spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > WHOLE_BYTES else [(0, size)]
     samples = (content[start:stop] if content else _files.read(location, start, stop) for start, stop in spans if stop)

@@ -37,6 +37,8 @@ class Job:
     extends: str | None = None  # When appending, this is the job that wrote the dataset.
 
     def __post_init__(self) -> None:
+        if not _files.store_of(self.output).is_writable:
+            raise UsageError(f"{_files.shown(self.output)}: the Hub is only read. Write to a folder, and upload that.")
         if self.overwrite and self.append:
             raise UsageError("`append=True` keeps the earlier dataset and `overwrite=True` replaces it. Give one.")
 

@@ -1,6 +1,7 @@
 """HDF5 files, read through h5py's low-level calls, which are far quicker. Nothing leads outside a file."""
 
 import contextlib
+import functools
 import math
 import os
 import posixpath
@@ -14,10 +15,9 @@ from beam_envlog._formats._reader import Found
 from beam_envlog._formats._segment import episode_memory_limit, too_long
 from beam_envlog._formats._shared._pointers import refuse_pointer
 from beam_envlog._model import _columns
-from beam_envlog._model._columns import Array
 from beam_envlog._system import _extras, _files
 from beam_envlog._system._limits import MAX_FIELDS, MAX_NESTING
-from beam_envlog._system._pages import PagedFile
+from beam_envlog._system._pages import paged_file
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import Entry, is_access_error
 from beam_envlog.errors import DamageError, Error, _MalformedError
@@ -75,7 +75,7 @@ def writing(path: str) -> Iterator[None]:
 
 
 def _open(h5py: Any, stamp: Stamp) -> Any:
-    file = stamp.location if _files.store_of(stamp.location).opens_by_path else PagedFile(stamp)
+    file = stamp.location if _files.store_of(stamp.location).opens_by_path else paged_file(stamp)
     try:  # Many shared file systems have no locks.
         return h5py.File(file, "r", locking=False)
     except OSError as error:
@@ -110,6 +110,10 @@ def child(group: Any, name: str, depth: int = 0) -> Any:
         if is_group(group) and group.links.exists(key)
         else None
     )
+
+
+def at(group: Any, names: Names) -> Any:
+    return functools.reduce(child, names, group)
 
 
 def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
@@ -230,26 +234,6 @@ def attributes(node: Any, passed_over: frozenset[str] = frozenset()) -> dict[str
     stored = (h5py.Group if is_group(node) else h5py.HLObject)(node).attrs if wanted else {}
     values = {name: natural(stored[name]) for name in wanted}
     return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
-
-
-def nested(columns: Mapping[tuple[Any, ...], Array]) -> dict[Any, Any]:
-    """A group whose keys are all numbers is a tuple."""
-
-    def finished(tree: Any) -> Any:
-        if not isinstance(tree, dict):
-            return tree
-        children = {key: finished(value) for key, value in tree.items()}
-        return (
-            tuple(map(children.get, range(len(children)))) if set(children) == set(range(len(children))) else children
-        )
-
-    root: dict[Any, Any] = {}
-    for (*way, last), column in columns.items():
-        group = root
-        for key in way:
-            group = group.setdefault(key, {})
-        group[last] = column
-    return dict(finished(root))
 
 
 def same_shapes(stored: Mapping[Names, Any], first: str, second: str) -> bool:

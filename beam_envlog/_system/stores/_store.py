@@ -39,6 +39,20 @@ class Store:
     is_reached_from_anywhere: bool  # Workers in a cloud can then use it.
     read_ahead_bytes: int
     separator: str
+    is_writable = True
+    never_changes = False  # A pinned location then always holds the same.
+    requests_are_rationed = False  # A look at the data then leaves out what is declared anyway, such as video.
+
+    def pinned(self, location: str, commit: str | None = None) -> str:
+        """On a store with versions, the location at this commit, or at the one that it stands for now."""
+        return location
+
+    def commit_of(self, location: str) -> str | None:
+        return None
+
+    def known_digest(self, location: str) -> str | None:
+        """Of all of a file's content, if the store tells one without a request."""
+        return None
 
     def path_of(self, location: str) -> str:
         """The location without its scheme, credentials and options."""

@@ -15,13 +15,6 @@ URI = re.compile(
 )
 
 
-def normalised(uri: re.Match[str]) -> str:
-    scheme, path = uri["scheme"].lower(), re.sub("/+", "/", uri["path"]).strip("/")
-    credentials = (quote(unquote(part), safe="") for part in (uri["user"] or "")[:-1].split(":", 1))
-    user = ":".join(credentials) + "@" if uri["user"] else ""
-    return f"{scheme}://{user}{path}{uri['query'] or ''}"
-
-
 class UriStore(Store):
     """The part that stores on other machines have in common."""
 
@@ -29,6 +22,12 @@ class UriStore(Store):
     opens_by_path = allows_forking = False
     read_ahead_bytes = 16 << 20
     separator = "/"
+
+    def normalised(self, uri: re.Match[str]) -> str:
+        scheme, path = uri["scheme"].lower(), re.sub("/+", "/", uri["path"]).strip("/")
+        credentials = (quote(unquote(part), safe="") for part in (uri["user"] or "")[:-1].split(":", 1))
+        user = ":".join(credentials) + "@" if uri["user"] else ""
+        return f"{scheme}://{user}{path}{uri['query'] or ''}"
 
     def path_of(self, location: str) -> str:
         return uri["path"] if (uri := URI.fullmatch(location)) else location
