@@ -43,6 +43,7 @@ class Source(NamedTuple):
         listed_files: The paths of the files that it uses and that no pattern or stamp shows.
         side_files: The files in its folder that its reader does not use. The plan fills them in.
         other_files: By location, the files that its reader uses besides those with stamps. The plan fills them in.
+        moved: What its reader renames, or moves to another row, for `inspect`.
     """
 
     location: str
@@ -60,6 +61,7 @@ class Source(NamedTuple):
     listed_files: frozenset[str] = frozenset()
     side_files: tuple[SideFile, ...] = ()
     other_files: tuple[tuple[str, Entry], ...] = ()
+    moved: str = ""
 
 
 @dataclass
@@ -109,13 +111,19 @@ class Reader:
     def verify(self, found: Sequence[Found]) -> Iterator[Verdict]:
         """By default, reads every episode."""
         for one in found:
-            count, problems, planning = 0, {}, Planning(uuid.uuid4().hex, is_thorough=True)
-            try:
-                for segment in self.plan(one, planning).segments:
-                    for item in segment.read(0, segment.num_episodes, count, ReadOptions(skip_damaged=True), False):
-                        if isinstance(item, Damaged):
-                            problems[item.cause] = True
-                    count += segment.num_episodes
-            except DamageError as error:
-                problems[str(error)] = True
-            yield Verdict(_files.shown(one.location), "dataset", count, [*planning.flaws, *problems])
+            planning = Planning(uuid.uuid4().hex, is_thorough=True)
+            yield verdict_on(one.location, lambda: [self.plan(one, planning)], planning)  # noqa: B023
+
+
+def verdict_on(location: str, plan: Callable[[], Sequence[Source]], planning: Planning) -> Verdict:
+    """Reads every episode of the sources that `plan` gives."""
+    count, problems = 0, {}
+    try:
+        for segment in (segment for source in plan() for segment in source.segments):
+            for item in segment.read(0, segment.num_episodes, count, ReadOptions(skip_damaged=True), False):
+                if isinstance(item, Damaged):
+                    problems[item.cause] = True
+            count += segment.num_episodes
+    except DamageError as error:
+        problems[str(error)] = True
+    return Verdict(_files.shown(location), "dataset", count, [*planning.flaws, *problems])

@@ -17,6 +17,7 @@ from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, stacked
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._model._tree import Tree
+from beam_envlog._model._types import Leaf
 from beam_envlog._system import _files, _machine, _meter
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._system._stamps import Stamp
@@ -219,6 +220,10 @@ class Segment:
         """Those of all its episodes, if it knows them without reading, and if none ends in filler."""
         return None
 
+    def declared_cameras(self) -> Mapping[_tree.Path, Leaf]:
+        """The types of those cameras whose files need not be touched to know them."""
+        return {}
+
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
         """For each of these episodes, which are in order and not empty, of those of the fields that it can locate."""
         return [{} for _ in numbers]
@@ -313,6 +318,12 @@ class LostSegment(Segment):
             cause=cause,
             **more,
         )
+
+    @classmethod
+    def of_damage(cls, location: str, error: DamageError, episode_id: str) -> "LostSegment":
+        """For the file of one episode, in a folder of such files."""
+        cause = str(error).removeprefix(f"{_files.shown(location)}: ").rstrip(".")
+        return cls.of(location, 1, None, cause, ids=[episode_id], source=_files.parent(location))
 
     def error(self, first_index: int) -> DamageError:
         return damage(f"{_files.shown(self.location)}: {self.cause}", first_index, first_index + self.num_episodes - 1)

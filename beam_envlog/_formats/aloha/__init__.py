@@ -1,0 +1,1 @@
+"""ALOHA and ACT: an HDF5 file for each episode. Private."""
