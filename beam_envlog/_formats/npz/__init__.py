@@ -1,0 +1,1 @@
+"""NumPy's archives, as Dreamer, ExORL and OGBench write them. Private."""

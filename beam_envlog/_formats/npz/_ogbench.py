@@ -1,0 +1,96 @@
+"""OGBench's flat files. `terminals` marks the last row of each episode, also where only time ran out."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment
+from beam_envlog._formats._shared import _transitions
+from beam_envlog._formats.npz import _archive
+from beam_envlog._formats.npz._archive import Archive, Header
+from beam_envlog._model import _facts, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._system import _cache, _files
+from beam_envlog._system._stamps import Stamp
+from beam_envlog.errors import _MalformedError
+
+KEYS = frozenset(["observations", "actions", "terminals"])
+# A file with one of these is laid out as D4RL's are, where `terminals` means something else.
+FOREIGN_KEYS = frozenset(["rewards", "timeouts", "next_observations"])
+MOVED = "actions is called action, and terminals gives the ends. No row is moved."
+_CACHED_BYTES = 48 << 20  # For random access, an array up to this size is unpacked once.
+
+
+def _path_of(name: str) -> tuple[str, ...]:
+    return ("action",) if name == "actions" else _archive.path_of(name)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FlatFile(Segment):
+    fields: Mapping[str, Header]
+    bounds: Array
+    is_cut_off: bool  # Its last row has no mark.
+
+    @property
+    def largest_episode_bytes(self) -> int:
+        return int(self.episode_bytes().max())
+
+    def episode_bytes(self) -> Array:
+        return np.asarray(self.known_lengths() * (self.decoded_bytes / self.bounds[-1]))
+
+    def known_lengths(self) -> Array:
+        return np.diff(self.bounds)
+
+    def lister(self, options: ReadOptions, cached: bool) -> Lister:
+        stamp, lock = self.stamps[0], threading.Lock()
+        with _archive.naming_damage(stamp):
+            archive = Archive(stamp)
+
+        def column(name: str, header: Header, rows: range) -> Array:
+            if not (header.is_fortran or (cached and header.nbytes <= _CACHED_BYTES)):
+                return archive.read(name, header, rows)
+            if (whole := _cache.chunks.get((stamp, name))) is None:
+                _cache.chunks.put((stamp, name), whole := archive.read(name, header), header.nbytes)
+            return np.asarray(whole[rows.start : rows.stop])
+
+        def endings(start: int, stop: int) -> Array:
+            is_open = (np.arange(start, stop) == self.num_episodes - 1) & self.is_cut_off
+            return _facts.endings_of(np.zeros(stop - start, bool), ~is_open)
+
+        def decode(start: int, stop: int) -> Block:
+            rows = range(self.bounds[start], self.bounds[stop])
+            wanted = {name: header for name, header in self.fields.items() if options.enters(_path_of(name))}
+            with lock, _archive.naming_damage(stamp):
+                tree = _tree.nested({_path_of(name): column(name, header, rows) for name, header in wanted.items()})
+            lengths = np.diff(self.bounds[start : stop + 1])
+            return _transitions.flagged(tree, lengths, endings(start, stop), False, self.legend)
+
+        def listing(start: int, stop: int) -> Listing:
+            lengths = np.diff(self.bounds[start : stop + 1])
+            return Listing({"num_steps": lengths, "ending": endings(start, stop), "has_filler": False}, decode)
+
+        return listing
+
+
+def segments_of(stamp: Stamp, archive: Archive, headers: Mapping[str, Header]) -> Iterator[Segment]:
+    count = headers["terminals"].rows or 0
+    fields = {name: header for name, header in headers.items() if header.is_readable}
+    if uneven := sorted(name for name in KEYS | fields.keys() if name not in fields or fields[name].rows != count):
+        raise _MalformedError(f"{uneven[0]} does not have numbers in each of the {count:,} rows of terminals")
+    ends = np.flatnonzero(archive.read("terminals", fields.pop("terminals"))) + 1
+    bounds = np.unique(np.concatenate([[0], ends, [count]]))
+    yield FlatFile(
+        location=stamp.location,
+        stamps=(stamp,),
+        num_episodes=len(bounds) - 1,
+        num_steps=count,
+        stored_bytes=stamp.size,
+        decoded_bytes=sum(header.nbytes for header in fields.values()),
+        split="val" if _files.basename(stamp.location).lower().endswith("-val.npz") else None,
+        fields=fields,
+        bounds=bounds,
+        is_cut_off=count not in ends,
+    )
