@@ -42,6 +42,7 @@ from beam_envlog.transforms._sinks import (
     WriteEpisodesToMinari,
     WriteEpisodesToParquet,
     WriteEpisodesToTFRecord,
+    WriteEpisodesToZarr,
 )
 from beam_envlog.transforms._source import ReadEpisodes
 from beam_envlog.transforms._statistics import ComputeStatistics
@@ -87,4 +88,5 @@ __all__ = [
     "WriteEpisodesToMinari",
     "WriteEpisodesToParquet",
     "WriteEpisodesToTFRecord",
+    "WriteEpisodesToZarr",
 ]

@@ -139,3 +139,15 @@ class WriteEpisodesToMinari(WriteEpisodes):
     """
 
     _format = "minari"
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class WriteEpisodesToZarr(WriteEpisodes):
+    """Writes a replay buffer that diffusion_policy's `ReplayBuffer` loads, and gives the path of its manifest.
+
+        episodes | WriteEpisodesToZarr("buffer.zarr")
+
+    The arguments are those of `WriteEpisodesToParquet`. Each split is one buffer, whatever they say of shards.
+    """
+
+    _format = "zarr"

@@ -37,7 +37,6 @@ class Format(NamedTuple):
     options: tuple[Flag, ...] = ()  # These are the arguments of the writer's `create`.
     presets: tuple[Preset, ...] = ()
     modules: tuple[str, ...] = ()  # It may need these, which extras install.
-    is_one_file: bool = False  # A dataset is a single file, and not a folder.
 
     @property
     def option_flags(self) -> tuple[Flag, ...]:
@@ -112,8 +111,18 @@ FORMATS = [
         ".minari._writing:MinariWriter",
         modules=("h5py",),
     ),
-    Format("d4rl", ("*.hdf5", "*.h5"), ".d4rl._reading:D4rlReader", modules=("h5py",), is_one_file=True),
-    Format("robomimic", ("*.hdf5", "*.h5"), ".robomimic._reading:RobomimicReader", modules=("h5py",), is_one_file=True),
+    Format("aloha", ("episode_*.hdf5", "episode_*.h5"), ".aloha._reading:AlohaReader", modules=("h5py",)),
+    Format("d4rl", ("*.hdf5", "*.h5"), ".d4rl._reading:D4rlReader", modules=("h5py",)),
+    Format("robomimic", ("*.hdf5", "*.h5"), ".robomimic._reading:RobomimicReader", modules=("h5py",)),
+    Format("maniskill", ("*.h5", "*.hdf5"), ".maniskill._reading:ManiSkillReader", modules=("h5py",)),
+    Format(
+        "zarr",
+        (".zarray", "zarr.json", "*.zarr.zip"),
+        ".zarr._planning:ZarrReader",
+        ".zarr._writing:ZarrWriter",
+        modules=("zarr", "imagecodecs"),
+    ),
+    Format("npz", ("*.npz",), ".npz._planning:NpzReader"),
 ]
 
 

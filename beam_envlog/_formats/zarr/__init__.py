@@ -1,0 +1,1 @@
+"""The replay buffers of diffusion_policy and UMI, in Zarr. Private."""

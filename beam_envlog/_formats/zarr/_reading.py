@@ -1,0 +1,120 @@
+"""Reads episodes from the arrays of a replay buffer, in which they follow each other."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from beam_envlog._formats._locator import Locator, OpenFiles
+from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment, episode_memory_limit, too_long
+from beam_envlog._formats._shared import _transitions
+from beam_envlog._formats._shared._sidecar import Sidecar
+from beam_envlog._formats.zarr._store import Group
+from beam_envlog._model import _columns, _facts, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._system import _files
+from beam_envlog.errors import _MalformedError
+
+_SLOW_CHUNK_BYTES = 16 << 20
+
+
+class Field(NamedTuple):
+    key: str  # This is its array's path in the group.
+    path: _tree.Path
+    described: dict[str, Any]
+    row_bytes: int
+    chunk_rows: int
+
+
+def read_rows(group: Group, field: Field, array: Any, rows: slice) -> Array:
+    if (size := (rows.stop - rows.start) * field.row_bytes) > episode_memory_limit():
+        raise too_long(f"{_files.shown(group.location)}: an episode", size, rows.stop - rows.start)
+    with group.naming_damage(field.key):
+        if array.shape[0] < rows.stop:
+            raise _MalformedError(f"it has only {array.shape[0]:,} rows, and episode_ends goes on to {rows.stop:,}")
+        return as_column(array[rows])
+
+
+def as_column(values: Any) -> Array:
+    return np.asarray(values if values.dtype.kind in "biuf" else values.astype(object))
+
+
+def row_bytes(array: Any) -> int:
+    return int(math.prod(array.shape[1:]) * max(array.dtype.itemsize, 1))
+
+
+@dataclass(frozen=True)
+class _RowLocator(Locator):
+    group: Group
+    field: Field
+    first_row: int
+
+    @property
+    def slowness(self) -> str:  # type: ignore[override]
+        is_slow = self.field.chunk_rows > 1 and self.field.chunk_rows * self.field.row_bytes > _SLOW_CHUNK_BYTES
+        return f"its frames are stored {self.field.chunk_rows:,} to a chunk" if is_slow else ""
+
+    def fetch(self, rows: Sequence[int], files: OpenFiles) -> Sequence[Any]:
+        group, field = self.group, self.field
+        array = files.get((group, field.key), functools.partial(group.array, field.key, field.described))
+        with group.naming_damage(field.key):
+            return list(_columns.as_columns(as_column(array.oindex[self.first_row + np.array(rows)])))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Episodes(Segment):
+    group: Group
+    name: str  # Ids start with this.
+    fields: Sequence[Field]
+    bounds: Array  # These are among the rows of the arrays.
+    first_number: int
+    metadata: Mapping[str, Array]  # Each has a value for each episode.
+    sidecar: Sidecar | None
+
+    @property
+    def largest_episode_bytes(self) -> int:
+        return int(self.episode_bytes().max())
+
+    def episode_bytes(self) -> Array:
+        return self.sizes_as_read(ReadOptions())
+
+    def sizes_as_read(self, options: ReadOptions) -> Array:
+        return self.known_lengths() * max(1, sum(own.row_bytes for own in self.fields if options.enters(own.path)))
+
+    def known_lengths(self) -> Array:
+        return np.diff(self.bounds)
+
+    def episode_id(self, number: int) -> str:
+        return f"{self.name}/{self.first_number + number}"
+
+    def facts(self, start: int, stop: int) -> Mapping[str, Any]:
+        if self.sidecar:
+            return self.sidecar.facts(self.first_number + start, self.first_number + stop)
+        columns = {name: values[start:stop].tolist() for name, values in self.metadata.items()}
+        metadata = [dict(zip(columns, row)) for row in zip(*columns.values())] or None
+        return {"num_steps": np.diff(self.bounds[start : stop + 1]), "has_filler": False, "metadata": metadata}
+
+    def lister(self, options: ReadOptions, cached: bool) -> Lister:
+        opened = functools.cache(lambda place: self.group.array(self.fields[place].key, self.fields[place].described))
+
+        def decode(start: int, stop: int) -> Block:
+            rows, lengths = slice(*self.bounds[[start, stop]].tolist()), np.diff(self.bounds[start : stop + 1])
+            wanted = ((place, field) for place, field in enumerate(self.fields) if options.enters(field.path))
+            tree = _tree.nested({own.path: read_rows(self.group, own, opened(place), rows) for place, own in wanted})
+            is_terminated = _facts.flag_at(tree, "is_terminal", np.cumsum(lengths) - 1)
+            endings = _facts.endings_of(is_terminated, np.ones(len(lengths), bool))
+            endings = self.facts(start, stop)["ending"] if self.sidecar else endings
+            return _transitions.flagged(tree, lengths, endings, False, self.legend)
+
+        return lambda start, stop: Listing(self.facts(start, stop), decode)
+
+    def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
+        wanted = {name: field for field in self.fields if (name := _tree.name_of(field.path)) in names}
+        return [
+            {name: _RowLocator(self.group, field, int(self.bounds[number])) for name, field in wanted.items()}
+            for number in numbers
+        ]
