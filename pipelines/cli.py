@@ -134,7 +134,8 @@ def diff(ctx: click.Context, /, **flags: Any) -> None:
 @_cli.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def verify(paths: tuple[str, ...], as_json: bool) -> None:
+@click.option("--reader", metavar="MODULE:FUNCTION", help="Read every path of a format of your own with this function.")
+def verify(paths: tuple[str, ...], as_json: bool, reader: str | None) -> None:
     """Check a log's hashes and index, or a dataset's files against its manifest.
 
     \b
@@ -144,7 +145,7 @@ def verify(paths: tuple[str, ...], as_json: bool) -> None:
     from beam_envlog._analysis._verification import verify
 
     verdicts = []
-    for verdict in verify(paths):
+    for verdict in verify(paths, reader):
         verdicts.append(verdict._asdict())
         if not as_json:
             for line in verdict.problems or [f"{verdict.path}: ok, {_console.counted(verdict.episodes, 'episode')}"]:

@@ -11,6 +11,7 @@ from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTr
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats.custom._function import ReaderArgument
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import episodes_of
 from beam_envlog._passes import _preview
@@ -48,6 +49,8 @@ class ReadEpisodes(beam.PTransform):
         split: Only this split of a dataset, or these.
         final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
         episode_ends: For D4RL files whose flags mislead: "timeouts" alone, or the environment's limit of steps.
+        reader: For a format of your own, a function or "module:function". It gets each path that the sources name or
+            match, and gives its `Episode`, or None.
     """
 
     def __init__(
@@ -63,14 +66,22 @@ class ReadEpisodes(beam.PTransform):
         split: str | Iterable[str] | None = None,
         final_step: str = "auto",
         episode_ends: str | int | None = None,
+        reader: ReaderArgument | None = None,
     ) -> None:
         super().__init__()
         at_least_one(num_ranges=num_ranges)
         options = ReadOptions(optional_names(fields), alignment, skip_damaged, max_episode_steps)
         if isinstance(sources, Episodes):
-            if (episodes, split, alignment, final_step, episode_ends) != (None, None, "rlds", "auto", None):
+            if (episodes, split, alignment, final_step, episode_ends, reader) != (
+                None,
+                None,
+                "rlds",
+                "auto",
+                None,
+                None,
+            ):
                 raise UsageError(
-                    "Give episodes, split, alignment, episode_ends and final_step where these Episodes are opened."
+                    "Give episodes, split, alignment, episode_ends, final_step and reader to open_episodes instead."
                 )
             job_input = sources.__job_input__()[0]
             own = job_input.options
@@ -78,7 +89,7 @@ class ReadEpisodes(beam.PTransform):
                 options.fields or own.fields, own.alignment, skip_damaged or own.skip_damaged, max_episode_steps
             )
         else:
-            plan = make_plan(sources, final_step, episode_ends)
+            plan = make_plan(sources, final_step, episode_ends, reader)
             job_input = plan.job_input(options, episodes, split)
             plan.warn()
         _preview.check_fields(job_input.episodes, options)

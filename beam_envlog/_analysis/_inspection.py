@@ -1,8 +1,10 @@
 """Describes what some sources hold."""
 
+import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
@@ -112,13 +114,20 @@ def _survey(parts: list[EpisodeRange], options: ReadOptions) -> Survey:
 def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) -> dict[str, Any]:
     piece_steps = _preview.safe_piece_steps(plan.episodes)
     options = ReadOptions(skip_damaged=True, max_episode_steps=piece_steps, checks_pictures=everything)
-    episodes = plan.select(options, split=split)
+    episodes, declared = plan.select(options, split=split), dict[Path, Leaf]()
+    for segment in () if everything else (span.segment for span in episodes.spans):
+        if _files.store_of(segment.location).requests_are_rationed:
+            declared |= segment.declared_cameras()
+    options = dataclasses.replace(options, unused=tuple(map(_tree.name_of, declared)))
     parts = _preview.spread_sample(episodes, episodes.decoded_bytes if everything else _preview.SCAN_BYTES)
     survey, scanned = _survey(parts, options), sum(part.count for part in parts)
     damage = survey.damage
     if damage and not survey.episodes:
         raise DamageError(f"No episode can be read. {next(iter(damage))}")
     segments, schema = [span.segment for span in episodes.spans], survey.schema
+    for path, leaf in declared.items():
+        camera = functools.reduce(lambda inner, key: _types.struct({key: inner}), path[::-1], cast(Type, leaf))
+        schema = schema._replace(steps=_with_fields_of(schema.steps, camera))
     counts = [segment.num_steps for segment in segments]
     splits: Counter[str] = Counter()
     for segment in segments:
@@ -139,6 +148,12 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
                 "format": source.format,
                 "version": source.version or None,
                 "final_step": source.final_step,
+                **({"moved": source.moved} if source.moved else {}),
+                **(
+                    {"commit": commit}
+                    if (commit := _files.store_of(source.location).commit_of(source.location))
+                    else {}
+                ),
             }
             for source in plan.sources
         ],
@@ -154,6 +169,15 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
         "logs": describe_logs(plan.sources),
         "warnings": [*plan.notes, *damage, *json_warnings(schema)],
     }
+
+
+def _with_fields_of(first: Type, second: Type) -> Type:
+    """Unlike a union, it makes no field nullable."""
+    if not (isinstance(first, _types.Struct) and isinstance(second, _types.Struct)):
+        return second
+    known = dict(first.fields)
+    added = {key: _with_fields_of(known.get(key, _types.NONE), own) for key, own in second.fields}
+    return _types.struct(known | added, first.is_tuple)
 
 
 def _spec_mismatches(plan: Plan, steps: Type) -> list[dict[str, Any]]:

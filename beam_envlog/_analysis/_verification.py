@@ -5,13 +5,18 @@ from typing import Any
 
 from beam_envlog._formats import _edits, _registry
 from beam_envlog._formats._manifest import MANIFEST, STAGING
-from beam_envlog._formats._reader import Verdict
+from beam_envlog._formats._reader import Planning, Verdict, verdict_on
 from beam_envlog._formats._writer import DATA
 from beam_envlog._read._discovery import Sources, discover
+from beam_envlog._read._plan import make_plan
 from beam_envlog._system import _files
 
 
-def verify(paths: Sources) -> Iterator[Verdict]:
+def verify(paths: Sources, reader: str | None = None) -> Iterator[Verdict]:
+    if reader:
+        for source in make_plan(paths, reader=reader).sources:
+            yield verdict_on(source.location, lambda: [source], Planning(""))  # noqa: B023
+        return
     discovery = discover(paths)
     for location, error in discovery.broken.items():
         yield Verdict(_files.shown(location), "dataset", 0, [str(error)])

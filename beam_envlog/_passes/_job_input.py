@@ -13,6 +13,7 @@ from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import BLOCK_BYTES
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes import _dimensions
+from beam_envlog._system import _files
 from beam_envlog.operations._reordering import Reorder
 from beam_envlog.operations._step import Step
 
@@ -85,7 +86,10 @@ class JobInput:
     @property
     def folders(self) -> list[str]:
         """The places that belong to the sources, also those that links lead to."""
-        return [*self.roots, *(source.location for source in self.sources)]
+        # Where files were named one by one, the rest of their folder is no part of the source.
+        files = {own.location for source in self.sources for own in source.segments if not own.may_grow}
+        named = {_files.parent(root) for root in self.roots if root in files}
+        return [*self.roots, *(source.location for source in self.sources if source.location not in named)]
 
     def ranges(self, parts: list[EpisodeRange] | None = None) -> list[EpisodeRange]:
         """Divides all episodes, or these parts of them, into ranges that take a worker at most about a minute."""

@@ -11,12 +11,13 @@ from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import INTENT, JOURNAL, MANIFEST, STAGING, is_manifest, read_checked_manifest
 from beam_envlog._formats._reader import Found
 from beam_envlog._formats._registry import Format
+from beam_envlog._read import _unknown
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, Error, UsageError
 
-_HDF5_ENDS = (".hdf5", ".h5")
+_MOST_UNKNOWN = 100
 Sources = PathLike | Iterable[PathLike]
 
 
@@ -27,6 +28,7 @@ class Discovery:
     broken: dict[str, Error] = field(default_factory=dict)  # These datasets must not be passed over in silence.
     refused: list[UsageError] = field(default_factory=list)  # A format recognises these, and does not read them.
     others: list[str] = field(default_factory=list)  # These are some names of files that are something else.
+    unknown: list[tuple[str, Entry]] = field(default_factory=list)  # These look like data, and no format reads them.
     roots: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     listing: dict[str, Mapping[str, Entry]] = field(default_factory=dict)  # It has the files of each folder.
@@ -35,7 +37,7 @@ class Discovery:
     def add(self, other: "Discovery") -> None:
         self.found, self.broken = other.found | self.found, other.broken | self.broken
         self.listing |= other.listing
-        for name in ("refused", "others", "roots", "notes"):
+        for name in ("refused", "others", "unknown", "roots", "notes"):
             getattr(self, name).extend(getattr(other, name))
 
     def by_format(self) -> dict[Format, list[Found]]:
@@ -45,18 +47,23 @@ class Discovery:
         return grouped
 
 
-def discover(sources: Sources) -> Discovery:
+def locations_of(sources: Sources) -> list[str]:
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths:
         raise UsageError("No source was given. Name a log, a folder with logs, or a glob.")
+    return sorted(set(map(_files.locate, paths)))
+
+
+def discover(sources: Sources) -> Discovery:
     discovery = Discovery()
-    for part in _files.in_parallel(_discover_one, sorted({_files.locate(path) for path in paths})):
+    for part in _files.in_parallel(_discover_one, locations_of(sources)):
         discovery.add(part)
     return discovery
 
 
-def _discover_one(location: str) -> Discovery:
-    name = _files.shown(location)
+def matches(location: str) -> list[str]:
+    """The file or folder itself, or those that it is a pattern for."""
+    name, location = _files.shown(location), _files.store_of(location).pinned(location)
     is_glob = glob.has_magic(_files.path_of(location))
     if (kind := _files.kind(location)) is None and not is_glob:
         similar = _files.store_of(location).similar(location)
@@ -64,22 +71,26 @@ def _discover_one(location: str) -> Discovery:
     roots = [location] if kind else _files.store_of(location).glob(location)
     if not roots:
         raise UsageError(f"{name}: no folder matches this pattern.")
-    discovery = Discovery()
+    return roots
+
+
+def _discover_one(location: str) -> Discovery:
+    name, roots, discovery = _files.shown(location), matches(location), Discovery()
     for part in _files.in_parallel(_scan, roots):
         discovery.add(part)
     if not discovery.found and not discovery.broken:
         if discovery.refused:
             raise discovery.refused[0]
-        if kind == "file" and name.lower().endswith(_HDF5_ENDS):
-            raise UsageError(f"{name}: {_describe([_files.basename(location)])}")
-        if kind == "file":
+        if discovery.unknown and STAGING not in discovery.others:
+            raise UsageError(f"Not a log or dataset: {_unknown.describe(*min(discovery.unknown))} {_unknown.REMEDY}")
+        if list(map(_files.shown, roots)) == [name] and _files.kind(roots[0]) == "file":
             hint = f" Name its folder, {_files.shown(_files.parent(location))}."
             is_ours = re.search(r"\.(riegeli|json|tfrecord|parquet|mp4)", name)
             cause = "this is a file, and a log or dataset is a folder" if is_ours else "not a log or dataset"
-            single = " and ".join(format_.name for format_ in _registry.FORMATS if format_.is_one_file)
-            raise UsageError(f"{name}: {cause}.{hint if is_ours else f' Only {single} datasets are single files.'}")
+            raise UsageError(f"{name}: {cause}.{hint if is_ours else f' {_unknown.REMEDY}'}")
         raise UsageError(f"{name}: {_describe(sorted(discovery.others))}")
     discovery.notes += [f"{error} It is left out." for error in discovery.refused]
+    discovery.notes += _about_unknown_files(discovery)
     formats = discovery.by_format()
     if logs := {format_ for format_ in formats if _registry.reader(format_).is_log}:
         # Datasets here are most likely these very logs, converted earlier.
@@ -91,6 +102,16 @@ def _discover_one(location: str) -> Discovery:
         discovery.found = {key: entry for key, entry in discovery.found.items() if entry[0] in logs}
         discovery.broken = {}
     return discovery
+
+
+def _about_unknown_files(discovery: Discovery) -> list[str]:
+    """Those within a source are its side files, and are named as such."""
+    places = [_files.shown(found.location) for _, found in discovery.found.values()] if discovery.unknown else []
+    for location, entry in sorted(discovery.unknown):
+        is_model = location.lower().endswith((".pkl", ".pickle", ".pt"))  # Trainers leave these beside their data.
+        if not is_model and not any(_files.contains(place, _files.shown(location)) for place in places):
+            return [f"{_unknown.describe(location, entry)} It is left out, as are others like it. {_unknown.REMEDY}"]
+    return []
 
 
 def _scan(root: str) -> Discovery:
@@ -142,15 +163,21 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
 
 def _recognise(folder: str, files: Mapping[str, Entry], discovery: Discovery) -> bool:
     """Shows a folder to each format that has a marker in it. The first to find a location gets it."""
-    known = len(discovery.found)
+    known, left = len(discovery.found), dict(files)
     for format_ in _marked(tuple(_registry.FORMATS), frozenset(files)):
         try:
-            for found in _registry.reader(format_).recognise(folder, files):
+            for found in _registry.reader(format_).recognise(folder, left):
                 discovery.found.setdefault(_files.resolved(found.location, discovery.real_folders), (format_, found))
+                if found.location != folder and _files.parent(found.location) == folder:
+                    left.pop(_files.basename(found.location), None)
         except DamageError as error:
             discovery.broken[folder] = error
         except UsageError as error:
             discovery.refused.append(error)
+    if len(discovery.unknown) < _MOST_UNKNOWN and folder not in discovery.broken:
+        discovery.unknown += [
+            (_files.child(folder, name), left[name]) for name in filter(_unknown.PATTERN.fullmatch, left)
+        ]
     return len(discovery.found) > known
 
 
@@ -163,11 +190,5 @@ def _describe(names: list[str]) -> str:
     if STAGING in names:
         return "this is the output of a conversion that has not finished. Wait for it, or run it again."
     held = f"{', '.join(names[:3])}{' and more' if len(names) > 3 else ''}" if names else "no files"
-    if unknown := [name for name in names if name.lower().endswith(_HDF5_ENDS)]:
-        return (
-            f"not a log or dataset: {unknown[0]} is HDF5 in another layout. D4RL has observations and terminals at its "
-            "root, robomimic has data/demo_0, and Minari has episode_0 in main_data.hdf5. Load other layouts yourself, "
-            "and give them to Episode.from_rollout and write_episodes."
-        )
     markers = ", ".join(dict.fromkeys(format_.markers[0] for format_ in _registry.FORMATS if format_.markers))
-    return f"not a log or dataset: found {held}, but no {markers} or {MANIFEST} at any depth."
+    return f"not a log or dataset: found {held}, but no {markers} or {MANIFEST} at any depth. {_unknown.REMEDY}"

@@ -13,12 +13,14 @@ from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning, Source
 from beam_envlog._formats._registry import Format
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
+from beam_envlog._formats.custom import _reading as custom
+from beam_envlog._formats.custom._function import ReaderArgument, ReaderFunction
 from beam_envlog._model import _tree
 from beam_envlog._model._facts import DEFAULT_SPLIT, FINAL_STEPS
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read import _side_files
-from beam_envlog._read._discovery import Sources, discover
+from beam_envlog._read._discovery import Sources, discover, locations_of, matches
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, DataWarning, Error, UsageError, _suggestion
 
@@ -35,6 +37,7 @@ class Plan:
     notes: tuple[str, ...]
     final_step: str
     episode_ends: str | int | None = None
+    reader: ReaderFunction | None = None
 
     @property
     def segments(self) -> list[Segment]:
@@ -90,22 +93,26 @@ class Plan:
             "split": None if split is None else sorted(_tree.as_names(split)),
             "final_step": self.final_step,
             **({} if self.episode_ends is None else {"episode_ends": self.episode_ends}),
+            **(self.reader.as_json() if self.reader else {}),
         }
         return JobInput(chosen, options, selection, self.sources, self.roots, self.notes)
 
 
-def make_plan(sources: Sources, final_step: str = "auto", episode_ends: str | int | None = None) -> Plan:
+def make_plan(
+    sources: Sources,
+    final_step: str = "auto",
+    episode_ends: str | int | None = None,
+    reader: ReaderArgument | None = None,
+    depends: Sequence[str] = (),
+) -> Plan:
+    """`depends` names the files that the reader uses besides those that it is given."""
     if final_step not in ("auto", *FINAL_STEPS):
         raise UsageError(f"final_step is 'auto', 'filler' or 'action', not {final_step!r}.")
     if episode_ends not in (None, "timeouts") and not (type(episode_ends) is int and episode_ends > 0):
         raise UsageError(f"`episode_ends=` is 'timeouts' or a number of steps, not {episode_ends!r}.")
-    discovery = discover(sources)
-    if discovery.broken:
-        raise next(iter(discovery.broken.values()))
-    planning = Planning(uuid.uuid4().hex, final_step, list(discovery.notes), episode_ends)
-    planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
-    own_files = {format_.name: _registry.reader(format_).own_files for format_ in discovery.by_format()}
-    planned = _side_files.with_side_files(planned, discovery.listing, own_files)
+    planning = Planning(uuid.uuid4().hex, final_step, [], episode_ends)
+    function = None if reader is None else ReaderFunction(reader, depends)
+    planned, roots = _plan_paths(sources, function, planning) if function else _plan_found(sources, planning)
     planned.sort(key=lambda source: _files.shown(source.location))
     for source in planned:
         if final_step != "auto" and source.final_step not in (None, final_step):
@@ -114,16 +121,36 @@ def make_plan(sources: Sources, final_step: str = "auto", episode_ends: str | in
     if episode_ends and not any(source.format == "d4rl" for source in planned):
         raise UsageError("`episode_ends=` is for D4RL files, and no source is one. To cut episodes, use `CutEpisodes`.")
     meaning = functools.reduce(Legend.union, (source.legend.replace(rows="") for source in planned))
-    logs = {format_.name for format_ in discovery.by_format() if _registry.reader(format_).is_log}
+    formats = (format_ for format_ in _registry.FORMATS if any(format_.name == own.format for own in planned))
+    logs = {format_.name for format_ in formats if _registry.reader(format_).is_log}
     return Plan(
         tuple(planned),
         EpisodeRange(spans_of(segment for source in planned for segment in source.segments), meaning),
         frozenset(source.location for source in planned if source.format in logs),
-        tuple(discovery.roots),
+        tuple(roots),
         tuple(planning.notes),
         final_step,
         episode_ends,
+        function,
     )
+
+
+def _plan_found(sources: Sources, planning: Planning) -> tuple[list[Source], list[str]]:
+    """The sources, and the paths under which they were found."""
+    discovery = discover(sources)
+    if discovery.broken:
+        raise next(iter(discovery.broken.values()))
+    planning.notes += discovery.notes
+    planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
+    own_files = {format_.name: _registry.reader(format_).own_files for format_ in discovery.by_format()}
+    return _side_files.with_side_files(planned, discovery.listing, own_files), discovery.roots
+
+
+def _plan_paths(sources: Sources, function: ReaderFunction, planning: Planning) -> tuple[list[Source], list[str]]:
+    every = sorted({path for location in locations_of(sources) for path in matches(location)})
+    paths = [path for path in every if not _side_files.is_litter(_files.basename(path))] or every
+    planned = custom.plan(paths, function, planning.id)
+    return [source._replace(segments=_numbered(source.segments)) for source in planned], paths
 
 
 def _plan_format(format_: Format, found: list[Found], planning: Planning) -> list[Source]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions, blocks_with_warnings
+from beam_envlog._formats.custom._function import ReaderArgument
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -271,6 +272,7 @@ def open_episodes(
     final_step: str = "auto",
     skip_damaged: bool = False,
     episode_ends: str | int | None = None,
+    reader: ReaderArgument | None = None,
 ) -> Episodes:
     """Opens logs or datasets as one sequence of episodes.
 
@@ -285,9 +287,11 @@ def open_episodes(
         skip_damaged: Iterating, selecting, sampling and writing leave out the episodes that damage touches, and say
             so. Those still count in `len`, and indexing one raises. `.where("True")` gives only the whole ones.
         episode_ends: For D4RL files whose flags mislead: "timeouts" alone, or the environment's limit of steps.
+        reader: For a format of your own, a function or "module:function". It gets each path that the sources name or
+            match, and gives its `Episode`, or None.
     """
     options = ReadOptions(None if fields is None else _tree.as_names(fields), alignment, skip_damaged)
-    plan = make_plan(sources, final_step, episode_ends)
+    plan = make_plan(sources, final_step, episode_ends, reader)
     job_input = plan.job_input(options, split=split)
     plan.warn()
     for message in job_input.reordering_warnings():

@@ -25,10 +25,10 @@ def with_side_files(
     by_location = {source.location: source for source in sources}
     used = {stamp.location for source in sources for segment in source.segments for stamp in segment.stamps}
     for folder, files in listing.items():
-        owner, way = folder, ""
+        owner, way, is_used = folder, "", folder in used
         while owner not in by_location and (above := _files.parent(owner)) in listing and above != owner:
-            owner, way = above, f"{_files.basename(owner)}/{way}"
-        if source := by_location.get(owner):
+            owner, way, is_used = above, f"{_files.basename(owner)}/{way}", is_used or above in used
+        if (source := by_location.get(owner)) and not is_used:
             for name, entry in files.items():
                 path, location = way + name, _files.child(folder, name)
                 if location in used or _LITTER.fullmatch(path):
@@ -48,3 +48,7 @@ def with_side_files(
 def listed_files(manifest: Mapping[str, list[dict[str, str]]]) -> frozenset[str]:
     """The files of a dataset of ours, without those that it has only carried."""
     return frozenset([MANIFEST, *(file["path"] for file in manifest["files"] if not file.get("carried"))])
+
+
+def is_litter(path: str) -> bool:
+    return bool(_LITTER.fullmatch(path))

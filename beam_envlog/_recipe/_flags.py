@@ -6,6 +6,8 @@ from beam_envlog._formats import _registry as formats
 from beam_envlog._system._flags import COUNT, NAMES, PRESET, SWITCH, Flag, Kind, choice, dimension_range, number, path
 from beam_envlog._write.layout import _sharding
 from beam_envlog.operations import _registry as steps
+from beam_envlog.operations._mapping import DEPENDS
+from beam_envlog.operations._user_code import FUNCTION
 
 Sections = dict[str, list[Flag]]  # The keys are the headings in the help.
 
@@ -36,6 +38,7 @@ _FINAL_STEP = Flag(
     "What the final rows of other people's RLDS hold. By default a sample of them decides.",
     default="auto",
 )
+READER = Flag("--reader", FUNCTION, "Read a format of your own. The function gets each path, and gives its Episode.")
 _RECIPE = Flag("--recipe", path("FILE"), "Do what this YAML file says, or what made the dataset of this manifest.json.")
 _RUN_CODE = Flag("--run-code", SWITCH, "Let a manifest that is replayed run the functions that it names.")
 _SAVE_RECIPE = Flag("--save-recipe", path("FILE"), "Also write this command as a recipe.")
@@ -58,6 +61,7 @@ _READING = [
     ),
     _FINAL_STEP,
     _EPISODE_ENDS,
+    READER,
     Flag("--skip-damaged", SWITCH, "Leave out the episodes that damage touches, and list them."),
     Flag("--max-episode-steps", COUNT, "Cut longer episodes into pieces."),
 ]
@@ -117,7 +121,11 @@ def settings() -> dict[str, Flag]:
         if declared.place[0] != steps.READING and declared.flag is not PRESET
         for flag in (declared.flag, *declared.companions)
     }
-    left_out = (of_steps - {flag.key for flag in _sharding.FLAGS}) | {_RECIPE.key, _SAVE_RECIPE.key, _RUN_CODE.key}
+    left_out = (of_steps - {flag.key for flag in (*_sharding.FLAGS, DEPENDS)}) | {
+        _RECIPE.key,
+        _SAVE_RECIPE.key,
+        _RUN_CODE.key,
+    }
     return {key: flag for key, flag in by_key().items() if key not in left_out}
 
 
@@ -137,8 +145,17 @@ def of_stats() -> Sections:
 
 def of_inspect() -> Sections:
     everything = Flag("--all", SWITCH, "Take the types from every episode, not from 512 MB of them.")
-    return {"Options": [_JSON, everything, _FROM_SPLIT, _FINAL_STEP, _EPISODE_ENDS]}
+    return {"Options": [_JSON, everything, _FROM_SPLIT, _FINAL_STEP, _EPISODE_ENDS, READER]}
 
 
 def of_diff() -> Sections:
-    return {"Options": [_JSON, _FIELDS, _WORKERS, _FINAL_STEP, _EPISODE_ENDS]}
+    return {
+        "Options": [
+            _JSON,
+            _FIELDS,
+            _WORKERS,
+            _FINAL_STEP,
+            _EPISODE_ENDS,
+            replace(READER, help="Read A with this function."),
+        ]
+    }

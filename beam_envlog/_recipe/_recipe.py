@@ -116,7 +116,7 @@ class Recipe:
                 settings.pop(key, None)
         early = [own for own in command.written if _place(own) <= _LAST_PLACE_BEFORE_A_FILE]
         written = (*early, *self.written, *command.written[len(early) :])
-        is_same = not command.sources and not chosen.keys() & {"episodes", "from_split", "episode_ends"}
+        is_same = not command.sources and not chosen.keys() & {"episodes", "from_split", "episode_ends", "reader"}
         sources, episodes_read = command.sources or self.sources, self.episodes_read if is_same else None
         return Recipe(sources, settings | dict(command.settings), written, self.file, episodes_read)
 
@@ -147,6 +147,10 @@ class Recipe:
                 requests.insert(next(later, len(requests)), request)
         return [*first, *requests]
 
+    @property
+    def runs_user_code(self) -> bool:
+        return "reader" in self.settings or any(request.step_class.runs_user_code for request in self.requests)
+
     def steps(self) -> list[Step]:
         """This reads the files that the steps name, and imports the user's code."""
         values = self.values
@@ -154,7 +158,7 @@ class Recipe:
 
     def plan(self) -> Plan:
         flags = self.flags
-        plan = make_plan(self.sources, flags.final_step, flags.episode_ends)
+        plan = make_plan(self.sources, flags.final_step, flags.episode_ends, flags.reader, flags.depends or ())
         names = [_files.shown(source.location) for source in plan.sources]
         listed, notes = set(map(_files.shown, self.sources)), []
         for only, request in {own.only: own for own in reversed(self.written) if own.only}.items():

@@ -10,6 +10,7 @@ from beam_envlog._system import _files
 from beam_envlog._system._flags import is_given
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
+from beam_envlog.operations._step import is_digest
 
 _READ_KEYS = {"split": "from_split"}
 _WRITE_KEYS = {"splits": "split"}
@@ -39,19 +40,23 @@ def _recipe_of(manifest: Mapping[str, Any], name: str, may_run_code: bool) -> Re
         Stored(entry, _registry.class_named(entry["step"]), f"{name}, step {number}")
         for number, entry in enumerate(stored["steps"], 1)
     ]
-    if (code := _code_in(steps)) and not may_run_code:
+    reader = stored["read"].get("reader")
+    if reader and not reader["value"]:
+        raise UsageError(f"{name}: its reader was a function of a program. Run that program again.")
+    if (code := ", ".join(filter(None, [reader and repr(reader["value"]), _code_in(steps)]))) and not may_run_code:
         raise UsageError(
             f"{name}: replaying it would run {code}, and a dataset may come from anyone. If you trust that code, add "
             "`run_code=True`."
         )
-    values = {_READ_KEYS.get(key, key): value for key, value in stored["read"].items()}
+    values = {_READ_KEYS.get(key, key): own["value"] if is_digest(own) else own for key, own in stored["read"].items()}
     values |= {_WRITE_KEYS.get(key, key): value for key, value in (stored["write"] | stored["layout"]).items()}
     if unknown := values.keys() - (_flags.settings().keys() - set(_NEVER_REPLAYED)):
         raise UsageError(f"{name}: its recipe has {min(unknown)!r}, which is not known here. Upgrade beam_envlog.")
     settings = {
         key: Given(tuple(own) if isinstance(own, list) else own) for key, own in values.items() if is_given(own)
     }
-    sources = tuple(map(_files.locate, manifest["options"]["sources"]))
+    commits = manifest["options"].get("commits", {})
+    sources = tuple(_files.at_commit(_files.locate(own), commits.get(own)) for own in manifest["options"]["sources"])
     return Recipe(sources, settings, tuple(steps), name, manifest["episodes"]["read"])
 
 

@@ -148,6 +148,10 @@ def _prepare(
     elif job.resume:
         earlier = folder.dataset(or_none=True)
     options: dict[str, Any] = {"sources": sources}
+    roots = (root for job_input in job_inputs for root in job_input.roots)
+    commits = {_files.shown(root): commit for root in roots if (commit := _files.store_of(root).commit_of(root))}
+    if commits := (earlier or {}).get("options", {}).get("commits", {}) | commits:
+        options["commits"] = commits
     for job_input in job_inputs:
         options |= job_input.options.as_json() | {"episodes": [job_input.episodes.start, job_input.episodes.stop]}
     provenance = Provenance(

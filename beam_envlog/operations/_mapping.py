@@ -1,6 +1,6 @@
 """A user's function on each episode, as a step."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,10 +18,10 @@ from beam_envlog.operations._step import Step, name_of_function, undigested
 from beam_envlog.operations._user_code import FUNCTION, UserFunction, reference_of
 
 _HELD_BYTES = 8 << 20
-_DEPENDS = Flag(
+DEPENDS = Flag(
     "--depends",
     Kind("FILE", join=tuple, is_path=True),
-    "A file that --map reads. --resume and --append then see if it changes. Repeatable.",
+    "A file that --map or --reader reads. --resume and --append then see if it changes. Repeatable.",
 )
 
 
@@ -29,6 +29,11 @@ def _digest(path: str) -> str:
     if _files.kind(location := _files.locate(path)) != "file":
         raise UsageError(f"{_files.shown(location)}: `MapEpisodes.depends` names this, and there is no such file.")
     return _files.sha256(location, _files.size(location))
+
+
+def described_files(paths: Sequence[str]) -> dict[str, Any]:
+    """For a manifest."""
+    return {"sha256": sorted(map(_digest, paths)), "value": [_files.shown(_files.locate(path)) for path in paths]}
 
 
 @register(
@@ -41,7 +46,7 @@ def _digest(path: str) -> str:
             UserFunction,
         ),
         (EDITING, 90),
-        [_DEPENDS],
+        [DEPENDS],
         each=True,
     )
 )
@@ -64,8 +69,7 @@ class MapEpisodes(Step):
         if reference := reference_of(self.function):
             entry["function"]["value"] = reference
         if entry.pop("depends"):
-            paths = [_files.shown(_files.locate(path)) for path in self.depends]
-            entry["depends"] = {"sha256": sorted(map(_digest, self.depends)), "value": paths}
+            entry["depends"] = described_files(self.depends)
         return entry
 
     @classmethod

@@ -149,7 +149,7 @@ class Step:
     def as_json(self) -> dict[str, Any]:
         """The step's entry in a manifest."""
         names = [field.name for field in dataclasses.fields(self) if field.name not in ("only", "written_at")]
-        return self._entry(**{name: _as_json(getattr(self, name)) for name in names})
+        return self._entry(**{name: argument_as_json(getattr(self, name)) for name in names})
 
     def _entry(self, **arguments: Any) -> dict[str, Any]:
         return {"step": type(self).__name__, **arguments, **({"only": self.only} if self.only else {})}
@@ -230,12 +230,12 @@ def undigested(arguments: Mapping[str, Any], name: str, restore: Callable[[Any],
     return {**arguments, name: restore(stored["value"])} if stored and "value" in stored else dict(arguments)
 
 
-def _as_json(value: Any) -> Any:
+def argument_as_json(value: Any) -> Any:
     if callable(value):
         state = getattr(value, "state", None) if hasattr(value, "fingerprint") else state_of(value)
         return {"function": name_of_function(value), "sha256": _fingerprint(value), "state": state}
     if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
+        return {str(key): argument_as_json(item) for key, item in value.items()}
     return plain(value, strict=True)
 
 

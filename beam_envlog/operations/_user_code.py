@@ -1,4 +1,4 @@
-"""The function that `--map` names."""
+"""The functions that `--map` and `--reader` name."""
 
 import hashlib
 import importlib
@@ -34,16 +34,17 @@ FUNCTION = Kind("MODULE:FUNCTION", with_path=_with_path)
 class UserFunction:
     """Travels to workers by name, with the text of its module in case they do not have that file."""
 
-    def __init__(self, reference: str) -> None:
+    def __init__(self, reference: str, flag: str = "--map") -> None:
         self.reference = self.__name__ = reference
+        self._flag = flag
         module, _, self._name = reference.rpartition(":")
         if not module or not self._name:
-            raise UsageError(f"--map takes module:function or file.py:function, not {reference!r}.")
+            raise UsageError(f"{flag} takes module:function or file.py:function, not {reference!r}.")
         self._folder, self.absolute_reference = os.getcwd(), FUNCTION.moved(reference, os.path.abspath)
         if module.endswith(".py"):
             path = Path(module).expanduser().absolute()
             if not path.is_file():
-                raise UsageError(f"--map {reference}: there is no file {path}.")
+                raise UsageError(f"{flag} {reference}: there is no file {path}.")
             self._folder, module = str(path.parent), path.stem
         self._module = module
         self._source: tuple[str, str] | None = None
@@ -53,7 +54,7 @@ class UserFunction:
         if not callable(getattr(loaded, self._name, None)):
             functions = [name for name, value in vars(loaded).items() if callable(value)]
             raise UsageError(
-                f"--map {reference}: {module} has no function {self._name}. {_suggestion(self._name, functions)}"
+                f"{flag} {reference}: {module} has no function {self._name}. {_suggestion(self._name, functions)}"
             )
         file = getattr(loaded, "__file__", None) or ""
         if file.endswith(".py") and not loaded.__package__:
@@ -69,7 +70,7 @@ class UserFunction:
                 return self._execute(str(path), importlib.util.decode_source(path.read_bytes()))
             return importlib.import_module(self._module)
         except Exception as error:
-            raise UsageError(f"--map {self.reference}: importing {self._module} raised {error!r}.") from None
+            raise UsageError(f"{self._flag} {self.reference}: importing {self._module} raised {error!r}.") from None
 
     def _execute(self, file: str, text: str) -> types.ModuleType:
         module = types.ModuleType(self._module)
@@ -83,14 +84,19 @@ class UserFunction:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_function": None}
 
-    def __call__(self, episode: Episode) -> Episode | list[Episode] | None:
+    def loaded(self) -> Any:
+        """The function itself."""
         if self._function is None:
             if self._folder not in sys.path:
                 sys.path.append(self._folder)
             self._function = getattr(self._execute(*self._source) if self._source else self._import(None), self._name)
+        return self._function
+
+    def __call__(self, episode: Episode) -> Episode | list[Episode] | None:
+        function = self.loaded()
         place = f"--map {self.reference}", f"on episode {episode.index} ({episode.id})"
         try:
-            result = self._function(episode)
+            result = function(episode)
             if isinstance(result, Iterable) and not isinstance(result, dict):
                 result = list(result)
         except DamageError:  # Steps are decoded when first looked at, which may be in the user's code.

@@ -75,12 +75,12 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
         raise UsageError(f"{cause}. Add -o OUT.")
     job, save_recipe = _make_job(flags), _saver(recipe, recipe_path)
     locations = [job.output, *recipe.sources]
-    cluster = _cluster.choose(beam_options, locations, any(own.step_class.runs_user_code for own in recipe.requests))
+    cluster = _cluster.choose(beam_options, locations, recipe.runs_user_code)
     plan = recipe.plan()
     job_input = recipe.job_input(plan)
     _folder.check_overlap(job.output, job_input.folders)
     step_classes = [*(own.step_class for own in recipe.requests), *(type(step) for step in job.writer.steps())]
-    is_plain = not any(step_class.is_costly for step_class in step_classes)
+    is_plain = not plan.reader and not any(step_class.is_costly for step_class in step_classes)
     workers = flags.workers or (None if cluster else _local.choose_workers(job_input, is_plain))
     slots = None if not cluster else cluster.hashed_slots if flags.dry_run else cluster.slots()
     job_input = dataclasses.replace(
@@ -99,9 +99,8 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
             if not cluster:  # The workers start before the user's code is loaded.
                 assert workers
                 may_fork = all(_files.store_of(location).allows_forking for location in locations)
-                run = stack.enter_context(
-                    _local.LocalRun(workers, may_fork, any(own.runs_user_code for own in step_classes))
-                )
+                # Planning has already loaded a reader, and whatever threads that starts.
+                run = stack.enter_context(_local.LocalRun(workers, may_fork and not plan.reader, recipe.runs_user_code))
             job_input, prepared = _prepare(recipe, job, job_input)
             save_recipe()
             if prepared.is_done:

@@ -21,7 +21,7 @@ _LISTED_IDS, _LISTED_FIELDS, _LONGEST_VALUE = 5, 30, 200
 
 def diff(flags: SimpleNamespace) -> bool:
     """Returns whether the two are equal."""
-    a, b = (_job_input(source, flags) for source in (flags.a, flags.b))
+    a, b = _job_input(flags.a, flags, flags.reader), _job_input(flags.b, flags, None)
     _check_fields(a, b)
     shared = a.episodes.meaning.union(b.episodes.meaning)
     with _computing.computer([a, b], [], flags.workers, flags.beam_options) as computer:
@@ -40,9 +40,9 @@ def diff(flags: SimpleNamespace) -> bool:
     return bool(found["equal"])
 
 
-def _job_input(source: str, flags: SimpleNamespace) -> JobInput:
+def _job_input(source: str, flags: SimpleNamespace, reader: str | None) -> JobInput:
     """The flags that say how to read a format are for whichever side has that format."""
-    plan = make_plan(source)
+    plan = make_plan(source, reader=reader)
     episode_ends = flags.episode_ends if any(own.format == "d4rl" for own in plan.sources) else None
     final_step = flags.final_step if any(own.final_step_is_guessed for own in plan.sources) else "auto"
     if episode_ends or final_step != "auto":

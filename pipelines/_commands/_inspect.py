@@ -16,7 +16,7 @@ _LONGEST_METADATA = 400
 
 def inspect(flags: SimpleNamespace) -> None:
     found = _inspection.inspect(
-        make_plan(flags.sources, flags.final_step, flags.episode_ends), flags.all, flags.from_split
+        make_plan(flags.sources, flags.final_step, flags.episode_ends, flags.reader), flags.all, flags.from_split
     )
     for warning in found["warnings"]:
         _console.warn(warning)
@@ -32,6 +32,8 @@ def inspect(flags: SimpleNamespace) -> None:
         f"{counted(len(found['sources']), 'source')} ({kinds}) with {counted(found['shards'], 'shard')}: "
         f"{size(found['stored_bytes'])} stored, about {size(found['decoded_bytes'])} decoded"
     )
+    for moved in dict.fromkeys(filter(None, (source.get("moved") for source in found["sources"]))):
+        say(f"As read: {moved}")
     if found["endings"]:
         say("Endings: " + ", ".join(f"{count:,} {ending}" for ending, count in sorted(found["endings"].items())))
         say("Final steps: " + ", ".join(f"{count:,} {kind}" for kind, count in sorted(found["final_steps"].items())))

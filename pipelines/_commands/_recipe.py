@@ -23,6 +23,8 @@ def of_command(sources: Sequence[str], given: Mapping[str, Given]) -> Recipe:
     if not recipe.sources:
         cause = f"{recipe.file} lists no sources" if recipe.file else "Missing argument 'SOURCE...'"
         raise UsageError(f"{cause}. Name a log, a dataset, a folder with such, or a glob.")
+    if "depends" in recipe.settings and not recipe.runs_user_code:
+        raise UsageError("--depends does nothing without --map or --reader.")
     if recipe.flags.max_episode_steps:
         _check_pieces(recipe.requests)
     return recipe

@@ -61,15 +61,16 @@ def computer(
 ) -> Iterator[Computer]:
     """Enter it before the user's code is loaded, as local workers are forked then."""
     roots = [root for job_input in job_inputs for root in job_input.roots]
-    runs_user_code = any(own.runs_user_code for own in step_classes)
+    has_reader = any("reader" in job_input.selection for job_input in job_inputs)
+    runs_user_code = has_reader or any(own.runs_user_code for own in step_classes)
     if cluster := _cluster.choose(beam_options, roots, runs_user_code):
         slots = cluster.slots()
         cluster.check(job_inputs)
         with cluster.pipeline() as pipeline:
             yield Computer(cluster, pipeline, workers or slots)
         return
-    is_plain = not any(own.is_costly for own in step_classes)
+    is_plain = not has_reader and not any(own.is_costly for own in step_classes)
     workers = workers or max(_local.choose_workers(job_input, is_plain) for job_input in job_inputs)
-    may_fork = all(_files.store_of(root).allows_forking for root in roots)
+    may_fork = not has_reader and all(_files.store_of(root).allows_forking for root in roots)
     with _local.LocalRun(workers, may_fork, runs_user_code) as run:
         yield Computer(run, run.pipeline(beam_options), workers)

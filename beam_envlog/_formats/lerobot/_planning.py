@@ -83,7 +83,8 @@ class LeRobotReader(Reader):
         cameras = [key for key, field in fields.items() if field.dtype == VIDEO]
         videos = place_videos(placed, cameras, info, fps, files, findings)
         task_table = _tables.table_file(TASK, _meta.is_v3(info), files)
-        dataset = Dataset(folder, task_table, fps, fields, is_counted, planning.id)
+        shapes = {key: _frame_shape(declared[key]) for key in cameras}
+        dataset = Dataset(folder, task_table, fps, fields, is_counted, planning.id, shapes)
         _totals.check(dataset, info, placed, splits, findings)
         planning.notes += findings.messages()
         planning.flaws += findings.messages()
@@ -118,6 +119,13 @@ class LeRobotReader(Reader):
             except DamageError as error:
                 count, problems = 0, [str(error)]
             yield Verdict(_files.shown(one.location), "dataset", count, list(dict.fromkeys(problems)))
+
+
+def _frame_shape(feature: Mapping[str, Any]) -> tuple[int | None, ...]:
+    """Some datasets list the channels first."""
+    shape = feature.get("shape")
+    sizes = [_meta.count_in(size) for size in shape] if isinstance(shape, list) and len(shape) == 3 else [None, None, 3]
+    return (*sizes[1:], sizes[0]) if sizes[0] in (1, 3) and sizes[2] not in (1, 3) else tuple(sizes)
 
 
 def _frame_bytes(feature: Mapping[str, Any]) -> int:

@@ -28,6 +28,7 @@ from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import TIMESTAMP
+from beam_envlog._model._types import Leaf
 from beam_envlog._system import _cache, _files, _meter, _pages
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._video import _clips, _index, _tags
@@ -72,6 +73,7 @@ class Dataset(NamedTuple):
     fields: dict[str, Field]  # The keys are LeRobot's.
     is_counted: bool  # Otherwise each data file is still to be held against its episode's length.
     plan_id: str
+    frame_shapes: dict[str, tuple[int | None, ...]]  # These are only what info.json claims.
 
     def tasks(self) -> dict[int, str]:
         if (tasks := _cache.indexes.get((self.plan_id, self.folder))) is None:
@@ -114,6 +116,18 @@ class DataFile(Segment):
 
     def known_lengths(self) -> Array:
         return np.array([episode.length for episode in self.episodes], np.int64)
+
+    def declared_cameras(self) -> dict[_tree.Path, Leaf]:
+        return {
+            field.path: Leaf(
+                "image",
+                self.dataset.frame_shapes[key],
+                frozenset(["uint16" if field.depth else "uint8"]),
+                encoding=VIDEO,
+            )
+            for key, field in self.dataset.fields.items()
+            if field.dtype == VIDEO
+        }
 
     def episode_id(self, number: int) -> str:
         return episode_id(self.dataset.folder, self.episodes[number])

@@ -49,7 +49,9 @@ def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
     def shortened(argument: Any) -> Any:
         return {key: value for key, value in argument.items() if key != "value"} if is_digest(argument) else argument
 
-    return recipe | {"steps": [{name: shortened(value) for name, value in step.items()} for step in recipe["steps"]]}
+    read = recipe["read"] and {name: shortened(value) for name, value in recipe["read"].items()}
+    steps = [{name: shortened(value) for name, value in step.items()} for step in recipe["steps"]]
+    return recipe | {"read": read, "steps": steps}
 
 
 def as_known_to(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +75,8 @@ def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str
         for name in sorted(before.keys() | now.keys(), key=lambda name: (name != "format", name)):
             may_differ = name == "skip_damaged" and (appending or now[name])
             if before.get(name) != now.get(name) and not may_differ:
+                if is_digest(before.get(name)) or is_digest(now.get(name)):
+                    return f"`{name}=` has changed"
                 return f"`{name}=` was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
     kinds = [list(map(_kind, recipe["steps"])) for recipe in (old, new)]
     for kind in dict.fromkeys([*kinds[0], *kinds[1]]):
