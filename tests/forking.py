@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-_IMPORTED_AHEAD = ("av", "h5py", "numpy.ma", "PIL.JpegImagePlugin", "PIL.PngImagePlugin", "rich.table", "yaml")
+_IMPORTED_AHEAD = ("av", "h5py", "numpy.ma", "PIL.JpegImagePlugin", "PIL.PngImagePlugin", "rich.table", "yaml", "zarr")
 
 
 @functools.cache

@@ -15,7 +15,7 @@ DATA = ROOT / "tests" / "data"
 RECORDED = DATA / "recorded"
 EXAMPLE = ROOT / "examples" / "cartpole"
 LOGS = sorted(path for path in RECORDED.glob("*/*") if path.is_dir())
-_SINKS = {"parquet": "Parquet", "tfrecord": "TFRecord", "lerobot": "LeRobot", "minari": "Minari"}
+_SINKS = {"parquet": "Parquet", "tfrecord": "TFRecord", "lerobot": "LeRobot", "minari": "Minari", "zarr": "Zarr"}
 COMMAND = [sys.executable, "-P", "-m", "beam_envlog.pipelines"]
 
 # Other people's files, which are not part of this project.

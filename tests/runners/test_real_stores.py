@@ -249,6 +249,16 @@ def test_the_trainers_formats_from_store_to_store(store, source, to, request):
     cli("verify", store.uri(f"trainers/{to}"), store.uri(f"trainers/{source.name}"))
 
 
+def test_inspect_reads_the_parts_of_a_dataset_together(minio, out):
+    write_episodes(open_episodes(EXAMPLE), out, num_shards=40)
+    minio.upload(out, "forty")
+    spans = []
+    with proxy(minio, delaying(0.05, spans)) as uri:
+        assert cli("inspect", uri("forty")).stdout.startswith("100 episodes")
+    print(f"{len(spans)} requests, {count_in_a_row(spans)} of them one after another")
+    assert count_in_a_row(spans) <= 100
+
+
 def test_no_port_is_open_while_a_job_runs(tmp_path, out):
     (tmp_path / "slow.py").write_text("import time\ndef wait(e):\n    print('here', flush=True)\n    time.sleep(60)\n")
     process = psutil.Popen(

@@ -1,6 +1,7 @@
 """Object stores, on MinIO, moto and gcp-storage-emulator."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -90,3 +91,19 @@ def test_a_stop_at_any_request_of_publishing_loses_nothing(s3, to, mode, tmp_pat
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert set(json.loads(result.stdout)) == {"new", "refusal"} | (set() if mode == "first" else {"old"})
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize("kind", ["aloha", "maniskill", "a.zarr", "a.zarr.zip", "dreamer", "reader"])
+def test_raw_recordings_on_a_store(kind, minio, tmp_path, out):
+    from formats import raw
+
+    (folder := tmp_path / kind).mkdir()
+    if kind == "reader":
+        shutil.copytree(ROOT / "examples" / "jpeg_folders", folder, dirs_exist_ok=True)
+    else:
+        raw.replay_buffer(folder / kind) if "zarr" in kind else getattr(raw, kind)(folder)
+    pattern, reader = ("/run_*", f"{ROOT}/examples/jpeg_folders.py:read") if kind == "reader" else ("", None)
+    minio.upload(folder, f"raw/{kind}")
+    cli("convert", minio.uri(f"raw/{kind}{pattern}"), "-o", out, *["--reader", reader] * bool(reader))
+    assert list(open_episodes(out)) == list(open_episodes(f"{folder}{pattern}", reader=reader))
