@@ -14,6 +14,7 @@ import costs
 import limits
 import on_dask
 import parquet_access
+import raw_recordings
 import stores
 import trainers
 import training_samples
@@ -166,7 +167,8 @@ def main() -> None:
     own = (limits.logs, limits.video, costs.operations, costs.openpi, costs.images, costs.shapes, costs.resuming)
     others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency, on_dask.dask)
     training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
-    sections = {section.__name__: section for section in (*every, *own, *others, *training)}
+    raw = (raw_recordings.raw, raw_recordings.aloha)
+    sections = {section.__name__: section for section in (*every, *own, *others, *training, *raw)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
     parser.add_argument("--repeat", type=int, default=10, help="how many shards each workload has")
