@@ -371,6 +371,8 @@ def decoded(column: Array, name: str = "A field") -> Array:
         )
     if not is_regular(column):
         return frozen(from_values([None if image is None else image.pixels() for image in column]))
+    if (whole := column[0].pixels_of_all(column)) is not None:
+        return frozen(whole)
     pixels = np.empty((len(column), *column[0].shape), column[0].dtype)
     for row, image in enumerate(column):
         pixels[row] = image.pixels()

@@ -77,6 +77,10 @@ class EncodedImage:
     def is_lossy_video(self) -> bool:
         return False
 
+    def pixels_of_all(self, column: npt.NDArray[Any]) -> npt.NDArray[Any] | None:
+        """Those of a column that starts with it, if they can be had sooner in one piece."""
+        return None
+
     def scaled(self, height: int, width: int, is_smooth: bool) -> npt.NDArray[Any] | None:
         """Its pixels at another size, if its decoder can give those sooner than all of them."""
         return None

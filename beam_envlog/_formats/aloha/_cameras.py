@@ -63,13 +63,18 @@ class _Camera:
         self._step = chunks[0] * -(-_LEAST_ROWS_READ // chunks[0]) if chunks else _LEAST_ROWS_READ
         self._held: tuple[int, Any] = (-1, None)
 
+    def frames(self, start: int, stop: int) -> Array:
+        self._stamp.check_if_cheap()
+        with _hdf5.opened(self._stamp) as root:
+            rows = None if stop - start == self._length else slice(start, stop)
+            frames: Array = _hdf5.read(_hdf5.at(root, self._names), rows)
+        return frames.astype(frames.dtype.newbyteorder("="), copy=False)
+
     def frame(self, row: int) -> Array:
         first, frames = self._held
         if first != row - row % self._step:
             first = row - row % self._step
-            self._stamp.check_if_cheap()
-            with _hdf5.opened(self._stamp) as root:
-                frames = _hdf5.read(_hdf5.at(root, self._names), slice(first, min(first + self._step, self._length)))
+            frames = self.frames(first, min(first + self._step, self._length))
         self._held = (first, frames) if row < self._length - 1 else (-1, None)
         return np.asarray(frames[row - first])
 
@@ -103,6 +108,11 @@ class RawFrame(EncodedImage):
 
     def pixels(self) -> Array:
         return self._camera.frame(self._row)
+
+    def pixels_of_all(self, column: Array) -> Array | None:
+        places = [(getattr(own, "_camera", None), getattr(own, "_row", None)) for own in column]
+        is_one_run = places == [(self._camera, self._row + place) for place in range(len(column))]
+        return self._camera.frames(self._row, self._row + len(column)) if is_one_run else None
 
 
 def raw_frames(stamp: Stamp, names: Names, dataset: Any, rows: slice) -> Array:
