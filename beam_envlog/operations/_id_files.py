@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import itertools
 import json
 import re
 import warnings
@@ -20,6 +21,10 @@ _SOURCE, _STEPS = re.compile(r"source:?", re.IGNORECASE), re.compile(r"num[ _-]?
 _SEPARATORS = (",", ";", "\t", "|")
 _FORMS = "Give an id on each line, or a CSV with the column episode_id."
 _MOST_TITLE_LINES = 20
+TICKED = "ticked"
+_TICKS = dict.fromkeys(("yes", "y", "x", "true", "1", "1.0"), True) | dict.fromkeys(
+    ("", "no", "n", "false", "0", "0.0"), False
+)
 
 
 class Entry(NamedTuple):
@@ -59,6 +64,17 @@ class Table(NamedTuple):
     columns: list[str]
     rows: list[tuple[Entry, list[str]]]
 
+    def ticks(self) -> list[bool] | None:
+        """For each row whether it is ticked, if the list has such a column. The others are there for their labels."""
+        place = next((place for place, name in enumerate(self.columns) if name.lower() == TICKED), None)
+        return None if place is None else [_is_ticked(cells[place], entry) for entry, cells in self.rows]
+
+
+def _is_ticked(cell: str, entry: Entry) -> bool:
+    if (word := cell.strip().lower()) not in _TICKS:
+        raise ValueError(f"{TICKED} of {entry.id} is {cell[:60]!r}, and neither yes nor no")
+    return _TICKS[word]
+
 
 @contextlib.contextmanager
 def _text_of(path: PathLike, what: str, remedy: str) -> Iterator[str]:
@@ -82,8 +98,9 @@ def read_list(path: PathLike) -> tuple[frozenset[str], frozenset[Entry]]:
     with _text_of(path, "ids", _FORMS) as text:
         lines = [line for line in map(str.strip, text.splitlines()) if line.strip('",;\t| ')]
         entries = (entry for entry, _ in table.rows) if (table := _table(text)) else map(Entry, _single_ids(lines))
-        rows = {row for row in entries if row.id}
-    if not rows:
+        ticks = table.ticks() if table else None
+        rows = {row for row in (entries if ticks is None else itertools.compress(entries, ticks)) if row.id}
+    if not rows and ticks is None:
         warnings.warn(f"{_files.shown(_files.locate(path))}: it lists no ids. {_FORMS}", DataWarning, stacklevel=2)
     ids = frozenset(row.id for row in rows if row == Entry(row.id) and not is_heading(row.id))
     return ids, frozenset(rows - set(map(Entry, ids)))
@@ -93,6 +110,7 @@ def read_table(path: PathLike, what: str) -> Table:
     with _text_of(path, what, "Save it as a CSV with the column episode_id.") as text:
         if not (table := _table(text)):
             raise ValueError(f"none of its first {_MOST_TITLE_LINES} lines is a header with episode_id")
+        table.ticks()  # It raises here, where the error gets the file's name.
         return table
 
 

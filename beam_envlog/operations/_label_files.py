@@ -11,9 +11,10 @@ from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog.errors import DataWarning, UsageError
 from beam_envlog.operations import _cells
-from beam_envlog.operations._id_files import Entry, Table, read_table
+from beam_envlog.operations._id_files import TICKED, Entry, Table, read_table
 
 Labels = dict[Entry, dict[str, Any]]  # Each row has its values by the keys of their columns.
+NOTE = "note"
 _MOST_NESTING = 16
 
 
@@ -32,14 +33,18 @@ def read_labels(path: PathLike) -> str:
             f"{name}: rows without an episode_id, which are left out: {len(stray):,}, such as that of {example!r}."
         )
         warnings.warn(message, DataWarning, stacklevel=2)
-    columns, labels = dict(_columns(table._replace(rows=rows), name)), Labels()
+    table = table._replace(rows=rows)
+    columns, labels, ticks = dict(_columns(table, name)), Labels(), table.ticks()
     for number, (entry, _) in enumerate(rows):
         values = {key: column[number] for key, column in columns.items() if column[number] is not None}
+        if ticks is not None and not values:
+            continue
+        values |= {TICKED: True} if ticks and ticks[number] else {}
         known = labels.setdefault(entry._replace(source=entry.source_end), {})
         _check_agreement(name, entry, known, values)
         known |= values
     _check_overlaps(name, labels)
-    if not any(labels.values()):
+    if not any(labels.values()) and ticks is None:
         remedy = "Beside episode_id, give it a column such as task or success."
         warnings.warn(f"{name}: it holds no labels. {remedy}", DataWarning, stacklevel=2)
     return as_text(labels)
@@ -57,10 +62,12 @@ def from_text(text: str) -> Labels:
 def _columns(table: Table, name: str) -> Iterator[tuple[str, list[Any]]]:
     cells = [[row[place] for _, row in table.rows] for place in range(len(table.columns))]
     keys = [key_of(heading) for heading in table.columns]
-    mark = _cells.decimal_mark([own for key, own in zip(keys, cells) if key != TASK], table.separator)
+    texts = (TASK, NOTE, TICKED) if TICKED in keys else (TASK,)
+    mark = _cells.decimal_mark([own for key, own in zip(keys, cells) if key not in texts], table.separator)
     for place, (heading, key, own) in enumerate(zip(table.columns, keys, cells)):
         filled = [cell.strip() for cell in own if cell.strip()]
-        if not filled or (not key and place == 0 and all(map(str.isdigit, filled))):  # pandas writes its index there.
+        is_index = not key and place == 0 and all(map(str.isdigit, filled))  # pandas writes its index there.
+        if not filled or is_index or key == TICKED:
             continue
         if not key:
             raise UsageError(
@@ -72,11 +79,11 @@ def _columns(table: Table, name: str) -> Iterator[tuple[str, list[Any]]]:
         if not all(key.split("/")) or key.count("/") > _MOST_NESTING:
             raise UsageError(f"{name}: {heading[:60]!r} cannot name metadata. Use a heading such as success.")
         try:
-            values = [cell.strip() or None for cell in own] if key == TASK else _cells.typed(own, mark)
+            values = [cell.strip() or None for cell in own] if key in texts else _cells.typed(own, mark)
         except ValueError as error:
             raise UsageError(f"{name}: in the column {heading}, {error}.") from None
         words = [value for value in values if isinstance(value, str) and not _cells.looks_like_number(value)]
-        if key != TASK and 0 < 2 * len(words) < len(filled):
+        if key not in texts and 0 < 2 * len(words) < len(filled):
             message = f"{name}: the column {heading} is read as text, as {words[0][:60]!r} is no number."
             warnings.warn(message, DataWarning, stacklevel=2)
         yield key, values

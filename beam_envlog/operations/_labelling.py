@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import Flag, path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _label_files, _retasking
-from beam_envlog.operations._id_files import Entry
+from beam_envlog.operations._id_files import TICKED, Entry
 from beam_envlog.operations._label_files import Labels, key_of, read_labels
 from beam_envlog.operations._listed import ByListedIds
 from beam_envlog.operations._registry import PICKING, StepFlag, register
@@ -52,7 +52,7 @@ class LabelEpisodes(ByListedIds):
 
     @functools.cached_property
     def _keys(self) -> list[str]:
-        return sorted({key for values in self._labels.values() for key in values})
+        return sorted({key for values in self._labels.values() for key in values} - {TICKED})
 
     @property
     def description(self) -> str:
@@ -60,6 +60,11 @@ class LabelEpisodes(ByListedIds):
 
     def listed(self) -> Iterable[Entry]:
         return self._labels
+
+    def warnings_about(self, observed: Set[Any]) -> Iterator[str]:
+        """A row that is ticked need match nothing, as the same file may have excluded its episode."""
+        unseen = {entry for entry, values in self._labels.items() if TICKED in values} - {own[0] for own in observed}
+        return super().warnings_about({*observed, *((entry, "", True) for entry in unseen)})
 
     def as_json(self) -> dict[str, Any]:
         digest, rows = hashlib.sha256(self.table.encode()).hexdigest(), list(map(json.loads, self.table.splitlines()))
@@ -76,6 +81,7 @@ class LabelEpisodes(ByListedIds):
         given: list[dict[str, Any]] = [{} for _ in range(len(block))]
         for slot, entry, _, matches in self.candidates(block):
             given[slot] |= self._labels[entry] if matches else {}
+            given[slot].pop(TICKED, None)
         tasks = [values.pop(TASK, None) for values in given]
         for name, note in block.legend.notes:
             if note.labels and _tree.is_within(name, [METADATA]) and key_of(name) in set(self._keys) - {TASK}:
