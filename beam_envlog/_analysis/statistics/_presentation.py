@@ -18,9 +18,14 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if (value == round(value) or abs(value) >= 1e4) and abs(value) < 1e12 else f"{value:.4g}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def headline(statistics: dict[str, Any]) -> str:
     endings = ", ".join(f"{count:,} {ending}" for ending, count in statistics["endings"].items())
-    return f"{statistics['episodes']:,} episodes{f' ({endings})' * bool(endings)}, {statistics['steps']:,} steps"
+    episodes, steps = counted(statistics["episodes"], "episode"), counted(statistics["steps"], "step")
+    return f"{episodes}{f' ({endings})' * bool(endings)}, {steps}"
 
 
 def spread(summary: dict[str, Any]) -> str:

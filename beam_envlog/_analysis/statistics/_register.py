@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._analysis.statistics._evidence import Evidence
 from beam_envlog._analysis.statistics._symptoms import Symptoms
+from beam_envlog._model import _columns
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 
@@ -15,6 +17,9 @@ KINDS = {
     "motionless": "never moves",
     "frozen_camera": "frozen camera",
     "blank_camera": "blank camera",
+    "joint_jump": "jump in a joint",
+    "stuck_joint": "stuck joint",
+    "time_gap": "gap in time",
     "outlying_length": "outlying length",
     "outlying_return": "outlying return",
     "unfinished": "unfinished",
@@ -24,7 +29,7 @@ MOST_EPISODES = 1 << 19
 _MOST_MARKED = 1000  # This many suspects of each kind are kept whatever the sample.
 _LISTED_IDS = 20
 # These are no fault where every episode has them.
-_TRAITS = ("motionless", "frozen_camera", "unfinished", "empty_instruction")
+_TRAITS = ("motionless", "frozen_camera", "stuck_joint", "time_gap", "unfinished", "empty_instruction")
 _LEAST_FOR_OUTLIERS = 10
 
 
@@ -38,8 +43,12 @@ class Register:
 
     def add(self, block: Block, symptoms: Symptoms) -> None:
         facts = {name: block.fact(name) for name in ("origin", "first_step", "id", "num_steps", "total_reward")}
-        self.counts.update({kind: int(marks.sum()) for kind, marks in symptoms.marks.items()})
-        self._hold([facts | symptoms.marks | {"digest": symptoms.digests, "motion": symptoms.motions}])
+        marks = {kind: _columns.is_present(evidence) for kind, evidence in symptoms.evidence.items()}
+        self.counts.update({kind: int(own.sum()) for kind, own in marks.items()})
+        evidence = np.full(len(block), None, object)  # A suspect has a dict by kind here.
+        for slot in np.flatnonzero(np.logical_or.reduce(list(marks.values()))).tolist():
+            evidence[slot] = {kind: own[slot] for kind, own in symptoms.evidence.items() if own[slot]}
+        self._hold([facts | marks | {"digest": symptoms.digests, "motion": symptoms.motions, "evidence": evidence}])
 
     def merge(self, other: "Register") -> None:
         self.counts.update(other.counts)
@@ -75,9 +84,10 @@ class Register:
                 name: np.zeros(0, bool) for name in (*KINDS, "id", "origin", "first_step", "num_steps", "total_reward")
             }, []
         table = dict(self._table())
-        table["duplicate"] = np.ones(len(table["id"]), bool)
-        table["duplicate"][np.unique(table["digest"], return_index=True)[1]] = False
-        motions = table["motion"][np.isfinite(table["motion"])]
+        _, firsts, places = np.unique(table["digest"], return_index=True, return_inverse=True)
+        table["original"] = firsts[places]
+        table["duplicate"] = table["original"] != np.arange(len(places))
+        motions = table["motion"][np.isfinite(table["motion"])].clip(0)
         table["motionless"] = table["motion"] <= (0.01 * np.median(motions) if len(motions) else -1)
         table["outlying_length"] = _outliers(np.log(table["num_steps"]), 1.5, np.log(1.6))
         table["outlying_return"] = _outliers(table["total_reward"], 10, 0)
@@ -86,6 +96,7 @@ class Register:
 
     def result(self) -> dict[str, Any]:
         table, traits = self.judged()
+        explain = Explainer(table)
         counts = {kind: int(table[kind].sum()) for kind in KINDS} | {
             k: n for k, n in self.counts.items() if k not in traits
         }
@@ -94,6 +105,10 @@ class Register:
                 kind: {
                     "count": count,
                     "ids": list(dict.fromkeys(table["id"][table[kind]][:_MOST_MARKED]))[:_LISTED_IDS],
+                    "evidence": [
+                        {"id": table["id"][row], **explain(row, kind).as_json()}
+                        for row in np.flatnonzero(table[kind])[:_LISTED_IDS].tolist()
+                    ],
                 }
                 for kind, count in counts.items()
                 if count
@@ -101,6 +116,46 @@ class Register:
             "shared_traits": traits,
             "compared_episodes": len(table["id"]),
         }
+
+
+class Explainer:
+    """Gives the evidence for a row of a judged table, also of the kinds that only a comparison shows."""
+
+    def __init__(self, table: dict[str, Array]) -> None:
+        self._table = table
+        self._middles: dict[str, Array] = {}
+
+    def _middle(self, name: str) -> Array:
+        """The bounds of the middle four fifths, and between them the median."""
+        if name not in self._middles:
+            values = self._table[name]
+            self._middles[name] = np.quantile(values[np.isfinite(values)], [0.1, 0.5, 0.9], method="nearest")
+        return self._middles[name]
+
+    def __call__(self, row: int, kind: str) -> Evidence:
+        table = self._table
+        if kind == "duplicate":
+            original = table["id"][table["original"][row]]
+            return Evidence(f"it has the same steps as {original}", repeats=original)
+        if kind == "motionless" and table["motion"][row] < 0:
+            return Evidence("its action is zero at every step", "action")
+        if kind == "motionless":
+            usual = max(self._middle("motion")[1], 0)
+            sizes = f"{table['motion'][row]:.3g}, and those of the median episode over {usual:.3g}"
+            return Evidence(f"its observations range over {sizes}", "observation")
+        if kind == "outlying_length":
+            low, _, high = self._middle("num_steps")
+            return Evidence(f"it has {table['num_steps'][row]:,} steps, and most have {low:,} to {high:,}")
+        if kind == "outlying_return":
+            low, _, high = self._middle("total_reward")
+            return Evidence(
+                f"its return is {table['total_reward'][row]:.4g}, and most are {low:.4g} to {high:.4g}", "reward"
+            )
+        found: Evidence = table["evidence"][row][kind]
+        return found
+
+    def of_row(self, row: int) -> list[dict[str, Any]]:
+        return [{"kind": kind, **self(row, kind).as_json()} for kind in KINDS if self._table[kind][row]]
 
 
 def _outliers(values: Array, reach: float, least_spread: float) -> Array:

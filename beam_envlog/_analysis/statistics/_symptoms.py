@@ -1,10 +1,14 @@
 """What can be seen to be wrong with an episode by looking at it alone."""
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from beam_envlog._analysis.statistics import _teleoperation
 from beam_envlog._analysis.statistics._cameras import Prints
+from beam_envlog._analysis.statistics._evidence import Evidence, place_name
 from beam_envlog._model import _columns, _identity, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -12,35 +16,75 @@ from beam_envlog._model._tree import Path
 
 _LEAST_ROWS = 4  # In fewer rows, stillness means nothing.
 _LEAST_FROZEN_ROWS = 30  # A shorter freeze counts only if it is the whole episode.
+_KINDS = (
+    "non_finite",
+    "frozen_camera",
+    "blank_camera",
+    "unfinished",
+    "empty_instruction",
+    "joint_jump",
+    "stuck_joint",
+    "time_gap",
+)
+Faults = Iterator[tuple[str, int, Evidence]]  # Each is a kind of suspect, and the slot of an episode.
 
 
 class Symptoms(NamedTuple):
-    marks: dict[str, Array]  # For each kind of suspect, it has a bool for each episode.
+    evidence: dict[str, Array]  # For each kind of suspect, it has an `Evidence` or None for each episode.
     digests: Array  # These are equal for episodes with equal steps.
-    motions: Array  # Each says how far an episode's observations range, or is NaN.
+    motions: Array  # Each says how far an episode's observations range, or is NaN. It is -1 where no action is taken.
 
 
 def examine(block: Block, prints: dict[Path, Prints]) -> Symptoms:
-    starts, lengths = block.bounds[:-1], block.lengths
     others = {path: column for path, column in _tree.leaves(block.columns) if path not in prints}
-    marks = {kind: np.zeros(len(block), bool) for kind in ("non_finite", "frozen_camera", "blank_camera")}
-    for column in others.values():
-        if (rows := _non_finite(column)) is not None:
-            marks["non_finite"] |= np.logical_or.reduceat(rows, starts)
-    for own in prints.values():
-        changes = np.flatnonzero(own.is_new)
-        longest = np.maximum.reduceat(np.diff(changes, append=block.num_rows), changes.searchsorted(starts))
-        is_blank = 2 * np.add.reduceat(own.is_blank, starts, dtype=int) > lengths
-        is_frozen = ((longest == lengths) & (lengths >= _LEAST_ROWS)) | (
-            (2 * longest > lengths) & (longest >= _LEAST_FROZEN_ROWS)
-        )
-        marks["blank_camera"] |= is_blank
-        marks["frozen_camera"] |= is_frozen & ~is_blank
-    marks["unfinished"] = (block.fact("ending") == "unfinished") & (block.fact("first_step") < 0)
-    marks["empty_instruction"] = _empty_instructions(block)
+    evidence = {kind: np.full(len(block), None, object) for kind in _KINDS}
+    faults = [_non_finite_values(block, others), _teleoperation.examine(block, others), _incomplete(block)]
+    faults += [_camera_faults(block, _tree.name_of(path), own) for path, own in prints.items()]
+    for kind, slot, found in itertools.chain(*faults):
+        evidence[kind][slot] = evidence[kind][slot] or found
     light = _tree.map_paths(lambda path, column: prints[path].checksums if path in prints else column, block.columns)
     digests = np.frombuffer(b"".join(_identity.step_digests(block.with_rows(light))), "<u8")[::2]
-    return Symptoms(marks, digests, _motions(block, others))
+    return Symptoms(evidence, digests, _motions(block, others))
+
+
+def _non_finite_values(block: Block, columns: dict[Path, Array]) -> Faults:
+    for path, column in columns.items():
+        if (marked := _non_finite(column)) is None:
+            continue
+        rows, field = np.flatnonzero(marked), _tree.name_of(path)
+        slots, firsts = np.unique(block.bounds.searchsorted(rows, "right") - 1, return_index=True)
+        for slot, row in zip(slots.tolist(), rows[firsts].tolist()):
+            values, step = np.concatenate(list(_columns.numbers_in(column[row]))), row - int(block.bounds[slot])
+            dimension = int(np.isfinite(values).argmin())
+            shape = np.shape(column[row]) if np.size(column[row]) == len(values) else values.shape
+            place = place_name(field, dimension, shape, block.legend.note(field).dimensions)
+            what = "NaN" if np.isnan(values[dimension]) else "infinite"
+            yield "non_finite", slot, Evidence(f"{place} is {what} at step {step:,}", field, dimension, step)
+
+
+def _camera_faults(block: Block, field: str, prints: Prints) -> Faults:
+    for slot, (start, stop) in enumerate(itertools.pairwise(block.bounds.tolist())):
+        length, blanks = stop - start, np.flatnonzero(prints.is_blank[start:stop])
+        changes = np.append(np.flatnonzero(prints.is_new[start:stop]), length)
+        first, end = changes[(longest := int(np.diff(changes).argmax())) : longest + 2].tolist()
+        if 2 * len(blanks) > length:
+            text = f"{field} is of one colour in {len(blanks):,} of {length:,} frames, from step {blanks[0]:,} on"
+            yield "blank_camera", slot, Evidence(text, field, step=int(blanks[0]))
+        elif end - first == length >= _LEAST_ROWS or (2 * (end - first) > length and end - first >= _LEAST_FROZEN_ROWS):
+            text = f"{field} shows the same frame from step {first:,} to {end - 1:,}"
+            yield "frozen_camera", slot, Evidence(text, field, step=first)
+
+
+def _incomplete(block: Block) -> Faults:
+    for slot in np.flatnonzero((block.fact("ending") == "unfinished") & (block.fact("first_step") < 0)).tolist():
+        last = int(block.lengths[slot]) - 1
+        yield "unfinished", slot, Evidence(f"it stops at step {last:,}, which is not marked as its last", step=last)
+    tasks = _tasks.tasks_of(block)
+    if any(tasks.places):
+        has_text = np.logical_or.reduceat([bool(task and task.strip()) for task in tasks.by_row], block.bounds[:-1])
+        for slot in np.flatnonzero(~has_text).tolist():
+            if place := tasks.places[slot]:
+                yield "empty_instruction", slot, Evidence(f"{place} holds no text", place)
 
 
 def _non_finite(column: Array) -> Array | None:
@@ -57,18 +101,8 @@ def _non_finite(column: Array) -> Array | None:
     )
 
 
-def _empty_instructions(block: Block) -> Array:
-    """Those that have a place for one, and no text there."""
-    tasks = _tasks.tasks_of(block)
-    has_place = np.array([place is not None for place in tasks.places])
-    if not has_place.any():
-        return has_place
-    has_text = np.logical_or.reduceat([bool(task and task.strip()) for task in tasks.by_row], block.bounds[:-1])
-    return np.asarray(has_place & ~has_text)
-
-
 def _motions(block: Block, columns: dict[Path, Array]) -> Array:
-    """Also 0 where a vector of actions is all zeros, as an observation may hold a clock."""
+    """A vector of actions that is all zeros counts too, as an observation may hold a clock."""
     starts, spans = block.bounds[:-1], []
     with np.errstate(all="ignore"):
         for path, column in columns.items():
@@ -83,5 +117,5 @@ def _motions(block: Block, columns: dict[Path, Array]) -> Array:
         is_idle = np.logical_and.reduce(list(map(_columns.is_zero, actions))) | _rows.marks(
             block.filler_rows, block.num_rows
         )
-        motions[np.logical_and.reduceat(is_idle, starts)] = 0
+        motions[np.logical_and.reduceat(is_idle, starts)] = -1
     return np.where(block.lengths >= _LEAST_ROWS, motions, np.nan)
