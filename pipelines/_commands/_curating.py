@@ -1,7 +1,7 @@
 """The command that converts just the episodes that a report shows, but for those that were ticked."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from beam_envlog._formats import _registry
 from beam_envlog._read._plan import Plan
@@ -14,16 +14,26 @@ from beam_envlog.operations import _registry as steps
 _LEFT_OUT = ("workers", "exclude_ids")
 
 
-def command(sources: Sequence[str], given: Mapping[str, Given], recipe: Recipe, plan: Plan) -> str:
+def command(
+    sources: Sequence[str], given: Mapping[str, Given], recipe: Recipe, plan: Plan, ticks: str = "exclude.csv"
+) -> str:
     """`sources` and `given` are what was typed, and `recipe` may have more from a file."""
     words = [_files.shown(_files.locate(source)) for source in sources] + ["-o", "curated"]
     converts = any(own.declared.place[0] == steps.CONVERTING for own in recipe.requests if isinstance(own, Request))
     if not (converts or recipe.file or recipe.flags.alignment != "rlds"):
         words += _same_format(plan)
+    return shlex.join(["beam-envlog", "convert", *words, *_typed_flags(given, _LEFT_OUT), "--exclude-ids", ticks])
+
+
+def view_command(sources: Sequence[str], given: Mapping[str, Given]) -> str:
+    words = [_files.shown(_files.locate(source)) for source in sources]
+    return shlex.join(["beam-envlog", "view", *words, *_typed_flags(given, ())])
+
+
+def _typed_flags(given: Mapping[str, Given], left_out: Sequence[str]) -> Iterator[str]:
     for key, flag in _flags.by_key().items():
-        if key in given and key not in _LEFT_OUT:
-            words += [word for text in given[key].texts for word in (flag.name, text)] or [flag.name]
-    return shlex.join(["beam-envlog", "convert", *words, "--exclude-ids", "exclude.csv"])
+        if key in given and key not in left_out:
+            yield from [word for text in given[key].texts for word in (flag.name, text)] or [flag.name]
 
 
 def _same_format(plan: Plan) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from beam_envlog._analysis.statistics import _presentation, _suspects
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
-from beam_envlog._analysis.viewer import _page
+from beam_envlog._analysis.viewer import _report
 from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
@@ -35,9 +35,8 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     job_input, accumulator, dropped = _summing.sum_up(recipe, plan, flags.beam_options, Accumulator)
     statistics: dict[str, Any] = dict(accumulator.result(), dropped=dropped)
     if report:
-        title = ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)
-        command = _curating.command(flags.sources, given, recipe, plan)
-        page = _page.render(statistics, accumulator.register, job_input, title, command)
+        commands = _curating.command(flags.sources, given, recipe, plan), _curating.view_command(flags.sources, given)
+        page = _report.render(statistics, accumulator.register, job_input, *commands)
         _files.write(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
     if flags.suspects:
@@ -76,6 +75,8 @@ def _show(statistics: dict[str, Any]) -> None:
     for kind, own in statistics["suspects"].items():
         ids = ", ".join(own["ids"][:_LISTED_IDS]) + ", ..." * (own["count"] > _LISTED_IDS)
         _console.say(f"Suspect, {KINDS[kind]}: {_console.counted(own['count'], 'episode')} ({ids})")
+        for evidence in own["evidence"][:_LISTED_IDS]:
+            _console.say(f"  {evidence['id']}: {evidence['text']}.")
     for remark in _presentation.remarks(statistics):
         _console.say(remark)
 

@@ -41,11 +41,23 @@ def faulty(tmp_path_factory):
 
 def test_each_planted_fault_is_named_and_nothing_else(faulty):
     found = stats(faulty, "--workers", 2)
-    assert found["suspects"] == {kind: {"count": 1, "ids": [name]} for kind, name in PLANTED.items()}
+    named = {kind: (own["count"], own["ids"]) for kind, own in found["suspects"].items()}
+    assert named == {kind: (1, [name]) for kind, name in PLANTED.items()}
+    evidence = {kind: own["evidence"][0] for kind, own in found["suspects"].items()}
+    assert evidence["non_finite"] == {
+        "id": "=1+1",
+        "text": "observation/state[0] is NaN at step 3",
+        "field": "observation/state",
+        "dimension": 0,
+        "step": 3,
+    }
+    assert (evidence["duplicate"]["repeats"], evidence["blank_camera"]["field"]) == ("demo/0", "observation/front")
     assert found["suspects"] == accumulated(with_faults()).result()["suspects"]
     assert found["constant_dimensions"] == {"observation/state": ["[2]"], "discount": ["[]"]}
     assert found["values"]["metadata/operator"] == {"counts": {"a": 20, "b": 20}, "others": 0}
-    assert "Suspect, frozen camera: 1 episode (demo/7)" in cli("stats", faulty).stdout
+    assert (
+        "frozen camera: 1 episode (demo/7)\n  demo/7: observation/front shows the same" in cli("stats", faulty).stdout
+    )
 
 
 @pytest.mark.parametrize("source", [EXAMPLE, lerobot("v30_image"), minari("cartpole-v0")], ids=lambda path: path.name)
@@ -59,7 +71,17 @@ def test_clean_data_has_no_suspects(source):
 @needs_public
 @pytest.mark.parametrize(
     "name",
-    ["tfds_locomotion", "archgym/2023_latency_100", "d4rl/hopper_medium-v2.hdf5", "robomimic"],
+    [
+        "tfds_locomotion",
+        "archgym/2023_latency_100",
+        "d4rl/hopper_medium-v2.hdf5",
+        "robomimic",
+        "g1_footage",
+        "groot_demo",
+        "maniskill",
+        "zarr",
+        "dreamer",
+    ],
 )
 def test_public_data_has_no_suspects(name):
     assert stats(PUBLIC / name)["suspects"] == {}
@@ -95,20 +117,20 @@ def test_of_many_episodes_the_page_takes_suspects_extremes_and_a_sample(monkeypa
     for name, value in {"ALL_UP_TO": 20, "_EXTREMES": 1, "_SAMPLE": 4}.items():
         monkeypatch.setattr(_choosing, name, value)
     chosen = _choosing.chosen(accumulated(with_faults()).register)
-    assert [chosen[number, -1] for number in range(1, 19, 2)] == [[kind] for kind in PLANTED]
+    assert [[own["kind"] for own in chosen[number, -1]] for number in range(1, 19, 2)] == [[kind] for kind in PLANTED]
     assert 9 < len(chosen) <= 9 + 4 + 4
 
 
 def test_the_page_shows_exactly_the_episodes_asked_for_as_the_recipe_leaves_them(faulty, tmp_path):
     (tmp_path / "ids.txt").write_text("demo/11\ndemo/20\n")
     cli("stats", faulty, "--ids", tmp_path / "ids.txt", "--every", 2, "--report", page := tmp_path / "page.html")
-    assert [(row["id"], row["steps"]) for row in data_of(page, "rows")["rows"]] == [
+    assert [(row["name"], row["steps"]) for row in data_of(page, "rows")["rows"]] == [
         ("demo/11", 200),
         ("demo/20", (demo(20).num_steps + 1) // 2),
     ]
     shown = data_of(page, "episode-0")
     assert [camera["name"] for camera in shown["cameras"]] == ["observation/depth", "observation/front"]
-    assert [plot["name"] for plot in shown["plots"]] == ["reward", "action", "observation/state"]
+    assert [own["name"] for own in shown["fields"]] == ["action", "observation/state", "reward", "discount"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

@@ -10,7 +10,7 @@ from support import AS_JSON, convert, expects, table
 from beam_envlog import open_episodes
 from beam_envlog._analysis._inspection import inspect
 from beam_envlog._analysis.statistics._accumulator import Accumulator
-from beam_envlog._analysis.viewer import _page
+from beam_envlog._analysis.viewer import _report
 from beam_envlog._model._episode import block_of
 from beam_envlog._read._plan import make_plan
 
@@ -47,6 +47,6 @@ def test_a_random_log(seed, logs, tmp_path):
     assert (
         accumulator.result()["steps"] == inspect(make_plan(log), True)["steps"] == table(tmp_path / "parquet").num_rows
     )
-    page = _page.render(accumulator.result(), accumulator.register, episodes.__job_input__()[0], "", "")
+    page = _report.render(accumulator.result(), accumulator.register, episodes.__job_input__()[0], "", "")
     assert page.count('id="episode-') == 7
     assert len(list(episodes.sample_batches(1, 1, epochs=1))) == table(tmp_path / "parquet").num_rows

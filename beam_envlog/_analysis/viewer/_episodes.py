@@ -1,64 +1,79 @@
-"""One episode as the page shows it: some of its frames and some points of its curves, within a budget of bytes."""
+"""One episode as the page shows it: its row in the table, and its cameras, curves and texts, within a budget."""
 
-import base64
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics._thumbnails import displayable
-from beam_envlog._model import _images, _rows, _tasks, _tree
+from beam_envlog._analysis.viewer import _curves, _pictures
+from beam_envlog._model import _columns, _images, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import FLAGS, METADATA
-from beam_envlog.operations._id_files import Entry
 
-_MOST_CAMERAS, _MOST_FRAMES, _MOST_SIDE, _LEAST_SIDE = 6, 120, 256, 48
-_MOST_PLOTS, _MOST_LINES, _MOST_POINTS, _POINT_BYTES = 8, 16, 400, 8
-_LONGEST_TEXT, _MOST_TEXTS = 500, 8
-_FIRST = {"reward": 0, "action": 1, "observation": 2}
-
-
-def row(block: Block, suspicions: list[str], entry: Entry) -> dict[str, Any]:
-    """For the table. `entry` is what --exclude-ids takes, and `name` tells its pieces apart."""
-    facts = {
-        key: block.values(name)[0]
-        for key, name in (
-            ("index", "index"),
-            ("id", "id"),
-            ("steps", "num_steps"),
-            ("return", "total_reward"),
-            ("ending", "ending"),
-            ("split", "split"),
-        )
-    }
-    task = " → ".join(filter(None, dict.fromkeys(_tasks.tasks_of(block).by_row)))
-    facts |= {"entry": list(entry), "source": entry.source}
-    return dict(plain(facts | {"name": block.ids[0], "task": task[:120], "suspect": suspicions}, strict=True))
+_MOST_PREVIEWED_CAMERAS = 6
+_LEAST_FIELD_BYTES = 200
+_LONGEST_TEXT, _LONGEST_TASK, _MOST_TEXTS = 500, 120, 8
+_FIRST = {"action": 0, "observation": 1, "reward": 2}
+_LISTED_FACTS = {"index": "index", "steps": "num_steps", "split": "split", "source": "source"}
 
 
-def details(block: Block, budget: int) -> dict[str, Any]:
-    columns = _tree.column_names(block.columns)
-    leaves = {
-        name: _tree.get(block.columns, path) for path, name in columns.items() if path[0] not in (*FLAGS, "discount")
-    }
-    pictures = {name: c for name, c in leaves.items() if _images.looks_like_picture(name, _images.first_value(c))}
-    cameras = list(pictures.items())[:_MOST_CAMERAS]
-    numeric = [
-        path
-        for path, name in columns.items()
-        if name in leaves and name not in pictures and leaves[name].dtype != object
-    ]
-    plotted = sorted(numeric, key=lambda path: _FIRST.get(path[0], len(_FIRST)))[:_MOST_PLOTS]
-    metadata = json.dumps(plain(_brief(block.values("metadata")[0]), strict=True), indent=1, ensure_ascii=False)
-    found = {"source": block.values("source")[0][-_LONGEST_TEXT:], "metadata": metadata[: min(8000, budget // 16)]}
+def listed_columns(block: Block) -> dict[str, list[Any]]:
+    """Those of the table's columns that are known without decoding."""
+    return {"name": block.ids} | {key: block.values(fact) for key, fact in _LISTED_FACTS.items()}
+
+
+def table_columns(block: Block) -> dict[str, list[Any]]:
+    """For a block whose episodes share their columns."""
+    tasks = _tasks.tasks_of(block)
+    by_episode = np.split(tasks.by_row, block.bounds[1:-1]) if any(tasks.places) else [np.zeros(0)] * len(block)
+    texts = [" → ".join(filter(None, dict.fromkeys(own)))[:_LONGEST_TASK] for own in by_episode]
+    returns = plain(block.values("total_reward"), strict=True)
+    return listed_columns(block) | {"return": returns, "ending": block.values("ending"), "task": texts}
+
+
+def details(block: Block, budget: int, has_previews: bool, wanted_steps: Sequence[int] = ()) -> dict[str, Any]:
+    """Where not all of it fits, the `wanted_steps` and those before them are among what is kept."""
+    cameras, wanted = _pictures.cameras_of(block), [own for step in wanted_steps for own in (step - 1, step)]
+    found: dict[str, Any] = {"fps": block.legend.fps, "hasFiller": bool(len(block.filler_rows))}
+    if (metadata := block.values("metadata")[0]) is not None:
+        text, room = json.dumps(plain(_brief(metadata), strict=True), indent=1, ensure_ascii=False), budget // 16
+        found["metadata"] = text[:room] + "\n(The rest is left out.)" * (len(text) > room)
     found["texts"] = {name: text[: min(_LONGEST_TEXT, budget // 64)] for name, text in _texts(block).items()}
-    share = (budget - len(json.dumps(found))) // (3 if cameras else 1)
-    found["plots"] = [_plot(block, path, columns[path], share // len(plotted)) for path in plotted]
-    share = (budget - len(json.dumps(found))) // max(len(cameras), 1)
-    return found | {"cameras": [_camera(name, column, share) for name, column in cameras]}
+    names = {path: name for path, name in _tree.column_names(block.columns).items() if name not in cameras}
+    numeric = {path: own for path in names if path[0] not in FLAGS and (own := _numbers(block, path)) is not None}
+    share = (budget - len(json.dumps(found))) // (3 if cameras and has_previews else 1)
+    plotted = sorted(numeric, key=lambda path: _FIRST.get(path[0], len(_FIRST)))[: max(1, share // _LEAST_FIELD_BYTES)]
+    numbers = sum(min(numeric[path][0][0].size, _curves.MOST_LINES) for path in plotted)
+    found["fields"] = []
+    for path in plotted:
+        (column, steps), dimensions = numeric[path], block.legend.note(_tree.name_of(path)).dimensions or ()
+        own_share = share * min(column[0].size, _curves.MOST_LINES) // numbers
+        described = {"name": names[path], "names": dimensions if len(dimensions) == column[0].size else None}
+        found["fields"].append(described | _curves.curves(column, steps, own_share, wanted))
+    shown = list(cameras)[:_MOST_PREVIEWED_CAMERAS] if has_previews else list(cameras)
+    share = (budget - len(json.dumps(found))) // max(len(shown), 1)
+    found["cameras"] = [
+        {"name": name} | (_pictures.previews(cameras[name], share, list(wanted_steps)) if has_previews else {})
+        for name in shown
+    ]
+    drawn = {*(names[path] for path in plotted), *shown, *found["texts"], *FLAGS}
+    return found | {"notShown": [name for name in _tree.column_names(block.columns).values() if name not in drawn][:40]}
+
+
+def _numbers(block: Block, path: _tree.Path) -> tuple[Array, Array] | None:
+    """The rows of a field that have numbers of one shape, and their steps. Filler is none."""
+    column = _tree.get(block.columns, path)
+    is_real = ~_rows.marks(block.filler_rows, len(column)) | (not block.legend.goes_with_action(path))
+    if column.dtype == object:
+        is_real &= _columns.is_present(column) if column.ndim == 1 else False
+        if not is_real.any() or not isinstance(_images.first_value(column), np.ndarray | np.generic):
+            return None
+    values = _columns.as_columns(column[is_real]) if column.dtype == object else column[is_real]
+    return (values, np.flatnonzero(is_real)) if values.dtype != object and values.size else None
 
 
 def _brief(metadata: Any) -> Any:
@@ -83,45 +98,3 @@ def _texts(block: Block) -> dict[str, str]:
             )
             found[field] = " → ".join(str(name) for name in names if name not in (None, ""))
     return dict(list(found.items())[:_MOST_TEXTS])
-
-
-def _plot(block: Block, path: _tree.Path, name: str, budget: int) -> dict[str, Any]:
-    column = _tree.get(block.columns, path)
-    values = column.reshape(len(column), -1)[:, :_MOST_LINES].astype(float)
-    if block.legend.goes_with_action(path):
-        values = values[~_rows.marks(block.filler_rows, len(values))]
-    count = min(len(values), _MOST_POINTS, max(2, budget // (_POINT_BYTES * (values.shape[1] + 1)) - 3))
-    rows = np.linspace(0, len(values) - 1, count).round().astype(int)
-    if values.size:  # A spike or a NaN must not fall between the points.
-        sums = np.nan_to_num(values).clip(-1e300, 1e300).sum(axis=1)
-        rows = np.union1d(rows, [sums.argmin(), sums.argmax(), np.isfinite(values).all(axis=1).argmin()])
-    names = block.legend.note(_tree.name_of(path)).dimensions or [str(place) for place in range(values.shape[1])]
-    lines = [
-        [float(f"{value:.4g}") if abs(value) < 1e308 else None for value in line] for line in values[rows].T.tolist()
-    ]
-    return {
-        "name": name,
-        "rows": rows.tolist(),
-        "lines": lines,
-        "names": [own[:40] for own in names[: len(lines)]],
-        "width": column[0].size,
-    }
-
-
-def _camera(name: str, column: Array, budget: int) -> dict[str, Any]:
-    present = (
-        np.flatnonzero([value is not None for value in column]) if column.dtype == object else np.arange(len(column))
-    )
-    # About a sixth of a byte for each pixel, and at least a dozen frames before they get any larger.
-    side = int(np.clip(math.sqrt(6 * max(budget, 0) / min(len(present), 12)), _LEAST_SIDE, _MOST_SIDE))
-
-    def file(row: int) -> str:
-        content = _images.encode(displayable(_images.pixels_of(column[row]), side), "jpeg", 70).data
-        return base64.b64encode(content).decode()
-
-    count = min(len(present), _MOST_FRAMES, max(1, budget // (len(file(present[len(present) // 2])) + 16)))
-    rows = present[np.linspace(0, len(present) - 1, count).round().astype(int)]
-    frames = list(map(file, rows))
-    while len(frames) > 1 and sum(map(len, frames)) > 1.05 * budget:
-        rows, frames = rows[::2], frames[::2]
-    return {"name": name, "rows": rows.tolist(), "frames": frames}

@@ -1,0 +1,136 @@
+"""All that a server knows of the episodes so far, and the changes that bring a page's table up to date."""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._analysis.statistics import _presentation
+from beam_envlog._analysis.statistics._accumulator import Accumulator
+from beam_envlog._analysis.statistics._register import KINDS, Explainer
+from beam_envlog._analysis.viewer import _choosing, _episodes, _page, _pictures, _summary
+from beam_envlog._analysis.viewer._choosing import Key
+from beam_envlog._analysis.viewer._scanning import Rows, Scanned
+from beam_envlog._analysis.viewer._ticks import Ticks
+from beam_envlog._model._block import Block
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._id_files import Entry
+
+_EPISODE_BYTES = 24_000_000
+_HELD_EPISODES = 3
+_MOST_PROBLEMS = 20
+
+
+class Catalogue:
+    """A row's *place* is its position in the order in which rows became known, and never changes."""
+
+    def __init__(self, job_input: JobInput, ticks: Ticks) -> None:
+        self.job_input, self._ticks, self._lock = job_input, ticks, threading.Lock()
+        self._keys: list[Key] = []
+        self._entries: list[tuple[Any, ...]] = []
+        self._places: dict[Key, int] = {}
+        self._twins: dict[Key, list[int]] = {}  # A user's function may make further episodes with the same key.
+        self._scanned: Counter[Key] = Counter()
+        self._changes: list[str] = []
+        self._accumulator, self._evidence = Accumulator(), dict[int, Any]()
+        self._problems: dict[str, None] = {}
+        self._status: dict[str, Any] = {"looked": 0, "total": job_input.episodes.count, "counts": {}, "isDone": False}
+        self._block = functools.lru_cache(_HELD_EPISODES)(self._read)
+
+    def add_listed(self, rows: Rows) -> None:
+        with self._lock:
+            places = range(len(self._keys), len(self._keys) + len(rows.keys))
+            self._places.update(zip(rows.keys, places))
+            self._keys += rows.keys
+            self._entries += rows.entries
+            self._change(places, rows.columns)
+
+    def add_scanned(self, scanned: Scanned, looked: int) -> None:
+        self._accumulator.merge(scanned.accumulator)
+        with self._lock:
+            for rows in scanned.rows:
+                self._change(list(map(self._place_of, rows.keys, rows.entries)), rows.columns)
+            self._status["looked"] += looked
+        for problem in scanned.problems:
+            self.add_problem(problem)
+
+    def _place_of(self, key: Key, entry: tuple[Any, ...]) -> int:
+        self._scanned[key] += 1
+        if key in self._places and self._scanned[key] == 1:
+            return self._places[key]
+        if self._places.setdefault(key, len(self._keys)) != len(self._keys):
+            self._twins.setdefault(key, []).append(len(self._keys))
+        self._keys.append(key)
+        self._entries.append(entry)
+        return len(self._keys) - 1
+
+    def _change(self, places: Sequence[int], columns: Mapping[str, list[Any]]) -> None:
+        """A column that has one value throughout is sent as that value."""
+        short = {key: own if own.count(own[0]) < len(own) else {"all": own[0]} for key, own in columns.items()}
+        self._changes.append(_page.as_json({"places": list(places), "columns": short}))
+        if "name" in columns:
+            self._send_marks([place for place in places if self._ticks.lists(self._entries[place][0])])
+
+    def _send_marks(self, places: Sequence[int]) -> None:
+        if marks := [self._ticks.marks_of(Entry(*self._entries[place])) for place in places]:
+            self._change(places, {key: [own[key] for own in marks] for key in marks[0]})
+
+    def add_problem(self, text: str) -> None:
+        with self._lock:
+            if len(self._problems) < _MOST_PROBLEMS:
+                self._problems[text] = None
+
+    def judge(self, is_done: bool) -> None:
+        """Names the suspects among the episodes so far. Some are suspects only until more have been seen."""
+        table, _ = self._accumulator.register.judged()
+        explain, rows = Explainer(table), np.flatnonzero(np.logical_or.reduce([table[kind] for kind in KINDS])).tolist()
+        evidence = dict[int, Any]()
+        for row in rows:
+            key = int(table["origin"][row]), int(table["first_step"][row])
+            evidence |= dict.fromkeys([self._places[key], *self._twins.get(key, ())], explain.of_row(row))
+        changed = [place for place in {*evidence, *self._evidence} if evidence.get(place) != self._evidence.get(place)]
+        status: dict[str, Any] = {"counts": {kind: count for kind in KINDS if (count := int(table[kind].sum()))}}
+        if is_done:
+            statistics = self._accumulator.result()
+            remarks = " ".join(_presentation.remarks(statistics))
+            status |= {"isDone": True, "headline": _presentation.headline(statistics), "remarks": remarks}
+            status["statistics"] = _summary.as_html(statistics)
+        with self._lock:
+            self._evidence, self._status = evidence, self._status | status
+            if changed:
+                self._change(changed, {"evidence": [evidence.get(place, []) for place in changed]})
+
+    def changes_since(self, count: int) -> str:
+        with self._lock:
+            status = self._status | {"problems": list(self._problems), "hasTicksFile": self._ticks.exists}
+            changes = ",".join(self._changes[count:])
+            return f'{{"next":{len(self._changes)},"status":{_page.as_json(status)},"changes":[{changes}]}}'
+
+    def mark(self, places: Sequence[int], cells: Mapping[str, str]) -> None:
+        """The pieces of an episode are marked together."""
+        with self._lock:
+            entries = {self._entries[place] for place in places}
+            self._ticks.change([Entry(*entry) for entry in sorted(entries, key=repr)], cells)
+            self._send_marks([place for place, entry in enumerate(self._entries) if entry in entries])
+
+    def _read(self, place: int) -> Block:
+        key = self._keys[place]
+        skipped = [self._places[key], *self._twins.get(key, ())].index(place)
+        for number, (_, block) in enumerate(_choosing.read(self.job_input, {key}, cached=True)):
+            if number == skipped:
+                return block
+        raise UsageError(f"{self._entries[place][0]} cannot be read, as it is damaged or has changed.")
+
+    def details(self, place: int) -> str:
+        steps = [own["step"] for own in self._evidence.get(place, ()) if "step" in own]
+        return _page.as_json(_episodes.details(self._block(place), _EPISODE_BYTES, False, steps))
+
+    def frames(self, place: int, start: int, stop: int) -> bytes:
+        """For each camera in turn, the file of each step after four bytes with its length."""
+        cameras = _pictures.cameras_of(self._block(place)).values()
+        files = (_pictures.served_file(value) for column in cameras for value in column[start:stop])
+        return b"".join(len(file).to_bytes(4, "little") + file for file in files)

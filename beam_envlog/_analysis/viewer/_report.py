@@ -1,0 +1,49 @@
+"""The page as one file that needs no other, with as much of the episodes as fits."""
+
+import hashlib
+from typing import Any
+
+from beam_envlog._analysis.statistics import _presentation, _suspects
+from beam_envlog._analysis.statistics._register import Register
+from beam_envlog._analysis.viewer import _choosing, _episodes, _page, _summary
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog._system import _files
+
+_EPISODES_BYTES = 15_000_000
+
+
+def render(statistics: dict[str, Any], register: Register, job_input: JobInput, command: str, view_command: str) -> str:
+    wanted = _choosing.chosen(register)
+    entries = _suspects.entries_of(job_input, (origin for origin, _ in wanted))
+    rows: list[dict[str, Any]] = []
+    data: dict[str, Any] = {}
+    for key, block in _choosing.read(job_input, wanted):
+        if len(rows) < 2 * len(wanted):  # A user's function can make many of one.
+            steps = [own["step"] for own in wanted[key] if "step" in own]
+            data[f"episode-{len(rows)}"] = _episodes.details(block, _EPISODES_BYTES // len(wanted), True, steps)
+            row = {name: values[0] for name, values in _episodes.table_columns(block).items()}
+            rows.append(row | {"entry": list(entries[key[0]]), "evidence": wanted[key]})
+    coverage = (
+        f"All {len(rows):,} are here." * (len(rows) > 1)
+        if len(rows) >= statistics["episodes"]
+        else f"{len(rows):,} of {statistics['episodes']:,} are here: suspects of each kind, the extremes and a sample. "
+        "Only these can be ticked: stats --suspects FILE lists every suspect, and view shows every episode."
+    )
+    setup = {
+        "isServed": False,
+        "total": statistics["episodes"],
+        "viewCommand": view_command,
+        "ticksFile": "exclude.csv",
+        "excluded": _suspects.excluded(job_input),
+        # The browser keeps the ticks under this name, so they are still there in a later report of the same sources.
+        "name": hashlib.sha256(repr(list(map(_files.shown, job_input.roots))).encode()).hexdigest()[:16],
+    }
+    texts = {
+        "headline": _presentation.headline(statistics),
+        "remarks": " ".join([coverage, *_presentation.remarks(statistics)]),
+        "statistics": _summary.as_html(statistics),
+    }
+    counts = {kind: own["count"] for kind, own in statistics["suspects"].items()}
+    return _page.render(
+        _page.title_of(job_input), command, setup, {"rows": {"rows": rows, "counts": counts}, **data}, texts
+    )
