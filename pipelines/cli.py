@@ -31,8 +31,8 @@ _CLEAN_UP_SECONDS = 20  # The clean-up gets this long, as it may be waiting for 
 def _cli() -> None:
     """Inspect, curate and convert trajectory data.
 
-    A SOURCE is an EnvLogger log or a dataset, a folder with such at any depth, or a glob. It can be local, or on gs://
-    or s3://.
+    A SOURCE is an EnvLogger log or a dataset, a folder with such at any depth, or a glob. It can be local, or on gs://,
+    s3:// or hf://.
 
     \b
     For shell completion, add this to ~/.bashrc (zsh_source for zsh, fish_source for fish):
@@ -111,6 +111,22 @@ def stats(ctx: click.Context, /, **flags: Any) -> None:
 
     assert isinstance(ctx.command, _parameters.DeclaredCommand)
     stats(SimpleNamespace(**flags, beam_options=ctx.meta["beam_options"]), ctx.command.given(ctx))
+
+
+@_cli.command(cls=_parameters.DeclaredCommand)
+@_parameters.sources_or_recipe
+@click.pass_context
+def view(ctx: click.Context, /, **flags: Any) -> None:
+    """Play every frame of every episode in a browser, and tick or relabel episodes.
+
+    \b
+    Example:
+      beam-envlog view logs/run1 --ticks ticks.csv
+    """
+    from beam_envlog.pipelines._commands._view import view
+
+    assert isinstance(ctx.command, _parameters.DeclaredCommand)
+    view(SimpleNamespace(**flags), ctx.command.given(ctx))
 
 
 @_cli.command(cls=_TakesBeamOptions)

@@ -143,6 +143,12 @@ def of_stats() -> Sections:
     return {"Options": [_JSON, report, suspects, _RECIPE, _RUN_CODE], "openpi": openpi, **_of_steps(for_stats=True)}
 
 
+def of_view() -> Sections:
+    ticks = Flag("--ticks", path("FILE"), "Where ticks, tasks and notes are saved. By default ticks.csv.")
+    port = Flag("--port", number("N", int, 0, 65535), "The port on this machine. By default any that is free.")
+    return {"Options": [ticks, port, _RECIPE, _RUN_CODE], **_of_steps(for_stats=True)}
+
+
 def of_inspect() -> Sections:
     everything = Flag("--all", SWITCH, "Take the types from every episode, not from 512 MB of them.")
     return {"Options": [_JSON, everything, _FROM_SPLIT, _FINAL_STEP, _EPISODE_ENDS, READER]}

@@ -7,7 +7,7 @@ from beam_envlog.errors import UsageError
 
 # Each module has the extra that installs it.
 EXTRAS = {"av": "lerobot", "h5py": "hdf5", "distributed": "dask", "huggingface_hub": "hub"}
-EXTRAS |= dict.fromkeys(("zarr", "numcodecs", "imagecodecs"), "zarr")
+EXTRAS |= dict.fromkeys(("zarr", "numcodecs", "imagecodecs"), "zarr") | dict.fromkeys(("starlette", "uvicorn"), "view")
 
 
 def require(module: str, purpose: str) -> Any:

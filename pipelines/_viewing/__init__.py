@@ -1,0 +1,1 @@
+"""The server of `view`, and the workers that look for its suspects."""
