@@ -1,18 +1,26 @@
-"""The report in a real browser."""
+"""The report and `view`, in a real browser."""
 
 import os
+import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
+from analysis import teleoperated
 from analysis.faults import PLANTED, demo, with_faults
+from analysis.viewing import view
 from playwright.sync_api import expect, sync_playwright
 from support import cli
 
-from beam_envlog import open_episodes, write_episodes
+from beam_envlog import Episode, open_episodes, write_episodes
 from beam_envlog._analysis.statistics._register import KINDS
 
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+OFFLINE = [
+    "--disable-quic",
+    "--disable-background-networking",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +40,16 @@ def page():
         )
         page, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
         for event in ("pageerror", "dialog", "console"):
-            page.on(event, lambda problem: problems.append(problem))
+            page.on(
+                event, lambda problem: "favicon" in str(getattr(problem, "location", "")) or problems.append(problem)
+            )
         yield page
         assert problems == []
 
 
 def test_faults_are_found_looked_at_and_dropped(page, report, tmp_path):
     page.goto(report.as_uri())
-    rows = page.locator("#episodes tbody tr")
+    rows = page.locator("#episodes tbody tr:not(.spacer)")
     expect(rows).to_have_count(40)
     for kind, name in PLANTED.items():
         page.get_by_role("button", name=f"{KINDS[kind]}: 1").click()
@@ -47,17 +57,23 @@ def test_faults_are_found_looked_at_and_dropped(page, report, tmp_path):
         rows.get_by_role("checkbox").check()
 
     rows.get_by_role("button").click()
-    frame, cursor = page.get_by_alt_text("A frame of observation/front"), page.locator(".cursor")
-    before = frame.get_attribute("src")
+    frame = page.get_by_label("A frame of observation/front")
+    expect(page.get_by_text("observation/front, step 0")).to_be_visible()
+    before = frame.evaluate("canvas => canvas.toDataURL()")
     page.get_by_role("button", name="Play").click()
-    expect(frame).not_to_have_attribute("src", before)
+    expect(page.get_by_text("observation/front, step 0")).to_be_hidden()
     page.get_by_role("button", name="Pause").click()
+    assert frame.evaluate("canvas => canvas.toDataURL()") != before
     page.get_by_label("Step", exact=True).fill("0")
-    assert (frame.get_attribute("src"), frame.evaluate("image => image.decode().then(() => image.naturalWidth)")) == (
-        before,
-        64,
-    )
-    assert [each.get_attribute("d") for each in cursor.all()] == ["M0 0v100"] * 3
+    expect(page.get_by_text("observation/front, step 0")).to_be_visible()
+    assert frame.evaluate("canvas => [canvas.toDataURL(), canvas.width]") == [before, 64]
+    assert {each.get_attribute("style") for each in page.locator(".cursor").all()} == {"transform: translateX(0%);"}
+
+    page.reload()
+    page.goto("about:blank"), page.go_back()
+    page.get_by_role("button", name="return", exact=True).click()
+    ticked = rows.filter(has=page.get_by_role("checkbox", checked=True)).get_by_role("button")
+    assert sorted(ticked.all_text_contents()) == sorted(PLANTED.values())
 
     with page.expect_download() as download:
         page.get_by_role("button", name="Download the list").click()
@@ -104,3 +120,125 @@ def test_a_page_of_many_episodes_stays_small(count, coverage, page, tmp_path):
         page.evaluate("performance.getEntriesByType('navigation')[0].duration"),
         "ms",
     )
+
+
+# It reads, in one moment, the step that each camera's frame shows and the step and the values that the page names.
+SHOWN = """() => ({
+  frames: [...document.querySelectorAll("canvas")].map((canvas) => [0, 1].map((half) => {
+    const [width, y] = [canvas.width, (canvas.height * (2 * half + 1)) / 4];
+    const line = canvas.getContext("2d", { willReadFrequently: true }).getImageData(0, y, width, 1).data;
+    return [0, 1, 2, 3, 4, 5, 6, 7].reduce((sum, bit) => 2 * sum + (line[(4 * width * (2 * bit + 1)) / 16] > 125), 0);
+  })),
+  step: parseInt(document.getElementById("step").textContent),
+  values: [...document.querySelector(".legend").children].map((span) => span.textContent.split(": ")[1]),
+  cursor: parseFloat(document.querySelector(".cursor").style.transform.slice(11)),
+  time: performance.now(),
+})"""
+WATCH = f"""() => {{
+  window.seen = [];
+  new MutationObserver(() => seen.push(({SHOWN})())).observe(document.getElementById("step"), {{ childList: true }});
+}}"""
+
+
+def assert_of_one_step(shown, number):
+    step, steps = shown["step"], teleoperated.episode(number).steps
+    assert shown["frames"] == [[step, number]] * 2
+    assert list(map(np.float32, shown["values"])) == [steps["action"][step, 0], steps["observation"]["state"][step, 0]]
+    assert shown["cursor"] == pytest.approx(100 * step / 89, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_view_from_the_first_look_to_the_curated_dataset(page, tmp_path):
+    source = teleoperated.write(tmp_path / "arm", size=(480, 640))
+    page.add_init_script(  # Chromium would advise this in the console, once the test reads pixels back.
+        "const own = HTMLCanvasElement.prototype.getContext;"
+        "HTMLCanvasElement.prototype.getContext = function () {"
+        "  return own.call(this, '2d', {willReadFrequently: true}) }"
+    )
+    rows, position = page.locator("#episodes tbody tr:not(.spacer)"), page.locator("#step")
+    with view(source, "--ticks", "ticks.csv", cwd=tmp_path) as address:
+        page.goto(address)
+        expect(page.get_by_role("heading", name="Fields")).to_be_visible(timeout=120_000)
+        for kind, (number, field, dimension, step) in teleoperated.PLANTED.items():
+            page.get_by_role("button", name=f"{KINDS[kind]}: 1").click()
+            expect(rows.get_by_role("button")).to_have_text([f"arm/{number}"])
+            rows.get_by_role("button").click()
+            page.locator(".evidence").get_by_role("button", name=KINDS[kind]).click()
+            expect(position).to_have_text(f"{step} / 89")
+            is_joint = kind not in ("time_gap", "frozen_camera")
+            expect(page.locator(".pointed")).to_contain_text(teleoperated.JOINTS[dimension] if is_joint else field)
+            page.keyboard.press("x")
+            expect(rows.get_by_role("checkbox")).to_be_checked()
+        expect(page.locator(".pointed")).to_contain_text("action: Infinity")
+        page.get_by_role("button", name=f"{KINDS[kind]}: 1").click()
+
+        page.keyboard.press("j")
+        expect(page.get_by_role("heading", name="arm/8")).to_be_visible()
+        expect(position).to_have_text("0 / 89")
+        page.evaluate(WATCH)
+        page.keyboard.press("Space")
+        expect(position).to_have_text("89 / 89", timeout=30_000)
+        seen = page.evaluate("seen.splice(0)")
+        assert [own["step"] for own in seen] == list(range(90))
+        print(f"It played {89_000 / (seen[-1]['time'] - seen[0]['time']):.1f} frames a second.")
+        assert seen[-1]["time"] - seen[0]["time"] > 2900
+        page.keyboard.press("Space")
+        for step in (70, 5, 44):  # It goes on playing from each of these.
+            page.get_by_label("Step", exact=True).fill(str(step))
+            page.wait_for_function(
+                f"() => seen.some((own, n) => own.step == {step} && seen[n + 1]?.step == {step + 1})"
+            )
+        page.keyboard.press("ArrowLeft")
+        for shown in (*seen, *page.evaluate("seen"), page.evaluate(SHOWN)):
+            assert_of_one_step(shown, 8)
+        page.get_by_label("Enlarge observation/images/front").click()
+        assert page.locator("canvas").first.bounding_box()["width"] > 640
+
+        page.get_by_label("Corrected task").fill("stack the bowls")
+        page.get_by_role("button", name="Previous").click()
+        expect(page.get_by_role("heading", name="arm/7")).to_be_visible()
+        page.get_by_label("Tick to exclude").uncheck()
+        page.get_by_label("Note").fill("only one value")
+        expect(page.locator("#ticked")).to_have_text("4 ticked, 2 with a task or a note")
+    with view(source, "--ticks", "ticks.csv", cwd=tmp_path) as address:
+        page.goto(address)
+        expect(page.locator("#ticked")).to_have_text("4 ticked, 2 with a task or a note")
+        page.get_by_role("searchbox").fill("arm/8"), page.keyboard.press("Enter")
+        expect(page.get_by_label("Corrected task")).to_have_value("stack the bowls")
+        page.get_by_role("searchbox").fill("arm/80")
+        expect(page.get_by_text("No episode matches “arm/80”.")).to_be_visible(timeout=120_000)
+        command = shlex.split(page.locator("#command").text_content())
+    assert cli(*command[1:], cwd=tmp_path).stderr == ""
+    kept = {e.id: (e.steps["task"][0], e.metadata.get("note")) for e in open_episodes(tmp_path / "curated")}
+    cups = dict.fromkeys(("arm/0", "arm/2", "arm/5"), ("stack the cups", None))
+    assert kept == cups | {"arm/7": ("stack the cups", "only one value"), "arm/8": ("stack the bowls", None)}
+
+
+def test_a_report_says_what_it_leaves_out(page, tmp_path):
+    def long(number):
+        steps = np.arange(30_000)
+        seen = {"time": 1.7e9 + steps / 30, "wide": np.zeros((30_000, 20), np.float32)}
+        seen["camera"] = np.broadcast_to(steps[:, None, None, None], (30_000, 8, 8, 3)).astype(np.uint8)
+        reward = np.where(steps == 12_345, np.nan if number == 1 else number, 0)
+        return Episode.from_rollout(seen, steps % 7.0, reward, id=f"long/{number}", fps=90)
+
+    write_episodes(map(long, range(12)), tmp_path / "data")
+    cli("stats", tmp_path / "data", "--every", 3, "--report", tmp_path / "report.html")
+    page.goto((tmp_path / "report.html").as_uri())
+    names = page.locator("#episodes td button")
+    for first in ("long/0", "long/11"):
+        page.get_by_role("button", name="return", exact=True).click()
+        assert [names.first.text_content(), names.last.text_content()] == [first, "long/1"]
+    names.first.click()
+    expect(page.locator(".notice")).to_contain_text(
+        re.compile(r"only 120 of the 10,000 frames.*beam-envlog view \S+ --every 3")
+    )
+    expect(page.get_by_text("30 a second")).to_be_visible()
+    plot = page.locator(".plot").filter
+    for step, reward in {4115: "11", 4118: "left out"}.items():
+        page.get_by_label("Step", exact=True).fill(str(step))
+        expect(plot(has_text="reward").locator(".legend")).to_have_text(reward)
+    expect(page.locator("figcaption")).to_contain_text("as this file lacks step 4118")
+    expect(plot(has_text="observation/time")).to_contain_text("1700000000 to 1700000999.9")
+    expect(plot(has_text="observation/wide")).to_have_count(5)
+    expect(page.get_by_text("Metadata", exact=True)).to_have_count(0)
