@@ -51,7 +51,7 @@ def loaded(request, tmp_path_factory):
 
 
 def columns(episodes, source=False):
-    """By LeRobot's keys, as docs/formats.md has them."""
+    """By LeRobot's keys, as docs/formats/lerobot.md has them."""
     found = {}
     for path, column in _tree.leaves(episodes[0].steps):
         key = ".".join(path).replace("reward", "next.reward")

@@ -63,7 +63,7 @@ def dig(tree, keys):
 
 
 def assert_field(found, wanted, leaf, keys):
-    """Undoes the forms that docs/formats.md describes."""
+    """Undoes the forms that docs/formats/rlds.md describes."""
     value = dig(found, keys["feature"])
     if keys["nulls"] and dig(found, keys["nulls"]):
         value = None

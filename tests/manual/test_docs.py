@@ -92,6 +92,6 @@ def test_every_flag_is_in_the_manual():
 
 
 def test_the_api_reference_is_current():
-    assert runpy.run_path(str(ROOT / "docs" / "make_api.py"))["render"]() == (ROOT / "docs" / "api.md").read_text(
-        "utf-8"
-    )
+    assert runpy.run_path(str(ROOT / "docs/reference/make_api.py"))["render"]() == (
+        ROOT / "docs/reference/api.md"
+    ).read_text("utf-8")

@@ -1,4 +1,4 @@
-"""Columns to Arrow and back. docs/formats.md describes the types."""
+"""Columns to Arrow and back. docs/formats/parquet.md describes the types."""
 
 import functools
 import itertools

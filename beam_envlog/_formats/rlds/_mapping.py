@@ -1,4 +1,4 @@
-"""How each of our fields is stored as a TFDS feature, and restored. docs/formats.md describes the forms."""
+"""How each of our fields is stored as a TFDS feature, and restored. docs/formats/rlds.md describes the forms."""
 
 import base64
 import functools
