@@ -1,57 +1,65 @@
 """Writes api.md from the docstrings of everything public."""
 
-import importlib
 import inspect
+import pkgutil
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-MODULES = (
-    "beam_envlog",
-    "beam_envlog.reader",
-    "beam_envlog.transforms",
-    "beam_envlog.operations",
-    "beam_envlog.pipelines",
-)
+import griffe
+
+ROOT = Path(__file__).parents[2]
+MODULES = ("", ".reader", ".transforms", ".operations", ".pipelines")
+
+
+def load() -> Any:
+    """griffe reads the sources, and wants the three folders nested as they are installed."""
+    with tempfile.TemporaryDirectory() as folder:
+        package, skipped = Path(folder, "beam_envlog"), shutil.ignore_patterns("__pycache__", "*.so", "*.c")
+        shutil.copytree(ROOT / "beam_envlog", package, ignore=skipped)
+        for name in ("transforms", "pipelines"):
+            shutil.copytree(ROOT / name, package / name, ignore=skipped, dirs_exist_ok=True)
+        return griffe.load("beam_envlog", search_paths=[folder], allow_inspection=False, try_relative_path=False)
 
 
 def signature(item: Any) -> str:
-    if isinstance(item, property) or (inspect.isclass(item) and "__init__" not in vars(item)):
+    """It comes from the running code, where the source has only the names of some defaults."""
+    function = item.all_members.get("__init__") if item.is_class else item
+    # Only open_episodes makes Episodes, and only those make Samples.
+    if function is None or not function.is_function or item.name in ("Episodes", "Samples"):
         return ""
-    parameters = [
-        p.replace(annotation=p.empty) for p in inspect.signature(item).parameters.values() if p.name != "self"
-    ]
-    return str(inspect.Signature(parameters))
+    parameters = inspect.signature(pkgutil.resolve_name(item.canonical_path)).parameters.values()
+    return str(inspect.Signature([own.replace(annotation=own.empty) for own in parameters if own.name != "self"]))
 
 
-def text(item: Any) -> str:
-    arguments = re.sub(r"^    (\w+): ", r"- `\1`: ", inspect.cleandoc(item.__doc__ or ""), flags=re.MULTILINE)
-    prose, _, listed = arguments.partition("Args:\n")
-    # The formatter takes the indent off an example that is all there is after a docstring's first line.
-    prose = re.sub(r"\n\n *((?:\w+ = )?[\w.]+(?:\(| \| ).*)(?=\n\n|\Z)", r"\n\n    \1", prose)
-    return prose + re.sub(r"^ {8}", "  ", listed, flags=re.MULTILINE)
+def text(item: Any) -> Iterator[str]:
+    for section in item.docstring.parse("google", warnings=False) if item.docstring else ():
+        if isinstance(section.value, str):
+            # The formatter takes the indent off an example that is all there is after a docstring's first line.
+            yield re.sub(r"\n\n *((?:\w+ = )?[\w.]+(?:\(| \| ).*)(?=\n\n|\Z)", r"\n\n    \1", section.value)
+        else:
+            yield "\n".join(f"- `{own.name}`: {' '.join(own.description.split())}" for own in section.value)
 
 
 def describe(name: str, item: Any, level: int) -> Iterator[str]:
-    call = "" if name == "Episodes" else signature(item)  # only open_episodes makes one
-    yield f"{'#' * level} `{name}{call}`"
-    if item.__doc__:
-        yield text(item)
-    if inspect.isclass(item) and not issubclass(item, tuple):
-        for member in vars(item):
-            is_argument = member in getattr(item, "__dataclass_fields__", ())
-            if not member.startswith("_") and member != "expand" and not is_argument:
-                yield from describe(f"{name}.{member}", getattr(item, member), level + 1)
+    yield f"{'#' * level} `{name}{signature(item)}`"
+    yield from text(item)
+    for member in item.members.values() if item.is_class else ():
+        is_called = member.is_function or "property" in member.labels
+        if is_called and not member.name.startswith("_") and member.name != "expand":
+            yield from describe(f"{name}.{member.name}", member, level + 1)
 
 
 def render() -> str:
-    parts = ["# API reference", "Everything that is public. `beam-envlog COMMAND --help` describes the command line."]
-    for module in map(importlib.import_module, MODULES):
-        parts += [f"## {module.__name__}", text(module)]
-        for name in module.__all__:
-            if not name.startswith("_"):
-                parts += describe(name, getattr(module, name), 3)
+    package = load()
+    parts = ["# API reference", "Everything that is public in Python. The [commands](commands.md) have a page too."]
+    for module in (package[name[1:]] if name else package for name in MODULES):
+        parts += [f"## {module.path}", *text(module)]
+        for name in (str(name) for name in module.exports if not str(name).startswith("_")):
+            parts += describe(name, module[name], 3)
     return "\n\n".join(parts) + "\n"
 
 

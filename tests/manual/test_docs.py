@@ -84,14 +84,14 @@ def test_links_lead_somewhere():
 
 
 def test_every_flag_is_in_the_manual():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    manual = "".join(page.read_text("utf-8") for page in PAGES if page.parent.name != "reference")
     flags = {flag for command in cli._cli.commands.values() for parameter in command.params for flag in parameter.opts}
     assert [
         flag for flag in flags - {"--output"} if flag.startswith("--") and not re.search(rf"{flag}(?![\w-])", manual)
     ] == []
 
 
-def test_the_api_reference_is_current():
-    assert runpy.run_path(str(ROOT / "docs/reference/make_api.py"))["render"]() == (
-        ROOT / "docs/reference/api.md"
-    ).read_text("utf-8")
+@pytest.mark.parametrize("name", ["api", "commands"])
+def test_the_reference_is_current(name):
+    folder = ROOT / "docs" / "reference"
+    assert runpy.run_path(str(folder / f"make_{name}.py"))["render"]() == (folder / f"{name}.md").read_text("utf-8")
