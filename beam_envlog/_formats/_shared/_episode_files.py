@@ -4,9 +4,11 @@ import itertools
 import re
 import uuid
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict, verdict_on
 from beam_envlog._system import _files
+from beam_envlog._system._stamps import Stamp
 
 
 def natural_key(name: str) -> list[str | int]:
@@ -17,6 +19,12 @@ def natural_key(name: str) -> list[str | int]:
 def by_folder(found: Sequence[Found]) -> dict[str, list[Found]]:
     ordered = sorted(found, key=lambda one: (_files.parent(one.location), natural_key(_files.basename(one.location))))
     return {folder: list(own) for folder, own in itertools.groupby(ordered, lambda one: _files.parent(one.location))}
+
+
+def segment_fields(stamp: Stamp, num_steps: int) -> dict[str, Any]:
+    """Those that every segment has which is one episode in a file of its own."""
+    place = {"location": stamp.location, "source": _files.parent(stamp.location), "stamps": (stamp,)}
+    return place | {"num_episodes": 1, "num_steps": num_steps, "stored_bytes": stamp.size}
 
 
 def threads_for(folder: str) -> int:

@@ -122,12 +122,7 @@ def _segment_of(stamp: Stamp, root: Any) -> _EpisodeFile:
     match = _FILE.fullmatch(_files.basename(stamp.location))
     assert match
     return _EpisodeFile(
-        location=stamp.location,
-        source=_files.parent(stamp.location),
-        stamps=(stamp,),
-        num_episodes=1,
-        num_steps=length,
-        stored_bytes=stamp.size,
+        **_episode_files.segment_fields(stamp, length),
         decoded_bytes=max(1, held + sum(sizes[names] for names in large)),
         legend=Legend.of({}, fps=rates and float(rates[0])).replace(action_fields=(*ACTION_FIELDS, *actions)),
         number=int(match[1]),

@@ -15,7 +15,6 @@ from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
-from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DataWarning, _MalformedError
 
@@ -74,12 +73,7 @@ class EpisodeFile(Segment):
             raise _MalformedError(f"{uneven[0]} does not have numbers in each of the {length:,} rows of reward")
         once = {name: archive.read(name, header)[()] for name, header in readable.items() if name not in fields}
         return cls(
-            location=stamp.location,
-            source=_files.parent(stamp.location),
-            stamps=(stamp,),
-            num_episodes=1,
-            num_steps=length,
-            stored_bytes=stamp.size,
+            **_episode_files.segment_fields(stamp, length),
             decoded_bytes=max(1, sum(header.nbytes for header in fields.values())),
             fields=fields,
             metadata={name: own.item() if isinstance(own, np.generic) else own for name, own in once.items()} or None,
