@@ -10,8 +10,8 @@ import numpy as np
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 
 from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._reader_function import ReaderArgument
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._formats.custom._function import ReaderArgument
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import episodes_of
 from beam_envlog._passes import _preview

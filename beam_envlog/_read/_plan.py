@@ -11,10 +11,9 @@ from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import MANIFEST, describe_logs
 from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning, Source
+from beam_envlog._formats._reader_function import ReaderArgument, ReaderFunction
 from beam_envlog._formats._registry import Format
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
-from beam_envlog._formats.custom import _reading as custom
-from beam_envlog._formats.custom._function import ReaderArgument, ReaderFunction
 from beam_envlog._model import _tree
 from beam_envlog._model._facts import DEFAULT_SPLIT, FINAL_STEPS
 from beam_envlog._model._legend import Legend
@@ -149,6 +148,8 @@ def _plan_found(sources: Sources, planning: Planning) -> tuple[list[Source], lis
 def _plan_paths(sources: Sources, function: ReaderFunction, planning: Planning) -> tuple[list[Source], list[str]]:
     every = sorted({path for location in locations_of(sources) for path in matches(location)})
     paths = [path for path in every if not _side_files.is_litter(_files.basename(path))] or every
+    from beam_envlog._formats.custom import _reading as custom  # A format is imported only when it is met.
+
     planned = custom.plan(paths, function, planning.id)
     return [source._replace(segments=_numbered(source.segments)) for source in planned], paths
 

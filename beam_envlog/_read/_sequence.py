@@ -11,8 +11,8 @@ from typing import Any, overload
 import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._reader_function import ReaderArgument
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions, blocks_with_warnings
-from beam_envlog._formats.custom._function import ReaderArgument
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array

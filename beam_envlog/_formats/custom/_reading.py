@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from beam_envlog._formats._reader import Found, Source
+from beam_envlog._formats._reader_function import ReaderFunction
 from beam_envlog._formats._segment import Empty, Item, ReadOptions, Segment, damage
 from beam_envlog._formats._shared import _episode_files
-from beam_envlog._formats.custom._function import ReaderFunction
 from beam_envlog._model import _columns, _facts
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend
