@@ -44,7 +44,9 @@ def object_array(items: Sequence[Any] | Array) -> Array:
 
 
 def is_present(column: Array) -> Array:
-    """Which items of a flat object array are not None. Its bytes are their addresses, so none is looked at."""
+    """Which rows are not None. The bytes of an object array are its items' addresses, so none is looked at."""
+    if column.dtype != object or column.ndim > 1:
+        return np.ones(len(column), bool)
     return np.asarray(np.frombuffer(column.tobytes(), np.uintp) != id(None))
 
 

@@ -134,7 +134,7 @@ def _filled(block: Block, blank: Blank) -> Block:
             legend = legend.replace(action_fields=(*legend.action_fields, blank.name))
     elif not isinstance(column, np.ndarray):
         raise UsageError(f"{blank.name} is a group in one source and a field in another. Rename one of them.")
-    elif (is_null := ~_columns.is_present(column) if column.ndim == 1 else np.zeros(len(column), bool)).any():
+    elif (is_null := ~_columns.is_present(column)).any():
         zero = _blank_like(block, path, column).column(1)[0]
         column = _columns.object_array([zero if value is None else value for value in column])
     flag = (*path[:-1], f"{path[-1]}{_FLAG_SUFFIX}")

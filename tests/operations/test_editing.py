@@ -136,6 +136,12 @@ def test_filling(given, data):
         assert found.steps["force"].dtype == np.float32
 
 
+def test_filling_a_field_of_single_numbers_that_is_there_changes_none():
+    episode = Episode({"force": np.float32([1, 2, 3])})
+    (found,) = together(_filling.FillField("force").fitted([block_of(episode)]), [episode])
+    assert (found.steps["force"].tolist(), found.steps["force_is_null"].tolist()) == ([1, 2, 3], [False] * 3)
+
+
 @examples
 @given(neighbours)
 def test_terminating(given):
