@@ -25,10 +25,13 @@ def _packed(values: Array, type_: str) -> str:
 def _extremes(lines: Array, buckets: int) -> Array:
     """For each line, the rows of each bucket's least and greatest finite value, and of any other value."""
     size = -(-lines.shape[1] // buckets)
-    padded = np.pad(lines.astype(float), ((0, 0), (0, -lines.shape[1] % size)), "edge").reshape(len(lines), -1, size)
+    padded = np.pad(lines, ((0, 0), (0, -lines.shape[1] % size)), "edge").reshape(len(lines), -1, size)
     is_finite = np.isfinite(padded)
-    low, high = np.where(is_finite, padded, np.inf).argmin(axis=2), np.where(is_finite, padded, -np.inf).argmax(axis=2)
-    places = [low, high] if is_finite.all() else [low, high, is_finite.argmin(axis=2)]
+    if is_finite.all():  # Integers stay as they are, since floats would round large ones.
+        places = [padded.argmin(axis=2), padded.argmax(axis=2)]
+    else:
+        lows, highs = np.where(is_finite, padded, np.inf), np.where(is_finite, padded, -np.inf)
+        places = [lows.argmin(axis=2), highs.argmax(axis=2), is_finite.argmin(axis=2)]
     rows = np.sort(np.concatenate([own + size * np.arange(padded.shape[1]) for own in places], axis=1), axis=1)
     return np.asarray(np.minimum(rows, lines.shape[1] - 1))
 
