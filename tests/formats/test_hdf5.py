@@ -174,7 +174,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path, monkeypatch):
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     assert "Git LFS pointer" in cli("inspect", path, status=1).stderr
     h5py.File(path, "w").close()
-    assert "not a log or dataset" in cli("inspect", path, status=2).stderr
+    assert f"Not a log or dataset: {path} is HDF5" in cli("inspect", path, status=2).stderr
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(UsageError, match=r"pip install 'beam-envlog\[hdf5\]'"):
         open_episodes(path)

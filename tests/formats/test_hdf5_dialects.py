@@ -84,5 +84,5 @@ def test_episode_ends_is_refused_where_it_would_do_nothing(out):
 
 
 def test_another_layout_is_named_as_such(tmp_path):
-    write_hdf5(tmp_path / "episode_0.hdf5", {"action": [1], "observations/qpos": [1]})
+    write_hdf5(tmp_path / "episode_0.hdf5", {"commands": [1], "sensors/qpos": [1]})
     assert "episode_0.hdf5 is HDF5 in another layout" in cli("inspect", tmp_path, status=2).stderr

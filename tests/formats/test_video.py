@@ -23,7 +23,9 @@ CODECS = {
     },
     "hevc": lambda keys, b: {
         "codec": "libx265",
-        "x265-params": f"keyint={keys}:bframes={b}:b-adapt=0:lossless=1:log-level=none:pools=none:frame-threads=1",
+        "x265-params": f"keyint={keys}:bframes={b}:b-adapt=0:lossless=1:log-level=none:pools=none:frame-threads=1"
+        # On a picture that is one block wide, x265 now and then encodes a wrong frame.
+        ":ctu=16",
     },
     "mpeg4": lambda keys, b: {"codec": "mpeg4", "g": keys, "bf": b},
     "av1": lambda keys, _: {"codec": "libsvtav1", "g": keys, "preset": "12"},
