@@ -130,7 +130,7 @@ def test_quantised_depth_becomes_millimetres(tmp_path, out):
     frames = [av.VideoFrame(64, 64, "gray12le") for _ in range(3)]
     for frame, code in zip(frames, (0, 2048, 4095)):
         frame.planes[0].update(np.full(frame.planes[0].buffer_size // 2, code, "<u2"))
-    settings = {"x265-params": "lossless=1:log-level=none:pools=1"}
+    settings = {"x265-params": "lossless=1:log-level=none:pools=1:ctu=16"}
     encode(next(source.glob("videos/**/*.mp4")), frames, "libx265", "gray12le", **settings)
     scale = {"is_depth_map": True, "video.depth_min": 1.0, "video.depth_max": 5.095, "video.use_log": False}
     change(source / "meta/info.json", lambda info: info["features"][CAMERA].update(shape=[64, 64, 1], info=scale))
