@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, cast
@@ -88,6 +89,12 @@ def describe_fields(type_: Type, legend: Legend, prefix: Path = ()) -> dict[str,
     }
 
 
+def _cut_between_files(episodes: EpisodeRange, most: int) -> list[EpisodeRange]:
+    """Unlike a split by bytes, this opens no file."""
+    starts = [span.indices.start for span in episodes.spans[:: len(episodes.spans) // most + 1]]
+    return [episodes.part(start, stop) for start, stop in itertools.pairwise([*starts, episodes.stop])]
+
+
 def _survey(parts: list[EpisodeRange], options: ReadOptions) -> Survey:
     """On a store, several files are read at once, as most of the time goes in waiting."""
 
@@ -105,7 +112,7 @@ def _survey(parts: list[EpisodeRange], options: ReadOptions) -> Survey:
     if any(segment.requests_are_slow for segment in segments):
         largest = max(segment.largest_episode_bytes for segment in segments)
         threads = max(1, min(_STORE_THREADS, _preview.SCAN_BYTES // max(largest, 1)))
-        parts = [piece for part in parts for piece in part.split(max(1, min(len(part.spans), 4 * threads)))]
+        parts = [piece for part in parts for piece in _cut_between_files(part, 4 * threads)]
     for own in _files.in_parallel(of_part, parts, threads):
         whole.merge(own)
     return whole

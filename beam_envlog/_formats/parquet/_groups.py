@@ -15,6 +15,7 @@ from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files
+from beam_envlog._system._lazy import fetched_property
 from beam_envlog._system.stores._store import is_access_error
 from beam_envlog.errors import DamageError
 
@@ -72,7 +73,7 @@ class RowGroups:
         self._opening, self._cached, self._content = opening, cached, content
         self._last: tuple[int, Tree] = (-1, None)
 
-    @functools.cached_property
+    @fetched_property
     def _footer(self) -> tuple[Any, Array]:
         def load() -> tuple[Any, int]:
             with opened(self._location, self._content) as file:

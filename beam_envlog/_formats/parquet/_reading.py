@@ -1,7 +1,6 @@
 """Reads the Parquet datasets that this package writes."""
 
 import contextlib
-import functools
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
@@ -26,6 +25,7 @@ from beam_envlog._model._facts import Facts
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files
+from beam_envlog._system._lazy import fetched_property
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError
@@ -50,7 +50,7 @@ class PartReader:
         self._data, self._episodes, self._schema, self._options = data, episodes, schema, options
         self._opening, self._cached = opening, cached
 
-    @functools.cached_property
+    @fetched_property
     def contents(self) -> _Contents:
         def load() -> tuple[_Contents, int]:
             location, size = self._episodes.location, self._episodes.size
@@ -71,14 +71,14 @@ class PartReader:
     def bounds(self) -> Array:
         return self.contents.bounds
 
-    @functools.cached_property
+    @fetched_property
     def _steps(self) -> RowGroups:
         enters, schema = self._options.enters, self._schema
         columns = [column for column in _tables.columns_of(DATA, schema) if enters(column.path)]
         type_ = _types.map_types(lambda path, leaf: leaf if enters(path) else _types.NONE, schema.steps)
         return RowGroups(self._data, int(self.bounds[-1]), columns, type_, self._opening, self._cached)
 
-    @functools.cached_property
+    @fetched_property
     def _metadata(self) -> RowGroups:
         columns, count = _tables.columns_of(EPISODES, self._schema), len(self.bounds) - 1
         sharing = self._opening, self._cached, self.contents.content
