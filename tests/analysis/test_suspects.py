@@ -7,9 +7,10 @@ import sys
 import numpy as np
 import pytest
 from analysis.faults import PLANTED, demo, with_faults
-from support import COMMAND, EXAMPLE, PUBLIC, cli, lerobot, minari, needs_public, rlds
+from PIL import Image, ImageDraw
+from support import COMMAND, EXAMPLE, PUBLIC, cli, expects, lerobot, minari, needs_public, rlds
 
-from beam_envlog import write_episodes
+from beam_envlog import Episode, write_episodes
 from beam_envlog._analysis.statistics import _register
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.viewer import _choosing
@@ -154,3 +155,21 @@ def test_no_number_is_split_at_80_columns():
 
 def test_metadata_that_is_one_array():
     assert accumulated([demo(0).replace(metadata=np.arange(3))]).result()["values"].keys() == {"task"}
+
+
+@expects("which is lossy", "observation.state")
+def test_a_frozen_camera_is_found_while_h264_changes_its_quantiser(out):
+    def frame(step):
+        picture = Image.new("RGB", (320, 240), (222, 226, 230))
+        pen = ImageDraw.Draw(picture)
+        pen.line([40 + 5 * step, 0, 160, 100 + 2 * step], fill=(245, 150, 40), width=30)
+        pen.rectangle([130, 90 + 3 * step, 190, 150 + 3 * step], fill=(205, 60, 50), outline=(60, 64, 72), width=9)
+        return np.asarray(picture)
+
+    def episode(last_new_step):
+        frames = np.stack([frame(min(step, last_new_step) % 25) for step in range(80)])
+        return Episode.from_rollout({"wrist": frames}, np.ones((80, 2)), metadata={"task": "lift"}, fps=30)
+
+    write_episodes(map(episode, [80, 12, 17, 20]), out, format="lerobot", video="h264")
+    evidence = stats(out)["suspects"]["frozen_camera"]["evidence"]
+    assert [own["step"] for own in evidence] == [12, 17, 20]

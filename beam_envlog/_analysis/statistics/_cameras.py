@@ -11,6 +11,8 @@ from beam_envlog._model._columns import Array
 
 _CELLS = 20  # Frames of lossy video are compared by the means of about this many cells along their longer side.
 _CODEC_NOISE = 3  # A codec moves the mean of a cell by up to this many levels when it is given the same frame again.
+# When it changes its quantiser, a few cells at sharp edges move further, and the cells on average hardly at all.
+_EDGE_NOISE, _MEAN_NOISE = 10, 0.25
 _BLANK_NOISE = 4
 
 
@@ -51,12 +53,17 @@ def _look_at_video(column: Array, starts: set[int], add_counts: Callable[[Array]
         picture = Image.fromarray(pixels := _images.thinned(frame))
         counts += (own := np.array(picture.histogram()).reshape(3, 256))
         cells = np.frombuffer(picture.reduce(max(1, max(picture.size) // _CELLS)).tobytes(), np.uint8).astype(np.int16)
-        is_new = row in starts or len(cells) != len(first_of_run) or np.abs(cells - first_of_run).max() > _CODEC_NOISE
+        is_new = row in starts or len(cells) != len(first_of_run) or _is_change(np.abs(cells - first_of_run))
         first_of_run = cells if is_new else first_of_run
         found.append((_checksum(pixels), np.count_nonzero(own) <= 3 * _BLANK_NOISE and _is_narrow(own), is_new))
     add_counts(counts)
     checksums, blanks, is_new = np.array(found, np.int64).T
     return Prints(checksums, blanks.astype(bool), is_new.astype(bool))
+
+
+def _is_change(moves: Array) -> bool:
+    largest = moves.max()
+    return bool(largest > _EDGE_NOISE or (largest > _CODEC_NOISE and moves.mean() > _MEAN_NOISE))
 
 
 def _is_narrow(counts: Array) -> bool:
