@@ -3,8 +3,8 @@ import os
 import shutil
 import sys
 
-import effort
 import pytest
+import quicker_beam
 from support import RECORDED
 
 # Beam's DirectRunner and the cloud clients would otherwise look for outside hosts.
@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("oracle")
 
 def pytest_collection_finish():
     if "apache_beam" in sys.modules:
-        effort.remember_dofn_specs()
+        quicker_beam.remember_dofn_specs()
     gc.freeze()
     gc.set_threshold(50_000)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import oracle
 import pytest
-from effort import example_count
 from fuzz.targets import MemoryWindow
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,7 +48,7 @@ NAMES = [
     "constant",
     "late_keys",
 ]
-seeded = settings(max_examples=example_count(400), deadline=None, derandomize=True)
+seeded = settings(max_examples=400, deadline=None, derandomize=True)
 
 
 def chunks(path):

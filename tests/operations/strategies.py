@@ -1,7 +1,6 @@
 """Random episodes of both kinds of final step, alone or side by side in one block."""
 
 import numpy as np
-from effort import example_count
 from hypothesis import settings
 from hypothesis import strategies as st
 
@@ -9,7 +8,7 @@ from beam_envlog import Episode
 from beam_envlog._model._block import merge
 from beam_envlog._model._episode import block_of, episodes_of
 
-examples = settings(max_examples=example_count(120), deadline=None, derandomize=True)
+examples = settings(max_examples=120, deadline=None, derandomize=True)
 
 
 @st.composite

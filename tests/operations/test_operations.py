@@ -5,7 +5,6 @@ import io
 import numpy as np
 import oracle
 import pytest
-from effort import example_count
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -14,7 +13,7 @@ from support import AS_JSON, EXAMPLE, convert, expects, named_logs, recorded, ta
 from beam_envlog import Episode, UsageError, open_episodes, transforms
 from beam_envlog import operations as ops
 
-examples = settings(max_examples=example_count(150), deadline=None, derandomize=True)
+examples = settings(max_examples=150, deadline=None, derandomize=True)
 gammas = st.sampled_from([0, 0.5, 0.99, 1])
 
 

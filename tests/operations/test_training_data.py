@@ -11,7 +11,6 @@ from pathlib import Path
 import apache_beam as beam
 import numpy as np
 import pytest
-from effort import example_count
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -407,7 +406,7 @@ KEEPING = {
 
 
 @expects("the dataset is empty")
-@settings(max_examples=example_count(80), deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(neighbours, st.lists(st.sampled_from([*KEEPING, "parquet", "tfrecord"]), max_size=5))
 def test_rewards_and_real_actions_add_up_through_every_conversion(given, chain):
     episodes = list(given)

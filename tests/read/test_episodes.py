@@ -12,7 +12,6 @@ import oracle
 import psutil
 import pytest
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
-from effort import example_count
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DATA, EXAMPLE, LOGS, every_log, items, named_logs, recorded, shard_file
@@ -90,7 +89,7 @@ def test_early_logs_keep_metadata_in_the_first_step():
     assert [e.metadata for e in open_episodes(DATA / "special" / "early_metadata")] == [{"seed": n} for n in range(5)]
 
 
-@settings(max_examples=example_count(150), deadline=None, derandomize=True)
+@settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.data())
 def test_any_way_of_splitting_gives_the_same_episodes(data):
     logs = data.draw(st.lists(st.sampled_from(LOGS), min_size=1, max_size=3, unique=True))
@@ -110,7 +109,7 @@ def test_any_way_of_splitting_gives_the_same_episodes(data):
     assert [e.total_reward for e in pieces] == [e.total_reward for e in whole[start:stop]]
 
 
-@settings(max_examples=example_count(100), deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.lists(st.none() | st.floats(0, 0.99), max_size=40), st.sampled_from([None, 2]))
 def test_a_runner_can_split_a_read_that_is_under_way(fractions, limit):
     whole, options = make_plan(recorded("many_shards")).episodes.part(3, 22), ReadOptions(max_episode_steps=limit)

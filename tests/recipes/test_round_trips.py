@@ -7,7 +7,6 @@ import sys
 
 import click
 import pytest
-from effort import example_count
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import DATA, EXAMPLE, ROOT, cli, manifest
@@ -104,7 +103,7 @@ def test_every_step_is_among_the_commands():
     assert {declared.flag.name for declared, _ in _registry.step_flags()} <= FLAGS.keys()
 
 
-@settings(max_examples=example_count(150), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(COMMANDS)
 def test_any_command_asks_for_the_same_as_its_saved_recipe_and_its_manifest(folder, monkeypatch, flags):
     monkeypatch.chdir(folder)

@@ -91,10 +91,8 @@ for copy, count in ((old, 2), (new, 4)):
         shutil.copytree(shard, copy / shard.name)
 _registry.writer_class(to)
 open_episodes(old)
-# A thorough run stops at each operation in both ways. Any other takes the two ways in turn.
-for turn in range(1 + bool(os.environ.get("BEAM_ENVLOG_THOROUGH"))):
+for kills in (False, True):
     for count in itertools.count():
-        kills = bool((count + turn) % 2)
         output = _files.join(root, f"{kills}-{count}", "out")
         if mode != "first":
             in_fork(write, old, output)

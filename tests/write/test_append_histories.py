@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from effort import IS_THOROUGH
 from formats.handmade import build, change
 from support import cli, flip, manifest, recorded, snapshot, write
 
@@ -171,14 +170,7 @@ CHANGES = [
 ]
 
 
-PAIRS = [
-    (kind, to)
-    for n, kind in enumerate(SOURCES)
-    for to in (OUTPUTS[n % 2 :: 2] if IS_THOROUGH else [OUTPUTS[n % len(OUTPUTS)]])
-]
-
-
-@pytest.mark.parametrize(("kind", "to"), PAIRS)
+@pytest.mark.parametrize(("kind", "to"), [(kind, to) for n, kind in enumerate(SOURCES) for to in OUTPUTS[n % 2 :: 2]])
 def test_every_episode_is_there_once_whatever_the_history(kind, to, tmp_path, out, monkeypatch):
     rng = random.Random(f"{kind} {to}")
     history, wanted = History(kind, tmp_path, rng), set()

@@ -1,12 +1,4 @@
-"""How much the tests sweep. `.ci/runners thorough` runs the sweeps in full, and other runs a fixed part of each."""
-
-import os
-
-IS_THOROUGH = bool(os.environ.get("BEAM_ENVLOG_THOROUGH"))
-
-
-def example_count(in_full):
-    return in_full if IS_THOROUGH else in_full // 3
+"""Spares the tests some work that Beam would repeat for each small job."""
 
 
 def remember_dofn_specs():
