@@ -56,6 +56,8 @@ def from_values(values: Sequence[Any]) -> Tree:
     if len(kinds) == 1 and (dtype := _PLAIN_NUMBERS.get(next(iter(kinds)))):
         with contextlib.suppress(OverflowError):
             return np.fromiter(values, dtype, len(values))
+    if kinds in ({str}, {bytes}):
+        return object_array(values)
     if kinds == {dict} and len(values[0]) > 1 and len(set(map(len, values))) == 1:
         with contextlib.suppress(KeyError):  # This works only if all have the same keys.
             rows = list(map(operator.itemgetter(*values[0]), values))

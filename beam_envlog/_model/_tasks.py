@@ -48,9 +48,15 @@ def candidates(tree: Tree, prefix: Path = ()) -> list[tuple[str, Any]]:
 
 def _metadata_candidates(metadata: Any) -> list[tuple[str, Any]]:
     """Most metadata is flat and has none, which is quick to see."""
-    items = metadata.items() if isinstance(metadata, dict) else ()
-    may_have_any = any(isinstance(value, dict | tuple) or can_hold_task(str(key)) for key, value in items)
+    if not isinstance(metadata, dict):
+        return []
+    may_have_any = _may_have_candidates(tuple(metadata), tuple(map(type, metadata.values())))
     return candidates(metadata, (METADATA,)) if may_have_any else []
+
+
+@functools.lru_cache(maxsize=64)
+def _may_have_candidates(keys: tuple[Any, ...], types: tuple[type, ...]) -> bool:
+    return any(issubclass(type_, dict | tuple) or can_hold_task(str(key)) for key, type_ in zip(keys, types))
 
 
 def as_texts(values: Any, labels: tuple[str, ...]) -> list[str] | None:

@@ -66,7 +66,7 @@ class Stored:
     def steps(self, settings: Mapping[str, Any]) -> Iterator[Step]:
         try:
             (step,) = _registry.from_manifest([self.entry], may_run_code=True)
-        except (UsageError, KeyError, TypeError, AttributeError) as error:
+        except (UsageError, KeyError, TypeError, ValueError, AttributeError) as error:
             cause = error if isinstance(error, UsageError) else f"its entry is wrong ({error}). Restore the manifest."
             raise UsageError(f"{self.written_at}: {cause}") from None
         if step.runs_user_code and _checksums(step.as_json()) != _checksums(self.entry):

@@ -1,7 +1,8 @@
 """Decides of each episode alone whether to keep it."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -161,8 +162,9 @@ class FilterByIds(ByListedIds, Filter):
         count = len(self.ids) + sum(entry != Entry(entry.id) for entry in self.entries)
         return f"{'exclude' if self.exclude else 'keep'} {count:,} listed id{'' if count == 1 else 's'}"
 
-    def listed(self) -> Iterable[Entry]:
-        return (*map(Entry, self.ids), *self.entries)
+    @functools.cached_property
+    def listed(self) -> list[Entry]:
+        return [*map(Entry, sorted(self.ids)), *sorted(self.entries, key=repr)]
 
     def as_json(self) -> dict[str, Any]:
         def digested(lines: list[str], value: list[Any]) -> dict[str, Any]:
@@ -180,5 +182,5 @@ class FilterByIds(ByListedIds, Filter):
 
     def keeps(self, block: Block) -> Array:
         listed = np.zeros(len(block), bool)
-        listed[[slot for slot, *_, matches in self.candidates(block) if matches]] = True
+        listed[[slot for slot, _, matches in self.candidates(block) if matches]] = True
         return np.asarray(listed != self.exclude)

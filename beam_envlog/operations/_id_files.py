@@ -40,9 +40,13 @@ class Entry(NamedTuple):
 
     def matches(self, source: str, num_steps: int | None) -> bool:
         """A piece of an episode has no `num_steps` to compare."""
-        end = self.source_end
-        is_its_source = not end or f"/{source.rstrip('/')}".endswith(f"/{end}")
-        return is_its_source and (None in (num_steps, self.num_steps) or num_steps == self.num_steps)
+        if self.source and (end := self.source_end) and not f"/{source.rstrip('/')}".endswith(f"/{end}"):
+            return False
+        return self.num_steps is None or num_steps in (None, self.num_steps)
+
+
+def entries_of(ids: Iterable[str], sources: Iterable[str], counts: Iterable[int | None]) -> list[Entry]:
+    return list(map(Entry._make, zip(ids, sources, counts)))
 
 
 def is_heading(id: str) -> bool:
@@ -58,16 +62,17 @@ def as_text(rows: Iterable[Sequence[object]]) -> str:
 
 
 class Table(NamedTuple):
-    """A list with a header. Its `columns` are those that do not say which episode a row means."""
+    """A list with a header. Its `headings` and `columns` are those that do not say which episode a row means."""
 
     separator: str
-    columns: list[str]
-    rows: list[tuple[Entry, list[str]]]
+    entries: list[Entry]
+    headings: list[str]
+    columns: list[Sequence[str]]
 
     def ticks(self) -> list[bool] | None:
         """For each row whether it is ticked, if the list has such a column. The others are there for their labels."""
-        place = next((place for place, name in enumerate(self.columns) if name.lower() == TICKED), None)
-        return None if place is None else [_is_ticked(cells[place], entry) for entry, cells in self.rows]
+        cells = next((own for name, own in zip(self.headings, self.columns) if name.lower() == TICKED), None)
+        return None if cells is None else list(map(_is_ticked, cells, self.entries))
 
 
 def _is_ticked(cell: str, entry: Entry) -> bool:
@@ -97,7 +102,7 @@ def read_list(path: PathLike) -> tuple[frozenset[str], frozenset[Entry]]:
     """The plain ids, and the entries. A cell that may be a repeated header counts among the entries."""
     with _text_of(path, "ids", _FORMS) as text:
         lines = [line for line in map(str.strip, text.splitlines()) if line.strip('",;\t| ')]
-        entries = (entry for entry, _ in table.rows) if (table := _table(text)) else map(Entry, _single_ids(lines))
+        entries = table.entries if (table := _table(text)) else map(Entry, _single_ids(lines))
         ticks = table.ticks() if table else None
         rows = {row for row in (entries if ticks is None else itertools.compress(entries, ticks)) if row.id}
     if not rows and ticks is None:
@@ -118,7 +123,9 @@ def _cells(lines: list[str], separator: str) -> list[list[str]]:
     """Spaces around a cell count only within quotes."""
     mark, blank = re.escape(separator), "[^\\S\\r\\n" + "\\t" * (separator == "\t") + "]"
     padding = rf"""((?:^|(?<={mark})){blank}*"(?:[^"]|"")*+")|(?<!{blank}){blank}++(?={mark}|\r|$)"""
-    text = re.sub(padding, r"\1", "".join(lines), flags=re.MULTILINE)
+    text = "".join(lines)
+    if re.search(rf"[{mark}\r\n](?<={blank}.)|{blank}\Z", text, re.DOTALL):  # Most files have no padding.
+        text = re.sub(padding, r"\1", text, flags=re.MULTILINE)
     return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))
 
 
@@ -146,14 +153,17 @@ def _table(text: str) -> Table | None:
         next((n for n, cell in enumerate(header) if own.fullmatch(cell.strip())), None) for own in (_SOURCE, _STEPS)
     )
     places, width = [place, *optional], max(map(len, (header, *rows)))
-    others, found = [n for n in range(width) if n not in places], []
-    for row in rows:
-        if row != header or len(header) == 1:
-            cells = [_FORMULA_GUARD.sub("", cell) for cell in row] + [""] * (width - len(row))
-            name, source, steps = ("" if n is None else cells[n] for n in places)
-            entry = Entry(name, source, _count(steps.strip(), name) if steps.strip() else None)
-            found.append((entry, [cells[n] for n in others]))
-    return Table(separator, [header[n].strip() if n < len(header) else "" for n in others], found)
+    if len(header) > 1:  # Two files may have been pasted together.
+        rows = [row for row in rows if row != header]
+    columns: list[Sequence[str]] = list(itertools.zip_longest(*rows, fillvalue=""))
+    columns += [[""] * len(rows)] * (width - len(columns))
+    if "'" in text:
+        columns = [[_FORMULA_GUARD.sub("", cell) for cell in column] for column in columns]
+    ids, sources, steps = ([""] * len(rows) if n is None else columns[n] for n in places)
+    counts = [_count(cell, name) if cell else None for cell, name in zip(map(str.strip, steps), ids)]
+    others = [n for n in range(width) if n not in places]
+    headings = [header[n].strip() if n < len(header) else "" for n in others]
+    return Table(separator, entries_of(ids, sources, counts), headings, [columns[n] for n in others])
 
 
 def _count(text: str, name: str) -> int:

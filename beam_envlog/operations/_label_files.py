@@ -1,21 +1,33 @@
 """Reads a spreadsheet with values for episodes."""
 
+import itertools
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from beam_envlog._model._tasks import TASK
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog.errors import DataWarning, UsageError
 from beam_envlog.operations import _cells
-from beam_envlog.operations._id_files import TICKED, Entry, Table, read_table
+from beam_envlog.operations._id_files import TICKED, Entry, Table, entries_of, read_table
 
-Labels = dict[Entry, dict[str, Any]]  # Each row has its values by the keys of their columns.
 NOTE = "note"
 _MOST_NESTING = 16
+
+
+class Labels(NamedTuple):
+    entries: list[Entry]
+    columns: dict[str, list[Any]]  # Each has a value for every entry, which is None for an empty cell.
+
+    def values(self, row: int) -> dict[str, Any]:
+        return {key: column[row] for key, column in self.columns.items() if column[row] is not None}
+
+    def take(self, rows: Sequence[int]) -> "Labels":
+        columns = {key: [column[row] for row in rows] for key, column in self.columns.items()}
+        return Labels([self.entries[row] for row in rows], columns)
 
 
 def key_of(heading: str) -> str:
@@ -25,47 +37,65 @@ def key_of(heading: str) -> str:
 
 def read_labels(path: PathLike) -> str:
     """The rows, as `as_text` gives them."""
-    table, name = read_table(path, "labels"), _files.shown(_files.locate(path))
-    rows = [(entry, cells) for entry, cells in table.rows if entry.id]
-    if stray := [cells for entry, cells in table.rows if not entry.id and any(map(str.strip, cells))]:
-        example = next(filter(str.strip, stray[0]))[:60]
-        message = (
-            f"{name}: rows without an episode_id, which are left out: {len(stray):,}, such as that of {example!r}."
-        )
-        warnings.warn(message, DataWarning, stacklevel=2)
-    table = table._replace(rows=rows)
-    columns, labels, ticks = dict(_columns(table, name)), Labels(), table.ticks()
-    for number, (entry, _) in enumerate(rows):
-        values = {key: column[number] for key, column in columns.items() if column[number] is not None}
-        if ticks is not None and not values:
-            continue
-        values |= {TICKED: True} if ticks and ticks[number] else {}
-        known = labels.setdefault(entry._replace(source=entry.source_end), {})
-        _check_agreement(name, entry, known, values)
-        known |= values
-    _check_overlaps(name, labels)
-    if not any(labels.values()) and ticks is None:
+    name = _files.shown(_files.locate(path))
+    table = _without_stray_rows(read_table(path, "labels"), name)
+    entries = [entry._replace(source=entry.source_end) if entry.source else entry for entry in table.entries]
+    labels = Labels(entries, dict(_columns(table, name)))
+    if (ticks := table.ticks()) is not None:
+        labelled = [row for row in range(len(entries)) if labels.values(row)]
+        labels = Labels(entries, labels.columns | {TICKED: [tick or None for tick in ticks]}).take(labelled)
+    elif all(column.count(None) == len(column) for column in labels.columns.values()):
         remedy = "Beside episode_id, give it a column such as task or success."
         warnings.warn(f"{name}: it holds no labels. {remedy}", DataWarning, stacklevel=2)
+    if len({entry.id for entry in labels.entries}) < len(labels.entries):
+        labels = _with_repeats_joined(labels, name)
     return as_text(labels)
 
 
 def as_text(labels: Labels) -> str:
-    """One text is quick to copy, compare and hash, however many rows there are."""
-    return "\n".join(sorted(json.dumps([*entry, values], sort_keys=True) for entry, values in labels.items()))
+    """One text is quick to copy, compare and store, however many rows there are. Their order does not change it."""
+    names = [f"{id}\0{source}\0{num_steps}" for id, source, num_steps in labels.entries]
+    entries, columns = labels.take(sorted(range(len(names)), key=names.__getitem__))
+    stated: dict[str, Any] = {field: [entry[place] for entry in entries] for place, field in enumerate(Entry._fields)}
+    stated["labels"] = {key: column for key, column in columns.items() if column.count(None) < len(column)}
+    return json.dumps(stated, sort_keys=True, separators=(",", ":"))
 
 
 def from_text(text: str) -> Labels:
-    return {Entry(*row[:3]): row[3] for row in json.loads(f"[{text.replace(chr(10), ',')}]")}
+    stated = json.loads(text)
+    return Labels(entries_of(*(stated[field] for field in Entry._fields)), stated["labels"])
+
+
+def checked(text: str) -> str:
+    """Labels from a manifest, which someone may have edited."""
+    entries, columns = from_text(text)
+    if any(len(column) != len(entries) for column in columns.values()):
+        raise ValueError("a column of labels has another length than the ids")
+    return text
+
+
+def _without_stray_rows(table: Table, name: str) -> Table:
+    has_id = [bool(entry.id) for entry in table.entries]
+    if all(has_id):
+        return table
+    if stray := [
+        cells for cells, is_kept in zip(zip(*table.columns), has_id) if not is_kept and "".join(cells).strip()
+    ]:
+        example = next(filter(str.strip, stray[0]))[:60]
+        message = (
+            f"{name}: rows without an episode_id, which are left out: {len(stray):,}, such as that of {example!r}."
+        )
+        warnings.warn(message, DataWarning, stacklevel=3)
+    columns: list[Sequence[str]] = [list(itertools.compress(column, has_id)) for column in table.columns]
+    return table._replace(entries=list(itertools.compress(table.entries, has_id)), columns=columns)
 
 
 def _columns(table: Table, name: str) -> Iterator[tuple[str, list[Any]]]:
-    cells = [[row[place] for _, row in table.rows] for place in range(len(table.columns))]
-    keys = [key_of(heading) for heading in table.columns]
+    keys = [key_of(heading) for heading in table.headings]
     texts = (TASK, NOTE, TICKED) if TICKED in keys else (TASK,)
-    mark = _cells.decimal_mark([own for key, own in zip(keys, cells) if key not in texts], table.separator)
-    for place, (heading, key, own) in enumerate(zip(table.columns, keys, cells)):
-        filled = [cell.strip() for cell in own if cell.strip()]
+    mark = _cells.decimal_mark([own for key, own in zip(keys, table.columns) if key not in texts], table.separator)
+    for place, (heading, key, own) in enumerate(zip(table.headings, keys, table.columns)):
+        filled = list(filter(None, map(str.strip, own)))
         is_index = not key and place == 0 and all(map(str.isdigit, filled))  # pandas writes its index there.
         if not filled or is_index or key == TICKED:
             continue
@@ -78,15 +108,29 @@ def _columns(table: Table, name: str) -> Iterator[tuple[str, list[Any]]]:
             raise UsageError(f"{name}: two columns are called {heading}. Rename one.")
         if not all(key.split("/")) or key.count("/") > _MOST_NESTING:
             raise UsageError(f"{name}: {heading[:60]!r} cannot name metadata. Use a heading such as success.")
+        if key in texts:
+            yield key, [cell.strip() or None for cell in own]
+            continue
+        distinct = list(dict.fromkeys(own))
         try:
-            values = [cell.strip() or None for cell in own] if key in texts else _cells.typed(own, mark)
+            values = list(map(dict(zip(distinct, _cells.typed(distinct, mark))).__getitem__, own))
         except ValueError as error:
             raise UsageError(f"{name}: in the column {heading}, {error}.") from None
         words = [value for value in values if isinstance(value, str) and not _cells.looks_like_number(value)]
-        if key not in texts and 0 < 2 * len(words) < len(filled):
+        if 0 < 2 * len(words) < len(filled):
             message = f"{name}: the column {heading} is read as text, as {words[0][:60]!r} is no number."
             warnings.warn(message, DataWarning, stacklevel=2)
         yield key, values
+
+
+def _with_repeats_joined(labels: Labels, name: str) -> Labels:
+    joined: dict[Entry, dict[str, Any]] = {}
+    for row, entry in enumerate(labels.entries):
+        known, values = joined.setdefault(entry, {}), labels.values(row)
+        _check_agreement(name, entry, known, values)
+        known |= values
+    _check_overlaps(name, joined)
+    return Labels(list(joined), {key: [values.get(key) for values in joined.values()] for key in labels.columns})
 
 
 def _check_agreement(name: str, entry: Entry, some: Mapping[str, Any], others: Mapping[str, Any]) -> None:
@@ -98,7 +142,7 @@ def _check_agreement(name: str, entry: Entry, some: Mapping[str, Any], others: M
             )
 
 
-def _check_overlaps(name: str, labels: Labels) -> None:
+def _check_overlaps(name: str, labels: Mapping[Entry, Mapping[str, Any]]) -> None:
     """A row that gives less of the source's path can mean the same episode as one that gives more."""
     by_place: dict[tuple[str, str], list[Entry]] = {}
     for entry in labels:

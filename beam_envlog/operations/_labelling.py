@@ -3,8 +3,7 @@
 import functools
 import hashlib
 import itertools
-import json
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -25,6 +24,8 @@ from beam_envlog.operations._label_files import Labels, key_of, read_labels
 from beam_envlog.operations._listed import ByListedIds
 from beam_envlog.operations._registry import PICKING, StepFlag, register
 from beam_envlog.operations._step import result, undigested
+
+_USUAL_PLACE = f"{METADATA}/{TASK}"
 
 
 @register(
@@ -50,44 +51,49 @@ class LabelEpisodes(ByListedIds):
     def _labels(self) -> Labels:
         return _label_files.from_text(self.table)
 
-    @functools.cached_property
+    @property
     def _keys(self) -> list[str]:
-        return sorted({key for values in self._labels.values() for key in values} - {TICKED})
+        return sorted(self._labels.columns.keys() - {TICKED})
 
     @property
     def description(self) -> str:
         return f"label with {','.join(self._keys) or 'nothing'}"
 
-    def listed(self) -> Iterable[Entry]:
-        return self._labels
+    @property
+    def listed(self) -> list[Entry]:
+        return self._labels.entries
 
-    def warnings_about(self, observed: Set[Any]) -> Iterator[str]:
-        """A row that is ticked need match nothing, as the same file may have excluded its episode."""
-        unseen = {entry for entry, values in self._labels.items() if TICKED in values} - {own[0] for own in observed}
-        return super().warnings_about({*observed, *((entry, "", True) for entry in unseen)})
+    def may_match_nothing(self, row: int) -> bool:
+        """The same file may have excluded the episode of a row that is ticked."""
+        return TICKED in self._labels.values(row)
 
     def as_json(self) -> dict[str, Any]:
-        digest, rows = hashlib.sha256(self.table.encode()).hexdigest(), list(map(json.loads, self.table.splitlines()))
-        return self._entry(table={"count": len(rows), "sha256": digest, "value": rows})
+        digest = hashlib.sha256(self.table.encode()).hexdigest()
+        return self._entry(table={"count": len(self.listed), "sha256": digest, "value": self.table})
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        def restore(rows: list[list[Any]]) -> str:
-            return _label_files.as_text({Entry(*row[:3]): dict(row[3]) for row in rows})
+        return super().from_json(undigested(arguments, "table", _label_files.checked))
 
-        return super().from_json(undigested(arguments, "table", restore))
+    def _given(self, block: Block) -> dict[str, list[Any]]:
+        """For each key the label of each episode, or None."""
+        matched = [(slot, row) for slot, row, matches in self.candidates(block) if matches]
+        given: dict[str, list[Any]] = {key: [None] * len(block) for key in self._keys}
+        for key, values in given.items():
+            column = self._labels.columns[key]
+            for slot, row in matched:
+                if column[row] is not None:
+                    values[slot] = column[row]
+        return given
 
     def apply(self, block: Block) -> Iterator[Block]:
-        given: list[dict[str, Any]] = [{} for _ in range(len(block))]
-        for slot, entry, _, matches in self.candidates(block):
-            given[slot] |= self._labels[entry] if matches else {}
-            given[slot].pop(TICKED, None)
-        tasks = [values.pop(TASK, None) for values in given]
+        given = self._given(block)
+        tasks = given.pop(TASK, [None] * len(block))
         for name, note in block.legend.notes:
-            if note.labels and _tree.is_within(name, [METADATA]) and key_of(name) in set(self._keys) - {TASK}:
+            if note.labels and _tree.is_within(name, [METADATA]) and key_of(name) in given:
                 block = _with_names_for_numbers(block, name)
-        if any(given):
-            block = block.replace(metadata=list(map(_with_values, block.values("metadata"), given)))
+        for key, values in given.items():
+            block = block.replace(metadata=_with_values(block.values("metadata"), key.split("/"), values))
         if TASK not in self._keys or not (any(tasks) or any(note.labels for _, note in block.legend.notes)):
             return iter([block])
         remaining = iter(tasks)
@@ -97,19 +103,25 @@ class LabelEpisodes(ByListedIds):
         )
 
 
-def _with_values(metadata: Tree, values: Mapping[str, Any]) -> Tree:
-    for key, value in values.items():
-        metadata = _with_value(metadata, key.split("/"), value)
-    return metadata
+def _with_values(metadata: list[Tree], path: list[str], values: list[Any]) -> list[Tree]:
+    return [own if value is None else _with_value(own, path, value) for own, value in zip(metadata, values)]
 
 
 def _with_value(group: Tree, path: list[str], value: Any) -> Tree:
     """A key that is there already keeps its own spelling."""
-    if not isinstance(group, dict | None):
-        raise UsageError(f"The label {path[0]} cannot be set, as the metadata above it is no group. Rename one.")
-    group = group or {}
-    key = path[0] if path[0] in group else next((own for own in group if key_of(str(own)) == path[0]), path[0])
-    return {**group, key: _with_value(group.get(key), path[1:], value) if path[1:] else value}
+    key = path[0]
+    if group is None:
+        group = {}
+    elif not isinstance(group, dict):
+        raise UsageError(f"The label {key} cannot be set, as the metadata above it is no group. Rename one.")
+    elif key not in group:
+        key = _spelling(key, tuple(group))
+    return {**group, key: _with_value(group.get(key), path[1:], value) if len(path) > 1 else value}
+
+
+@functools.lru_cache(maxsize=256)
+def _spelling(key: str, known: tuple[Any, ...]) -> Any:
+    return next((own for own in known if key_of(str(own)) == key), key)
 
 
 def _with_names_for_numbers(block: Block, name: str) -> Block:
@@ -131,7 +143,7 @@ def _with_names_for_numbers(block: Block, name: str) -> Block:
 def _by_place_of_task(block: Block) -> Iterator[tuple[Block, str]]:
     places = _tasks.tasks_of(block).places
     for place, slots in itertools.groupby(range(len(block)), places.__getitem__):
-        yield block.take(list(slots)), place or f"{METADATA}/{TASK}"
+        yield block.take(list(slots)), place or _USUAL_PLACE
 
 
 def _retasked(before: Block, place: str, tasks: list[str | None]) -> Iterable[Block]:
@@ -149,9 +161,11 @@ def _retasked(before: Block, place: str, tasks: list[str | None]) -> Iterable[Bl
 
 
 def _with_task(metadata: Tree, task: str | None, place: str) -> Tree:
-    if task and (found := _tree.find({METADATA: metadata}, place)):
+    if not task:
+        return metadata
+    if place != _USUAL_PLACE and (found := _tree.find({METADATA: metadata}, place)):
         return _tree.replaced(metadata, found[1:], task)
-    return _with_values(metadata, {TASK: task} if task else {})
+    return _with_value(metadata, [TASK], task)
 
 
 def label_episode(episode: Episode, labels: PathLike) -> Episode:

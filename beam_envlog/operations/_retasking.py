@@ -1,5 +1,6 @@
 """What follows when a step has given the episodes another task."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,13 +17,12 @@ _OF_METADATA = f"{METADATA}/{TASK}"
 
 def finished(before: Block, results: Iterable[Block], name: str) -> Iterator[Block]:
     """`results` are the episodes of `before`, in which the field or metadata `name` has just been set."""
-    old_tasks, done = _tasks.tasks_of(before).by_row, 0
+    old_tasks, done = functools.cache(lambda: _tasks.tasks_of(before).by_row), 0
     for block in results:
         block = block.replace(legend=_tasks.with_task_set(block.legend, name))
-        tasks = _tasks.tasks_of(block)
-        if set(tasks.places) == {name}:
+        if any(_text_fields(block)) and set((tasks := _tasks.tasks_of(block)).places) == {name}:
             block = _with_twin_set(block, name, tasks.by_row)
-            _count_stale_fields(block, name, old_tasks[done : done + block.num_rows], tasks.by_row)
+            _count_stale_fields(block, name, old_tasks()[done : done + block.num_rows], tasks.by_row)
         done += block.num_rows
         yield block
 

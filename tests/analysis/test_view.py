@@ -118,7 +118,7 @@ def test_a_file_of_ticks_may_be_edited_by_hand(tmp_path):
     assert (read_list(path)[0], ticks.marks_of(Entry("a/2", "/x", 5))["newTask"]) == ({"a/1"}, "wipe")
     ticks.change([Entry("a/1", "/x", 5)], {"ticked": ""}), ticks.change([Entry("a/4", "/x", 5)], {"ticked": "yes"})
     assert read_list(path) == (set(), {Entry("a/4", "/x", 5)})
-    assert from_text(read_labels(path)) == {Entry("a/1"): {"grade": 3}, Entry("a/2"): {"task": "wipe"}}
+    assert from_text(read_labels(path)) == ([Entry("a/1"), Entry("a/2")], {"grade": [3, None], "task": [None, "wipe"]})
     for text, cause in {
         "episode_id,task\na/1,x": "no column ticked",
         "episode_id,ticked\na/1,maybe": "neither yes nor no",

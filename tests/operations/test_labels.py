@@ -4,7 +4,7 @@ import csv
 
 import numpy as np
 import pytest
-from formats.handmade import build
+from formats.handmade import build, change
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import examples, neighbours, together
@@ -22,7 +22,8 @@ def saved(folder, text, encoding="utf-8"):
 
 
 def values(folder, text, encoding="utf-8"):
-    return {entry.id: own for entry, own in from_text(read_labels(saved(folder, text, encoding))).items()}
+    labels = from_text(read_labels(saved(folder, text, encoding)))
+    return {entry.id: labels.values(row) for row, entry in enumerate(labels.entries)}
 
 
 @pytest.mark.parametrize(
@@ -131,3 +132,12 @@ def test_the_task_goes_where_the_trainer_reads_it(tmp_path):
     episode = Episode({"language_instruction": ["lfit"] * 2}, id="a/1")
     labelled = label_episode(episode, saved(tmp_path, "episode_id,task\na/1,lift"))
     assert labelled.steps["language_instruction"].tolist() == ["lift"] * 2
+
+
+@pytest.mark.parametrize("edit", [lambda text: text[:-1], lambda text: text.replace('"wipe",', "", 1)])
+def test_labels_that_were_spoilt_in_a_manifest_are_not_replayed(edit, tmp_path, out):
+    labels = saved(tmp_path, "episode_id,task\narm/1,wipe\narm/2,lift")
+    cli("convert", build(tmp_path / "arm", video=None), "-o", out, "--label", labels)
+    change(out / "manifest.json", lambda own: (t := own["recipe"]["steps"][0]["table"]).update(value=edit(t["value"])))
+    result = cli("convert", "--recipe", out / "manifest.json", "-o", tmp_path / "again", status=2)
+    assert "step 1: its entry is wrong" in result.stderr

@@ -43,9 +43,9 @@ class Ticks:
                     f"{self.path}: it has no column {TICKED}, so it may list what to exclude, or only labels. Add that "
                     "column, or name another file."
                 )
-            keys = list(map(key_of, table.columns))
-            self._headings |= {key: heading for key, heading in zip(keys, table.columns) if key}
-            for (entry, cells), is_ticked in zip(table.rows, ticks):
+            keys = list(map(key_of, table.headings))
+            self._headings |= {key: heading for key, heading in zip(keys, table.headings) if key}
+            for entry, cells, is_ticked in zip(table.entries, zip(*table.columns), ticks):
                 values = dict(zip(keys, cells)) | {TICKED: "yes" * is_ticked}
                 if entry.id:
                     known = by_id.setdefault(entry.id, {}).setdefault(entry, {})
