@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import operator
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -60,8 +61,7 @@ def from_values(values: Sequence[Any]) -> Tree:
         return object_array(values)
     if kinds == {dict} and len(values[0]) > 1 and len(set(map(len, values))) == 1:
         with contextlib.suppress(KeyError):  # This works only if all have the same keys.
-            rows = list(map(operator.itemgetter(*values[0]), values))
-            return dict(zip(values[0], _columns_of_rows(rows)))
+            return dict(zip(values[0], _columns_of_dicts(values)))
     present = [value for value in values if value is not None]
     if not present:
         return None
@@ -79,12 +79,14 @@ def from_values(values: Sequence[Any]) -> Tree:
     return _as_json(values) if leaf.kind == "json" else _pack(items, leaf)
 
 
-def _columns_of_rows(rows: list[tuple[Any, ...]]) -> Iterable[Tree]:
-    """Wide metadata is mostly floats, which are then converted all at once."""
-    if set(map(type, rows[0])) <= _FLOATS and set(map(type, itertools.chain.from_iterable(rows))) <= _FLOATS:
-        table = np.fromiter(itertools.chain.from_iterable(rows), np.float64, len(rows) * len(rows[0]))
-        return list(table.reshape(len(rows), -1).T.copy())
-    return map(from_values, zip(*rows))
+def _columns_of_dicts(values: Sequence[dict[Any, Any]]) -> Iterable[Tree]:
+    """Wide metadata is mostly floats. Each row of them is converted at once, while it is in the processor's cache."""
+    row_of, pack, packed = operator.itemgetter(*values[0]), struct.Struct(f"{len(values[0])}d").pack, []
+    for row in map(row_of, values):
+        if not _FLOATS.issuperset(map(type, row)):
+            return map(from_values, zip(*map(row_of, values)))
+        packed.append(pack(*row))
+    return list(np.frombuffer(b"".join(packed)).reshape(len(values), -1).T.copy())
 
 
 def to_values(tree: Tree, rows: int) -> list[Any]:
@@ -446,6 +448,8 @@ def size_in_bytes(tree: Any) -> int:
             return tree.nbytes
         sizes = row_sizes(tree if tree.ndim == 1 else tree.ravel())
         return sizes * tree.size if isinstance(sizes, int) else int(np.sum(sizes))
+    if type(tree) is dict and _PLAIN_NUMBERS.keys() >= set(map(type, tree.values())):
+        return 8 * len(tree)
     if isinstance(tree, dict | tuple):
         return sum(size_in_bytes(child) for _, child in _tree.children(tree))
     if isinstance(tree, EncodedImage):
