@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
@@ -17,6 +17,8 @@ from beam_envlog._write._job import Job, Staged
 from beam_envlog._write._stages import Prepared
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _publishing
+from beam_envlog._write.publishing._known import Known
+from beam_envlog._write.publishing._ledger import Seen
 from beam_envlog._write.publishing._publishing import Provenance
 from beam_envlog._write.staging._episodes import EpisodeStager
 from beam_envlog.operations._step import Step
@@ -26,9 +28,31 @@ from beam_envlog.transforms._operation import in_one_window
 from beam_envlog.transforms._parcel import Parcel, parcels
 from beam_envlog.transforms._shapes import ANY, call
 
-_Plan = tuple[Parcel[Provenance], Parcel[list[Parcel[EpisodeRange]]]]
 _LEAST_SHARES = 4
 _Work = list[Blueprint] | Tally
+
+
+class _Plan(NamedTuple):
+    """Each stage opens only what it needs, as all but `outline` grow with the number of shards."""
+
+    outline: Parcel[Provenance]
+    terms: Parcel[dict[str, Any] | None]
+    units: Parcel[tuple[Sequence[Seen], Sequence[Known]]]
+    ranges: Parcel[list[Parcel[EpisodeRange]]]
+
+    @classmethod
+    def of(cls, provenance: Provenance, ranges: Sequence[EpisodeRange], pipeline: Any) -> "_Plan":
+        outline = provenance._replace(steps=(), terms=None, seen=(), known=())  # An element cannot hold lambdas.
+        return cls(
+            Parcel(outline, pipeline),
+            Parcel(provenance.terms, pipeline),
+            Parcel((provenance.seen, provenance.known), pipeline),
+            parcels(ranges, pipeline),
+        )
+
+    def provenance(self, steps: Sequence[Step]) -> Provenance:
+        seen, known = self.units.open()
+        return self.outline.open()._replace(steps=steps, terms=self.terms.open(), seen=seen, known=known)
 
 
 def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -> Any:
@@ -37,10 +61,7 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     flow.is_taken = flow.is_ours
     if is_done:
         return _shapes.one(pipeline, "Once") | "Tidy" >> call(_tidy, job).with_output_types(str)
-    # Steps may hold lambdas, which an element cannot.
-    plan = _shapes.one(
-        pipeline, "Plan", lambda: (Parcel(provenance._replace(steps=()), pipeline), parcels(ranges, pipeline))
-    )
+    plan = _shapes.one(pipeline, "Plan", lambda: _Plan.of(provenance, ranges, pipeline))
     tallies: Sequence[_flow.Tallies]
     if flow.is_ours:
         shares = min(len(ranges), flow.job_input.then(*job.writer.steps()).shares)
@@ -67,8 +88,8 @@ def _tidy(_: Any, job: Job) -> str:
 
 
 def _claim(job: Job, plan: _Plan) -> list[Parcel[EpisodeRange]]:
-    _stages.begin(job, plan[0].open().terms)
-    return plan[1].open()
+    _stages.begin(job, plan.terms.open())
+    return plan.ranges.open()
 
 
 def _report(staged: Staged) -> Staged:
@@ -101,7 +122,7 @@ def _lay_out(
 ) -> list[_Work]:
     """`positions` has, for each collection of tallies, where its steps stand among those of the job."""
     renumbered = (tally.renumbered(own) for own, collection in zip(positions, tallies) for tally in collection)
-    blueprints, tally = _stages.lay_out(job, plan[0].open(), staged, renumbered)
+    blueprints, tally = _stages.lay_out(job, plan.outline.open(), staged, renumbered)
     _metrics.advance("to assemble", sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables))
     # The tally comes first. A runner that calls this again once all is published then deals it to the same place.
     return [tally, *_stages.batches(blueprints)]
@@ -119,5 +140,5 @@ def _publish(job: Job, steps: Sequence[Step], plan: _Plan, results: Iterable[_Wo
     items = list(results)
     tally = next(item for item in items if isinstance(item, Tally))
     blueprints = [blueprint for item in items if isinstance(item, list) for blueprint in item]
-    _publishing.publish(job, plan[0].open()._replace(steps=steps), blueprints, tally)
+    _publishing.publish(job, plan.provenance(steps), blueprints, tally)
     return _manifest_path(job)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -89,12 +90,12 @@ class EpisodeRange:
     def part(self, start: int, stop: int) -> "EpisodeRange":
         low = bisect.bisect_right(self.spans, start, key=lambda span: span.indices.stop)
         high = bisect.bisect_left(self.spans, stop, key=lambda span: span.indices.start)
-        spans = tuple(
-            span._replace(start=max(span.start, start - span.first_index), stop=min(span.stop, stop - span.first_index))
-            for span in self.spans[low:high]
-        )
+        spans = list(self.spans[low:high])
+        if spans:  # Only the first and the last can be cut.
+            spans[0] = spans[0]._replace(start=max(spans[0].start, start - spans[0].first_index))
+            spans[-1] = spans[-1]._replace(stop=min(spans[-1].stop, stop - spans[-1].first_index))
         wanted = None if self.wanted is None else self.wanted[slice(*self.wanted.searchsorted([start, stop]))]
-        part = EpisodeRange(spans if start < stop else (), self.meaning)
+        part = EpisodeRange(tuple(spans) if start < stop else (), self.meaning)
         return part if wanted is None else part.only(wanted)
 
     def only(self, indices: Array) -> "EpisodeRange":
@@ -127,13 +128,12 @@ class EpisodeRange:
         share = max(sum(sizes), 1) / count
         cuts, done = {self.start, self.stop}, 0.0
         for number, (span, size) in enumerate(zip(self.spans, sizes)):
-            targets = (
-                np.arange(max(1, np.ceil(done / share)), min(count, np.ceil((done + size) / share))) * share - done
-            )
+            shares = range(max(1, math.ceil(done / share)), min(count, math.ceil((done + size) / share)))
+            targets = [number * share - done for number in shares]
             # So small a segment is not worth reading its index for.
-            if (len(targets) and size < share / 50) or number % _MOST_SPANS == 0:
+            if (targets and size < share / 50) or number % _MOST_SPANS == 0:
                 cuts.add(span.indices.start)
-            if len(targets) and size >= share / 50:
+            if targets and size >= share / 50:
                 edges = np.cumsum([0, *span.episode_bytes().tolist()])
                 middles = (edges[:-1] + edges[1:]) / 2 * (size / max(edges[-1], 1))
                 cuts.update((span.indices.start + middles.searchsorted(targets)).tolist())

@@ -5,7 +5,6 @@ A column is one array `[rows, ...]`. Where values are missing or differ in shape
 
 import contextlib
 import functools
-import itertools
 import json
 import math
 import operator
