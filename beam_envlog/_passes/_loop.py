@@ -1,6 +1,7 @@
 """The one loop that applies steps to blocks."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -48,17 +49,19 @@ class Loop:
     def _results(self, block: Block, position: int) -> Iterator[Block]:
         """Time and counts are taken only while the step itself works, and not while its results are used."""
         step, results = self.steps[position - self.first_position], None
+        source = block.legend.read_from
         while True:
             with _meter.timing("transforms"), counting_into(self.tally.counts), blaming(step):
                 if results is None:
                     if observed := step.observe(block):
                         self.tally.observed.setdefault(position, set()).update(observed)
-                    results = step.apply(block)
+                    later = itertools.islice(self.steps, position - self.first_position + 1, None)
+                    results = step.apply_before(block, (own for own in later if own.applies_to(source)))
                 result = next(results, None)
             if result is None:
                 return
-            if result.legend.read_from != block.legend.read_from:  # A function may build its episodes from nothing.
-                result = result.replace(legend=result.legend.replace(read_from=block.legend.read_from))
+            if result.legend.read_from != source:  # A function may build its episodes from nothing.
+                result = result.replace(legend=result.legend.replace(read_from=source))
             yield result
 
 

@@ -128,11 +128,22 @@ def _first_result(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[
 
 def _tried(steps: Sequence[Step], episode: Block) -> list[Block]:
     """The last steps that only change pictures get a few rows, as those show the same types."""
-    costly = list(itertools.takewhile(lambda step: step.is_costly or step.is_implied, steps[::-1]))[::-1]
+    last = itertools.takewhile(lambda step: step.is_costly or step.is_implied or step.ignores_pictures, steps[::-1])
+    costly = list(last)[::-1]
     blocks = uncounted(steps[: len(steps) - len(costly)], [episode])
     if any(step.is_costly for step in costly) and not any(step.spans_rows for step in costly):
-        blocks = [_rows.whole_slice(own.take([0]), 0, min(_TRIED_ROWS, int(own.lengths[0]))) for own in blocks]
+        blocks = list(map(_first_rows, blocks))
     return uncounted(costly, blocks)
+
+
+def _first_rows(block: Block) -> Block:
+    return _rows.whole_slice(block.take([0]), 0, min(_TRIED_ROWS, int(block.lengths[0])))
+
+
+def _with_first_rows_first(blocks: Iterator[Block]) -> Iterator[Block]:
+    for block in itertools.islice(blocks, 1):
+        yield from (_first_rows(block), block)
+    yield from blocks
 
 
 def schemas_by_source(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> dict[str, Schema]:
@@ -198,6 +209,8 @@ def _search(
     missing = {n: {name for name in steps[n].names if strict or name not in _USUAL_FIELDS} for n in checked}
     seen: dict[int, set[str]] = {}
     sample, complete = sample_blocks(episodes, options, _SEARCH_BYTES)
+    if any(step.is_costly for step in steps[: max((n for n in missing if missing[n]), default=0)]):
+        sample = _with_first_rows_first(sample)
     with quietly():
         while (last := max((n for n in missing if missing[n]), default=None)) is not None and (
             first := next(sample, None)

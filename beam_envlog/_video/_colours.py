@@ -7,6 +7,12 @@ from beam_envlog._video._clips import library
 # These are the matrices that differ from BT.601, by the numbers under which FFmpeg tags a frame with them.
 _MATRICES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}
 _FULL_RANGE = 2
+_USUAL_MATRICES = (2, 5, 6)  # The first is that of a frame without a tag, and the others are BT.601's.
+
+
+def has_usual_colours(frame: Any) -> bool:
+    """Whether its values mean what they would in a video without tags, such as we write."""
+    return int(frame.colorspace) in _USUAL_MATRICES and frame.color_range != _FULL_RANGE
 
 
 class Converter:

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._model import _images
 from beam_envlog._model._columns import Array
 from beam_envlog._video import _clips
 from beam_envlog._video._clips import Clip
-from beam_envlog._video._colours import Converter
+from beam_envlog._video._colours import Converter, has_usual_colours
+from beam_envlog._video._frames import DecodedFrame
 
 # The encoder, its pixel format and its options. The first two are LeRobot's. Each worker has one core.
 _CODECS = {
@@ -60,17 +62,27 @@ def _as_clip(file: io.BytesIO) -> Clip:
         return _clips.whole(stream)
 
 
-def encode(frames: Iterable[Array], shape: tuple[int, ...], codec: str, fps: float) -> Clip:
-    av, file = _clips.library(), io.BytesIO()
+def encode(frames: Iterable[Array | DecodedFrame], shape: tuple[int, ...], codec: str, fps: float) -> Clip:
     encoder, pixel_format, options = _CODECS[codec]
-    converter = Converter()
+    file, converter = io.BytesIO(), Converter()
     with _new_video(file, encoder, shape, fps, options=options, pix_fmt=pixel_format) as stream:
-        for pixels in frames:
-            colour = pixels if shape[2:] == (3,) else np.repeat(np.atleast_3d(pixels), 3, axis=2)
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(colour), "rgb24")
-            stream.container.mux(stream.encode(converter.convert(frame, pixel_format)))
+        unit = 1 / rate_of(fps)
+        for number, value in enumerate(frames):
+            frame = _as_frame(value, pixel_format, converter)
+            frame.pts, frame.time_base = number, unit
+            stream.container.mux(stream.encode(frame))
         stream.container.mux(stream.encode())
     return _as_clip(file)
+
+
+def _as_frame(value: Array | DecodedFrame, pixel_format: str, converter: Converter) -> Any:
+    av = _clips.library()
+    if isinstance(value, DecodedFrame) and value.frame.format.name == pixel_format and has_usual_colours(value.frame):
+        value.frame.pict_type = av.video.frame.PictureType.NONE  # The encoder would follow the source's key frames.
+        return value.frame
+    pixels = _images.pixels_of(value)
+    colour = pixels if pixels.shape[2:] == (3,) else np.repeat(np.atleast_3d(pixels), 3, axis=2)
+    return converter.convert(av.VideoFrame.from_ndarray(np.ascontiguousarray(colour), "rgb24"), pixel_format)
 
 
 def of_jpegs(files: Sequence[bytes], shape: tuple[int, ...], fps: float) -> Clip:

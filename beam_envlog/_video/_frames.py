@@ -66,10 +66,13 @@ class VideoFrame(EncodedImage):
     def is_lossy_video(self) -> bool:
         return self.shape[2:] == (3,) and self.clip.form.pixel_format.startswith("yuv") and not self.is_jpeg
 
+    def can_scale(self, height: int, width: int) -> bool:
+        return self.is_lossy_video and height % 2 == width % 2 == 0  # Two pixels may share their colour.
+
     def scaled(self, height: int, width: int, is_smooth: bool) -> Array | None:
-        if not self.is_lossy_video or height % 2 or width % 2:  # Two pixels may share their colour.
+        if not self.can_scale(height, width):
             return None
-        return _cursor(self.clip).scaled(self.number, height, width, is_smooth)
+        return _cursor(self.clip).scaled(self.number, height, width, is_smooth).pixels()
 
     def decoded(self, pixel_format: str) -> Array:
         return _cursor(self.clip).pixels(self.number, pixel_format)
@@ -89,6 +92,43 @@ class PackedFrame(VideoFrame):
     @property
     def nbytes(self) -> int:
         return len(self.clip.content) // len(self.clip) + 64
+
+
+class ScaledFrame(EncodedImage):
+    """A frame of lossy video at another size. It is decoded and scaled each time that it is asked for."""
+
+    __slots__ = ("_source",)
+
+    def __init__(self, source: VideoFrame, height: int, width: int) -> None:
+        super().__init__(b"", (height, width, 3), "uint8")
+        self._source = source
+
+    @property
+    def data(self) -> bytes:
+        return _images.encode(self.pixels()).data
+
+    @property
+    def encoding(self) -> str:
+        return VIDEO
+
+    def decoded(self) -> "DecodedFrame":
+        return _cursor(self._source.clip).scaled(self._source.number, self.shape[0], self.shape[1], is_smooth=True)
+
+    def pixels(self) -> Array:
+        return self.decoded().pixels()
+
+
+class DecodedFrame(EncodedImage):
+    """It keeps its decoder's colour space, in which an encoder may take it as it is."""
+
+    __slots__ = ("_converter", "frame")
+
+    def __init__(self, frame: Any, converter: Converter) -> None:
+        super().__init__(b"", (frame.height, frame.width, 3), "uint8")
+        self.frame, self._converter = frame, converter
+
+    def pixels(self) -> Array:
+        return np.asarray(self._converter.convert(self.frame, "rgb24").to_ndarray())
 
 
 def column_of(kind: type[VideoFrame], clip: Clip, numbers: Array, shape: tuple[int, ...]) -> Array:
@@ -112,9 +152,8 @@ class _Cursor:
 
     def frame(self, number: int) -> Any:
         clip, codec = self.clip, self._stream.codec_context
-        start = clip.key_before(number)
         try:
-            if not clip.frames[start] <= self._next <= number:
+            if number != self._next and not clip.frames[start := clip.key_before(number)] <= self._next <= number:
                 codec.flush_buffers()
                 packets = itertools.chain(clip.packets(start), [None])
                 self._decoded = (frame for packet in packets for frame in codec.decode(packet))
@@ -131,9 +170,8 @@ class _Cursor:
     def pixels(self, number: int, pixel_format: str) -> Array:
         return np.asarray(self._converter.convert(self.frame(number), pixel_format).to_ndarray())
 
-    def scaled(self, number: int, height: int, width: int, is_smooth: bool) -> Array:
-        frame = self._converter.scale(self.frame(number), height, width, is_smooth)
-        return np.asarray(self._converter.convert(frame, "rgb24").to_ndarray())
+    def scaled(self, number: int, height: int, width: int, is_smooth: bool) -> DecodedFrame:
+        return DecodedFrame(self._converter.scale(self.frame(number), height, width, is_smooth), self._converter)
 
     def close(self) -> None:
         self._stack.close()

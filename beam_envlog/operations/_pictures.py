@@ -1,6 +1,7 @@
 """Operations on images."""
 
-from collections.abc import Callable, Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from beam_envlog._model._images import DEFAULT_QUALITY, EncodedImage
 from beam_envlog._model._tree import Path
 from beam_envlog._system._flags import NAMES, Flag, Kind, choice, number
 from beam_envlog._system._limits import MAX_IMAGE_SIDE
+from beam_envlog._video._frames import ScaledFrame, VideoFrame
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one, optional_names, rebuilt, require_room
 from beam_envlog.operations._registry import CONVERTING, StepFlag, register
@@ -108,20 +110,34 @@ class ResizeImages(Step):
         return self if _may_change(self.fields, wanted) else None
 
     def apply(self, block: Block) -> Iterator[Block]:
+        return self.apply_before(block, ())
+
+    def apply_before(self, block: Block, later: Iterable[Step]) -> Iterator[Block]:
+        """Video that is only going to be encoded again is scaled then, frame by frame."""
+        following = next((step for step in later if not step.ignores_pictures), None)
+        is_picture = min(self.height, self.width) >= _images.LEAST_SIDE
+        defers = is_picture and following is not None and following.encodes_pictures(self.fields)
         for run in block.runs():
             paths = _pictures(run, self.fields, _images.looks_like_picture)
             row_bytes = 3 * self.height * self.width * len(paths)
             require_room(row_bytes * int(run.lengths.max()), "Resizing")
-            yield from (_changed(portion, paths, self._resized) for portion in portions(run, row_bytes))
+            resized = functools.partial(self._resized, defers=defers)
+            yield from (_changed(portion, paths, resized) for portion in portions(run, row_bytes))
 
-    def _resized(self, name: str, value: Any) -> Any:
+    def _resized(self, name: str, value: Any, defers: bool) -> Any:
         if getattr(value, "shape", ())[:2] == (self.height, self.width):
             return value
+        can_wait = defers and isinstance(value, VideoFrame) and value.can_scale(self.height, self.width)
+        if can_wait and self._is_smooth(name, value):
+            return ScaledFrame(value, self.height, self.width)
         resized = self.resized_pixels(name, value)
         return _images.FutureJpeg(resized) if getattr(value, "encoding", "") == "jpeg" else resized
 
+    def _is_smooth(self, name: str, value: Any) -> bool:
+        return self.method == "bilinear" if self.method else not _images.is_measurement(name, value)
+
     def resized_pixels(self, name: str, value: Any) -> Array:
-        is_smooth = (self.method or ("nearest" if _images.is_measurement(name, value) else "bilinear")) == "bilinear"
+        is_smooth = self._is_smooth(name, value)
         scaled = value.scaled(self.height, self.width, True) if is_smooth and isinstance(value, EncodedImage) else None
         if scaled is not None:
             return scaled
@@ -191,6 +207,9 @@ class EncodeImages(Step):
 
     def narrowed(self, wanted: Collection[str]) -> Step | None:
         return self if _may_change(self.fields, wanted) else None
+
+    def encodes_pictures(self, fields: tuple[str, ...] | None) -> bool:
+        return self.fields in (None, fields)
 
     def change(self, block: Block) -> Iterator[Block]:
         paths = _pictures(block, self.fields, lambda _, value: _images.looks_like_image(value))

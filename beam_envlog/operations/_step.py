@@ -39,6 +39,7 @@ class Step:
     drops_rows: ClassVar[bool] = False  # The rows that it removes are counted.
     is_costly: ClassVar[bool] = False  # It can take long even on little data.
     is_implied: ClassVar[bool] = False  # A writer adds it, so it is no part of what the user asked for.
+    ignores_pictures: ClassVar[bool] = False  # It passes them on unseen, and does the same to any few rows.
     takes_metadata: ClassVar[bool] = False  # Its `names` may be those of metadata too.
     runs_user_code: ClassVar[bool] = False  # What it gives cannot be foreseen, so no later step is tried in advance.
     spans_rows: ClassVar[bool] = False  # A row of its result depends on other rows, so it cannot see across a cut.
@@ -103,6 +104,14 @@ class Step:
             size = self.growth * _columns.pixel_bytes(run.columns) if is_bounded else 0
             for portion in portions(run, size / run.num_rows) if is_bounded else [run]:
                 yield from self.change(portion)
+
+    def apply_before(self, block: Block, later: Iterable["Step"]) -> Iterator[Block]:
+        """As `apply`, for a step that can save work once it knows which steps its results go through."""
+        return self.apply(block)
+
+    def encodes_pictures(self, fields: tuple[str, ...] | None) -> bool:
+        """Whether it turns the pictures in these fields, or in all, into files or video, one after another."""
+        return False
 
     def observe(self, block: Block) -> Set[Hashable]:
         """What the step wants to remember of the episodes that reach it. A job takes the union over all blocks."""
@@ -190,6 +199,10 @@ class Implied(Step):
     @property
     def description(self) -> str:
         return self.step.description
+
+    @property
+    def ignores_pictures(self) -> bool:  # type: ignore[override]
+        return self.step.ignores_pictures
 
     def apply(self, block: Block) -> Iterator[Block]:
         return self.step.apply(block)

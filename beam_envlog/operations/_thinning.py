@@ -76,9 +76,7 @@ class KeepEvery(Step):
 )
 @dataclass(frozen=True)
 class DropFiller(Step):
-    drops = True
-
-    reads_only_its_names = True
+    drops = ignores_pictures = reads_only_its_names = True
 
     @property
     def description(self) -> str:

@@ -49,7 +49,7 @@ class Sources(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrange(Step):
-    is_implied = True
+    is_implied = ignores_pictures = True
     fps: float | None
     sources: Sources
 

@@ -49,7 +49,7 @@ def _ranges(groups: Groups, modality: str) -> dict[str, range]:
 class RequireVectors(Step):
     """It runs on the arranged episodes, so that a dataset which GR00T could not use is refused before the work."""
 
-    is_implied = is_tried_on_each_source = True
+    is_implied = ignores_pictures = is_tried_on_each_source = True
     groups: Groups
 
     @property

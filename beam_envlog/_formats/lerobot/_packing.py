@@ -37,6 +37,9 @@ class PackPictures(Step):
     def description(self) -> str:
         return "encode the videos"
 
+    def encodes_pictures(self, fields: tuple[str, ...] | None) -> bool:
+        return True
+
     def change(self, block: Block) -> Iterator[Block]:
         fps = block.legend.fps or _USUAL_FPS  # A clip counts frames, and gets its rate only in its file.
 
@@ -85,7 +88,7 @@ class PackPictures(Step):
             what = f"Frames of {name} that became {self.usual_codec} video, which is lossy"
             _counting.count(len(frames), what, "`video='lossless'` keeps every pixel.")
         colours = _statistics.Colours(len(frames))
-        clip = _encoding.encode(map(colours.noted, map(_images.pixels_of, frames)), shape, codec, fps)
+        clip = _encoding.encode(map(colours.noted, frames), shape, codec, fps)
         return dataclasses.replace(clip, colours=colours.counts)
 
     def _measured(self, clip: Clip, frames: Array) -> Clip:

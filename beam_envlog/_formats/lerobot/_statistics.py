@@ -13,6 +13,7 @@ from beam_envlog._formats.lerobot._features import Feature
 from beam_envlog._model import _images
 from beam_envlog._model._columns import Array
 from beam_envlog._model._numbers import Numbers, dimensions_of
+from beam_envlog._video._frames import ScaledFrame
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 MEASURES = ("min", "max", "mean", "std", *QUANTILES)
@@ -58,11 +59,13 @@ class Colours:
         self._rows, self._row = set(sampled_rows(length).tolist()), 0
         self.counts = np.zeros((3, 256), np.int64)
 
-    def noted(self, pixels: Array) -> Array:
+    def noted(self, frame: Any) -> Any:
+        """Gives the frame in a form that need not be decoded again."""
+        frame = frame.decoded() if isinstance(frame, ScaledFrame) else _images.pixels_of(frame)
         if self._row in self._rows:
-            self.counts += _histogram(pixels)
+            self.counts += _histogram(_images.pixels_of(frame))
         self._row += 1
-        return pixels
+        return frame
 
 
 def colours_of(frames: Array) -> Array:
