@@ -35,6 +35,10 @@ class Cache:
             while self._size > self._capacity and len(self._items) > 1:
                 self._size -= self._items.popitem(last=False)[1][1]
 
+    def clear(self) -> None:
+        with self._lock:
+            self._items, self._size = OrderedDict(), 0
+
     def discard(self, key: Hashable) -> None:
         with self._lock:
             self._size -= self._items.pop(key, (None, 0))[1]

@@ -18,10 +18,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import psutil
+import pyarrow as pa
 
 from beam_envlog._formats._segment import too_long
 from beam_envlog._passes._job_input import JobInput
-from beam_envlog._system import _files, _machine
+from beam_envlog._system import _cache, _files, _machine
 from beam_envlog._system._job_error import JobError
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._write.resuming import _resuming
@@ -122,6 +123,7 @@ class LocalRun:
         """Returns the pipeline's result, or raises as soon as any worker fails."""
         from beam_envlog.pipelines._runners._beam_internals import serving_on
 
+        _free_previewed_data()
         outcome: list[Any] = []
         finished, announce = multiprocessing.Pipe(duplex=False)
 
@@ -184,6 +186,12 @@ class LocalRun:
             f"Worker {process.pid} was killed by {signal.Signals(-process.exitcode).name}. If memory ran out, "
             "use fewer `workers=` or `max_episode_steps=`."
         )
+
+
+def _free_previewed_data() -> None:
+    """From here on only the workers read."""
+    _cache.chunks.clear()
+    pa.default_memory_pool().release_unused()
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from formats import handmade
 from support import cli, convert, lerobot
 
 from beam_envlog import DamageError, DataWarning, UsageError, open_episodes
@@ -169,3 +170,14 @@ def test_without_pyav_the_remedy_is_given(monkeypatch):
     assert len(list(open_episodes(lerobot("v30_image")))) == 3
     with pytest.raises(UsageError, match=r"pip install 'beam-envlog\[lerobot\]'"):
         list(open_episodes(lerobot("v30_video")))
+
+
+def test_row_groups_may_be_empty_or_longer_than_a_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("beam_envlog._formats.lerobot._rows._BATCH_ROWS", 4)
+    source = handmade.build(tmp_path / "source")
+    rows = pq.read_table(path := min(source.glob("data/*/*.parquet")))
+    with pq.ParquetWriter(path, rows.schema) as writer:
+        for start, stop in ((0, 0), (0, 3), (3, 3), (3, len(rows))):
+            writer.write_table(rows.slice(start, stop - start))
+    assert pq.read_metadata(path).num_row_groups == 4
+    assert handmade.read(source) == (list(map(handmade.numbers_of, range(6))), "")

@@ -22,6 +22,7 @@ from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import _MalformedError
 
 _FOOTER_GROWTH = 16  # A parsed footer takes about this many times its stored size.
+_BATCH_ROWS = 16_384  # To decode a large row group in one piece, Arrow takes several times its size.
 
 
 class Contents(NamedTuple):
@@ -53,8 +54,10 @@ def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int, may_return: b
             raise _MalformedError(f"it has {ends[-1]:,} rows, and its episodes need {stop:,}")
         places, tables = functools.cache(lambda: list(_places(file(), keys))), []
         for number in range(int(ends.searchsorted(start, "right")) - 1, int(ends.searchsorted(stop))):
+            if ends[number] == ends[number + 1]:
+                continue
             if (table := _cache.chunks.get(name := (stamp, number, *keys))) is None:
-                table = file().reader.read_row_group(number, column_indices=places(), use_threads=False)
+                table = pa.Table.from_batches(file().reader.iter_batches(_BATCH_ROWS, [number], places(), False))
             if may_return or stop < ends[number + 1]:
                 _cache.chunks.put(name, table, table.nbytes)
             else:
