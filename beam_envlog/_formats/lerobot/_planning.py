@@ -13,12 +13,13 @@ from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdic
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats.lerobot import _layouts, _meaning, _meta, _modality, _tables, _templates, _totals, _verifying
+from beam_envlog._formats.lerobot._dataset import Dataset, Listed, episode_id
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot._findings import Findings
 from beam_envlog._formats.lerobot._parts import COLOURS
 from beam_envlog._formats.lerobot._placing_rows import Placed, place_rows
 from beam_envlog._formats.lerobot._placing_videos import place_videos
-from beam_envlog._formats.lerobot._reading import DataFile, Dataset, Listed, Ours, episode_id
+from beam_envlog._formats.lerobot._reading import DataFile, Ours
 from beam_envlog._model import _tree
 from beam_envlog._model._legend import Legend, Note
 from beam_envlog._system import _files

@@ -1,13 +1,10 @@
 """Reads some episodes that share a data file. Their videos are cut out, and not decoded."""
 
-import contextlib
 import dataclasses
 import functools
-import itertools
-import warnings
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,71 +15,21 @@ from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats._shared._sidecar import Sidecar
-from beam_envlog._formats.lerobot import _layouts, _locating, _meta, _rows, _stated
+from beam_envlog._formats.lerobot import _layouts, _locating, _rows, _stated
+from beam_envlog._formats.lerobot._dataset import Dataset, Listed, episode_id
 from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX
-from beam_envlog._formats.lerobot._meaning import Field
 from beam_envlog._formats.lerobot._meta import about
-from beam_envlog._formats.lerobot._placing_rows import OTHER_EPISODES, Placed
-from beam_envlog._formats.lerobot._placing_videos import VideoSpan
+from beam_envlog._formats.lerobot._placing_rows import OTHER_EPISODES
+from beam_envlog._formats.lerobot._videos import Videos
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import TIMESTAMP
 from beam_envlog._model._types import Leaf
-from beam_envlog._system import _cache, _files, _meter, _pages
-from beam_envlog._system._stamps import Stamp
-from beam_envlog._video import _clips, _index, _tags
+from beam_envlog._system import _cache, _files
 from beam_envlog._video._clips import Clip
 from beam_envlog._video._frames import VIDEO
-from beam_envlog.errors import DamageError, DataWarning, _MalformedError
-
-
-class _LeftOutWarning(DataWarning):
-    """The dataset is sound, and has something that we do not read."""
-
-
-class Listed(NamedTuple):
-    """An episode, and where it is."""
-
-    number: int
-    length: int
-    data: str
-    first_row: int
-    videos: dict[str, VideoSpan]
-    tasks: frozenset[str] | None
-    entries: dict[str, Any] | None
-    table: str
-    damage: str | None
-
-    @classmethod
-    def of(cls, placed: Placed, videos: dict[str, VideoSpan], known_entries: Container[str]) -> "Listed":
-        """Entries that we wrote are taken from the metadata beside them, which has their exact types."""
-        number, claim, rows, damage = placed
-        entries = {key: value for key, value in claim.entries.items() if key not in known_entries} or None
-        return cls(number, rows.length, rows.data, rows.first_row, videos, claim.tasks, entries, claim.table, damage)
-
-
-def episode_id(folder: str, episode: Listed) -> str:
-    return f"{_files.basename(folder)}/{episode.number}"
-
-
-class Dataset(NamedTuple):
-    folder: str
-    task_table: str
-    fps: float
-    fields: dict[str, Field]  # The keys are LeRobot's.
-    is_counted: bool  # Otherwise each data file is still to be held against its episode's length.
-    plan_id: str
-    frame_shapes: dict[str, tuple[int | None, ...]]  # These are only what info.json claims.
-
-    def tasks(self) -> dict[int, str]:
-        if (tasks := _cache.indexes.get((self.plan_id, self.folder))) is None:
-            tasks = _meta.read_texts(_files.join(self.folder, self.task_table), TASK)
-            _cache.indexes.put((self.plan_id, self.folder), tasks, sum(len(task) + 100 for task in tasks.values()))
-        return cast(dict[int, str], tasks)
-
-    def warn(self, path: str, text: str, category: type[DataWarning] = DataWarning) -> None:
-        warnings.warn(f"{_files.shown(_files.join(self.folder, path))}: {text}", category, stacklevel=1)
+from beam_envlog.errors import DamageError, _MalformedError
 
 
 class Ours(NamedTuple):
@@ -100,6 +47,10 @@ class DataFile(Segment):
     ours: Ours | None
     num_steps: int
     table_bytes: int  # This much of `decoded_bytes` is not video.
+
+    @property
+    def videos(self) -> Videos:
+        return Videos(self.dataset, self.stamps)
 
     @property
     def largest_episode_bytes(self) -> int:
@@ -226,7 +177,7 @@ class DataFile(Segment):
 
     def _frames(self, start: int, stop: int, key: str, times: list[Array], only: slice) -> Array:
         field, columns = self.dataset.fields[key], []
-        for number, (clip, frames) in enumerate(self.clips(start, stop, key, times, only), start):
+        for number, (clip, frames) in enumerate(self.videos.clips(self.episodes[start:stop], key, times, only), start):
             if len(clip) == len(frames) == self.episodes[number].length and not field.depth:
                 clip = self._with_statistics(clip, key, number)
             columns.append(_columns.object_array(_locating.frames_of(field, clip, frames.tolist())))
@@ -238,82 +189,6 @@ class DataFile(Segment):
         colours = _colours(ours.colours, key, ours.first + number) if ours and ours.colours else None
         return dataclasses.replace(clip, colours=colours, stated=functools.partial(_stated.measures, *place))
 
-    @contextlib.contextmanager
-    def _video_file(self, key: str, span: VideoSpan) -> Iterator[tuple[Any, Stamp]]:
-        location = _files.join(self.dataset.folder, span.path)
-        if span.damage:
-            raise DamageError(f"{_files.shown(location)}: {span.damage}")
-        remedy = f". Restore it, or leave the camera out with `drop={_tree.name_of(self.dataset.fields[key].path)}`"
-        stamp = next((stamp for stamp in self.stamps if stamp.location == location), None)
-        with about(location, "" if stamp else remedy), _meter.timing("reading"):
-            if stamp is None:
-                raise FileNotFoundError
-            with _pages.open_file(stamp) as file:
-                yield file, stamp
-
-    @contextlib.contextmanager
-    def video(self, key: str, span: VideoSpan) -> Iterator[tuple[Any, int]]:
-        """Gives the stream, and the rotation that its tag asks for."""
-        with self._video_file(key, span) as (file, _):
-            if degrees := _tags.rotation(file):
-                self.dataset.warn(
-                    "",
-                    f"videos of {key} have a tag for a rotation by {degrees}°, which is left out. Frames stay as "
-                    "stored.",
-                    _LeftOutWarning,
-                )
-            with _clips.open_video(file) as stream:
-                if stream.container.streams.audio:
-                    self.dataset.warn("", f"videos of {key} have an audio track, which is left out.", _LeftOutWarning)
-                yield stream, degrees
-
-    def clips(
-        self, start: int, stop: int, key: str, times: Sequence[Array], only: slice = slice(None)
-    ) -> Iterator[tuple[Clip, Array]]:
-        """For each episode a clip, and the number in it of the frame for each of the rows."""
-        pairs = zip(self.episodes[start:stop], times)
-        for _, run in itertools.groupby(pairs, lambda pair: _file_of(pair[0].videos[key])):
-            own = list(run)
-            with self.video(key, span := own[0][0].videos[key]) as (stream, degrees):
-                found = [self._cut(stream, key, episode, own_times, only) for episode, own_times in own]
-            origin = _files.shown(_files.join(self.dataset.folder, span.path))
-            for clip, frames in found:
-                yield dataclasses.replace(clip, origin=origin, form=clip.form._replace(rotation=degrees)), frames
-
-    def _cut(self, stream: Any, key: str, episode: Listed, times: Array, only: slice) -> tuple[Clip, Array]:
-        span, fps, rows = episode.videos[key], self.dataset.fps, np.arange(episode.length)[only]
-        wanted = self._times_in_video(key, episode, times, rows, stream.frames)
-        if wanted is None and (len(rows) == episode.length or not _is_on_clock(times, rows, fps) or stream.start_time):
-            if len(clip := _clips.whole(stream)) < episode.length:
-                raise _MalformedError(f"the video is too short: it is cut off after {len(clip):,} frames")
-            return clip, rows
-        return _clips.cut(stream, span.start + rows / fps if wanted is None else wanted, fps)[:2]
-
-    def _times_in_video(self, key: str, episode: Listed, times: Array, rows: Array, in_file: int) -> Array | None:
-        """Where a video has a frame for each row they go together in order, and otherwise by the rows' times.
-
-        It gives None if the frames of the whole file, of which there are `in_file`, are those of the episode's rows.
-        """
-        span, fps = episode.videos[key], self.dataset.fps
-        count, is_on_clock = in_file if span.frames is None else span.frames, _is_on_clock(times, rows, fps)
-        if count == episode.length:
-            if not is_on_clock:
-                self.dataset.warn(
-                    "",
-                    f"the timestamps of some episodes do not lead to their frames of {key}. As there is a frame for "
-                    "each row, they are matched in order. LeRobot's loader goes by the times, and shows other frames.",
-                )
-            return None if span.frames is None else span.start + rows / fps
-        if span.frames is not None and not times.max() * fps < span.frames - 0.5:
-            raise _MalformedError(
-                f"the video is too short: episode {episode.number} has no frame at {times.max():.3f} s"
-            )
-        if count > episode.length and is_on_clock and span.frames is None:
-            self.dataset.warn(
-                "", f"some videos of {key} have more frames than their episodes have rows. Those are left out."
-            )
-        return span.start + times
-
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
         fields, episodes = self.dataset.fields, [self.episodes[number] for number in numbers]
         found: list[dict[str, Locator]] = [{} for _ in numbers]
@@ -322,34 +197,12 @@ class DataFile(Segment):
             return found
         with about(self.location, ""):
             times = self.read_columns(numbers[0], numbers[-1] + 1, [TIMESTAMP])[TIMESTAMP].astype(float)
+        own_times = [times[episode.first_row - episodes[0].first_row :][: episode.length] for episode in episodes]
         for key in cameras:
-            for _, run in itertools.groupby(zip(episodes, found), lambda pair: _file_of(pair[0].videos[key])):  # noqa: B023
-                own = list(run)
-                with self._video_file(key, own[0][0].videos[key]) as (file, stamp):
-                    if (index := _index.read_index(file)) is None:
-                        continue
-                    template = _locating.template_for(index, file)
-                    for episode, locators in own:
-                        first = episode.first_row - episodes[0].first_row
-                        frames = self._frames_in_file(key, episode, times[first : first + episode.length], index)
-                        stretch = _index.Stretch.of(index, frames, template)
-                        locators[_tree.name_of(fields[key].path)] = _locating.FrameLocator(stamp, fields[key], stretch)
+            for locators, locator in zip(found, self.videos.locators(episodes, key, own_times)):
+                if locator:
+                    locators[_tree.name_of(fields[key].path)] = locator
         return found
-
-    def _frames_in_file(self, key: str, episode: Listed, times: Array, index: _index.Index) -> Array:
-        rows, fps = np.arange(episode.length), self.dataset.fps
-        if (wanted := self._times_in_video(key, episode, times, rows, len(index.times))) is None:
-            return rows
-        low, high = index.times.searchsorted([wanted.min() - 1 / fps, wanted.max() + 1 / fps])
-        return np.asarray(low + _clips.nearest(index.times[low:high], wanted, fps)[0])
-
-
-def _file_of(span: VideoSpan) -> tuple[str, str | None]:
-    return span.path, span.damage
-
-
-def _is_on_clock(times: Array, rows: Array, fps: float) -> bool:
-    return bool(np.abs(times * fps - rows).max() < 0.5)
 
 
 def _colours(file: StoredFile, key: str, number: int) -> Array | None:

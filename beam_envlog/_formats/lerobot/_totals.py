@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats.lerobot import _layouts, _meta
+from beam_envlog._formats.lerobot._dataset import Dataset
 from beam_envlog._formats.lerobot._findings import Findings
 from beam_envlog._formats.lerobot._placing_rows import Placed
-from beam_envlog._formats.lerobot._reading import Dataset
 from beam_envlog.errors import DamageError
 
 

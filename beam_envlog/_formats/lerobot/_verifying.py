@@ -53,7 +53,7 @@ def _of_episode(segment: DataFile, number: int, first_row: int | None) -> Iterat
         if not (miss := np.abs(np.diff(times) - 1 / dataset.fps).max(initial=0)) <= TOLERANCE:
             yield f"{place}: its timestamps are up to {miss:.4f} s from 1/fps apart, and LeRobot allows {TOLERANCE}"
         for key, span in episode.videos.items():
-            with warnings.catch_warnings(action="ignore"), segment.video(key, span) as (stream, _):
+            with warnings.catch_warnings(action="ignore"), segment.videos.stream(key, span) as (stream, _):
                 miss = _clips.cut(stream, span.start + times, dataset.fps)[2]
             if miss > TOLERANCE:
                 video = _files.shown(_files.join(dataset.folder, span.path))
