@@ -1,6 +1,5 @@
 """Finds the episodes that a dataset lacks, and what it is to remember of its sources."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +11,13 @@ from beam_envlog._model._columns import Array
 from beam_envlog._passes._fingerprints import UNKNOWN
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._tally import DAMAGED, Outcome
-from beam_envlog._system import _files, _stamps
+from beam_envlog._system import _files
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.publishing._known import NOT_READ, Known
 from beam_envlog._write.publishing._ledger import Ledger, Seen
 from beam_envlog._write.resuming import _by_episodes, _by_files, _units
-from beam_envlog._write.resuming._units import Mark, Unit
-
-_TELLING_EPISODES = 3
-_PROBES = 8  # This many episodes of a unit in a new place are read, to see whether it is an old one.
+from beam_envlog._write.resuming._ancestry import Ancestry
+from beam_envlog._write.resuming._units import Unit
 
 
 class Additions(NamedTuple):
@@ -62,20 +59,15 @@ class _Search:
     def __init__(self, job_input: JobInput, ledger: Ledger, origin: int) -> None:
         self._job_input, self._ledger, self._origin = job_input, ledger, origin
         self._units = _units.units_of(job_input)
-        self._earlier = {known.location: known for known in ledger.known}
-        self._current = {_files.shown(unit.location) for unit in self._units}
-        self._by_clue: dict[str, list[Known]] = {}
-        for known in ledger.known:
-            for clue in (known.sample, _files.basename(known.location)):
-                self._by_clue.setdefault(clue, []).append(known)
+        self._ancestry = Ancestry(job_input, ledger, self._units)
+        self._earlier, self._current = self._ancestry.earlier, self._ancestry.current
         self._known, self._spans, self._seen = dict(self._earlier), list[Span](), list[Seen]()
-        self._shards = {seen.location: seen for seen in ledger.seen}
         self._noted: dict[str, Seen] = {}  # These replace the entries of shards that have fingerprints.
         self._redone: dict[int, Outcome] = {}
         self._warnings: list[str] = []
 
     def run(self) -> Additions:
-        ancestry = list(map(self._ancestor, self._units))
+        ancestry = list(map(self._ancestry.of, self._units))
         # Without fingerprints there are only files to go by, and for a unit without an ancestor only older entries.
         blind = [unit for unit, (known, *_) in zip(self._units, ancestry) if known is None or known.episodes is None]
         places = {known.location for known, *_ in ancestry if known and known.episodes is None}
@@ -90,7 +82,7 @@ class _Search:
         copies = {
             id(span.segment)
             for unit, (known, is_same, _) in zip(self._units, ancestry)
-            if self._is_plain_copy(unit, known, is_same)
+            if self._ancestry.is_plain_copy(unit, known, is_same)
             for span in unit.spans
         }
         segments = [pair for pair in segments if id(pair[1]) not in copies]
@@ -99,93 +91,11 @@ class _Search:
         for unit, (known, is_same, table) in zip(self._units, ancestry):
             if known and known.episodes is not None:
                 self._add_by_episodes(unit, known, is_same, table)
-            elif not self._is_plain_copy(unit, known, is_same):
+            elif not self._ancestry.is_plain_copy(unit, known, is_same):
                 self._add_by_files(unit, known, is_same, [findings[id(span.segment)] for span in unit.spans])
         episodes = EpisodeRange(tuple(self._spans), self._job_input.episodes.meaning)
         seen = [*(own for own in self._seen if own.location not in self._noted), *self._noted.values()]
         return Additions(episodes, seen, list(self._known.values()), self._redone, self._warnings)
-
-    def _is_plain_copy(self, unit: Unit, known: Known | None, is_same: bool | None) -> bool:
-        """Whether it is the copy of a unit without fingerprints, which is among the sources too."""
-        if known is None or known.episodes is not None or is_same is False:
-            return False
-        return known.location in self._current and known.location != _files.shown(unit.location)
-
-    def _is_gone(self, known: Known) -> bool:
-        is_local = not _files.store_of(location := _files.locate(known.location)).requests_are_slow
-        return known.location not in self._current and (not is_local or _files.kind(location) is None)
-
-    def _ancestor(self, unit: Unit) -> tuple[Known | None, bool | None, Array | None]:
-        """What it was, whether its files are the same as then, and its table of episodes if that had to be made."""
-        if known := self._earlier.get(_files.shown(unit.location)):
-            return known, self._has_same_files(unit, known, trusts_times=True), None
-        name = _files.basename(unit.location)
-        lookalikes = [k for k in self._by_clue.get(unit.sample, ()) if not unit.may_grow or k.location.endswith(name)]
-        for known in lookalikes:
-            is_same = self._has_same_files(unit, known, trusts_times=self._is_gone(known))
-            if is_same or (is_same is None and known.episodes is None):
-                return known, is_same, None
-        if not unit.may_grow:
-            return self._by_content(unit)
-        # A shard's name is in its ids, and says when it was begun.
-        namesakes = self._by_clue.get(name, [])
-        if known := next((known for known in namesakes if self._has_grown_from(unit, known)), None):
-            return known, False, None
-        return self._by_content(unit) if namesakes else (None, False, None)
-
-    def _has_same_files(self, unit: Unit, known: Known, trusts_times: bool) -> bool | None:
-        marks = {name: Mark(*mark) for name, mark in known.files.items()}
-        return _units.are_same(unit, marks, known.sample, trusts_times)
-
-    def _has_grown_from(self, unit: Unit, known: Known) -> bool:
-        """A log is only ever added to, so a sample of what it had shows that it is the same one."""
-        own = self._shards.get(known.location)
-        stamps = unit.spans[0].segment.stamps if unit.may_grow else ()
-        return bool(
-            own and stamps and stamps[0].size > own.size and _stamps.digest(stamps[0].location, own.size) == own.digest
-        )
-
-    def _by_content(self, unit: Unit) -> tuple[Known | None, bool | None, Array | None]:
-        """A copy has all episodes of its original. One that was moved and then edited has most of them."""
-        prints, holders = self._fingerprints
-        rows = np.unique(np.linspace(0, unit.num_episodes - 1, _PROBES if len(prints) else 0).astype(np.int64))
-        probes = _by_episodes.fingerprints(self._job_input, unit, rows)
-        hits = {n for own in probes for n in holders[prints.searchsorted(own) : prints.searchsorted(own, "right")]}
-        if not hits:
-            return None, False, None
-        table, shared = self._table(unit, None), {}
-        is_reordered = bool(unit.spans[0].segment.legend.reorderings(self._job_input.episodes.meaning))
-        for number in sorted(hits):
-            known = self._ledger.known[number]
-            assert known.episodes is not None
-            is_there = np.isin(known.episodes[:, 0], table[:, 0])
-            share = is_there[(known.episodes != UNKNOWN).all(axis=1)].mean() if known.episodes.all(axis=1).any() else 0
-            is_related = self._is_gone(known) or _files.basename(known.location) == _files.basename(unit.location)
-            # Two sources can have a few equal episodes by chance, and a copy needs no reordering.
-            is_telling = len(np.unique(known.episodes[is_there, 0])) >= _TELLING_EPISODES and not is_reordered
-            if (is_related or is_telling) and (share == 1 or (share >= 0.5 and known.location not in self._current)):
-                shared[number] = int(is_there.sum())
-        return (
-            (self._ledger.known[max(shared, key=shared.__getitem__)], False, table) if shared else (None, False, None)
-        )
-
-    @functools.cached_property
-    def _fingerprints(self) -> tuple[Array, Array]:
-        """All that are known, sorted, each with the place of its unit in the ledger."""
-        own = [np.zeros(0, np.uint64) if k.episodes is None else k.episodes[:, 0] for k in self._ledger.known]
-        prints = np.concatenate([np.zeros(0, np.uint64), *own])
-        order = np.argsort(prints)[np.count_nonzero(prints == UNKNOWN) :]
-        return prints[order], np.repeat(np.arange(len(own)), list(map(len, own)))[order]
-
-    def _table(self, unit: Unit, trusted: Array | None) -> Array:
-        """`trusted` has fingerprints of its first episodes that need not be taken again."""
-        table = _by_episodes.unread_table(unit)
-        rows = np.arange(len(table))
-        if trusted is not None:
-            table[: len(trusted), 0] = trusted[: len(table)]
-            rows = np.flatnonzero(table[: len(trusted), 0] == UNKNOWN)
-        table[rows, 0] = _by_episodes.fingerprints(self._job_input, unit, rows)
-        return table
 
     def _add_by_episodes(self, unit: Unit, known: Known, is_same: bool | None, table: Array | None) -> None:
         assert known.episodes is not None
@@ -204,14 +114,14 @@ class _Search:
             return
         if table is None:
             trusted = None
-            if is_same or self._has_grown_from(unit, known):
+            if is_same or self._ancestry.has_grown_from(unit, known):
                 trusted = known.episodes[known.episodes[:, 1] != 0, 0].copy()
                 trusted[list(damaged if is_same else known.pending)] = UNKNOWN
-            table = self._table(unit, trusted)
+            table = self._ancestry.table(unit, trusted)
         due, episodes, pending, redone = _by_episodes.compare(unit, table, known)
         if damaged:  # A copy that was damaged when it was first met could not be known for one.
             was_damaged = np.isin(episodes[due, 1], known.episodes[damaged, 1])
-            due = due[~(was_damaged & np.isin(episodes[due, 0], self._fingerprints[0]))]
+            due = due[~(was_damaged & np.isin(episodes[due, 0], self._ancestry.fingerprints[0]))]
         self._redone |= redone
         self._remember(unit, episodes=episodes, pending=pending, origins=self._take(unit, due, len(episodes)))
         self._note_shard(unit)
