@@ -115,9 +115,8 @@ class Videos:
                 if (index := _index.read_index(file)) is not None:
                     template = _locating.template_for(index, file)
                     frames = (self._frames_in_file(key, *pair, index) for pair in own)
-                    found = [
-                        _locating.FrameLocator(stamp, field, _index.Stretch.of(index, f, template)) for f in frames
-                    ]
+                    stretches = (_index.Stretch.of(index, numbers, template) for numbers in frames)
+                    found = [_locating.FrameLocator(stamp, field, stretch) for stretch in stretches]
             yield from found
 
     def _frames_in_file(self, key: str, episode: Listed, times: Array, index: _index.Index) -> Array:
