@@ -14,9 +14,10 @@ from analysis.viewing import view
 from PIL import Image
 from support import EXAMPLE, cli
 
-from beam_envlog import UsageError, open_episodes
-from beam_envlog._analysis.viewer import _curves
+from beam_envlog import Episode, UsageError, open_episodes
+from beam_envlog._analysis.viewer import _curves, _episodes
 from beam_envlog._analysis.viewer._ticks import Ticks
+from beam_envlog._model._episode import block_of
 from beam_envlog.operations._id_files import Entry, read_list
 from beam_envlog.operations._label_files import from_text, read_labels
 
@@ -47,6 +48,13 @@ def rows_when_done(address):
 @pytest.fixture(scope="module")
 def arm(tmp_path_factory):
     return teleoperated.write(tmp_path_factory.mktemp("arm") / "data")
+
+
+def test_a_task_that_is_both_a_field_and_metadata_is_shown_once():
+    def texts(task):
+        return _episodes.details(block_of(Episode({"task": ["lift"]}, metadata={"task": task})), 9000, False)["texts"]
+
+    assert (texts("lift"), texts("drop")) == ({"task": "lift"}, {"task": "lift", "metadata/task": "drop"})
 
 
 def test_each_fault_of_teleoperation_is_found_in_h264_with_its_place(arm):
