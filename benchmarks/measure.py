@@ -18,6 +18,7 @@ import raw_recordings
 import stores
 import trainers
 import training_samples
+import viewing
 from converting import HERE, OURS, OUT, Rows, against, convert, cpu, relative, timed, written
 from processes import ROOT, medians, python, run
 from workloads import HOME, NAMES, repeated, workload
@@ -165,7 +166,7 @@ def example(repeat: int) -> Rows:
 def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
     own = (limits.logs, limits.video, costs.operations, costs.openpi, costs.images, costs.shapes, costs.resuming)
-    others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency, on_dask.dask)
+    others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency, on_dask.dask, viewing.view)
     training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
     raw = (raw_recordings.raw, raw_recordings.aloha)
     sections = {section.__name__: section for section in (*every, *own, *others, *training, *raw)}
