@@ -25,6 +25,16 @@ class _Environment(environments.Environment):
         return _URN, b""
 
 
+class RememberingOptions(PipelineOptions):
+    """Beam asks for a view of its options hundreds of times, and would parse the flags again for each."""
+
+    def view_as(self, cls: Any) -> Any:
+        views = vars(self).setdefault("_views", {})
+        if cls not in views or views[cls]._all_options is not self._all_options:  # noqa: SLF001
+            views[cls] = super().view_as(cls)
+        return views[cls]
+
+
 def make_pipeline(
     workers: Sequence[Callable[[str, str], None]], host: str, beam_options: Sequence[str], on_close: Callable[[], None]
 ) -> Any:
@@ -51,7 +61,7 @@ def make_pipeline(
     worker_handlers.WorkerHandler.register_environment(_URN, bytes)(Handler)
     runner = fn_runner.FnApiRunner(default_environment=_Environment(environments.python_sdk_capabilities()))
     # Under any mode that Beam knows, it would start workers of its own, or warn that it starts none.
-    options = PipelineOptions(list(beam_options), direct_num_workers=len(idle), direct_running_mode="supervised")
+    options = RememberingOptions(list(beam_options), direct_num_workers=len(idle), direct_running_mode="supervised")
     return beam.Pipeline(runner, options)
 
 
