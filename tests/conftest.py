@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("oracle")
 
 def pytest_collection_finish():
     if "apache_beam" in sys.modules:
-        quicker_beam.remember_dofn_specs()
+        quicker_beam.remember_signatures()
     gc.freeze()
     gc.set_threshold(50_000)
 

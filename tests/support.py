@@ -72,9 +72,10 @@ def cli(*arguments, status=0, cwd=None, **options):
 
 def pipeline(*flags):
     import apache_beam as beam
-    from apache_beam.options.pipeline_options import PipelineOptions
 
-    return beam.Pipeline("FnApiRunner", PipelineOptions(list(flags)))
+    from beam_envlog.pipelines._runners._beam_internals import RememberingOptions
+
+    return beam.Pipeline("FnApiRunner", RememberingOptions(list(flags)))
 
 
 def convert(source, output, *steps, to="parquet", read=None, flags=(), **options):
