@@ -1,5 +1,6 @@
 """Reads single rows of a dataset in an HDF5 file that stays open."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,19 +20,22 @@ class _OpenFile:
     def __init__(self, stamp: Stamp) -> None:
         self._h5py, self._file = _hdf5.library(), _hdf5.open_file(stamp)
         self._datasets: dict[Names, tuple[Any, ...]] = {}
+        self._lock = threading.Lock()  # Threads share each dataset's selection, which is slow to make anew.
 
     def row(self, names: Names, number: int) -> Any:
-        dataset, dtype, in_memory, shape, one_row = self._datasets.get(names) or self._open(names)
-        chosen, values = dataset.get_space(), np.empty((1, *shape), dtype)
-        chosen.select_hyperslab((number, *[0] * len(shape)), values.shape)
-        dataset.read(one_row, chosen, values, in_memory)
+        with self._lock:
+            dataset, dtype, in_memory, shape, one_row, chosen = self._datasets.get(names) or self._open(names)
+            values = np.empty((1, *shape), dtype)
+            chosen.select_hyperslab((number, *[0] * len(shape)), values.shape)
+            dataset.read(one_row, chosen, values, in_memory)
         return values[0]
 
     def _open(self, names: Names) -> tuple[Any, ...]:
         # The locator's maker has followed this path link by link, and so knows that it stays in the file.
         dataset = self._h5py.h5d.open(self._file.id, "/".join(names).encode(errors="surrogateescape"))
         dtype, shape = dataset.dtype, dataset.shape[1:]
-        found = dataset, dtype, self._h5py.h5t.py_create(dtype), shape, self._h5py.h5s.create_simple((1, *shape))
+        spaces = self._h5py.h5s.create_simple((1, *shape)), dataset.get_space()
+        found = dataset, dtype, self._h5py.h5t.py_create(dtype), shape, *spaces
         # An open dataset of pixels in chunks would keep megabytes of them.
         if dtype.hasobject or dataset.get_offset() is not None:
             if len(self._datasets) >= _MOST_OPEN_DATASETS:
