@@ -167,7 +167,7 @@ class SqlJob:
 
     def __init__(self, rest_port, folder, query, ending):
         self._url, self._folder, self._query, self._ending = f"127.0.0.1:{rest_port}", folder, query, ending
-        self.cluster = _cluster.choose(["--runner=FlinkRunner", f"--flink_master={self._url}"], [])
+        self.cluster = _cluster.choose(["--runner=FlinkRunner", f"--flink_master={self._url}"], [], False)
 
     def run(self):
         cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", pathlib.Path.home() / ".cache"))
