@@ -29,7 +29,7 @@ class RememberingOptions(PipelineOptions):
     """Beam asks for a view of its options hundreds of times, and would parse the flags again for each."""
 
     def view_as(self, cls: Any) -> Any:
-        views = vars(self).setdefault("_views", {})
+        views = self.__dict__.setdefault("_views", {})
         if cls not in views or views[cls]._all_options is not self._all_options:  # noqa: SLF001
             views[cls] = super().view_as(cls)
         return views[cls]
