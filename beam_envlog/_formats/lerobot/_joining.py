@@ -5,8 +5,9 @@ its frame, and so shows wrong frames once a camera has two files.
 """
 
 import dataclasses
+import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import Part
 from beam_envlog._formats.lerobot import _layouts, _parts
 from beam_envlog._formats.lerobot._layouts import EPISODE_TABLE, LAYOUTS
-from beam_envlog._system import _files
+from beam_envlog._system import _files, _pages
+from beam_envlog._system._stamps import Stamp
 from beam_envlog._video import _clips, _encoding, _tags
 from beam_envlog._video._clips import Clip
 
 MOST_JOINED_BYTES = 1 << 30  # One worker copies them, after all others are done.
+_SMALL_BYTES = 2 << 20
 
 
 def videos_of(parts: Sequence[Part], camera: str) -> dict[str, StoredFile]:
@@ -51,25 +54,39 @@ def joined(folder: str, parts: Sequence[Part], fps: float, appends: bool, output
     return [first._replace(files=first.files | videos.finish()), *rest]
 
 
-def _clip(file: StoredFile) -> Clip:
-    with _files.open_for_reading(file.location) as source:
-        degrees = _tags.rotation(source)
-        with _clips.open_video(source) as stream:
-            clip = _clips.whole(stream)
+def _stamps(files: Iterable[StoredFile]) -> list[Stamp]:
+    return [Stamp(file.location, file.size, 0, file.sha256) for file in files]
+
+
+def _opened(stamps: Iterable[Stamp]) -> Iterator[Any]:
+    """One after another, as file objects. A store is asked for several small files at once, and for each only once."""
+
+    def content_of(stamp: Stamp) -> tuple[Stamp, bytes | None]:
+        return stamp, _files.read(stamp.location, 0, stamp.size) if stamp.size <= _SMALL_BYTES else None
+
+    for stamp, content in _files.ahead(content_of, stamps):
+        with _pages.open_file(stamp) if content is None else io.BytesIO(content) as source:
+            yield source
+
+
+def _clip(source: Any) -> Clip:
+    degrees = _tags.rotation(source)
+    with _clips.open_video(source) as stream:
+        clip = _clips.whole(stream)
     return dataclasses.replace(clip, form=clip.form._replace(rotation=degrees))
 
 
 def _join_videos(files: dict[str, StoredFile], camera: str, fps: float, outputs: Outputs) -> bool:
     if len(files) < 2 or sum(file.size for file in files.values()) > MOST_JOINED_BYTES:
         return False
-    forms = {_clip(file).form for file in files.values()}
+    forms = {_clip(source).form for source in _opened(_stamps(files.values()))}
     if len({form._replace(delay=0) for form in forms}) > 1:
         return False
     form = max(forms, key=lambda own: own.delay)
     with outputs.seekable(_layouts.numbered(LAYOUTS["3.0"].video, 0, camera)) as path, open(path, "wb") as target:
         muxer = _clips.Muxer(target, _encoding.rate_of(fps))
-        for file in files.values():
-            muxer.add(dataclasses.replace(_clip(file), form=form))
+        for source in _opened(_stamps(files.values())):
+            muxer.add(dataclasses.replace(_clip(source), form=form))
         muxer.close()
     return True
 
@@ -81,18 +98,19 @@ def _episode_rows(folder: str, parts: Sequence[Part]) -> Iterator[Any]:
         return part.files.get(_layouts.numbered(EPISODE_TABLE, part.place.serial))
 
     for are_published, group in itertools.groupby(parts, lambda part: own_table(part) is None):
+        own = list(group)
         if are_published:  # They are always the first.
-            locations = [_files.join(folder, _layouts.numbered(EPISODE_TABLE, 0))]
+            published = _files.join(folder, _layouts.numbered(EPISODE_TABLE, 0))
+            tables = [Stamp.unread(published, _files.entry(published))]
         else:
-            locations = [file.location for file in map(own_table, group) if file]
-        left = sum(part.episodes for part in group) if are_published else None
-        for location in locations:
-            with _files.open_for_reading(location) as source:
-                file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
-                for batch in file.iter_batches(_parts.GROUP_EPISODES, use_threads=False):
-                    rows = pa.Table.from_batches([batch]).slice(0, left)
-                    left = left and left - len(rows)
-                    yield from [rows] if len(rows) else []
+            tables = _stamps(filter(None, map(own_table, own)))
+        left = sum(part.episodes for part in own) if are_published else None
+        for source in _opened(tables):
+            file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+            for batch in file.iter_batches(_parts.GROUP_EPISODES, use_threads=False):
+                rows = pa.Table.from_batches([batch]).slice(0, left)
+                left = left and left - len(rows)
+                yield from [rows] if len(rows) else []
 
 
 def _pointed_anew(rows: Any, cameras: Sequence[str], fps: float) -> Any:
