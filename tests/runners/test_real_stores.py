@@ -226,8 +226,8 @@ def test_small_shards_take_few_requests_and_few_in_a_row(store, for_each_shard, 
     assert (of_shards <= for_each_shard * 100, len(spans) - of_shards <= 100, in_a_row <= 200) == (True, True, True)
 
 
-@pytest.mark.parametrize(("version", "notes_of_a_part", "lists"), [("3.0", 1, 24), ("2.1", 2, 1)])
-def test_the_parts_of_a_lerobot_dataset_are_published_and_planned_together(minio, version, notes_of_a_part, lists):
+@pytest.mark.parametrize("version", ["3.0", "2.1"])
+def test_the_parts_of_a_lerobot_dataset_are_published_and_planned_together(minio, version):
     name, spans = f"parts/{version}", []
     flags = ["--format", "lerobot", "--lerobot-version", version, "--fps", 10, "--set", "task='balance'"]
     with proxy(minio, delaying(0.1, spans)) as uri:
@@ -236,8 +236,7 @@ def test_the_parts_of_a_lerobot_dataset_are_published_and_planned_together(minio
         spans.clear()
         assert len(open_episodes(uri(name))) == 100
     planned = [span for span in spans if span[2] == "GET" and "/meta/episodes" in span[3]]
-    assert (len(published) >= 24 * notes_of_a_part, len(planned) >= lists) == (True, True)
-    assert (count_in_a_row(published) < 24, count_in_a_row(planned) < 24) == (True, True)
+    assert (len(published) >= 2 * 24, count_in_a_row(published) < 24, len(planned) in (1, 2)) == (True, True, True)
 
 
 @pytest.mark.parametrize("store", ["minio", "s3", "gcs"])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from beam_envlog._system.stores._store import Entry, is_access_error
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
+_SMALL_TABLE_BYTES = 16 << 20
 _BATCH_ROWS = 2048
 _NOTHING: dict[str, Any] = {}  # All claims without videos or entries share it, and none changes it.
 _KNOWN_ENTRY = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta/episodes)/.*")
@@ -94,13 +96,21 @@ def cameras(info: Mapping[str, Any]) -> list[str]:
     return [key for key, feature in info["features"].items() if feature["dtype"] == VIDEO]
 
 
+@contextlib.contextmanager
+def opened_table(location: str) -> Iterator[Any]:
+    """A small one on a store is fetched whole, as each of its row groups would take a request."""
+    with _files.open_for_reading(location) as source:
+        is_fetched = _files.store_of(location).requests_are_slow and source.seek(0, os.SEEK_END) <= _SMALL_TABLE_BYTES
+        source.seek(0)
+        yield pq.ParquetFile(pa.BufferReader(source.read()) if is_fetched else source)
+
+
 def _read_rows(location: str) -> Iterator[dict[str, Any]]:
     if location.partition("?")[0].endswith(".jsonl"):
         lines = _files.read(location).decode("utf-8-sig").split("\n")
         yield from (dict(json.loads(line)) for line in lines if line.strip())
         return
-    with _files.open_for_reading(location) as source:
-        file = pq.ParquetFile(source)
+    with opened_table(location) as file:
         wanted = [place for place, path in enumerate(file.reader.column_paths) if not path[0].startswith("stats/")]
         for batch in file.reader.iter_batches(_BATCH_ROWS, range(file.num_row_groups), wanted, False):
             yield from batch.to_pylist()

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from beam_envlog._formats.lerobot import _layouts, _statistics
-from beam_envlog._formats.lerobot._meta import about
+from beam_envlog._formats.lerobot._meta import about, opened_table
 from beam_envlog._formats.lerobot._statistics import MEASURES, QUANTILES
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _cache, _files
@@ -38,8 +37,8 @@ def _entries(location: str, key: str) -> Iterator[tuple[int, Mapping[str, Any]]]
             yield entry["episode_index"], entry["stats"].get(key, {})
         return
     names = {"episode_index", *(f"stats/{key}/{name}" for name in (*MEASURES, "count"))}
-    with _files.open_for_reading(location) as source:
-        reader = pq.ParquetFile(source).reader
+    with opened_table(location) as file:
+        reader = file.reader
         places = [place for place, path in enumerate(reader.column_paths) if path[0] in names]
         for row in reader.read_all(places, use_threads=False).to_pylist():
             yield row["episode_index"], {name.rpartition("/")[2]: value for name, value in row.items()}
