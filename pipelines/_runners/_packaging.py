@@ -31,7 +31,7 @@ setup(
     version={version!r},
     packages=find_packages(),
     entry_points={{"console_scripts": ["beam-envlog = beam_envlog.pipelines.cli:main"]}},
-    package_data={{"": ["*.css", "*.js", "*.html"]}},
+    package_data={{"": ["page/*"]}},
     install_requires={requirements!r},
     ext_modules=cythonize("beam_envlog/**/*.pyx", compiler_directives={{"language_level": 3, "cdivision": True}}),
 )
