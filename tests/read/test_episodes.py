@@ -191,7 +191,8 @@ def test_episodes_are_immutable_and_pickle_small():
     copy = pickle.loads(pickle.dumps(episode))
     assert copy == episode
     assert hash(copy) == hash(episode)
-    assert len(pickle.dumps(episode)) < 3000 > len(pickle.dumps(episodes))
+    for pickled in map(pickle.dumps, (episode, episodes)):
+        assert len(pickled.replace(bytes(EXAMPLE), b"")) < 2800  # Where the checkout lies does not count.
     for each in (episode, copy):
         with pytest.raises(ValueError, match="read-only"):
             each.steps["reward"][0] = 5
