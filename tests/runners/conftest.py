@@ -1,10 +1,12 @@
 import os
+import shutil
 import sys
 import urllib.request
 from urllib.parse import quote
 
 import pytest
-from services import BIN, Store, free_port, serving, wait_for
+from services import BIN, Store, free_port, run, serving, wait_for
+from support import ROOT
 
 GCS_SERVER = """
 import sys, time
@@ -43,3 +45,19 @@ def gcs(tmp_path_factory):
         store = Store(f"gs://anonymous@bucket/{{}}?endpoint_override=127.0.0.1:{port}&scheme=http", folder / "log")
         store.endpoint = f"http://127.0.0.1:{port}"
         yield store
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """The files that git would commit, as a repository of their own."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "all"],
+    ):
+        run("git", *command, cwd=folder)
+    return folder

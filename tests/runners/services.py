@@ -73,3 +73,9 @@ class Store:
 
     def requests(self):
         return self._log.read_text().count(" HTTP/1.1")
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout

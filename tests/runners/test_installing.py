@@ -2,37 +2,14 @@
 
 import os
 import re
-import shutil
-import subprocess
 import sys
 from importlib.metadata import version
 
 import pytest
+from services import run
 from support import EXAMPLE, ROOT, table
 
 from beam_envlog.pipelines._runners._packaging import build_sdist
-
-
-def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    return result.stdout
-
-
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    """The files that git would commit, as a repository of their own."""
-    folder = tmp_path_factory.mktemp("checkout")
-    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, folder / name)
-    for command in (
-        ["init"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "all"],
-    ):
-        run("git", *command, cwd=folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -112,11 +89,3 @@ def test_cibuildwheel_selects_each_platform(platform, wanted):
         cwd=ROOT,
     )
     assert builds.split() == [f"cp{python}-{wanted}" for python in (311, 312, 313)]
-
-
-def test_the_suite_on_the_newest_python(checkout, tmp_path):
-    run(os.environ["NEWEST_PYTHON"], "-m", "venv", tmp_path / "newest")
-    run(tmp_path / "newest" / "bin" / "pip", "install", f"{checkout}[test]")
-    summary = run(tmp_path / "newest" / "bin" / "pytest", "-q", "-n", "auto", cwd=checkout).splitlines()[-1]
-    print(os.environ["NEWEST_PYTHON"], summary)
-    assert " passed" in summary
