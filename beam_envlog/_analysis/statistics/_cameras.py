@@ -1,6 +1,7 @@
 """Looks at each frame of a camera once, for its statistics and for its faults."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ _CODEC_NOISE = 3  # A codec moves the mean of a cell by up to this many levels w
 # When it changes its quantiser, a few cells at sharp edges move further, and the cells on average hardly at all.
 _EDGE_NOISE, _MEAN_NOISE = 10, 0.25
 _BLANK_NOISE = 4
+_STACKED_FRAMES = 8
 
 
 class Prints(NamedTuple):
@@ -45,20 +47,39 @@ def look_at(
 
 
 def _look_at_video(column: Array, starts: set[int], add_counts: Callable[[Array], None]) -> Prints:
-    from PIL import Image
-
     counts, found = np.zeros((3, 256), np.int64), []
     first_of_run: Any = None
-    for row, frame in enumerate(column):
-        picture = Image.fromarray(pixels := _images.thinned(frame))
-        counts += (own := np.array(picture.histogram()).reshape(3, 256))
-        cells = np.frombuffer(picture.reduce(max(1, max(picture.size) // _CELLS)).tobytes(), np.uint8).astype(np.int16)
-        is_new = row in starts or len(cells) != len(first_of_run) or _is_change(np.abs(cells - first_of_run))
-        first_of_run = cells if is_new else first_of_run
-        found.append((_checksum(pixels), np.count_nonzero(own) <= 3 * _BLANK_NOISE and _is_narrow(own), is_new))
+    for frames in _stacks(map(_images.thinned, column)):
+        own_counts, every_cell = _counts_and_cells(frames)
+        counts += own_counts
+        may_be_blank = (np.ptp(every_cell[..., 1], axis=1) < _BLANK_NOISE).tolist()
+        for pixels, cells, is_even in zip(frames, every_cell, may_be_blank):
+            is_new = len(found) in starts or len(cells) != len(first_of_run) or _is_change(np.abs(cells - first_of_run))
+            first_of_run = cells if is_new else first_of_run
+            found.append((_checksum(pixels), is_even and _is_blank(pixels), is_new))
     add_counts(counts)
     checksums, blanks, is_new = np.array(found, np.int64).T
     return Prints(checksums, blanks.astype(bool), is_new.astype(bool))
+
+
+def _stacks(frames: Iterator[Array]) -> Iterator[Array]:
+    """A few neighbours of one size at a time, as each call of Pillow costs more than one small frame does."""
+    for _, alike in itertools.groupby(frames, np.shape):
+        while some := list(itertools.islice(alike, _STACKED_FRAMES)):
+            yield np.stack(some)
+
+
+def _counts_and_cells(frames: Array) -> tuple[Array, Array]:
+    """How often each level occurs in each channel, and the cells' means as `[frames, cells, 3]`."""
+    from PIL import Image
+
+    count, height, width, _ = frames.shape
+    side = max(1, min(height, max(height, width) // _CELLS))
+    strip = whole_rows = Image.fromarray(frames.reshape(-1, width, 3))
+    if height % side:  # No cell may reach into the next frame.
+        whole_rows = Image.fromarray(frames[:, : height - height % side].reshape(-1, width, 3))
+    cells = np.asarray(whole_rows.reduce(side)).reshape(count, -1, 3)
+    return np.array(strip.histogram()).reshape(3, 256), cells.astype(np.int16)
 
 
 def _is_change(moves: Array) -> bool:
@@ -66,8 +87,8 @@ def _is_change(moves: Array) -> bool:
     return bool(largest > _EDGE_NOISE or (largest > _CODEC_NOISE and moves.mean() > _MEAN_NOISE))
 
 
-def _is_narrow(counts: Array) -> bool:
-    return all(np.ptp(np.flatnonzero(channel)) < _BLANK_NOISE for channel in counts)
+def _is_blank(pixels: Array) -> bool:
+    return all(np.ptp(pixels[..., channel]) < _BLANK_NOISE for channel in range(3))
 
 
 def _checksum(pixels: Array) -> int:
