@@ -1,6 +1,7 @@
 """The one rule for which field or metadata holds an episode's task."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -46,17 +47,11 @@ def candidates(tree: Tree, prefix: Path = ()) -> list[tuple[str, Any]]:
     return [(_tree.name_of(path), value) for path, value in sorted(found, key=rank)]
 
 
-def _metadata_candidates(metadata: Any) -> list[tuple[str, Any]]:
-    """Most metadata is flat and has none, which is quick to see."""
-    if not isinstance(metadata, dict):
-        return []
-    may_have_any = _may_have_candidates(tuple(metadata), tuple(map(type, metadata.values())))
-    return candidates(metadata, (METADATA,)) if may_have_any else []
-
-
-@functools.lru_cache(maxsize=64)
-def _may_have_candidates(keys: tuple[Any, ...], types: tuple[type, ...]) -> bool:
-    return any(issubclass(type_, dict | tuple) or can_hold_task(str(key)) for key, type_ in zip(keys, types))
+def _may_have_candidates(every: list[dict[Any, Any]]) -> bool:
+    """Most metadata is flat and has none, which is quick to see for a whole block."""
+    types = set(map(type, itertools.chain.from_iterable(map(dict.values, every))))
+    keys = set(itertools.chain.from_iterable(every))
+    return any(issubclass(type_, dict | tuple) for type_ in types) or any(can_hold_task(str(key)) for key in keys)
 
 
 def as_texts(values: Any, labels: tuple[str, ...]) -> list[str] | None:
@@ -73,9 +68,11 @@ def tasks_of(block: Block) -> Tasks:
     legend, by_row, places = block.legend, np.full(block.num_rows, None, object), list[str | None]()
     fields, edges = candidates(block.columns), block.bounds.tolist()
 
-    in_metadata = [_metadata_candidates(metadata) for metadata in block.values("metadata")]
-    if not fields and not any(in_metadata):
+    every = block.values("metadata")
+    may_have_any = _may_have_candidates([own for own in every if isinstance(own, dict)])
+    if not fields and not may_have_any:
         return Tasks(by_row, [None] * len(block))
+    in_metadata = [candidates(own, (METADATA,)) if may_have_any and isinstance(own, dict) else [] for own in every]
 
     def stated(start: int, stop: int, values: list[tuple[str, Any]]) -> Iterator[tuple[str, list[str]]]:
         for name, column in fields:

@@ -19,6 +19,7 @@ _FORMULA_GUARD = re.compile(r"^'(?='*[=+\-@])")  # The report and spreadsheets m
 _NEEDS_GUARD = re.compile(r"^(?='*[=+\-@])")
 _SOURCE, _STEPS = re.compile(r"source:?", re.IGNORECASE), re.compile(r"num[ _-]?steps:?", re.IGNORECASE)
 _SEPARATORS = (",", ";", "\t", "|")
+_SPACES = [space for space in map(chr, range(0x3001)) if space.isspace() and space not in "\r\n"]
 _FORMS = "Give an id on each line, or a CSV with the column episode_id."
 _MOST_TITLE_LINES = 20
 TICKED = "ticked"
@@ -124,7 +125,9 @@ def _cells(lines: list[str], separator: str) -> list[list[str]]:
     mark, blank = re.escape(separator), "[^\\S\\r\\n" + "\\t" * (separator == "\t") + "]"
     padding = rf"""((?:^|(?<={mark})){blank}*"(?:[^"]|"")*+")|(?<!{blank}){blank}++(?={mark}|\r|$)"""
     text = "".join(lines)
-    if re.search(rf"[{mark}\r\n](?<={blank}.)|{blank}\Z", text, re.DOTALL):  # Most files have no padding.
+    # Most files have no padding, which is far quicker to see.
+    spaces = [space for space in _SPACES if space != separator and space in text]
+    if any(text.endswith(space) or any(space + end in text for end in (separator, "\r", "\n")) for space in spaces):
         text = re.sub(padding, r"\1", text, flags=re.MULTILINE)
     return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))
 

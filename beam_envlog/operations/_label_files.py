@@ -1,7 +1,9 @@
 """Reads a spreadsheet with values for episodes."""
 
+import functools
 import itertools
 import json
+import operator
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,11 +58,12 @@ def as_text(labels: Labels) -> str:
     """One text is quick to copy, compare and store, however many rows there are. Their order does not change it."""
     names = [f"{id}\0{source}\0{num_steps}" for id, source, num_steps in labels.entries]
     entries, columns = labels.take(sorted(range(len(names)), key=names.__getitem__))
-    stated: dict[str, Any] = {field: [entry[place] for entry in entries] for place, field in enumerate(Entry._fields)}
+    stated: dict[str, Any] = {field: list(map(operator.attrgetter(field), entries)) for field in Entry._fields}
     stated["labels"] = {key: column for key, column in columns.items() if column.count(None) < len(column)}
     return json.dumps(stated, sort_keys=True, separators=(",", ":"))
 
 
+@functools.lru_cache(maxsize=2)  # Beam makes several copies of a step in each process.
 def from_text(text: str) -> Labels:
     stated = json.loads(text)
     return Labels(entries_of(*(stated[field] for field in Entry._fields)), stated["labels"])

@@ -142,6 +142,9 @@ def _with_names_for_numbers(block: Block, name: str) -> Block:
 
 def _by_place_of_task(block: Block) -> Iterator[tuple[Block, str]]:
     places = _tasks.tasks_of(block).places
+    if len(set(places)) == 1:
+        yield block, places[0] or _USUAL_PLACE
+        return
     for place, slots in itertools.groupby(range(len(block)), places.__getitem__):
         yield block.take(list(slots)), place or _USUAL_PLACE
 
