@@ -41,7 +41,11 @@ def choose(
     runner = options.get_all_options().get("runner")
     if runner is None or runner.lower() in ("fnapi", "fnapirunner"):
         return None
-    return DaskCluster(options) if "dask" in runner.lower() else Cluster(runner, options, locations)
+    if "dask" in runner.lower():
+        from beam_envlog.pipelines._runners._beam_internals import RememberingOptions
+
+        return DaskCluster(RememberingOptions(list(beam_options)))
+    return Cluster(runner, options, locations)
 
 
 class Cluster:
