@@ -47,7 +47,7 @@ def look_at(
 
 
 def _look_at_video(column: Array, starts: set[int], add_counts: Callable[[Array], None]) -> Prints:
-    counts, found = np.zeros((3, 256), np.int64), []
+    counts, found = np.zeros((3, 256), np.int64), list[tuple[int, bool, bool]]()
     first_of_run: Any = None
     for frames in _stacks(map(_images.thinned, column)):
         own_counts, every_cell = _counts_and_cells(frames)
