@@ -108,8 +108,6 @@ class Disk(Store):
         return pa.OSFile(os.fsencode(location))
 
     def create(self, location: str) -> BinaryIO:
-        with contextlib.suppress(FileNotFoundError):  # Its folder is nearly always there.
-            return open(location, "wb")
         os.makedirs(os.path.dirname(location), exist_ok=True)
         return open(location, "wb")
 
