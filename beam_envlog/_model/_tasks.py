@@ -15,6 +15,7 @@ from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._tree import Path, Tree
 
 TASK = "task"
+IN_METADATA = f"{METADATA}/{TASK}"
 _USUAL_NAMES = (TASK, "language_instruction", "natural_language_instruction")
 _NAME = re.compile(r"task|(\w+_)?instruction", re.IGNORECASE)
 

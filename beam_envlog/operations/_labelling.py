@@ -25,8 +25,6 @@ from beam_envlog.operations._listed import ByListedIds
 from beam_envlog.operations._registry import PICKING, StepFlag, register
 from beam_envlog.operations._step import result, undigested
 
-_USUAL_PLACE = f"{METADATA}/{TASK}"
-
 
 @register(
     StepFlag(
@@ -142,11 +140,8 @@ def _with_names_for_numbers(block: Block, name: str) -> Block:
 
 def _by_place_of_task(block: Block) -> Iterator[tuple[Block, str]]:
     places = _tasks.tasks_of(block).places
-    if len(set(places)) == 1:
-        yield block, places[0] or _USUAL_PLACE
-        return
     for place, slots in itertools.groupby(range(len(block)), places.__getitem__):
-        yield block.take(list(slots)), place or _USUAL_PLACE
+        yield block.take(list(slots)), place or _tasks.IN_METADATA
 
 
 def _retasked(before: Block, place: str, tasks: list[str | None]) -> Iterable[Block]:
@@ -166,7 +161,7 @@ def _retasked(before: Block, place: str, tasks: list[str | None]) -> Iterable[Bl
 def _with_task(metadata: Tree, task: str | None, place: str) -> Tree:
     if not task:
         return metadata
-    if place != _USUAL_PLACE and (found := _tree.find({METADATA: metadata}, place)):
+    if place != _tasks.IN_METADATA and (found := _tree.find({METADATA: metadata}, place)):
         return _tree.replaced(metadata, found[1:], task)
     return _with_value(metadata, [TASK], task)
 

@@ -8,11 +8,8 @@ import numpy as np
 from beam_envlog._model import _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import METADATA
 from beam_envlog._model._tasks import TASK
 from beam_envlog.operations import _counting
-
-_OF_METADATA = f"{METADATA}/{TASK}"
 
 
 def finished(before: Block, results: Iterable[Block], name: str) -> Iterator[Block]:
@@ -29,9 +26,9 @@ def finished(before: Block, results: Iterable[Block], name: str) -> Iterator[Blo
 
 def _with_twin_set(block: Block, name: str, tasks: Array) -> Block:
     """The field `task` and the metadata `task` are one thing under two names, so they never disagree."""
-    if name == _OF_METADATA and TASK in dict(_text_fields(block)):
+    if name == _tasks.IN_METADATA and TASK in dict(_text_fields(block)):
         return block.with_columns(block.columns | {TASK: tasks}, block.legend.without_notes(TASK))
-    if name != TASK or block.legend.note(_OF_METADATA).labels:
+    if name != TASK or block.legend.note(_tasks.IN_METADATA).labels:
         return block
     metadata = [
         own | {TASK: task} if isinstance(own, dict) and isinstance(own.get(TASK), str) else own

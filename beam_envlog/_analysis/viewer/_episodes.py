@@ -97,6 +97,6 @@ def _texts(block: Block) -> dict[str, str]:
                 for v in dict.fromkeys(column)
             )
             found[field] = " → ".join(str(name) for name in names if name not in (None, ""))
-    if found.get(_tasks.TASK) == found.get(twin := f"{METADATA}/{_tasks.TASK}"):
-        found.pop(twin, None)
+    if found.get(_tasks.TASK) == found.get(_tasks.IN_METADATA):
+        found.pop(_tasks.IN_METADATA, None)
     return dict(list(found.items())[:_MOST_TEXTS])
