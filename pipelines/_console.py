@@ -8,8 +8,15 @@ from typing import Any
 from beam_envlog.pipelines._flag_names import with_flags
 
 _warned: set[str] = set()
+_available: set[str] | None = None
 _MOST_WARNINGS = 40
 _LEAST_COLUMN = 14
+
+
+def advise_only(flags: Iterable[str]) -> None:
+    """Advice then names no flag that the running command lacks."""
+    global _available
+    _available = set(flags)
 
 
 def printable(text: object, keep_lines: bool = False) -> str:
@@ -31,11 +38,11 @@ def warn(message: object) -> None:
     """Says each thing once, however many workers say it."""
     if str(message) not in _warned and len(_warned) < _MOST_WARNINGS:
         _warned.add(str(message))
-        note(f"warning: {with_flags(str(message))}")
+        note(f"warning: {with_flags(str(message), _available)}")
 
 
 def error(message: str, details: str, notes: Iterable[str]) -> None:
-    note(f"{details}error: {printable(with_flags(message))}", keep_lines=True)
+    note(f"{details}error: {printable(with_flags(message, _available))}", keep_lines=True)
     for line in notes:
         note(line)
 

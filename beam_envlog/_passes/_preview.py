@@ -71,7 +71,7 @@ class _Reading(Step):
 
     @property
     def description(self) -> str:
-        return f"`fields={','.join(self.fields)}`"
+        return f"`fields={','.join(self.fields)!r}`"
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ def warn_of_lost_motion(block: Block, kept: Array, sum_fields: tuple[str, ...]) 
             _counting.count(
                 int(losing.sum()),
                 f"Episodes that lose motion, as {name} is a difference between rows and some rows are dropped",
-                f"`sum_fields={name}` adds it up over those.",
+                f"`sum_fields={name!r}` adds it up over those.",
             )
 
 

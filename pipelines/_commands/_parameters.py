@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from beam_envlog._system._flags import SWITCH, Flag, Kind, is_given
+from beam_envlog.pipelines import _console
 
 if TYPE_CHECKING:
     from beam_envlog._recipe._recipe import Given
@@ -73,6 +74,7 @@ class DeclaredCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["arguments"] = list(args)
+        _console.advise_only(name for parameter in self.params for name in parameter.opts)
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -119,7 +119,7 @@ def test_alohas_jpegs_pass_through_unchanged(cameras, tmp_path):
 
 def test_the_flag_in_the_warning_swaps_red_and_blue(tmp_path, out):
     source = raw.aloha(tmp_path / "raw", [3], "padded")
-    flag = cli("inspect", source).stderr.partition("use --set ")[2].split('"')[1]
+    flag = cli("convert", source, "-o", out, "--dry-run").stderr.partition("use --set ")[2].split('"')[1]
     cli("convert", source / "episode_3.hdf5", "-o", source / "out", "--set", flag)
     before, after = (
         field(open_episodes(own)[0], "observation/images/top") for own in (source / "episode_3.hdf5", source / "out")

@@ -2,6 +2,7 @@ import inspect
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -152,3 +153,14 @@ def test_every_writer_has_the_declared_arguments_in_its_signature():
 )
 def test_messages_name_flags_on_the_command_line(message, translated):
     assert with_flags(message) == translated
+
+
+@pytest.mark.parametrize("name", ["x;touch ran", "it's", 'a"b', "$(ls) `id`", "back\\slash. Next", "plain/name"])
+def test_a_name_in_advice_is_one_word_for_a_shell(name):
+    assert shlex.split(with_flags(f"`drop={name!r}`")) == ["--drop", name]
+    assert shlex.split(with_flags(f"`SetField({name!r}, {'a + 1'!r})`")) == ["--set", f"{name}=a + 1"]
+
+
+def test_advice_names_only_the_flags_that_a_command_has():
+    message = "a.mp4: it is missing. Use `drop='a. B'`. Or use `fields=`. Or restore it."
+    assert with_flags(message, {"--fields"}) == "a.mp4: it is missing. Or use --fields. Or restore it."

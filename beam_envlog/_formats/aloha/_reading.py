@@ -137,7 +137,7 @@ def _segment_of(stamp: Stamp, root: Any) -> _EpisodeFile:
 def _colour_warning(folder: str, cameras: Sequence[Names]) -> str:
     def swap(path: Names) -> str:
         named = "".join(f".{key}" if key.isidentifier() else f"[{key!r}]" for key in path).lstrip(".")
-        return f'`SetField("{"/".join(path)}", "{named}[:, :, :, ::-1]")`'
+        return f"`SetField({'/'.join(path)!r}, {f'{named}[:, :, :, ::-1]'!r})`"
 
     return (
         f"{_files.shown(folder)}: nothing in these files says whether their JPEGs have red and blue swapped, as those "

@@ -16,7 +16,7 @@ def about_training(features: Sequence[Feature]) -> Iterator[str]:
     keys = {feature.key for feature in features}
     if texts := [f for f in features if f.key.startswith("observation") and f.leaf.kind in ("text", "json")]:
         names = ",".join(_tree.name_of(feature.path) for feature in texts)
-        yield f"LeRobot's training fails on text under observation. To train there, use `drop={names}`."
+        yield f"LeRobot's training fails on text under observation. To train there, use `drop={names!r}`."
     for key, group in (("observation.state", "observation"), ("action", "action")):
         if key not in keys and (group == "action" or any(other.startswith(group) for other in keys)):
             yield (
@@ -30,7 +30,7 @@ def _remedy(key: str, group: str, features: Sequence[Feature]) -> str:
         f.key for f in features if f.key.startswith(f"{group}.") and f.leaf.kind == "number" and len(f.shape) < 2
     ]
     listed = ", ".join([*vectors[:_SHOWN_FIELDS], *["..."] * (len(vectors) > _SHOWN_FIELDS or not vectors)])
-    return f'To train there, make it with `SetField("{key.replace(".", "/")}", "concat({listed})")`.'
+    return f"To train there, make it with `SetField({key.replace('.', '/')!r}, {f'concat({listed})'!r})`."
 
 
 def about_videos(codecs: Codecs, fps: float) -> Iterator[str]:

@@ -63,7 +63,7 @@ def with_recorded_time(block: Block, columns: dict[str, Array], times: Array | N
     _counting.count(
         int(differs.sum()),
         f"Episodes whose recorded times are not frame_index / fps, as LeRobot's must be, and stay as {RECORDED_TIME}",
-        f"`drop={TIMESTAMP}` leaves them out.",
+        f"`drop={TIMESTAMP!r}` leaves them out.",
     )
     return bool(differs.any())
 

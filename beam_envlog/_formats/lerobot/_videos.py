@@ -37,7 +37,8 @@ class Videos:
         location = _files.join(self.dataset.folder, span.path)
         if span.damage:
             raise DamageError(f"{_files.shown(location)}: {span.damage}")
-        remedy = f". Restore it, or leave the camera out with `drop={_tree.name_of(self.dataset.fields[key].path)}`"
+        camera = _tree.name_of(self.dataset.fields[key].path)
+        remedy = f". Restore it, or name the other fields in `fields=`. Or leave the camera out with `drop={camera!r}`"
         stamp = next((stamp for stamp in self.stamps if stamp.location == location), None)
         with about(location, "" if stamp else remedy), _meter.timing("reading"):
             if stamp is None:

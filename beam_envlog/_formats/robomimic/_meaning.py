@@ -32,7 +32,9 @@ def libero_instruction(metadata: Mapping[str, Any]) -> str | None:
 
 
 def libero_warning(name: str, cameras: Sequence[str]) -> str:
-    turns = "".join(f'`SetField("observation/{key}", "observation.{key}[:, ::-1, ::-1]")` ' for key in cameras)
+    turns = "".join(
+        f"`SetField({f'observation/{key}'!r}, {f'observation[{key!r}][:, ::-1, ::-1]'!r})` " for key in cameras
+    )
     return (
         f"{name}: LIBERO stores its frames upside down, and each observation after the action in its row. To turn the "
         "frames as OpenVLA and openpi do, and to give each row the action that follows it, use "

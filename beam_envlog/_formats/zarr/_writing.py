@@ -125,10 +125,10 @@ class ZarrWriter(Writer):
         for path, leaf in arrays_of(schema).values():
             name = _tree.name_of(path)
             if leaf.kind == "json" or leaf.nullable or not all(leaf.shape):
-                remedy = f"`fill={name}` or " * (leaf.nullable and leaf.kind != "json")
+                remedy = f"`fill={name!r}` or " * (leaf.nullable and leaf.kind != "json")
                 raise UsageError(
                     f"A replay buffer needs a value of one shape in every row, and {name} is {leaf.label}"
-                    f"{' with gaps' * leaf.nullable}. Use {remedy}`drop={name}`."
+                    f"{' with gaps' * leaf.nullable}. Use {remedy}`drop={name!r}`."
                 )
 
     def tables(self, schema: Schema) -> tuple[str, ...]:
