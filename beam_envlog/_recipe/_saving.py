@@ -31,9 +31,9 @@ def check_place(location: str) -> None:
     """A file that is there already is replaced only if it is a recipe."""
     if _files.kind(location) == "folder":
         raise UsageError(f"{_files.shown(location)}: this is a folder. Name a file, such as recipe.yaml.")
-    if _files.kind(location) and _files.size(location):
+    if _files.kind(location) and _files.size(location) and not _files.is_stream(location):
         try:
-            is_recipe = _loading.load(location).episodes_read is None
+            is_recipe = _loading.load(location, may_run_code=True).episodes_read is None  # Loading runs none.
         except UsageError:
             is_recipe = False
         if not is_recipe:

@@ -110,6 +110,10 @@ def kind(location: str) -> str | None:
     return store_of(location).kind(location)
 
 
+def is_stream(location: str) -> bool:
+    return store_of(location).is_stream(location)
+
+
 def size(location: str) -> int:
     return entry(location).size
 
@@ -178,6 +182,12 @@ def write_atomically(location: str, content: bytes, scratch: str) -> None:
         close_durably(draft, file)
     move(draft, location)
     sync_folder(parent(location))
+
+
+def replace(location: str, content: bytes) -> None:
+    """Writes a file that a user has named. Whenever this stops, the file is as it was, or whole."""
+    with naming(location):
+        store_of(location).replace(location, content)
 
 
 def move(source: str, target: str, size: int = 0) -> None:

@@ -62,7 +62,7 @@ def _saver(recipe: Recipe, path: str | None) -> Callable[[], None]:
     content = _saving.as_yaml(recipe, location)
 
     def save() -> None:
-        _files.write(location, content)
+        _files.replace(location, content)
         _console.note(f"Wrote {_files.shown(location)}")
 
     return save

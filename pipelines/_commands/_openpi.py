@@ -29,7 +29,7 @@ def write_statistics(flags: SimpleNamespace, recipe: Recipe) -> None:
     chunking = Chunking(flags.horizon or _openpi.USUAL_HORIZON, tuple(sorted(set(flags.relative or ()))))
     make, prepare = functools.partial(NormStatistics, chunking), functools.partial(_prepared, chunking)
     statistics = _summing.sum_up(recipe, recipe.plan(), flags.beam_options, make, prepare).accumulator
-    _files.write(location, json_bytes(described := statistics.as_json()))
+    _files.replace(location, json_bytes(described := statistics.as_json()))
     chunks = f"{_console.counted(statistics.rows, 'chunk')} of {_console.counted(chunking.horizon, 'action')}"
     _console.note(
         f"Wrote {_files.shown(location)}, from {chunks} in {_console.counted(statistics.episodes, 'episode')}."

@@ -37,11 +37,11 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     if report:
         commands = _curating.command(flags.sources, given, recipe, plan), _curating.view_command(flags.sources, given)
         page = _report.render(statistics, accumulator.register, job_input, *commands)
-        _files.write(report, page.encode(errors="backslashreplace"))
+        _files.replace(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
     if flags.suspects:
         listed = _suspects.as_list(accumulator.register, job_input)
-        _files.write(_files.locate(flags.suspects), listed.encode(errors="backslashreplace"))
+        _files.replace(_files.locate(flags.suspects), listed.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(_files.locate(flags.suspects))}")
         if statistics["compared_episodes"] < statistics["episodes"]:
             _console.warn(f"{flags.suspects} has only the suspects of a sample. List the rest in parts, by --episodes.")

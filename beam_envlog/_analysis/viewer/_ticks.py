@@ -3,11 +3,11 @@
 import csv
 import io
 import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from beam_envlog._model._tasks import TASK
+from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _id_files
 from beam_envlog.operations._id_files import TICKED, Entry
@@ -86,10 +86,5 @@ class Ticks:
         )
         filled = ((entry, row) for listed in self._by_id.values() for entry, row in listed.items() if row)
         rows = ([*entry, *(row.get(key, "no" * (key == TICKED)) for key in self._headings)] for entry, row in filled)
-        target = os.path.realpath(self.path)
-        with tempfile.TemporaryDirectory(dir=os.path.dirname(target), prefix=".ticks-") as folder:
-            with open(draft := os.path.join(folder, "draft"), "wb") as file:
-                file.write((heading.getvalue() + _id_files.as_text(rows)).encode(errors="backslashreplace"))
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
+        text = heading.getvalue() + _id_files.as_text(rows)
+        _files.replace(os.path.abspath(self.path), text.encode(errors="backslashreplace"))

@@ -7,11 +7,14 @@ import glob
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from beam_envlog._system.stores._store import Entry, Store
+
+_MOST_LINKS = 40  # Linux follows no more.
 
 
 class Disk(Store):
@@ -42,6 +45,10 @@ class Disk(Store):
 
     def kind(self, location: str) -> str | None:
         return "folder" if os.path.isdir(location) else "file" if os.path.exists(location) else None
+
+    def is_stream(self, location: str) -> bool:
+        is_special = self.kind(location) == "file" and not os.path.isfile(location)
+        return is_special or _descriptor_named_by(location) is not None
 
     def entry(self, location: str) -> Entry:
         status = os.stat(location)
@@ -111,6 +118,29 @@ class Disk(Store):
         os.makedirs(os.path.dirname(location), exist_ok=True)
         return open(location, "wb")
 
+    def replace(self, location: str, content: bytes) -> None:
+        """A link stays a link, and a file keeps its permissions."""
+        if self.is_stream(location):
+            descriptor = _descriptor_named_by(location)
+            with open(location if descriptor is None else os.dup(descriptor), "wb") as stream:
+                stream.write(content)
+            return
+        target = os.path.realpath(location)
+        draft = self.child(os.path.dirname(target), f".{uuid.uuid4().hex}.draft")
+        try:
+            with self.create(draft) as file:
+                if os.path.exists(target):
+                    _copy_permissions(target, draft)
+                file.write(content)
+                self.sync_file(file)
+            os.replace(draft, target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, location) from None
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(draft)
+        self.sync_folder(os.path.dirname(target))
+
     def sync_file(self, file: BinaryIO) -> None:
         file.flush()
         os.fsync(file.fileno())
@@ -141,3 +171,26 @@ class Disk(Store):
     def delete_if_empty(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(folder)
+
+
+def _descriptor_named_by(location: str) -> int | None:
+    """That of a path such as /dev/stdout. The shell may have opened a file there, which must stay the same file."""
+    for _ in range(_MOST_LINKS):
+        folder, name = os.path.split(location)
+        if name.isdecimal() and os.path.realpath(folder) == os.path.realpath("/dev/fd"):
+            return int(name)
+        if not os.path.islink(location):
+            break
+        location = os.path.join(folder, os.readlink(location))
+    return None
+
+
+def _copy_permissions(old: str, new: str) -> None:
+    """A rename would also replace a file that is protected against writing, so that is refused here."""
+    if not os.access(old, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    status = os.stat(old)
+    for owners in ((-1, status.st_gid), (status.st_uid, -1)) if os.name == "posix" else ():
+        with contextlib.suppress(OSError):  # Only root may give a file away, and only a member to a group.
+            os.chown(new, *owners)
+    shutil.copymode(old, new)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import uuid
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -77,6 +78,10 @@ class Store:
         """Returns "file", "folder" or None."""
         raise NotImplementedError
 
+    def is_stream(self, location: str) -> bool:
+        """Whether it is a device, a pipe or a name such as /dev/stdout, which is written to and never replaced."""
+        return False
+
     def entry(self, location: str) -> Entry:
         raise NotImplementedError
 
@@ -110,6 +115,20 @@ class Store:
     def writes_atomically(self, size: int) -> bool:
         """Whether `write` leaves a file of this size either as it was or whole, whenever it stops."""
         return False
+
+    def replace(self, location: str, content: bytes) -> None:
+        """As `write`, but a failure leaves the earlier file, and nothing beside it."""
+        if self.writes_atomically(len(content)):
+            self.write(location, content)
+            return
+        draft = self.with_path(location, f"{self.path_of(location)}.{uuid.uuid4().hex}.draft")
+        try:
+            self.write(draft, content)
+            self.move(draft, location, len(content))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.delete(draft)
+            raise
 
     def sync_file(self, file: BinaryIO) -> None:
         """Makes the content of a file that is about to be closed survive a power cut."""
