@@ -37,6 +37,10 @@ class Stamp(NamedTuple):
         return cls(location, size, float(int(drawn, 16)), f"at {drawn}{_OF_FILES}{len(files)}")
 
     @property
+    def is_of_folder(self) -> bool:
+        return _OF_FILES in self.digest
+
+    @property
     def is_read(self) -> bool:
         return not self.digest.startswith("at ")
 

@@ -12,6 +12,7 @@ from beam_envlog._formats._manifest import STAGING
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _build, _files
 from beam_envlog._system._extras import EXTRAS
+from beam_envlog._system._stamps import Stamp
 from beam_envlog._write._job import Job
 from beam_envlog.errors import UsageError
 
@@ -39,8 +40,18 @@ def needs_of(job_inputs: Sequence[JobInput], job: Job | None) -> Needs:
     for job_input in job_inputs:
         parts = list(job_input.episodes.by_source().items())
         for source, part in parts[:: -(-len(parts) // _MOST_FILES) or 1]:
-            files += [(own.location, own.size, f"the source {source}") for own in part.spans[0].segment.stamps[:1]]
+            files += [(*_file_of(own), f"the source {source}") for own in part.spans[0].segment.stamps[:1]]
     return Needs(software(), sorted(filter(importlib.util.find_spec, modules)), files)
+
+
+def _file_of(stamp: Stamp) -> tuple[str, int]:
+    """A location and its size. One file stands for a folder, whose stamp has the size of all of them."""
+    if not stamp.is_of_folder:
+        return stamp.location, stamp.size
+    for folder, files in _files.walk(stamp.location):
+        name = max(files, key=files.__getitem__)
+        return _files.join(stamp.location, folder, name), files[name].size
+    return stamp.location, 0
 
 
 @contextlib.contextmanager

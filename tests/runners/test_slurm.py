@@ -63,4 +63,5 @@ def test_the_example_runs_on_slurm(tmp_path):
     cli("convert", *flags, tmp_path / "here")
     assert rows_by_file(tmp_path / "there") == rows_by_file(tmp_path / "here")
     logs = "".join(path.read_text() for path in tmp_path.glob("slurm-*.out"))
-    assert "Registered to" in logs and set(re.findall(r"(?:at|to): +(?:tcp://)?([\d.]+):\d+", logs)) == {"127.0.0.1"}
+    assert re.search("Registered to: +tls://", logs) and "tcp://" not in logs
+    assert set(re.findall(r"(?:at|to): +(?:tls://)?([\d.]+):\d+", logs)) == {"127.0.0.1"}
