@@ -2,14 +2,13 @@
 
 import dataclasses
 import difflib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from yaml import MappingNode, Node, ScalarNode
 
 from beam_envlog._formats._manifest import MANIFEST
-from beam_envlog._recipe import _flags, _replay
-from beam_envlog._recipe._nodes import Document, Entry, key_of
+from beam_envlog._recipe import _flags, _origin, _replay
+from beam_envlog._recipe._nodes import Document, Entry, StepCount, key_of
 from beam_envlog._recipe._recipe import Recipe, Request, requests_in
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
@@ -18,20 +17,41 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
 
 SOURCES, STEPS, PATH = "sources", "steps", "path"
-_MOST_STEPS, _MOST_STEPS_FOR_ONE = 10_000, 200
 
 
 def load(path: PathLike, may_run_code: bool = False) -> Recipe:
-    """From a recipe file, a manifest, or the folder of a dataset that has one."""
+    """From a recipe file, a manifest, or the folder of a dataset that has one. This runs and imports no code.
+
+    A file that may be anyone's has no say in where the job writes, and names code only if it `may_run_code`.
+    """
     location = _files.locate(path)
     if _files.kind(location) == "folder":
         location = _files.join(location, MANIFEST)
     if _files.kind(location) != "file":
         similar = _files.store_of(location).similar(location)
         raise UsageError(f"{_files.shown(location)}: no such file.{f' Did you mean {similar}?' if similar else ''}")
-    if _replay.is_manifest(location):
-        return _replay.load(location, may_run_code)
-    return _Loader(Document(location)).recipe()
+    is_manifest = _replay.is_manifest(location)
+    recipe = _replay.load(location) if is_manifest else _Loader(Document(location)).recipe()
+    if not (cause := "it is a dataset's manifest" if is_manifest else _origin.why_foreign(location)):
+        return recipe
+    if (code := _code_in(recipe)) and not may_run_code:
+        raise UsageError(
+            f"{recipe.file}: this would run {', '.join(map(repr, code))}, and may come from anyone, as {cause}. If you "
+            "trust that code, add `run_code=True`."
+        )
+    settings = {key: own for key, own in recipe.settings.items() if key not in _replay.LEFT_TO_THE_USER}
+    return dataclasses.replace(recipe, settings=settings)
+
+
+def _code_in(recipe: Recipe) -> list[str]:
+    """The functions that it names."""
+    names = [recipe.settings["reader"].value] if "reader" in recipe.settings else []
+    for step in (own for own in recipe.written if own.step_class.runs_user_code):
+        if isinstance(step, Request):
+            names += step.given[step.declared.flag.key].texts
+        else:
+            names.append(_replay.function_of(step))
+    return list(dict.fromkeys(map(str, names)))
 
 
 class _Loader:
@@ -40,7 +60,7 @@ class _Loader:
         declared = [own for own, _ in _registry.step_flags()]
         self._steps = {own.flag.key: own for own in declared}
         self._describing = {own.flag.key for own in declared if own.place[0] == _registry.READING}
-        self._step_counts: Counter[str | None] = Counter()
+        self._step_count = StepCount()
 
     def recipe(self) -> Recipe:
         document, root = self._document, self._document.root
@@ -104,17 +124,11 @@ class _Loader:
             self._check_keys(entries, self._steps, "a step")
         (main,), declared = own, self._steps[own[0].key]
         self._check_keys(entries, [main.key, *(flag.key for flag in declared.companions)], main.name.value)
-        self._count(main.name, only)
         given = {key: document.given(self._flags[key], entry) for key, entry in entries.items()}
+        self._step_count.add(only, document.place(main.name), len(given[main.key].texts) if declared.each else 1)
         if not (requests := requests_in(given)) and declared.flag.kind is not SWITCH:
             raise document.error(main.name, f"this {main.name.value} is no step. Move it to the top of the recipe.")
         return (dataclasses.replace(own, only=only, written_at=document.place(main.name)) for own in requests)
-
-    def _count(self, node: Node, only: str | None) -> None:
-        self._step_counts[only] += 1
-        if self._step_counts[only] > _MOST_STEPS_FOR_ONE or self._step_counts.total() > _MOST_STEPS:
-            limits = f"{_MOST_STEPS_FOR_ONE} steps in one list, and {_MOST_STEPS:,} in all"
-            raise self._document.error(node, f"a recipe has at most {limits}. Use --map, or two runs.")
 
     def _check_keys(self, entries: Mapping[str, Entry], valid: Iterable[str], owner: str) -> None:
         valid = list(valid)

@@ -3,6 +3,7 @@
 YAML's own types are never used. They would make `no` false and `3:4` a number, and each flag knows what it takes.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,14 @@ from beam_envlog._system._flags import SWITCH, Flag
 from beam_envlog.errors import UsageError, _suggestion
 
 _MOST_BYTES = 1 << 20
-_MOST_VALUES = 200_000  # An alias counts each time that it is used.
+# These hold for the whole recipe. An alias counts each time that it is used, and so does each name between commas.
+MOST_VALUES, _MOST_CHARACTERS = 200_000, 4 << 20
+_MOST_STEPS, _MOST_STEPS_FOR_ONE = 10_000, 200
+_MOST_REPEATS = 10_000  # This limits the list that one flag is given.
+_TOO_LARGE = (
+    f"a recipe has at most {MOST_VALUES:,} values and 4 MiB of text, with its aliases written out. Use globs, files "
+    "for lists, and fewer aliases."
+)
 _NOTHING = ("", "~", "null", "Null", "NULL")
 _SWITCHED = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "n", "0"), False
@@ -34,13 +42,40 @@ class Entry(NamedTuple):
     node: Node
 
 
+class StepCount:
+    """Holds the steps of a recipe or a manifest to their limits."""
+
+    def __init__(self) -> None:
+        self._by_source, self._total = Counter[str | None](), 0
+
+    def add(self, only: str | None, place: str, count: int = 1) -> None:
+        self._by_source[only] += count
+        self._total += count
+        if self._by_source[only] > _MOST_STEPS_FOR_ONE or self._total > _MOST_STEPS:
+            limits = f"{_MOST_STEPS_FOR_ONE} steps in one list, and {_MOST_STEPS:,} in all"
+            raise UsageError(f"{place}: a recipe has at most {limits}. Use --map, or two runs.")
+
+
+class _Composer(yaml.BaseLoader):
+    """Stops at the limit, as a node takes hundreds of times the bytes that it may be written in."""
+
+    nodes_left = MOST_VALUES
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.nodes_left -= 1
+        if self.nodes_left < 0:
+            raise OverflowError
+        return super().compose_node(parent, index)
+
+
 class Document:
     def __init__(self, location: str) -> None:
-        self.name, self._folder, self._values_left = _files.shown(location), _files.parent(location), _MOST_VALUES
+        self.name, self._folder = _files.shown(location), _files.parent(location)
+        self._values_left, self._characters_left = MOST_VALUES, _MOST_CHARACTERS
         if _files.size(location) > _MOST_BYTES:
             raise UsageError(f"{self.name}: a recipe has at most 1 MiB. Use globs for sources, and files for lists.")
         try:
-            self.root: Node | None = yaml.compose(_files.read(location), yaml.BaseLoader)
+            self.root: Node | None = yaml.compose(_files.read(location, 0, _MOST_BYTES), _Composer)
         except yaml.MarkedYAMLError as error:
             marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
             since = f" It is in what starts on line {marks[-1]}." if marks[-1] != marks[0] else ""
@@ -48,6 +83,8 @@ class Document:
             raise UsageError(f"{self.name}:{marks[0]}: this is not YAML ({cause}).{since} {_QUOTE}") from None
         except yaml.YAMLError as error:
             raise UsageError(f"{self.name}: not text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
+        except OverflowError:
+            raise UsageError(f"{self.name}: {_TOO_LARGE}") from None
         except RecursionError:
             raise UsageError(f"{self.name}: its lists are nested far more deeply than a recipe's are.") from None
 
@@ -58,16 +95,20 @@ class Document:
         return UsageError(f"{self.place(node)}: {cause}")
 
     def _visit(self, node: Node) -> None:
-        self._values_left -= 1
-        if self._values_left < 0:
-            raise self.error(node, f"a recipe has at most {_MOST_VALUES:,} values. Use globs, and fewer aliases.")
+        text = node.value if isinstance(node, ScalarNode) else ""
+        self._values_left -= 1 + text.count(",")
+        self._characters_left -= len(text)
+        if min(self._values_left, self._characters_left) < 0:
+            raise self.error(node, _TOO_LARGE)
         if node.tag not in ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"):
             raise self.error(node, f"{node.tag} is a YAML tag, and a recipe has none. Put the value in quotes.")
 
     def items(self, node: Node) -> list[Node]:
         """Those of a list. Anything else stands for a list of one."""
+        if not isinstance(node, SequenceNode) and not is_nothing(node):
+            return [node]
         self._visit(node)
-        return node.value if isinstance(node, SequenceNode) else [] if is_nothing(node) else [node]
+        return node.value or []
 
     def _pairs(self, node: Node) -> Iterator[tuple[ScalarNode, Node]]:
         self._visit(node)
@@ -109,8 +150,10 @@ class Document:
         if not kind.join and not isinstance(entry.node, ScalarNode):
             expected = kind.expected or " or ".join(kind.choices) or f"one {kind.metavar}"
             raise self.error(entry.node, f"{what} is {expected}, not a list or mapping. {_QUOTE}")
-        texts, values = [], []
+        texts, values = list[str](), []
         for node, text in self._texts(entry.node, what, takes_pairs="=" in kind.metavar + kind.expected):
+            if len(texts) == _MOST_REPEATS:
+                raise self.error(node, f"{what} takes a list of at most {_MOST_REPEATS:,}. Name groups, or use a file.")
             texts.append(kind.moved(text, self.located))
             values.append(self._parsed(flag, texts[-1], node, what))
         return Given(kind.join(tuple(values)) if kind.join else values[0], texts)

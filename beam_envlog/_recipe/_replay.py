@@ -1,65 +1,124 @@
-"""Makes a recipe of what a manifest says of how its dataset was made."""
+"""Makes a recipe of what a manifest says of how its dataset was made, and refuses to make another dataset of it."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from beam_envlog._formats import _manifest
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog._read._plan import Plan
 from beam_envlog._recipe import _flags
+from beam_envlog._recipe._nodes import MOST_VALUES, StepCount
 from beam_envlog._recipe._recipe import Given, Recipe, Stored
 from beam_envlog._system import _files
 from beam_envlog._system._flags import is_given
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
-from beam_envlog.operations._step import is_digest
+from beam_envlog.operations._step import Step, argument_as_json, is_digest
+from beam_envlog.operations._user_code import UserFunction
 
 _READ_KEYS = {"split": "from_split"}
 _WRITE_KEYS = {"splits": "split"}
-# A manifest is not the user's own file, so it has no say in where the job writes, or in what it replaces.
-_NEVER_REPLAYED = ("output", "overwrite", "append", "resume", "dry_run", "workers")
+# A file that is not the user's own has no say in where the job writes, or in what it replaces.
+LEFT_TO_THE_USER = ("output", "overwrite", "append", "resume", "dry_run", "workers")
+
+
+@dataclass(frozen=True)
+class _StoredFunction(Stored):
+    def steps(self, settings: Mapping[str, Any]) -> Iterator[Step]:
+        try:
+            (step,) = _registry.from_manifest([self.entry], may_run_code=True)
+        except (UsageError, KeyError, TypeError, ValueError, AttributeError) as error:
+            cause = error if isinstance(error, UsageError) else f"its entry is wrong ({error}). Restore the manifest."
+            raise UsageError(f"{self.written_at}: {cause}") from None
+        _check_code(self.written_at, "function", self.entry, step.as_json())
+        yield dataclasses.replace(step, written_at=self.written_at)
+
+
+@dataclass(frozen=True)
+class _Replay(Recipe):
+    read: Mapping[str, Any] | None = None  # This is how the manifest's job read, unless a command names a reader.
+
+    def overridden_by(self, command: Recipe) -> Recipe:
+        read = None if command.settings.keys() & {"reader", "depends"} else self.read
+        return _Replay(**vars(super().overridden_by(command)), read=read)
+
+    def job_input(self, plan: Plan) -> JobInput:
+        job_input = Recipe.job_input(dataclasses.replace(self, episodes_read=None), plan)
+        if self.read and self.read.get("reader"):
+            _check_code(self.file, "reader", self.read, job_input.selection)
+        # An append is there to take what the sources have gained.
+        if self.episodes_read not in (None, count := job_input.episodes.count) and not self.flags.append:
+            raise UsageError(
+                f"{self.file}: its dataset was made of {self.episodes_read:,} episodes, and its sources now have "
+                f"{count:,}. To take them as they are now, name them in the command too."
+            )
+        return job_input
+
+
+def _check_code(place: str, key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Both entries have a function under `key`, and perhaps the files that it depends on."""
+
+    def checksum(entry: Mapping[str, Any], name: str) -> Any:
+        return entry[name]["sha256"] if is_digest(entry.get(name)) else None
+
+    reference, before = then[key]["value"], checksum(then, key)
+    # A function that a program has passed gets its checksum in another way than one that a command has named.
+    is_same = before == checksum(now, key) or before == argument_as_json(UserFunction(reference).loaded())["sha256"]
+    if not is_same or checksum(then, "depends") != checksum(now, "depends"):
+        raise UsageError(
+            f"{place}: {reference!r}, or a file that it uses, has changed, so this would make another dataset. Restore "
+            "it, or ask for that dataset with flags or a recipe of your own."
+        )
 
 
 def is_manifest(location: str) -> bool:
     return b'"format_version"' in (start := _files.read(location, 0, 4096)) and start.lstrip().startswith(b"{")
 
 
-def load(location: str, may_run_code: bool) -> Recipe:
+def function_of(step: Stored) -> Any:
+    """How a step that runs the user's code names it."""
+    function = step.entry.get("function")
+    return function.get("value") or function.get("function") if isinstance(function, dict) else function
+
+
+def load(location: str) -> Recipe:
     name, manifest = _files.shown(location), _manifest.read_json(location)
     if "recipe" not in manifest:
         raise UsageError(f"{name}: an earlier release wrote this, and it does not show how. Write the recipe yourself.")
     try:
-        return _recipe_of(manifest, name, may_run_code)
-    except (KeyError, TypeError, AttributeError) as error:
+        return _recipe_of(manifest, name)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        if isinstance(error, UsageError):
+            raise
         raise UsageError(f"{name}: an entry is missing or wrong ({error}). Restore it from a copy.") from None
 
 
-def _recipe_of(manifest: Mapping[str, Any], name: str, may_run_code: bool) -> Recipe:
+def _recipe_of(manifest: Mapping[str, Any], name: str) -> Recipe:
     stored = manifest["recipe"]
     if stored["read"] is None:
         raise UsageError(f"{name}: its episodes came through a program's own code. Run that program again.")
-    steps = [
-        Stored(entry, _registry.class_named(entry["step"]), f"{name}, step {number}")
-        for number, entry in enumerate(stored["steps"], 1)
-    ]
-    reader = stored["read"].get("reader")
-    if reader and not reader["value"]:
+    steps = tuple(_steps_of(stored["steps"], name))
+    if (reader := stored["read"].get("reader")) and not reader["value"]:
         raise UsageError(f"{name}: its reader was a function of a program. Run that program again.")
-    if (code := ", ".join(filter(None, [reader and repr(reader["value"]), _code_in(steps)]))) and not may_run_code:
-        raise UsageError(
-            f"{name}: replaying it would run {code}, and a dataset may come from anyone. If you trust that code, add "
-            "`run_code=True`."
-        )
     values = {_READ_KEYS.get(key, key): own["value"] if is_digest(own) else own for key, own in stored["read"].items()}
     values |= {_WRITE_KEYS.get(key, key): value for key, value in (stored["write"] | stored["layout"]).items()}
-    if unknown := values.keys() - (_flags.settings().keys() - set(_NEVER_REPLAYED)):
+    if unknown := values.keys() - (_flags.settings().keys() - set(LEFT_TO_THE_USER)):
         raise UsageError(f"{name}: its recipe has {min(unknown)!r}, which is not known here. Upgrade beam_envlog.")
+    listed, commits = manifest["options"]["sources"], manifest["options"].get("commits", {})
+    if sum(len(own) for own in (listed, *values.values()) if isinstance(own, list | dict)) > MOST_VALUES:
+        raise UsageError(f"{name}: a recipe has at most {MOST_VALUES:,} values. Write one with globs and groups.")
     settings = {
         key: Given(tuple(own) if isinstance(own, list) else own) for key, own in values.items() if is_given(own)
     }
-    commits = manifest["options"].get("commits", {})
-    sources = tuple(_files.at_commit(_files.locate(own), commits.get(own)) for own in manifest["options"]["sources"])
-    return Recipe(sources, settings, tuple(steps), name, manifest["episodes"]["read"])
+    sources = tuple(_files.at_commit(_files.locate(own), commits.get(own)) for own in listed)
+    return _Replay(sources, settings, steps, name, int(manifest["episodes"]["read"]), read=stored["read"])
 
 
-def _code_in(steps: list[Stored]) -> str:
-    functions = [step.entry["function"] for step in steps if step.step_class.runs_user_code]
-    return ", ".join(repr(function.get("value") or function["function"]) for function in functions)
+def _steps_of(entries: list[Mapping[str, Any]], name: str) -> Iterator[Stored]:
+    count = StepCount()
+    for number, entry in enumerate(entries, 1):
+        step_class, place = _registry.class_named(entry["step"]), f"{name}, step {number}"
+        count.add(entry.get("only"), place)
+        yield (_StoredFunction if step_class.runs_user_code else Stored)(entry, step_class, place)

@@ -1,5 +1,6 @@
 """A command, its saved recipe and the replay of its manifest make the same dataset."""
 
+import importlib
 import itertools
 import json
 import shutil
@@ -9,9 +10,9 @@ import click
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import DATA, EXAMPLE, ROOT, cli, manifest
+from support import DATA, EXAMPLE, ROOT, cli, convert, manifest
 
-from beam_envlog import UsageError, open_episodes, write_episodes
+from beam_envlog import UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._recipe import _loading, _saving
 from beam_envlog._write.resuming import _recipes
 from beam_envlog.operations import _registry
@@ -146,13 +147,34 @@ def test_a_command_its_saved_recipe_and_its_manifest_write_the_same_files(folder
     assert manifest(folder / "out")["steps"]
 
 
-def test_a_replay_says_if_its_sources_or_its_code_have_changed(folder):
-    cli("convert", "log", "-o", "out", "--map", "mine:same", "--workers", 1, cwd=folder)
-    (folder / "mine.py").write_text("def same(episode):\n    return None\n")
-    shutil.rmtree(sorted((folder / "log").glob("*/"))[0])
-    warned = cli("convert", "--recipe", "out", "--run-code", "-o", "again", "--dry-run", cwd=folder).stderr
-    assert "its dataset was made of" in warned
-    assert "mine.py:same, or a file that it uses, has changed" in warned
+def test_a_replay_of_other_episodes_is_refused_until_they_are_asked_for(folder):
+    write_episodes(list(open_episodes(EXAMPLE)[:3]), folder / "source")
+    write_episodes(open_episodes(folder / "source"), folder / "out", append=True)
+    write_episodes(list(open_episodes(EXAMPLE)[:5]), folder / "source", overwrite=True)
+    replay = ["convert", "--recipe", "out", "--workers", 1, "-o"]
+    assert "made of 3 episodes, and its sources now have 5" in cli(*replay, "again", status=2).stderr
+    assert not (folder / "again").exists()
+    cli(*replay, "again", "source"), cli(*replay, "out", "--append")
+    assert len(open_episodes(folder / "again")) == len(open_episodes(folder / "out")) == 5
+
+
+@pytest.mark.parametrize("changed", ["mine.py", "ids.txt"])
+@pytest.mark.parametrize("flags", [["log", "--map", "mine:same"], ["labels.csv", "--reader", "mine:read"]])
+def test_a_replay_of_other_code_is_refused(folder, flags, changed):
+    with (folder / "mine.py").open("a") as file:
+        file.write("def read(path):\n    import beam_envlog\n    return beam_envlog.Episode({'action': [1]})\n")
+    cli("convert", *flags, "--depends", "ids.txt", "-o", "out", "--workers", 1)
+    replay = ["convert", "--recipe", "out", "--run-code", "-o", "again", "--dry-run"]
+    cli(*replay)
+    with (folder / changed).open("a") as file:
+        file.write("\nscale = 2\n")
+    assert ", or a file that it uses, has changed" in cli(*replay, status=2).stderr
+
+
+def test_a_function_that_a_program_has_passed_is_replayed(folder):
+    sys.path.append(str(folder))
+    convert(folder / "log", folder / "out", transforms.MapEpisodes(importlib.import_module("mine").same))
+    cli("convert", "--recipe", "out", "--run-code", "-o", "again", "--dry-run")
 
 
 def test_a_manifest_that_cannot_be_replayed_says_why(out):

@@ -16,6 +16,9 @@ from beam_envlog._system import _files
 from beam_envlog._write._job import Receipt
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing._known import Known
+from beam_envlog.errors import DamageError
+
+_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH = 32 << 20, 100
 
 
 class Seen(NamedTuple):
@@ -59,8 +62,19 @@ def encode(blueprints: Sequence[Blueprint], paths: Sequence[Mapping[str, str]], 
     return base64.b64encode(zlib.compress(json.dumps(described).encode())).decode()
 
 
+def _inflated(output: str, packed: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    content = inflater.decompress(packed, max(_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH * len(packed)))
+    if not inflater.eof:
+        raise DamageError(
+            f"{_files.shown(_files.join(output, _manifest.MANIFEST))}: its ledger is cut short, or unpacks to over "
+            f"{_MOST_GROWTH} times its size. Restore it from a copy."
+        )
+    return content
+
+
 def decode(output: str, manifest: Mapping[str, Any]) -> Ledger:
-    described = json.loads(zlib.decompress(base64.b64decode(manifest["ledger"])))
+    described = json.loads(_inflated(output, base64.b64decode(manifest["ledger"])))
     schema = _manifest.schema_of(manifest, described.pop("structure"))
     stored = {f["path"]: StoredFile(_files.join(output, f["path"]), f["size"], f["sha256"]) for f in manifest["files"]}
     parts = []
