@@ -7,6 +7,8 @@ MAX_NESTING = 64
 MAX_FIELDS = 100_000
 MAX_SPARSE_KEYS = 1000  # This limits a group in which each episode has a few keys of its own.
 MAX_TABLE_ROWS = 2**32  # This limits a file that is one table of all steps.
+MAX_METADATA_GROWTH = 64 << 20  # In all, the metadata of HDF5 sources may take this many bytes more than their files.
+MAX_DATASET_VALUES = 2**21  # This limits the arrays of an HDF5 file that belong to no episode.
 MAX_FRAME_SIDE = 16_384  # This limits the frames of a video.
 
 # What a call may ask for.

@@ -45,7 +45,11 @@ def aloha(folder, numbers=(0, 1, 10, 2), cameras="raw", size=(16, 24)):
                 -own.actions,
                 own.positions[:-1],
             )
-            files, name = list(map(jpeg, pixels)), "observations/images/top"
+            # Mobile ALOHA, which pads its files, has red and blue swapped in them.
+            files, name = (
+                list(map(jpeg, pixels[..., ::-1] if cameras == "padded" else pixels)),
+                "observations/images/top",
+            )
             if cameras == "raw":
                 file.create_dataset(name, data=pixels, chunks=(1, *size, 3))
             elif cameras == "padded":

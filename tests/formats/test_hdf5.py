@@ -58,8 +58,7 @@ def test_next_observations_stay_where_they_say_more(tmp_path):
     episodes = open_episodes(write_d4rl(tmp_path / "odd.h5", next_observations=following))
     assert ["next_observation" in episode.steps for episode in episodes] == [False, True, False]
     assert (episodes[1].steps["next_observation"][0, 0], list(episodes)) == (77, [episodes[n] for n in range(3)])
-    with pytest.warns(DataWarning, match="no timeouts"):
-        without = open_episodes(write_d4rl(tmp_path / "short.h5", next_observations=None, timeouts=None))
+    without = open_episodes(write_d4rl(tmp_path / "short.h5", next_observations=None, timeouts=np.zeros(9)))
     assert [(episode.num_steps, episode.final_step) for episode in without] == [(3, "action"), (6, "action")]
 
 
@@ -118,7 +117,7 @@ def test_robomimic_orders_by_number_and_reads_masks(tmp_path, out):
     assert [
         episode.steps["action"].tolist() for episode in open_episodes(tmp_path, fields="action", split="valid")
     ] == [[2, 3, 4, 0]]
-    with pytest.warns(DataWarning, match=r'SetField\("observation/state", "concat\(observation.x\)"\)'):
+    with pytest.warns(DataWarning, match=r"SetField\('observation/state', 'concat\(observation.x\)'\)"):
         written = convert(tmp_path / "lift.hdf5", out, transforms.SetField("task", "'lift'"), to="lerobot")
     assert (written["steps"], written["meaning"]["fps"]) == (7, 20)
 

@@ -1,15 +1,22 @@
 """Files in the layouts of D4RL and robomimic, as other projects write them."""
 
+import itertools
 import json
-import re
-import shlex
 
 import h5py
 import numpy as np
 import pytest
 from support import EXAMPLE, cli
 
-from beam_envlog import DamageError, DataWarning, open_episodes
+from beam_envlog import DamageError, open_episodes
+from beam_envlog._formats._locator import OpenFiles
+from beam_envlog._formats._reader import Found, Planning
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats.d4rl._reading import D4rlReader
+from beam_envlog._model import _columns, _tree
+from beam_envlog._read._plan import make_plan
+from beam_envlog._system import _files
+from beam_envlog._system._stamps import Stamp
 
 
 def write_hdf5(path, arrays, **attributes):
@@ -44,39 +51,146 @@ def test_an_array_that_is_short_in_one_demo_is_damage(tmp_path):
         list(open_episodes(path))
 
 
-def test_libero_has_its_instruction_and_the_warning_has_flags_that_mend_it(tmp_path, out):
-    frames = np.random.default_rng(0).integers(0, 255, (3, 8, 8, 3), np.uint8)
-    arrays = demos([3], **{"obs/agentview_rgb": lambda _: frames})
-    path = write_hdf5(tmp_path / "a.hdf5", arrays, problem_info={"language_instruction": '"open the drawer"'})
-    flags = shlex.split(re.search(r"(--set .*)\.", cli("convert", path, "-o", out).stderr)[1])
-    cli("convert", path, "-o", out, "--overwrite", *flags)
-    (episode,) = open_episodes(out)
-    assert episode.metadata == {"language_instruction": "open the drawer"}
-    assert np.array_equal(episode.steps["observation"]["agentview_rgb"], np.rot90(frames, 2, (1, 2)))
-    assert episode.steps["action"].ravel().tolist() == [1, 2, 2]
+TIMES = np.arange(5.0)
 
 
-STEPS = np.arange(30) % 10
+def libero(path, convention="opengl", delay=1):
+    """Each value is its own time. Action t is taken in state t, and the observation in its row is `delay` later."""
+    frames = np.broadcast_to((TIMES + delay)[:, None, None, None], (5, 8, 8, 3)).astype("u1").copy()
+    frames[:, 0] = 255
+    arrays = {"actions": TIMES[:, None], "states": np.tile(TIMES[:, None], 12), "robot_states": TIMES + delay}
+    arrays |= {"obs/joint_states": np.tile(TIMES[:, None] + delay, 7), "obs/agentview_rgb": frames}
+    arrays |= dict.fromkeys(["rewards", "dones"], np.uint8(TIMES == 4))
+    arrays = {f"data/demo_0/{name}": values for name, values in arrays.items()}
+    write_hdf5(path, arrays, problem_info={"language_instruction": '"open the drawer"'})
+    with h5py.File(path, "r+") as file:
+        file["data"].attrs["macros_image_convention"] = convention
+    return path
+
+
+def test_liberos_actions_move_to_the_observation_before_them(tmp_path, out):
+    path = libero(tmp_path / "a.hdf5")
+    assert "warning" not in cli("convert", path, "-o", out, "--workers", 1).stderr
+    for episodes in (open_episodes(path), open_episodes(out)):
+        (episode,) = episodes
+        steps, seen = episode.steps, episode.steps["observation"]
+        assert (episode.ending, episode.final_step, episode.total_reward) == ("terminated", "filler", 1)
+        for times in (seen["joint_states"][:, 0], seen["agentview_rgb"][:, -1, 0, 0], steps["robot_states"]):
+            assert times.tolist() == [1, 2, 3, 4, 5]
+        assert steps["action"][:, 0].tolist() == steps["states"][:, 0].tolist() == [1, 2, 3, 4, 0]
+        assert steps["reward"].tolist() == steps["dones"].tolist() == [0, 0, 0, 1, 0]
+        assert (seen["agentview_rgb"][:, 0] == 255).all()
+        first = episode.metadata["first_action"]
+        assert (first["action"].tolist(), first["states"].tolist(), first["reward"]) == ([0], [0] * 12, 0)
+        assert episode.metadata["language_instruction"] == "open the drawer"
+        samples = episodes.samples(["action", "observation/agentview_rgb"])
+        assert [(s["action"][0], s["observation/agentview_rgb"][-1, 0, 0]) for s in samples] == [
+            (t, t) for t in TIMES[1:]
+        ]
+
+
+def test_any_rows_of_libero_are_those_of_the_whole_demo(tmp_path):
+    (segment,) = make_plan(path := libero(tmp_path / "a.hdf5")).segments
+    whole = open_episodes(path)[0].steps
+    for start, stop in itertools.combinations(range(6), 2):
+        rows = segment.decode_rows(0, start, stop, ReadOptions())
+        assert _columns.equal(rows, _tree.sliced(dict(whole), slice(start, stop)))
+    (located,) = segment.locators([0], ("states",))
+    assert np.array_equal(located["states"].fetch(range(5), OpenFiles()), whole["states"])
+
+
+def test_libero_that_was_recorded_again_in_our_alignment_is_not_moved(tmp_path):
+    (episode,) = open_episodes(libero(tmp_path / "a.hdf5", delay=0))
+    assert episode.steps["action"][:, 0].tolist() == episode.steps["robot_states"].tolist() == TIMES.tolist()
+    assert episode.final_step == "action"
+
+
+@pytest.mark.parametrize("convention", ["opengl", "opencv"])
+def test_inspect_says_which_way_up_liberos_frames_are(convention, tmp_path):
+    done = cli("inspect", libero(tmp_path / "a.hdf5", convention))
+    assert ("upside down" in done.stdout, done.stderr) == (convention == "opengl", "")
+
+
+ROWS = np.arange(30)
+STEPS = ROWS % 10
 FALLS = np.array([*range(4), *range(10), *range(10), *range(6)])
+UNEVEN = np.array([*range(8), *range(12), *range(10)])
+ENDS_OF_UNEVEN = np.isin(ROWS, [7, 19, 29])
+
+
+def d4rl(tmp_path, steps, arrays):
+    return write_hdf5(tmp_path / "a.hdf5", {"observations": steps, "actions": steps, "rewards": steps, **arrays})
+
+
+def assert_episodes(episodes, lengths, terminals):
+    assert [episode.num_steps - (episode.final_step == "filler") for episode in episodes] == lengths
+    kept = [
+        e.steps["terminals"][:n] if "terminals" in e.steps else (np.arange(n) == n - 1) & (e.ending == "terminated")
+        for e, n in zip(episodes, lengths)
+    ]
+    assert np.array_equal(np.concatenate(kept), terminals)
 
 
 @pytest.mark.parametrize(
-    ("steps", "flags", "warning", "ends", "lengths"),
+    ("steps", "arrays", "lengths"),
     [
-        (STEPS, {"terminals": STEPS > 5, "timeouts": STEPS == 9}, "episode_ends='timeouts'", "timeouts", [10] * 3),
-        (STEPS, {"terminals": STEPS > 5}, "episode_ends=N", 10, [10] * 3),
-        (FALLS, {"terminals": np.isin(np.arange(30), [3, 29])}, "no timeouts", 10, [4, 10, 10, 6]),
+        (STEPS, {"terminals": STEPS > 5, "timeouts": STEPS == 9}, [10] * 3),
+        (STEPS, {"terminals": np.isin(ROWS, [18, 19]), "timeouts": STEPS == 9}, [10] * 3),
+        (UNEVEN, {"terminals": UNEVEN > 5, "timeouts": ENDS_OF_UNEVEN}, [8, 12, 10]),
+        (
+            STEPS,
+            {"terminals": np.isin(STEPS, [3, 4, 5, 7]) & (ROWS > 4) | (STEPS == 6), "timeouts": STEPS == 9},
+            [10] * 3,
+        ),
+        (STEPS, {"terminals": STEPS > 5, "next_observations": STEPS + 1}, [10] * 3),
+        (FALLS, {"terminals": np.isin(ROWS, [3, 29]), "next_observations": FALLS + 1}, [4, 10, 10, 6]),
+        (ROWS, {"terminals": np.isin(ROWS, [3, 4, 9, 29]), "timeouts": ROWS == 19}, [4, 1, 5, 10, 10]),
     ],
 )
-def test_d4rl_flags_that_mislead_get_a_remedy(steps, flags, warning, ends, lengths, tmp_path, out):
-    path = write_hdf5(tmp_path / "a.hdf5", {"observations": steps, "actions": steps, "rewards": steps, **flags})
-    with pytest.warns(DataWarning, match=warning):
-        open_episodes(path)
-    assert "warning" not in cli("convert", path, "-o", out, "--episode-ends", ends).stderr
+def test_d4rls_episodes_are_right_where_the_data_settles_them(steps, arrays, lengths, tmp_path):
+    assert_episodes(open_episodes(d4rl(tmp_path, steps, arrays)), lengths, arrays["terminals"])
+
+
+@pytest.mark.parametrize(
+    ("steps", "arrays", "advice", "ends", "lengths"),
+    [
+        (
+            UNEVEN,
+            {"terminals": np.isin(UNEVEN, [3, 4, 5]), "timeouts": ENDS_OF_UNEVEN},
+            "timeouts",
+            "timeouts",
+            [8, 12, 10],
+        ),
+        (STEPS, {"terminals": STEPS > 5}, "1000", 10, [10] * 3),
+        (FALLS, {"terminals": np.isin(ROWS, [3, 29])}, "1000", 10, [4, 10, 10, 6]),
+        (FALLS, {"terminals": ROWS == 3, "next_observations": np.roll(FALLS, -1)}, "1000", 10, [4, 10, 10, 6]),
+        (FALLS, {"terminals": ROWS == 3, "next_observations": FALLS + 0.5}, "1000", 10, [4, 10, 10, 6]),
+    ],
+)
+def test_d4rl_is_refused_where_its_flags_leave_the_episodes_open(steps, arrays, advice, ends, lengths, tmp_path, out):
+    path = d4rl(tmp_path, steps, arrays)
+    assert f"--episode-ends {advice}" in cli("convert", path, "-o", out, status=2).stderr
+    assert "warning" not in cli("convert", path, "-o", out, "--episode-ends", ends, "--workers", 1).stderr
     for episodes in (open_episodes(path, episode_ends=ends), open_episodes(out)):
-        assert [episode.steps["observation"].tolist() for episode in episodes] == [list(range(n)) for n in lengths]
-        kept = [episode.steps.get("terminals", episode.steps["is_terminal"]) for episode in episodes]
-        assert np.array_equal(np.concatenate(kept), flags["terminals"])
+        assert_episodes(episodes, lengths, arrays["terminals"])
+
+
+@pytest.mark.parametrize(
+    ("ends", "lengths"),
+    [
+        ("terminals", [3, 1, 1, 2, 6, 1, 1, 15]),
+        ("terminals:10", [3, 1, 1, 2, 6, 1, 1, 10, 5]),
+        ("runs", [5, 2, 8, 15]),
+        ("timeouts:10", [7, 10, 10, 3]),
+        ("every:10", [10, 10, 10]),
+    ],
+)
+def test_episode_ends_says_each_thing_that_flags_may_mean(ends, lengths, tmp_path):
+    path = d4rl(tmp_path, ROWS, {"terminals": np.isin(ROWS, [2, 3, 4, 12, 13, 14]), "timeouts": ROWS == 6})
+    source = D4rlReader("d4rl").plan(
+        Found(str(path), Stamp.of(str(path), _files.entry(str(path)))), Planning("", episode_ends=ends)
+    )
+    assert source.segments[0].facts(0, len(lengths) + 1)["num_steps"].tolist() == lengths
 
 
 def test_episode_ends_is_refused_where_it_would_do_nothing(out):

@@ -1,13 +1,14 @@
 """The datasets that are read here were written by the real Minari. tests/consumers has it load what we write."""
 
 import json
+import os
 import shutil
 
 import h5py
 import numpy as np
 import pytest
 from formats.robots import robot
-from support import AS_JSON, EXAMPLE, cli, convert, expects, minari, recorded, rlds
+from support import AS_JSON, EXAMPLE, cli, convert, expects, flip, minari, recorded, rlds
 
 from beam_envlog import DamageError, DataWarning, Episode, UsageError, open_episodes, transforms, write_episodes
 
@@ -106,7 +107,7 @@ def test_appending_and_splits(out, tmp_path):
 def test_what_minari_cannot_hold_is_named(out):
     assert "--drop" in cli("convert", recorded("ragged"), "-o", out, "--format", "minari", status=2).stderr
     assert (
-        '--set "reward=0.0"'
+        "--set reward=0.0"
         in cli("convert", EXAMPLE, "-o", out, "--format", "minari", "--drop", "reward", status=2).stderr
     )
 
@@ -121,3 +122,47 @@ def test_arrow_storage_and_lost_episodes_are_named(tmp_path):
     (data / "metadata.json").write_text((data / "metadata.json").read_text().replace('"hdf5"', '"arrow"'))
     with pytest.raises(UsageError, match="Arrow storage"):
         open_episodes(data.parent)
+
+
+@pytest.mark.parametrize("change", ["edit", "flipped bit"])
+def test_a_change_that_keeps_the_size_and_the_time_of_our_file_is_found(change, out):
+    write_episodes([Episode.from_rollout([0.0, 1, 2], [1, 1], [0.25, 1234.5])], out, format="minari")
+    before = (path := out / "data" / "main_data.hdf5").stat()
+    if change == "edit":
+        with h5py.File(path, "r+") as file:
+            file["episode_0/rewards"][1] = 2
+    else:
+        flip(path, path.read_bytes().index(np.array([0.25, 1234.5]).tobytes()) + 12)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    with pytest.raises(DamageError, match="changed since it was written"):
+        open_episodes(out)
+    assert change != "edit" or open_episodes(out / "data")[0].total_reward == 2.25
+
+
+def test_an_edit_of_our_metadata_json_overrules_the_manifest(out, tmp_path):
+    write_episodes(open_episodes(minari("cartpole-v0")), out, format="minari")
+    path = out / "data" / "metadata.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"description": "Mended.", "license": "MIT"}))
+    cli("convert", out, "-o", tmp_path / "copy", "--format", "minari", "--workers", 1)
+    assert [metadata(tmp_path / "copy")[key] for key in ("description", "license")] == ["Mended.", "MIT"]
+
+
+def test_a_gap_is_a_lost_episode_where_only_the_steps_are_counted(tmp_path):
+    data = shutil.copytree(minari("cartpole-v0"), tmp_path / "copy") / "data"
+    stated = json.loads((data / "metadata.json").read_text())
+    (data / "metadata.json").write_text(json.dumps(stated | {"total_episodes": None}))
+    with h5py.File(data / "main_data.hdf5", "r+") as file:
+        del file["episode_3"]
+    with pytest.raises(DamageError, match="4 of the 5 episodes"):
+        open_episodes(data)
+
+
+@expects("total_steps")
+def test_an_episode_that_has_lost_its_last_steps_is_damage(tmp_path):
+    data = shutil.copytree(minari("cartpole-v0"), tmp_path / "copy") / "data"
+    with h5py.File(data / "main_data.hdf5", "r+") as file:
+        for name in ("observations", "actions", "rewards", "terminations", "truncations"):
+            file["episode_3"][name] = file["episode_3"].pop(name)[:-2]
+    with pytest.raises(DamageError, match=r"an episode has only \d+ of its \d+ steps.*episode"):
+        [episode.steps for episode in open_episodes(data)]

@@ -14,7 +14,6 @@ from beam_envlog._analysis._verification import verify
 from beam_envlog._model import _tree
 from beam_envlog._model._episode import block_of
 
-SWAPPED = "red and blue swapped"
 NUMBERS = (0, 1, 2, 10)
 # Each has its maker, the field with the positions, and whether it has rewards and a closing observation.
 KINDS = {
@@ -32,7 +31,7 @@ KINDS = {
     "dreamer-v3": (lambda at, n: raw.dreamer_chunks(at, n), "observation/position", True),
     "ogbench": (lambda at, n: raw.ogbench(at / "walk-v0.npz", n), "observation/observations", False),
 }
-pytestmark = [expects(SWAPPED), pytest.mark.filterwarnings("ignore:Duplicate name")]
+pytestmark = pytest.mark.filterwarnings("ignore:Duplicate name")
 
 
 def make(kind, tmp_path, numbers=NUMBERS):
@@ -97,13 +96,11 @@ def test_a_file_that_is_cut_short_loses_only_its_episodes(kind, pattern, left, t
     assert next(verify(source)).problems
 
 
-@pytest.mark.parametrize("cameras", ["padded", "strings", "vlen"])
+@pytest.mark.parametrize("cameras", ["strings", "vlen"])
 def test_alohas_jpegs_pass_through_unchanged(cameras, tmp_path):
     source = raw.aloha(tmp_path / "raw", [3], cameras)
     wanted = list(map(raw.jpeg, raw.frames(3, 4)))
-    with pytest.warns(DataWarning, match=SWAPPED):
-        episodes = open_episodes(source)
-    assert "compress_len" not in str(episodes[0].metadata)
+    episodes = open_episodes(source)
     assert np.array_equal(
         episodes.samples({"observation/images/top": 0})[2]["observation/images/top"],
         field(episodes[0], "observation/images/top")[2],
@@ -117,14 +114,27 @@ def test_alohas_jpegs_pass_through_unchanged(cameras, tmp_path):
         assert [picture.data for picture in column] == wanted
 
 
-def test_the_flag_in_the_warning_swaps_red_and_blue(tmp_path, out):
+@pytest.mark.parametrize("to", ["parquet", "tfrecord", "zarr", "lerobot", "minari"])
+def test_mobile_alohas_red_and_blue_are_put_back(to, tmp_path, out):
+    name, source = "observation/images/top", raw.aloha(tmp_path / "raw", [3], "padded")
+    episodes = open_episodes(source)
+    seen = field(episodes[0], name)
+    assert np.abs(seen.astype(int) - raw.frames(3, 4)).max() < 4
+    assert episodes[0].metadata == {"sim": False, "compress": True}
+    assert np.array_equal(episodes.samples({name: 0})[2][name], seen[2])
+    assert np.array_equal(field(episodes[0].slice(1, 3), name), seen[1:3])
+    options = ["--fps=50", "--video=lossless"] if to == "lerobot" else []
+    cli("convert", source, "-o", out, "--format", to, "--set=task='walk'", "--set=reward=0.0", "--workers=1", *options)
+    assert np.array_equal(field(open_episodes(out)[0], name), seen)
+
+
+@pytest.mark.parametrize("mark", ["compress", "compress_len"])
+def test_jpegs_without_both_of_mobile_alohas_marks_stay_as_stored(mark, tmp_path):
     source = raw.aloha(tmp_path / "raw", [3], "padded")
-    flag = cli("convert", source, "-o", out, "--dry-run").stderr.partition("use --set ")[2].split('"')[1]
-    cli("convert", source / "episode_3.hdf5", "-o", source / "out", "--set", flag)
-    before, after = (
-        field(open_episodes(own)[0], "observation/images/top") for own in (source / "episode_3.hdf5", source / "out")
-    )
-    assert np.array_equal(after, before[..., ::-1])
+    with h5py.File(source / "episode_3.hdf5", "r+") as file:
+        del (file if mark in file else file.attrs)[mark]
+    seen = field(open_episodes(source)[0], "observation/images/top")
+    assert np.abs(seen.astype(int) - raw.frames(3, 4)[..., ::-1]).max() < 4
 
 
 def test_large_raw_frames_are_read_a_few_at_a_time(tmp_path, out):
@@ -140,8 +150,18 @@ def test_maniskills_entries_are_joined_by_their_ids(tmp_path):
     assert [episode.metadata["episode_seed"] for episode in open_episodes(source)] == [0, 7, 14, 70]
     assert open_episodes(source)[0].steps["success"].tolist() == [False, True, False, False, False]
     source.with_suffix(".json").unlink()
-    with pytest.warns(DataWarning, match="4 of its trajectories have no entry"):
-        assert open_episodes(source)[0].metadata is None
+    assert [episode.metadata for episode in open_episodes(source)] == [None] * 4
+
+
+@pytest.mark.parametrize(("lacking", "cause"), [("h5", "lists 1 trajectories that"), ("json", "has no entry for 1")])
+def test_a_trajectory_that_only_one_of_maniskills_files_has_is_damage(lacking, cause, tmp_path):
+    fewer, source = raw.maniskill(tmp_path / "fewer", (0, 2, 10)), raw.maniskill(tmp_path / "raw")
+    fewer.with_suffix(f".{lacking}").replace(source.with_suffix(f".{lacking}"))
+    with pytest.raises(DamageError, match=f"trajectory.json {cause}.*traj_1.*skip_damaged"):
+        open_episodes(source)
+    with pytest.warns(DataWarning, match="raw/trajectory.h5/traj_1.* is damaged"):
+        assert [episode.metadata["episode_seed"] for episode in open_episodes(source, skip_damaged=True)] == [0, 14, 70]
+    assert next(verify(source)).problems
 
 
 class Trap:

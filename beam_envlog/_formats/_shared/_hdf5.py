@@ -6,8 +6,8 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,11 @@ from beam_envlog.errors import DamageError, Error, _MalformedError
 
 MARKERS = (".hdf5", ".h5")
 Names = tuple[str, ...]
+Spend = Callable[[int], None]  # It is told the bytes that are taken, and raises once they are too many.
+LIBRARY_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError)
 _SMALL_BYTES = 64 << 20
-_LISTED_NAMES = 100
+_NAME_BYTES = 256  # A group, a dataset or an attribute takes about this much besides its name and its values.
+_OBJECT_BYTES = 64  # A text or an array takes about this much besides its content.
 _CACHE_BYTES = 256 << 10
 _types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
 
@@ -57,7 +60,7 @@ def naming_damage(stamp: Stamp) -> Iterator[None]:
         raise DamageError(f"{name}: {error}") from None
     except Error:
         raise
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+    except LIBRARY_ERRORS as error:
         if is_access_error(error):
             raise
         raise DamageError(f"{name}: the HDF5 file is damaged: {str(error).rstrip('.')}") from None
@@ -137,18 +140,29 @@ def _follow(group: Any, key: bytes, kind: int, depth: int = 0) -> Any:
     return node
 
 
-def nodes(group: Any, path: Names = (), found: dict[Names, Any] | None = None) -> dict[Names, Any]:
+def nodes(
+    group: Any,
+    spend: Spend | None = None,
+    is_passed_over: Callable[[Names], bool] | None = None,
+    path: Names = (),
+    found: dict[Names, Any] | None = None,
+) -> dict[Names, Any]:
     """Every dataset and group in a group, at any depth."""
     every: dict[Names, Any] = {} if found is None else found
     links: list[tuple[bytes, int]] = []
     group.links.iterate(lambda key, link: links.append((key, link.type)), info=True)
+    path_bytes = _NAME_BYTES + sum(map(len, path))  # HDF5 keeps the whole path of each open object.
     for key, kind in links:
+        names = (*path, key.decode(errors="surrogateescape"))
+        if is_passed_over and is_passed_over(names):
+            continue
         if len(path) >= MAX_NESTING or len(every) >= MAX_FIELDS:
             raise _MalformedError(f"it has more than {MAX_NESTING} levels or {MAX_FIELDS:,} fields, which is the limit")
-        name = key.decode(errors="surrogateescape")
-        node = every[*path, name] = _follow(group, key, kind)
+        if spend:  # Links can give one group so many paths that the names alone fill the memory.
+            spend(path_bytes + len(key))
+        node = every[names] = _follow(group, key, kind)
         if is_group(node):
-            nodes(node, (*path, name), every)
+            nodes(node, spend, is_passed_over, names, every)
     return every
 
 
@@ -158,23 +172,6 @@ def datasets_among(found: Mapping[Names, Any]) -> dict[Names, Any]:
 
 def datasets(group: Any) -> dict[Names, Any]:
     return datasets_among(nodes(group))
-
-
-def inner_attributes(found: Mapping[Names, Any]) -> dict[Names, Any]:
-    """The attributes of these datasets and groups, each by its place in the metadata."""
-    count = library().h5a.get_num_attrs
-    noted = {names: node for names, node in found.items() if node is not None and count(node)}
-    return {
-        ("attributes", "/".join(names), name): value
-        for names, node in noted.items()
-        for name, value in attributes(node).items()
-    }
-
-
-def unread_note(location: str, names: Sequence[str]) -> list[str]:
-    """The warning about some groups and datasets that belong to no episode."""
-    listed = ", ".join(names[:_LISTED_NAMES]) + (" and more" if len(names) > _LISTED_NAMES else "")
-    return [f"{_files.shown(location)}: what belongs to no episode is left out: {listed}."] if names else []
 
 
 def num_rows(dataset: Any) -> int | None:
@@ -197,20 +194,97 @@ def _type_of(dataset: Any) -> tuple[np.dtype[Any], Any]:
     return _types[key]
 
 
+def num_values(dataset: Any) -> int:
+    """An empty row counts as one, since it becomes a list of its own."""
+    return math.prod(max(size, 1) for size in dataset.shape or ())
+
+
+def bytes_when_read(dataset: Any) -> int:
+    return num_values(dataset) * _value_bytes(dataset, _type_of(dataset)[0])
+
+
+def _value_bytes(dataset: Any, dtype: np.dtype[Any]) -> int:
+    if dtype.kind not in "SOV":
+        return dtype.itemsize
+    h5py, fill = library(), b""
+    # Each text that was never written is read as a copy of the fill value.
+    if (
+        h5py.check_string_dtype(dtype)
+        and dataset.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    ):
+        fill = h5py.Dataset(dataset, readonly=True).fillvalue
+    return dtype.itemsize + _OBJECT_BYTES + len(fill)
+
+
+class _Wanted(NamedTuple):
+    """Some rows of a dataset, whose size is known before they are read."""
+
+    dataset: Any
+    rows: slice | None
+    shape: tuple[int, ...] | None
+    dtype: np.dtype[Any]
+    in_memory: Any
+    num_rows: int
+    size: int
+
+    def read(self) -> Any:
+        h5py, (dataset, rows, shape, dtype, in_memory, _, _) = library(), self
+        if shape is None:
+            return None
+        if rows is None and shape and dtype.kind in "biuf":
+            values = np.empty(shape, dtype)
+            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, in_memory)
+            return values
+        return natural(h5py.Dataset(dataset, readonly=True)[() if rows is None else rows])
+
+
+def _wanted(dataset: Any, rows: slice | None) -> _Wanted:
+    shape, (dtype, in_memory) = dataset.shape, _type_of(dataset)
+    count = (shape[0] if shape else 1) if rows is None else rows.stop - rows.start
+    size = count * math.prod(shape[1:] if shape else ()) * _value_bytes(dataset, dtype)
+    return _Wanted(dataset, rows, shape, dtype, in_memory, count, size)
+
+
+def check_room(dataset: Any, size: int, count: int) -> None:
+    """Raises if `count` rows of this dataset, with those that are read beside them, take too much memory."""
+    if size > _SMALL_BYTES and size > episode_memory_limit():
+        name = library().h5i.get_name(dataset).decode(errors="replace")
+        raise too_long(f"{name}, with the other fields,", size, max(count, 1))
+
+
+class Fields:
+    """Reads the fields of some episodes, and refuses them before their total outgrows the memory."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def reserve(self, stored: Mapping[Names, Any], rows_of: Callable[[Names], slice | None]) -> dict[Names, _Wanted]:
+        every = {names: _wanted(dataset, rows_of(names)) for names, dataset in stored.items()}
+        self._size += sum([wanted.size for wanted in every.values()])
+        if self._size > _SMALL_BYTES and every:
+            largest = max(every.values(), key=lambda wanted: wanted.size)
+            check_room(largest.dataset, self._size, largest.num_rows)
+        return every
+
+    def read(
+        self, stored: Mapping[Names, Any], rows_of: Callable[[Names], slice | None] = lambda _: None
+    ) -> dict[Names, Any]:
+        return {names: wanted.read() for names, wanted in self.reserve(stored, rows_of).items()}
+
+
 def read(dataset: Any, rows: slice | None = None) -> Any:
     """Numbers as an array, and strings as text. A dataset without rows gives its one value."""
-    h5py, shape = library(), dataset.shape
-    dtype, in_memory = _type_of(dataset)
-    if shape is None:
-        return None
-    count = (shape[0] if shape else 1) if rows is None else rows.stop - rows.start
-    if (size := count * math.prod(shape[1:]) * dtype.itemsize) > _SMALL_BYTES and size > episode_memory_limit():
-        raise too_long(h5py.h5i.get_name(dataset).decode(errors="replace"), size, count)
-    if rows is None and shape and dtype.kind in "biuf":
-        values = np.empty(shape, dtype)
-        dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, in_memory)
-        return values
-    return natural(h5py.Dataset(dataset, readonly=True)[() if rows is None else rows])
+    wanted = _wanted(dataset, rows)
+    check_room(dataset, wanted.size, wanted.num_rows)
+    return wanted.read()
+
+
+def is_set(flag: Any, row: int) -> bool:
+    return holds_numbers(flag) and bool(read(flag, slice(row, row + 1)).any())
+
+
+def holds_numbers(dataset: Any) -> bool:
+    return bool(dataset.dtype.kind in "biuf" and dataset.dtype.itemsize <= 8 and dataset.shape)
 
 
 def natural(value: Any) -> Any:
@@ -226,14 +300,18 @@ def natural(value: Any) -> Any:
     return value if isinstance(value, np.ndarray | np.generic | str) else None
 
 
-def attributes(node: Any, passed_over: frozenset[str] = frozenset()) -> dict[str, Any]:
+def attributes(node: Any, spend: Spend, passed_over: frozenset[str] = frozenset()) -> dict[str, Any]:
     h5py = library()
     names: list[bytes] = []
     h5py.h5a.iterate(node, names.append)
     wanted = [name for name in map(bytes.decode, names) if name not in passed_over]
     stored = (h5py.Group if is_group(node) else h5py.HLObject)(node).attrs if wanted else {}
-    values = {name: natural(stored[name]) for name in wanted}
-    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
+    values = {}
+    for name in wanted:
+        value = natural(stored[name])
+        values[name] = value.item() if isinstance(value, np.generic) else value
+        spend(_OBJECT_BYTES + len(name) + _columns.size_in_bytes(value))
+    return values
 
 
 def same_shapes(stored: Mapping[Names, Any], first: str, second: str) -> bool:

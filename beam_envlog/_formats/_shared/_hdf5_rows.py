@@ -10,7 +10,8 @@ import numpy as np
 from beam_envlog._formats._locator import Locator, OpenFiles
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._formats._shared._hdf5 import Names
-from beam_envlog._model import _columns, _images
+from beam_envlog._model import _columns
+from beam_envlog._model._images import EncodedImage
 from beam_envlog._system._stamps import Stamp
 
 _MOST_OPEN_DATASETS = 256
@@ -51,6 +52,8 @@ class RowLocator(Locator):
     count: int  # It has this many rows.
     closing: Names | None = None  # The last row of this dataset follows them. Without one, filler does.
     jpeg_shape: tuple[int, ...] | None = None  # Each row is a file with a picture of this shape.
+    jpeg_type: type[EncodedImage] = EncodedImage
+    first: int = 0  # This many stored rows come before those that it gives.
 
     def fetch(self, rows: Sequence[int], files: OpenFiles) -> Sequence[Any]:
         self.stamp.check_if_cheap()
@@ -60,9 +63,9 @@ class RowLocator(Locator):
 
     def _value(self, file: _OpenFile, row: int) -> Any:
         is_stored = row < self.count
-        value = file.row(self.names, row) if is_stored else file.row(self.closing or self.names, self.count - 1)
+        value = file.row(self.names if is_stored else self.closing or self.names, self.first + min(row, self.count - 1))
         if self.jpeg_shape:
-            value = _images.wrap(_as_bytes(value).rstrip(b"\0"), self.jpeg_shape, "uint8")
+            value = self.jpeg_type(_as_bytes(value).rstrip(b"\0"), self.jpeg_shape, "uint8")
         elif not value.dtype.isnative:
             value = value.astype(value.dtype.newbyteorder("="))
         return value if is_stored or self.closing else _columns.zero_like(value)
@@ -70,7 +73,3 @@ class RowLocator(Locator):
 
 def _as_bytes(value: Any) -> bytes:
     return value.tobytes() if isinstance(value, np.ndarray) else bytes(value)
-
-
-def holds_numbers(dataset: Any) -> bool:
-    return bool(dataset.dtype.kind in "biuf" and dataset.dtype.itemsize <= 8 and dataset.shape)

@@ -24,6 +24,8 @@ def _file_in(row: Any) -> bytes:
 
 
 def _rows(dataset: Any, rows: slice) -> Any:
+    count = rows.stop - (rows.start or 0)
+    _hdf5.check_room(dataset, count * _hdf5.row_bytes(dataset), count)
     return _hdf5.library().Dataset(dataset, readonly=True)[rows]
 
 
@@ -45,13 +47,40 @@ def jpeg_shape(dataset: Any) -> tuple[int, ...]:
         raise _MalformedError("the first picture of a camera is no JPEG file that can be read") from None
 
 
-def jpegs(dataset: Any, names: Names, shape: tuple[int, ...], rows: slice) -> Array:
+class SwappedJpeg(EncodedImage):
+    """A JPEG that has red and blue in each other's place. As a file, it is a PNG of the true pixels."""
+
+    __slots__ = ()
+
+    @property
+    def data(self) -> bytes:
+        return _images.encode(self.pixels()).data
+
+    @property
+    def encoding(self) -> str:
+        return "png"
+
+    @property
+    def nbytes(self) -> int:
+        """What it will take, as every writer needs its pixels."""
+        return self.pixel_bytes
+
+    def stored_digest(self) -> bytes:
+        return hashlib.sha256(b"swapped" + self._data).digest()
+
+    def picture(self) -> Any:
+        from PIL import Image
+
+        return Image.merge("RGB", super().picture().split()[::-1])
+
+
+def jpegs(dataset: Any, names: Names, shape: tuple[int, ...], rows: slice, kind: type[EncodedImage]) -> Array:
     files = list(map(_file_in, _rows(dataset, rows)))
     for row, file in enumerate(files, rows.start):
         # Some encoders leave a few bytes after the end.
         if not file.startswith(_JPEG_START) or _JPEG_END not in file[-64:]:
             raise _MalformedError(f"row {row} of {'/'.join(names)} is no whole JPEG file")
-    return _columns.object_array([EncodedImage(file, shape, "uint8") for file in files])
+    return _columns.object_array([kind(file, shape, "uint8") for file in files])
 
 
 class _Camera:

@@ -11,14 +11,16 @@ import numpy as np
 from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._reader import Found, Planning, Source
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
-from beam_envlog._formats._shared import _episode_files, _hdf5, _hdf5_rows, _transitions
+from beam_envlog._formats._shared import _episode_files, _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
 from beam_envlog._formats._shared._episode_files import FolderReader
 from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats.aloha import _cameras
 from beam_envlog._model import _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import ACTION_FIELDS, Legend
+from beam_envlog._model._images import EncodedImage
+from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
@@ -28,6 +30,7 @@ from beam_envlog.errors import DamageError, _MalformedError
 _FILE = re.compile(r"episode_(\d{1,18})(\D.*)?\.(hdf5|h5)", re.IGNORECASE)
 _ACTION, _OBSERVATIONS = "action", "observations"
 _JPEG_LENGTHS = ("compress_len",)  # The files themselves show these.
+_TERMINAL = ("is_terminal",)
 _RATE_ATTRIBUTES = ("fps", "frame_rate")
 _TRIED_FILES = 3
 
@@ -36,8 +39,11 @@ _TRIED_FILES = 3
 class _EpisodeFile(Segment):
     num_steps: int
     number: int
-    metadata: Any
-    fields: tuple[Names, ...]
+    ending: str
+    metadata: Any  # The arrays among it are read only when they are asked for, so that the plan stays small.
+    constants: tuple[Names, ...]  # These arrays have no row for each step.
+    fields: Mapping[Names, Names]  # It has the path of each dataset with a row for each step.
+    is_swapped: bool  # Its JPEGs have red and blue in each other's place.
     jpeg_shapes: Mapping[Names, tuple[int, ...]]
     large_cameras: frozenset[Names]
     held_bytes: int  # The large cameras are read a few frames at a time, and so are no part of this.
@@ -56,68 +62,82 @@ class _EpisodeFile(Segment):
         return np.array([self.num_steps])
 
     def facts(self, start: int, stop: int) -> dict[str, Any]:
-        return {"num_steps": self.num_steps, "metadata": [self.metadata], "ending": "truncated", "has_filler": False}
+        metadata = self.metadata
+        if self.constants:
+            with _hdf5.opened(self.stamps[0]) as root:
+                nodes, allowance = _hdf5.nodes(root), Allowance(self.stamps[0])
+                stated, arrays = _hdf5_metadata.attributes(root, allowance), {n: nodes[n] for n in self.constants}
+                metadata = _hdf5_metadata.gathered(stated, arrays, nodes, allowance)
+        return {"num_steps": self.num_steps, "metadata": [metadata], "ending": self.ending, "has_filler": False}
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
-        columns, endings = self._columns(slice(0, self.num_steps), options), np.array(["truncated"], object)
+        columns, endings = self._columns(slice(0, self.num_steps), options), np.array([self.ending], object)
         return _transitions.flagged(columns, self.known_lengths(), endings, False, self.legend)
 
     def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> Tree:
-        flags = _transitions.flags_of_rows(start, stop, self.num_steps, is_terminated=False)
+        flags = _transitions.flags_of_rows(start, stop, self.num_steps, self.ending == "terminated")
         return self._columns(slice(start, stop), options) | flags
 
     def _columns(self, rows: slice, options: ReadOptions) -> dict[str, Any]:
         with _hdf5.opened(self.stamps[0]) as root:
-            wanted = (names for names in self.fields if options.enters(_path(names)))
-            return _tree.nested({_path(names): self._column(_hdf5.at(root, names), names, rows) for names in wanted})
+            stored = {names: _hdf5.at(root, names) for names, path in self.fields.items() if options.enters(path)}
+            large = {names: stored.pop(names) for names in self.large_cameras & stored.keys()}
+            jpegs = {names: stored.pop(names) for names in self.jpeg_shapes.keys() & stored.keys()}
+            fields = _hdf5.Fields()
+            fields.reserve(jpegs, lambda _: rows)
+            columns = fields.read(stored, lambda _: None if rows == slice(0, self.num_steps) else rows)
+            for names, dataset in jpegs.items():
+                columns[names] = _cameras.jpegs(dataset, names, self.jpeg_shapes[names], rows, self._jpeg_type(names))
+            for names, dataset in large.items():
+                columns[names] = _cameras.raw_frames(self.stamps[0], names, dataset, rows)
+        return _tree.nested({path: columns[names] for names, path in self.fields.items() if names in columns})
 
-    def _column(self, dataset: Any, names: Names, rows: slice) -> Any:
-        if names in self.jpeg_shapes:
-            return _cameras.jpegs(dataset, names, self.jpeg_shapes[names], rows)
-        if names in self.large_cameras:
-            return _cameras.raw_frames(self.stamps[0], names, dataset, rows)
-        return _hdf5.read(dataset, None if rows == slice(0, self.num_steps) else rows)
+    def _jpeg_type(self, names: Names) -> type[EncodedImage]:
+        return _cameras.SwappedJpeg if self.is_swapped and self.jpeg_shapes.get(names, ())[2:] == (3,) else EncodedImage
 
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
         found: dict[str, Locator] = {}
         with _hdf5.opened(self.stamps[0]) as root:
-            for field in self.fields:
-                name, shape = "/".join(_path(field)), self.jpeg_shapes.get(field)
-                if name in names and (shape or _hdf5_rows.holds_numbers(_hdf5.at(root, field))):
-                    found[name] = _hdf5_rows.RowLocator(self.stamps[0], field, self.num_steps, jpeg_shape=shape)
+            for field, path in self.fields.items():
+                name, shape = "/".join(path), self.jpeg_shapes.get(field)
+                if name in names and (shape or _hdf5.holds_numbers(_hdf5.at(root, field))):
+                    found[name] = _hdf5_rows.RowLocator(
+                        self.stamps[0], field, self.num_steps, jpeg_shape=shape, jpeg_type=self._jpeg_type(field)
+                    )
         return [found]
 
 
-def _path(names: Names) -> Names:
-    return ("observation", *names[1:]) if names[0] == _OBSERVATIONS else names
-
-
-def _plan_file(found: Found) -> Segment:
+def _plan_file(found: Found, planning: Planning) -> Segment:
     stamp = Stamp.of(found.location, found.detail)
     try:
         with _hdf5.opened(stamp) as root:
-            return _segment_of(stamp, root)
+            return _segment_of(stamp, root, Allowance(stamp, planning))
     except DamageError as error:
         return LostSegment.of_damage(stamp.location, error, _episode_files.episode_id(stamp.location))
 
 
-def _segment_of(stamp: Stamp, root: Any) -> _EpisodeFile:
-    nodes = _hdf5.nodes(root)
-    stored = {names: node for names, node in _hdf5.datasets_among(nodes).items() if names != _JPEG_LENGTHS}
+def _segment_of(stamp: Stamp, root: Any, allowance: Allowance) -> _EpisodeFile:
+    nodes = _hdf5.nodes(root, allowance.spend)
+    stored = _hdf5.datasets_among(nodes)
     required = {names: _hdf5.num_rows(node) for names, node in stored.items() if names[0] in (_ACTION, _OBSERVATIONS)}
     length = next((rows for names, rows in required.items() if names[0] == _ACTION), None)
     if length is None:
         raise _MalformedError("it has no action, and so was not recorded to its end")
     if uneven := [names for names, rows in required.items() if rows != length]:
         raise _MalformedError(f"action has {length:,} rows, but {'/'.join(uneven[0])} has {required[uneven[0]] or 0:,}")
-    fields = {names: node for names, node in stored.items() if _hdf5.num_rows(node) == length}
-    others = {names: _hdf5.read(node) for names, node in stored.items() if names not in fields}
-    metadata = _hdf5.attributes(root) | _tree.nested(others | _hdf5.inner_attributes(nodes))
+    fields = {n: node for n, node in stored.items() if _hdf5.num_rows(node) == length and n != _JPEG_LENGTHS}
     shapes = {names: _cameras.jpeg_shape(node) for names, node in fields.items() if _cameras.holds_jpegs(node)}
+    constants = tuple(names for names in stored if names not in fields and not (shapes and names == _JPEG_LENGTHS))
+    allowance.spend(constant_bytes := sum(_hdf5.bytes_when_read(stored[names]) for names in constants))
+    metadata = _hdf5_metadata.gathered(_hdf5_metadata.attributes(root, allowance), {}, nodes, allowance)
+    called = _names.field_names((names[0] for names in fields), {_OBSERVATIONS: "observation"}, FLAGS)
+    is_terminated = bool(length) and _TERMINAL in fields and _hdf5.is_set(fields[_TERMINAL], length - 1)
     large = frozenset(names for names, node in fields.items() if _cameras.holds_large_frames(node))
     sizes = {names: length * _hdf5.row_bytes(node) for names, node in fields.items()}
     held = sum(size for names, size in sizes.items() if names not in large) if large or not shapes else stamp.size
-    rates = [rate for key in _RATE_ATTRIBUTES if isinstance(rate := metadata.get(key), int | float) and rate > 0]
+    held += constant_bytes
+    stated = {key: _hdf5.read(stored[key,]) for key in _RATE_ATTRIBUTES if (key,) in constants} | metadata
+    rates = [rate for key in _RATE_ATTRIBUTES if isinstance(rate := stated.get(key), int | float) and rate > 0]
     actions = sorted({names[0] for names in fields if names[0].endswith(f"_{_ACTION}")})
     match = _FILE.fullmatch(_files.basename(stamp.location))
     assert match
@@ -127,21 +147,14 @@ def _segment_of(stamp: Stamp, root: Any) -> _EpisodeFile:
         legend=Legend.of({}, fps=rates and float(rates[0])).replace(action_fields=(*ACTION_FIELDS, *actions)),
         number=int(match[1]),
         metadata=metadata or None,
-        fields=tuple(fields),
+        ending="terminated" if is_terminated else "truncated",
+        constants=constants,
+        fields={names: (called[names[0]], *names[1:]) for names in fields},
+        # Mobile ALOHA's recorders leave both marks, and hand RGB pixels to an encoder that takes BGR.
+        is_swapped=_JPEG_LENGTHS in stored and bool(np.any(metadata.get("compress"))),
         jpeg_shapes=shapes,
         large_cameras=large,
         held_bytes=held,
-    )
-
-
-def _colour_warning(folder: str, cameras: Sequence[Names]) -> str:
-    def swap(path: Names) -> str:
-        named = "".join(f".{key}" if key.isidentifier() else f"[{key!r}]" for key in path).lstrip(".")
-        return f"`SetField({'/'.join(path)!r}, {f'{named}[:, :, :, ::-1]'!r})`"
-
-    return (
-        f"{_files.shown(folder)}: nothing in these files says whether their JPEGs have red and blue swapped, as those "
-        f"of Mobile ALOHA do. Look at a frame. To swap them, use {' '.join(swap(_path(names)) for names in cameras)}."
     )
 
 
@@ -155,12 +168,12 @@ class AlohaReader(FolderReader):
         return []
 
     def plan_folder(self, folder: str, files: Sequence[Found], planning: Planning) -> list[Source]:
-        segments = _files.in_parallel(_plan_file, files, _episode_files.threads_for(folder))
+        segments = _files.in_parallel(lambda one: _plan_file(one, planning), files, _episode_files.threads_for(folder))
         whole = [segment for segment in segments if isinstance(segment, _EpisodeFile)]
-        if cameras := sorted({names for own in whole for names, shape in own.jpeg_shapes.items() if shape[2] == 3}):
-            planning.notes.append(_colour_warning(folder, cameras))
         legend = Legend()
         for own in dict.fromkeys(segment.legend for segment in whole):
             legend = legend.union(own)
         moved = "observations is called observation. No row is moved."
+        if any(own.is_swapped and own.jpeg_shapes for own in whole):
+            moved += " Red and blue, which Mobile ALOHA's JPEGs have swapped, are put back."
         return [Source(folder, segments, legend, "action", moved=moved)]

@@ -1,5 +1,7 @@
-"""Finds where the episodes of a D4RL file end, and says where its flags mislead."""
+"""Finds where the episodes of a D4RL file end, and refuses a file whose flags leave that open."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,56 +9,144 @@ import numpy as np
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._model import _facts
 from beam_envlog._model._columns import Array
-from beam_envlog.errors import UsageError
+from beam_envlog.errors import UsageError, _MalformedError
 
-_FLAG_ROWS = 1 << 22  # The flags are read this many rows at a time.
+_RUN_BYTES = 16 << 20  # About this much of a dataset is read at a time.
+_MARK_BYTES = 16  # This much of the plan goes to each row that ends an episode.
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+class Table(NamedTuple):
+    name: str
+    num_rows: int
+    terminals: Any
+    timeouts: Any  # It is None in a file without them.
+    twins: Sequence[tuple[Any, Any]]  # Each is a dataset of observations, and that of the next ones.
+    spend: _hdf5.Spend
 
 
 class Ends(NamedTuple):
     bounds: Array
     endings: Array
-    keeps_terminals: bool  # Some rows are terminal and end no episode.
-    warning: str | None
+    kept_flags: tuple[str, ...]  # These are set in rows that end no episode, and so stay as fields.
+    remark: str
 
 
-def _marked_rows(flag: Any, count: int) -> Array:
-    starts = range(0, count if flag is not None else 0, _FLAG_ROWS)
-    runs = (slice(start, min(count, start + _FLAG_ROWS)) for start in starts)
-    marked = (run.start + np.flatnonzero(_hdf5.read(flag, run).reshape(run.stop - run.start)) for run in runs)
-    return np.concatenate([np.zeros(0, np.int64), *marked])
+def find(table: Table, rule: str | int | None) -> Ends:
+    """Rows after the last end are an unfinished episode. `rule` is the user's `episode_ends`."""
+    terminal, timeout, remark = _marked_rows(table, table.terminals), _marked_rows(table, table.timeouts), ""
+    if rule is None:
+        flagged, remark = _settled_ends(table, terminal, timeout)
+    else:
+        flagged = _ruled_ends(table, terminal, timeout, str(rule))
+    last_rows = np.union1d(flagged, [table.num_rows - 1] if table.num_rows else []).astype(np.int64)
+    endings = _facts.endings_of(np.isin(last_rows, terminal), np.isin(last_rows, np.union1d(flagged, timeout)))
+    marks = {"terminals": terminal, "timeouts": timeout}
+    kept = tuple(flag for flag, rows in marks.items() if not np.isin(rows, last_rows).all())
+    # The fields that were asked for do not depend on whether this file happens to need them.
+    kept = ("terminals",) if rule == "timeouts" else kept
+    return Ends(np.concatenate([[0], last_rows + 1]), endings, kept, remark)
 
 
-def find(name: str, terminals: Any, timeouts: Any, count: int, rule: str | int | None) -> Ends:
-    """Rows after the last flag are an unfinished episode. `rule` is the user's `episode_ends`."""
-    terminal, timeout = _marked_rows(terminals, count), _marked_rows(timeouts, count)
-    if rule == "timeouts" and timeouts is None:
+def _ruled_ends(table: Table, terminal: Array, timeout: Array, rule: str) -> Array:
+    word, _, limit = ("", "", rule) if rule.isdigit() else rule.partition(":")
+    if word == "timeouts" and table.timeouts is None:
         raise UsageError(
-            f"{name}: it has no timeouts. Give the environment's limit of steps, as in `episode_ends=1000`."
+            f"{table.name}: it has no timeouts. Give the environment's limit of steps, as in `episode_ends=1000`."
         )
-    # In AntMaze, terminals only says that the ant is at its goal, and the episode goes on.
-    repeats = len(np.setdiff1d(terminal[:-1][np.diff(terminal) == 1], timeout, assume_unique=True))
-    marks_a_state = repeats > 1 and 2 * repeats > len(terminal)
-    keeps_terminals = rule == "timeouts" or (rule is not None and marks_a_state)
-    flagged = timeout if keeps_terminals else np.union1d(terminal, timeout)
-    if isinstance(rule, int):
-        flagged = _with_limit(flagged, count, rule)
-    last_rows = np.union1d(flagged, [count - 1] if count else []).astype(np.int64)
-    endings = _facts.endings_of(np.isin(last_rows, terminal), np.isin(last_rows, flagged))
-    warning = None
-    if rule is None and marks_a_state:
-        remedy = (
-            "`episode_ends='timeouts'`" if len(timeout) else "`episode_ends=N`, with the environment's limit of steps,"
+    ends = {
+        "terminals": np.union1d(terminal, timeout),
+        "timeouts": timeout,
+        "runs": np.union1d(np.setdiff1d(terminal, terminal - 1), timeout),
+        "every": _NO_ROWS,
+    }
+    flagged = ends[word or ("timeouts" if _marks_a_state(terminal, timeout) else "terminals")]
+    return _with_limit(flagged, table.num_rows, int(limit)) if limit else flagged
+
+
+def _settled_ends(table: Table, terminal: Array, timeout: Array) -> tuple[Array, str]:
+    """The rows that end an episode, and a remark if those are not simply the ones with either flag."""
+    flagged = np.union1d(terminal, timeout)
+    is_held = _marks_a_state(terminal, timeout)
+    if not is_held and (table.timeouts is not None or len(flagged) == table.num_rows):
+        return flagged, ""
+    if is_held and _timeouts_alone_end(terminal, timeout, table.num_rows):
+        return (
+            timeout,
+            "terminals stays set while the goal is held, so episodes end at timeouts. It is kept as a field.",
         )
-        warning = (
-            f"{name}: terminals stays set for rows on end, as in AntMaze while the goal is held, which makes "
-            f"{repeats:,} episodes of one step. {remedy} gives the true episodes."
+    resets = _resets(table)
+    # Next observations that were made by shifting the others show no resets, and noisy ones show one in every row.
+    if len(resets) and np.isin(timeout[timeout < table.num_rows - 1], resets).all():
+        unflagged = len(np.setdiff1d(resets, flagged))
+        if 2 * unflagged <= table.num_rows - len(flagged):
+            ends = np.union1d(resets, flagged[flagged == table.num_rows - 1] if is_held else flagged)
+            return ends, "Episodes end where next_observations is not the observation of the next row."
+    if not is_held:
+        raise UsageError(
+            f"{table.name}: it has no timeouts, so nothing shows where an episode ran out of time. Give the "
+            "environment's limit of steps, which in most of D4RL is `episode_ends=1000`. If it has no limit, use "
+            "`episode_ends='terminals'`."
         )
-    elif rule is None and timeouts is None:
-        warning = (
-            f"{name}: it has no timeouts, so an episode that ran out of time is joined to the next. To part them, give "
-            "the environment's limit of steps, which in most of D4RL is `episode_ends=1000`."
-        )
-    return Ends(np.concatenate([[0], last_rows + 1]), endings, keeps_terminals, warning)
+    at_timeouts = "`episode_ends='timeouts'`, or else " if len(timeout) else ""
+    raise UsageError(
+        f"{table.name}: terminals stays set for rows on end, as in AntMaze while the goal is held, and nothing shows "
+        f"which of those rows end an episode. If none does, use {at_timeouts}the environment's limit of steps, as in "
+        "`episode_ends=1000`. If the last of each run does, use `episode_ends='runs'`. If each does, use "
+        "`episode_ends='terminals'`."
+    )
+
+
+def _held_rows(terminal: Array, timeout: Array) -> Array:
+    """The terminal rows that another one follows, with no timeout between them."""
+    return np.setdiff1d(terminal[:-1][np.diff(terminal) == 1], timeout, assume_unique=True)
+
+
+def _marks_a_state(terminal: Array, timeout: Array) -> bool:
+    """In AntMaze, terminals only says that the ant is at its goal. Elsewhere, a few episodes may have one step."""
+    held = _held_rows(terminal, timeout)
+    # No episode of one step runs out of time, so a run that reaches a timeout is no run of episodes.
+    return bool((len(held) > 1 and 2 * len(held) > len(terminal)) or np.isin(held + 1, timeout).any())
+
+
+def _timeouts_alone_end(terminal: Array, timeout: Array, count: int) -> bool:
+    """Whether the goal is always held until a timeout, or timeouts keep a pace that no terminal restarts."""
+    run_ends = np.setdiff1d(terminal, _held_rows(terminal, timeout), assume_unique=True)
+    if np.isin(run_ends, timeout).any() and np.isin(run_ends, np.append(timeout, count - 1)).all():
+        return True
+    lengths = np.diff(timeout[timeout < count - 1] if len(timeout) > 2 else timeout, prepend=-1)
+    return len(lengths) > 1 and bool((lengths == lengths[0]).all()) and count - 1 - timeout[-1] <= lengths[0]
+
+
+def _rows_where(table: Table, count: int, row_bytes: int, test: Callable[[slice], Array]) -> Array:
+    step, found = max(1, _RUN_BYTES // max(row_bytes, 8)), [_NO_ROWS]
+    for start in range(0, count, step):
+        found.append(start + np.flatnonzero(test(slice(start, min(count, start + step)))))
+        table.spend(_MARK_BYTES * len(found[-1]))
+    return np.concatenate(found)
+
+
+def _marked_rows(table: Table, flag: Any) -> Array:
+    if flag is None:
+        return _NO_ROWS
+    if math.prod(flag.shape[1:]) != 1:
+        raise _MalformedError("terminals or timeouts has several values for each row")
+    return _rows_where(table, table.num_rows, _hdf5.row_bytes(flag), lambda rows: _hdf5.read(flag, rows))
+
+
+def _resets(table: Table) -> Array:
+    """The rows whose next observation is not that of the next row."""
+
+    def differs(rows: slice) -> Array:
+        found = np.zeros(rows.stop - rows.start, bool)
+        for seen, following in table.twins:
+            before, after = _hdf5.read(following, rows), _hdf5.read(seen, slice(rows.start + 1, rows.stop + 1))
+            found |= ((before != after) & ((before == before) | (after == after))).reshape(len(found), -1).any(axis=1)
+        return found
+
+    if not table.twins:
+        return _NO_ROWS
+    return _rows_where(table, table.num_rows - 1, max(_hdf5.row_bytes(seen) for seen, _ in table.twins), differs)
 
 
 def _with_limit(flagged: Array, count: int, limit: int) -> Array:

@@ -1,4 +1,4 @@
-"""Reads D4RL files. An episode ends on a row with either flag."""
+"""Reads D4RL files. One table has the rows of all episodes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,15 @@ import numpy as np
 
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import ReadOptions, Segment
-from beam_envlog._formats._shared import _hdf5, _transitions
+from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._formats.d4rl import _ends
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import ACTION_FIELDS, Legend
+from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, Legend
 from beam_envlog._system import _files
 from beam_envlog._system._limits import MAX_TABLE_ROWS
 from beam_envlog._system.stores._store import Entry
@@ -29,6 +30,7 @@ _RENAMED = {
     "rewards": "reward",
     "infos": "custom_data",
 }
+_TWINS = ("observations", "next_observations")
 _SEGMENT_EPISODES = 4096  # This keeps each range a small element.
 
 
@@ -37,7 +39,7 @@ class _Rows(Segment):
     bounds: Array  # These are among the rows of the file.
     endings: Array
     first_number: int
-    fields: tuple[Names, ...]
+    fields: Mapping[Names, Names]  # It has the path of each dataset with a row for each step.
     closes: bool  # The file has the observation that each action led to.
 
     @property
@@ -57,8 +59,9 @@ class _Rows(Segment):
     def _columns(self, start_row: int, stop_row: int, options: ReadOptions) -> dict[str, Any]:
         with _hdf5.opened(self.stamps[0]) as root:
             stored, rows = _hdf5.datasets(root), slice(start_row, stop_row)
-            wanted = [n for n in self.fields if options.enters(_path(n)) or (self.closes and "observations" in n[0])]
-            columns = _tree.nested({_path(names): _hdf5.read(stored[names], rows) for names in wanted})
+            wanted = (n for n, path in self.fields.items() if options.enters(path) or (self.closes and n[0] in _TWINS))
+            read = _hdf5.Fields().read({names: stored[names] for names in wanted}, lambda _: rows)
+        columns = _tree.nested({self.fields[names]: column for names, column in read.items()})
         if isinstance(reward := columns.get("reward"), np.ndarray) and reward.shape[1:] == (1,):
             columns["reward"] = reward[:, 0]
         return columns
@@ -90,10 +93,6 @@ class _Rows(Segment):
         return _transitions.flagged(columns, np.diff(bounds) + self.closes, endings, self.closes, self.legend)
 
 
-def _path(names: Names) -> Names:
-    return (_RENAMED.get(names[0], names[0]), *names[1:])
-
-
 class D4rlReader(Reader):
     def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
         return _hdf5.files_with(
@@ -101,9 +100,9 @@ class D4rlReader(Reader):
         )
 
     def plan(self, found: Found, planning: Planning) -> Source:
-        stamp = found.detail
+        stamp, allowance = found.detail, Allowance(found.detail, planning)
         with _hdf5.opened(stamp) as root:
-            stored = _hdf5.datasets_among(nodes := _hdf5.nodes(root))
+            stored = _hdf5.datasets_among(nodes := _hdf5.nodes(root, allowance.spend))
             count = _hdf5.num_rows(stored[_FLAGS[0]]) or 0
             if count > MAX_TABLE_ROWS:
                 raise _MalformedError(f"it claims {count:,} rows, and the limit is {MAX_TABLE_ROWS:,}")
@@ -113,16 +112,21 @@ class D4rlReader(Reader):
                 raise _MalformedError(
                     f"{'/'.join(uneven[0])} does not have the {count:,} rows of terminals. Restore the file"
                 )
-            others = {n[n[0] == "metadata" and len(n) > 1 :]: _hdf5.read(stored[n]) for n in stored if n not in fields}
-            others |= _hdf5.inner_attributes({("/",): root, **nodes})
+            # What is under metadata/ comes first, and so keeps its name.
+            rest = sorted((names for names in stored if names not in fields), key=lambda names: names[0] != "metadata")
+            others = [(names[names[0] == "metadata" and len(names) > 1 :], stored[names]) for names in rest]
+            metadata = _hdf5_metadata.of_dataset((), others, {("/",): root, **nodes}, allowance)
             terminals, timeouts = (fields.pop(names, None) for names in _FLAGS)
-            ends = _ends.find(_files.shown(stamp.location), terminals, timeouts, count, planning.episode_ends)
-            fields |= {_FLAGS[0]: terminals} if ends.keeps_terminals else {}
+            closes = _hdf5.same_shapes(fields, *_TWINS)
+            twins = [(node, fields[_TWINS[1], *n[1:]]) for n, node in fields.items() if closes and n[0] == _TWINS[0]]
+            table = _ends.Table(_files.shown(stamp.location), count, terminals, timeouts, twins, allowance.spend)
+            ends = _ends.find(table, planning.episode_ends)
+            fields |= {names: stored[names] for names in _FLAGS if names[0] in ends.kept_flags}
             row_bytes = sum(map(_hdf5.row_bytes, fields.values()))
-            closes = _hdf5.same_shapes(fields, "observations", "next_observations")
-        extras = sorted({_path(names)[0] for names in fields} - {"observation", *ACTION_FIELDS})
+        called = _names.field_names((names[0] for names in fields), _RENAMED, (*FLAGS, "discount"))
+        paths = {names: (called[names[0]], *names[1:]) for names in fields}
+        extras = sorted(set(called.values()) - {"observation", *ACTION_FIELDS})
         legend = Legend(action_fields=(*ACTION_FIELDS, *extras))  # The other fields have a row for each action.
-        planning.notes += [ends.warning] if ends.warning else []
         segments, bounds, endings = [], ends.bounds, ends.endings
         for first in range(0, len(endings), _SEGMENT_EPISODES):
             own = bounds[first : first + _SEGMENT_EPISODES + 1]
@@ -138,9 +142,9 @@ class D4rlReader(Reader):
                     bounds=own,
                     endings=endings[first : first + _SEGMENT_EPISODES],
                     first_number=first,
-                    fields=tuple(fields),
+                    fields=paths,
                     closes=closes,
                     legend=legend,
                 )
             )
-        return Source(stamp.location, segments, legend, _facts.FINAL_STEPS[closes], _tree.nested(others) or None)
+        return Source(stamp.location, segments, legend, _facts.FINAL_STEPS[closes], metadata or None, moved=ends.remark)

@@ -11,13 +11,14 @@ import numpy as np
 
 from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
-from beam_envlog._formats._segment import ReadOptions, Segment
-from beam_envlog._formats._shared import _hdf5, _hdf5_rows, _transitions
+from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
+from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import ACTION_FIELDS, Legend
+from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, Legend
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import Entry
@@ -27,16 +28,19 @@ _TRAJECTORY = re.compile(r"traj_(0|[1-9]\d{0,17})")
 _RENAMED = {"obs": "observation", "actions": "action", "rewards": "reward"}
 _STATES = ("obs", "env_states")  # These have a row more than the actions.
 _EVENTS = ("terminated", "truncated", "success", "fail")
-_SAMPLED_EPISODES = 8
+_MADE = (*FLAGS, "discount", "observation")
+_ENDS = (("terminated",), ("is_terminal",))  # The first of these that a trajectory has says how it ended.
 _SEGMENT_EPISODES = 1024
 
 
 class _Trajectory:
     """The datasets of one, by what their rows are."""
 
-    def __init__(self, root: Any, number: int) -> None:
+    def __init__(self, root: Any, number: int, spend: _hdf5.Spend | None = None) -> None:
         self.name = f"traj_{number}"
-        stored = _hdf5.datasets(_hdf5.child(root, self.name))
+        self._group = _hdf5.child(root, self.name)
+        self._nodes = _hdf5.nodes(self._group, spend) if _hdf5.is_group(self._group) else {}
+        stored = _hdf5.datasets_among(self._nodes)
         rows = {names: _hdf5.num_rows(node) for names, node in stored.items()}
         count = next((own for names, own in rows.items() if names[0] == "actions"), None)
         if count is None:
@@ -53,16 +57,28 @@ class _Trajectory:
                 raise _MalformedError(f"{self.name}/{'/'.join(names)} has {rows[names]:,} rows, and needs {wanted:,}")
             elif rows[names] != 0:
                 self.once[names] = node
+        self.called = _names.field_names([names[0] for names in self.fields], _RENAMED, _MADE)
 
-    def block(self, options: ReadOptions, legend: Legend) -> Block:
-        wanted = (names for names in self.fields if options.enters(_path(names)) or names == ("terminated",))
-        columns = {names: _hdf5.read(self.fields[names]) for names in wanted}
-        is_terminated = bool(np.any(columns["terminated",][-1])) if ("terminated",) in columns else False
-        columns["discount",] = np.ones(self.length - self.closes, np.float32)
-        columns["discount",][-1] = not is_terminated
-        for names in (names for names in columns if self.closes and names[0] not in _STATES):
-            columns[names] = _columns.extended(columns[names])
-        tree = _tree.nested({_path(names): column for names, column in columns.items()})
+    def path(self, names: Names) -> Names:
+        return (self.called[names[0]], *names[1:])
+
+    def metadata(self, entry: Mapping[str, Any], allowance: Allowance) -> Any:
+        stated = [
+            *(((key,), value) for key, value in entry.items()),
+            *_hdf5_metadata.attributes(self._group, allowance),
+        ]
+        return _hdf5_metadata.gathered(stated, self.once, self._nodes, allowance) or None
+
+    def block(self, options: ReadOptions, legend: Legend, fields: _hdf5.Fields) -> Block:
+        stored = fields.read({n: node for n, node in self.fields.items() if n in _ENDS or options.enters(self.path(n))})
+        is_terminated = next((bool(np.any(stored[names][-1])) for names in _ENDS if names in stored), False)
+        columns = {
+            self.path(names): _columns.extended(column) if self.closes and names[0] not in _STATES else column
+            for names, column in stored.items()
+        }
+        discount = columns["discount",] = np.ones(self.length, np.float32)
+        discount[-1], discount[-1 - self.closes] = 0, not is_terminated
+        tree = _tree.nested(columns)
         endings = _facts.endings_of(np.array([is_terminated]), np.array([True]))
         return _transitions.flagged(tree, np.array([self.length]), endings, self.closes, legend)
 
@@ -73,26 +89,23 @@ class _Trajectories(Segment):
     entries: Mapping[int, dict[str, Any]]  # They are from the JSON file, by the trajectory's number.
 
     def episode_id(self, number: int) -> str:
-        """Most of these files have the same name, so the id has their folder's too."""
-        folder = _files.basename(_files.parent(self.location))
-        return f"{folder}/{_files.basename(self.location)}/traj_{self.numbers[number]}"
+        return _episode_id(self.location, self.numbers[number])
 
     def numbers_in_source(self, numbers: Array) -> Array:
         return np.asarray(np.array(self.numbers)[numbers])
 
     def facts(self, start: int, stop: int) -> dict[str, Any]:
-        lengths, metadata = [], []
+        lengths, metadata, allowance = [], [], Allowance(self.stamps[0])
         with _hdf5.opened(self.stamps[0]) as root:
             for number in self.numbers[start:stop]:
-                lengths.append((trajectory := _Trajectory(root, number)).length)
-                arrays = {names: _hdf5.read(node) for names, node in trajectory.once.items()}
-                attributes = _hdf5.attributes(_hdf5.child(root, trajectory.name))
-                metadata.append(self.entries.get(number, {}) | attributes | _tree.nested(arrays) or None)
+                lengths.append((trajectory := _Trajectory(root, number, allowance.spend)).length)
+                metadata.append(trajectory.metadata(self.entries.get(number, {}), allowance))
         return {"num_steps": lengths, "metadata": metadata}
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
         with _hdf5.opened(self.stamps[0]) as root:
-            return stacked([_Trajectory(root, own).block(options, self.legend) for own in self.numbers[start:stop]])
+            fields, trajectories = _hdf5.Fields(), (_Trajectory(root, own) for own in self.numbers[start:stop])
+            return stacked([trajectory.block(options, self.legend, fields) for trajectory in trajectories])
 
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
         with _hdf5.opened(self.stamps[0]) as root:
@@ -100,14 +113,15 @@ class _Trajectories(Segment):
                 {
                     name: _hdf5_rows.RowLocator(self.stamps[0], (trajectory.name, *field), node.shape[0])
                     for field, node in trajectory.fields.items()
-                    if (name := "/".join(_path(field))) in names and _hdf5_rows.holds_numbers(node)
+                    if (name := "/".join(trajectory.path(field))) in names and _hdf5.holds_numbers(node)
                 }
                 for trajectory in (_Trajectory(root, self.numbers[number]) for number in numbers)
             ]
 
 
-def _path(names: Names) -> Names:
-    return (_RENAMED.get(names[0], names[0]), *names[1:])
+def _episode_id(location: str, number: int) -> str:
+    """Most of these files have the same name, so the id has their folder's too."""
+    return f"{_files.basename(_files.parent(location))}/{_files.basename(location)}/traj_{number}"
 
 
 def _numbers_in(root: Any) -> list[int]:
@@ -128,6 +142,24 @@ def _read_json(location: str) -> tuple[dict[str, Any], dict[int, dict[str, Any]]
     return described, entries
 
 
+def _unmatched(location: str, beside: str, stored: set[int], listed: set[int]) -> list[Segment]:
+    """A trajectory that only one of the two files has was not recorded to its end, or is of another recording."""
+    name, remedy = _files.basename(beside), "Mend that file, or remove it to go without"
+    causes = {"lists {:,} trajectories that this file lacks": listed - stored}
+    causes["has no entry for {:,} of its trajectories"] = stored - listed
+    return [
+        LostSegment.of(
+            location,
+            len(numbers),
+            None,
+            f"{name} {cause.format(len(numbers))}, first traj_{min(numbers)}. {remedy}",
+            ids=[_episode_id(location, number) for number in sorted(numbers)],
+        )
+        for cause, numbers in causes.items()
+        if numbers
+    ]
+
+
 def _rate(described: Mapping[str, Any]) -> float | None:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         return float(described["env_info"]["env_kwargs"]["sim_config"]["control_freq"])
@@ -146,34 +178,35 @@ class ManiSkillReader(Reader):
         if _files.kind(beside):
             stamps.append(Stamp.of(beside, _files.entry(beside)))
             described, entries = _read_json(beside)
-        sizes, extras, closes = [], set[str](), set[bool]()
+        sizes, extras, closes, allowance = [], set[str](), set[bool](), Allowance(stamps[0], planning)
         with _hdf5.opened(stamps[0]) as root:
-            numbers = _numbers_in(root)
-            unread = [own for own in _hdf5.names_in(root) if not _TRAJECTORY.fullmatch(own)]
-            for number in numbers[:: max(1, len(numbers) // _SAMPLED_EPISODES)]:
+            stored = _numbers_in(root)
+            metadata_bytes = allowance.spend_on_episodes(
+                stored, lambda number, own: _Trajectory(root, number, own.spend).metadata({}, own)
+            )
+            for number in _hdf5_metadata.sample_of(stored):
                 with contextlib.suppress(_MalformedError):  # Reading will say so, or skip it.
                     fields = (trajectory := _Trajectory(root, number)).fields
-                    sizes.append(trajectory.length * sum(map(_hdf5.row_bytes, fields.values())))
-                    extras.update(names[0] for names in fields)
+                    sizes.append(trajectory.length * sum(map(_hdf5.row_bytes, fields.values())) + metadata_bytes)
+                    extras.update(new for old, new in trajectory.called.items() if old not in _STATES)
                     closes.add(trajectory.closes)
-        planning.notes += _hdf5.unread_note(found.location, unread)
-        if unlisted := len(set(numbers) - entries.keys()):
-            planning.notes.append(
-                f"{name}: {unlisted:,} of its trajectories have no entry in {_files.basename(beside)}, so they lack "
-                "their seed and their other metadata."
+            rest, strays = _hdf5_metadata.beside_episodes(
+                root, lambda names: len(names) == 1 and bool(_TRAJECTORY.fullmatch(names[0])), allowance
             )
-        if lost := len(entries.keys() - set(numbers)):
-            planning.flaws.append(f"{name}: {_files.basename(beside)} lists {lost:,} trajectories that it lacks.")
-            planning.notes.append(planning.flaws[-1])
-        action_fields = (*ACTION_FIELDS, *sorted(extras - {*_RENAMED, *_STATES}))
+            stated = [((key,), value) for key, value in described.items()]
+            arrays = _hdf5.datasets_among(rest).items()
+            metadata = _hdf5_metadata.of_dataset(stated, arrays, {("/",): root, **rest}, allowance)
+        listed = set(entries if len(stamps) > 1 else stored)
+        numbers = [number for number in stored if number in listed]
+        action_fields = (*ACTION_FIELDS, *sorted(extras - {*ACTION_FIELDS}))
         events = tuple(event for event in _EVENTS if event in extras)
         legend = Legend.of({}, fps=_rate(described)).replace(action_fields=action_fields, event_fields=events)
-        segments = [
+        segments: list[Segment] = [
             _Trajectories(
                 location=found.location,
                 stamps=tuple(stamps),
                 num_episodes=len(own),
-                stored_bytes=stamps[0].size * len(own) // len(numbers),
+                stored_bytes=stamps[0].size * len(own) // len(stored),
                 decoded_bytes=max(1, sum(sizes) // max(len(sizes), 1)) * len(own),
                 legend=legend,
                 numbers=own,
@@ -182,6 +215,9 @@ class ManiSkillReader(Reader):
             for first in range(0, len(numbers), _SEGMENT_EPISODES)
             if (own := tuple(numbers[first : first + _SEGMENT_EPISODES]))
         ]
+        segments += _unmatched(found.location, beside, set(stored), listed)
+        segments += _hdf5_metadata.misnamed(found.location, strays, "traj_N")
         final_step = _facts.FINAL_STEPS[closes.pop()] if len(closes) == 1 else None
         moved = "obs, actions and rewards are called observation, action and reward. No row is moved."
-        return Source(found.location, segments, legend, final_step, described or None, moved=moved)
+        moved += "" if len(stamps) > 1 else " No JSON file lies beside it to give seeds and a rate."
+        return Source(found.location, segments, legend, final_step, metadata or None, moved=moved)

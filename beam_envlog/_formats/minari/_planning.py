@@ -11,14 +11,15 @@ import numpy as np
 from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import LostSegment, Segment
-from beam_envlog._formats._shared import _hdf5, _sidecar
+from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _sidecar
 from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.minari import _layout, _totals
 from beam_envlog._formats.minari._layout import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION, SHORT
-from beam_envlog._formats.minari._reading import Episodes, group_of, path_of
-from beam_envlog._model import _images, _tree
+from beam_envlog._formats.minari._reading import Episodes, group_of, metadata_of, path_of
+from beam_envlog._model import _columns, _images, _tree
 from beam_envlog._model._legend import ACTION_FIELDS, Legend, Note
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
@@ -27,8 +28,9 @@ from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, UsageError
 
 _EPISODE = re.compile(r"episode_(0|[1-9]\d{0,17})")
-_SAMPLED_EPISODES = 8
+_MOST_HASHED_BYTES = 512 << 20  # Hashing this much takes about a second.
 _SEGMENT_EPISODES = 8192
+_TEXTS = ("description", "license", "citation")
 _JPEG_START = b"\xff\xd8\xff"
 Sample = Sequence[Mapping[Names, Any]]  # It has the datasets of some episodes.
 
@@ -57,20 +59,55 @@ class MinariReader(Reader):
         schema = _manifest.schema_of(found.manifest)
         segments, present = list[Segment](), _files.list_files(found.location)
         entries = [file for file in found.manifest["files"] if file.get("table") == DATA]
+        described = [file for file in found.manifest["files"] if file["path"].endswith(f"data/{METADATA_FILE}")]
+        edited = _edited_description(found.location, described, present)
+        for key in _TEXTS if edited else ():
+            schema = schema._replace(legend=schema.legend.with_value(key, str(edited.get(key) or "") or None))
+        is_small = sum(entry["size"] for entry in entries) <= _MOST_HASHED_BYTES
         for entry, sidecar in zip(entries, _sidecar.listed(found.location, found.manifest, planning.id), strict=True):
             location = _files.join(found.location, entry["path"])
             if entry["path"] not in present:
                 segments.append(
                     LostSegment.of(location, entry["episodes"], entry["split"], "missing. Restore it from a copy")
                 )
-            elif _edits.changed_files(found.location, [entry], present, is_quick=True):
+            elif _has_changed(found.location, entry, present, is_small):
                 raise DamageError(
-                    f"{_files.shown(location)}: it has changed since it was written. To read it as it is, "
-                    f"name its folder."
+                    f"{_files.shown(location)}: it has changed since it was written, by an edit or by damage. Restore "
+                    "it from a copy. To read it as it is, without the ids and names that we kept, name its folder."
                 )
             else:
                 segments += _plan_folder(found.location, _files.parent(location), schema, sidecar, planning).segments
-        return Source(found.location, segments, schema.legend, "filler", version=_layout.VERSION)
+        return Source(
+            found.location,
+            segments,
+            schema.legend,
+            "filler",
+            edited or None,
+            version=_layout.VERSION,
+            is_edited=bool(edited),
+        )
+
+
+def _edited_description(
+    folder: str, listed: Sequence[Mapping[str, Any]], present: Mapping[str, Entry]
+) -> dict[str, Any]:
+    """What metadata.json says, if another program has changed that. It then overrules the manifest."""
+    changed = _edits.changed_files(folder, [file for file in listed if file["path"] in present], present)
+    return _description(_files.join(folder, changed[0])) if changed else {}
+
+
+def _description(location: str) -> dict[str, Any]:
+    if not isinstance(stated := _manifest.read_json(location), dict):
+        raise DamageError(f"{_files.shown(location)}: it holds no entries. Restore it, or delete it.")
+    return stated
+
+
+def _has_changed(folder: str, entry: Mapping[str, Any], present: Mapping[str, Entry], is_small: bool) -> bool:
+    """HDF5 has no checksum of plain values, so only the manifest's shows a flipped bit, or an edit in place."""
+    is_remote, size = _files.store_of(folder).requests_are_slow, present[entry["path"]].size
+    if is_small and not is_remote:
+        return bool(size != entry["size"] or _files.sha256(_files.join(folder, entry["path"]), size) != entry["sha256"])
+    return bool(_edits.changed_files(folder, [entry], present, is_quick=is_remote and not is_small))
 
 
 def _has_episodes(folder: str, files: Mapping[str, Entry]) -> bool:
@@ -84,21 +121,25 @@ def _plan_folder(
 ) -> Source:
     location, described = _files.join(folder, DATA_FILE), _files.join(folder, METADATA_FILE)
     has_description = _files.kind(described) is not None
-    stamp, stated = (
-        Stamp.of(location, _files.entry(location)),
-        _manifest.read_json(described) if has_description else {},
-    )
-    if not isinstance(stated, dict):
-        raise DamageError(f"{_files.shown(described)}: it holds no entries. Restore it, or delete it.")
+    stamp, stated = Stamp.of(location, _files.entry(location)), _description(described) if has_description else {}
     with _hdf5.opened(stamp) as root:
-        metadata, names = _hdf5.attributes(root) | stated, _hdf5.names_in(root)
+        allowance, names = Allowance(stamp, planning), _hdf5.names_in(root)
         numbers = sorted(int(match[1]) for name in names if (match := _EPISODE.fullmatch(name)))
-        sample = [_hdf5.datasets(group_of(root, n)) for n in numbers[:: max(1, len(numbers) // _SAMPLED_EPISODES)]]
+        rest, strays = _hdf5_metadata.beside_episodes(
+            root, lambda path: len(path) == 1 and bool(_EPISODE.fullmatch(path[0])), allowance
+        )
+        entries = [((key,), value) for key, value in stated.items()]
+        for key, value in _hdf5.attributes(root, allowance.spend).items():
+            entries += [] if key in stated and _columns.equal(value, stated[key]) else [((key,), value)]
+        metadata = _hdf5_metadata.of_dataset(entries, _hdf5.datasets_among(rest).items(), rest, allowance)
+        spend, groups = Allowance(stamp).spend, (group_of(root, n) for n in _hdf5_metadata.sample_of(numbers))
+        sample = [_hdf5.datasets_among(_hdf5.nodes(group, spend)) for group in groups]
         size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for episode in sample for d in episode.values())
         jpegs, short = _jpegs(sample, metadata), _short_infos(sample)
+        if not schema:
+            allowance.spend_on_episodes(numbers, lambda number, own: metadata_of(group_of(root, number), short, own))
         claimant = described if has_description else location
         lost = [] if schema else _totals.lost_episodes(root, location, numbers, metadata, claimant, planning)
-    planning.notes += _hdf5.unread_note(location, [name for name in names if not _EPISODE.fullmatch(name)])
     legend = schema.legend if schema else _legend(metadata, short)
     runs = (numbers[first : first + _SEGMENT_EPISODES] for first in range(0, len(numbers), _SEGMENT_EPISODES))
     segments: list[Segment] = [
@@ -121,17 +162,18 @@ def _plan_folder(
     ]
     if lost:
         cause = (
-            f"it has {len(numbers):,} of the {metadata['total_episodes']:,} episodes that its metadata counts. "
+            f"it has {len(numbers):,} of the {len(numbers) + len(lost):,} episodes that its metadata counts. "
             "Download it again"
         )
         ids = [f"{_files.basename(dataset)}/{number}" for number in lost]
         segments.append(LostSegment.of(location, len(lost), None, cause, ids=ids, source=dataset, legend=legend))
+    segments += _hdf5_metadata.misnamed(location, strays, "episode_N", source=dataset, legend=legend)
     return Source(dataset, segments, legend, "filler", metadata, version=str(metadata.get("minari_version", "")))
 
 
 def _legend(metadata: Mapping[str, Any], short: frozenset[Names]) -> Legend:
     fields = sorted(_tree.name_of(path_of(names)) for names in short)
-    texts = {key: str(metadata.get(key) or "") for key in ("description", "license", "citation")}
+    texts = {key: str(metadata.get(key) or "") for key in _TEXTS}
     legend = Legend.of(dict.fromkeys(fields, Note(details=SHORT)), **texts)
     return legend.replace(action_fields=(*ACTION_FIELDS, *fields))
 

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._segment import WITH_THE_STEPS, Lister, Listing, ReadOptions, Segment
-from beam_envlog._formats._shared import _hdf5, _hdf5_rows, _transitions
+from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats.minari import _layout
 from beam_envlog._formats.minari._layout import GROUPS, INFOS, POSITION
@@ -26,7 +27,17 @@ from beam_envlog.errors import _MalformedError
 
 _FIELDS = {stored: name for name, stored in GROUPS.items()} | {INFOS: "custom_data"}
 _IMPLIED = frozenset(["id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "min", "max"))])
+_MADE = (*FLAGS, "discount", "observation")
+_TRUNCATIONS = ("truncations",)
+_ENDS = (("terminations",), _TRUNCATIONS)
 _EAGER_BYTES = 32 << 10  # A smaller episode takes longer to find again than to read.
+
+
+class _Room(NamedTuple):
+    """Holds the episodes of one block to the limits."""
+
+    fields: _hdf5.Fields
+    allowance: Allowance
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,22 +73,23 @@ class Episodes(Segment):
             return {"num_steps": [_length(terminations_of(group)) for group in groups], "metadata": WITH_THE_STEPS}
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        room = _Room(_hdf5.Fields(), Allowance(self.stamps[0]))
         with self._groups(start, stop) as groups:
-            return self._block([self._decode(group, terminations_of(group), options) for group in groups])
+            return self._block([self._decode(group, terminations_of(group), options, room) for group in groups])
 
     def _decode_at_once(self, options: ReadOptions, start: int, stop: int) -> Listing:
-        lengths, decoded = [], list[Any]()
+        lengths, decoded, room = [], list[Any](), _Room(_hdf5.Fields(), Allowance(self.stamps[0]))
         with self._groups(start, stop) as groups:
             for group in groups:
                 lengths.append(_length(terminations := terminations_of(group)))
-                decoded.append(self._decode(group, terminations, options) if lengths[-1] else None)
+                decoded.append(self._decode(group, terminations, options, room) if lengths[-1] else None)
         facts = {"num_steps": lengths, "metadata": WITH_THE_STEPS}
         return Listing(facts, lambda low, high: self._block(decoded[low - start : high - start]))
 
     def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> _tree.Tree:
         with self._groups(number, number + 1) as (group,):
-            terminations = terminations_of(group)
-            columns, ending, _ = self._decode(group, terminations, options, slice(start, stop))
+            terminations, room = terminations_of(group), _Room(_hdf5.Fields(), Allowance(self.stamps[0]))
+            columns, ending, _ = self._decode(group, terminations, options, room, slice(start, stop))
         return columns | _transitions.flags_of_rows(start, stop, _length(terminations), ending == "terminated")
 
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
@@ -91,53 +103,54 @@ class Episodes(Segment):
         paths = {field.names: field.path for field in _layout.stored_fields(self.steps)} if self.steps else {}
         for names, dataset in _hdf5.datasets(group).items():
             name = _tree.name_of(paths.get(names) or path_of(names))
-            is_plain = names in self.jpegs or _hdf5_rows.holds_numbers(dataset)
+            is_plain = names in self.jpegs or _hdf5.holds_numbers(dataset)
             if name in wanted and names[0] == GROUPS["observation"] and is_plain and _hdf5.num_rows(dataset) == rows:
                 place = (f"episode_{number}", *names)
                 found[name] = _hdf5_rows.RowLocator(self.stamps[0], place, rows, jpeg_shape=self.jpegs.get(names))
         return found
 
     def _decode(
-        self, group: Any, terminations: Any, options: ReadOptions, only: slice | None = None
+        self, group: Any, terminations: Any, options: ReadOptions, room: _Room, only: slice | None = None
     ) -> tuple[dict[Any, Any], str, Any]:
         """The columns of all rows or of `only` some, the ending and the metadata."""
-        stored = _hdf5.datasets_among(nodes := _hdf5.nodes(group))
-        truncations, _ = stored.pop(("truncations",), None), stored.pop(("terminations",))
-        ending = "terminated" if terminations[-1] else "truncated" if _is_set_last(truncations) else "unfinished"
-        discount, rows = _columns.extended(_transitions.discounts(terminations)), _length(terminations)
+        stored = _hdf5.datasets_among(nodes := _hdf5.nodes(group, room.allowance.spend))
+        truncations, rows = _truncations(stored.get(_TRUNCATIONS)), _length(terminations)
+        ending = "terminated" if terminations[-1] else "truncated" if truncations[-1] else "unfinished"
+        if ending == "unfinished":
+            _check_whole(group, rows - 1)
+        discount = _columns.extended(_transitions.discounts(terminations))
         discount = discount if only is None else discount[only]
+        counts = {names: _hdf5.num_rows(node) for names, node in stored.items() if names not in _ENDS}
 
-        def goes_with_action(names: Names) -> bool:
-            may_do = names[0] == INFOS if self.steps else names in self.short
-            return names[0] in ("actions", "rewards") or (may_do and _hdf5.num_rows(stored[names]) == rows - 1)
-
-        def read(names: Names) -> Any:
-            count = rows - goes_with_action(names)
-            if _hdf5.num_rows(stored[names]) != count:
+        def span_of(names: Names) -> slice | None:
+            count = rows - _goes_with_action(names, self.short if not self.steps else None, counts[names], rows)
+            if counts[names] != count:
                 raise _MalformedError(f"{'/'.join(names)} of an episode does not go with its {rows - 1} actions")
             # At least one stored row is read, as the filler takes its type from it.
-            span = only and slice(min(only.start, count - 1), min(only.stop, count))
-            values = _hdf5.read(stored[names], span)
-            if names in self.jpegs:
-                values = _columns.object_array(
-                    [_images.wrap(row.tobytes(), self.jpegs[names], "uint8") for row in values]
-                )
-            values = _columns.extended(values) if count < rows else values
-            return values[only.start - span.start : only.stop - span.start] if only and span else values
+            return only and slice(min(only.start, count - 1), min(only.stop, count))
+
+        def read(wanted: Iterable[Names]) -> dict[Names, Any]:
+            columns = room.fields.read({names: stored[names] for names in wanted}, span_of)
+            for names, values in columns.items():
+                if names in self.jpegs:
+                    values = _columns.object_array(
+                        [_images.wrap(row.tobytes(), self.jpegs[names], "uint8") for row in values]
+                    )
+                values, span = values if counts[names] == rows else _columns.extended(values), only and span_of(names)
+                columns[names] = values[only.start - span.start : only.stop - span.start] if only and span else values
+            return columns
 
         if self.steps:
             return _as_written(self.steps, options, read, stored, discount), ending, None
-        is_field = {
-            names: names[0] in GROUPS.values() or _hdf5.num_rows(node) == rows - goes_with_action(names)
-            for names, node in stored.items()
-        }
-        columns = {
-            path_of(names): read(names) for names in stored if is_field[names] and options.enters(path_of(names))
-        }
-        metadata = {tuple(name.split("/")): value for name, value in _hdf5.attributes(group, _IMPLIED).items()}
-        metadata |= {names: _hdf5.read(node) for names, node in stored.items() if not is_field[names]}
-        metadata |= _hdf5.inner_attributes(nodes)
-        return _tree.nested(columns) | {"discount": discount}, ending, _tree.nested(metadata) or None
+        fields = _fields_among(counts, self.short, rows)
+        called = _names.field_names([names[0] for names in fields], _FIELDS, _MADE)
+        paths = {names: (called[names[0]], *path_of(names)[1:]) for names in fields}
+        columns = read(names for names, path in paths.items() if options.enters(path))
+        arrays = {names: stored[names] for names in counts if names not in paths}
+        if truncations[:-1].any():  # The ending cannot say this.
+            arrays[_TRUNCATIONS] = stored[_TRUNCATIONS]
+        tree = _tree.nested({paths[names]: column for names, column in columns.items()})
+        return tree | {"discount": discount}, ending, _metadata(group, nodes, arrays, room.allowance)
 
     def _block(self, episodes: list[tuple[dict[Any, Any], str, Any]]) -> Block:
         trees, endings, metadata = map(list, zip(*episodes))
@@ -157,24 +170,61 @@ class Episodes(Segment):
         return block.replace(total_reward=_facts.total_rewards(block.row_rewards(), block.bounds, facts["has_filler"]))
 
 
+def _goes_with_action(names: Names, short: frozenset[Names] | None, count: int | None, rows: int) -> bool:
+    """Without a list of the `short` infos, any may be one."""
+    may_do = names[0] == INFOS if short is None else names in short
+    return names[0] in ("actions", "rewards") or (may_do and count == rows - 1)
+
+
+def _fields_among(counts: Mapping[Names, int | None], short: frozenset[Names], rows: int) -> list[Names]:
+    return [
+        names
+        for names, count in counts.items()
+        if names[0] in GROUPS.values() or count == rows - _goes_with_action(names, short, count, rows)
+    ]
+
+
+def _metadata(group: Any, nodes: Mapping[Names, Any], arrays: Mapping[Names, Any], allowance: Allowance) -> Any:
+    stated = _hdf5.attributes(group, allowance.spend, _IMPLIED)
+    entries = [(tuple(name.split("/")), value) for name, value in stated.items()]
+    return _hdf5_metadata.gathered(entries, arrays, nodes, allowance) or None
+
+
+def metadata_of(group: Any, short: frozenset[Names], allowance: Allowance) -> Any:
+    """That of someone else's episode, without its rows."""
+    stored = _hdf5.datasets_among(nodes := _hdf5.nodes(group, allowance.spend))
+    counts = {names: _hdf5.num_rows(node) for names, node in stored.items() if names not in _ENDS}
+    others = counts.keys() - _fields_among(counts, short, (_hdf5.num_rows(stored[_ENDS[0]]) or 0) + 1)
+    return _metadata(group, nodes, {names: stored[names] for names in others}, allowance)
+
+
+def _check_whole(group: Any, count: int) -> None:
+    """An episode that has no end, and fewer steps than it says, has lost the others."""
+    stated = _hdf5.library().Group(group).attrs.get("total_steps")
+    if isinstance(stated, np.integer) and stated > count:
+        raise _MalformedError(f"an episode has only {count:,} of its {stated:,} steps. Restore the file")
+
+
 def _as_written(
     steps: _types.Type, options: ReadOptions, read: Any, stored: Mapping[Names, Any], discount: Array
 ) -> Any:
     """The fields under the names and in the forms that they had."""
-    fields = {field.path: field for field in _layout.stored_fields(steps)}
+    fields = {field.path: field for field in _layout.stored_fields(steps) if options.enters(field.path)}
+    is_implied = ("discount",) in fields and fields["discount",].names not in stored
+    wanted = (field for path, field in fields.items() if not (is_implied and path == ("discount",)))
+    columns = read(names for field in wanted for names in (field.names, field.nulls) if names)
 
     def column(path: _tree.Path, leaf: _types.Leaf) -> Array | None:
-        if path[0] in FLAGS or not options.enters(path):
+        if (field := fields.get(path)) is None:
             return None
-        field = fields[path]
-        if path == ("discount",) and field.names not in stored:
+        if is_implied and path == ("discount",):
             return discount.astype(leaf.dtype)
-        values = read(field.names)
+        values = columns[field.names]
         if leaf.kind == "json":
             values = _columns.object_array(list(map(JsonText, values)))
         if field.nulls:
             values = _columns.object_array(
-                [None if is_null else value for value, is_null in zip(values, read(field.nulls))]
+                [None if is_null else value for value, is_null in zip(values, columns[field.nulls])]
             )
         return np.asarray(values)
 
@@ -183,7 +233,10 @@ def _as_written(
 
 @functools.lru_cache(maxsize=1024)
 def path_of(names: Names) -> _tree.Path:
-    keys = (int(name[len(POSITION) :]) if re.fullmatch(rf"{POSITION}\d{{1,9}}", name) else name for name in names[1:])
+    keys = (
+        int(name[len(POSITION) :]) if re.fullmatch(rf"{POSITION}(0|[1-9][0-9]{{0,8}})", name) else name
+        for name in names[1:]
+    )
     return (_FIELDS.get(names[0], names[0]), *keys)
 
 
@@ -207,7 +260,7 @@ def _length(terminations: Array) -> int:
     return len(terminations) and len(terminations) + 1
 
 
-def _is_set_last(truncations: Any) -> bool:
-    if truncations is None or not _hdf5.num_rows(truncations):
+def _truncations(stored: Any) -> Any:
+    if stored is None or not _hdf5.num_rows(stored):
         raise _MalformedError("an episode lacks its truncations")
-    return bool(_hdf5.read(truncations)[-1])
+    return _hdf5.read(stored)

@@ -23,7 +23,9 @@ def lost_episodes(
         planning.flaws.append(message)
 
     episodes, steps = metadata.get("total_episodes"), metadata.get("total_steps")
-    may_lack = type(episodes) is int and episodes > len(numbers)
+    # Without a count of the episodes, gaps in their numbers show how many there were.
+    expected = episodes if type(episodes) is int else numbers[-1] + 1 if numbers and type(steps) is int else 0
+    may_lack = expected > len(numbers)
     is_cheap = len(numbers) <= _COUNTED_EPISODES and not _files.store_of(location).requests_are_slow
     counted = None
     if may_lack or is_cheap or planning.is_thorough:
@@ -34,7 +36,7 @@ def lost_episodes(
             flaw(location, f"the id or total_steps of {sum(wrong):,} episodes is wrong, first of episode_{first}.")
     if may_lack and steps != counted:
         absent = itertools.filterfalse(set(numbers).__contains__, itertools.count())
-        return list(itertools.islice(absent, min(metadata["total_episodes"] - len(numbers), _MOST_LOST)))
+        return list(itertools.islice(absent, min(expected - len(numbers), _MOST_LOST)))
     if episodes != len(numbers):
         flaw(claimant, f"its total_episodes is {episodes}, and there are {len(numbers):,}.")
     if counted is not None and steps != counted:

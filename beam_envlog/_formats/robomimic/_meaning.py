@@ -2,10 +2,17 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from beam_envlog._formats._shared import _hdf5
+from beam_envlog._formats._shared._hdf5 import Names
+
 _NOT_STATED = (KeyError, TypeError, ValueError, ZeroDivisionError, AttributeError, RecursionError)
+_COMPARED_ROWS = 256
+_ARM_JOINTS = 7
 
 
 def parsed(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,13 +38,18 @@ def libero_instruction(metadata: Mapping[str, Any]) -> str | None:
     return None
 
 
-def libero_warning(name: str, cameras: Sequence[str]) -> str:
-    turns = "".join(
-        f"`SetField({f'observation/{key}'!r}, {f'observation[{key!r}][:, ::-1, ::-1]'!r})` " for key in cameras
-    )
-    return (
-        f"{name}: LIBERO stores its frames upside down, and each observation after the action in its row. To turn the "
-        "frames as OpenVLA and openpi do, and to give each row the action that follows it, use "
-        f'{turns}`SetField("action", '
-        '"shift(action, 1)")`.'
-    )
+def observes_after_acting(metadata: Mapping[str, Any], demo: Mapping[Names, Any]) -> bool:
+    """LIBERO stores beside each action the observation that it led to.
+
+    Some who record it again keep its attributes and store the earlier one. Their joints are then those of `states`.
+    """
+    if libero_instruction(metadata) is None:
+        return False
+    with contextlib.suppress(*_NOT_STATED, IndexError):
+        stored = demo["obs", "joint_states"], demo["states",]
+        rows = slice(0, min(_COMPARED_ROWS, *map(_hdf5.num_rows, stored)))  # type: ignore[type-var]
+        joints, states = (_hdf5.read(node, rows) for node in stored)
+        simulated = states[:, 1 : 1 + _ARM_JOINTS]  # The simulator's state starts with the time.
+        same_row, next_row = (np.abs(joints[:-1] - own).sum() for own in (simulated[:-1], simulated[1:]))
+        return not 2 * same_row < next_row
+    return True

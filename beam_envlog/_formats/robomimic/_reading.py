@@ -4,25 +4,27 @@ import contextlib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import ReadOptions, Segment
-from beam_envlog._formats._shared import _hdf5, _hdf5_rows, _transitions
+from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._formats.robomimic import _meaning
-from beam_envlog._model import _facts, _tree
+from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import ACTION_FIELDS, Legend
+from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
+from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import _MalformedError
 
@@ -31,16 +33,119 @@ _RENAMED = {"obs": "observation", "next_obs": FOLLOWING, "actions": "action", "r
 _SPLITS = ("valid", "train")  # A demo that is in both is not trained on.
 _INITIAL_STATE = "initial_state"  # Isaac Lab gives it one row.
 _NO_SPLIT = "other"
-_SAMPLED_DEMOS = 8
+_MADE = (*FLAGS, "observation", FOLLOWING)
+_ENDS = (("dones",), ("is_terminal",))  # The first of these that a demo has says how it ended.
+_OBSERVED = ("obs", "robot_states")  # LIBERO records these after the action, and all else before it or with it.
+_FIRST_ACTION = "first_action"
 _SEGMENT_EPISODES = 1024
+
+
+class _Layout(NamedTuple):
+    """What holds for all demos of a file."""
+
+    once: frozenset[Names]  # These arrays have no row for each step, and are metadata.
+    observes_after_acting: bool
+    instruction: str | None
+
+
+class _Demo:
+    """The datasets of one, by what their rows are."""
+
+    def __init__(self, data: Any, name: str, layout: _Layout, spend: _hdf5.Spend | None = None) -> None:
+        self._name, self._layout, self._group = name, layout, _hdf5.child(data, name)
+        self._nodes = _nodes_of(self._group, name, spend)
+        self._fields = _fields_among(_hdf5.datasets_among(self._nodes), layout.once)
+        self._called = _called(self._fields)
+        self.closes = _hdf5.same_shapes(self._fields, "obs", "next_obs")
+        self.count = _num_actions(self._fields, name)
+        self.length = self.count and self.count + self.closes
+        # A row's action then moves up to the observation before it, and the last observation closes the episode.
+        self.is_shifted = layout.observes_after_acting and _can_shift(self._fields)
+
+    def _path(self, names: Names) -> Names:
+        return (self._called[names[0]], *names[1:])
+
+    def _moves(self, names: Names) -> bool:
+        return self.is_shifted and names[0] not in _OBSERVED
+
+    def metadata(self, masks: Mapping[str, frozenset[str]], allowance: Allowance) -> Any:
+        stored = _hdf5.datasets_among(self._nodes)
+        arrays = {
+            names: node for names, node in stored.items() if names not in self._fields and _hdf5.num_rows(node) != 0
+        }
+        stated = dict(_hdf5_metadata.attributes(self._group, allowance))
+        if str(stated.get(("num_samples",))) == str(self.count):
+            del stated["num_samples",]
+        made: dict[str, Any] = (
+            {"masks": {mask: self._name in members for mask, members in masks.items()}} if masks else {}
+        )
+        if self.is_shifted and self.count:  # No observation was stored before it, so it has no row.
+            moved = {names: node for names, node in self._fields.items() if self._moves(names)}
+            allowance.spend(sum(map(_hdf5.row_bytes, moved.values())))
+            rows = _hdf5.Fields().read(moved, lambda _: slice(0, 1))
+            first = _tree.nested({self._path(names): column for names, column in rows.items()})
+            made[_FIRST_ACTION] = _tree.map_leaves(lambda column: column[0], first)
+        metadata = _hdf5_metadata.gathered(stated.items(), arrays, self._nodes, allowance, **made)
+        if self._layout.instruction:
+            metadata = {"language_instruction": self._layout.instruction} | metadata
+        return metadata or None
+
+    def _is_terminated(self) -> bool:
+        return next(
+            (_hdf5.is_set(self._fields[names], self.count - 1) for names in _ENDS if names in self._fields), False
+        )
+
+    def rows(self, start: int, stop: int, options: ReadOptions) -> Tree:
+        if self.closes:
+            return None  # Only the whole demo shows whether it keeps `next_observation`.
+
+        def rows_of(names: Names) -> slice:
+            # At least one stored row is read, as the filler takes its type from it.
+            shifted = slice(min(start + 1, self.count - 1), min(stop + 1, self.count))
+            return shifted if self._moves(names) else slice(start, stop)
+
+        wanted = {names: node for names, node in self._fields.items() if options.enters(self._path(names))}
+        columns = _hdf5.Fields().read(wanted, rows_of)
+        for names in filter(self._moves, columns) if stop == self.count else ():
+            columns[names] = _columns.extended(columns[names])[start - stop :]
+        tree = _tree.nested({self._path(names): column for names, column in columns.items()})
+        return tree | _transitions.flags_of_rows(start, stop, self.length, self._is_terminated())
+
+    def block(self, options: ReadOptions, legend: Legend, fields: _hdf5.Fields) -> Block:
+        def is_wanted(names: Names) -> bool:
+            has_twin = self.closes and names[0] in ("obs", "next_obs")
+            twins = [(key, *names[1:]) for key in ("observation", FOLLOWING)] if has_twin else []
+            return names in _ENDS or any(map(options.enters, [self._path(names), *twins]))
+
+        stored = fields.read({names: node for names, node in self._fields.items() if is_wanted(names)})
+        is_terminated = next((bool(np.any(stored[names][-1])) for names in _ENDS if names in stored), False)
+        columns = _tree.nested(
+            {self._path(n): _columns.extended(column)[1:] if self._moves(n) else column for n, column in stored.items()}
+        )
+        if self.closes:
+            columns = {"observation": {}, FOLLOWING: {}} | columns
+            columns = _transitions.with_closing_row(columns, np.array([0, self.count]))
+        endings = _facts.endings_of(np.array([is_terminated]), np.array([True]))
+        return _transitions.flagged(columns, np.array([self.length]), endings, self.closes or self.is_shifted, legend)
+
+    def locators(self, stamp: Stamp, wanted: tuple[str, ...]) -> dict[str, Locator]:
+        found: dict[str, Locator] = {}
+        for names, dataset in self._fields.items():
+            twin = ("next_obs", *names[1:]) if self.closes and names[0] == "obs" else None
+            # Only the whole demo shows whether it keeps `next_observation`, or which type holds both twins.
+            needs_all = (self.closes and names[0] == "next_obs") or (twin and self._fields[twin].dtype != dataset.dtype)
+            if (name := "/".join(self._path(names))) in wanted and _hdf5.holds_numbers(dataset) and not needs_all:
+                place, first = ("data", self._name), int(self._moves(names))
+                closing = (*place, *twin) if twin else None
+                found[name] = _hdf5_rows.RowLocator(stamp, (*place, *names), self.count - first, closing, first=first)
+        return found
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Demos(Segment):
     names: tuple[str, ...]
     masks: dict[str, frozenset[str]]
-    once: frozenset[Names]  # These arrays have no row for each step, and are metadata.
-    instruction: str | None
+    layout: _Layout
 
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{self.names[number]}"
@@ -49,98 +154,63 @@ class _Demos(Segment):
         return np.array([int(self.names[number].removeprefix("demo_")) for number in numbers.tolist()], np.int64)
 
     @contextlib.contextmanager
-    def _demos(self, start: int, stop: int) -> Iterator[list[tuple[Any, str]]]:
-        """The group and the name of each."""
+    def _demos(self, numbers: Iterable[int], spend: _hdf5.Spend | None = None) -> Iterator[Iterator[_Demo]]:
         with _hdf5.opened(self.stamps[0]) as root:
             data = _hdf5.child(root, "data")
-            yield [(_hdf5.child(data, name), name) for name in self.names[start:stop]]
+            yield (_Demo(data, self.names[number], self.layout, spend) for number in numbers)
 
     def facts(self, start: int, stop: int) -> dict[str, Any]:
-        with self._demos(start, stop) as demos:
-            found = [(group, name, _hdf5.nodes(group)) for group, name in demos]
-            lengths = [_length(self._fields(nodes), name) for _, name, nodes in found]
-            return {"num_steps": lengths, "metadata": [self._metadata(*demo) for demo in found]}
-
-    def _fields(self, nodes: Mapping[Names, Any]) -> dict[Names, Any]:
-        """Those with a row for each step. An array without any rows is no field."""
-        return {
-            names: node
-            for names, node in _hdf5.datasets_among(nodes).items()
-            if names not in self.once and names[0] != _INITIAL_STATE and (names[0] in _RENAMED or _hdf5.num_rows(node))
-        }
+        allowance = Allowance(self.stamps[0])
+        with self._demos(range(start, stop), allowance.spend) as demos:
+            found = [(demo.length, demo.metadata(self.masks, allowance)) for demo in demos]
+        return {"num_steps": [length for length, _ in found], "metadata": [metadata for _, metadata in found]}
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
-        with self._demos(start, stop) as demos:
-            return stacked([self._decode(*demo, options) for demo in demos])
+        fields = _hdf5.Fields()
+        with self._demos(range(start, stop)) as demos:
+            return stacked([demo.block(options, self.legend, fields) for demo in demos])
 
     def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> Tree:
-        with self._demos(number, number + 1) as ((demo, name),):
-            stored = self._fields(_hdf5.nodes(demo))
-            if _hdf5.same_shapes(stored, "obs", "next_obs"):
-                return None  # Only the whole demo shows whether it keeps `next_observation`.
-            length, wanted = _length(stored, name), [names for names in stored if options.enters(_path(names))]
-            is_done = ("dones",) in stored and bool(_hdf5.read(stored["dones",], slice(length - 1, length)).any())
-            columns = _tree.nested({_path(names): _hdf5.read(stored[names], slice(start, stop)) for names in wanted})
-        return columns | _transitions.flags_of_rows(start, stop, length, is_done)
+        with self._demos([number]) as (demo,):
+            return demo.rows(start, stop, options)
 
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
-        with _hdf5.opened(self.stamps[0]) as root:
-            data = _hdf5.child(root, "data")
-            return [self._locators(data, self.names[number], names) for number in numbers]
-
-    def _locators(self, data: Any, demo: str, wanted: tuple[str, ...]) -> dict[str, Locator]:
-        stored, found = self._fields(_hdf5.nodes(_hdf5.child(data, demo))), dict[str, Locator]()
-        closes = _hdf5.same_shapes(stored, "obs", "next_obs")
-        count = _length(stored, demo) - closes
-        for names, dataset in stored.items():
-            twin = ("next_obs", *names[1:]) if closes and names[0] == "obs" else None
-            # Only the whole demo shows whether it keeps `next_observation`, or which type holds both twins.
-            needs_all = (closes and names[0] == "next_obs") or (twin and stored[twin].dtype != dataset.dtype)
-            if (name := "/".join(_path(names))) in wanted and _hdf5_rows.holds_numbers(dataset) and not needs_all:
-                closing = ("data", demo, *twin) if twin else None
-                found[name] = _hdf5_rows.RowLocator(self.stamps[0], ("data", demo, *names), count, closing)
-        return found
-
-    def _metadata(self, demo: Any, name: str, nodes: Mapping[Names, Any]) -> Any:
-        fields, stored = self._fields(nodes), _hdf5.datasets_among(nodes)
-        arrays = {n: _hdf5.read(node) for n, node in stored.items() if n not in fields and _hdf5.num_rows(node) != 0}
-        metadata = {"language_instruction": self.instruction} if self.instruction else {}
-        metadata |= _hdf5.attributes(demo, frozenset(["num_samples"])) | _tree.nested(
-            arrays | _hdf5.inner_attributes(nodes)
-        )
-        masks = {"masks": {mask: name in members for mask, members in self.masks.items()}} if self.masks else {}
-        return metadata | masks or None
-
-    def _decode(self, demo: Any, name: str, options: ReadOptions) -> Block:
-        stored = self._fields(_hdf5.nodes(demo))
-        closes, length = _hdf5.same_shapes(stored, "obs", "next_obs"), _length(stored, name)
-
-        def is_wanted(names: Names) -> bool:
-            twins = [(key, *names[1:]) for key in ("observation", FOLLOWING)] if closes and "obs" in names[0] else []
-            return names == ("dones",) or any(map(options.enters, [_path(names), *twins]))
-
-        columns = _tree.nested({_path(names): _hdf5.read(node) for names, node in stored.items() if is_wanted(names)})
-        is_done = np.array([np.any(columns["dones"][-1]) if "dones" in columns else False])
-        if closes:
-            columns = _transitions.with_closing_row(
-                {"observation": {}, FOLLOWING: {}} | columns, np.array([0, length - 1])
-            )
-        endings = _facts.endings_of(is_done, np.array([True]))
-        return _transitions.flagged(columns, np.array([length]), endings, closes, self.legend)
+        with self._demos(numbers) as demos:
+            return [demo.locators(self.stamps[0], names) for demo in demos]
 
 
-def _path(names: Names) -> Names:
-    return (_RENAMED.get(names[0], names[0]), *names[1:])
+def _nodes_of(group: Any, name: str, spend: _hdf5.Spend | None) -> dict[Names, Any]:
+    if not _hdf5.is_group(group):
+        raise _MalformedError(f"{name} is no group")
+    return _hdf5.nodes(group, spend)
 
 
-def _length(stored: Mapping[Names, Any], name: str) -> int:
-    """With the closing row, if there is one."""
+def _fields_among(stored: Mapping[Names, Any], once: frozenset[Names]) -> dict[Names, Any]:
+    """Those with a row for each step. An array without any rows is no field."""
+    return {
+        names: node
+        for names, node in stored.items()
+        if names not in once and names[0] != _INITIAL_STATE and (names[0] in _RENAMED or _hdf5.num_rows(node))
+    }
+
+
+def _called(fields: Mapping[Names, Any]) -> Mapping[str, str]:
+    """A demo that has no `obs` may have its observations under our names."""
+    stored = {names[0] for names in fields}
+    return _names.field_names(stored, _RENAMED, _MADE if "obs" in stored else FLAGS)
+
+
+def _can_shift(fields: Mapping[Names, Any]) -> bool:
+    """robomimic's own script, which adds `next_obs`, puts each observation before its action."""
+    return {names[0] for names in fields} & {"obs", "next_obs"} == {"obs"}
+
+
+def _num_actions(stored: Mapping[Names, Any], name: str) -> int:
     lengths = {_hdf5.num_rows(node): "/".join(names) for names, node in stored.items()}
     if len(lengths) > 1 or None in lengths:
         found = " but ".join(f"{field} has {length or 0}" for length, field in list(lengths.items())[:2])
         raise _MalformedError(f"the fields of {name} differ in their rows: {found}")
-    count = next(iter(lengths), 0) or 0
-    return count and count + _hdf5.same_shapes(stored, "obs", "next_obs")
+    return next(iter(lengths), 0) or 0
 
 
 def _stated_once(sample: Sequence[Mapping[Names, Any]]) -> frozenset[Names]:
@@ -161,39 +231,68 @@ def _demo_names(root: Any) -> list[str]:
     return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
 
 
+def _lists_demos(dataset: Any) -> bool:
+    return dataset.dtype.kind in "SO" or _hdf5.num_rows(dataset) == 0
+
+
+def _is_demo(names: Names) -> bool:
+    return len(names) == 2 and names[0] == "data" and bool(_DEMO.fullmatch(names[1]))
+
+
+def _moved(layout: _Layout, metadata: Mapping[str, Any]) -> str:
+    rows = (
+        "LIBERO stores each observation after its action, so the actions, and all that is stored with them, are moved "
+        f"up a row. The first is the metadata {_FIRST_ACTION}."
+    )
+    frames = "Frames stay as stored, which is upside down, as the simulator gives them."
+    is_turned = str(metadata.get("macros_image_convention")) == "opengl"
+    return " ".join([rows] * layout.observes_after_acting + [frames] * is_turned)
+
+
 class RobomimicReader(Reader):
     def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
         return _hdf5.files_with(folder, files, lambda root: bool(_demo_names(root)))
 
     def plan(self, found: Found, planning: Planning) -> Source:
-        stamp = found.detail
+        stamp, allowance = found.detail, Allowance(found.detail, planning)
         with _hdf5.opened(stamp) as root:
-            names, data, listed = _demo_names(root), _hdf5.child(root, "data"), _hdf5.child(root, "mask")
-            stored = _hdf5.datasets(listed) if _hdf5.is_group(listed) else {}
-            masks = {"/".join(mask): frozenset(np.ravel(_hdf5.read(node)).tolist()) for mask, node in stored.items()}
+            names, data = _demo_names(root), _hdf5.child(root, "data")
+            rest, strays = _hdf5_metadata.beside_episodes(root, _is_demo, allowance)
+            arrays = _hdf5.datasets_among(rest)
+            lists = {
+                n: arrays.pop(n) for n in list(arrays) if n[0] == "mask" and len(n) > 1 and _lists_demos(arrays[n])
+            }
+            allowance.spend(sum(map(_hdf5.bytes_when_read, lists.values())))
+            masks = {"/".join(n[1:]): frozenset(np.ravel(_hdf5.read(node)).tolist()) for n, node in lists.items()}
+            stated = _meaning.parsed(_hdf5.attributes(rest.pop(("data",)), allowance.spend))
+            entries = [((key,), value) for key, value in stated.items()]
+            metadata = _hdf5_metadata.of_dataset(entries, arrays.items(), {("/",): root, **rest}, allowance)
+            spend = Allowance(stamp).spend
+            groups = (_hdf5.child(data, name) for name in _hdf5_metadata.sample_of(names))
             sample = [
-                _hdf5.datasets(_hdf5.child(data, name)) for name in names[:: max(1, len(names) // _SAMPLED_DEMOS)]
+                _hdf5.datasets_among(_hdf5.nodes(group, spend) if _hdf5.is_group(group) else {}) for group in groups
             ]
-            size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for demo in sample for d in demo.values())
-            closes = {_hdf5.same_shapes(demo, "obs", "next_obs") for demo in sample}
             once = _stated_once(sample)
-            cameras = [n[1] for n, node in sample[0].items() if n[0] == "obs" and len(node.shape or ()) == 4]
-            beside = _hdf5.inner_attributes({("/",): root, **{("mask", *n): node for n, node in stored.items()}})
-            metadata = _meaning.parsed(_hdf5.attributes(data)) | _tree.nested(beside)
-            unread = sorted(set(_hdf5.names_in(root)) - {"data", "mask"})
-            unread += [f"data/{name}" for name in sorted(set(_hdf5.names_in(data)) - set(names))]
-        planning.notes += _hdf5.unread_note(stamp.location, unread)
-        if (instruction := _meaning.libero_instruction(metadata)) is not None:
-            planning.notes.append(_meaning.libero_warning(_files.shown(stamp.location), cameras))
+            sample = [_fields_among(demo, once) for demo in sample]
+            is_shifted = any(map(_can_shift, sample)) and _meaning.observes_after_acting(stated, sample[0])
+            layout = _Layout(once, is_shifted, _meaning.libero_instruction(stated))
+            size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for demo in sample for d in demo.values())
+            size += len(sample) * allowance.spend_on_episodes(
+                names, lambda name, own: _Demo(data, name, layout, own.spend).metadata({}, own)
+            )
+            closes = {
+                _hdf5.same_shapes(demo, "obs", "next_obs") or (is_shifted and _can_shift(demo)) for demo in sample
+            }
         # The other fields have a row for each action.
-        extras = {_path(field)[0] for demo in sample for field in demo.keys() - once} - {"observation", *ACTION_FIELDS}
+        observed = {"observation", *(_OBSERVED if is_shifted else ())}
+        extras = {name for demo in sample for name in _called(demo).values()} - {*observed, *ACTION_FIELDS}
         legend = Legend.of({}, fps=_meaning.rate(metadata)).replace(action_fields=(*ACTION_FIELDS, *sorted(extras)))
         splits = {split: masks.pop(split) for split in _SPLITS if split in masks}
 
         def split_of(name: str) -> str | None:
             return next((split for split in splits if name in splits[split]), _NO_SPLIT if "train" in splits else None)
 
-        segments = []
+        segments: list[Segment] = []
         for (split, _), run in itertools.groupby(
             enumerate(names), lambda n: (split_of(n[1]), n[0] // _SEGMENT_EPISODES)
         ):
@@ -208,10 +307,10 @@ class RobomimicReader(Reader):
                     split=split,
                     names=own,
                     masks={mask: members.intersection(own) for mask, members in masks.items()},
-                    once=once,
-                    instruction=instruction,
+                    layout=layout,
                     legend=legend,
                 )
             )
+        segments += _hdf5_metadata.misnamed(stamp.location, strays, "data/demo_N")
         final_step = _facts.FINAL_STEPS[closes.pop()] if len(closes) == 1 else None
-        return Source(stamp.location, segments, legend, final_step, metadata or None)
+        return Source(stamp.location, segments, legend, final_step, metadata or None, moved=_moved(layout, stated))
