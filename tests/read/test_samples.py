@@ -1,7 +1,9 @@
 """Samples equal plain indexing of `episode.steps`, in every format."""
 
+import contextlib
 import os
 import pickle
+import shutil
 import warnings
 
 import h5py
@@ -11,11 +13,25 @@ from formats import handmade
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from read.test_rows import READ_ALONE, READ_WHOLE
-from support import EXAMPLE, LOGS, PUBLIC, expects, flip, lerobot, minari, needs_public, recorded, rlds, write
+from support import (
+    EXAMPLE,
+    LOGS,
+    PUBLIC,
+    expects,
+    flip,
+    lerobot,
+    minari,
+    needs_public,
+    recorded,
+    rlds,
+    shard_file,
+    write,
+)
 
 from beam_envlog import DamageError, DataWarning, Episode, Error, UsageError, open_episodes, write_episodes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._model import _columns, _tree
+from beam_envlog._read.samples import _fields
 from beam_envlog._video import _frames
 from beam_envlog.operations import encode_images, resize_images
 
@@ -219,6 +235,100 @@ def test_damage_fails_only_its_own_samples_or_is_left_out(tmp_path):
         samples[-1]
     assert len(open_episodes(tmp_path).samples(["action"])) == 35
     assert len(open_episodes(tmp_path, skip_damaged=True).samples([CAMERA])) == 18
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_large_episodes_beside_a_lost_video_give_samples(lost, tmp_path, monkeypatch):
+    monkeypatch.setattr(_fields, "_SEARCH_BYTES", 1)
+    sorted(handmade.build(tmp_path, "v2.1", lengths=(4, 4, 4)).rglob("*.mp4"))[lost].unlink()
+    samples = open_episodes(tmp_path).samples({CAMERA: 0, "action": range(2), "task": 0})
+    assert failing_episodes(samples, [4, 4, 4]) == [lost]
+
+
+def test_without_any_whole_episode_the_damage_is_named(tmp_path):
+    for video in list(handmade.build(tmp_path).rglob("*.mp4")):
+        video.unlink()
+    with pytest.raises(DamageError, match=r"\.mp4: missing"):
+        open_episodes(tmp_path).samples([CAMERA])
+
+
+def failing_episodes(samples, lengths):
+    assert len(samples) == sum(lengths)
+    failing = set()
+    for position, number in enumerate(np.repeat(np.arange(len(lengths)), lengths).tolist()):
+        try:
+            assert samples[position]["episode_index"] == number
+        except DamageError:
+            failing.add(number)
+    return sorted(failing)
+
+
+@expects("are slow")
+@pytest.mark.parametrize("cache_bytes", [None, 0])
+@pytest.mark.parametrize("hit", range(3))
+@pytest.mark.parametrize("format", ["tfrecord", "parquet", "robomimic"])
+def test_a_flipped_bit_fails_only_its_episode(format, hit, cache_bytes, tmp_path):
+    episodes, lengths = list(cameras()), [3, 4, 5]
+    if format == "robomimic":
+        with h5py.File(source := tmp_path / "a.hdf5", "w") as file:
+            for number, episode in enumerate(episodes):
+                for name, values in {
+                    "obs/top": episode.steps["observation"]["top"],
+                    "actions": episode.steps["action"],
+                }.items():
+                    file.create_dataset(f"data/demo_{number}/{name}", data=values[:-1], fletcher32=True)
+    else:
+        shards = {"num_shards": 3} if format == "parquet" else {}
+        write_episodes(episodes, source := tmp_path / "a", format=format, **shards)
+    steps = episodes[hit].steps
+    mark = (steps["action"][1] if format == "tfrecord" else steps["observation"]["top"][1, 2, :5]).tobytes()
+    (file,) = (own for own in tmp_path.rglob("*") if own.is_file() and mark in own.read_bytes())
+    flip(file, file.read_bytes().index(mark))
+    if format == "tfrecord":  # The record holds the length too.
+        lengths[hit] = 1
+    samples = open_episodes(source).samples(["observation/top", "action"], cache_bytes=cache_bytes)
+    assert failing_episodes(samples, lengths) == [hit]
+
+
+def test_a_damaged_shard_of_a_log_fails_only_its_samples(tmp_path):
+    for name in "abc":
+        shutil.copytree(EXAMPLE, tmp_path / name)
+    lengths = [episode.num_steps - 1 for episode in open_episodes(tmp_path)]
+    flip(shard_file(tmp_path / "b"), 500)
+    damaged = set(range(300)) - set(whole_indices(tmp_path))
+    samples = open_episodes(tmp_path).samples(["action"])
+    assert damaged
+    assert len(samples) == sum(lengths)
+    for number, first in enumerate(np.cumsum(lengths) - lengths):
+        with pytest.raises(DamageError) if number in damaged else contextlib.nullcontext():
+            assert samples[first]["episode_index"] == number
+
+
+def whole_indices(source):
+    with warnings.catch_warnings(action="ignore"):
+        return [episode.index for episode in open_episodes(source, skip_damaged=True)]
+
+
+@expects("are slow", "LeRobot's policies")
+@pytest.mark.parametrize("cache_bytes", [None, 0])
+@pytest.mark.parametrize("name", ["parquet", "zarr", "rlds-raw", "minari-raw", "robomimic-camera", "lerobot-lossless"])
+@pytest.mark.parametrize("offsets", [0, [-1, 0, 1]], ids=["one", "window"])
+def test_pictures_are_resized_wherever_they_are_kept(name, cache_bytes, offsets, tmp_path):
+    episodes = open_episodes((LOCATED.get(name) or written(name))(tmp_path / "a.hdf5"))
+    (camera,) = (own for own in columns_of(episodes[0]) if own.endswith("top") and not own.startswith("next"))
+    resized = [(episode, columns_of(resize_images(episode, 20, 30))) for episode in episodes]
+    samples = episodes.samples(request := {camera: offsets}, size=(20, 30), cache_bytes=cache_bytes)
+    (batch,) = samples.batches(len(samples), epochs=1)
+    batched = [{key: values[row] for key, values in batch.items()} for row in range(len(samples))]
+    for sample in (*samples, *samples.__getitems__([0, 4]), *batched):
+        assert_same(sample, indexed(*resized[sample["episode_index"]], request, sample["step_index"]))
+
+
+def test_a_window_has_its_own_frames_beside_a_field_of_another_type(tmp_path):
+    frames = np.arange(9, dtype="u1")[:, None, None, None] * np.ones((1, 16, 16, 3), "u1")
+    for name, dtype in (("a", "f8"), ("b", "f4")):
+        write_episodes([Episode({"image": frames, "action": np.ones((9, 2), dtype)}, id=name)], tmp_path / name)
+    check(open_episodes(tmp_path), {"image": range(6), "action": 0})
 
 
 def test_a_fragmented_video_is_read_the_slow_way(tmp_path):

@@ -25,6 +25,7 @@ EPISODE_INDEX, STEP_INDEX, PAD_SUFFIX = "episode_index", "step_index", "_is_pad"
 _SMALL_ROW_BYTES = 4096
 _CACHE_BYTES, _CACHE_BYTES_WITH_PICTURES = 1 << 30, 96 << 20
 _SEARCH_BYTES = 256 << 20
+_TRIED_EPISODES = 500
 
 
 class Field(NamedTuple):
@@ -146,15 +147,26 @@ def _look(
         return [group for group in asked if not any(_is_in(name, group) for name in seen)]
 
     for source, part in _preview.tried_sources(episodes):
-        first = list(itertools.islice(blocks(part, narrow), 1))
+        first = _first_whole(part, narrow)
         lacks_task = TASK in asked and not any(TASK in run.columns for block in first for run in block.runs())
-        note(source, itertools.islice(blocks(part, whole), 1) if lacks_task else first)
+        note(source, (_first_whole(part, whole) or first) if first and lacks_task else first)
     further = blocks(episodes, narrow)
     while missing() and (block := next(further, None)):
         note("", [block])
     if missing():
-        raise _unknown(missing()[0], episodes, options)
+        if not options.skip_damaged and not _first_whole(episodes, narrow):
+            for block in itertools.islice(blocks(episodes, dataclasses.replace(narrow, skip_damaged=False)), 1):
+                block.load()  # No episode is whole, so this raises with the cause.
+        raise _unknown(missing()[0], episodes, whole)
     return seen, task_fields
+
+
+def _first_whole(episodes: EpisodeRange, options: ReadOptions) -> list[Block]:
+    """The first episode that has steps and no damage, if there is one. Of very many, some from all over are tried."""
+    for index in episodes.indices()[:: max(1, episodes.count // _TRIED_EPISODES)].tolist():
+        if block := next(_preview.sample_blocks(episodes.part(index, index + 1), options, _SEARCH_BYTES)[0], None):
+            return [block]
+    return []
 
 
 def _unknown(name: str, episodes: EpisodeRange, options: ReadOptions) -> UsageError:

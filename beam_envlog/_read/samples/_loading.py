@@ -1,5 +1,7 @@
 """Finds the episodes' lengths, and puts episodes into the store: a file at a time, when a sample first needs one."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange, Span
+from beam_envlog._formats._segment import Damaged
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -53,13 +56,39 @@ class Loader:
             is_wanted = np.isin(indices, self.indices)
             self._note(indices[is_wanted], lengths[is_wanted], False)
             return
-        blocks: Iterable[Block] = self._blocks(spans[0].indices.start, spans[-1].indices.stop)
+        start, stop = spans[0].indices.start, spans[-1].indices.stop
+        blocks: Iterable[Block] = self._blocks(start, stop)
         if segment.lists_by_reading and segment.requests_are_slow:
             blocks = itertools.chain.from_iterable(_files.ahead(self._loaded, spans, _SURVEY_THREADS))
-        for block in blocks:
-            self._note(block.fact("index"), block.lengths, block.fact("has_filler") & (block.legend.rows == "rlds"))
-            if block.is_loaded or segment.lists_by_reading:
+        try:
+            for block in blocks:
+                self._enter(block.load() if segment.lists_by_reading else block)
+                start = int(block.fact("index")[-1]) + 1
+        except DamageError:
+            self._survey_around_damage(start, stop)
+
+    def _enter(self, block: Block) -> None:
+        self._note(block.fact("index"), block.lengths, block.fact("has_filler") & (block.legend.rows == "rlds"))
+        if block.is_loaded:
+            with contextlib.suppress(DamageError):  # It stays unread, so its samples meet the damage again.
                 self._put(block)
+
+    def _survey_around_damage(self, start: int, stop: int) -> None:
+        """A damaged episode stays unread. If even its length is lost it gets one sample, so that it is not missed."""
+        options = dataclasses.replace(self._fields.options, skip_damaged=True, checks_pictures=False)
+        damaged = []
+        for item in self.episodes.part(start, stop).read(options):
+            if isinstance(item, Block):
+                self._enter(item)
+            elif isinstance(item, Damaged):
+                damaged.append(item.episode_index)
+        # Only decoding shows some final steps, so a damaged episode is taken to end as most others do.
+        has_filler = 2 * self.has_filler.sum() > np.count_nonzero(self.lengths)
+        for index in damaged:
+            length = 1
+            with contextlib.suppress(DamageError):
+                length = sum(block.num_rows for block in self._blocks(index, index + 1))
+            self._note(np.array([index]), np.array([length]), has_filler and length > 1)
 
     def _blocks(self, start: int, stop: int) -> Iterator[Block]:
         return (item for item in self.episodes.part(start, stop).read(self._fields.options) if isinstance(item, Block))

@@ -19,7 +19,9 @@ class Stacker:
 
     def sample(self, gathered: Gathered, number: int) -> dict[str, Any]:
         return {
-            name: self._value(self._fields[name], values[number]) if isinstance(values, list) else values[number]
+            name: values[number]
+            if isinstance(values, np.ndarray) and not self._needs_resizing(name, values)
+            else self._value(self._fields[name], self._windows(name, values)[number])
             for name, values in gathered.items()
         }
 
@@ -27,11 +29,22 @@ class Stacker:
         """A batch's types depend on its own samples alone."""
 
         def cut(name: str, values: Array | list[Sequence[Any]]) -> Any:
-            if isinstance(values, np.ndarray):
+            if isinstance(values, np.ndarray) and not self._needs_resizing(name, values):
                 return values.reshape(len(values) // size, size, *values.shape[1:])
-            return [self._of_batch(self._fields[name], values[at : at + size]) for at in range(0, len(values), size)]
+            field, windows = self._fields[name], self._windows(name, values)
+            return [self._of_batch(field, windows[at : at + size]) for at in range(0, len(windows), size)]
 
         return [dict(zip(gathered, own)) for own in zip(*itertools.starmap(cut, gathered.items()))]
+
+    def _needs_resizing(self, name: str, values: Array) -> bool:
+        """Raw pictures that fit the cache come as one array, in their stored size."""
+        if not self._resize or not (field := self._fields.get(name)) or not field.is_picture:
+            return False
+        return values.shape[1 + field.offsets.ndim :][:2] != (self._resize.height, self._resize.width)
+
+    def _windows(self, name: str, values: Array | list[Sequence[Any]]) -> Any:
+        """For each sample, its values at the field's offsets."""
+        return values if isinstance(values, list) or self._fields[name].offsets.ndim else values[:, np.newaxis]
 
     def _value(self, field: Field, window: Sequence[Any]) -> Any:
         if not field.offsets.ndim:
@@ -58,7 +71,8 @@ class Stacker:
         if len(kinds) > 1 or (kind := kinds.pop()) is None:
             return None
         stack, places = np.empty((len(values), *kind[:-1]), kind[-1]), dict[int, int]()
-        for place, value in enumerate(values):
+        # An array makes a new view for each row that is taken. The list keeps them alive, so their ids stay distinct.
+        for place, value in enumerate(list(values)):
             first = places.setdefault(id(value), place)  # The row that pads a window is decoded once.
             stack[place] = self._pixels(field, value) if first == place else stack[first]
         return stack
