@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,6 +14,7 @@ from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
+from beam_envlog._model._legend import is_reordering
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
@@ -24,6 +26,8 @@ from beam_envlog.operations._registry import CONVERTING, StepFlag, register
 from beam_envlog.operations._step import Step, result, undigested
 
 _DEFAULT_FIELDS = ("observation", "action")
+_FOLLOWING = "next_observation"
+_PLACEHOLDER = re.compile(r"(\D*)\d+")  # Names such as motor_0 say nothing about a dimension.
 _ROUNDING = 1e-12  # A spread of less than this share of the centre is no spread.
 _FAR_OUTSIDE = 5
 _REMEDY = "Compute them on data like this."
@@ -113,7 +117,12 @@ class Normalize(Step):
             if name not in (self.fields or ()) and (column.dtype.kind in "biu" or _columns.is_encoded(column)):
                 return column
             unlabelled[name] = block.legend.note(name)._replace(labels=())
-            scaled = map_numbers(functools.partial(self._scale, name), _columns.decoded(column))
+            # The next observation must be on the scale of the observation, as a model compares the two.
+            is_twin = not self.fields and _tree.is_within(name, [_FOLLOWING])
+            twin = name.replace(_FOLLOWING, "observation", 1)
+            described = twin if is_twin and twin in (self.statistics or {}) else name
+            order = self._order(described, block.legend.note(name).dimensions)
+            scaled = map_numbers(functools.partial(self._scale, described, order), _columns.decoded(column))
             if self.method == "quantile" and scaled.dtype != object:
                 real = scaled[~is_filler] if block.legend.goes_with_action(path) else scaled
                 _counting.count(
@@ -124,16 +133,33 @@ class Normalize(Step):
             return scaled
 
         columns = (
-            changed_columns(block, self.fields or _DEFAULT_FIELDS, change)
+            changed_columns(block, self.fields or (*_DEFAULT_FIELDS, _FOLLOWING), change)
             if self.statistics is not None
             else block.columns
         )
         yield rebuilt(block, _rows.blank_filler(block, columns), block.legend.with_notes(unlabelled))
 
-    def _scale(self, name: str, values: Array) -> Array:
+    def _order(self, name: str, dimensions: tuple[str, ...] | None) -> list[int] | None:
+        """Where the statistics have each dimension of the data, if they name them in another order."""
+        stated = (self.statistics or {}).get(name, {}).get("dimensions")
+        known = tuple(map(str, stated)) if isinstance(stated, list | tuple) else ()
+        if not known or not dimensions or known == dimensions:
+            return None
+        if is_reordering(known, dimensions):
+            return [known.index(dimension) for dimension in dimensions]
+        if _are_placeholders(known) or _are_placeholders(dimensions):
+            return None
+        raise UsageError(
+            f"The statistics of {name} are of the dimensions {', '.join(known)}, and the data has "
+            f"{', '.join(dimensions)}. {_REMEDY} If the positions mean the same, say so with `SetNames`."
+        )
+
+    def _scale(self, name: str, order: list[int] | None, values: Array) -> Array:
         if values.dtype.kind != "f" and name not in (self.fields or ()):
             return values
         centre, spread = self._centre_and_spread(name, values.shape[1:])
+        if order and centre.shape[-1:] == (len(order),):
+            centre, spread = centre[..., order], spread[..., order]
         unknown = np.isnan(centre) | np.isnan(spread)
         if unknown.any() and (unknown & np.isfinite(values)).any():
             raise UsageError(f"The statistics of {name} are null where the data has numbers. {_REMEDY}")
@@ -166,6 +192,11 @@ class Normalize(Step):
             raise UsageError(f"The statistics have nothing for {name} of shape {shape}. {_REMEDY}") from None
 
 
+def _are_placeholders(names: tuple[str, ...]) -> bool:
+    starts = {match and match[1] for match in map(_PLACEHOLDER.fullmatch, names)}
+    return len(starts) == 1 and None not in starts
+
+
 def _describes(label: str | None, summary: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     """Whether statistics of this type and shape fit values of `shape`. A large tensor is summarised by channel."""
     if summary not in (shape, (), shape[-1:]):
@@ -185,9 +216,10 @@ def normalize(
 ) -> Episode:
     """Scales each dimension to mean 0 and deviation 1, or with "quantile" so that q01 is -1 and q99 is 1.
 
-    `statistics` is what `ComputeStatistics` gives. The fields are by default the observation and the action. Integers
-    are scaled only if named themselves, as they are mostly pixels or choices. A constant dimension becomes 0. Where
-    q01 equals q99 the extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
+    `statistics` is what `ComputeStatistics` gives. The fields are by default the observation and the action, and the
+    next observation on the observation's scale. Named dimensions are matched by name. Integers are scaled only if
+    named themselves, as they are mostly pixels or choices. A constant dimension becomes 0. Where q01 equals q99 the
+    extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
 
         normalize(episode, statistics, method="quantile", clip=True)
     """
