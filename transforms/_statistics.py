@@ -6,6 +6,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
+from beam_envlog._analysis.statistics import _scope
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._model._gathering import Gatherer
 from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
@@ -16,18 +17,22 @@ from beam_envlog.transforms._shapes import ANY, call
 class ComputeStatistics(beam.PTransform):
     """Gives one dict of plain JSON values, in one pass. docs/statistics.md describes its keys.
 
-    episodes | ComputeStatistics()
+    Of several splits, the fields are summarised over `train`, unless `ReadEpisodes` or a filter names the splits.
+
+        episodes | ComputeStatistics()
     """
 
     def expand(self, episodes: Any) -> Any:
-        if (flow := _flow.flow_of(episodes)).is_ours:
-            return _passes.summed(episodes.pipeline, flow, Accumulator) | "Describe" >> call(_describe)
+        flow = _flow.flow_of(episodes)
+        is_named = _scope.names_splits(flow.job_inputs, flow.steps)
+        if flow.is_ours:
+            return _passes.summed(episodes.pipeline, flow, Accumulator) | "Describe" >> call(_describe, is_named)
         parts = in_one_window(episodes) | "Accumulate" >> beam.ParDo(_AccumulateFn()).with_output_types(ANY)
-        return _shapes.merged(parts, "Merge", Accumulator) | "Describe" >> call(Accumulator.result)
+        return _shapes.merged(parts, "Merge", Accumulator) | "Describe" >> call(Accumulator.result, is_named, True)
 
 
-def _describe(summed: _passes.Summed) -> Any:
-    return summed.accumulator.result()
+def _describe(summed: _passes.Summed, splits_are_named: bool) -> Any:
+    return summed.accumulator.result(splits_are_named, may_scale=True)
 
 
 class _AccumulateFn(beam.DoFn):

@@ -25,6 +25,7 @@ from beam_envlog._read._sharing import Share, share_of
 from beam_envlog.errors import DataWarning, UsageError
 
 Sequences = Iterator[tuple["_Unit", int]]  # Each sequence is given by its unit and its first row.
+BUFFER_BYTES = 1 << 30
 _DRAWS = 256  # This many sequences are shared out among the sources at a time.
 _LEAST_UNITS = 64  # With this many, even a small log is mixed, and its first batch comes early.
 _ENOUGH_EPISODES = 16  # A buffer that holds this many mixes well enough for any size of batch.
@@ -42,6 +43,8 @@ class Settings:
     share: tuple[int, int]
     mask: bool = False
     pad: bool = False
+    buffer_is_stated: bool = False
+    num_sources: int = 1  # Each of them has a buffer of `buffer_bytes`.
     repeats: Mapping[int, int] = field(default_factory=dict)  # By index, how often to give an episode, if not once.
 
     def __post_init__(self) -> None:
@@ -106,7 +109,8 @@ def sample(
         # It takes one sequence to start a batch, so that is all that a smaller share may have to add.
         before_last = (shares[0].largest_size * (settings.epochs or 0) - 1) // settings.batch_size * settings.batch_size
         return _batches(_sequences(shares[0], options, settings, rng, before_last + 1), settings)
-    own = dataclasses.replace(settings, buffer_bytes=max(1, settings.buffer_bytes // len(sources)))
+    held = max(1, settings.buffer_bytes // len(sources))
+    own = dataclasses.replace(settings, buffer_bytes=held, num_sources=len(sources))
     streams = [
         functools.partial(_sequences, share, options, rng=source_rng, least=share.largest_size * (own.epochs or 0))
         for share, source_rng in zip(shares, rng.spawn(len(shares)))
@@ -132,17 +136,17 @@ def _with_repeated_end(sequences: Sequences, total: int, repeated: int) -> Seque
 
 
 def _checked(units: Iterator[_Unit], num_episodes: int, settings: Settings) -> Iterator[_Unit]:
-    """Warns if too few episodes like the first fit the buffer. Only decoding shows what they take."""
+    """Checks that enough episodes like the first fit the buffer. Only decoding shows what they take."""
     for unit in itertools.islice(units, 1):
         size = unit.nbytes // (len(unit.bounds) - 1)
-        wanted = min(settings.batch_size, num_episodes, _ENOUGH_EPISODES)
+        wanted = min(num_episodes, -(-min(settings.batch_size, _ENOUGH_EPISODES) // settings.num_sources))
         if (held := max(1, settings.buffer_bytes // size)) < wanted:
-            warnings.warn(
-                f"Batches are hardly mixed: an episode takes about {size / 2**20:,.1f} MiB, so the buffer holds only "
-                f"{held}. Use `episodes.samples`, which shuffles all rows, or fewer `fields`, or more `buffer_bytes`.",
-                DataWarning,
-                stacklevel=1,
-            )
+            cause = f"an episode takes about {size / 2**20:,.1f} MiB, so the buffer holds only {held}"
+            remedy = "Use `episodes.samples`, which shuffles all rows, or fewer `fields`"
+            if not settings.buffer_is_stated:
+                raise UsageError(f"Batches would be hardly mixed: {cause}. {remedy}, or give `buffer_bytes`.")
+            message = f"Batches are hardly mixed: {cause}. {remedy}, or more `buffer_bytes`."
+            warnings.warn(message, DataWarning, stacklevel=1)
         yield unit
         del unit  # The buffer decides how long it is kept.
     yield from units

@@ -5,15 +5,15 @@ import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader_function import ReaderArgument
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions, blocks_with_warnings
-from beam_envlog._model import _facts, _tree
+from beam_envlog._model import _facts, _splits, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of, view
@@ -28,6 +28,18 @@ from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._filtering import FilterEpisodes
 from beam_envlog.operations._pictures import ResizeImages
 
+_LIKE_RATES = 1.01  # Rates within this factor, such as 29.97 and 30, are one rate.
+
+
+class _Picking(NamedTuple):
+    """How some episodes were picked, as far as that decides which of their splits are trained on."""
+
+    by_split: bool = False
+    one_by_one: bool = False
+
+
+_UNPICKED = _Picking()
+
 
 class _NoSuchIdError(UsageError, KeyError):
     __str__ = UsageError.__str__
@@ -40,14 +52,14 @@ class Episodes(Sequence[Episode]):
     list of positions or of booleans, gives another `Episodes` and reads nothing.
     """
 
-    def __init__(self, job_input: JobInput, indices: range | Array) -> None:
-        self._job_input, self._indices = job_input, indices
+    def __init__(self, job_input: JobInput, indices: range | Array, picking: _Picking = _UNPICKED) -> None:
+        self._job_input, self._indices, self._picking = job_input, indices, picking
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Episodes, (self._job_input, self._indices)
+        return Episodes, (self._job_input, self._indices, self._picking)
 
     @functools.cached_property
     def _range(self) -> EpisodeRange:
@@ -71,10 +83,11 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, position: slice | Sequence[int] | Array) -> "Episodes": ...
     def __getitem__(self, position: Any) -> "Episode | Episodes":
         if isinstance(position, slice):
-            return Episodes(self._job_input, self._indices[position])
+            return Episodes(self._job_input, self._indices[position], self._picking)
         if np.ndim(position):
             chosen = np.asarray(position) if len(position) else np.zeros(0, np.int64)
-            return Episodes(self._job_input, np.asarray(self._indices, np.int64)[chosen])
+            picking = self._picking if chosen.dtype == bool else self._picking._replace(one_by_one=True)
+            return Episodes(self._job_input, np.asarray(self._indices, np.int64)[chosen], picking)
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no episode {position}: there are {len(self):,}.")
         return view(self._block_of(int(self._indices[position])).load(), 0)
@@ -113,7 +126,9 @@ class Episodes(Sequence[Episode]):
         """
         step = FilterEpisodes(condition)
         _preview.check_last_step(self._range, self._job_input.options, [step])
-        return self._among(block.fact("index")[step.keeps(block)] for block in self._blocks())
+        kept = self._among(block.fact("index")[step.keeps(block)] for block in self._blocks())
+        picking = self._picking._replace(by_split=self._picking.by_split or _splits.are_named_in(step.expressions))
+        return Episodes(self._job_input, kept._indices, picking)  # noqa: SLF001
 
     @functools.cached_property
     def _by_id(self) -> dict[str, list[int]]:
@@ -157,12 +172,14 @@ class Episodes(Sequence[Episode]):
         *,
         size: tuple[int, int] | None = None,
         cache_bytes: int | None = None,
+        uneven: str | Iterable[str] = (),
     ) -> Samples:
         """A dataset for training, with one sample for each row that has a real action.
 
             samples = episodes.samples({"observation": [-1, 0], "action": range(50)})
 
-        A sample is a flat dict by each field's full name, with `episode_index` and `step_index`.
+        A sample is a flat dict by each field's full name, with `episode_index` and `step_index`. Of several splits it
+        takes `train`, unless `open_episodes` or `where` has named the splits.
 
         Args:
             fields: Fields or groups, each with its offsets from the sample's row. A list of offsets gives a leading
@@ -170,7 +187,12 @@ class Episodes(Sequence[Episode]):
                 end. One number gives no axis. "task" is the task, wherever the source keeps it.
             size: Resizes pictures to this height and width, as `resize_images` does.
             cache_bytes: How much is kept in memory. By default 96 MiB with pictures, and otherwise 1 GiB.
+            uneven: Fields or groups that a source may lack, or have in another shape. A missing value is None, and a
+                batch of unlike values is an array of objects.
         """
+        return self._for_training()._samples(fields, size, cache_bytes, _tree.as_names(uneven))  # noqa: SLF001
+
+    def _samples(self, fields: _fields.Request, size: Any, cache_bytes: int | None, uneven: tuple[str, ...]) -> Samples:
         chosen, resize = self, None if size is None else _resizing(size)
         if cache_bytes is not None and cache_bytes < 0:
             raise UsageError(f"cache_bytes must be 0 or more, not {cache_bytes}.")
@@ -179,33 +201,40 @@ class Episodes(Sequence[Episode]):
             raise UsageError("A logged row holds the action that led to it. For samples, leave `alignment=` out.")
         if not len(self):
             raise UsageError("There are no episodes to take samples from.")
-        found = _fields.resolve(fields, self._range, options, cache_bytes)
+        found = _fields.resolve(fields, self._range, options, cache_bytes, uneven, resize is not None)
         if resize and not any(field.is_picture for field in found.each):
             raise UsageError("`size=` resizes pictures, and none of the fields is one. Leave it out.")
+        if any(field.offsets.any() for field in found.each):
+            _require_one_rate([self._range], options)
         if options.skip_damaged:
             checked = dataclasses.replace(found.options, unused=(), located=())
             chosen = self._among(block.fact("index") for block in blocks_with_warnings(self._range.read(checked)))
             found = found._replace(options=dataclasses.replace(found.options, skip_damaged=False))
-        chosen._warn_of_mixing(*found.warnings, *chosen._rate_warnings())  # noqa: SLF001
+        chosen._warn_of_mixing(*found.warnings)  # noqa: SLF001
         return Samples(chosen.__job_input__()[0], np.asarray(chosen._indices, np.int64), found, resize)  # noqa: SLF001
 
-    def _rate_warnings(self) -> list[str]:
-        by_rate = {
-            rate: source for source, own in self.__job_input__()[0].legends().items() for rate in own.values("fps")
-        }
-        listed = ", ".join(f"{rate:g} in {source}" for rate, source in by_rate.items())
-        message = f"The sources have different rates: {listed}. Offsets count rows, so they span different times."
-        return [message] if len(by_rate) > 1 else []
+    def _for_training(self) -> "Episodes":
+        """Without the splits that are held out, unless they were named."""
+        spans = self._range.spans
+        every = {span.segment.split or _facts.DEFAULT_SPLIT for span in spans}
+        if len(every) < 2 or self._picking.by_split or self._job_input.selection["split"] is not None:
+            return self
+        if self._picking.one_by_one:
+            raise UsageError(
+                f"The episodes that were picked by position are of the splits {' and '.join(sorted(every))}. Give "
+                f"`split={_facts.DEFAULT_SPLIT!r}` to open_episodes and pick among those, or name all that you mean."
+            )
+        sources = {span.segment.source_name for span in spans}
+        whole = (span.segment for span in self._job_input.episodes.spans)
+        found = ((own.source_name, own.split) for own in whole if own.source_name in sources)
+        wanted = every.intersection(_splits.for_training(found)) or _splits.for_training(("", own) for own in every)
+        own = (span.indices for span in spans if (span.segment.split or _facts.DEFAULT_SPLIT) in wanted)
+        return self._among(np.arange(indices.start, indices.stop) for indices in own)
 
     def _warn_of_mixing(self, *more: str) -> None:
         messages = [*self.__job_input__()[0].joining_warnings(), *more]
-        splits = sorted({span.segment.split for span in self._range.spans if span.segment.split})
-        if len(splits) > 1 and self._job_input.selection["split"] is None:
-            messages.append(
-                f"Batches are drawn from the splits {' and '.join(splits)} alike. Pass split= to open_episodes."
-            )
         for message in messages:
-            warnings.warn(message, DataWarning, stacklevel=3)
+            warnings.warn(message, DataWarning, stacklevel=4)
 
     def _repeats(self) -> dict[int, int]:
         """How often each episode is here, for those that are here more than once."""
@@ -222,7 +251,7 @@ class Episodes(Sequence[Episode]):
         seed: int | None = None,
         epochs: int | None = None,
         stride: int = 1,
-        buffer_bytes: int = 1 << 30,
+        buffer_bytes: int | None = None,
         threads: int = 2,
         share: tuple[int, int] = (0, 1),
         mask: bool = False,
@@ -231,7 +260,8 @@ class Episodes(Sequence[Episode]):
     ) -> Iterator[dict[Any, Any]]:
         """Yields shuffled training batches, nested like `Episode.steps` with leaves `[batch, sequence, ...]`.
 
-        No sequence crosses an episode, and without `pad` episodes shorter than `sequence_length` give none.
+        No sequence crosses an episode, and without `pad` episodes shorter than `sequence_length` give none. Of
+        several splits it takes `train`, unless `open_episodes` or `where` has named the splits.
 
         Args:
             batch_size: Sequences in a batch. Only the very last batch can be smaller.
@@ -240,7 +270,8 @@ class Episodes(Sequence[Episode]):
             epochs: How often each sequence is given, for each time that its episode is here. By default the batches
                 never end.
             stride: Steps between the starts of an episode's sequences.
-            buffer_bytes: How much decoded data is held and mixed at a time. Data that fits is decoded only once.
+            buffer_bytes: How much decoded data is held and mixed at a time, by default 1 GiB. Data that fits is decoded
+                only once.
             threads: Threads that decode ahead.
             share: `(rank, count)` takes one of `count` equal parts of the sequences, for several learners. All get
                 equally many batches, for which one that would be short repeats a sequence.
@@ -249,12 +280,39 @@ class Episodes(Sequence[Episode]):
             weights: Each source's share of the sequences, by the end of its path. Sources that run out start again,
                 until the last has been given `epochs` times.
         """
+        held, is_stated = _sampling.BUFFER_BYTES if buffer_bytes is None else buffer_bytes, buffer_bytes is not None
         settings = _sampling.Settings(
-            batch_size, sequence_length, seed, epochs, stride, buffer_bytes, threads, share, mask, pad, self._repeats()
+            batch_size, sequence_length, seed, epochs, stride, held, threads, share, mask, pad, is_stated
         )
+        return self._for_training()._batches(settings, weights)  # noqa: SLF001
+
+    def _batches(self, settings: _sampling.Settings, weights: Mapping[str, float] | None) -> Iterator[dict[Any, Any]]:
         self._warn_of_mixing()
         sources = [(self._range, 1.0)] if weights is None else _weights.by_source(self.__job_input__()[0], weights)
+        if settings.sequence_length > 1:
+            _require_one_rate([episodes for episodes, _ in sources], self._job_input.options)
+        settings = dataclasses.replace(settings, repeats=self._repeats())
         return _sampling.sample(sources, self._job_input.options, settings)
+
+
+def _require_one_rate(parts: Sequence[EpisodeRange], options: ReadOptions) -> None:
+    """Neighbouring rows would otherwise lie further apart in time in some samples than in others."""
+
+    def differ(rates: Collection[float]) -> bool:
+        return bool(rates) and max(rates) > _LIKE_RATES * min(rates)
+
+    segments = [span.segment for part in parts for span in part.spans]
+    by_rate = {rate: segment.source_name for segment in segments for rate in segment.legend.values("fps")}
+    if differ(by_rate) and any(len(segment.legend.values("fps")) > 1 for segment in segments):
+        # The episodes that were picked from a merged dataset may all have one of its rates.
+        blocks = (item for part in parts for item in part.read(options) if isinstance(item, Block))
+        by_rate = {rate: block.legend.read_from for block in blocks for rate in block.legend.values("fps")}
+    if differ(by_rate):
+        listed = ", ".join(f"{rate:g} in {source}" for rate, source in sorted(by_rate.items()))
+        raise UsageError(
+            f"The episodes have different rates: {listed}. The same number of rows would span different times. "
+            f"Resample them first, as convert --resample {min(by_rate):g} does, or open each rate alone."
+        )
 
 
 def _resizing(size: Any) -> ResizeImages:

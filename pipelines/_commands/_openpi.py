@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
-from beam_envlog._analysis.statistics import _openpi
+from beam_envlog._analysis.statistics import _openpi, _scope
 from beam_envlog._analysis.statistics._openpi import ACTIONS, STATES, WHOLE_OBSERVATION, Chunking, NormStatistics
 from beam_envlog._formats._manifest import json_bytes
+from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._passes import _fitting, _preview, _unused
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._recipe._recipe import Recipe
@@ -27,15 +28,18 @@ def write_statistics(flags: SimpleNamespace, recipe: Recipe) -> None:
     if _files.kind(location) == "folder":
         raise UsageError(f"{_files.shown(location)}: this is a folder. Name a file, such as norm_stats.json.")
     chunking = Chunking(flags.horizon or _openpi.USUAL_HORIZON, tuple(sorted(set(flags.relative or ()))))
-    make, prepare = functools.partial(NormStatistics, chunking), functools.partial(_prepared, chunking)
+    make, prepare = functools.partial(_maker, chunking), functools.partial(_prepared, chunking)
     statistics = _summing.sum_up(recipe, recipe.plan(), flags.beam_options, make, prepare).accumulator
     _files.replace(location, json_bytes(described := statistics.as_json()))
     chunks = f"{_console.counted(statistics.rows, 'chunk')} of {_console.counted(chunking.horizon, 'action')}"
-    _console.note(
-        f"Wrote {_files.shown(location)}, from {chunks} in {_console.counted(statistics.episodes, 'episode')}."
-    )
+    episodes = _console.counted(statistics.episodes, "episode") + f" of {DEFAULT_SPLIT}" * bool(statistics.left_out)
+    _console.note(f"Wrote {_files.shown(location)}, from {chunks} in {episodes}.")
     if flags.json:
         _console.print_json(described)
+
+
+def _maker(chunking: Chunking, job_input: JobInput) -> Callable[[], NormStatistics]:
+    return functools.partial(NormStatistics, chunking, _scope.trained_splits(job_input) == [DEFAULT_SPLIT])
 
 
 def _prepared(chunking: Chunking, job_input: JobInput, steps: Sequence[Step]) -> JobInput:
@@ -51,5 +55,5 @@ def _prepared(chunking: Chunking, job_input: JobInput, steps: Sequence[Step]) ->
     _preview.check_steps(narrow.episodes, options, narrow.steps)
     if not any(step.runs_user_code or step.only_filters for step in narrow.steps):
         for block in examples:
-            NormStatistics(chunking).add(block)
+            _maker(chunking, narrow)().add(block)
     return narrow

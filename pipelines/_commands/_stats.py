@@ -1,13 +1,15 @@
 """The `stats` command."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from beam_envlog._analysis.statistics import _presentation, _suspects
+from beam_envlog._analysis.statistics import _presentation, _register, _scope, _suspects
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._analysis.viewer import _report
+from beam_envlog._passes._job_input import JobInput
 from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
@@ -32,8 +34,13 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     if flags.suspects and _files.kind(_files.locate(flags.suspects)) == "folder":
         raise UsageError(f"{flags.suspects}: this is a folder. Name a file, such as suspects.csv.")
     plan = recipe.plan()
-    job_input, accumulator, dropped = _summing.sum_up(recipe, plan, flags.beam_options, Accumulator)
-    statistics: dict[str, Any] = dict(accumulator.result(), dropped=dropped)
+    job_input, accumulator, dropped = _summing.sum_up(
+        recipe, plan, flags.beam_options, functools.partial(_maker, flags)
+    )
+    is_named = _scope.names_splits([job_input], job_input.steps)
+    statistics: dict[str, Any] = dict(accumulator.result(is_named, may_scale=flags.json), dropped=dropped)
+    if flags.suspects and statistics["compared_episodes"] < statistics["episodes"]:
+        raise _too_many_for_suspects(statistics["episodes"])
     if report:
         commands = _curating.command(flags.sources, given, recipe, plan), _curating.view_command(flags.sources, given)
         page = _report.render(statistics, accumulator.register, job_input, *commands)
@@ -43,12 +50,27 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         listed = _suspects.as_list(accumulator.register, job_input)
         _files.replace(_files.locate(flags.suspects), listed.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(_files.locate(flags.suspects))}")
-        if statistics["compared_episodes"] < statistics["episodes"]:
-            _console.warn(f"{flags.suspects} has only the suspects of a sample. List the rest in parts, by --episodes.")
     if flags.json:
         _console.print_json({key: value for key, value in statistics.items() if key != "frames"})
     else:
         _show(statistics)
+
+
+def _maker(flags: SimpleNamespace, job_input: JobInput) -> Callable[[], Accumulator]:
+    """Without steps, the plan already shows what the result would be refused for."""
+    if not job_input.steps:
+        if flags.json:
+            _scope.trained_splits(job_input)
+        if flags.suspects and job_input.episodes.count > _register.MOST_EPISODES:
+            raise _too_many_for_suspects(job_input.episodes.count)
+    return Accumulator
+
+
+def _too_many_for_suspects(count: int) -> UsageError:
+    return UsageError(
+        f"--suspects compares up to {_register.MOST_EPISODES:,} episodes, and there are {count:,}. List them in "
+        f"parts, as with --episodes 0:{_register.MOST_EPISODES}. Duplicates across parts are found only by --dedupe."
+    )
 
 
 def _show(statistics: dict[str, Any]) -> None:

@@ -33,10 +33,10 @@ def sum_up(
     recipe: Recipe,
     plan: Plan,
     beam_options: Sequence[str],
-    make: Callable[[], Any],
+    make: Callable[[JobInput], Callable[[], Any]],
     prepare: Prepare = with_checked_steps,
 ) -> Sum:
-    """`make` gives an empty accumulator."""
+    """`make` gives, for the job with its steps, the function that makes an empty accumulator."""
     job_input, step_classes = recipe.job_input(plan), [request.step_class for request in recipe.requests]
     with _computing.computer([job_input], step_classes, recipe.flags.workers, beam_options) as computer:
         from beam_envlog.transforms import _passes
@@ -44,8 +44,8 @@ def sum_up(
         job_input = prepare(computer.planned(job_input), recipe.steps())
         for warning in (*job_input.reordering_warnings(), *job_input.joining_warnings()):
             _console.warn(warning)
-        flow = _passes.flow_of_job(computer.pipeline, job_input)
-        summed = computer.result(_passes.summed(computer.pipeline, flow, make), job_input.episodes.count)
+        empty, flow = make(job_input), _passes.flow_of_job(computer.pipeline, job_input)
+        summed = computer.result(_passes.summed(computer.pipeline, flow, empty), job_input.episodes.count)
     return Sum(job_input, summed.accumulator, _report(_tally.total(summed.tallies), job_input.steps))
 
 

@@ -2,12 +2,14 @@ import json
 from html.parser import HTMLParser
 
 import apache_beam as beam
+import h5py
 import numpy as np
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
 from support import EXAMPLE, cli, pipeline, recorded, table
 
-from beam_envlog import Episode, open_episodes, operations, transforms
+from beam_envlog import Episode, UsageError, open_episodes, operations, transforms
+from beam_envlog._analysis.statistics import _register
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._model._episode import block_of
 
@@ -110,3 +112,28 @@ def test_no_episodes(tmp_path):
     result = cli("stats", EXAMPLE, "--where", "index < 0", "--report", tmp_path / "page.html")
     assert "0 episodes" in result.stdout
     assert "100 dropped by: where index < 0" in result.stderr
+
+
+def test_normalizing_matches_dimensions_by_name():
+    episode = Episode({"action": [[0.0, 10], [2, 30]]}).replace(names={"action": ["x", "y"]})
+    known = statistics([episode])
+    swapped = Episode({"action": [[10.0, 0], [30, 2]]}).replace(names={"action": ["y", "x"]})
+    for own in (swapped, episode.replace(names={"action": ["motor_0", "motor_1"]})):
+        assert operations.normalize(own, known).steps["action"].tolist() == [[-1, -1], [1, 1]]
+    with pytest.raises(UsageError, match="of the dimensions x, y, and the data has roll, pitch"):
+        operations.normalize(episode.replace(names={"action": ["roll", "pitch"]}), known)
+
+
+def test_the_next_observation_gets_the_scale_of_the_observation():
+    episode = Episode({"observation": {"x": [0.0, 4]}, "next_observation": {"x": [4.0, 10]}})
+    scaled = operations.normalize(episode, statistics([episode])).steps
+    assert (scaled["observation"]["x"].tolist(), scaled["next_observation"]["x"].tolist()) == ([-1, 1], [1, 4])
+
+
+def test_a_list_of_suspects_is_whole_or_refused(tmp_path):
+    count = _register.MOST_EPISODES + 1
+    with h5py.File(source := tmp_path / "many.hdf5", "w") as file:
+        values = np.arange(count, dtype="f4")
+        file.update(observations=values, actions=values, rewards=values, terminals=np.ones(count, bool))
+    assert "--episodes 0:524288" in cli("stats", source, "--suspects", tmp_path / "list.csv", status=2).stderr
+    assert not (tmp_path / "list.csv").exists()

@@ -137,7 +137,8 @@ OFFSETS = st.integers(-3, 3) | st.lists(st.integers(-9, 9), min_size=1, max_size
 @pytest.mark.parametrize("name", SOURCES)
 def test_samples_equal_plain_indexing(name, tmp_path):
     source = SOURCES[name]
-    episodes = open_episodes(source(tmp_path / "a.hdf5") if callable(source) else source).where("num_steps > 1")
+    episodes = open_episodes(source(tmp_path / "a.hdf5") if callable(source) else source)
+    episodes = episodes.where("num_steps > 1 and split != 'none'")  # It names the splits, so all are sampled.
     if not len(episodes):
         pytest.skip("it has no action")
 
@@ -149,7 +150,8 @@ def test_samples_equal_plain_indexing(name, tmp_path):
         request = data.draw(st.dictionaries(st.sampled_from(names), OFFSETS, min_size=1))
         request = {name: own for name, own in request.items() if not any(n.startswith(f"{name}/") for n in names)}
         positions = data.draw(st.lists(st.integers(-30, 30), min_size=1, max_size=6))
-        check(chosen, request, [0, -1, *positions], cache_bytes=data.draw(st.sampled_from([0, None])))
+        cache_bytes = data.draw(st.sampled_from([0, None]))
+        check(chosen, request, [0, -1, *positions], cache_bytes=cache_bytes, uneven=list(request))
 
     holds()
     check(episodes[:2], positions=range(-8, 8), cache_bytes=0)
@@ -354,22 +356,49 @@ def test_a_slow_layout_gets_the_command_that_mends_it(tmp_path):
         open_episodes(long)[2:].samples([CAMERA])
 
 
-def test_unlike_sources_get_warnings(tmp_path):
+def test_unlike_sources_are_refused_until_the_fields_are_named(tmp_path):
     first, second = cameras(2)
-    write_episodes([first.replace(fps=10)], tmp_path / "a")
-    write_episodes([second.with_steps(action=np.zeros((5, 3)), more=np.ones(5)).replace(fps=30)], tmp_path / "b")
-    with pytest.warns(DataWarning) as caught:
-        samples = open_episodes(tmp_path).samples(["action", "more"])
-    text = "\n".join(str(own.message) for own in caught)
-    assert all(part in text for part in ("different rates: 10 in", "has no more", "has the shapes [2] in"))
+    write_episodes([first], tmp_path / "a")
+    write_episodes([resize_images(second, 32, 32).with_steps(action=np.zeros((5, 3)), more=np.ones(5))], tmp_path / "b")
+    episodes = open_episodes(tmp_path)
+    for request, options, message in [
+        (["action"], {}, r"action has the shapes \[2\] in .*`uneven='action'`"),
+        (["reward", "more"], {}, "a: its first episode has no more.*`uneven='more'`"),
+        (["observation"], {}, r"top has the shapes \[48, 48, 3\] in .* Give `size=`"),
+        (["reward"], {"uneven": "rewad"}, "Did you mean 'reward'"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            episodes.samples(request, **options)
+    samples = episodes.samples(["action", "more", "observation"], size=(8, 8), uneven=["action", "more"])
     (batch,) = samples.batches(7, epochs=1)
     assert sorted(map(len, batch["action"])) == [2] * 3 + [3] * 4
     assert list(batch["more"]).count(None) == 3
+    assert batch["observation/top"].shape == (7, 8, 8, 3)
 
 
-def test_a_late_member_of_a_group_is_named():
-    with pytest.warns(DataWarning, match="samples leave it out"):
-        list(open_episodes(recorded("late_keys")).samples(["custom_data"]))
+def test_neighbouring_rows_of_different_rates_are_refused(tmp_path):
+    for name, fps, episode in zip("abc", (10, 30, 29.97), cameras()):
+        write_episodes([episode.replace(fps=fps)], tmp_path / name)
+    episodes = open_episodes(tmp_path)
+    for attempt in (
+        lambda: episodes.samples({"action": range(2)}),
+        lambda: episodes.samples({"action": 0, "reward": 1}),
+        lambda: episodes.sample_batches(1, 2),
+    ):
+        with pytest.raises(UsageError, match=r"different rates: 10 in .* --resample 10 "):
+            attempt()
+    assert len(episodes.samples({"action": [0]})) == 12
+    assert len(episodes[1:].samples({"action": range(2)})) == 9
+    assert len(list(episodes.sample_batches(1, 1, epochs=1))) == 15
+    assert len(list(episodes.sample_batches(1, 2, epochs=1, weights={"a": 1, "b": 0, "c": 0}))) == 3
+
+
+def test_a_late_member_of_a_group_must_be_named():
+    episodes = open_episodes(recorded("late_keys"))
+    with pytest.raises(UsageError, match=r"has custom_data/success, and the first has not\. Ask for it"):
+        list(episodes.samples(["custom_data"]))
+    members = {name for episode in episodes for name in columns_of(episode) if name.startswith("custom_data/")}
+    assert members < episodes.samples(["custom_data", *members])[0].keys()
 
 
 @pytest.mark.parametrize(

@@ -91,8 +91,11 @@ def test_learners_end_together_with_weights(tmp_path):
     assert set(np.ravel(drawn)) == {*range(17), *range(100, 111)}
 
 
-def test_a_buffer_that_cannot_mix_gets_a_warning(out):
+def test_a_buffer_that_cannot_mix_is_refused_unless_it_was_asked_for(out, monkeypatch):
     episodes = numbered(out, [1000] * 20)
+    monkeypatch.setattr(_sampling, "BUFFER_BYTES", 110_000)
+    with pytest.raises(UsageError, match=r"holds only 2\. .* give `buffer_bytes`"):
+        next(episodes.sample_batches(16, 1))
     with pytest.warns(DataWarning, match=r"holds only 2\. Use `episodes.samples`"):
         next(episodes.sample_batches(16, 1, buffer_bytes=110_000))
     assert len(next(episodes.sample_batches(2, 1, buffer_bytes=110_000))["action"]) == 2

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import EXAMPLE, convert, rlds
 
-from beam_envlog import DataWarning, Episode, UsageError, open_episodes, write_episodes
+from beam_envlog import Episode, UsageError, open_episodes, write_episodes
 from beam_envlog._formats.parquet._reading import PartReader
 
 SELECTIONS = {
@@ -50,12 +50,9 @@ def test_on_parquet_the_table_ids_and_facts_need_no_steps(out, monkeypatch):
     assert episodes[[]].table().num_rows == 0
 
 
-def test_splits_are_chosen_and_mixing_them_unasked_warns():
+def test_splits_are_chosen():
     assert [episode.split for episode in open_episodes(rlds("robot"), split="val")] == ["val"] * 2
     assert [episode.index for episode in open_episodes([rlds("robot"), rlds("robot_b")], split="train")][5:7] == [5, 8]
-    with pytest.warns(DataWarning, match="splits train and val alike"):
-        open_episodes(rlds("robot")).sample_batches(1, 1)
-    next(open_episodes(rlds("robot"), split=["train", "val"]).sample_batches(1, 1))
     with pytest.raises(UsageError, match="Did you mean 'val'"):
         open_episodes(rlds("robot"), split="valid")
 

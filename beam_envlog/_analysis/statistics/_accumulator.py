@@ -1,6 +1,7 @@
 """The statistics of a whole dataset."""
 
 import base64
+import copy
 import functools
 from collections import Counter
 from typing import Any
@@ -11,9 +12,10 @@ from beam_envlog._analysis.statistics import _cameras, _symptoms, _thumbnails
 from beam_envlog._analysis.statistics._cameras import Prints
 from beam_envlog._analysis.statistics._groups import Groups, Values
 from beam_envlog._analysis.statistics._register import Register
-from beam_envlog._model import _aligning, _columns, _images, _rows, _tree, _types
-from beam_envlog._model._block import Block
+from beam_envlog._model import _aligning, _columns, _images, _rows, _splits, _tree, _types
+from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._columns import Array
+from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._model._numbers import Numbers, dimensions_of
@@ -21,10 +23,12 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
 from beam_envlog._system import _meter
+from beam_envlog.errors import UsageError
 
 _FRAMES_PER_FIELD = 6
 _THUMBNAIL_SIDE = 256
 _EXACT_EPISODES = 1 << 17
+_TRAINED = {None, "", DEFAULT_SPLIT}
 
 
 class Accumulator:
@@ -35,7 +39,9 @@ class Accumulator:
         self.endings: Counter[str] = Counter()
         self.returns, self.lengths = Numbers((), _EXACT_EPISODES), Numbers((), _EXACT_EPISODES)
         self.present: Counter[Path] = Counter()
-        self.numbers: dict[Path, Numbers] = {}
+        self.trained: dict[Path, Numbers] = {}  # These are of `train`, and `held_out` of all other splits.
+        self.held_out: dict[Path, Numbers] = {}
+        self.splits: set[tuple[str, str]] = set()  # It has each source with each of its splits.
         # Each frame is its lot, its episode, its step and its PNG.
         self.frames: dict[Path, list[tuple[int, int, int, bytes]]] = {}
         self.register, self.values = Register(), Values()
@@ -45,9 +51,17 @@ class Accumulator:
         block.load()
         with _meter.timing("transforms"):
             for group in block.groups():
-                self._add_group(group)
+                splits = set(group.values("split"))
+                self.splits.update((group.legend.read_from, split or DEFAULT_SPLIT) for split in splits)
+                if splits <= _TRAINED:
+                    self._add_group(group, self.trained)
+                    continue
+                is_trained = np.array([split in _TRAINED for split in group.values("split")])
+                for kept, numbers in ((is_trained, self.trained), (~is_trained, self.held_out)):
+                    for part in all_groups(group.filter(kept)):
+                        self._add_group(part, numbers)
 
-    def _add_group(self, block: Block) -> None:
+    def _add_group(self, block: Block, numbers: dict[Path, Numbers]) -> None:
         if self.legend and not block.legend.is_aligned_with(
             known := self.legend.union(block.legend.replace(rows=self.legend.rows))
         ):
@@ -69,24 +83,24 @@ class Accumulator:
             if legend.rows != "windows":
                 self._pick_frames(path, column, block)
             if legend.rows != "windows" and own is column and _is_camera(column):
-                prints[path] = self._add_camera(path, column, block.bounds[:-1])
+                prints[path] = self._add_camera(numbers, path, column, block.bounds[:-1])
             else:
-                self._add_column(path, own)
+                self._add_column(numbers, path, own)
                 self.values.add_column(name, own, legend.note(name).labels)
         self.register.add(block, _symptoms.examine(block, prints))
         self.values.add_metadata(block)
         for groups in self.groups.values():
             groups.add(block)
 
-    def _add_camera(self, path: Path, column: Array, starts: Array) -> Prints:
+    def _add_camera(self, numbers: dict[Path, Numbers], path: Path, column: Array, starts: Array) -> Prints:
         """Files are decoded once, and one at a time."""
 
         def add_counts(counts: Array) -> None:
             (own := Numbers((3,))).add_counts(counts)
-            self.numbers[path] = self.numbers.get(path, Numbers((3,))).merged(own)
+            numbers[path] = numbers.get(path, Numbers((3,))).merged(own)
 
         self.present[path] += len(column)
-        return _cameras.look_at(column, starts, functools.partial(self._add_numbers, path), add_counts)
+        return _cameras.look_at(column, starts, functools.partial(_add_numbers, numbers, path), add_counts)
 
     def _merge_meaning(self, type_: Type, legend: Legend) -> None:
         schema = Schema(type_, _types.NONE, legend)
@@ -96,30 +110,22 @@ class Accumulator:
             )
         self.type, self.legend = schema.steps, schema.legend
 
-    def _add_column(self, path: Path, column: Array) -> None:
+    def _add_column(self, numbers: dict[Path, Numbers], path: Path, column: Array) -> None:
         if column.dtype != object:
             self.present[path] += len(column)
-            self._add_numbers(path, column)
+            _add_numbers(numbers, path, column)
             return
         present = [value for value in column if value is not None]
         self.present[path] += len(present)
         by_shape: dict[tuple[int, ...], list[Array]] = {}
         for value in present:
             if isinstance(value, EncodedImage):  # Images are decoded one at a time, as pixels take far more memory.
-                self._add_numbers(path, value.pixels()[np.newaxis])
+                _add_numbers(numbers, path, value.pixels()[np.newaxis])
             elif isinstance(value, np.generic | np.ndarray):
                 for part in _columns.numbers_in(value) if value.dtype == object else [np.asarray(value)]:
                     by_shape.setdefault(part.shape, []).append(part)
         for parts in by_shape.values():
-            self._add_numbers(path, np.stack(parts))
-
-    def _add_numbers(self, path: Path, values: Array) -> None:
-        if values.size:
-            shape = dimensions_of(values.shape[1:])
-            known = self.numbers.setdefault(path, Numbers(shape))
-            if known.shape not in (shape, ()):
-                known = self.numbers[path] = known.merged(Numbers(()))
-            known.add(values)
+            _add_numbers(numbers, path, np.stack(parts))
 
     def _pick_frames(self, path: Path, column: Array, block: Block) -> None:
         """Keeps the middle frames of the episodes that draw the lowest lots, whichever worker reads them."""
@@ -149,20 +155,43 @@ class Accumulator:
         for name, groups in self.groups.items():
             groups.absorb(other.groups[name].numbers.items())
         self.returns, self.lengths = self.returns.merged(other.returns), self.lengths.merged(other.lengths)
-        for path, numbers in other.numbers.items():
-            self.numbers[path] = self.numbers.get(path, Numbers(numbers.shape)).merged(numbers)
+        self.splits |= other.splits
+        _merge_numbers(self.trained, other.trained)
+        _merge_numbers(self.held_out, other.held_out)
         for path, frames in other.frames.items():
             self.frames[path] = sorted(self.frames.get(path, []) + frames)[:_FRAMES_PER_FIELD]
 
-    def result(self) -> dict[str, Any]:
+    def _summaries(self, splits: list[str]) -> dict[Path, dict[str, Any]]:
+        """Of `train` or of all splits. Values that are not finite are faults, and so are counted in every split."""
+        if splits != [DEFAULT_SPLIT]:
+            both = copy.deepcopy(self.trained)
+            _merge_numbers(both, copy.deepcopy(self.held_out))
+            return {path: numbers.result() for path, numbers in both.items()}
+        found = {}
+        for path, numbers in self.trained.items():
+            found[path] = numbers.result()
+            if (other := self.held_out.get(path)) and other.shape == numbers.shape:
+                faults = {"nan_count": numbers.nan + other.nan, "infinite_count": numbers.infinite + other.infinite}
+                found[path] |= {key: counts.reshape(numbers.shape).tolist() for key, counts in faults.items()}
+        return found
+
+    def result(self, splits_are_named: bool = False, may_scale: bool = False) -> dict[str, Any]:
+        """Where it is open which splits are trained on, all are summarised, unless the result `may_scale` data."""
+        try:
+            splits = _splits.for_training(self.splits, splits_are_named)
+        except UsageError:
+            if may_scale:
+                raise
+            splits = _splits.for_training(self.splits, is_named=True)
+        summaries = self._summaries(splits)
         leaves = list(_types.leaf_types(self.type or _types.NONE))
         fields, frames, legend = {}, {}, self.legend or Legend()
         for name, (path, leaf) in zip(_tree.unique_names(_tree.name_of(path) for path, _ in leaves), leaves):
             due = self.totals["steps"] - (self.totals["filler"] if legend.goes_with_action(path) else 0)
             count = self.present[path] or max((n for p, n in self.present.items() if p[: len(path)] == path), default=0)
             fields[name] = {"type": leaf.label, "count": count, "null_count": due - count}
-            if path in self.numbers and leaf.kind != "json":
-                fields[name] |= self.numbers[path].result()
+            if path in summaries and leaf.kind != "json":
+                fields[name] |= summaries[path]
             fields[name] |= legend.note(name).shown()
             if path in self.frames:
                 frames[name] = [
@@ -176,6 +205,7 @@ class Accumulator:
             "return": self.returns.result(),
             "length": self.lengths.result(),
             "fields": fields,
+            "summarised_splits": splits,
             **self.register.result(),
             "constant_dimensions": {
                 name: own
@@ -186,6 +216,20 @@ class Accumulator:
             **{name: groups.result() for name, groups in self.groups.items()},
             "frames": frames,
         }
+
+
+def _add_numbers(numbers: dict[Path, Numbers], path: Path, values: Array) -> None:
+    if values.size:
+        shape = dimensions_of(values.shape[1:])
+        known = numbers.setdefault(path, Numbers(shape))
+        if known.shape not in (shape, ()):
+            known = numbers[path] = known.merged(Numbers(()))
+        known.add(values)
+
+
+def _merge_numbers(numbers: dict[Path, Numbers], others: dict[Path, Numbers]) -> None:
+    for path, other in others.items():
+        numbers[path] = numbers.get(path, Numbers(other.shape)).merged(other)
 
 
 def _unwindowed(column: Array, mask: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from beam_envlog._model import _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._legend import is_reordering
 from beam_envlog._model._numbers import Numbers
 from beam_envlog.errors import UsageError
@@ -30,14 +31,19 @@ class Chunking:
 
 
 class NormStatistics:
-    def __init__(self, chunking: Chunking) -> None:
-        self._chunking = chunking
+    def __init__(self, chunking: Chunking, only_train: bool = False) -> None:
+        self._chunking, self._only_train = chunking, only_train
+        self.left_out = 0  # This many episodes were of other splits.
         self._numbers: dict[str, Numbers] = {}
         self.episodes = self.rows = 0
 
     def add(self, block: Block) -> None:
         require_rows(block, "openpi's statistics", "rlds")
-        for run in block.runs():
+        is_kept = np.array(
+            [not self._only_train or split in (None, "", DEFAULT_SPLIT) for split in block.values("split")]
+        )
+        self.left_out += int((~is_kept).sum())
+        for run in (run for kept in block.filter(is_kept) for run in kept.runs()):
             is_real = np.ones(run.num_rows, bool)
             is_real[run.filler_rows] = False
             state_field, action_field = _field(run, (*STATES, WHOLE_OBSERVATION)), _field(run, ACTIONS)
@@ -122,8 +128,11 @@ class NormStatistics:
         for key, numbers in other._numbers.items():  # noqa: SLF001
             self._of(key, numbers.shape[0]).merged(numbers)
         self.episodes, self.rows = self.episodes + other.episodes, self.rows + other.rows
+        self.left_out += other.left_out
 
     def as_json(self) -> dict[str, Any]:
+        if not self.rows and self.left_out:
+            raise UsageError(f"No episode of {DEFAULT_SPLIT} is left. To use another split, name it with `split=`.")
         if not self.rows:
             raise UsageError("No row with an action is left, so there are no statistics. Check the filters.")
         found = {}
@@ -144,7 +153,7 @@ def _field(run: Block, names: Sequence[str]) -> str:
             return name
     raise UsageError(
         f"openpi needs one vector called {' or '.join(names)}, and episode {run.ids[0]} has none. Make it with "
-        f'`SetField("{names[0]}", "concat(...)")`.'
+        f"`SetField({names[0]!r}, 'concat(...)')`."
     )
 
 

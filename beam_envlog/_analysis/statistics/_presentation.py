@@ -93,6 +93,10 @@ def remarks(statistics: dict[str, Any]) -> list[str]:
         found.append(
             f"Duplicates, stillness and outliers are from a sample of {statistics['compared_episodes']:,} episodes."
         )
+    if statistics["splits"].keys() - set(summarised := statistics["summarised_splits"]):
+        found.append(
+            f"Fields are summarised over {' and '.join(summarised)} alone. Counts and suspects cover every split."
+        )
     constant = [
         name if own == ["[]"] else f"{name} {', '.join(own[:8])}{' and more' * (len(own) > 8)}"
         for name, own in statistics["constant_dimensions"].items()

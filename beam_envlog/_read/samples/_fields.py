@@ -70,10 +70,18 @@ def reading(options: ReadOptions, names: Iterable[str]) -> ReadOptions:
     return dataclasses.replace(options, fields=tuple(dict.fromkeys([*stored, *twins])))
 
 
-def resolve(request: Request, episodes: EpisodeRange, options: ReadOptions, cache_bytes: int | None) -> Fields:
+def resolve(
+    request: Request,
+    episodes: EpisodeRange,
+    options: ReadOptions,
+    cache_bytes: int | None,
+    uneven: tuple[str, ...],
+    resizes: bool,
+) -> Fields:
     asked = _offsets_by_name(request)
     seen, task_fields = _look(episodes, options, tuple(asked))
     pictures = {name for name, own in seen.items() if any(_images.looks_like_picture(name, s.value) for s in own)}
+    _check_sources(seen, pictures, uneven, resizes)
     if cache_bytes is None:
         cache_bytes = _CACHE_BYTES_WITH_PICTURES if pictures else _CACHE_BYTES
     encoded = {name for name, own in seen.items() if any(isinstance(s.value, _images.EncodedImage) for s in own)}
@@ -92,7 +100,7 @@ def resolve(request: Request, episodes: EpisodeRange, options: ReadOptions, cach
     kept = dataclasses.replace(
         reading(options, [*asked, *task_fields]), unused=tuple(sorted(large)), located=tuple(sorted(large))
     )
-    notes = [*_unlike_sources(seen, pictures), *itertools.islice(_advice(seen, slowness, large), 1)]
+    notes = list(itertools.islice(_advice(seen, slowness, large), 1))
     return Fields(tuple(fields), kept, tuple(asked), cache_bytes, notes)
 
 
@@ -217,13 +225,31 @@ def _is_file(value: Any) -> bool:
     return isinstance(value, _images.EncodedImage)
 
 
-def _unlike_sources(seen: Mapping[str, Sequence[_Seen]], pictures: set[str]) -> Iterator[str]:
+def _check_sources(
+    seen: Mapping[str, Sequence[_Seen]], pictures: set[str], uneven: Sequence[str], resizes: bool
+) -> None:
+    """Every source must have each field in one shape, unless it is among the `uneven` ones."""
+    for group in uneven:
+        if not any(_is_in(name, group) for name in seen):
+            raise UsageError(f"`uneven={group!r}` is none of the fields that are asked for. {_suggestion(group, seen)}")
     sources = {own.source for every in seen.values() for own in every} - {""}
     for name, every in seen.items():
+        if _tree.is_within(name, uneven):
+            continue
         having = {own.source for own in every}
         if "" not in having and (lacking := sources - having):
-            yield f"{min(lacking)}: its first episode has no {name}. Samples that lack a field have None for it."
-        shapes = {own.source: own.dtype.shape for own in every if own.dtype and name not in pictures}
-        if len(set(shapes.values())) > 1:
-            listed = ", ".join(f"{list(shape)} in {source}" for source, shape in shapes.items())
-            yield f"{name} has the shapes {listed}. A batch with several of them holds an array of objects."
+            raise UsageError(
+                f"{min(lacking)}: its first episode has no {name}, and {min(having)} has. Ask only for what all "
+                f"sources have, or give `uneven={name!r}` to get None where it is missing."
+            )
+        if name in pictures:
+            shapes = {own.value.shape[2 * resizes :]: own.source for own in every if hasattr(own.value, "shape")}
+        else:
+            shapes = {own.dtype.shape: own.source for own in every if own.dtype}
+        if len(shapes) > 1:
+            listed = ", ".join(f"{list(shape)} in {source}" for shape, source in shapes.items())
+            remedy = "Give `size=`" if name in pictures and not resizes else "Convert them to one shape"
+            raise UsageError(
+                f"{name} has the {'channels' if name in pictures and resizes else 'shapes'} {listed}. {remedy}, or "
+                f"give `uneven={name!r}` to get batches of objects."
+            )

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,7 +20,7 @@ from beam_envlog._read.samples._fields import Fields, columns_by_name
 from beam_envlog._read.samples._store import UNREAD, RowStore
 from beam_envlog._system import _files
 from beam_envlog._system._per_process import PerProcess
-from beam_envlog.errors import DamageError, DataWarning, Error
+from beam_envlog.errors import DamageError, Error, UsageError
 
 _SURVEY_THREADS = 4
 
@@ -139,7 +138,7 @@ class Loader:
                 columns_by_name(run, TASK in self._fields.asked),
                 self.indices.searchsorted(run.fact("index")),
             )
-            self._warn_of_others(run, columns)
+            self._refuse_others(run, columns)
             kept = {field.name: columns.get(field.name) for field in self._fields.each if field.is_kept}
             fitting = {name: own for name, own in kept.items() if own is not None and _is_of(own, dtypes.get(name))}
             others, extras = {name: own for name, own in kept.items() if name not in fitting}, None
@@ -151,15 +150,13 @@ class Loader:
             first = int(self.first_rows[slots[0]])
             self.store.put(slots, range(first, first + run.num_rows), fitting, extras)
 
-    def _warn_of_others(self, run: Block, names: Iterable[str]) -> None:
+    def _refuse_others(self, run: Block, names: Iterable[str]) -> None:
+        """All samples have the same keys, so a member of a group that turns up late cannot be added."""
         for name in names:
             if name not in self._known_names and _tree.is_within(name, self._fields.asked):
-                self._known_names.add(name)
-                warnings.warn(
-                    f"{run.values('source')[0]}: episode {run.ids[0]} has {name}, and the first has not, so samples "
-                    "leave it out. To get it, ask for it by its own name.",
-                    DataWarning,
-                    stacklevel=1,
+                raise UsageError(
+                    f"{run.values('source')[0]}: episode {run.ids[0]} has {name}, and the first has not. Ask for it "
+                    "by its own name too, or name only the members of its group that you want."
                 )
 
 

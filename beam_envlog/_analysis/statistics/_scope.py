@@ -1,0 +1,24 @@
+"""What a job says, before it runs, of the splits that its statistics are of."""
+
+from collections.abc import Sequence
+
+from beam_envlog._model import _splits
+from beam_envlog._model._facts import DEFAULT_SPLIT
+from beam_envlog._passes._job_input import JobInput
+from beam_envlog.operations._step import Step
+
+
+def names_splits(job_inputs: Sequence[JobInput], steps: Sequence[Step]) -> bool:
+    """Whether a filter picks episodes by their split, or splits were named wherever any but `train` is read."""
+    shared_filters = (step for step in steps if step.only_filters and not step.only)
+    if _splits.are_named_in([text for step in shared_filters for text in step.expressions]):
+        return True
+    unnamed = [own for own in job_inputs if own.selection["split"] is None]
+    splits = {span.segment.split or DEFAULT_SPLIT for own in unnamed for span in own.episodes.spans}
+    return len(unnamed) < len(job_inputs) and splits <= {DEFAULT_SPLIT}
+
+
+def trained_splits(job_input: JobInput) -> list[str]:
+    """Raises where the data does not settle them."""
+    found = ((span.segment.source_name, span.segment.split) for span in job_input.episodes.spans)
+    return _splits.for_training(found, names_splits([job_input], job_input.steps))
