@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,7 @@ from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._console import counted, say
 from beam_envlog.pipelines._runners import _computing
 
-_LISTED_IDS, _LISTED_FIELDS, _LONGEST_VALUE = 5, 30, 200
+_LISTED_IDS, _LISTED_FIELDS, _LISTED_ROWS, _LONGEST_VALUE = 5, 30, 50, 200
 
 
 def diff(flags: SimpleNamespace) -> bool:
@@ -87,13 +87,44 @@ def _show(found: dict[str, Any]) -> None:
         if names := found["schema"][f"only_in_{side.lower()}"]:
             say(f"Only {side} has: {_listed(names, _LISTED_FIELDS)}")
     described = {f"type of {name}": own for name, own in found["schema"]["types"].items()} | found["meaning"]
-    if described:
-        say()
-        _console.table(["", "A", "B"], ([name, _shown(own["a"]), _shown(own["b"])] for name, own in described.items()))
+    _show_values([*described.items(), *found["attributes"].items()])
+    of_episodes = ((id_, key, both) for id_, own in found["episode_meaning"].items() for key, both in own.items())
+    _show_values([(f"{key} in {_listed(ids, 1)}", both) for key, both, ids in _grouped(of_episodes)])
+    _show_tasks(found["tasks"])
     if found["fields"]:
         say()
         headings = ["field", "episodes", "rows", "max difference", "mean", "first in"]
         _console.table(headings, (_row(name, gap) for name, gap in found["fields"].items()), right=range(1, 5))
+
+
+def _grouped(changes: Iterable[tuple[str, str, dict[str, Any]]]) -> list[tuple[str, dict[str, Any], list[str]]]:
+    """From an id, what differs and both values, gives the last two with the ids of all that differ in just that way."""
+    groups: dict[str, tuple[str, dict[str, Any], list[str]]] = {}
+    for id_, key, both in changes:
+        groups.setdefault(json.dumps([key, both]), (key, both, []))[2].append(id_)
+    return list(groups.values())
+
+
+def _show_values(entries: Sequence[tuple[str, dict[str, Any]]]) -> None:
+    if entries:
+        say()
+        _console.table(
+            ["", "A", "B"], ([name, _shown(own["a"]), _shown(own["b"])] for name, own in entries[:_LISTED_ROWS])
+        )
+    if len(entries) > _LISTED_ROWS:
+        say(f"--json has {len(entries) - _LISTED_ROWS:,} more.")
+
+
+def _show_tasks(tasks: dict[str, dict[str, Any]]) -> None:
+    """Each text is whole and in quotes, as two may differ only in a space at the end."""
+    groups = _grouped((id_, "task", both) for id_, both in tasks.items())
+    for _, both, ids in groups[:_LISTED_ROWS]:
+        say()
+        say(f"Another task in {counted(len(ids), 'episode')} ({_listed(ids, _LISTED_IDS)})")
+        for side, text in both.items():
+            say(f"  {side.upper()}: {'none' if text is None else json.dumps(text, ensure_ascii=False)}")
+    if len(groups) > _LISTED_ROWS:
+        say(f"--json has {len(groups) - _LISTED_ROWS:,} more.")
 
 
 def _row(name: str, gap: dict[str, Any]) -> list[str]:

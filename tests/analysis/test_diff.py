@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from formats.robots import camera, robot
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -154,6 +156,77 @@ def test_a_field_may_have_the_name_of_a_fact(tmp_path):
         )
         write_episodes([episode], tmp_path / name)
     assert in_process(tmp_path / "a", tmp_path / "b")["changed"] == {"e": ["steps/split"]}
+
+
+def plain(id_, metadata=None, **steps):
+    return Episode({"action": np.array([[1.0, 2], [3, 4]]), **steps}, id=id_, metadata=metadata)
+
+
+def test_each_episode_has_its_own_rate_and_names(tmp_path):
+    for side, rates, names in (("a", (10, 50, 10), ("xy", "pq", "xy")), ("b", (10, 50, 50), ("xy", "qp", "xy"))):
+        for source, fps, own in zip("uvw", rates, names):
+            write_episodes([plain(source).replace(fps=fps, names={"action": list(own)})], tmp_path / side / source)
+    assert diff(tmp_path / "a", tmp_path / "b")["episode_meaning"] == {
+        "v": {"dimensions of action": {"a": ["p", "q"], "b": ["q", "p"]}},
+        "w": {"fps": {"a": 10, "b": 50}},
+    }
+    assert "fps in w" in cli("diff", tmp_path / "a", tmp_path / "b", status=1).stdout
+
+
+def test_arrays_and_attributes_of_a_whole_source_are_compared(tmp_path):
+    def buffer(path, scale, unit="m"):
+        group = zarr.open_group(path, mode="w", zarr_format=2, attributes={"unit": unit})
+        arrays = {
+            "data/action": np.ones((4, 2)),
+            "meta/episode_ends": np.array([2, 4]),
+            "meta/scale": np.full(3, scale),
+        }
+        for name, data in arrays.items():
+            group.create_array(name, data=data)
+
+    for side, scales in (("a", (1, 2)), ("b", (2, 1))):
+        for name, scale in zip("uv", scales):
+            buffer(tmp_path / side / f"{name}.zarr", scale)
+    assert in_process(tmp_path / "a", tmp_path / "b")["attributes"] == {
+        "u.zarr: metadata/scale": {"a": [1] * 3, "b": [2] * 3},
+        "v.zarr: metadata/scale": {"a": [2] * 3, "b": [1] * 3},
+    }
+    write_episodes(open_episodes(tmp_path / "a"), tmp_path / "copy")
+    assert in_process(tmp_path / "a", tmp_path / "copy")["equal"]
+    assert not in_process(tmp_path / "b", tmp_path / "copy")["equal"]
+    buffer(tmp_path / "c.zarr", 1, "mm")
+    assert diff(tmp_path / "a/u.zarr", tmp_path / "c.zarr")["attributes"] == {"metadata/unit": {"a": "m", "b": "mm"}}
+
+
+def test_an_attribute_that_one_file_lacks_is_a_difference(tmp_path):
+    for name, attributes in (("a", {}), ("b", {"controller": "OSC"})):
+        with h5py.File(tmp_path / f"{name}.hdf5", "w") as file:
+            file.update({"data/demo_0/actions": np.ones((2, 2)), "data/demo_0/obs/x": np.ones((2, 2))})
+            file["data"].attrs.update(attributes)
+    found = in_process(tmp_path / "a.hdf5", tmp_path / "b.hdf5")
+    assert (found["equal"], found["attributes"]) == (False, {"metadata/controller": {"a": None, "b": "OSC"}})
+
+
+@pytest.mark.parametrize("changed", ["o/a/b", "o/a/b~2"])
+def test_like_named_fields_and_metadata_are_told_apart(changed, tmp_path):
+    for side, value in (("a", 1), ("b", 5)):
+        nested, flat = (value, 2) if changed == "o/a/b" else (2, value)
+        episode = plain("e", {"a/b": flat, "a": {"b": nested}}, o={"a/b": [0, flat], "a": {"b": [0, nested]}})
+        write_episodes([episode], tmp_path / side)
+    assert in_process(tmp_path / "a", tmp_path / "b")["changed"] == {"e": [f"metadata{changed[1:]}", changed]}
+    assert list(diff(tmp_path / "a", tmp_path / "b", "--fields", changed)["fields"])[-1].startswith("o/a/b")
+    write_episodes([plain("e", {"a": {"b": 2}}, o={"a": {"b": [0, 2]}})], tmp_path / "c")
+    assert in_process(tmp_path / "a", tmp_path / "c")["schema"]["only_in_a"] == ["o/a/b~2", "metadata/a/b~2"]
+
+
+def test_a_changed_task_is_shown_with_both_texts(tmp_path):
+    write_episodes([plain(name, task=["lift", "lift"]) for name in "uvwx"], tmp_path / "a")
+    changed = [plain(name, task=["lift it"] * 2) for name in "uv"]
+    write_episodes([*changed, plain("w", task=["lift", "drop"]), plain("x", {"task": "lift"})], tmp_path / "b")
+    both = {"a": "lift", "b": "lift it"}
+    assert diff(tmp_path / "a", tmp_path / "b")["tasks"] == {"u": both, "v": both, "w": both | {"b": ["lift", "drop"]}}
+    text = cli("diff", tmp_path / "a", tmp_path / "b", status=1).stdout
+    assert 'Another task in 2 episodes (u, v)\n  A: "lift"\n  B: "lift it"\n' in text
 
 
 _NUMBERS = st.sampled_from([0, 1, -1, 255, 2**53, 2**53 + 1, -(2**63), 2**63 - 1, 0.5, -0.0, np.nan, np.inf])

@@ -35,21 +35,24 @@ class Findings:
 
     def as_json(self) -> dict[str, Any]:
         known, schema = self.known, self.known["schema"]
-        lists = (known["added"], known["removed"], self.changed, known["meaning"], *schema.values())
+        lists = (known["added"], known["removed"], self.changed, *schema.values())
+        described = {key: known[key] for key in ("meaning", "episode_meaning", "attributes", "tasks")}
         return {
-            "equal": not any(lists),
+            "equal": not any((*lists, *described.values())),
             **{key: known[key] for key in ("episodes", "renamed", "added", "removed")},
             "changed": dict(self.changed[index] for index in sorted(self.changed)),
             "fields": {name: self.gaps[name].as_json() for name in sorted(self.gaps)},
             "schema": schema,
-            "meaning": known["meaning"],
+            **described,
         }
 
 
 def compare(pairs: Pairs, options: ReadOptions, on_progress: Callable[[int], None]) -> Findings:
     findings, indices_in_a = Findings(), pairs.a.indices()
     doubtful = [name for place, name in enumerate(pairs.names) if pairs.differs[:, place].any()]
-    options = dataclasses.replace(options, fields=tuple(map(_values.name_to_read, doubtful)))
+    # Which of two like-named fields has the suffix depends on what is read, so then the same is read as before.
+    if not any("~" in name for name in (*doubtful, *(options.fields or ()))):
+        options = dataclasses.replace(options, fields=tuple(map(_values.name_to_read, doubtful)))
     for part in pairs.a.split(1 + pairs.a.decoded_bytes // _HELD_BYTES):
         held, rows = dict(_episodes(part, options)), indices_in_a.searchsorted(part.indices())
         row_of = dict(zip(pairs.indices_in_b[rows].tolist(), rows.tolist()))

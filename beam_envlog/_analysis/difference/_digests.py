@@ -23,6 +23,8 @@ class Digests:
     ids: dict[int, str] = field(default_factory=dict)
     runs: list[tuple[Array, dict[str, Array]]] = field(default_factory=list)
     schema: Schema | None = None
+    meanings: dict[int, dict[str, Any]] = field(default_factory=dict)  # The episodes of a run share one.
+    tasks: dict[int, str | list[str]] = field(default_factory=dict)
 
     def add(self, block: Block) -> None:
         for group in block.groups():
@@ -35,6 +37,8 @@ class Digests:
             for name in {name for own in singles for name in own}:
                 digests[name] = _as_numbers(_digest(own[name]) if name in own else bytes(8) for own in singles)
             self.runs.append((run.fact("index"), digests))
+            self.meanings |= dict.fromkeys(run.values("index"), _values.meaning_of(run))
+            self.tasks |= _values.tasks_of(run)
 
     def _note(self, schema: Schema | None) -> None:
         if schema and schema != self.schema:
@@ -43,6 +47,8 @@ class Digests:
     def merge(self, other: "Digests") -> None:
         self.ids |= other.ids
         self.runs += other.runs
+        self.meanings |= other.meanings
+        self.tasks |= other.tasks
         self._note(other.schema)
 
     @property

@@ -1,12 +1,12 @@
 """Matches the episodes of two sides by id, and finds the pairs that must be looked at."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._analysis.difference import _schemas
+from beam_envlog._analysis.difference import _attributes, _schemas
 from beam_envlog._analysis.difference._digests import Digests
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._model._columns import Array
@@ -53,7 +53,12 @@ def match(sides: tuple[Side, Side], a: Digests, b: Digests) -> tuple[dict[str, A
         "added": [own for name, own in zip(in_b, _indices_by_id(b)) if name not in in_a],
         "removed": [name for name in in_a if name not in in_b],
         **_schemas.differences(a.schema, b.schema, sides[0].meaning, sides[1].meaning),
+        "attributes": _attributes.differences(sides[0].job_input.sources, sides[1].job_input.sources),
     }
+    if a.schema and b.schema:  # A schema has one leaf for all of an irregular value, whose parts have digests.
+        for key, own in (("only_in_a", a.names - b.names), ("only_in_b", b.names - a.names)):
+            known["schema"][key] += sorted(own - set(known["schema"][key]))
+    known |= _of_pairs(a, b, zip(ids, indices_in_a.tolist(), indices_in_b.tolist()), known["meaning"])
 
     def work() -> Iterator[Pairs]:
         if not len(doubtful := indices_in_a[differs.any(axis=1)]):
@@ -65,6 +70,18 @@ def match(sides: tuple[Side, Side], a: Digests, b: Digests) -> tuple[dict[str, A
             yield Pairs(part, others, indices_in_b[rows], [ids[row] for row in rows.tolist()], names, differs[rows])
 
     return known, work()
+
+
+def _of_pairs(a: Digests, b: Digests, pairs: Iterable[tuple[str, int, int]], meaning: dict[str, Any]) -> dict[str, Any]:
+    """The tasks, rates and names that differ, by id. `pairs` has each id with its index on both sides."""
+    tasks, meanings = {}, {}
+    for name, in_a, in_b in pairs:
+        if (old := a.tasks.get(in_a)) != (new := b.tasks.get(in_b)):
+            tasks[name] = {"a": old, "b": new}
+        of_a, of_b = a.meanings[in_a], b.meanings[in_b]
+        if of_a != of_b and (unequal := _schemas.of_episodes(of_a, of_b, meaning)):
+            meanings[name] = unequal
+    return {"tasks": tasks, "episode_meaning": meanings}
 
 
 def _indices_by_id(digests: Digests) -> dict[str, int]:

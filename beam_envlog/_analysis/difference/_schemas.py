@@ -5,6 +5,8 @@ from typing import Any
 
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
+from beam_envlog._model._tree import unique_names
+from beam_envlog._model._types import Leaf
 
 _OF_THE_DATASET = ("fps", "robot_type", "description", "license", "citation")
 
@@ -13,7 +15,7 @@ def differences(a: Schema | None, b: Schema | None, meaning_a: Legend, meaning_b
     """A side without episodes has no schema, and nothing to differ in."""
     if not (a and b):
         return {"schema": {"only_in_a": [], "only_in_b": [], "types": {}}, "meaning": {}}
-    in_a, in_b = dict(a.leaves()), dict(b.leaves())
+    in_a, in_b = _leaves(a), _leaves(b)
     shared = [name for name in in_a if name in in_b]
     schema = {
         "only_in_a": [name for name in in_a if name not in in_b],
@@ -22,6 +24,17 @@ def differences(a: Schema | None, b: Schema | None, meaning_a: Legend, meaning_b
     }
     legends = meaning_a.replace(rows=a.legend.rows), meaning_b.replace(rows=b.legend.rows)
     return {"schema": schema, "meaning": _unequal(_meanings(*legends, shared))}
+
+
+def _leaves(schema: Schema) -> dict[str, Leaf]:
+    leaves = list(schema.leaves())
+    return dict(zip(unique_names(name for name, _ in leaves), (leaf for _, leaf in leaves)))
+
+
+def of_episodes(a: dict[str, Any], b: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
+    """How the meanings of two episodes differ, other than in the way in which their whole sides are `known` to."""
+    unequal = _unequal((key, a[key], b[key]) for key in a if key in b)
+    return {key: both for key, both in unequal.items() if both != known.get(key)}
 
 
 def _meanings(a: Legend, b: Legend, fields: list[str]) -> Iterator[tuple[str, Any, Any]]:
