@@ -1,23 +1,40 @@
-"""Reads the arrays of an .npz file, whole or some rows at a time. It never loads a pickle."""
+"""Reads the arrays of an .npz file, whole or some rows at a time. It never loads a pickle.
+
+An array has one checksum, so all of it is unpacked before any of its rows is given.
+"""
 
 import contextlib
+import io
 import math
+import os
+import tokenize
+import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._segment import episode_memory_limit, too_long
+from beam_envlog._formats._segment import ReadOptions, episode_memory_limit, too_long
 from beam_envlog._formats._shared._pointers import refuse_pointer
+from beam_envlog._model import _tree
 from beam_envlog._model._columns import Array
-from beam_envlog._system import _files, _pages
+from beam_envlog._system import _cache, _files, _pages
+from beam_envlog._system._limits import MAX_FIELDS
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import is_access_error
-from beam_envlog.errors import DamageError, Error, _MalformedError
+from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 16  # For larger pieces, malloc has the kernel clear new pages again and again.
+_MOST_HEADER_BYTES = 1 << 16
+_MOST_MARK_BYTES = 64 << 20  # This limits an array that marks the starts or ends of episodes.
+_ROW_BYTES = 16  # The flags and totals take about this much for each row.
+_HELD_BYTES = 192 << 20  # Up to here, the arrays that were unpacked for their checksums are kept.
+_unpacked = _cache.Cache(_HELD_BYTES + (8 << 20))
+
+if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the moment of a fork.
+    os.register_at_fork(after_in_child=_unpacked.unlock)
 
 
 class Header(NamedTuple):
@@ -58,6 +75,9 @@ def naming_damage(stamp: Stamp) -> Iterator[None]:
         LookupError,
         ValueError,
         RuntimeError,
+        SyntaxError,
+        TypeError,
+        tokenize.TokenError,
     ) as error:
         if is_access_error(error):
             raise
@@ -67,11 +87,16 @@ def naming_damage(stamp: Stamp) -> Iterator[None]:
 
 
 class Archive:
-    """It keeps its place in each array, so rows that are read in order are unpacked once."""
+    """It keeps its place in each array, so rows that are read in order are not unpacked again and again.
 
-    def __init__(self, stamp: Stamp) -> None:
-        self._name, self._file = _files.shown(stamp.location), _pages.open_file(stamp)
+    Archives of the same `opening` share what they have learnt of the checksums.
+    """
+
+    def __init__(self, stamp: Stamp, opening: str = "") -> None:
+        self.opening = opening or uuid.uuid4().hex
+        self._file = _pages.open_file(stamp)
         self._members: dict[str, IO[bytes]] = {}
+        self._held: dict[str, Array] = {}
         self._zip = zipfile.ZipFile(self._file)  # type: ignore[call-overload]
 
     def __del__(self) -> None:
@@ -84,38 +109,99 @@ class Archive:
         return self._members[name]
 
     def headers(self) -> dict[str, Header]:
-        found = {}
-        for entry in (entry for entry in self._zip.infolist() if entry.filename.endswith(".npy")):
+        found, entries = {}, self._zip.infolist()
+        if len(entries) > MAX_FIELDS:
+            raise _MalformedError(f"it is past the limit of {MAX_FIELDS:,} arrays")
+        for entry in entries:
+            # The list of members has no checksum, and a wrong length in it hides those that follow.
+            if b"PK\x01\x02" in entry.comment or entry.header_offset < 0:
+                raise _MalformedError("the list of its arrays is damaged")
             with self._zip.open(entry) as member:
-                is_first_version = np.lib.format.read_magic(member) == (1, 0)
-                read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-                header = found[entry.filename.removesuffix(".npy")] = Header(*read(member), member.tell())
-            if header.is_readable and header.start + header.nbytes != entry.file_size:
-                raise _MalformedError(f"{entry.filename} has another size than its shape needs")
+                if entry.filename.endswith(".npy"):
+                    header = found[entry.filename.removesuffix(".npy")] = _read_header(member)
+                    if header.is_readable and header.start + header.nbytes != entry.file_size:
+                        raise _MalformedError(f"{entry.filename} has another size than its shape needs")
+                elif not entry.is_dir():
+                    found.setdefault(entry.filename, Header((), False, np.dtype(object), 0))
         return found
 
     def read(self, name: str, header: Header, rows: range | None = None) -> Array:
-        if rows is not None and header.is_fortran:
-            return self.read(name, header)[rows.start : rows.stop]
-        shape = header.shape if rows is None else (len(rows), *header.shape[1:])
-        if (size := math.prod(shape) * header.dtype.itemsize) > episode_memory_limit():
-            raise too_long(f"{self._name}: {name}", size, shape[0])
-        member, content = self._member(name), np.empty(size, np.uint8)
-        member.seek(header.start + (rows.start if rows else 0) * header.row_bytes)
-        for start in range(0, size, _PIECE_BYTES):
-            piece = content[start : start + _PIECE_BYTES]
-            piece[:] = np.frombuffer(member.read(len(piece)), np.uint8, len(piece))
-        return content.view(header.dtype).reshape(shape, order="F" if header.is_fortran else "C")
+        if rows is None or len(rows) == header.rows:
+            # The checksum is checked with the last byte, but not after a seek.
+            with self._zip.open(f"{name}.npy") as member:
+                member.read(header.start)
+                return _unpack(member, header, header.shape)
+        if (whole := self._checked(name, header)) is not None:
+            return whole[rows.start : rows.stop].copy()
+        (member := self._member(name)).seek(header.start + rows.start * header.row_bytes)
+        return _unpack(member, header, (len(rows), *header.shape[1:]))
+
+    def marks(self, name: str, header: Header) -> Array:
+        """An array that says where episodes start or end."""
+        if not header.is_readable or header.dtype.kind in "US" or math.prod(header.shape) != header.rows:
+            raise _MalformedError(f"{name} does not have one number in each row")
+        if header.nbytes > _MOST_MARK_BYTES:
+            raise _MalformedError(f"{name} is past the limit of {_MOST_MARK_BYTES >> 20} MiB")
+        return self.read(name, header).ravel()
+
+    def _checked(self, name: str, header: Header) -> Array | None:
+        """Raises unless the array passes its checksum. Returns all of it, if that fits or is needed anyway."""
+        key = self.opening, name
+        if (whole := self._held.get(name)) is not None:
+            return whole
+        whole, fault = _unpacked.get(key), _cache.indexes.get(key)
+        if fault:
+            raise zipfile.BadZipFile(fault)
+        fits = sum(own.nbytes for own in self._held.values()) + header.nbytes <= _HELD_BYTES
+        try:
+            if whole is None and (fits or header.is_fortran):
+                _unpacked.put(key, whole := self.read(name, header), header.nbytes)
+            elif whole is None and fault is None:
+                with self._zip.open(f"{name}.npy") as member:
+                    while member.read(_PIECE_BYTES):
+                        pass
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            # Skipping damage asks for each episode in turn, and must not unpack the array for each.
+            _cache.indexes.put(key, str(error) or f"{name} is cut short", 0)
+            raise
+        _cache.indexes.put(key, "", 0)
+        if whole is not None:
+            self._held[name] = whole
+        return whole
+
+
+def _unpack(member: IO[bytes], header: Header, shape: tuple[int, ...]) -> Array:
+    content = np.empty(math.prod(shape) * header.dtype.itemsize, np.uint8)
+    for start in range(0, len(content), _PIECE_BYTES):
+        piece = content[start : start + _PIECE_BYTES]
+        piece[:] = np.frombuffer(member.read(len(piece)), np.uint8, len(piece))
+    return content.view(header.dtype).reshape(shape, order="F" if header.is_fortran else "C")
+
+
+def _read_header(member: IO[bytes]) -> Header:
+    if np.lib.format.read_magic(member) == (1, 0):
+        return Header(*np.lib.format.read_array_header_1_0(member), member.tell())
+    start, head = member.tell(), io.BytesIO(member.read(_MOST_HEADER_BYTES))  # It may claim gigabytes.
+    return Header(*np.lib.format.read_array_header_2_0(head), start + head.tell())
+
+
+def check_size(location: str, headers: Iterable[Header], rows: int) -> None:
+    """Raises unless so many rows of all these arrays fit into memory together."""
+    sizes = (own.nbytes if own.is_fortran else rows * own.row_bytes for own in headers)
+    if (size := sum(sizes) + rows * _ROW_BYTES) > episode_memory_limit():
+        raise too_long(f"{_files.shown(location)}: an episode", size, rows)
 
 
 def path_of(name: str) -> tuple[str, ...]:
     """Where an array goes that is no action, reward, discount or flag."""
-    return ("observation", *filter(None, name.split("/")))
+    return ("observation", *(list(filter(None, name.split("/"))) or ["_"]))
 
 
-def unreadable_note(folder: str, headers: Mapping[str, Header]) -> list[str]:
-    names = ", ".join(sorted(name for name, header in headers.items() if not header.is_readable))
-    cause = "these arrays hold pickled objects, or numbers of a kind that cannot be stored, and are left out"
-    return [f"{_files.shown(folder)}: {cause}: {names}. If you trust the files, load them with `reader=`."] * bool(
-        names
-    )
+def refuse_unreadable(location: str, paths: Collection[_tree.Path], options: ReadOptions) -> None:
+    """The arrays with these paths cannot be read, so the user must have left them out."""
+    if names := ", ".join(sorted(_tree.name_of(path) for path in paths if options.enters(path))):
+        raise UsageError(
+            f"{_files.shown(location)}: these arrays hold pickled objects, which can run code, or values of a kind "
+            f"that cannot be stored: {names}. To go without them, name the other fields with `fields=`. If you trust "
+            "the files, load them with `reader=`."
+        )

@@ -8,25 +8,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment
+from beam_envlog._formats._segment import Lister, Listing, LostSegment, ReadOptions, Segment
 from beam_envlog._formats.npz import _archive, _dreamer
 from beam_envlog._formats.npz._archive import Archive, Header
+from beam_envlog._model import _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
-from beam_envlog.errors import _MalformedError
+from beam_envlog.errors import DamageError, _MalformedError
 
 NAME = re.compile(r"\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<rows>\d{1,18})\.npz")
 MOVED = "reward is moved up a row, to that on which its action was taken."
+MOST_EPISODES = 1 << 20  # This limits all the chunks of a folder.
 _SEGMENT_EPISODES = 64
 
 
 class Chunk(NamedTuple):
     stamp: Stamp
+    opening: str
     id: str
     successor: str
     fields: Mapping[str, Header]
+    unreadable: tuple[_tree.Path, ...]
     rows: int
     firsts: Array  # These are the rows on which an episode starts.
     lasts: Array
@@ -37,11 +41,17 @@ class Chunk(NamedTuple):
         assert name
         fields = {key: header for key, header in headers.items() if header.is_readable}
         # An early release saved its whole buffer, of which the name says how much was filled.
-        rows = min(int(name["rows"]), fields["is_first"].rows or 0)
-        if uneven := [key for key, header in fields.items() if (header.rows or 0) < rows]:
-            raise _MalformedError(f"{uneven[0]} does not have the {rows:,} rows of is_first")
-        flags = (archive.read(key, fields[key], range(rows)) for key in ("is_first", "is_last"))
-        return cls(stamp, name["id"], name["successor"], fields, rows, *map(np.flatnonzero, flags))
+        rows, stored = int(name["rows"]), headers["is_first"].rows or 0
+        if stored < rows:
+            raise _MalformedError(f"is_first does not have the {rows:,} rows that the file's name states")
+        named = {key: headers[key] for key in ("action", "reward")} | fields
+        if uneven := [key for key, header in named.items() if header.rows != stored or key not in fields]:
+            raise _MalformedError(f"{uneven[0]} does not have numbers in each of the {stored:,} rows of is_first")
+        flags = [archive.marks(key, headers[key])[:rows] for key in ("is_first", "is_last")]
+        if max(map(np.count_nonzero, flags)) > MOST_EPISODES:
+            raise _MalformedError(f"it is past the limit of {MOST_EPISODES:,} episodes")
+        unreadable, (firsts, lasts) = _dreamer.unreadable_among(headers), map(np.flatnonzero, flags)
+        return cls(stamp, archive.opening, name["id"], name["successor"], fields, unreadable, rows, firsts, lasts)
 
 
 class Stretch(NamedTuple):
@@ -58,13 +68,22 @@ class Recorded(NamedTuple):
     def length(self) -> int:
         return sum(len(stretch.rows) for stretch in self.stretches)
 
+    def id_in(self, folder: str) -> str:
+        chunk, rows = self.stretches[0]
+        return f"{_files.basename(folder)}/{chunk.id}/{rows.start}"
+
     @property
     def has_start(self) -> bool:
-        return self.stretches[0].rows.start in self.stretches[0].chunk.firsts
+        return _holds(self.stretches[0].chunk.firsts, self.stretches[0].rows.start)
 
     @property
     def has_end(self) -> bool:
-        return self.stretches[-1].rows.stop - 1 in self.stretches[-1].chunk.lasts
+        return _holds(self.stretches[-1].chunk.lasts, self.stretches[-1].rows.stop - 1)
+
+
+def _holds(rows: Array, row: int) -> bool:
+    place = rows.searchsorted(row)
+    return bool(place < len(rows) and rows[place] == row)
 
 
 def _chains(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
@@ -83,9 +102,11 @@ def _chains(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
 def episodes_in(chunks: Sequence[Chunk]) -> list[Recorded]:
     found: list[Recorded] = []
     for chain in _chains(chunks):
-        for place, chunk in enumerate(chain):
-            for start, stop in itertools.pairwise(sorted({0, *chunk.firsts.tolist(), chunk.rows})):
-                if start in chunk.firsts or not place or not found:
+        first_of_chain = len(found)
+        for chunk in chain:
+            firsts = set(chunk.firsts.tolist())
+            for start, stop in itertools.pairwise(sorted({0, *firsts, chunk.rows})):
+                if start in firsts or len(found) == first_of_chain:
                     found.append(Recorded([]))
                 found[-1].stretches.append(Stretch(chunk, range(start, stop)))
     return found
@@ -96,27 +117,32 @@ class ChunkedEpisodes(Segment):
     episodes: Sequence[Recorded]
 
     def episode_id(self, number: int) -> str:
-        chunk, rows = self.episodes[number].stretches[0]
-        return f"{_files.basename(self.source or '')}/{chunk.id}/{rows.start}"
+        return self.episodes[number].id_in(self.source or "")
 
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
         opened: dict[Stamp, Archive] = {}  # Only the latest stays open.
 
-        def read(chunk: Chunk, rows: range) -> dict[str, Array]:
+        def read(chunk: Chunk, rows: range, names: Sequence[str]) -> dict[str, Array]:
             with _archive.naming_damage(chunk.stamp):
-                archive = (None if cached else opened.pop(chunk.stamp, None)) or Archive(chunk.stamp)
-                wanted = (name for name in chunk.fields if _dreamer.is_needed(name, options))
-                arrays = {name: archive.read(name, chunk.fields[name], rows) for name in wanted}
+                archive = (None if cached else opened.pop(chunk.stamp, None)) or Archive(chunk.stamp, chunk.opening)
+                arrays = {name: archive.read(name, chunk.fields[name], rows) for name in names}
             opened.clear()
             opened[chunk.stamp] = archive
             return arrays
 
         def block(episode: Recorded) -> Block:
-            parts = list(itertools.starmap(read, episode.stretches))
+            fields = episode.stretches[0].chunk.fields
+            paths = _dreamer.paths_of(fields)
+            names = [name for name in fields if _dreamer.is_needed(paths[name], options)]
+            for chunk, _ in episode.stretches:
+                _archive.refuse_unreadable(chunk.stamp.location, chunk.unreadable, options)
+                if chunk.fields.keys() != fields.keys():
+                    raise DamageError(f"{_files.shown(chunk.stamp.location)}: the chunk before it has other arrays")
+                _archive.check_size(chunk.stamp.location, map(chunk.fields.__getitem__, names), episode.length)
+            parts = [read(chunk, rows, names) for chunk, rows in episode.stretches]
             with _archive.naming_damage(episode.stretches[-1].chunk.stamp):
-                arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-            moved = ("reward", "discount")
-            return _dreamer.as_block(arrays, moved, episode.has_end, self.source_name, self.legend)
+                arrays = {name: np.concatenate([part[name] for part in parts]) for name in names}
+            return _dreamer.as_block(arrays, paths, ("reward", "discount"), episode.has_end, self.legend)
 
         def listing(start: int, stop: int) -> Listing:
             facts: dict[str, Any] = {"num_steps": [own.length for own in self.episodes[start:stop]], "has_filler": True}
@@ -126,6 +152,17 @@ class ChunkedEpisodes(Segment):
 
 
 def segments_of(folder: str, episodes: Sequence[Recorded]) -> Iterator[Segment]:
+    for has_start, run in itertools.groupby(episodes, lambda episode: episode.has_start):
+        if has_start:
+            yield from _whole_segments(folder, list(run))
+            continue
+        for episode in run:
+            cause = "it goes on with an episode whose earlier chunk is missing"
+            location = episode.stretches[0].chunk.stamp.location
+            yield LostSegment.of(location, 1, None, cause, ids=[episode.id_in(folder)], source=folder)
+
+
+def _whole_segments(folder: str, episodes: Sequence[Recorded]) -> Iterator[Segment]:
     for first in range(0, len(episodes), _SEGMENT_EPISODES):
         own = episodes[first : first + _SEGMENT_EPISODES]
         stretches = [stretch for episode in own for stretch in episode.stretches]

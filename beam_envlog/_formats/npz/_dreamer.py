@@ -1,14 +1,13 @@
 """Dreamer's episodes, and ExORL's. A row holds the reward that led to its observation, and often that action too."""
 
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from beam_envlog._formats._segment import ReadOptions, Segment
-from beam_envlog._formats._shared import _episode_files, _transitions
+from beam_envlog._formats._shared import _episode_files, _stored_paths, _transitions
 from beam_envlog._formats.npz import _archive
 from beam_envlog._formats.npz._archive import Archive, Header
 from beam_envlog._model import _columns, _facts, _tree
@@ -16,42 +15,63 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
 from beam_envlog._system._stamps import Stamp
-from beam_envlog.errors import DataWarning, _MalformedError
+from beam_envlog.errors import _MalformedError
 
 FLAGS = ("is_first", "is_last", "is_terminal")
 MOVED = "action, reward and discount are each moved up a row, to that on which the action was taken."
+_MOST_METADATA_BYTES = 64 << 20  # This limits all the arrays of a file that have no row for each step.
 
 
-def is_needed(name: str, options: ReadOptions) -> bool:
-    return name in (*FLAGS, "reward", "discount") or options.enters(_path_of(name))
+def paths_of(names: Iterable[str]) -> dict[str, _tree.Path]:
+    wanted = {name: (name,) if name in (*ACTION_FIELDS, *FLAGS) else _archive.path_of(name) for name in sorted(names)}
+    return _stored_paths.free_paths(wanted)
 
 
-def _path_of(name: str) -> tuple[str, ...]:
-    return (name,) if name in ACTION_FIELDS else _archive.path_of(name)
+def is_needed(path: _tree.Path, options: ReadOptions) -> bool:
+    if path == ("action",):
+        return options.enters(path) or (options.fields is not None and options.enters(("source_action",)))
+    return len(path) == 1 or options.enters(path)
 
 
-def as_block(arrays: Mapping[str, Array], moved: Collection[str], is_whole: bool, source: str, legend: Legend) -> Block:
-    """The first row of each `moved` array is a dummy. The last row becomes filler."""
+def unreadable_among(headers: Mapping[str, Header]) -> tuple[_tree.Path, ...]:
+    names = [name for name, header in headers.items() if not header.is_readable]
+    return tuple(map(paths_of(headers).__getitem__, names)) if names else ()
+
+
+def _is_blank(row: Array) -> bool:
+    return not (row[row == row] != np.zeros((), row.dtype)).any()
+
+
+def as_block(
+    arrays: Mapping[str, Array], paths: Mapping[str, _tree.Path], moved: Collection[str], is_whole: bool, legend: Legend
+) -> Block:
+    """The first row of each `moved` array is a dummy. The last row becomes filler.
+
+    An array that would lose a value in this way, or by the flags that are made here, is also kept as it is stored.
+    """
     length = len(arrays["reward"])
     if "is_terminal" in arrays:
-        is_terminated = bool(arrays["is_terminal"][-1].any())
+        is_terminated = not _is_blank(arrays["is_terminal"][-1:])
     else:
         is_terminated = "discount" in arrays and length > 1 and not arrays["discount"][-1].any()
     if "discount" not in arrays:
         arrays = {**arrays, "discount": np.ones(length, np.float32)}
         arrays["discount"][-1] = not is_terminated
-    columns: dict[tuple[str, ...], Array] = {}
+    last = np.arange(length) == length - 1
+    implied = {"is_first": last[::-1], "is_last": last & is_whole, "is_terminal": last & is_terminated}
+    columns: dict[_tree.Path, Array] = {}
     for name, array in arrays.items():
         if name in ACTION_FIELDS:
             column = array[:, 0] if name != "action" and array.shape[1:] == (1,) else array
-            dropped = column[:1] if name in moved else column[-1:]
-            if name != "discount" and (dropped[dropped == dropped] != 0).any():
-                row = "first row, which nothing has led to," if name in moved else "last row, which leads to nothing,"
-                message = f"{source}: some episodes have {name} values in their {row} and those are left out."
-                warnings.warn(message, DataWarning, stacklevel=1)
             columns[name,] = _columns.extended(column[1:] if name in moved else column[:-1])
+            # Where the recording stops, the last action is one whose step was never finished.
+            is_dummy = name == "discount" or (name not in moved and not is_whole)
+            if not is_dummy and not _is_blank(column[:1] if name in moved else column[-1:]):
+                columns[f"source_{name}",] = array
         elif name not in FLAGS:
-            columns[_archive.path_of(name)] = array
+            columns[paths[name]] = array
+        elif not np.array_equal(array.ravel(), implied[name]):
+            columns[f"source_{name}",] = array
     endings = _facts.endings_of(np.array([is_terminated]), np.array([is_whole]))
     return _transitions.flagged(_tree.nested(columns), np.array([length]), endings, True, legend)
 
@@ -60,10 +80,11 @@ def as_block(arrays: Mapping[str, Array], moved: Collection[str], is_whole: bool
 class EpisodeFile(Segment):
     num_steps: int
     fields: Mapping[str, Header]
-    metadata: Any
+    metadata: Mapping[str, Header]
+    unreadable: tuple[_tree.Path, ...]
 
     @classmethod
-    def of(cls, stamp: Stamp, archive: Archive, headers: Mapping[str, Header]) -> "EpisodeFile":
+    def of(cls, stamp: Stamp, headers: Mapping[str, Header]) -> "EpisodeFile":
         length = headers["reward"].rows or 0
         readable = {name: header for name, header in headers.items() if header.is_readable}
         fields = {name: header for name, header in readable.items() if header.rows == length}
@@ -71,24 +92,48 @@ class EpisodeFile(Segment):
         near = (name for name, header in readable.items() if header.rows in (length - 1, length + 1) and length > 2)
         if uneven := sorted(({*ACTION_FIELDS, *near} & headers.keys()) - fields.keys()):
             raise _MalformedError(f"{uneven[0]} does not have numbers in each of the {length:,} rows of reward")
-        once = {name: archive.read(name, header)[()] for name, header in readable.items() if name not in fields}
+        once = {name: header for name, header in readable.items() if name not in fields}
+        if sum(header.nbytes for header in once.values()) > _MOST_METADATA_BYTES:
+            raise _MalformedError(
+                f"its arrays without a row for each step are past the limit of {_MOST_METADATA_BYTES >> 20} MiB"
+            )
         return cls(
             **_episode_files.segment_fields(stamp, length),
             decoded_bytes=max(1, sum(header.nbytes for header in fields.values())),
             fields=fields,
-            metadata={name: own.item() if isinstance(own, np.generic) else own for name, own in once.items()} or None,
+            metadata=once,
+            unreadable=unreadable_among(headers),
         )
 
     def episode_id(self, number: int) -> str:
         return _episode_files.episode_id(self.location)
 
     def facts(self, start: int, stop: int) -> dict[str, Any]:
-        return {"num_steps": self.num_steps, "metadata": [self.metadata], "has_filler": True}
+        return {"num_steps": self.num_steps, "metadata": [self._read_metadata()], "has_filler": True}
 
-    def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+    def _read_metadata(self) -> dict[str, Any] | None:
+        """The plan does not hold it, as that of many files would add up."""
+        if not self.metadata:
+            return None
         with _archive.naming_damage(self.stamps[0]):
             archive = Archive(self.stamps[0])
-            arrays = {name: archive.read(name, own) for name, own in self.fields.items() if is_needed(name, options)}
-            if "is_first" in arrays and arrays["is_first"][1:].any():
+            once = {name: archive.read(name, header)[()] for name, header in self.metadata.items()}
+        return {name: own.item() if isinstance(own, np.generic) else own for name, own in once.items()}
+
+    def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
+        _archive.refuse_unreadable(self.location, self.unreadable, options)
+        paths = paths_of(self.fields)
+        wanted = {name: header for name, header in self.fields.items() if is_needed(paths[name], options)}
+        _archive.check_size(self.location, wanted.values(), self.num_steps)
+        with _archive.naming_damage(self.stamps[0]):
+            archive = Archive(self.stamps[0])
+            arrays = {name: archive.read(name, header) for name, header in wanted.items()}
+            if "is_first" in arrays and not _is_blank(arrays["is_first"][1:]):
                 raise _MalformedError("it holds several episodes, and is not named as DreamerV3 names its chunks")
-        return as_block(arrays, ACTION_FIELDS, True, self.source_name, self.legend)
+            if "action" in arrays and not _is_blank(arrays["action"][:1]):
+                raise _MalformedError(
+                    "its first row has an action, where Dreamer has zeros, so nothing shows which observation each "
+                    "action was taken from. To say that, load it with `reader=`"
+                )
+        is_whole = "is_last" not in arrays or not _is_blank(arrays["is_last"][-1:])
+        return as_block(arrays, paths, ACTION_FIELDS, is_whole, self.legend)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment
-from beam_envlog._formats._shared import _transitions
+from beam_envlog._formats._shared import _stored_paths, _transitions
 from beam_envlog._formats.npz import _archive
 from beam_envlog._formats.npz._archive import Archive, Header
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._system import _cache, _files
+from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import _MalformedError
 
@@ -21,7 +21,7 @@ KEYS = frozenset(["observations", "actions", "terminals"])
 # A file with one of these is laid out as D4RL's are, where `terminals` means something else.
 FOREIGN_KEYS = frozenset(["rewards", "timeouts", "next_observations"])
 MOVED = "actions is called action, and terminals gives the ends. No row is moved."
-_CACHED_BYTES = 48 << 20  # For random access, an array up to this size is unpacked once.
+_MOST_EPISODES = 1 << 23
 
 
 def _path_of(name: str) -> tuple[str, ...]:
@@ -30,7 +30,10 @@ def _path_of(name: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FlatFile(Segment):
+    opening: str
     fields: Mapping[str, Header]
+    paths: Mapping[str, _tree.Path]
+    unreadable: tuple[_tree.Path, ...]
     bounds: Array
     is_cut_off: bool  # Its last row has no mark.
 
@@ -47,14 +50,7 @@ class FlatFile(Segment):
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
         stamp, lock = self.stamps[0], threading.Lock()
         with _archive.naming_damage(stamp):
-            archive = Archive(stamp)
-
-        def column(name: str, header: Header, rows: range) -> Array:
-            if not (header.is_fortran or (cached and header.nbytes <= _CACHED_BYTES)):
-                return archive.read(name, header, rows)
-            if (whole := _cache.chunks.get((stamp, name))) is None:
-                _cache.chunks.put((stamp, name), whole := archive.read(name, header), header.nbytes)
-            return np.asarray(whole[rows.start : rows.stop])
+            archive = Archive(stamp, self.opening)
 
         def endings(start: int, stop: int) -> Array:
             is_open = (np.arange(start, stop) == self.num_episodes - 1) & self.is_cut_off
@@ -62,9 +58,11 @@ class FlatFile(Segment):
 
         def decode(start: int, stop: int) -> Block:
             rows = range(self.bounds[start], self.bounds[stop])
-            wanted = {name: header for name, header in self.fields.items() if options.enters(_path_of(name))}
+            _archive.refuse_unreadable(self.location, self.unreadable, options)
+            wanted = {name: header for name, header in self.fields.items() if options.enters(self.paths[name])}
+            _archive.check_size(self.location, wanted.values(), len(rows))
             with lock, _archive.naming_damage(stamp):
-                tree = _tree.nested({_path_of(name): column(name, header, rows) for name, header in wanted.items()})
+                tree = _tree.nested({self.paths[name]: archive.read(name, own, rows) for name, own in wanted.items()})
             lengths = np.diff(self.bounds[start : stop + 1])
             return _transitions.flagged(tree, lengths, endings(start, stop), False, self.legend)
 
@@ -80,7 +78,13 @@ def segments_of(stamp: Stamp, archive: Archive, headers: Mapping[str, Header]) -
     fields = {name: header for name, header in headers.items() if header.is_readable}
     if uneven := sorted(name for name in KEYS | fields.keys() if name not in fields or fields[name].rows != count):
         raise _MalformedError(f"{uneven[0]} does not have numbers in each of the {count:,} rows of terminals")
-    ends = np.flatnonzero(archive.read("terminals", fields.pop("terminals"))) + 1
+    marks = archive.marks("terminals", fields["terminals"])
+    if np.count_nonzero(marks) > _MOST_EPISODES:
+        raise _MalformedError("it is past the limit of 8 million episodes")
+    ends = np.flatnonzero(marks) + 1
+    if (marks[ends - 1] == 1).all():  # Otherwise the ends do not say all that it holds.
+        del fields["terminals"]
+    paths = _stored_paths.free_paths({name: _path_of(name) for name in headers})
     bounds = np.unique(np.concatenate([[0], ends, [count]]))
     yield FlatFile(
         location=stamp.location,
@@ -90,7 +94,10 @@ def segments_of(stamp: Stamp, archive: Archive, headers: Mapping[str, Header]) -
         stored_bytes=stamp.size,
         decoded_bytes=sum(header.nbytes for header in fields.values()),
         split="val" if _files.basename(stamp.location).lower().endswith("-val.npz") else None,
+        opening=archive.opening,
         fields=fields,
+        paths=paths,
+        unreadable=tuple(paths[name] for name, header in headers.items() if not header.is_readable),
         bounds=bounds,
         is_cut_off=count not in ends,
     )

@@ -1,6 +1,8 @@
 """Tells the kinds of .npz file apart, by the names of their arrays."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from beam_envlog._formats._reader import Found, Planning, Source
@@ -8,19 +10,21 @@ from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _episode_files
 from beam_envlog._formats._shared._episode_files import FolderReader
 from beam_envlog._formats.npz import _archive, _chunks, _dreamer, _ogbench
-from beam_envlog._formats.npz._archive import Archive, Header
+from beam_envlog._formats.npz._archive import Archive
 from beam_envlog._formats.npz._chunks import Chunk
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError
 
+_RECORDING = re.compile(r".*\d(-val)?\.npz", re.IGNORECASE)  # All the kinds end their names in a number.
+
 
 class _Planned(NamedTuple):
     """`content` is an episode's segment, a chunk, or the source that a flat file is."""
 
     content: Any
-    headers: Mapping[str, Header] = {}
+    is_stray: bool = False  # It has only some of an episode's arrays, and so counts only beside whole ones.
 
 
 def _plan_file(location: str, entry: Entry) -> _Planned | None:
@@ -32,17 +36,29 @@ def _plan_file(location: str, entry: Entry) -> _Planned | None:
             if headers.keys() >= _ogbench.KEYS and not headers.keys() & _ogbench.FOREIGN_KEYS:
                 segments = list(_ogbench.segments_of(stamp, archive, headers))
                 source = Source(location, segments, final_step="action", version="OGBench", moved=_ogbench.MOVED)
-                return _Planned(source, headers)
-            if not headers.keys() >= {"action", "reward"}:
+                return _Planned(source)
+            if not headers.keys() & {"action", "reward"}:
                 return None
-            if _chunks.NAME.fullmatch(_files.basename(location)) and headers.keys() >= {"is_first", "is_last"}:
-                return _Planned(Chunk.of(stamp, archive, headers), headers)
+            has_both = headers.keys() >= {"action", "reward"}
+            if has_both and _chunks.NAME.fullmatch(_files.basename(location)) and {"is_first", "is_last"} <= {*headers}:
+                return _Planned(Chunk.of(stamp, archive, headers))
             # Without one of these, nothing shows that its rows are aligned as Dreamer's are.
-            if not headers.keys() & {"discount", "is_first"}:
-                return None
-            return _Planned(_dreamer.EpisodeFile.of(stamp, archive, headers), headers)
+            if has_both and headers.keys() & {"discount", "is_first"}:
+                return _Planned(_dreamer.EpisodeFile.of(stamp, headers))
+            cause = DamageError("it lacks one of action, reward, and discount or is_first, which the others here have")
+            lost = LostSegment.of_damage(location, cause, _episode_files.episode_id(location))
+            return _Planned(lost, is_stray=True) if _RECORDING.fullmatch(location) else None
     except DamageError as error:
         return _Planned(LostSegment.of_damage(location, error, _episode_files.episode_id(location)))
+
+
+def _without_unreadable(content: Any) -> Any:
+    """For `verify`, to which an array that is not read is no damage."""
+    if isinstance(content, Source):
+        return content._replace(segments=list(map(_without_unreadable, content.segments)))
+    if isinstance(content, Chunk):
+        return content._replace(unreadable=())
+    return content if isinstance(content, LostSegment) else replace(content, unreadable=())
 
 
 class NpzReader(FolderReader):
@@ -50,30 +66,38 @@ class NpzReader(FolderReader):
         # macOS leaves a file that starts with ._ beside each real one.
         names = sorted(name for name in files if name.lower().endswith(".npz") and not name.startswith("._"))
 
+        starts = 0
+
         def plan(name: str) -> Found:
-            return Found(location := _files.child(folder, name), _plan_file(location, files[name]))
+            nonlocal starts
+            planned = _plan_file(location := _files.child(folder, name), files[name])
+            if planned and isinstance(chunk := planned.content, Chunk):
+                starts += max(len(chunk.firsts), len(chunk.lasts))
+                if starts > _chunks.MOST_EPISODES:
+                    limit = f"{_chunks.MOST_EPISODES:,} episodes"
+                    raise DamageError(f"{_files.shown(folder)}: its chunks are past the limit of {limit}.")
+            return Found(location, planned)
 
         found = [one for one in _files.in_parallel(plan, names, _episode_files.threads_for(folder)) if one.detail]
+        if not any(isinstance(one.detail.content, Chunk | _dreamer.EpisodeFile) for one in found):
+            found = [one for one in found if not one.detail.is_stray]
         if found and all(isinstance(one.detail.content, LostSegment) for one in found) and len(names) == len(files):
             raise DamageError(f"{_files.shown(found[0].location)}: {found[0].detail.content.cause}. Restore the file.")
-        return found if any(not isinstance(one.detail.content, LostSegment) for one in found) else []
+        is_known = (
+            not isinstance(one.detail.content, LostSegment) or _RECORDING.fullmatch(one.location) for one in found
+        )
+        return found if any(is_known) else []
 
     def plan_folder(self, folder: str, files: Sequence[Found], planning: Planning) -> list[Source]:
         contents = [one.detail.content for one in files]
-        every_header = {name: header for one in files for name, header in one.detail.headers.items()}
-        planning.notes += _archive.unreadable_note(folder, every_header)
+        if planning.is_thorough:
+            contents = list(map(_without_unreadable, contents))
         sources = [own for own in contents if isinstance(own, Source)]
         segments = [own for own in contents if isinstance(own, Segment)]
         version, moved = "Dreamer", _dreamer.MOVED
         if chunks := [own for own in contents if isinstance(own, Chunk)]:
-            episodes = _chunks.episodes_in(chunks)
-            segments += _chunks.segments_of(folder, episodes)
+            segments += _chunks.segments_of(folder, _chunks.episodes_in(chunks))
             version, moved = "DreamerV3", _chunks.MOVED
-            if headless := sum(not episode.has_start for episode in episodes):
-                planning.notes.append(
-                    f"{_files.shown(folder)}: episodes whose first chunk is missing start at their first row that is "
-                    f"there: {headless:,}."
-                )
         if segments:
             sources.append(Source(folder, segments, final_step="filler", version=version, moved=moved))
         return sources
