@@ -15,6 +15,7 @@ from beam_envlog._model._facts import Facts
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
+from beam_envlog.errors import DamageError
 
 TABLE = EPISODES
 
@@ -36,7 +37,11 @@ class Sidecar(NamedTuple):
 
     def facts(self, start: int, stop: int) -> Facts:
         schema = Schema(_types.NONE, self.metadata, Legend())
-        return PartReader(self.file.location, self.file, schema, ReadOptions(), self.plan_id, True).facts(start, stop)
+        reader = PartReader(self.file.location, self.file, schema, ReadOptions(), self.plan_id, True)
+        try:
+            return reader.facts(start, stop)
+        except FileNotFoundError:
+            raise DamageError(f"{_files.shown(self.file.location)}: missing. Restore it from a copy") from None
 
 
 def listed(folder: str, manifest: Mapping[str, Any], plan_id: str) -> list[Sidecar]:

@@ -1,11 +1,18 @@
 """The codecs that an array may name. Zarr would load any that is installed, and pickle is among those."""
 
+import lzma
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from beam_envlog._system import _extras
 from beam_envlog.errors import UsageError, _MalformedError
 
+DECODING_ERRORS = (
+    *(OSError, EOFError, LookupError, TypeError, ValueError, RuntimeError, ArithmeticError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+)
 _PICTURES = ("jpegxl", "jpeg", "jpeg2k", "png", "webp", "avif")
 _SAFE = frozenset(
     [
@@ -48,10 +55,17 @@ def ends_in_blosc(described: Mapping[str, Any]) -> bool:
     return bool(name.removeprefix("numcodecs.") == "blosc")
 
 
-def check_blosc(chunk: bytes, key: str) -> None:
-    """Blosc believes the size in its header, and would decode whatever memory follows a chunk that is cut short."""
-    if len(chunk) < 16 or int.from_bytes(chunk[12:16], "little") > len(chunk):
+def blosc_size(chunk: bytes) -> int | None:
+    """How long a chunk is by its own header."""
+    return int.from_bytes(chunk[12:16], "little") if len(chunk) >= 16 else None
+
+
+def check_blosc(chunk: bytes, key: str, most_bytes: int) -> None:
+    """Blosc believes the sizes in its header, and would decode whatever memory follows a chunk that is cut short."""
+    if (size := blosc_size(chunk)) is None or size > len(chunk):
         raise _MalformedError(f"the chunk {key} is cut short")
+    if int.from_bytes(chunk[4:8], "little") > most_bytes:
+        raise _MalformedError(f"the chunk {key} is far larger than its shape needs")
 
 
 def _register(codec: str) -> None:

@@ -12,27 +12,31 @@ from beam_envlog._formats._locator import Locator, OpenFiles
 from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment, episode_memory_limit, too_long
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats._shared._sidecar import Sidecar
-from beam_envlog._formats.zarr._store import Group
+from beam_envlog._formats.zarr._store import Chunks, Group
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._system import _files
+from beam_envlog._system import _cache, _files
 from beam_envlog.errors import _MalformedError
 
 _SLOW_CHUNK_BYTES = 16 << 20
+_ROW_BYTES = 16  # The flags and totals take about this much for each row.
 
 
 class Field(NamedTuple):
     key: str  # This is its array's path in the group.
     path: _tree.Path
     described: dict[str, Any]
+    chunks: Chunks
     row_bytes: int
     chunk_rows: int
+    tells_ending: bool  # Its last row in an episode says whether that terminated.
+
+    def open(self, group: Group) -> Any:
+        return group.array(self.key, self.described, self.chunks)
 
 
 def read_rows(group: Group, field: Field, array: Any, rows: slice) -> Array:
-    if (size := (rows.stop - rows.start) * field.row_bytes) > episode_memory_limit():
-        raise too_long(f"{_files.shown(group.location)}: an episode", size, rows.stop - rows.start)
     with group.naming_damage(field.key):
         if array.shape[0] < rows.stop:
             raise _MalformedError(f"it has only {array.shape[0]:,} rows, and episode_ends goes on to {rows.stop:,}")
@@ -60,7 +64,7 @@ class _RowLocator(Locator):
 
     def fetch(self, rows: Sequence[int], files: OpenFiles) -> Sequence[Any]:
         group, field = self.group, self.field
-        array = files.get((group, field.key), functools.partial(group.array, field.key, field.described))
+        array = files.get((group, field.key), functools.partial(field.open, group))
         with group.naming_damage(field.key):
             return list(_columns.as_columns(as_column(array.oindex[self.first_row + np.array(rows)])))
 
@@ -93,22 +97,41 @@ class Episodes(Segment):
 
     def facts(self, start: int, stop: int) -> Mapping[str, Any]:
         if self.sidecar:
+            self._check_rewards(self.sidecar.plan_id, int(self.bounds[start]), int(self.bounds[stop]))
             return self.sidecar.facts(self.first_number + start, self.first_number + stop)
         columns = {name: values[start:stop].tolist() for name, values in self.metadata.items()}
         metadata = [dict(zip(columns, row)) for row in zip(*columns.values())] or None
         return {"num_steps": np.diff(self.bounds[start : stop + 1]), "has_filler": False, "metadata": metadata}
 
+    def _check_rewards(self, plan_id: str, start: int, stop: int) -> None:
+        """The side file has their totals, on which a filter may act without reading any row."""
+        for field in (field for field in self.fields if field.path[0] == "reward" and start < stop):
+            for number in range(start // field.chunk_rows, (stop - 1) // field.chunk_rows + 1):
+                name = str(number) + ".0" * (len(field.described["shape"]) - 1)
+                key = f"{field.key}/{name}"
+                if not _cache.indexes.get(checked := (plan_id, self.location, key)):
+                    with self.group.naming_damage(field.key):
+                        field.chunks.check(key, name, self.group.read(key))
+                    _cache.indexes.put(checked, True, 0)
+
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
-        opened = functools.cache(lambda place: self.group.array(self.fields[place].key, self.fields[place].described))
+        opened = functools.cache(lambda place: self.fields[place].open(self.group))
+        wanted = {place: own for place, own in enumerate(self.fields) if own.tells_ending or options.enters(own.path)}
+        bytes_of_row = _ROW_BYTES + sum(field.row_bytes for field in wanted.values())
 
         def decode(start: int, stop: int) -> Block:
             rows, lengths = slice(*self.bounds[[start, stop]].tolist()), np.diff(self.bounds[start : stop + 1])
-            wanted = ((place, field) for place, field in enumerate(self.fields) if options.enters(field.path))
-            tree = _tree.nested({own.path: read_rows(self.group, own, opened(place), rows) for place, own in wanted})
-            is_terminated = _facts.flag_at(tree, "is_terminal", np.cumsum(lengths) - 1)
-            endings = _facts.endings_of(is_terminated, np.ones(len(lengths), bool))
-            endings = self.facts(start, stop)["ending"] if self.sidecar else endings
-            return _transitions.flagged(tree, lengths, endings, False, self.legend)
+            if (size := (rows.stop - rows.start) * bytes_of_row) > episode_memory_limit():
+                raise too_long(f"{_files.shown(self.location)}: an episode", size, rows.stop - rows.start)
+            columns = {own.path: read_rows(self.group, own, opened(place), rows) for place, own in wanted.items()}
+            if self.sidecar:
+                endings = self.facts(start, stop)["ending"]
+            else:
+                is_terminated = np.zeros(len(lengths), bool)
+                for field in (field for field in wanted.values() if field.tells_ending):
+                    is_terminated |= columns[field.path].ravel()[np.cumsum(lengths) - 1] != 0
+                endings = _facts.endings_of(is_terminated, np.ones(len(lengths), bool))
+            return _transitions.flagged(_tree.nested(columns), lengths, endings, False, self.legend)
 
         return lambda start, stop: Listing(self.facts(start, stop), decode)
 
