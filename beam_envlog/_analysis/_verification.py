@@ -13,6 +13,13 @@ from beam_envlog._system import _files
 
 
 def verify(paths: Sources, reader: str | None = None) -> Iterator[Verdict]:
+    """A dataset that holds nothing does not pass, as a download or a job that failed early leaves one."""
+    for verdict in _verdicts(paths, reader):
+        is_empty = verdict.kind == "dataset" and not verdict.episodes and not verdict.problems
+        yield verdict._replace(problems=[f"{verdict.path}: it holds no episodes"]) if is_empty else verdict
+
+
+def _verdicts(paths: Sources, reader: str | None) -> Iterator[Verdict]:
     if reader:
         for source in make_plan(paths, reader=reader).sources:
             yield verdict_on(source.location, lambda: [source], Planning(""))  # noqa: B023
