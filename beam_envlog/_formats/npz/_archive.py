@@ -26,7 +26,7 @@ from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import is_access_error
 from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
-_PIECE_BYTES = 1 << 16  # For larger pieces, malloc has the kernel clear new pages again and again.
+_PIECE_BYTES = 1 << 18  # For larger pieces, malloc has the kernel clear new pages again and again.
 _MOST_HEADER_BYTES = 1 << 16
 _MOST_MARK_BYTES = 64 << 20  # This limits an array that marks the starts or ends of episodes.
 _ROW_BYTES = 16  # The flags and totals take about this much for each row.
