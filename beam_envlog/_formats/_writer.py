@@ -2,7 +2,7 @@
 
 import functools
 import uuid
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -121,10 +121,6 @@ class Writer:
     def claims(path: str) -> bool:
         """Whether readers would take a file at this path for a piece of the dataset."""
         raise NotImplementedError
-
-    def warnings_about_folder(self, name: str, files: Collection[str]) -> Iterable[str]:
-        """What to say of other people's files in the output folder, which stay there."""
-        return ()
 
     def joined(self, folder: str, schema: Schema, parts: Sequence[Part], appends: bool, outputs: Outputs) -> list[Part]:
         """The parts as they are published. It may join files of theirs, into `outputs` or into the first part."""

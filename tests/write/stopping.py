@@ -26,6 +26,7 @@ OPERATIONS = ("write", "create", "close_durably", "move", "delete", "delete_tree
 scratch, root, to, mode = sys.argv[1:]
 os.fsync = lambda descriptor: None  # what a killed process wrote is still there
 options = {"format": to, "num_shards": 2}
+CACHES = {} if mode == "first" else {"dataset_statistics_1.json": b"[1]", "meta/relative_stats.json": b"[2]"}
 
 
 def in_fork(function, *arguments):
@@ -42,6 +43,12 @@ def in_fork(function, *arguments):
 
 def write(source, output):
     write_episodes(open_episodes(source), output, **options, **({} if mode == "first" else {mode: True}))
+
+
+def write_earlier(output):
+    write(old, output)
+    for path, content in CACHES.items():
+        _files.write(_files.join(output, path), content)
 
 
 def write_until(count, kills, output):
@@ -75,14 +82,17 @@ def look(output):
     except Error as error:
         assert any(text in str(error) for text in ("has not finished", "no such folder", "found no files")), error
         return 1
-    return 2 + [list(open_episodes(old)), list(open_episodes(new))].index(found)
+    is_new = [list(open_episodes(old)), list(open_episodes(new))].index(found)
+    assert {path: _files.read(_files.join(output, "stale" * is_new, path)) for path in CACHES} == CACHES
+    return 2 + is_new
 
 
 def finish(output):
     write_episodes(open_episodes(new), output, **options, resume=True, **({} if mode == "first" else {mode: True}))
     assert look(output) == 3
     manifest = json.loads(_files.read(_files.join(output, "manifest.json")))
-    assert set(_files.list_files(output)) == {"manifest.json", *(file["path"] for file in manifest["files"])}
+    listed = {"manifest.json", *(file["path"] for file in manifest["files"])}
+    assert set(_files.list_files(output)) == listed | {f"stale/{path}" for path in CACHES}
 
 
 old, new, seen = Path(scratch, "old"), Path(scratch, "new"), set()
@@ -95,7 +105,7 @@ for kills in (False, True):
     for count in itertools.count():
         output = _files.join(root, f"{kills}-{count}", "out")
         if mode != "first":
-            in_fork(write, old, output)
+            in_fork(write_earlier, output)
         stopped = in_fork(write_until, count, kills, output)
         seen.add(["refusal", "old", "new"][in_fork(look, output) - 1])
         in_fork(finish, output)

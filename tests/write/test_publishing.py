@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import EXAMPLE, cli, convert, manifest, pipeline, recorded, rlds, shard_file, snapshot
 
-from beam_envlog import DataWarning, Error, open_episodes, transforms, write_episodes
+from beam_envlog import Error, open_episodes, transforms, write_episodes
 from beam_envlog._write import _stages
 from beam_envlog._write.publishing import _publishing
 
@@ -103,10 +103,3 @@ def test_a_touched_source_is_still_the_same(copy_of):
     episodes = open_episodes(log)
     os.utime(shard_file(log), (1, 1))
     assert len(list(episodes)) == 5
-
-
-def test_cached_statistics_of_the_earlier_dataset_are_named(out):
-    convert(EXAMPLE, out, to="tfrecord")
-    (out / "dataset_statistics_9f2c.json").write_text("{}")
-    with pytest.warns(DataWarning, match=r"dataset_statistics_9f2c\.json is of the earlier dataset"):
-        convert(recorded("plain"), out, to="tfrecord", overwrite=True)

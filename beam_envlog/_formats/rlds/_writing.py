@@ -1,9 +1,8 @@
 """The TFRecord output format: a TFDS dataset folder."""
 
-import fnmatch
 import json
 import re
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -101,10 +100,6 @@ class TFRecordWriter(Writer):
     @staticmethod
     def claims(path: str) -> bool:
         return path in (FEATURES, DATASET_INFO, METADATA) or ("/" not in path and ".tfrecord-" in path)
-
-    def warnings_about_folder(self, name: str, files: Collection[str]) -> Iterator[str]:
-        if stale := ", ".join(sorted(fnmatch.filter(files, "dataset_statistics_*.json"))):
-            yield f"{name}: {stale} is of the earlier dataset, and OpenVLA or Octo would train on it. Delete it."
 
     def describe(
         self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]

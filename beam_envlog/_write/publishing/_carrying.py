@@ -18,6 +18,7 @@ from beam_envlog._system import _files
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog._write.publishing import _stale
 
 # These speak of where the data comes from, which no step makes untrue.
 _PAPERWORK = re.compile(r"(source_)?(readme|licen[cs]e|copying|notice|citations?|authors)(\.\w+)?", re.IGNORECASE)
@@ -41,12 +42,14 @@ def offers(job: Job, job_input: JobInput, is_ours: bool) -> Iterator[Offer]:
     changes = changes or not all(step.only_filters for step in own)
     for source in job_input.sources:
         count = None if changes else sum(segment.num_episodes for segment in source.segments)
-        yield Offer(_files.shown(source.location), source.format, source.side_files, count)
+        files = tuple(file for file in source.side_files if not _stale.is_set_aside(file.path))
+        yield Offer(_files.shown(source.location), source.format, files, count)
 
 
 def earlier_offers(job: Job, earlier: Mapping[str, Any] | None) -> list[Offer]:
-    """What the dataset that is appended to has carried."""
-    carried = [file for file in earlier["files"] if file.get("carried")] if earlier else []
+    """What the dataset that is appended to has carried, and more episodes need not make untrue."""
+    listed = earlier["files"] if earlier else ()
+    carried = [file for file in listed if file.get("carried") and not _stale.is_made_from_values(file["path"])]
     files = tuple(SideFile(file["path"], _files.join(job.output, file["path"]), file["size"]) for file in carried)
     return [Offer(_files.shown(job.output), _registry.outputs()[job.writer.name].name, files)] if files else []
 

@@ -1,11 +1,12 @@
 """The output folder: who may write to it, and what may be deleted from it. Each job has a staging folder there."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from beam_envlog._formats import _registry
+from beam_envlog._formats import _edits, _registry
 from beam_envlog._formats._manifest import (
     JOURNAL,
     MANIFEST,
@@ -17,10 +18,11 @@ from beam_envlog._formats._manifest import (
     read_json,
     read_manifest,
 )
+from beam_envlog._formats._output import StoredFile
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import Entry
 from beam_envlog._write._job import Job
-from beam_envlog._write.publishing import _liveness, _swap
+from beam_envlog._write.publishing import _liveness, _stale, _swap
 from beam_envlog.errors import DamageError, Error, UsageError
 
 _CLAIM, _TAKEN = "claim.json", "taken"
@@ -52,6 +54,18 @@ class Folder:
                 self.other_jobs[parts[1]] = max(self.other_jobs.get(parts[1], 0), entry.modified)
         intents = ((other, _swap.read_intent(job.staging_of(other))) for other in self.other_jobs)
         self.intents = {other: intent for other, intent in intents if intent}
+        named = (path for intent in self.intents.values() for path in _swap.paths_in(intent))
+        self._refuse_links({*(f"{STAGING}/{other}" for other in self.other_jobs), *map(os.path.dirname, named)})
+
+    def _refuse_links(self, folders: Iterable[str]) -> None:
+        """What an earlier job has left is moved and deleted, and anyone may have put it here."""
+        output = _files.resolved(self._job.output)
+        for folder in sorted(folders):
+            if not _files.contains(output, _files.resolved(_files.join(self._job.output, folder))):
+                raise UsageError(
+                    f"{self._name}: an unfinished job has left work in {folder}, where a link leads out of the folder. "
+                    "Remove the link, or use another folder."
+                )
 
     def dataset(self, or_none: bool = False) -> dict[str, Any] | None:
         """The manifest of the dataset that is here, once any intent has been rolled forward."""
@@ -69,9 +83,39 @@ class Folder:
                 return listed | {MANIFEST, *(file["path"] for file in read_manifest(output)["files"])}
         if listed or not self._visible():
             return listed
-        readers = (_registry.reader(format_) for format_ in _registry.outputs().values())
-        remains = {path for reader in readers for path in reader.remains(output, self.files)}
+        remains = {
+            path
+            for name, format_ in _registry.outputs().items()
+            for path in _registry.reader(format_).remains(output, self.files)
+            if not _stale.is_made_from_values(path) or _registry.writer_class(name).claims(path)
+        }
         return remains | {MANIFEST} if remains or is_manifest(output) else set()
+
+    def stale(self, ours: set[str]) -> set[str]:
+        """The files that this job will make untrue, and that are not among `ours`."""
+        job, foreign = self._job, self._visible() - ours
+        found = _stale.among(foreign, has_dataset=bool(ours))
+        if ours and not job.append:
+            found.update(path for path in filter(_stale.is_about_fields, foreign) if not job.writer.claims(path))
+        return found
+
+    def stale_though_listed(self, stored: Mapping[str, StoredFile]) -> set[str]:
+        """Other tools' files that the manifest lists, as they were carried or rewritten. `stored` are the new files."""
+        output, listed = self._job.output, (self.dataset(or_none=True) or {}).get("files", ())
+        listed = [file for file in listed if "table" not in file and file["path"] in self.files]
+        carried = {file["path"] for file in listed if file.get("carried")}
+        found = set(filter(_stale.is_made_from_values, carried)) | (
+            carried - stored.keys() if self._job.append else set()
+        )
+        if not self._job.append:
+            about = [f for f in listed if _stale.is_made_from_values(f["path"]) or _stale.is_about_fields(f["path"])]
+            found.update(p for p in _edits.changed_files(output, about, self.files) if _edits.is_edit(output, p))
+
+        def is_written_again(path: str) -> bool:
+            location = _files.join(output, path)
+            return path in stored and stored[path].sha256 == _files.sha256(location, self.files[path].size)
+
+        return set(itertools.filterfalse(is_written_again, found))
 
     def _interrupted(self) -> set[str]:
         """The files of jobs that stopped while they were publishing."""
@@ -87,7 +131,8 @@ class Folder:
         return paths
 
     def _visible(self) -> set[str]:
-        return {p for p in self.files if not p.startswith(f"{STAGING}/") and os.path.basename(p) not in _LITTER}
+        hidden = (f"{STAGING}/", f"{_stale.STALE}/")
+        return {p for p in self.files if not p.startswith(hidden) and os.path.basename(p) not in _LITTER}
 
     def check(self) -> None:
         """Raises if the job may not write here."""
@@ -99,7 +144,8 @@ class Folder:
         if in_use and not job.overwrite and job.extends is None:
             remedy = "Use `overwrite=True`, or another folder."
             raise UsageError(f"{self._name}: the folder is not empty ({min(in_use)}). {remedy}")
-        for path in sorted(visible - self.ours()):
+        ours = self.ours()
+        for path in sorted(visible - ours - self.stale(ours)):
             if path == MANIFEST or job.writer.claims(path):
                 cause = f"{path} was not written by beam_envlog and is in the way"
                 raise UsageError(f"{self._name}: {cause}. Move it elsewhere.")

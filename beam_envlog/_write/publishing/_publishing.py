@@ -16,7 +16,7 @@ from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._layout import Blueprint
-from beam_envlog._write.publishing import _carrying, _folder, _known, _ledger, _swap
+from beam_envlog._write.publishing import _carrying, _folder, _known, _ledger, _stale, _swap
 from beam_envlog._write.publishing._ledger import Ledger, Seen
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import DataWarning, Error
@@ -114,13 +114,14 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     stored |= outputs.finish()
     files += [_entry(path, file) for path, file in outputs.finish().items()]
     ours, carried = folder.ours(), outputs.sibling()
+    stale = folder.stale(ours)
     offers = [*_carrying.earlier_offers(job, earlier), *provenance.offers]
-    _carrying.carry(job, offers, ordered, stored.keys(), folder.files.keys() - ours, carried, manifest)
+    _carrying.carry(job, offers, ordered, stored.keys(), folder.files.keys() - ours - stale, carried, manifest)
     stored |= carried.finish()
     files += [_entry(path, file) | {"carried": True} for path, file in carried.finish().items()]
     manifest["ledger"] = _ledger.encode(ordered, paths, schema, ledger)
 
-    if in_the_way := (stored.keys() & folder.files.keys()) - ours:
+    if in_the_way := (stored.keys() & folder.files.keys()) - ours - stale:
         name = _files.shown(_files.join(job.output, min(in_the_way)))
         raise Error(f"{name}: someone else's file is in the way. Move it, and use `resume=True`.")
     places = {path: _files.relative(file.location, job.output) for path, file in stored.items()}
@@ -128,7 +129,10 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         MANIFEST
     }
     moves = {path: place for path, place in places.items() if place != path}
-    _swap.record(job.staging, manifest | {"checksum": checksum(manifest)}, moves, deletes, bool(earlier))
+    asides = _stale.places(job.output, stale | folder.stale_though_listed(stored), folder.files, {*stored, *ours})
+    manifest["remarks"] += _stale.remarks(asides)
+    manifest["checksum"] = checksum(manifest)
+    _swap.record(job.staging, manifest, moves, deletes - asides.keys(), asides, bool(earlier))
     return list(manifest["warnings"][len(provenance.warnings) :])
 
 
@@ -173,7 +177,6 @@ def _warnings(
     folder: _folder.Folder,
 ) -> Iterator[str]:
     name, splits = _files.shown(job.output), _splits(blueprints)
-    yield from job.writer.warnings_about_folder(name, folder.files)
     yield from as_warnings({(what, remedy): amount for what, remedy, amount in ledger.counts})
     if not job.extends:
         yield from _accounting.step_warnings(tally, provenance.steps)

@@ -5,7 +5,7 @@ files, and whoever comes next rolls the intent forward. Every step can be done t
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from beam_envlog._formats._manifest import INTENT, MANIFEST, is_inside, is_manifest, json_bytes, read_json
@@ -14,13 +14,27 @@ from beam_envlog.errors import DamageError, Error
 
 
 def record(
-    staging: str, manifest: dict[str, Any], moves: dict[str, str], deletes: Iterable[str], appends: bool
+    staging: str,
+    manifest: dict[str, Any],
+    moves: dict[str, str],
+    deletes: Iterable[str],
+    asides: dict[str, str],
+    appends: bool,
 ) -> None:
-    """`moves` has, for each path in the new dataset, the path in the output where that file is now."""
+    """`moves` has, for each path in the new dataset, the path in the output where that file is now.
+
+    `asides` has, for each file that the new dataset makes untrue, the path where it is to be kept.
+    """
     if read_intent(staging) is None:  # An attempt that came first may have begun to move its own files.
         _files.sync_folder(staging)
         _files.sync_folder(_files.parent(staging))
-        intent = {"manifest": manifest, "moves": moves, "deletes": sorted(deletes), "appends": appends}
+        intent = {
+            "manifest": manifest,
+            "moves": moves,
+            "deletes": sorted(deletes),
+            "asides": asides,
+            "appends": appends,
+        }
         _files.write_atomically(_files.join(staging, INTENT), json_bytes(intent), staging)
 
 
@@ -31,9 +45,15 @@ def read_intent(staging: str) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     with contextlib.suppress(KeyError, TypeError, AttributeError):
-        if all(map(is_inside, [*intent["moves"], *intent["moves"].values(), *intent["deletes"]])):
+        if all(map(is_inside, paths_in(intent))):
             return intent
     raise DamageError(f"{_files.shown(location)}: entries are missing or wrong. Delete the output folder.")
+
+
+def paths_in(intent: dict[str, Any]) -> list[str]:
+    pairs = (*intent["moves"].items(), *intent.get("asides", {}).items())
+    listed = (file["path"] for file in intent["manifest"]["files"])
+    return [*(path for pair in pairs for path in pair), *intent["deletes"], *listed]
 
 
 def published_job(output: str) -> str | None:
@@ -61,6 +81,7 @@ def roll_forward(output: str, staging: str) -> None:
     # Other readers go by the small files that describe a dataset. Those vanish first and come last.
     tables = {file["path"] for file in intent["manifest"]["files"] if "table" in file}
     _files.delete(_files.join(output, MANIFEST))
+    _set_aside(output, intent.get("asides", {}), intent["moves"], due)
     delete_all(output, due.keys() - tables)
     _files.sync_folder(output)
     delete_all(output, intent["deletes"])
@@ -77,6 +98,22 @@ def roll_forward(output: str, staging: str) -> None:
         _files.sync_folder(_files.join(output, folder))
     _files.sync_folder(output)
     _files.write_atomically(_files.join(output, MANIFEST), json_bytes(intent["manifest"]), staging)
+
+
+def _set_aside(output: str, asides: dict[str, str], moves: Container[str], due: Container[str]) -> None:
+    def move(path: str) -> None:
+        old, new = _files.join(output, path), _files.join(output, asides[path])
+        if path in moves and (path not in due or _files.kind(new)):  # What lies there now may be the new file.
+            return
+        with contextlib.suppress(FileNotFoundError):
+            _files.move(old, new, _files.size(old))
+
+    _files.in_parallel(move, sorted(asides), _threads(output))
+    for folder in _folders(asides.values()):
+        _files.sync_folder(_files.join(output, folder))
+    for folder in _folders(asides):
+        _files.sync_folder(_files.join(output, folder))
+        _files.delete_if_empty(_files.join(output, folder))
 
 
 def delete_all(output: str, paths: Iterable[str]) -> None:
