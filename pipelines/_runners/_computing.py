@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import hmac
 import pickle
+import secrets
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -40,7 +42,8 @@ class Computer:
         with tempfile.TemporaryDirectory() as own:
             folder = self.runner.shared_folder if isinstance(self.runner, Cluster) else None
             location = _files.join(_files.locate(folder or own), f"beam_envlog-{uuid.uuid4().hex}")
-            single | "Save" >> call(_save, location)
+            key = secrets.token_bytes(32)
+            single | "Save" >> call(_save, location, key)
             self.runner.run(self.pipeline, episodes)
             if not _files.kind(location):
                 raise Error(
@@ -48,11 +51,22 @@ class Computer:
                 )
             content = _files.read(location)
             _files.delete(location)
-            return pickle.loads(content)
+            return _verified(content, key, location)
 
 
-def _save(value: Any, location: str) -> None:
-    _files.write(location, pickle.dumps(value))
+def _save(value: Any, location: str, key: bytes) -> None:
+    """Others may be able to write to a cluster's folder, so the result is signed with a key that only the job has."""
+    content = pickle.dumps(value)
+    _files.write(location, hmac.digest(key, content, "sha256") + content)
+
+
+def _verified(signed: bytes, key: bytes, location: str) -> Any:
+    signature, content = signed[:32], memoryview(signed)[32:]
+    if not hmac.compare_digest(signature, hmac.digest(key, content, "sha256")):
+        raise Error(
+            f"{_files.shown(location)}: this is not what the workers wrote. Give --temp_location your own folder."
+        )
+    return pickle.loads(content)
 
 
 @contextlib.contextmanager

@@ -1,17 +1,20 @@
 """Finished work, which a job that stops leaves for the next. Each piece of it has a marker in the staging folder."""
 
+import functools
 import hashlib
 import json
-import pickle
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from beam_envlog._formats._manifest import read_json
+from beam_envlog._formats._manifest import STAGING, is_inside, read_json
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._writer import Part
 from beam_envlog._system import _build, _files, _stamps
 from beam_envlog._version import __version__
-from beam_envlog._write._job import Job, Staged
+from beam_envlog._write._job import Job, Receipt, Staged
+from beam_envlog._write._packing import Packer, is_record
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _swap
 from beam_envlog._write.publishing._known import Known
@@ -100,30 +103,71 @@ def _markers(job: Job, job_ids: Iterable[str], kind: str) -> list[str]:
     return [_files.join(folder, name) for folder in folders for name in sorted(_files.list_files(folder))]
 
 
+@functools.cache
+def _packer() -> Packer:
+    """A tally holds whatever a step has observed, which may be any named tuple of the operations."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("beam_envlog.operations.")]
+    defined = (own for module in modules for own in vars(module).values() if is_record(own))
+    observed = [
+        own for own in defined if issubclass(own, tuple) and own.__module__.startswith("beam_envlog.operations.")
+    ]
+    return Packer(Staged, Blueprint, *observed)
+
+
+def _relocated(work: Staged | Blueprint, move: Callable[[str], str]) -> Staged | Blueprint:
+    def moved(files: dict[str, StoredFile]) -> dict[str, StoredFile]:
+        return {key: file._replace(location=move(file.location)) for key, file in files.items()}
+
+    if isinstance(work, Staged):
+        return work._replace(receipts=[receipt._replace(files=moved(receipt.files)) for receipt in work.receipts])
+    return Blueprint(work.part._replace(files=moved(work.part.files)), work.schema, work.keys, ())
+
+
 def _save(job: Job, kind: str, name: str, work: Staged | Blueprint) -> None:
-    content = pickle.dumps(work)
+    content = _packer().to_bytes(_relocated(work, lambda location: _files.relative(location, job.output)))
     _files.sync_folder(job.staging)
     _files.write_atomically(
         _files.join(job.staging, kind, name), hashlib.sha256(content).digest() + content, job.staging
     )
 
 
-def _load(location: str) -> Any:
+def _load(job: Job, location: str) -> Any:
+    """A range has only staged files. A part may also keep some of the dataset that is appended to."""
     content = _files.read(location)
     if hashlib.sha256(content[32:]).digest() != content[:32]:
         raise DamageError(f"{_files.shown(location)} fails its checksum")
-    return pickle.loads(content[32:])
+
+    def located(path: str) -> str:
+        if not is_inside(path) or not (path.startswith(f"{STAGING}/") or (job.extends and isinstance(work, Blueprint))):
+            raise DamageError(f"{_files.shown(location)} names a file that no job has staged here")
+        return _files.join(job.output, path)
+
+    try:
+        work = _packer().unpack(content[32:])
+        # The names of splits and tables become paths when the files are published.
+        splits = [own.split for own in work.receipts] if isinstance(work, Staged) else [work.part.place.split]
+        if not all(map(is_inside, [*splits, *(key for holder in _holders(work) for key in holder.files)])):
+            raise ValueError
+        return _relocated(work, located)
+    except (ValueError, TypeError, AttributeError):
+        raise DamageError(f"{_files.shown(location)} is not in the form of kept work") from None
 
 
-def _check(file: StoredFile) -> None:
+def _check(job: Job, file: StoredFile) -> None:
+    if not _files.contains(_files.resolved(job.output), _files.resolved(file.location)):
+        raise DamageError(f"{_files.shown(file.location)} is a link that leads out of the folder")
     if _files.kind(file.location) is None:
         raise DamageError(f"{_files.shown(file.location)} is missing")
     if (size := _files.size(file.location)) != file.size or _files.sha256(file.location, size) != file.sha256:
         raise DamageError(f"{_files.shown(file.location)} fails its checksum")
 
 
+def _holders(work: Staged | Blueprint) -> Sequence[Receipt | Part]:
+    return work.receipts if isinstance(work, Staged) else [work.part]
+
+
 def _files_of(work: Staged | Blueprint) -> Iterator[StoredFile]:
-    for holder in work.receipts if isinstance(work, Staged) else [work.part]:
+    for holder in _holders(work):
         yield from holder.files.values()
 
 
@@ -135,7 +179,7 @@ def keep_range(job: Job, staged: Staged) -> None:
 def own_range(job: Job, episodes: EpisodeRange) -> Staged | None:
     """What this same job has made of a range, before its runner lost the result."""
     marker = _files.join(job.staging, _RANGES, f"{episodes.start}-{episodes.stop}-{episodes.count}")
-    return _load(marker) if _files.kind(marker) else None
+    return _load(job, marker) if _files.kind(marker) else None
 
 
 def _blueprint_name(blueprint: Blueprint) -> str:
@@ -153,7 +197,7 @@ def keep_part(job: Job, blueprint: Blueprint, assembled: Blueprint) -> None:
 def kept_part(job: Job, blueprint: Blueprint) -> Blueprint | None:
     for job_id in (*job.adopted, job.id):
         if _files.kind(location := _files.join(job.staging_of(job_id), _PARTS, _blueprint_name(blueprint))):
-            assembled: Blueprint = _load(location)
+            assembled: Blueprint = _load(job, location)
             if assembled.schema == blueprint.schema:
                 return assembled
     return None
@@ -162,7 +206,8 @@ def kept_part(job: Job, blueprint: Blueprint) -> Blueprint | None:
 def kept_ranges(job: Job) -> list[Staged]:
     """Of the jobs that this one has adopted. Should a straggler have added one that overlaps, it is passed over."""
     kept: list[Staged] = []
-    for staged in sorted(_files.in_parallel(_load, job.kept_markers), key=lambda staged: staged.indices.start):
+    loaded = _files.in_parallel(functools.partial(_load, job), job.kept_markers)
+    for staged in sorted(loaded, key=lambda staged: staged.indices.start):
         if not kept or staged.indices.start >= (kept[-1].indices or range(0)).stop:
             kept.append(staged)
     return kept
@@ -180,8 +225,8 @@ def find_work(job: Job, folder: _folder.Folder, own: dict[str, Any]) -> tuple[tu
         for other in job_ids:
             if cause := _difference(read_json(_files.join(job.staging_of(other), _TERMS)), own):
                 raise DamageError(cause)
-        work = _files.in_parallel(_load, [*markers, *_markers(job, job_ids, _PARTS)])
-        _files.in_parallel(_check, {file for piece in work for file in _files_of(piece)}, 8)
+        work = _files.in_parallel(functools.partial(_load, job), [*markers, *_markers(job, job_ids, _PARTS)])
+        _files.in_parallel(functools.partial(_check, job), {file for piece in work for file in _files_of(piece)}, 8)
     except (DamageError, FileNotFoundError) as error:
         raise UsageError(
             f"{_files.shown(job.output)}: the work that is kept here cannot be used, as {error}. "
@@ -209,7 +254,7 @@ def abandon(job: Job) -> Kept | None:
         return Kept(0, 0, is_publishing=True)
     markers = [*_markers(job, [job.id], _RANGES), *_markers(job, [job.id], _PARTS)]
     if markers:
-        finished = {file.location for marker in markers for file in _files_of(_load(marker))}
+        finished = {file.location for marker in markers for file in _files_of(_load(job, marker))}
         staged = (
             _files.join(job.staging, name)
             for name in _files.list_files(job.staging)

@@ -1,8 +1,8 @@
 """The staging form for episodes whose file is not known yet: quick, exact, and readable in small frames."""
 
+import contextlib
 import functools
 import itertools
-import pickle
 from collections.abc import Iterator, Sequence
 
 import google_crc32c
@@ -10,22 +10,35 @@ import numpy as np
 import pyarrow as pa
 
 from beam_envlog._formats._output import Output
+from beam_envlog._formats.lerobot._depth import DepthFrame, Quantisation, Tiff
 from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._model._columns import Array
+from beam_envlog._model._images import EncodedImage, FutureJpeg
+from beam_envlog._model._legend import Legend
+from beam_envlog._model._schema import Schema
+from beam_envlog._model._types import Type
 from beam_envlog._system import _cache, _files
+from beam_envlog._video._clips import Clip
+from beam_envlog._video._frames import PackedFrame, ScaledFrame, VideoFrame
+from beam_envlog._write._packing import Packer
 from beam_envlog.errors import DamageError
 
 _FRAME_BYTES = 256 << 10
 _SAMPLE_BYTES = 32 << 10
 _CODEC = pa.Codec("zstd", 1)
+# Any other picture is kept as its file, so a spill never leads back to a source.
+_PICTURES = (EncodedImage, FutureJpeg, VideoFrame, PackedFrame, ScaledFrame, DepthFrame, Tiff)
+_PACKER = Packer(Schema, Clip, Quantisation, *_PICTURES)
 
 
 def write_frames(output: Output, blocks: Sequence[Block]) -> Array:
     """Appends the episodes, and returns `Receipt.frames`."""
-    marks = [(0, output.size)]
+    marks, described, description = [(0, output.size)], None, b""
     for block in blocks:
+        if not described or block.legend is not described.legend or block.type is not described.type:
+            described, description = block, _PACKER.to_bytes((block.legend, block.type))
         for start, stop in group_by_size(block.lengths * (block.nbytes / block.bounds[-1]), _FRAME_BYTES):
-            pieces = _pack(block.reorder(np.arange(start, stop)))
+            pieces = _pack(block.reorder(np.arange(start, stop)), description)
             output.write(functools.reduce(google_crc32c.extend, pieces, 0).to_bytes(4, "little"))
             for piece in pieces:
                 output.write(piece)
@@ -40,25 +53,17 @@ def read_frames(location: str, wanted: Sequence[Sequence[int]]) -> Iterator[Bloc
         block = _cache.chunks.get((location, position))
         if block is None:
             checksum, frame = window.read(position, position + 4), window.read(position + 4, following)
-            if google_crc32c.value(frame).to_bytes(4, "little") != checksum:
+            with contextlib.suppress(ValueError, TypeError, OSError):
+                block = _unpack(frame) if google_crc32c.value(frame).to_bytes(4, "little") == checksum else None
+            if block is None:
                 raise DamageError(f"{_files.shown(location)}: a staged file has changed. Run the job again.")
-            block = _unpack(frame)
             if stop < len(block):  # The next read wants the rest.
                 _cache.chunks.put((location, position), block, block.nbytes)
         yield block if stop - start == len(block) else block.reorder(np.arange(start, stop))
 
 
-def _pack(block: Block) -> list[bytes]:
-    buffers: list[pickle.PickleBuffer] = []
-
-    def stays_in_line(buffer: pickle.PickleBuffer) -> bool:
-        """Large arrays are compressed from where they lie, without a copy."""
-        if is_large := buffer.raw().nbytes >= 1 << 16:
-            buffers.append(buffer)
-        return not is_large
-
-    head = pickle.dumps(block, 5, buffer_callback=stays_in_line)
-    raw = [memoryview(head), *(buffer.raw() for buffer in buffers)]
+def _pack(block: Block, description: bytes) -> list[bytes]:
+    raw = _PACKER.pack((block.facts, block.trees[0], block.unread_rewards, description))
     stored = list(map(_compressed, raw))
     sizes = np.array([len(raw), *map(len, raw), *map(len, stored)], "<i8")
     return [sizes.tobytes(), *stored]
@@ -79,8 +84,15 @@ def _unpack(frame: bytes) -> Block:
     sizes, stored = np.frombuffer(frame, "<i8", 2 * count, 8).reshape(2, -1).tolist()
     edges = itertools.pairwise(itertools.accumulate(stored, initial=8 + 16 * count))
     pieces = (memoryview(frame)[start:stop] for start, stop in edges)
-    head, *buffers = (
-        bytes(piece) if len(piece) == size else _CODEC.decompress(piece, size) for size, piece in zip(sizes, pieces)
-    )
-    block: Block = pickle.loads(head, buffers=buffers)
+    raw = (bytes(piece) if len(piece) == size else _CODEC.decompress(piece, size) for size, piece in zip(sizes, pieces))
+    facts, columns, rewards, description = _PACKER.unpack(*raw)
+    legend, type_ = _described(description)
+    block = Block(facts, columns, legend, rewards)
+    block.type = type_  # Its own values may have a narrower one.
     return block
+
+
+@functools.lru_cache(maxsize=16)
+def _described(description: bytes) -> tuple[Legend, Type]:
+    legend, type_ = _PACKER.unpack(description)
+    return legend, type_
