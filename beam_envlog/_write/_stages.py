@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +29,7 @@ from beam_envlog._write.publishing import _carrying, _folder, _ledger, _swap
 from beam_envlog._write.publishing._publishing import Provenance
 from beam_envlog._write.resuming import _additions, _appending, _recipes, _resuming
 from beam_envlog._write.staging._staging import Stager
-from beam_envlog.errors import DataWarning, Error, UsageError
+from beam_envlog.errors import Error, UsageError
 from beam_envlog.operations._step import Implied, Step
 
 Progress = Callable[[int], None]
@@ -80,8 +79,6 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
         ledger = _ledger.decode(job.output, earlier)
         job_input = _appending.in_earlier_order(job_input, ledger.read_dimensions or {})
         added = _additions.lacking(job_input, ledger)
-        for warning in added.warnings:
-            warnings.warn(warning, DataWarning, stacklevel=2)
     else:
         added = _additions.everything(job_input, _takes_fingerprints(job, job_input.options))
     episodes = added.episodes

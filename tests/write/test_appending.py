@@ -1,11 +1,15 @@
 import hashlib
+import os
 import shutil
 
+import h5py
+import numpy as np
 import pytest
 from support import EXAMPLE, KILLED, cli, convert, expects, manifest, recorded, rlds, snapshot, table
 
-from beam_envlog import Episode, open_episodes, transforms, write_episodes
+from beam_envlog import Episode, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.envlogger._shard import ShardReader
+from beam_envlog._write.resuming import _units
 
 both_formats = pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 
@@ -145,3 +149,25 @@ def test_rollouts_without_ids_are_always_new(out):
     for _ in range(2):
         write_episodes([Episode({"x": [1]}), Episode({"x": [2]})], out, append=True)
     assert [episode.id for episode in open_episodes(out)] == ["0", "1", "2", "3"]
+
+
+@pytest.mark.parametrize("is_hashed", [False, True])
+@pytest.mark.parametrize("gains_a_file", [False, True])
+def test_an_edit_that_a_sample_of_the_file_misses_is_refused(is_hashed, gains_a_file, tmp_path, out, monkeypatch):
+    def record(number, value=0):
+        with h5py.File(source / f"episode_{number}.hdf5", "w") as file:
+            for name in ("action", "observations/qpos"):
+                file.create_dataset(name, data=np.full((20_000, 4), float(number)), track_times=False)
+            file["action"][10_000, 0] = value
+
+    (source := tmp_path / "source").mkdir()
+    monkeypatch.setattr(_units, "_MOST_HASHED_BYTES", is_hashed << 30)
+    record(0)
+    write_episodes(open_episodes(source), out)
+    record(0, value=7)
+    os.utime(source / "episode_0.hdf5", (1, 1))
+    if gains_a_file:
+        record(1)
+    with pytest.raises(UsageError, match="was rewritten" if is_hashed else "nothing to tell which"):
+        write_episodes(open_episodes(source), out, append=True)
+    assert len(open_episodes(out)) == 1

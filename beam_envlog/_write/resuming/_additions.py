@@ -17,7 +17,7 @@ from beam_envlog._write.publishing._known import NOT_READ, Known
 from beam_envlog._write.publishing._ledger import Ledger, Seen
 from beam_envlog._write.resuming import _by_episodes, _by_files, _units
 from beam_envlog._write.resuming._ancestry import Ancestry
-from beam_envlog._write.resuming._units import Unit
+from beam_envlog._write.resuming._units import Mark, Unit
 
 
 class Additions(NamedTuple):
@@ -25,7 +25,6 @@ class Additions(NamedTuple):
     seen: list[Seen]  # This and `known` are the ledger's lists once the episodes are added.
     known: list[Known]
     redone: dict[int, Outcome]  # It has, by origin, the earlier outcome of episodes that were damaged or unfinished.
-    warnings: Sequence[str] = ()
 
 
 def everything(job_input: JobInput, takes_fingerprints: bool) -> Additions:
@@ -64,7 +63,6 @@ class _Search:
         self._known, self._spans, self._seen = dict(self._earlier), list[Span](), list[Seen]()
         self._noted: dict[str, Seen] = {}  # These replace the entries of shards that have fingerprints.
         self._redone: dict[int, Outcome] = {}
-        self._warnings: list[str] = []
 
     def run(self) -> Additions:
         ancestry = list(map(self._ancestry.of, self._units))
@@ -95,7 +93,7 @@ class _Search:
                 self._add_by_files(unit, known, is_same, [findings[id(span.segment)] for span in unit.spans])
         episodes = EpisodeRange(tuple(self._spans), self._job_input.episodes.meaning)
         seen = [*(own for own in self._seen if own.location not in self._noted), *self._noted.values()]
-        return Additions(episodes, seen, list(self._known.values()), self._redone, self._warnings)
+        return Additions(episodes, seen, list(self._known.values()), self._redone)
 
     def _add_by_episodes(self, unit: Unit, known: Known, is_same: bool | None, table: Array | None) -> None:
         assert known.episodes is not None
@@ -140,11 +138,16 @@ class _Search:
         due, is_new = np.concatenate(runs), not any(own.start or own.redone for own in findings)
         if known and is_same is False and not len(due) and not unit.may_grow:
             _by_files.refuse(unit.location)
-        if known and is_same is None:
-            self._warnings.append(
-                f"{_files.shown(unit.location)}: it was copied or touched, and is taken for unchanged by a sample of "
-                "its files. To compare every episode, give `append=True` from the first conversion on."
-            )
+        # A log is only ever added to, so its sample settles it. Any other file may have been edited in place.
+        if known and not is_same and not unit.may_grow:
+            old = {
+                stamp.location for span, own in zip(unit.spans, findings) if own.start for stamp in span.segment.stamps
+            }
+            marks = {name: Mark(*mark) for name, mark in known.files.items()}
+            if is_same is None or (are_same := _units.have_same_bytes(unit, old, marks, trusts_times=True)) is None:
+                _by_files.refuse_in_doubt(unit.location)
+            if not are_same:
+                _by_files.refuse(unit.location)
         origins = self._take(unit, due, unit.num_episodes)
         for span, run, finding in zip(unit.spans, runs, findings):
             first_index = int(origins[run[0]]) - finding.start if len(run) else self._origin - finding.start

@@ -33,6 +33,8 @@ class Ancestry:
         """Whether it is the copy of a unit without fingerprints, which is among the sources too."""
         if known is None or known.episodes is not None or is_same is False:
             return False
+        if is_same is None and not unit.may_grow:  # It may as well be an edited copy.
+            return False
         return known.location in self.current and known.location != _files.shown(unit.location)
 
     def _is_gone(self, known: Known) -> bool:

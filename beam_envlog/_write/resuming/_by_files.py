@@ -89,3 +89,11 @@ def refuse(location: str) -> NoReturn:
         f"{_files.shown(location)}: this source was rewritten since it was converted, so its new episodes "
         "cannot be told from the old. Convert again with `overwrite=True`."
     )
+
+
+def refuse_in_doubt(location: str) -> NoReturn:
+    raise UsageError(
+        f"{_files.shown(location)}: its files were copied, touched or edited since they were converted, and the output "
+        "has nothing to tell which. If it has no new episodes, leave it out, and those in the output stay. Or convert "
+        "into a new folder with `append=True`, which lets every episode be compared from then on."
+    )

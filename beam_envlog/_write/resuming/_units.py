@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from beam_envlog._formats._range import Span
@@ -82,6 +82,13 @@ def are_same(unit: Unit, marks: Mapping[str, Mark], sample: str, trusts_times: b
     now = {unit.name_of(file): (file, mark) for file, mark in unit.marks.items()}
     if sample != unit.sample or {n: mark.size for n, (_, mark) in now.items()} != {n: m.size for n, m in marks.items()}:
         return False
+    return have_same_bytes(unit, unit.marks, marks, trusts_times)
+
+
+def have_same_bytes(unit: Unit, files: Iterable[str], marks: Mapping[str, Mark], trusts_times: bool) -> bool | None:
+    """As `are_same`, for those of these files that have a mark of their size."""
+    named = ((unit.name_of(file), file, unit.marks[file]) for file in files)
+    now = {name: (file, mark) for name, file, mark in named if name in marks and marks[name].size == mark.size}
     doubted = [name for name, (_, mark) in now.items() if not trusts_times or mark.modified != marks[name].modified]
     if not all(marks[name].digest for name in doubted):
         return None
