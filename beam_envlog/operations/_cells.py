@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 _NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}  # Among text, these are text.
 _LARGEST_WHOLE = 2**63 - 1
+_SAFE_DIGITS = 15  # A float keeps any number of this many digits.
 
 
 def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -37,7 +39,7 @@ def decimal_mark(columns: Sequence[Sequence[str]], separator: str) -> str | None
 
 
 def typed(cells: Sequence[str], usual_mark: str | None) -> list[Any]:
-    """None stands for an empty cell. It raises ValueError for a number that can be read in two ways."""
+    """None stands for an empty cell. It raises ValueError for a number that is ambiguous or would be rounded."""
     texts = [cell.strip() for cell in cells]
     filled = [text for text in texts if text.lower() not in _NO_VALUE]
     if filled and all(text.lower() in _BOOLEANS for text in filled):
@@ -46,20 +48,36 @@ def typed(cells: Sequence[str], usual_mark: str | None) -> list[Any]:
         return [text or None for text in texts]
     common = set.intersection(*allowed)
     mark = common.pop() if len(common) == 1 else usual_mark
-    numbers = {text: _number(text, marks, mark) for text, marks in zip(filled, allowed)}
-    if any(isinstance(number, int) and abs(number) > _LARGEST_WHOLE for number in numbers.values()):
-        return [text or None for text in texts]
-    kind = float if any(isinstance(number, float) for number in numbers.values()) else int
-    return [kind(numbers[text]) if text in numbers else None for text in texts]
+    digits = {text: _digits(text, marks, mark) for text, marks in zip(filled, allowed)}
+    numbers: dict[str, float]
+    if all(own.lstrip("-").isdigit() for own in digits.values()):
+        if any(abs(Decimal(own)) > _LARGEST_WHOLE for own in digits.values()):  # Such numbers are codes.
+            return [text or None for text in texts]
+        numbers = {text: int(own) for text, own in digits.items()}
+    else:
+        numbers = {text: _as_float(text, own) for text, own in digits.items()}
+    return list(map(numbers.get, texts))
 
 
-def _number(text: str, allowed: set[str], mark: str | None) -> float:
+def _as_float(text: str, digits: str) -> float:
+    number = float(digits)
+    if len(digits) <= _SAFE_DIGITS:
+        return number
+    written = Decimal(digits)
+    # A program prints a float in the fewest digits that tell it apart, or else rounds it to a fixed number of them.
+    is_shortest = written == Decimal(repr(number)) and ("e" in digits.lower() or abs(number) < 2**53)
+    if not is_shortest and 2 * abs(written - Decimal(number)) > Decimal(1).scaleb(int(written.as_tuple().exponent)):
+        raise ValueError(f"{text[:60]} would be rounded to {number!r}, as the column has fractions. Write fewer digits")
+    return number
+
+
+def _digits(text: str, allowed: set[str], mark: str | None) -> str:
+    """The number as Python writes it."""
     if len(allowed) == 1:
         (mark,) = allowed
     elif mark is None and (whole := re.sub("[.,]", "", text)) != text:
         raise ValueError(f"{text} may be {whole} or {text.replace(',', '.')}. Write {whole}, or {text}0")
-    digits = re.sub(rf"[^-\deE{mark or '.'}]", "", text.replace("\u2212", "-")).replace(",", ".")
-    return int(digits) if re.fullmatch(r"-?\d{1,100}", digits) else float(digits)
+    return re.sub(rf"[^-\deE{mark or '.'}]", "", text.replace("\u2212", "-")).replace(",", ".")
 
 
 def looks_like_number(cell: str) -> bool:

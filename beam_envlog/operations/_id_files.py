@@ -6,18 +6,24 @@ import io
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
-from beam_envlog.errors import DataWarning, UsageError
+from beam_envlog.errors import UsageError
 
 _HEADING = re.compile(r"(episode[ _-]?)?ids?:?", re.IGNORECASE)
-_FORMULA_GUARD = re.compile(r"^'(?='*[=+\-@])")  # The report and spreadsheets mark a cell as text in this way.
-_NEEDS_GUARD = re.compile(r"^(?='*[=+\-@])")
+# A spreadsheet may pass over blank and invisible characters, and takes other forms of a sign for that sign.
+# The report's page gets this pattern too, so it keeps to what JavaScript reads in the same way.
+FORMULA_START = (
+    r"(?='*[\t\r\n]|['\x00-\x20\x7f-\xa0\xad\u1680\u180e\u2000-\u200f\u2028-\u202f\u205f-\u206f\u3000\ufeff]*"
+    r"[=+\-@\u2212\ufe62\ufe63\ufe66\ufe6b\uff0b\uff0d\uff1d\uff20])"
+)
+_NEEDS_GUARD = re.compile(f"^{FORMULA_START}")
+_FORMULA_GUARD = re.compile(f"^'{FORMULA_START}")  # We and spreadsheets mark a cell as text in this way.
 _SOURCE, _STEPS = re.compile(r"source:?", re.IGNORECASE), re.compile(r"num[ _-]?steps:?", re.IGNORECASE)
+_FENCED = re.compile(r"```\w*(\r?\n.*\n)```\s*", re.DOTALL)  # A list that is copied from a chat comes like this.
 _SEPARATORS = (",", ";", "\t", "|")
 _SPACES = [space for space in map(chr, range(0x3001)) if space.isspace() and space not in "\r\n"]
 _FORMS = "Give an id on each line, or a CSV with the column episode_id."
@@ -52,6 +58,17 @@ def entries_of(ids: Iterable[str], sources: Iterable[str], counts: Iterable[int 
 
 def is_heading(id: str) -> bool:
     return bool(_HEADING.fullmatch(id))
+
+
+def trimmed(cell: str) -> str:
+    """A cell that needed a guard stays as it was written."""
+    return cell if cell.strip() and _NEEDS_GUARD.match(cell) else cell.strip()
+
+
+def as_heading(names: Iterable[str]) -> str:
+    file = io.StringIO()
+    csv.writer(file).writerow(_NEEDS_GUARD.sub("'", name) for name in names)
+    return file.getvalue().removesuffix("\r\n") + "\n"
 
 
 def as_text(rows: Iterable[Sequence[object]]) -> str:
@@ -92,7 +109,7 @@ def _text_of(path: PathLike, what: str, remedy: str) -> Iterator[str]:
         text = content.decode(json.detect_encoding(content))
         if "\0" in text:
             raise ValueError("it is not text")
-        yield text
+        yield fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
     except UnicodeDecodeError:
         raise UsageError(f"{name}: this is not text in UTF-8. Save it as CSV UTF-8.") from None
     except (OSError, ValueError, csv.Error) as error:
@@ -105,31 +122,82 @@ def read_list(path: PathLike) -> tuple[frozenset[str], frozenset[Entry]]:
         lines = [line for line in map(str.strip, text.splitlines()) if line.strip('",;\t| ')]
         entries = table.entries if (table := _table(text)) else map(Entry, _single_ids(lines))
         ticks = table.ticks() if table else None
+        if table:
+            _check_ids(table)
         rows = {row for row in (entries if ticks is None else itertools.compress(entries, ticks)) if row.id}
-    if not rows and ticks is None:
-        warnings.warn(f"{_files.shown(_files.locate(path))}: it lists no ids. {_FORMS}", DataWarning, stacklevel=2)
     ids = frozenset(row.id for row in rows if row == Entry(row.id) and not is_heading(row.id))
     return ids, frozenset(rows - set(map(Entry, ids)))
 
 
 def read_table(path: PathLike, what: str) -> Table:
     with _text_of(path, what, "Save it as a CSV with the column episode_id.") as text:
+        if not text.strip():  # The viewer takes this for a file of ticks in which nothing is ticked yet.
+            return Table(",", [], [TICKED], [[]])
         if not (table := _table(text)):
             raise ValueError(f"none of its first {_MOST_TITLE_LINES} lines is a header with episode_id")
         table.ticks()  # It raises here, where the error gets the file's name.
+        _check_ids(table)
         return table
 
 
-def _cells(lines: list[str], separator: str) -> list[list[str]]:
-    """Spaces around a cell count only within quotes."""
+def _check_ids(table: Table) -> None:
+    """A row without an id says something of an episode, and not of which."""
+    for row in (row for row, entry in enumerate(table.entries) if not entry.id):
+        entry, others = table.entries[row], zip(table.headings, table.columns)
+        cells = [own[row] for name, own in others if name.lower() != TICKED or _is_ticked(own[row], entry)]
+        if said := next(filter(str.strip, [*cells, entry.source, str(entry.num_steps or "")]), None):
+            raise ValueError(f"the row with {said[:60]!r} has no episode_id. Give it one, or remove it")
+
+
+def _unpadded(text: str, separator: str) -> list[str]:
+    """The lines. Spaces around a cell count only within quotes."""
     mark, blank = re.escape(separator), "[^\\S\\r\\n" + "\\t" * (separator == "\t") + "]"
     padding = rf"""((?:^|(?<={mark})){blank}*"(?:[^"]|"")*+")|(?<!{blank}){blank}++(?={mark}|\r|$)"""
-    text = "".join(lines)
     # Most files have no padding, which is far quicker to see.
     spaces = [space for space in _SPACES if space != separator and space in text]
     if any(text.endswith(space) or any(space + end in text for end in (separator, "\r", "\n")) for space in spaces):
         text = re.sub(padding, r"\1", text, flags=re.MULTILINE)
-    return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))
+    return io.StringIO(text, newline="").readlines()
+
+
+def _rows(text: str, separator: str, place: int, first_line: int) -> list[list[str]]:
+    """A stray quote must not make one cell of the rows after it. `place` is that of the ids."""
+    lines, rows, ends = _unpadded(text, separator), [], [0]
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            rows.append(row)
+            ends.append(reader.line_num)
+    except csv.Error as error:
+        raise ValueError(
+            f"a quote in line {first_line + ends[-1]:,} is not closed at the end of its cell: {error}. Close it, and "
+            "double each quote within a cell"
+        ) from None
+    if len(rows) == len(lines):
+        return rows
+    forms = _forms(row[place] for row in rows[1:] if place < len(row))
+    for row, start, stop in zip(rows, ends, ends[1:]):
+        id = row[place] if place < len(row) else ""
+        # Whoever quotes even the id quotes every text, as we do, and a stray quote would then have raised above.
+        if stop - start == 1 or (len(row) > 1 and '"' + id.replace('"', '""') + '"' in "".join(lines[start:stop])):
+            continue
+        inner = (line.replace('"', "").split(separator) for line in lines[start + 1 : stop])
+        if re.search(r"[\r\n]", id) or any(_is_row(cells, place, len(rows[0]), forms) for cells in inner):
+            raise ValueError(
+                f"a quote in line {first_line + start:,} is closed only in line {first_line + stop - 1:,}, and those "
+                "lines look like rows. Close it, or if they are one cell, put quotes around that row's id too"
+            )
+    return rows
+
+
+def _forms(ids: Iterable[str]) -> set[str]:
+    """The ids of one source differ only in their numbers."""
+    return {re.sub(r"\d+", "0", id.strip()) for id in ids} - {""}
+
+
+def _is_row(cells: Sequence[str], place: int, width: int, forms: set[str]) -> bool:
+    id = cells[place].strip() if place < len(cells) else ""
+    return not forms.isdisjoint(_forms([id])) or (len(cells) == width and len(id.split()) == 1)
 
 
 def _heading(text: str) -> tuple[int, str, int] | None:
@@ -137,7 +205,7 @@ def _heading(text: str) -> tuple[int, str, int] | None:
     filled = [(number, line) for number, line in enumerate(text.splitlines()) if line.strip()]
     for number, line in filled[:_MOST_TITLE_LINES]:
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-            (cells,) = _cells([line], separator)
+            (cells,) = csv.reader(_unpadded(line, separator), delimiter=separator, skipinitialspace=True)
             if named := [(len(cell), place) for place, cell in enumerate(cells) if is_heading(cell.strip())]:
                 # The column episode_id counts before the column id.
                 places = [place for size, place in named if size == max(named)[0]]
@@ -151,7 +219,8 @@ def _table(text: str) -> Table | None:
     if not (heading := _heading(text)):
         return None
     number, separator, place = heading
-    header, *rows = _cells(text.splitlines(keepends=True)[number:], separator)
+    lines = text.splitlines(keepends=True)
+    header, *rows = _rows("".join(lines[number:]), separator, place, number + 1)
     optional = (
         next((n for n, cell in enumerate(header) if own.fullmatch(cell.strip())), None) for own in (_SOURCE, _STEPS)
     )
@@ -164,8 +233,11 @@ def _table(text: str) -> Table | None:
         columns = [[_FORMULA_GUARD.sub("", cell) for cell in column] for column in columns]
     ids, sources, steps = ([""] * len(rows) if n is None else columns[n] for n in places)
     counts = [_count(cell, name) if cell else None for cell, name in zip(map(str.strip, steps), ids)]
+    above = [cells[place] for line in lines[:number] if place < len(cells := line.split(separator))]
+    if above and not _forms(above).isdisjoint(_forms(ids)):
+        raise ValueError(f"it has ids above its header in line {number + 1}. Move the header to the top")
     others = [n for n in range(width) if n not in places]
-    headings = [header[n].strip() if n < len(header) else "" for n in others]
+    headings = [_FORMULA_GUARD.sub("", header[n]).strip() if n < len(header) else "" for n in others]
     return Table(separator, entries_of(ids, sources, counts), headings, [columns[n] for n in others])
 
 

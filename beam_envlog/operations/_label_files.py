@@ -5,19 +5,19 @@ import itertools
 import json
 import operator
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from beam_envlog._model._tasks import TASK
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
-from beam_envlog.errors import DataWarning, UsageError
+from beam_envlog.errors import UsageError
 from beam_envlog.operations import _cells
-from beam_envlog.operations._id_files import TICKED, Entry, Table, entries_of, read_table
+from beam_envlog.operations._id_files import TICKED, Entry, Table, entries_of, read_table, trimmed
 
 NOTE = "note"
 _MOST_NESTING = 16
+_AS_TEXT = re.compile(r"(?<!\s)\s*\(text\)$", re.IGNORECASE)  # After a heading, this keeps the column's cells as text.
 
 
 class Labels(NamedTuple):
@@ -34,21 +34,21 @@ class Labels(NamedTuple):
 
 def key_of(heading: str) -> str:
     """Headings that differ only in case or in spaces are the same."""
-    return re.sub(r"\s+", "_", re.sub(r"^metadata[./]", "", heading.strip().lower()).rstrip(":").strip())
+    name = re.sub(r"^metadata[./]", "", _AS_TEXT.sub("", heading.strip()).lower())
+    return re.sub(r"\s+", "_", name.rstrip(":").strip())
 
 
 def read_labels(path: PathLike) -> str:
     """The rows, as `as_text` gives them."""
     name = _files.shown(_files.locate(path))
-    table = _without_stray_rows(read_table(path, "labels"), name)
+    table = _without_blank_rows(read_table(path, "labels"))
     entries = [entry._replace(source=entry.source_end) if entry.source else entry for entry in table.entries]
     labels = Labels(entries, dict(_columns(table, name)))
     if (ticks := table.ticks()) is not None:
         labelled = [row for row in range(len(entries)) if labels.values(row)]
         labels = Labels(entries, labels.columns | {TICKED: [tick or None for tick in ticks]}).take(labelled)
     elif all(column.count(None) == len(column) for column in labels.columns.values()):
-        remedy = "Beside episode_id, give it a column such as task or success."
-        warnings.warn(f"{name}: it holds no labels. {remedy}", DataWarning, stacklevel=2)
+        raise UsageError(f"{name}: it holds no labels. Beside episode_id, give it a column such as task or success.")
     if len({entry.id for entry in labels.entries}) < len(labels.entries):
         labels = _with_repeats_joined(labels, name)
     return as_text(labels)
@@ -77,25 +77,18 @@ def checked(text: str) -> str:
     return text
 
 
-def _without_stray_rows(table: Table, name: str) -> Table:
+def _without_blank_rows(table: Table) -> Table:
     has_id = [bool(entry.id) for entry in table.entries]
     if all(has_id):
         return table
-    if stray := [
-        cells for cells, is_kept in zip(zip(*table.columns), has_id) if not is_kept and "".join(cells).strip()
-    ]:
-        example = next(filter(str.strip, stray[0]))[:60]
-        message = (
-            f"{name}: rows without an episode_id, which are left out: {len(stray):,}, such as that of {example!r}."
-        )
-        warnings.warn(message, DataWarning, stacklevel=3)
     columns: list[Sequence[str]] = [list(itertools.compress(column, has_id)) for column in table.columns]
     return table._replace(entries=list(itertools.compress(table.entries, has_id)), columns=columns)
 
 
 def _columns(table: Table, name: str) -> Iterator[tuple[str, list[Any]]]:
     keys = [key_of(heading) for heading in table.headings]
-    texts = (TASK, NOTE, TICKED) if TICKED in keys else (TASK,)
+    texts: tuple[str, ...] = (TASK, NOTE, TICKED) if TICKED in keys else (TASK,)
+    texts += tuple(key for key, heading in zip(keys, table.headings) if _AS_TEXT.search(heading))
     mark = _cells.decimal_mark([own for key, own in zip(keys, table.columns) if key not in texts], table.separator)
     for place, (heading, key, own) in enumerate(zip(table.headings, keys, table.columns)):
         filled = list(filter(None, map(str.strip, own)))
@@ -112,17 +105,18 @@ def _columns(table: Table, name: str) -> Iterator[tuple[str, list[Any]]]:
         if not all(key.split("/")) or key.count("/") > _MOST_NESTING:
             raise UsageError(f"{name}: {heading[:60]!r} cannot name metadata. Use a heading such as success.")
         if key in texts:
-            yield key, [cell.strip() or None for cell in own]
+            yield key, [trimmed(cell) or None for cell in own]
             continue
+        text_remedy = f"To keep the column as text, call it {f'{heading} (text)'!r}."
         distinct = list(dict.fromkeys(own))
         try:
             values = list(map(dict(zip(distinct, _cells.typed(distinct, mark))).__getitem__, own))
         except ValueError as error:
-            raise UsageError(f"{name}: in the column {heading}, {error}.") from None
+            raise UsageError(f"{name}: in the column {heading}, {error}. {text_remedy}") from None
         words = [value for value in values if isinstance(value, str) and not _cells.looks_like_number(value)]
         if 0 < 2 * len(words) < len(filled):
-            message = f"{name}: the column {heading} is read as text, as {words[0][:60]!r} is no number."
-            warnings.warn(message, DataWarning, stacklevel=2)
+            cause = f"the column {heading} holds numbers, and {words[0][:60]!r} is none"
+            raise UsageError(f"{name}: {cause}. Correct it, or leave its cell empty. {text_remedy}")
         yield key, values
 
 

@@ -8,6 +8,7 @@ from beam_envlog._analysis.statistics._register import Register
 from beam_envlog._analysis.viewer import _choosing, _episodes, _page, _summary
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _files
+from beam_envlog.operations._id_files import FORMULA_START
 
 _EPISODES_BYTES = 15_000_000
 
@@ -34,6 +35,7 @@ def render(statistics: dict[str, Any], register: Register, job_input: JobInput, 
         "total": statistics["episodes"],
         "viewCommand": view_command,
         "ticksFile": "exclude.csv",
+        "formulaStart": FORMULA_START,
         "excluded": _suspects.excluded(job_input),
         # The browser keeps the ticks under this name, so they are still there in a later report of the same sources.
         "name": hashlib.sha256(repr(list(map(_files.shown, job_input.roots))).encode()).hexdigest()[:16],

@@ -1,7 +1,5 @@
 """The file that holds what is ticked, corrected and noted. `--exclude-ids` and `--label` both take it."""
 
-import csv
-import io
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -81,10 +79,8 @@ class Ticks:
             ) from None
 
     def _write(self) -> None:
-        csv.writer(heading := io.StringIO(), lineterminator="\n").writerow(
-            ["episode_id", "source", "num_steps", *self._headings.values()]
-        )
+        heading = _id_files.as_heading(["episode_id", "source", "num_steps", *self._headings.values()])
         filled = ((entry, row) for listed in self._by_id.values() for entry, row in listed.items() if row)
         rows = ([*entry, *(row.get(key, "no" * (key == TICKED)) for key in self._headings)] for entry, row in filled)
-        text = heading.getvalue() + _id_files.as_text(rows)
+        text = heading + _id_files.as_text(rows)
         _files.replace(os.path.abspath(self.path), text.encode(errors="backslashreplace"))

@@ -61,7 +61,7 @@ function showMarks() {
 
 function download() {
   // The apostrophe keeps a spreadsheet from taking a text for a formula. The flags that read the list take it off again.
-  const cell = (value) => (typeof value === "string" ? `"${value.replace(/^(?='*[=+\-@])/, "'").replaceAll('"', '""')}"` : (value ?? ""));
+  const cell = (value) => (typeof value === "string" ? `"${value.replace(new RegExp(`^${setup.formulaStart}`), "'").replaceAll('"', '""')}"` : (value ?? ""));
   const line = (entry, { ticked, newTask = "", note = "" }) => [...entry, ticked ? "yes" : "no", newTask, note].map(cell).join(",");
   const marked = rows.filter((row) => row.ticked || row.newTask || row.note).map((row) => line(row.entry, row));
   const lines = new Set([...marked, ...setup.excluded.map((entry) => line(entry, { ticked: true }))]);
