@@ -1,11 +1,14 @@
 """Finds the logs and datasets that paths and globs stand for."""
 
+import contextlib
 import functools
 import glob
+import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import INTENT, JOURNAL, MANIFEST, STAGING, is_manifest, read_checked_manifest
@@ -17,7 +20,7 @@ from beam_envlog._system._files import PathLike
 from beam_envlog._system.stores._store import Entry
 from beam_envlog.errors import DamageError, Error, UsageError
 
-_MOST_UNKNOWN = 100
+_NAME_OTHERS = "To go on without it, name the other sources one by one."
 Sources = PathLike | Iterable[PathLike]
 
 
@@ -26,18 +29,19 @@ class Discovery:
     # The keys are resolved locations, so each source is read once.
     found: dict[str, tuple[Format, Found]] = field(default_factory=dict)
     broken: dict[str, Error] = field(default_factory=dict)  # These datasets must not be passed over in silence.
-    refused: list[UsageError] = field(default_factory=list)  # A format recognises these, and does not read them.
+    refused: dict[str, UsageError] = field(default_factory=dict)  # A format knows these, and does not read them.
     others: list[str] = field(default_factory=list)  # These are some names of files that are something else.
     unknown: list[tuple[str, Entry]] = field(default_factory=list)  # These look like data, and no format reads them.
     roots: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    doubts: list[UsageError] = field(default_factory=list)  # What was found may be too little, or repeat itself.
     listing: dict[str, Mapping[str, Entry]] = field(default_factory=dict)  # It has the files of each folder.
     real_folders: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "Discovery") -> None:
         self.found, self.broken = other.found | self.found, other.broken | self.broken
         self.listing |= other.listing
-        for name in ("refused", "others", "unknown", "roots", "notes"):
+        self.refused |= other.refused
+        for name in ("others", "unknown", "roots", "doubts"):
             getattr(self, name).extend(getattr(other, name))
 
     def by_format(self) -> dict[Format, list[Found]]:
@@ -80,7 +84,7 @@ def _discover_one(location: str) -> Discovery:
         discovery.add(part)
     if not discovery.found and not discovery.broken:
         if discovery.refused:
-            raise discovery.refused[0]
+            raise next(iter(discovery.refused.values()))
         if discovery.unknown and STAGING not in discovery.others:
             raise UsageError(f"Not a log or dataset: {_unknown.describe(*min(discovery.unknown))} {_unknown.REMEDY}")
         if list(map(_files.shown, roots)) == [name] and _files.kind(roots[0]) == "file":
@@ -89,29 +93,50 @@ def _discover_one(location: str) -> Discovery:
             cause = "this is a file, and a log or dataset is a folder" if is_ours else "not a log or dataset"
             raise UsageError(f"{name}: {cause}.{hint if is_ours else f' {_unknown.REMEDY}'}")
         raise UsageError(f"{name}: {_describe(sorted(discovery.others))}")
-    discovery.notes += [f"{error} It is left out." for error in discovery.refused]
-    discovery.notes += _about_unknown_files(discovery)
-    formats = discovery.by_format()
-    if logs := {format_ for format_ in formats if _registry.reader(format_).is_log}:
-        # Datasets here are most likely these very logs, converted earlier.
-        datasets = [found.location for format_ in formats.keys() - logs for found in formats[format_]]
-        discovery.notes += [
-            f"{_files.shown(folder)}: a dataset among logs is not read unless it is named as a source."
-            for folder in sorted([*datasets, *discovery.broken])
-        ]
-        discovery.found = {key: entry for key, entry in discovery.found.items() if entry[0] in logs}
-        discovery.broken = {}
+    for folder, error in discovery.refused.items():
+        discovery.broken.setdefault(folder, UsageError(f"{error} {_NAME_OTHERS}"))
+    discovery.doubts += itertools.islice(itertools.chain(_unknown_data(discovery), _repeats(discovery, name)), 1)
     return discovery
 
 
-def _about_unknown_files(discovery: Discovery) -> list[str]:
-    """Those within a source are its side files, and are named as such."""
-    places = [_files.shown(found.location) for _, found in discovery.found.values()] if discovery.unknown else []
+def _unknown_data(discovery: Discovery) -> Iterator[UsageError]:
+    """Files within a source are its side files, and are named as such."""
+    places = {found.location for _, found in discovery.found.values()}
     for location, entry in sorted(discovery.unknown):
         is_model = location.lower().endswith((".pkl", ".pickle", ".pt"))  # Trainers leave these beside their data.
-        if not is_model and not any(_files.contains(place, _files.shown(location)) for place in places):
-            return [f"{_unknown.describe(location, entry)} It is left out, as are others like it. {_unknown.REMEDY}"]
-    return []
+        if not is_model and places.isdisjoint(_with_parents(location)):
+            yield UsageError(f"{_unknown.describe(location, entry)} {_NAME_OTHERS} {_unknown.REMEDY}")
+
+
+def _with_parents(location: str) -> Iterator[str]:
+    yield location
+    while location != (location := _files.parent(location)):
+        yield location
+
+
+def _repeats(discovery: Discovery, name: str) -> Iterator[UsageError]:
+    """An output may repeat its sources, and may also have episodes that they have lost, so only the user can choose."""
+    ours = [(found.location, found.manifest) for _, found in discovery.found.values() if found.manifest]
+    if not ours or len(discovery.found) < 2:
+        return
+    has_logs = any(_registry.reader(format_).is_log for format_ in discovery.by_format())
+    places = {_files.shown(found.location) for _, found in discovery.found.values()}
+    for folder, manifest in sorted(ours, key=lambda pair: pair[0]):
+        output = _files.shown(folder)
+        if made_from := sorted((places - {output}) & _origins(manifest)):
+            cause = f"it was made from {made_from[0]}, which is in {name} too"
+        elif has_logs:  # Logs may have been moved, or copied, since they were converted.
+            cause = f"it may have been made from the logs that are in {name} too"
+        else:
+            continue
+        yield UsageError(f"{output}: {cause}, so episodes would be read twice. Name the sources to read one by one.")
+
+
+def _origins(manifest: Mapping[str, Any]) -> set[str]:
+    """The paths that a dataset of ours was made from. These entries are free to annotate, and so may be anything."""
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        return {*(log["path"] for log in manifest["logs"]), *manifest.get("options", {}).get("sources", ())}
+    return set()
 
 
 def _scan(root: str) -> Discovery:
@@ -173,8 +198,8 @@ def _recognise(folder: str, files: Mapping[str, Entry], discovery: Discovery) ->
         except DamageError as error:
             discovery.broken[folder] = error
         except UsageError as error:
-            discovery.refused.append(error)
-    if len(discovery.unknown) < _MOST_UNKNOWN and folder not in discovery.broken:
+            discovery.refused.setdefault(folder, error)
+    if folder not in discovery.broken:
         discovery.unknown += [
             (_files.child(folder, name), left[name]) for name in filter(_unknown.PATTERN.fullmatch, left)
         ]

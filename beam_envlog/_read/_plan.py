@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from beam_envlog._formats import _registry
+from beam_envlog._formats._losses import Loss
 from beam_envlog._formats._manifest import MANIFEST, describe_logs
 from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning, Source
@@ -21,7 +22,7 @@ from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read import _side_files
 from beam_envlog._read._discovery import Sources, discover, locations_of, matches
 from beam_envlog._system import _files
-from beam_envlog.errors import DamageError, DataWarning, Error, UsageError, _suggestion
+from beam_envlog.errors import _SKIP_ADVICE, DamageError, DataWarning, Error, UsageError, _suggestion
 
 _MOST_WARNINGS = 10
 EpisodeSelection = range | slice | tuple[int | None, int | None] | None
@@ -71,6 +72,9 @@ class Plan:
         for segment, first_index, *_ in () if options.skip_damaged else chosen.spans:
             if isinstance(segment, LostSegment):
                 raise segment.error(first_index)
+        for note in () if options.skip_damaged else self.notes:
+            if isinstance(note, Loss):
+                raise DamageError(f"{note} {_SKIP_ADVICE}")
         return chosen
 
     def _indices(self, episodes: EpisodeSelection) -> range:
@@ -113,10 +117,15 @@ def make_plan(
     function = None if reader is None else ReaderFunction(reader, depends)
     planned, roots = _plan_paths(sources, function, planning) if function else _plan_found(sources, planning)
     planned.sort(key=lambda source: _files.shown(source.location))
-    for source in planned:
-        if final_step != "auto" and source.final_step not in (None, final_step):
-            name = _files.shown(source.location)
-            planning.notes.append(f"{name}: it says itself that its final steps are {source.final_step}.")
+    if final_step != "auto":
+        settled = [source for source in planned if source.final_step not in (None, final_step)]
+        notes = [
+            f"{_files.shown(own.location)}: it says itself that its final steps are {own.final_step}."
+            for own in settled
+        ]
+        if settled and len(settled) == len(planned):
+            raise UsageError(f"{notes[0]} Leave `final_step=` out.")
+        planning.notes += notes
     if episode_ends and not any(source.format == "d4rl" for source in planned):
         raise UsageError("`episode_ends=` is for D4RL files, and no source is one. To cut episodes, use `CutEpisodes`.")
     meaning = functools.reduce(Legend.union, (source.legend.replace(rows="") for source in planned))
@@ -137,9 +146,8 @@ def make_plan(
 def _plan_found(sources: Sources, planning: Planning) -> tuple[list[Source], list[str]]:
     """The sources, and the paths under which they were found."""
     discovery = discover(sources)
-    if discovery.broken:
-        raise next(iter(discovery.broken.values()))
-    planning.notes += discovery.notes
+    if refusals := [*discovery.broken.values(), *discovery.doubts]:
+        raise refusals[0]
     planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
     own_files = {format_.name: _registry.reader(format_).own_files for format_ in discovery.by_format()}
     return _side_files.with_side_files(planned, discovery.listing, own_files), discovery.roots

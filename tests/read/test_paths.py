@@ -2,12 +2,14 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import oracle
 import pytest
+from formats.handmade import build
 from support import DATA, EXAMPLE, KILLED, cli, expects, manifest, pipeline, recorded, shard_file, table
 
-from beam_envlog import Error, UsageError, open_episodes, transforms
+from beam_envlog import Error, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats import _segment
 
 
@@ -67,9 +69,46 @@ def test_an_earlier_output_among_logs_is_not_read_twice(copy_of, tmp_path):
     copy_of("jagged", "work/log")
     shutil.copytree(DATA / "format-1" / "parquet", tmp_path / "work" / "out")
     for source in (tmp_path / "work", tmp_path / "work" / "*"):
-        with pytest.warns(match="a dataset among logs"):
-            assert len(open_episodes(source)) == 5
+        with pytest.raises(UsageError, match=r"out: it may have been made from the logs .* read twice"):
+            open_episodes(source)
     assert len(open_episodes(list((tmp_path / "work").iterdir()))) == 10
+    assert cli("verify", tmp_path / "work").stdout.count(": ok, 5 episodes") == 2
+
+
+def test_someone_elses_dataset_among_logs_is_read(copy_of, tmp_path):
+    copy_of("plain", "work/log")
+    build(tmp_path / "work" / "arm", video=None)
+    for source in (tmp_path / "work", tmp_path / "work" / "*"):
+        assert Counter(os.path.basename(episode.source) for episode in open_episodes(source)) == {"arm": 6, "log": 5}
+
+
+def test_an_output_is_not_read_together_with_the_dataset_that_it_was_made_from(tmp_path):
+    write_episodes(open_episodes(build(tmp_path / "work" / "arm", video=None)), tmp_path / "work" / "out")
+    with pytest.raises(UsageError, match=r"out: it was made from .*arm, which is in"):
+        open_episodes(tmp_path / "work")
+    shutil.rmtree(tmp_path / "work" / "arm")
+    build(tmp_path / "work" / "other", video=None, first_number=128)
+    assert len(open_episodes(tmp_path / "work")) == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("old/trajectories.riegeli", "first release"), ("day2/run.bag", "is a ROS bag")]
+)
+def test_data_that_cannot_be_read_is_not_passed_over(name, cause, copy_of, tmp_path):
+    log = copy_of("plain", "work/log")
+    for path in (*(log / f"{n}.npz" for n in range(101)), log.with_name("policy.pt"), log.parent / name):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    for source in (log.parent, log.parent / "*"):
+        with pytest.raises(UsageError, match=f"{cause}.* name the other sources"):
+            open_episodes(source)
+    (log.parent / name).unlink()
+    assert len(open_episodes(log.parent)) == 5
+
+
+def test_a_final_step_that_no_source_can_have_is_refused():
+    with pytest.raises(UsageError, match="says itself that its final steps are filler"):
+        open_episodes(recorded("plain"), final_step="action")
 
 
 def test_wrong_paths_say_what_was_found(tmp_path):
