@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
+from beam_envlog._formats._losses import DroppedStepsError, PartlyLost
 from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._formats._segment import Damaged, ReadOptions
+from beam_envlog._formats._segment import Damaged, LostSegment, ReadOptions
 from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._facts import FINAL_STEPS
@@ -24,6 +25,7 @@ from beam_envlog._system import _files
 from beam_envlog.errors import DamageError
 
 _STORE_THREADS = 16
+_MOST_NAMED_FILES = 10
 
 
 class Survey:
@@ -127,7 +129,12 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
             declared |= segment.declared_cameras()
     options = dataclasses.replace(options, unused=tuple(map(_tree.name_of, declared)))
     parts = _preview.spread_sample(episodes, episodes.decoded_bytes if everything else _preview.SCAN_BYTES)
-    survey, scanned = _survey(parts, options), sum(part.count for part in parts)
+    scanned, notes = sum(part.count for part in parts), list(plan.notes)
+    try:
+        survey = _survey(parts, options)
+    except DroppedStepsError as error:
+        survey = _survey(parts, dataclasses.replace(options, alignment="logged"))
+        notes.append(f"{error} Its fields are shown as they were logged.")
     damage = survey.damage
     if damage and not survey.episodes:
         raise DamageError(f"No episode can be read. {next(iter(damage))}")
@@ -174,8 +181,22 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
         "dataset": episodes.meaning.dataset_json(),
         "spec_mismatches": _spec_mismatches(plan, schema.steps) if survey.episodes else [],
         "logs": describe_logs(plan.sources),
-        "warnings": [*plan.notes, *damage, *json_warnings(schema)],
+        "warnings": [*notes, *damage, *_known_damage(episodes, damage), *json_warnings(schema)],
     }
+
+
+def _known_damage(episodes: EpisodeRange, met: Iterable[str]) -> list[str]:
+    """What planning has found in the episodes that were not read."""
+    causes: dict[str, None] = {}
+    for segment in (span.segment for span in episodes.spans):
+        if isinstance(segment, LostSegment):
+            causes[f"{_files.shown(segment.location)}: {segment.cause}"] = None
+        elif isinstance(segment, PartlyLost):
+            causes |= dict.fromkeys(segment.losses())
+    named = {cause.partition(": ")[0] for cause in met}
+    others = [f"{cause}." for cause in causes if cause.partition(": ")[0] not in named]
+    extra = len(others) - _MOST_NAMED_FILES
+    return others[:_MOST_NAMED_FILES] + [f"Further files that are missing or damaged: {extra:,}."] * (extra > 0)
 
 
 def _with_fields_of(first: Type, second: Type) -> Type:

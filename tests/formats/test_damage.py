@@ -90,7 +90,10 @@ def test_a_flipped_bit_gives_the_right_episodes_or_a_clear_error(data, bit):
             else:
                 assert item.episode_id == episode.id
                 assert item.cause.startswith(f"{path}: the chunk at byte ")
-        if all(isinstance(item, Episode) for item in found):
+        if any(item.metadata != episode.metadata for item, episode in zip(found, wanted) if isinstance(item, Episode)):
+            with pytest.raises(DamageError, match=r"metadata .*skip_damaged=True"):
+                open_episodes(log)
+        elif all(isinstance(item, Episode) for item in found):
             assert list(open_episodes(log)) == found
         else:
             with pytest.raises(
@@ -113,7 +116,12 @@ def test_a_flipped_bit_gives_the_right_episodes_or_a_clear_error(data, bit):
 def test_a_truncated_file_gives_what_is_left(data):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True, action="always") as notes:
         log, wanted, path, _ = harmed(data, folder, lambda path, size: path.write_bytes(path.read_bytes()[:size]))
-        found, by_id = list(open_episodes(log)), {episode.id: episode for episode in wanted}
+        found, by_id = list(open_episodes(log, skip_damaged=True)), {episode.id: episode for episode in wanted}
+        if path.name in ("steps.riegeli", "episode_metadata.riegeli") and found != wanted:
+            with pytest.raises(DamageError, match=r"not on disk.*skip_damaged=True"):
+                open_episodes(log)
+        else:
+            assert list(open_episodes(log)) == found
         if path.name != "steps.riegeli":
             assert len(found) == len(wanted)
         else:

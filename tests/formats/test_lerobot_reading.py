@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import sys
+import warnings
 
 import av
 import numpy as np
@@ -133,8 +134,15 @@ def test_a_gap_in_the_episodes_is_found_and_the_rest_is_read(copy):
     path = (folder := copy("v21_video")) / "meta" / "episodes.jsonl"
     path.write_text("\ufeff" + "\r\n\r\n".join(path.read_text().splitlines()[::2]))
     assert "gap or a repeat" in cli("verify", folder, status=1).stdout
-    with pytest.warns(DataWarning, match="lists 2 episodes"):
-        assert [episode.id for episode in open_episodes(folder)] == ["v21_video/0", "v21_video/2"]
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(DamageError, match=r"lists 2 episodes.*total_episodes"),
+    ):
+        open_episodes(folder)
+    for total, options in ((3, {"skip_damaged": True}), (2, {})):
+        edit_info(folder, total_episodes=total)
+        found, said = handmade.read(folder, lambda episode: episode.id, **options)
+        assert (found, "lists 2 episodes" in said) == (["v21_video/0", "v21_video/2"], True)
 
 
 def test_a_missing_video_costs_only_its_episode(copy, out):

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._losses import DroppedStepsError
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger._fields import Field, nest_columns
-from beam_envlog._formats.envlogger._index import LAST, UNKNOWN, collect_step_types
+from beam_envlog._formats.envlogger._index import FIRST, LAST, UNKNOWN, collect_step_types
 from beam_envlog._model import _columns, _facts, _rows, _tree
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS
@@ -26,11 +27,16 @@ def is_needed(options: ReadOptions, path: Path) -> bool:
 
 
 def align(
-    columns: list[tuple[Any, ...]], bounds: Array, options: ReadOptions, filler: dict[str, Tree], log: str | None
+    columns: list[tuple[Any, ...]],
+    bounds: Array,
+    options: ReadOptions,
+    filler: dict[str, Tree],
+    log: str | None,
+    starts_episodes: bool,
 ) -> tuple[Tree | list[Tree], dict[str, Any]]:
     """The columns of a block, and its facts. `filler` has the final row for episodes of one step.
 
-    With `log`, dropped values are reported.
+    With `log`, steps that the alignment would misplace are refused. The later pieces of an episode start none.
     """
     types = collect_step_types(columns, int(bounds[-1]))
     if (types == UNKNOWN).any():
@@ -50,14 +56,8 @@ def align(
 
     shifts = options.alignment == "rlds"
     if shifts:
-        glued = np.count_nonzero(types == LAST) > np.count_nonzero(ended)
-        if log and (glued or any(_holds_data(fields[name], bounds[:-1]) for name in ("action", "reward"))):
-            warnings.warn(
-                f"{log}: an episode has a LAST step inside it, or an action or reward on its first step, as when a "
-                "step scheduler drops steps. RLDS's alignment cannot show that. Use `alignment='logged'`.",
-                DataWarning,
-                stacklevel=2,
-            )
+        if log:
+            _check_neighbours(log, fields, types, bounds, starts_episodes)
         fields |= {name: fields[name].without_first_rows() for name in ("action", "discount")} | {"reward": rewards}
         flags = _rows.new_flags(bounds, terminal)
     else:
@@ -91,6 +91,26 @@ def align(
     if len(shared) == len(names):
         return shared, facts
     return own_columns(0) if len(episodes) == 1 else [own_columns(episode) for episode in episodes], facts
+
+
+def _check_neighbours(log: str, fields: dict[str, Field], types: Array, bounds: Array, starts_episodes: bool) -> None:
+    def acts_at(rows: Array) -> bool:
+        return any(_holds_data(fields[name], rows) for name in ("action", "reward"))
+
+    is_glued = np.count_nonzero(types == LAST) > np.count_nonzero(types[bounds[1:] - 1] == LAST)
+    acts_at_start = starts_episodes and acts_at(starts := bounds[:-1])
+    if is_glued or (acts_at_start and acts_at(starts[types[starts] != FIRST])):
+        raise DroppedStepsError(
+            f"{log}: an episode has a LAST step inside it, or lacks its FIRST step, as when a step scheduler drops "
+            "steps. RLDS's alignment would pair observations with the wrong actions. Use `alignment='logged'`."
+        )
+    if acts_at_start:
+        warnings.warn(
+            f"{log}: a FIRST step has an action or a reward, which follows no observation and so has no row. "
+            "`alignment='logged'` keeps it.",
+            DataWarning,
+            stacklevel=3,
+        )
 
 
 def _own_rows(column: Array, rows: slice) -> Tree:

@@ -82,6 +82,9 @@ class ShardIndex:
     step_bytes: int = 0
     metadata_in_steps: bool = False
     settled: int = 0  # A writer that is still running can no longer change this many episodes.
+    is_lossy: bool = (
+        False  # The faults have cost steps or metadata, and a writer that was killed does not explain them.
+    )
 
     @functools.cached_property
     def metadata_count(self) -> int:
@@ -114,7 +117,9 @@ def read_index(files: ShardFiles) -> ShardIndex:
     The index files never show that a writer was killed. Only a FIRST step after the last indexed one does.
     """
     faults: list[str] = []
-    offsets, episodes = read_table(files, OFFSETS, faults), read_table(files, EPISODES, faults)
+    episodes = read_table(files, EPISODES, faults)
+    is_index_broken = bool(faults) and not _is_cut_off(files, EPISODES)
+    offsets = read_table(files, OFFSETS, faults)
     anchors, count = Anchors.from_record_positions(offsets), len(offsets)
     if files.has(STEPS):
         anchors, count, _ = _extend(files.open(STEPS), anchors, count)
@@ -142,7 +147,10 @@ def read_index(files: ShardFiles) -> ShardIndex:
         faults.append(f"episodes that the index lacks were recovered from the steps ({len(found):,})")
 
     unfinished = bool(count > len(offsets) or (len(types) and types[-1] != LAST))
-    numbers, metadata = _place_metadata(files, episodes[:, 1], len(found), unfinished and not lost, faults)
+    numbers, metadata, stored_metadata = _place_metadata(
+        files, episodes[:, 1], len(found), unfinished and not lost, faults
+    )
+    has_lost_metadata = stored_metadata < np.count_nonzero(episodes[:, 1] >= 0)
     numbers = np.concatenate([numbers[: len(starts)], numbers[len(episodes) :]])
     bounds = np.concatenate([starts, found, [count]]).astype(np.int64)
     if bounds[0] > 0:
@@ -152,9 +160,17 @@ def read_index(files: ShardFiles) -> ShardIndex:
     # The last indexed episode may still lack steps, and metadata is flushed on its own.
     settled = max(0, len(starts) - (not len(found)))
     waiting = np.flatnonzero((episodes[:settled, 1] >= 0) & (numbers[:settled] < 0))
-    return ShardIndex(
-        bounds, anchors, numbers, metadata, faults, step_bytes, in_steps, int(waiting.min(initial=settled))
-    )
+    settled = int(waiting.min(initial=settled))
+    # A writer lists only what it has stored. Where the index is cut off too, its machine has stopped.
+    is_lossy = bool(lost or has_lost_metadata) and not any(_is_cut_off(files, name) for name in (OFFSETS, EPISODES))
+    is_lossy |= is_index_broken and int(numbers.max(initial=-1)) + 1 < stored_metadata
+    return ShardIndex(bounds, anchors, numbers, metadata, faults, step_bytes, in_steps, settled, is_lossy)
+
+
+def _is_cut_off(files: ShardFiles, name: str) -> bool:
+    with contextlib.suppress(ChunkError):
+        return files.has(name) and files.open(name).end_of_chunks() < files.size(name)
+    return False
 
 
 def read_table(files: ShardFiles, name: str, faults: list[str]) -> Array:
@@ -255,8 +271,8 @@ def collect_step_types(columns: list[tuple[Any, ...]], rows: int) -> Array:
 
 def _place_metadata(
     files: ShardFiles, positions: Array, recovered: int, last_is_open: bool, faults: list[str]
-) -> tuple[Array, Anchors]:
-    """Each episode's record number, for the indexed episodes and then the recovered ones."""
+) -> tuple[Array, Anchors, int]:
+    """The record numbers of the indexed episodes and then the recovered ones, the anchors, and the count of records."""
     has_record = positions >= 0
     anchors, listed = Anchors.from_record_positions(positions[has_record]), int(has_record.sum())
     count = 0
@@ -272,7 +288,7 @@ def _place_metadata(
         faults.append(f"{spare:,} records of episode metadata cannot be matched to episodes without the index")
         spare = 0
     extra = itertools.chain(range(listed, listed + spare), itertools.repeat(-1))
-    return np.append(numbers, np.fromiter(extra, np.int64, recovered)), anchors
+    return np.append(numbers, np.fromiter(extra, np.int64, recovered)), anchors, count
 
 
 def _has_early_metadata(reader: RecordReader, step: int) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from beam_envlog._formats._losses import Loss
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _index, _small, _specs
@@ -88,9 +89,7 @@ class LogReader(Reader):
         described = _files.in_parallel(describe, logs, threads)
         carried = _carried([job[2] for job in jobs])
         planned = _files.in_parallel(lambda job: _plan_shard(*job, carried), jobs, threads)
-        planning.notes += [
-            f"{_files.shown(shard.location)}: {'; '.join(faults)}." for shard, faults in planned if faults
-        ]
+        planning.notes += [note for _, note in planned if note]
 
         shards = (shard for shard, _ in planned)
         by_log = [[shard for _, shard in zip(log.shards, shards) if shard.num_episodes] for log in logs]
@@ -145,7 +144,7 @@ def _carried(shards: Sequence[ShardFiles]) -> tuple[str, ...]:
 
 def _plan_shard(
     log: str, name: str, files: ShardFiles, plan_id: str, carried: tuple[str, ...]
-) -> tuple[Shard, list[str]]:
+) -> tuple[Shard, str | None]:
     whole = files.fetched() if files.is_small else files
     index, size = (files.is_small and _small.read_intact_index(whole)) or _index.read_index(whole), files.size(STEPS)
     digest = _stamps.digest(files.location(STEPS), size, whole.contents[0])
@@ -175,7 +174,8 @@ def _plan_shard(
         indexed=index.settled if index.faults else None,
         metadata_in_steps=index.metadata_in_steps,
     )
-    return shard, index.faults
+    note = f"{_files.shown(files.folder)}: {'; '.join(index.faults)}." if index.faults else None
+    return shard, Loss(note) if index.is_lossy else note
 
 
 def _block_bytes(shard: Shard) -> int:

@@ -203,19 +203,27 @@ class ShardReader:
         return _segment.damage(error, self._first_index + first, self._first_index + last)
 
     def _decode_episodes(self, start: int, stop: int) -> Block:
-        return self._decode(self._index.bounds[start : stop + 1], self.shard.log)
+        return self._decode(self._index.bounds[start : stop + 1], starts_episodes=True)
 
-    def _decode(self, bounds: Array, log: str | None) -> Block:
-        return self.decode([(self, int(bounds[0]), int(bounds[-1]))], bounds - bounds[0], log)
+    def _decode(self, bounds: Array, starts_episodes: bool) -> Block:
+        return self.decode(
+            [(self, int(bounds[0]), int(bounds[-1]))], bounds - bounds[0], self.shard.log, starts_episodes
+        )
 
-    def decode(self, stretches: Sequence[tuple["ShardReader", int, int]], bounds: Array, log: str | None) -> Block:
+    def decode(
+        self,
+        stretches: Sequence[tuple["ShardReader", int, int]],
+        bounds: Array,
+        log: str | None,
+        starts_episodes: bool = True,
+    ) -> Block:
         """Steps `start` to `stop` of each reader, of which this is the last, as episodes with these bounds."""
         size = sum((stop - start) * reader.shard.step_bytes for reader, start, stop in stretches)
         steps = StepColumns(int(bounds[-1]), size, functools.partial(_alignment.is_needed, self._options))
         filler = next((reader.shard.filler for reader, *_ in stretches if reader.shard.filler), {})
         chunks = [reader.add_steps(steps, start, stop) for reader, start, stop in stretches]
         try:
-            columns, facts = _alignment.align(steps.finish(), bounds, self._options, filler, log)
+            columns, facts = _alignment.align(steps.finish(), bounds, self._options, filler, log, starts_episodes)
         except _MalformedError as error:
             for other in stretches[:-1]:  # One of them may be to blame.
                 other[0].decode([other], np.array([0, other[2] - other[1]]), None)
@@ -240,7 +248,7 @@ class ShardReader:
         is_only_final_step = stop == end and stop - start == 1
         low = start - 1 if is_only_final_step else start
         with _meter.timing("decoding"):
-            around = self._decode(np.array([low, min(stop + 1, end)]), None)
+            around = self._decode(np.array([low, min(stop + 1, end)]), starts_episodes=low == first)
         columns = _tree.map_leaves(lambda column: column[start - low : stop - low], around.trees[0])
         if "is_first" in columns:
             columns["is_first"] = np.arange(start, stop) == first

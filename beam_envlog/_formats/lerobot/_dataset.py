@@ -46,6 +46,7 @@ class Dataset(NamedTuple):
     is_counted: bool  # Otherwise each data file is still to be held against its episode's length.
     plan_id: str
     frame_shapes: dict[str, tuple[int | None, ...]]  # These are only what info.json claims.
+    changed_videos: frozenset[str]  # These are no longer the files that we wrote.
 
     def tasks(self) -> dict[int, str]:
         if (tasks := _cache.indexes.get((self.plan_id, self.folder))) is None:

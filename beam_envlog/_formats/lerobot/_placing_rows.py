@@ -19,6 +19,7 @@ from beam_envlog.errors import DamageError
 
 OTHER_EPISODES = "its rows are of other episodes than the dataset's list of episodes says"
 _MOST_COUNTED_FILES = 256  # The rows of more files than this are counted only as each is read.
+_MOST_LOST_EPISODES = 1 << 17  # Each takes memory and time to be skipped, and none on the disk.
 
 
 class Rows(NamedTuple):
@@ -55,18 +56,35 @@ def place_rows(folder: str, info: Mapping[str, Any], files: Mapping[str, Entry],
     unlisted = sorted(scan.runs.keys() - {episode.number for episode in placed})
     if damaged_tables:
         placed += _of_damaged_tables(damaged_tables, unlisted, scan, placed, info, findings)
-    elif unlisted:
-        findings.add(
-            scan.runs[unlisted[0]][0].data,
-            f"it has rows of episode {unlisted[0]}, and the dataset lists {len(placed):,} episodes without that one. "
-            f"Such rows of {len(unlisted):,} in all are left out.",
-        )
+    else:
+        _check_whole_list(placed, unlisted, scan, info, findings)
     for path in sorted(scan.causes.keys() - {episode.rows.data for episode in placed}):
         findings.add(path, f"{scan.causes[path]}. It is left out, as no listed episode lies in it.")
     placed.sort(key=lambda episode: episode.number)
     if _meta.is_v3(info) and not any(episode.damage for episode in placed):
         _check_indices(placed, findings)
     return Placing(placed, True)
+
+
+def _check_whole_list(
+    placed: Sequence[Placed], unlisted: Sequence[int], scan: "_Scan", info: Mapping[str, Any], findings: Findings
+) -> None:
+    """An episode is taken as deleted, or as never saved, only if the totals do not count it either."""
+    episodes, frames = (_meta.count_in(info.get(f"total_{name}")) or 0 for name in ("episodes", "frames"))
+    remedy = "Restore the list of episodes, or if it is right, correct total_episodes in info.json."
+    if unlisted:
+        path = scan.runs[unlisted[0]][0].data
+        text = (
+            f"it has rows of episode {unlisted[0]}, and the dataset lists {len(placed):,} episodes without that one. "
+            f"Such episodes, which are not read: {len(unlisted):,}."
+        )
+        if episodes == len(placed):
+            findings.add(path, text)
+        else:
+            findings.add_loss(path, f"{text} {remedy}")
+    # In v3.0 the list has several files, so a download can lack episodes together with their entries.
+    elif _meta.is_v3(info) and episodes > len(placed) and frames > sum(episode.rows.length for episode in placed):
+        findings.add_loss(_layouts.INFO, f"it counts {episodes:,} episodes, and {len(placed):,} are there. {remedy}")
 
 
 def _as_claimed(claims: Sequence[Claim], info: Mapping[str, Any], data_files: set[str]) -> list[Placed] | None:
@@ -108,6 +126,7 @@ class _Scan:
     """Where the rows of each episode lie, by the column `episode_index` of every data file."""
 
     def __init__(self, folder: str, paths: Sequence[str]) -> None:
+        self.folder = folder
         self.paths, self.causes, self.runs = set(paths), dict[str, str](), dict[int, list[Rows]]()
         for found in _files.in_parallel(lambda path: self._scan(folder, path), paths):
             for number, rows in found:
@@ -202,7 +221,10 @@ def _of_damaged_tables(
 ) -> list[Placed]:
     """The episodes that those files listed. Their rows are enough to read them, unless they have videos."""
     table, cause = min(causes.items())
-    numbers = {*unlisted, *range(min(_meta.count_in(info.get("total_episodes")) or 0, 1 << 24))}
+    total = _meta.count_in(info.get("total_episodes")) or 0
+    if total > len(listed) + len(unlisted) + _MOST_LOST_EPISODES:
+        raise DamageError(f"{_files.shown(_files.join(scan.folder, table))}: {cause}.")
+    numbers = {*unlisted, *range(total)}
     numbers -= {episode.number for episode in listed}
     if not numbers and not scan.causes:
         findings.add(table, f"{cause}. The other files list every episode.")

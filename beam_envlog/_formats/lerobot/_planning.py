@@ -8,17 +8,27 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_envlog._formats import _edits, _manifest
+from beam_envlog._formats import _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _sidecar
-from beam_envlog._formats.lerobot import _layouts, _meaning, _meta, _modality, _tables, _templates, _totals, _verifying
+from beam_envlog._formats.lerobot import (
+    _changes,
+    _layouts,
+    _meaning,
+    _meta,
+    _modality,
+    _tables,
+    _templates,
+    _totals,
+    _verifying,
+)
 from beam_envlog._formats.lerobot._dataset import Dataset, Listed, episode_id
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot._findings import Findings
 from beam_envlog._formats.lerobot._parts import COLOURS
-from beam_envlog._formats.lerobot._placing_rows import Placed, place_rows
-from beam_envlog._formats.lerobot._placing_videos import place_videos
+from beam_envlog._formats.lerobot._placing_rows import place_rows
+from beam_envlog._formats.lerobot._placing_videos import VideoSpan, place_videos
 from beam_envlog._formats.lerobot._reading import DataFile, Ours
 from beam_envlog._model import _tree
 from beam_envlog._model._legend import Legend, Note
@@ -30,7 +40,6 @@ from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError
 
 _SEGMENT_EPISODES = 256  # This keeps each range a small element.
-_TELLING = re.compile(r"data/.*|meta/(info\.json|episodes\.jsonl|episodes/.*)")
 _USUAL_FRAME_BYTES = 480 * 640 * 3
 
 
@@ -58,7 +67,8 @@ class LeRobotReader(Reader):
         files = _files.list_files(folder)
         info = _templates.mended(folder, _meta.read_info(folder), files, findings)
         placed, is_counted = place_rows(folder, info, files, findings)
-        if manifest and not _is_unchanged(folder, manifest, placed, files):
+        changes = _changes.find(folder, manifest, placed, files) if manifest else _changes.Changes()
+        if changes.is_edited:
             planning.notes.append(
                 f"{_files.shown(folder)}: another program has changed this dataset, so it is read without the ids and "
                 "the metadata that were written with it."
@@ -83,16 +93,20 @@ class LeRobotReader(Reader):
 
         cameras = [key for key, field in fields.items() if field.dtype == VIDEO]
         videos = place_videos(placed, cameras, info, fps, files, findings)
+        if changes.damaged_videos:
+            videos = [_with_damage(spans, changes.damaged_videos) for spans in videos]
         task_table = _tables.table_file(TASK, _meta.is_v3(info), files)
         shapes = {key: _frame_shape(declared[key]) for key in cameras}
-        dataset = Dataset(folder, task_table, fps, fields, is_counted, planning.id, shapes)
+        dataset = Dataset(folder, task_table, fps, fields, is_counted, planning.id, shapes, changes.other_videos)
         _totals.check(dataset, info, placed, splits, findings)
         planning.notes += findings.messages()
         planning.flaws += findings.messages()
 
         listed = [Listed.of(*pair, known_entries) for pair in zip(placed, videos)]
+        if len(splits) > 1:
+            listed = [_in_one_split(episode, splits) for episode in listed]
         frame_bytes = sum(_frame_bytes(declared[key]) for key in cameras)
-        parts = _parts(folder, manifest, files, planning.id) if manifest else [None] * len(listed)
+        parts = _parts(folder, manifest, planning.id) if manifest else [None] * len(listed)
         make = _SegmentMaker(dataset, listed, files, legend, frame_bytes)
         segments = [make.segment(run, split, parts[first]) for first, run, split in _runs(listed, splits)]
         others = {key: value for key, value in info.items() if key not in _layouts.OWN_KEYS}
@@ -197,23 +211,24 @@ def _runs(listed: list[Listed], splits: Mapping[str, range]) -> Iterator[tuple[i
             yield first, listed[first : min(stop, first + _SEGMENT_EPISODES)], split_of(listed[first])
 
 
-def _is_unchanged(
-    folder: str, manifest: Mapping[str, Any], placed: Sequence[Placed], files: Mapping[str, Entry]
-) -> bool:
-    counted = sum(file["episodes"] for file in manifest["files"] if file.get("table") == _sidecar.TABLE)
-    if [episode.number for episode in placed] != list(range(counted)):
-        return False
-    # Our ids, endings and returns belong to these rows. Damage is reported where it is read, and loses none of them.
-    telling = [file for file in manifest["files"] if _TELLING.fullmatch(file["path"])]
-    return not any(_edits.is_edit(folder, path) for path in _edits.changed_files(folder, telling, files, is_quick=True))
+def _with_damage(spans: Mapping[str, VideoSpan], damaged: frozenset[str]) -> dict[str, VideoSpan]:
+    return {
+        key: own._replace(damage=_changes.FAILS_CHECKSUM) if own.path in damaged else own for key, own in spans.items()
+    }
 
 
-def _parts(folder: str, manifest: Mapping[str, Any], present: Mapping[str, Entry], plan_id: str) -> list[Ours | None]:
+def _in_one_split(episode: Listed, splits: Mapping[str, range]) -> Listed:
+    """A guess could put an episode for testing among those for training."""
+    own = [name for name, numbers in splits.items() if episode.number in numbers]
+    if len(own) == 1 or episode.damage:
+        return episode
+    cause = f"it puts episodes in {' and '.join(own) or 'no split'}. Correct its splits"
+    return episode._replace(data=_layouts.INFO, damage=cause)
+
+
+def _parts(folder: str, manifest: Mapping[str, Any], plan_id: str) -> list[Ours | None]:
     """For each episode."""
     files = {file["path"]: _sidecar.stored_file(folder, file) for file in manifest["files"] if COLOURS in file["path"]}
-    videos = [file for file in manifest["files"] if file.get("table") == "videos"]
-    if any(present[own["path"]].size != own["size"] for own in videos if own["path"] in present):
-        files = {}  # The colours that we counted are those of other frames.
     return [
         Ours(sidecar, files.get(_layouts.own_file(serial, COLOURS)), first)
         for serial, sidecar in enumerate(_sidecar.listed(folder, manifest, plan_id))

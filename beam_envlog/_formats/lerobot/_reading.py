@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ from beam_envlog._model._types import Leaf
 from beam_envlog._system import _cache, _files
 from beam_envlog._video._clips import Clip
 from beam_envlog._video._frames import VIDEO
-from beam_envlog.errors import DamageError, _MalformedError
+from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 
 class Ours(NamedTuple):
@@ -80,6 +80,13 @@ class DataFile(Segment):
             if field.dtype == VIDEO
         }
 
+    def losses(self) -> Iterator[str]:
+        sizes = {stamp.location: stamp.size for stamp in self.stamps}
+        for path, damage in dict.fromkeys((own.path, own.damage) for e in self.episodes for own in e.videos.values()):
+            location = _files.join(self.dataset.folder, path)
+            if damage or not sizes.get(location):
+                yield f"{_files.shown(location)}: {damage or ('it is empty' if location in sizes else 'missing')}"
+
     def episode_id(self, number: int) -> str:
         return episode_id(self.dataset.folder, self.episodes[number])
 
@@ -108,8 +115,10 @@ class DataFile(Segment):
         tree, (ending,) = self._decode(number, number + 1, options, slice(start, stop))
         return tree | _transitions.flags_of_rows(start, stop, self.episodes[number].length, ending == "terminated")
 
-    def read_columns(self, start: int, stop: int, keys: Sequence[str], only: slice = slice(None)) -> dict[str, Any]:
-        """Of all rows of these episodes, or of `only` some of them."""
+    def read_columns(
+        self, start: int, stop: int, keys: Sequence[str], only: slice = slice(None), options: ReadOptions | None = None
+    ) -> dict[str, Any]:
+        """Of all rows of these episodes, or of `only` some of them. `options` tell which other columns are wanted."""
         episodes, dataset = self.episodes[start:stop], self.dataset
         with about(self.location, ""):
             rows = range(episodes[0].first_row, episodes[-1].first_row + episodes[-1].length)[only]
@@ -124,12 +133,19 @@ class DataFile(Segment):
                 f"{_files.shown(_files.join(dataset.folder, episodes[0].table))}: it gives episode "
                 f"{episodes[0].number} the length {episodes[0].length:,}, and it has {contents.ends[-1]:,} rows"
             )
-        for key in set(contents.keys) - dataset.fields.keys() - set(INDICES):
-            if not key.startswith("__index_level_"):
-                dataset.warn(
-                    _layouts.INFO, f"it does not declare the column {key}, which only some files have. It is left out."
-                )
+        others = set(contents.keys) - dataset.fields.keys() - set(INDICES)
+        for key in sorted(key for key in others if not key.startswith("__index_level_")):
+            self._pass_over(key, options)
         return columns
+
+    def _pass_over(self, key: str, options: ReadOptions | None) -> None:
+        if not options or not options.enters(tuple(key.split("."))):
+            return
+        cause = f"it does not declare the column {key}, which only some files have"
+        if not options.skip_damaged:
+            name = _files.shown(_files.join(self.dataset.folder, _layouts.INFO))
+            raise UsageError(f"{name}: {cause}. Add it to all files, or name the other fields in `fields=`.")
+        self.dataset.warn(_layouts.INFO, f"{cause}. It is left out.")
 
     def _column(self, key: str, chunks: Any) -> Any:
         field = self.dataset.fields.get(key)
@@ -146,13 +162,13 @@ class DataFile(Segment):
         lengths = np.array([len(range(episode.length)[only]) for episode in self.episodes[start:stop]])
         wanted = [key for key, field in fields.items() if options.enters(field.path) or key in ENDS]
         stored = [key for key in wanted if fields[key].dtype != VIDEO and key != TIMESTAMP]
-        columns = self.read_columns(start, stop, [*stored, TIMESTAMP, TASK_INDEX], only)
+        columns = self.read_columns(start, stop, [*stored, TIMESTAMP, TASK_INDEX], only, options)
         edges = np.cumsum(lengths)[:-1]
         if cameras := [key for key in wanted if fields[key].dtype == VIDEO]:
             with about(self.location, ""):
                 times = np.split(columns[TIMESTAMP].astype(float), edges)
             columns |= {key: self._frames(start, stop, key, times, only) for key in cameras}
-        tree: dict[Any, Any] = {TASK: self._tasks(start, columns[TASK_INDEX], edges)}
+        tree: dict[Any, Any] = {TASK: self._tasks(start, columns[TASK_INDEX], edges, options.enters((TASK,)))}
         for key in wanted:
             tree = _tree.replaced(tree, fields[key].path, columns[key])
         if self.ours:
@@ -160,20 +176,31 @@ class DataFile(Segment):
         done, success, truncated = (_facts.flag_at(columns, key, np.cumsum(lengths) - 1) for key in ENDS)
         return tree, _facts.endings_of(success | (done & ~truncated), np.ones(len(lengths), bool))
 
-    def _tasks(self, start: int, numbers: Array, edges: Array) -> Array:
+    def _tasks(self, start: int, numbers: Array, edges: Array, is_wanted: bool) -> Array:
         tasks = self.dataset.tasks()
         if numbers is None or (unknown := set(numbers.tolist()) - tasks.keys()):
             name, table = _files.shown(self.location), self.dataset.task_table
             number = None if numbers is None else min(unknown, key=str)
             raise DamageError(f"{name}: it has the task {number}, which {table} does not list")
         for episode, own in zip(self.episodes[start:], np.split(numbers, edges)):
-            if episode.tasks is not None and not episode.tasks.issuperset(map(tasks.get, set(own.tolist()))):
-                self.dataset.warn(
-                    episode.table,
-                    f"it lists other tasks for some episodes than their rows have in {self.dataset.task_table}. "
-                    "Those of the rows are read, as LeRobot does it.",
-                )
+            if is_wanted and episode.tasks and not episode.tasks.issuperset(map(tasks.get, set(own.tolist()))):
+                self._settle_tasks(episode, episode.tasks, {tasks[number] for number in set(own.tolist())})
         return _columns.object_array([tasks[number] for number in numbers.tolist()])
+
+    def _settle_tasks(self, episode: Listed, listed: frozenset[str], in_rows: set[str]) -> None:
+        """The list may keep a task's words from before a correction. But a merge can leave wrong numbers in rows."""
+        dataset = self.dataset
+        if listed.isdisjoint(in_rows) and listed.issubset(dataset.tasks().values()):
+            raise DamageError(
+                f"{_files.shown(_files.join(dataset.folder, episode.table))}: it gives episode {episode.number} the "
+                f"task {min(listed)[:60]!r}, and its rows have the number of {min(in_rows)[:60]!r} in "
+                f"{dataset.task_table}. Correct one of them, or name the other fields in `fields=`"
+            )
+        dataset.warn(
+            episode.table,
+            f"it lists other tasks for some episodes than their rows have in {dataset.task_table}. Those of the rows "
+            "are read, as LeRobot does it.",
+        )
 
     def _frames(self, start: int, stop: int, key: str, times: list[Array], only: slice) -> Array:
         field, columns = self.dataset.fields[key], []
@@ -185,6 +212,8 @@ class DataFile(Segment):
 
     def _with_statistics(self, clip: Clip, key: str, number: int) -> Clip:
         dataset, episode, ours = self.dataset, self.episodes[number], self.ours
+        if episode.videos[key].path in dataset.changed_videos:
+            return clip
         place = dataset.folder, episode.table, dataset.plan_id, key, episode.number, episode.length
         colours = _colours(ours.colours, key, ours.first + number) if ours and ours.colours else None
         return dataclasses.replace(clip, colours=colours, stated=functools.partial(_stated.measures, *place))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from beam_envlog.errors import _MalformedError
 
 _FOOTER_GROWTH = 16  # A parsed footer takes about this many times its stored size.
 _BATCH_ROWS = 16_384  # To decode a large row group in one piece, Arrow takes several times its size.
+_UNQUESTIONED_BYTES, _MOST_GROWTH = 256 << 20, 1000
 
 
 class Contents(NamedTuple):
@@ -57,6 +58,7 @@ def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int, may_return: b
             if ends[number] == ends[number + 1]:
                 continue
             if (table := _cache.chunks.get(name := (stamp, number, *keys))) is None:
+                _check_growth(contents.footer, [number], places())
                 table = pa.Table.from_batches(file().reader.iter_batches(_BATCH_ROWS, [number], places(), False))
             if may_return or stop < ends[number + 1]:
                 _cache.chunks.put(name, table, table.nbytes)
@@ -72,7 +74,8 @@ def whole_columns(location: str, keys: Sequence[str]) -> dict[str, Array]:
     with _files.open_for_reading(location) as source:
         file = pq.ParquetFile(source, page_checksum_verification=True)
         present = [key for key in keys if key in file.schema_arrow.names]
-        table = file.reader.read_all(column_indices=list(_places(file, present)), use_threads=False)
+        _check_growth(file.metadata, range(file.num_row_groups), places := list(_places(file, present)))
+        table = file.reader.read_all(column_indices=places, use_threads=False)
     return {key: values(table[key]) if table.num_rows else np.zeros(0) for key in present}
 
 
@@ -81,10 +84,21 @@ def first_rows(location: str, first_row: int, count: int) -> tuple[Any, Any]:
     with _files.open_for_reading(location) as source:
         file = pq.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False)
         keys = [field.name for field in file.schema_arrow if not is_picture(field.type)]
+        _check_growth(file.metadata, range(file.num_row_groups)[:1], list(_places(file, keys)))
         batches = file.reader.iter_batches(
             first_row + count, range(file.num_row_groups), list(_places(file, keys)), False
         )
         return file.schema_arrow, pa.Table.from_batches([next(batches)]).slice(first_row)
+
+
+def _check_growth(footer: Any, groups: Iterable[int], places: Sequence[int]) -> None:
+    """Runs of one value take almost no room in a file. Real rows differ, if only in their numbers and times."""
+    stored = decoded = 0
+    for group in map(footer.row_group, groups):
+        stored += sum(group.column(place).total_compressed_size for place in range(group.num_columns))
+        decoded += sum(max(8 * own.num_values, own.total_uncompressed_size) for own in map(group.column, places))
+    if decoded > max(_UNQUESTIONED_BYTES, _MOST_GROWTH * stored):
+        raise _MalformedError(f"its {stored:,} bytes claim to hold {decoded:,}, over {_MOST_GROWTH:,} times as many")
 
 
 def is_picture(type_: Any) -> bool:

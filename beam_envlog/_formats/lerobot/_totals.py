@@ -32,9 +32,8 @@ def check(
     if wrong:
         findings.add(_layouts.INFO, f"{'; '.join(wrong)}.")
     for number, claim, *_ in placed:
-        if len(own := [name for name, numbers in splits.items() if number in numbers]) != 1:
-            result = f"{' and '.join(own)}. It is read as {own[0]}" if own else "no split. It is written to train"
-            findings.add(_layouts.INFO, f"it puts episode {number} in {result}.", "splits")
+        if len(splits) < 2 and not any(number in numbers for numbers in splits.values()):
+            findings.add(_layouts.INFO, f"it puts episode {number} in no split. It is written to train.", "splits")
         if claim.own_table != claim.table:
             findings.add(claim.table, f"episode {number} says that it is listed in {claim.own_table}.", "own table")
     last = max((episode.number for episode in placed), default=-1)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _manifest
+from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import EpisodesDamageError, Lister, Listing, LostSegment, ReadOptions, Segment
-from beam_envlog._formats._shared import _arrow
+from beam_envlog._formats._shared import _arrow, _changes
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.parquet import _groups, _tables
 from beam_envlog._formats.parquet._groups import RowGroups, RowsError
@@ -175,6 +175,9 @@ class ParquetReader(Reader):
         assert found.manifest
         folder, schema, present = found.location, _manifest.schema_of(found.manifest), _files.list_files(found.location)
 
+        data = (file for file in found.manifest["files"] if file.get("table") == DATA)
+        changed = set(_changes.changed_files(folder, data, present))
+
         def plan(files: tuple[dict[str, Any], dict[str, Any]]) -> Segment:
             steps, facts = files
             for file in files:
@@ -183,6 +186,13 @@ class ParquetReader(Reader):
                     return LostSegment.of(
                         _files.join(folder, file["path"]), int(steps["episodes"]), steps["split"], cause
                     )
+            # Other damage is found where it is read, and costs only its row group.
+            if steps["path"] in changed and _edits.is_edit(folder, steps["path"]):
+                cause = (
+                    f"it was changed after it was written, so the ids, returns and endings in {facts['path']} may be "
+                    "those of other rows. Restore it, and make the change in a conversion"
+                )
+                return LostSegment.of(_files.join(folder, steps["path"]), int(steps["episodes"]), steps["split"], cause)
             return ParquetPart(
                 location=_files.join(folder, steps["path"]),
                 stamps=tuple(Stamp.of(_files.join(folder, file["path"]), present[file["path"]]) for file in files),

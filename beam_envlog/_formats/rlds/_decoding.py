@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._segment import episode_memory_limit
 from beam_envlog._formats.rlds._example import join_features, parse_example, parse_feature
 from beam_envlog._formats.rlds._features import Feature
 from beam_envlog._model import _columns, _images
@@ -38,6 +39,11 @@ class Example:
         items = parse_feature(self.record[start:stop])
         return [] if items is None else items
 
+    def stored_values(self, name: str) -> Array:
+        """For a feature of a type that is not known."""
+        items = self.items(name)
+        return items if isinstance(items, np.ndarray) else _columns.object_array(_strings(items, None))
+
     def column(self, feature: Feature, as_text: bool | None = None) -> Array:
         """A row for each step, or one row for a feature outside the steps.
 
@@ -57,9 +63,7 @@ class Example:
         if feature.encoding in ("bytes", "zlib") and feature.shape.count(None) > 1:
             shapes = self._nested(f"{feature.name}/shape", feature.depth)[0].reshape(-1, len(feature.shape))
             items, levels = self._nested(f"{feature.name}/value", feature.depth)
-            rows = _columns.object_array(
-                [_raw(item, feature, shape) for item, shape in zip(items, shapes, strict=True)]
-            )
+            rows = _columns.object_array(_raw_arrays(items, feature, shapes))
         else:
             items, levels = self._nested(feature.name, feature.depth)
             rows = _elements(items, feature, as_text)
@@ -115,7 +119,7 @@ def _elements(items: Any, feature: Feature, as_text: bool | None) -> Array:
         size = math.prod(shape) * np.dtype(feature.dtype).itemsize
         if feature.encoding == "bytes" and None not in feature.shape and set(map(len, items)) <= {size}:
             return np.frombuffer(b"".join(items), feature.dtype).reshape(len(items), *shape)
-        arrays = [_raw(item, feature, shape) for item in items]
+        arrays = _raw_arrays(items, feature, [shape] * len(items))
         return _columns.object_array(arrays) if None in feature.shape or not arrays else np.stack(arrays)
     if feature.dtype == "string":
         values = _columns.object_array(_strings(list(map(_bytes, items)), as_text))
@@ -149,6 +153,29 @@ def _strings(items: list[bytes], as_text: bool | None) -> list[Any]:
         with contextlib.suppress(UnicodeDecodeError):
             return [item.decode() for item in items]
     return items
+
+
+def inflated_bytes(feature: Feature) -> int:
+    """The least that one compressed item takes. Any other is no larger in memory than its record allows."""
+    if feature.encoding != "zlib" or None in feature.shape:
+        return 0
+    return math.prod(filter(None, feature.shape)) * np.dtype(feature.dtype).itemsize
+
+
+def check_inflated_size(size: int) -> None:
+    if size > episode_memory_limit():
+        raise _MalformedError(
+            f"inflates to {size / 2**30:,.1f} GiB or more, which is too much for this machine's memory"
+        )
+
+
+def _raw_arrays(items: Sequence[bytes], feature: Feature, shapes: Any) -> list[Array]:
+    check_inflated_size(len(items) * inflated_bytes(feature))
+    arrays, total = [], 0
+    for item, shape in zip(items, shapes, strict=True):
+        arrays.append(_raw(item, feature, shape))
+        check_inflated_size(total := total + arrays[-1].nbytes)
+    return arrays
 
 
 def _raw(item: bytes, feature: Feature, shape: Any) -> Array:

@@ -28,6 +28,8 @@ FILE_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _RECORD_FILE = re.compile(r"(?P<name>\w+)-(?P<split>[\w-]+)\.tfrecord-\d+(?P<total>-of-\d+)?")
 _READ_KEYS = ("splits", "fileFormat", "description", "citation")
 _LARGEST_CHECKED_RECORD = 256 << 20
+_LEAST_RECORD_BYTES = 16
+_MOST_LOST_EPISODES = 1 << 20  # Each takes memory and time to be skipped, and none on the disk.
 _SAMPLED_FILES, _SAMPLED_EPISODES, _SAMPLED_BYTES = 8, 256, 16 << 20
 
 
@@ -81,7 +83,7 @@ def _segments(
 ) -> list[Segment]:
     def plan(file: dict[str, Any]) -> Segment:
         location, count, entry = _files.join(folder, file["path"]), int(file["episodes"]), present.get(file["path"])
-        if entry is None or entry.size < count:
+        if entry is None or entry.size < count * _LEAST_RECORD_BYTES:
             cause = "missing" if entry is None else f"too small for its {count} episodes"
             return LostSegment.of(
                 location, count, file["split"], f"listed but {cause}. Finish the download, or restore it"
@@ -100,7 +102,13 @@ def _segments(
             plan_id=planning.id,
         )
 
-    return _files.in_parallel(plan, listed)
+    segments = _files.in_parallel(plan, listed)
+    if (lost := sum(own.num_episodes for own in segments if isinstance(own, LostSegment))) > _MOST_LOST_EPISODES:
+        raise DamageError(
+            f"{_files.shown(folder)}: it lists {lost:,} episodes in files that are missing or too small. Finish the "
+            "download, or restore them."
+        )
+    return segments
 
 
 def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, Entry], planning: Planning) -> Source:
@@ -122,7 +130,9 @@ def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, En
         planning.notes.append(f"{name}: is_last is never set, so episodes without is_terminal count as truncated.")
     for feature in features:
         if feature.kind == "unknown" and feature.key[0] != STEPS:
-            planning.notes.append(f"{name}: the metadata {feature.name} of type {feature.encoding} is left out.")
+            planning.notes.append(
+                f"{name}: the metadata {feature.name} of type {feature.encoding} is read as its stored values."
+            )
     segments = [dataclasses.replace(file, scheme=scheme) if isinstance(file, RecordFile) else file for file in segments]
     if undeclared := _undeclared_keys(segments, features):
         planning.notes.append(f"{name}: {FEATURES} does not declare {', '.join(undeclared)}, which is left out.")

@@ -1,7 +1,6 @@
 """What Examples mean as episodes: in a dataset of ours, which restores everything, or in anyone's."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from beam_envlog._formats import _manifest
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.rlds import _mapping
-from beam_envlog._formats.rlds._decoding import Example, Examples
+from beam_envlog._formats.rlds._decoding import Example, Examples, check_inflated_size, inflated_bytes
 from beam_envlog._formats.rlds._features import STEPS, Feature
 from beam_envlog._formats.rlds._mapping import Mapping, Stored
 from beam_envlog._model import _block, _columns, _facts, _tree, _types
@@ -21,7 +20,7 @@ from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
 from beam_envlog._model._types import Type
-from beam_envlog.errors import DataWarning, UsageError, _MalformedError
+from beam_envlog.errors import UsageError, _MalformedError
 
 # An entry that features.json does not declare, and that TFDS therefore ignores. Format 1 has no first step.
 FACTS_KEY = "beam_envlog/episode"
@@ -114,10 +113,17 @@ class ForeignScheme:
             if feature.key[0] != STEPS and feature.kind != "unknown":
                 column = _columns.decoded(_columns.as_columns(_checked(example.column(feature), feature, 1)))
                 metadata = _tree.replaced(metadata, feature.key, column)
+            elif feature.key[0] != STEPS:
+                for name in (name for name in example.places if _tree.is_within(name, [feature.name])):
+                    if len(items := example.stored_values(name)):
+                        key = (*feature.key, *name.removeprefix(feature.name).split("/")[1:])
+                        metadata = _tree.replaced(metadata, key, items[None])
         return metadata and _block.metadata_values(metadata, 1)[0]
 
     def _columns(self, example: Example, rows: int, options: ReadOptions) -> Tree:
         columns: Tree = {}
+        wanted = (own for own in self.features if own.key[0] == STEPS and options.enters(own.key[1:]))
+        check_inflated_size(sum(rows * inflated_bytes(feature) for feature in wanted))
         for feature in self.features:
             path = feature.key[1:]
             if feature.key[0] == STEPS and (
@@ -141,15 +147,11 @@ class ForeignScheme:
         bounds = np.concatenate([[0], np.cumsum(lengths)])
         last_rows = bounds[1:] - 1
         has_filler = np.full(len(lengths), self.final_step == "filler")
-        if self.final_step_is_guessed and has_filler.all():
-            has_filler = _facts.blank_rows(columns, last_rows)
-            if not has_filler.all():
-                warnings.warn(
-                    f"{self.location}: its final rows looked like filler, but some hold an action or a reward, and "
-                    "those are kept. If all are real, pass `final_step='action'`.",
-                    DataWarning,
-                    stacklevel=1,
-                )
+        if self.final_step_is_guessed and has_filler.all() and not _facts.blank_rows(columns, last_rows).all():
+            raise UsageError(
+                f"{self.location}: most of its final rows look like filler, and some hold an action or a reward. Say "
+                "which they are, with `final_step='action'` or `final_step='filler'`."
+            )
         ended = _facts.flag_at(columns, "is_last", last_rows) | (not self.sets_is_last)
         facts = {
             "num_steps": lengths,
