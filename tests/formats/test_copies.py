@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import av
@@ -10,10 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from formats.handmade import CAMERA, LIST, build, change, load, read, save
+from formats.planting import SOURCES, Planter
 from formats.test_hdf5 import write_d4rl
-from support import EXAMPLE, PUBLIC, cli, manifest, minari, needs_public, rlds
+from support import EXAMPLE, PUBLIC, cli, expects, manifest, minari, needs_public, rlds
 
-from beam_envlog import open_episodes
+from beam_envlog import open_episodes, write_episodes
+from beam_envlog._model._json_text import plain
 
 MODALITY = {"state": {"arm": {"start": 0, "end": 1}}, "action": {"all": {"start": 0, "end": 2}}, "video": {"top": {}}}
 
@@ -90,6 +93,33 @@ def test_whatever_is_added_to_a_source_is_in_the_copy_or_in_a_warning(kind, flag
         assert "ok" in cli("verify", out).stdout
     else:
         assert not [path for path in out.rglob("*.txt") if path.stem in words]
+
+
+OUR_NAMES = [
+    *("is_first", "is_last", "is_terminal", "step_type", "discount", "reward", "action", "observation"),
+    *("next_observation", "custom_data", "task", "language_instruction", "attributes", "masks", "first_action"),
+    *("metadata", "id", "index", "episode_id", "episode_index", "step_index", "split", "num_steps", "timestamp"),
+]
+
+
+def lost_in_a_copy(kind, names, folder):
+    """What was planted under these names, and has a number that the copy lacks."""
+    (folder / "source").mkdir()
+    SOURCES[kind](folder / "source", planter := Planter(names))
+    write_episodes(open_episodes(folder / "source"), folder / "out")
+    kept = [(dict(episode.steps), episode.metadata) for episode in open_episodes(folder / "out")]
+    text = json.dumps([plain(kept), *(manifest(folder / "out")[key] for key in ("logs", "meaning"))])
+    found = set(map(int, re.findall(r"\d+", text)))
+    assert planter.planted
+    return [place for place, numbers in planter.planted if not found.issuperset(numbers)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", SOURCES)
+@expects("")
+def test_a_copy_has_every_number_whatever_its_name(kind, seed, tmp_path):
+    names = random.Random(kind).sample(OUR_NAMES, len(OUR_NAMES))[seed::4]
+    assert lost_in_a_copy(kind, [*names, f"source_{names[0]}", "unheard_of"], tmp_path) == []
 
 
 @pytest.mark.parametrize("version", LIST)

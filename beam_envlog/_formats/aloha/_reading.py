@@ -151,7 +151,7 @@ def _segment_of(stamp: Stamp, root: Any, allowance: Allowance) -> _EpisodeFile:
         constants=constants,
         fields={names: (called[names[0]], *names[1:]) for names in fields},
         # Mobile ALOHA's recorders leave both marks, and hand RGB pixels to an encoder that takes BGR.
-        is_swapped=_JPEG_LENGTHS in stored and bool(np.any(metadata.get("compress"))),
+        is_swapped=_JPEG_LENGTHS in stored and str(metadata.get("compress")) in ("True", "1"),
         jpeg_shapes=shapes,
         large_cameras=large,
         held_bytes=held,
