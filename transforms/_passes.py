@@ -42,7 +42,7 @@ def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
         label = f"Rank{len(flow.steps)}"
 
         def keys(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Any:
-            reading = Pass(episodes.of_sources(step.applies_to), options, steps, Tally())
+            reading = Pass(episodes.listed_under(step.only), options, steps, Tally())
             blocks = reading.blocks(_metrics.advancing("ranked"))
             found = [step.keys(block) for block in blocks]
             _metrics.report_time()

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -114,9 +114,20 @@ class EpisodeRange:
         runs = ((source, list(spans)) for source, spans in groups)
         return {_files.shown(source): self.part(own[0].indices.start, own[-1].indices.stop) for source, own in runs}
 
-    def of_sources(self, is_wanted: Callable[[str], bool]) -> "EpisodeRange":
-        """The episodes of those sources whose names pass the test."""
-        spans = tuple(span for span in self.spans if is_wanted(span.segment.source_name))
+    def by_listing(self) -> list["EpisodeRange"]:
+        """Runs of episodes that are of one source, and to which a recipe gives the same steps."""
+        groups = itertools.groupby(self.spans, lambda span: (span.segment.source_name, span.segment.listed_as))
+        runs = (list(spans) for _, spans in groups)
+        return [self.part(own[0].indices.start, own[-1].indices.stop) for own in runs]
+
+    def listing_of(self, block: Block) -> frozenset[str]:
+        """The `listed_as` of the segment that a block has been read from."""
+        place = bisect.bisect_right(self.spans, int(block.fact("origin")[0]), key=lambda span: span.indices.stop)
+        return self.spans[place].segment.listed_as
+
+    def listed_under(self, pattern: str | None) -> "EpisodeRange":
+        """The episodes that a recipe lists under this path or glob. None stands for all."""
+        spans = tuple(span for span in self.spans if pattern is None or pattern in span.segment.listed_as)
         if len(spans) == len(self.spans):
             return self
         part = EpisodeRange(spans, self.meaning)
@@ -194,8 +205,7 @@ class EpisodeRange:
 
     def _finished(self, block: Block, bundle: list[Span], options: ReadOptions) -> Iterator[Block]:
         """Does what is the same for every format."""
-        legend = block.legend.replace(read_from=bundle[0].segment.source_name)
-        block = block.replace(legend=legend, range_start=self.start, number=_numbers(block.fact("origin"), bundle))
+        block = block.replace(range_start=self.start, number=_numbers(block.fact("origin"), bundle))
         block = block.guarded(functools.partial(_check, bundle))
         blocks = [block] if self.wanted is None else block.filter(np.isin(block.fact("index"), self.wanted))
         if options.fields is not None:
@@ -210,7 +220,8 @@ class EpisodeRange:
 
 def _bundles(spans: Iterable[Span], options: ReadOptions) -> Iterator[list[Span]]:
     """Puts small neighbours together, as the cost of a block hardly depends on its size."""
-    for bundle_key, group in itertools.groupby(spans, lambda span: span.segment.bundle_key(options)):
+    groups = itertools.groupby(spans, lambda span: (span.segment.bundle_key(options), span.segment.listed_as))
+    for (bundle_key, _), group in groups:
         bundle, size = [], 0
         for span in group:
             bundle.append(span)

@@ -138,6 +138,7 @@ class Segment:
     source: str | None = None  # This is the location of its log or dataset, if that is more than this one file.
     legend: Legend = field(default_factory=Legend)
     first_in_source: int = 0  # The plan fills in how many episodes of its source come before it.
+    listed_as: frozenset[str] = frozenset()  # These paths or globs of a recipe lead to it, and have their own steps.
     block_bytes: int = BLOCK_BYTES
     keeps_indices: bool = False  # It gives the indices that are stored, as when a staged part is read back.
 

@@ -68,7 +68,6 @@ class Legend:
         task_fields: The fields or metadata that have been set as the task, the latest first.
         difference_fields: Action fields that were computed as the difference to the next row.
         confirmed: "fps" or "names" if the user's function that is running has set them, and "slice" if it took one.
-        read_from: The log or dataset that the episodes have just been read from. Their `source` may be an earlier one.
     """
 
     rows: str = "rlds"
@@ -79,7 +78,6 @@ class Legend:
     task_fields: tuple[str, ...] = ()
     difference_fields: tuple[str, ...] = ()
     confirmed: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
-    read_from: str = dataclasses.field(default="", compare=False)
 
     @classmethod
     def of(cls, notes: Mapping[str, Note], **dataset: Any) -> "Legend":

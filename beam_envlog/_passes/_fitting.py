@@ -31,7 +31,7 @@ def fitted(step: Step, job_inputs: Sequence[JobInput]) -> Step:
 
 
 def _examples(job_input: JobInput) -> Iterator[tuple[str, Block]]:
-    for source, part in _preview.tried_sources(job_input.episodes, job_input.steps):
+    for source, part in _preview.tried_sources(job_input.episodes):
         yield from ((source, block) for block in _preview.examples(part, job_input.options, job_input.steps))
 
 
@@ -44,5 +44,6 @@ def _start_of_shared(steps: Sequence[Step]) -> int:
 
 
 def _reorder(job_input: JobInput) -> Reorder:
-    found = {source: Legend().with_dimension_names(own.legend.dimension_names) for source, own in _examples(job_input)}
-    return Reorder(functools.reduce(Legend.union, found.values(), Legend()), tuple(found.items()))
+    named = ((source, own.legend.dimension_names) for source, own in _examples(job_input))
+    found = tuple(dict.fromkeys((source, Legend().with_dimension_names(names)) for source, names in named))
+    return Reorder(functools.reduce(Legend.union, (legend for _, legend in found), Legend()), found)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from beam_envlog._model._block import Block
@@ -26,42 +26,40 @@ class Loop:
     first_position: int = 0
     on_arrival: Callable[[Block, int], None] = lambda block, position: None
 
-    def run(self, block: Block) -> Iterator[Block]:
-        return self._run_from(block, self.first_position)
+    def run(self, block: Block, listed_as: Set[str] = frozenset()) -> Iterator[Block]:
+        """`listed_as` says which of the steps that are only for some sources apply."""
+        return self._run_from(block, self.first_position, listed_as)
 
-    def _run_from(self, block: Block, position: int) -> Iterator[Block]:
+    def _run_from(self, block: Block, position: int, listed_as: Set[str]) -> Iterator[Block]:
         end = self.first_position + len(self.steps)
-        while position < end and not self.steps[position - self.first_position].applies_to(block.legend.read_from):
+        while position < end and not self.steps[position - self.first_position].applies_to(listed_as):
             position += 1
         self.on_arrival(block, position)
         if position == end:
             yield block
             return
         missing, missing_rows = len(block), block.num_rows
-        for result in self._results(block, position):
+        for result in self._results(block, position, listed_as):
             missing, missing_rows = missing - len(result), missing_rows - result.num_rows
-            yield from self._run_from(result, position + 1)
+            yield from self._run_from(result, position + 1, listed_as)
         if missing > 0:
             self.tally.dropped[position] += missing
         if self.steps[position - self.first_position].drops_rows:
             self.tally.dropped_rows[position] += missing_rows
 
-    def _results(self, block: Block, position: int) -> Iterator[Block]:
+    def _results(self, block: Block, position: int, listed_as: Set[str]) -> Iterator[Block]:
         """Time and counts are taken only while the step itself works, and not while its results are used."""
         step, results = self.steps[position - self.first_position], None
-        source = block.legend.read_from
         while True:
             with _meter.timing("transforms"), counting_into(self.tally.counts), blaming(step):
                 if results is None:
                     if observed := step.observe(block):
                         self.tally.observed.setdefault(position, set()).update(observed)
                     later = itertools.islice(self.steps, position - self.first_position + 1, None)
-                    results = step.apply_before(block, (own for own in later if own.applies_to(source)))
+                    results = step.apply_before(block, (own for own in later if own.applies_to(listed_as)))
                 result = next(results, None)
             if result is None:
                 return
-            if result.legend.read_from != source:  # A function may build its episodes from nothing.
-                result = result.replace(legend=result.legend.replace(read_from=source))
             yield result
 
 
@@ -76,7 +74,7 @@ def blaming(step: Step) -> Iterator[None]:
         raise UsageError(f"{step.written_at}: {error}") from None
 
 
-def uncounted(steps: Sequence[Step], blocks: Iterable[Block]) -> list[Block]:
+def uncounted(steps: Sequence[Step], blocks: Iterable[Block], listed_as: Set[str] = frozenset()) -> list[Block]:
     """For episodes that are counted elsewhere, or are only looked at."""
     loop = Loop(steps, Tally())
-    return [result for block in blocks for result in loop.run(block)]
+    return [result for block in blocks for result in loop.run(block, listed_as)]

@@ -41,15 +41,15 @@ class Pass:
 
     def items(self) -> Iterator[Item]:
         steps = self._loop.steps
-        parts = self._episodes.by_source() if any(step.only for step in steps) else {"": self._episodes}
-        for source, part in parts.items():
-            yield from part.read(without_unused(self._options, steps, source))
+        for part in self._episodes.by_listing() if any(step.only for step in steps) else [self._episodes]:
+            listed_as = part.spans[0].segment.listed_as if part.spans else frozenset()
+            yield from part.read(without_unused(self._options, steps, listed_as))
 
     def results(self, item: Item) -> Iterator[Block]:
         if self._fingerprints:
             self._fingerprints.add(item)
         if isinstance(item, Block):
-            return self._loop.run(item)
+            return self._loop.run(item, self._episodes.listing_of(item))
         self._skipped.append(item)
         return iter(())
 

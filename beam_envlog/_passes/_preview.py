@@ -4,18 +4,17 @@ import contextlib
 import difflib
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._model import _images, _rows, _schema, _tree
+from beam_envlog._model import _images, _rows, _tree
 from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._loop import blaming, uncounted
 from beam_envlog._passes._unused import without_unused
-from beam_envlog._system._covering import covers
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._step import ANY_IMAGE, Step
 
@@ -90,26 +89,26 @@ def check_steps(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[St
     for position, step in enumerate(own):
         positions.setdefault(step.only, []).append(position)
     for checked in positions.values():
-        if (part := episodes.of_sources(own[checked[0]].applies_to)).count or part is episodes:
+        if (part := episodes.listed_under(own[checked[0]].only)).count or part is episodes:
             _check_names(part, options, own, checked, strict=True)
     if positions.keys() - {None}:
-        for _, part in tried_sources(episodes, own):
+        for _, part in tried_sources(episodes):
             _first_result(part, options, own)
         return
     if own:
         _first_result(episodes, options, own)
     if last := max((n + 1 for n, step in enumerate(own) if step.is_tried_on_each_source), default=0):
-        for _, part in tried_sources(episodes, own):
+        for _, part in tried_sources(episodes):
             _first_result(part, options, own[:last])
 
 
 def examples(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> list[Block]:
-    """What the steps make of the first episode that they keep. Filters and the user's code are passed over."""
-    editing = [step for step in steps if not (step.only_filters or step.runs_user_code)]
+    """What the steps make of the first episode that they keep. Filters are passed over."""
+    editing = [step for step in steps if not step.only_filters]
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS):
             for slot in range(min(len(block), _TRIAL_BLOCKS)):
-                if results := uncounted(editing, [block.take([slot])]):
+                if results := uncounted(editing, [block.take([slot])], episodes.listing_of(block)):
                     return all_groups(results)
     return []
 
@@ -118,22 +117,22 @@ def _first_result(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[
     """What the steps make of the first episode that passes the filters, without a writer's costly work."""
     filters = list(itertools.takewhile(lambda step: step.only_filters, steps))
     others = [step for step in steps[len(filters) :] if not (step.is_implied and step.is_costly)]
-    options = without_unused(options, steps, episodes.spans[0].segment.source_name if episodes.spans else "")
+    options = without_unused(options, steps, episodes.spans[0].segment.listed_as if episodes.spans else frozenset())
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, _SEARCH_BYTES)[0], _TRIAL_BLOCKS):
-            if kept := uncounted(filters, [block]):
-                return _tried(others, kept[0].take([0]))
+            if kept := uncounted(filters, [block], listed_as := episodes.listing_of(block)):
+                return _tried([step for step in others if step.applies_to(listed_as)], kept[0].take([0]), listed_as)
     return []
 
 
-def _tried(steps: Sequence[Step], episode: Block) -> list[Block]:
+def _tried(steps: Sequence[Step], episode: Block, listed_as: Set[str]) -> list[Block]:
     """The last steps that only change pictures get a few rows, as those show the same types."""
     last = itertools.takewhile(lambda step: step.is_costly or step.is_implied or step.ignores_pictures, steps[::-1])
     costly = list(last)[::-1]
-    blocks = uncounted(steps[: len(steps) - len(costly)], [episode])
+    blocks = uncounted(steps[: len(steps) - len(costly)], [episode], listed_as)
     if any(step.is_costly for step in costly) and not any(step.spans_rows for step in costly):
         blocks = list(map(_first_rows, blocks))
-    return uncounted(costly, blocks)
+    return uncounted(costly, blocks, listed_as)
 
 
 def _first_rows(block: Block) -> Block:
@@ -146,24 +145,22 @@ def _with_first_rows_first(blocks: Iterator[Block]) -> Iterator[Block]:
     yield from blocks
 
 
-def schemas_by_source(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> dict[str, Schema]:
+def schemas_by_source(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> list[tuple[str, Schema]]:
     """From one episode of each source, or of some of very many. It gives none where the result cannot be foreseen."""
     if any(step.runs_user_code or step.awaits_side_data for step in steps):
-        return {}
-    tried = tried_sources(episodes, steps)
-    results = {source: all_groups(_first_result(part, options, steps)) for source, part in tried}
-    return {source: _schema.union_of(group.schema for group in groups) for source, groups in results.items() if groups}
+        return []
+    results = ((source, _first_result(part, options, steps)) for source, part in tried_sources(episodes))
+    return [(source, group.schema) for source, blocks in results for group in all_groups(blocks)]
 
 
-def tried_sources(episodes: EpisodeRange, steps: Sequence[Step] = ()) -> Iterator[tuple[str, EpisodeRange]]:
-    """Every source by its name, or some of very many."""
-    parts, kinds = episodes.by_source(), set[tuple[Legend, frozenset[str]]]()
-    patterns = {step.only for step in steps if step.only}
-    for number, (source, part) in enumerate(parts.items()):
-        kind = part.spans[0].segment.legend, frozenset(own for own in patterns if covers(own, source))
-        if kind not in kinds or number % -(-len(parts) // _TRIED_SOURCES) == 0:
-            kinds.add(kind)
-            yield source, part
+def tried_sources(episodes: EpisodeRange) -> Iterator[tuple[str, EpisodeRange]]:
+    """Every source with its name, or some of very many. Parts of one that have steps of their own come apart."""
+    parts, kinds = episodes.by_listing(), set[tuple[Legend, frozenset[str]]]()
+    for number, part in enumerate(parts):
+        first = part.spans[0].segment
+        if (first.legend, first.listed_as) not in kinds or number % -(-len(parts) // _TRIED_SOURCES) == 0:
+            kinds.add((first.legend, first.listed_as))
+            yield first.source_name, part
 
 
 def check_fields(episodes: EpisodeRange, options: ReadOptions, strict: bool = False) -> None:
@@ -222,7 +219,7 @@ def _search(
                     missing[number] -= seen[number]
                 if number < last and not step.only_filters:
                     try:
-                        blocks = uncounted([step], blocks)
+                        blocks = uncounted([step], blocks, episodes.listing_of(first))
                     except UsageError:  # The job may never get this far with these episodes.
                         break
         return [(steps[n], name, seen[n], complete) for n in sorted(seen) for name in sorted(missing[n])]

@@ -1,6 +1,6 @@
 """Finds the fields that need not be read, as no step and no result depends on them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import replace
 
 from beam_envlog._formats._segment import ReadOptions
@@ -12,11 +12,11 @@ from beam_envlog.operations._step import ANY_IMAGE, Step
 _ALWAYS_NEEDED = (*FLAGS, *ACTION_FIELDS, TIMESTAMP, RECORDED_TIME, METADATA)
 
 
-def without_unused(options: ReadOptions, steps: Sequence[Step], source: str) -> ReadOptions:
+def without_unused(options: ReadOptions, steps: Sequence[Step], listed_as: Set[str]) -> ReadOptions:
     """Only parts of the observation are left unread, as totals, endings and filler follow from the other fields."""
     needed: list[str] = []
     unused: list[str] = []
-    for step in (own for own in steps if own.applies_to(source)):
+    for step in (own for own in steps if own.applies_to(listed_as)):
         unused += [
             name for name in step.removed_fields if name.startswith("observation/") and not _tree.overlaps(name, needed)
         ]

@@ -1,10 +1,11 @@
 """The frozen list of everything that will be read."""
 
+from beam_envlog._system._covering import covers
 import functools
 import itertools
 import uuid
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from beam_envlog._formats import _registry
@@ -53,6 +54,12 @@ class Plan:
         if (extra := len(self.notes) - _MOST_WARNINGS) > 0:
             warnings.warn(f"There are {extra:,} more warnings like these.", DataWarning, stacklevel=3)
 
+    def with_listing(self, patterns: Collection[str]) -> "Plan":
+        """Notes in each segment which of these paths or globs of a recipe lead to it."""
+        sources = tuple(_with_listing(source, patterns, self.roots) for source in self.sources)
+        spans = spans_of(segment for source in sources for segment in source.segments)
+        return replace(self, sources=sources, episodes=EpisodeRange(spans, self.episodes.meaning))
+
     def select(
         self, options: ReadOptions, episodes: EpisodeSelection = None, split: str | Iterable[str] | None = None
     ) -> EpisodeRange:
@@ -99,6 +106,20 @@ class Plan:
             **(self.reader.as_json() if self.reader else {}),
         }
         return JobInput(chosen, options, selection, self.sources, self.roots, self.notes)
+
+
+def _with_listing(source: Source, patterns: Collection[str], roots: Sequence[str]) -> Source:
+    """A pattern may lead to a whole source, to some of its files, or to a folder in it that only stands for it."""
+    name, places = _files.shown(source.location), [_files.shown(own.location) for own in source.segments]
+    inner = [root for root in map(_files.shown, roots) if _files.contains(name, root)]
+    listed: list[set[str]] = [set() for _ in places]
+    for pattern in patterns:
+        is_whole = covers(pattern, name)
+        chosen = [] if is_whole else [own for own, place in zip(listed, places) if covers(pattern, place)]
+        for own in chosen or (listed if is_whole or any(covers(pattern, root) for root in inner) else ()):
+            own.add(pattern)
+    segments = [replace(segment, listed_as=frozenset(own)) for segment, own in zip(source.segments, listed)]
+    return source._replace(segments=segments)
 
 
 def make_plan(

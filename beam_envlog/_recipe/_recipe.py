@@ -159,10 +159,13 @@ class Recipe:
     def plan(self) -> Plan:
         flags = self.flags
         plan = make_plan(self.sources, flags.final_step, flags.episode_ends, flags.reader, flags.depends or ())
-        names = [_files.shown(source.location) for source in plan.sources]
+        requests = {own.only: own for own in reversed(self.written) if own.only}
+        plan = plan.with_listing(requests) if requests else plan
+        used = {only for source in plan.sources for segment in source.segments for only in segment.listed_as}
+        empty = [_files.shown(source.location) for source in plan.sources if not source.segments]
         listed, notes = set(map(_files.shown, self.sources)), []
-        for only, request in {own.only: own for own in reversed(self.written) if own.only}.items():
-            if not any(covers(only, name) for name in names):
+        for only, request in requests.items():
+            if only not in used and not any(covers(only, name) for name in empty):
                 if only in listed:
                     raise UsageError(f"{request.written_at}: {only} is read under another path too. List it once.")
                 notes.append(f"{request.written_at}: the steps for {only} are not used, as it is no source now.")

@@ -58,7 +58,7 @@ def _for_sources(job: Job, job_inputs: Sequence[JobInput]) -> Job:
 def _check_sources_fit_together(job: Job, job_input: JobInput, earlier: dict[str, Any] | None) -> None:
     """Each source may suit the format while their union does not, which would otherwise show only after the work."""
     if job.writer.refuses_some_schemas and (earlier or len(job_input.sources) > 1):
-        schemas = list(_preview.schemas_by_source(job_input.episodes, job_input.options, job_input.steps).values())
+        schemas = [own for _, own in _preview.schemas_by_source(job_input.episodes, job_input.options, job_input.steps)]
         if schemas:
             old = schema_of(earlier) if earlier and earlier["steps"] else None
             job.writer.check(job.writer.schema_of_all(old, _schema.union_of(schemas)))

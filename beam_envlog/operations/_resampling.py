@@ -145,7 +145,7 @@ def _time_field(block: Block) -> str | None:
 
 def _episode_at(block: Block, row: int) -> str:
     slot = int(block.bounds.searchsorted(row, "right")) - 1
-    source = block.legend.read_from or block.values("source")[slot]
+    source = block.values("source")[slot]
     return f"{source}: episode {block.ids[slot]}" if source else f"Episode {block.ids[slot]}"
 
 

@@ -16,7 +16,6 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import Legend
-from beam_envlog._system._covering import covers
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._function_state import state_of
 
@@ -58,8 +57,9 @@ class Step:
         """The description, with the sources that it is for."""
         return f"{self.description}, in {self.only}" if self.only else self.description
 
-    def applies_to(self, source: str) -> bool:
-        return self.only is None or covers(self.only, source)
+    def applies_to(self, listed_as: Set[str]) -> bool:
+        """`listed_as` has the paths and globs under which a recipe lists some episodes."""
+        return self.only is None or self.only in listed_as
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -190,8 +190,9 @@ def _dry_run(job_input: JobInput, prepared: Prepared, runner: str | None) -> Non
     blocks, complete = _preview.sample_blocks(job_input.episodes, job_input.options, _SURVEY_BYTES)
     survey = Survey()
     with _preview.quietly():
-        for result in (result for block in blocks for result in uncounted(steps, [block])):
-            survey.add(result)
+        for block in blocks:
+            for result in uncounted(steps, [block], job_input.episodes.listing_of(block)):
+                survey.add(result)
     say()
     _inspect.show_schema(survey.schema)
     if not complete:

@@ -40,7 +40,7 @@ def read(job_input: JobInput, wanted: Collection[Key], cached: bool = False) -> 
     episodes = job_input.episodes.only(np.array([origin for origin, _ in wanted], np.int64))
     for item in episodes.read(replace(job_input.options, checks_pictures=False), cached):
         with warnings.catch_warnings(action="ignore"):  # The pass over all episodes gives them.
-            results = uncounted(steps, [item]) if isinstance(item, Block) else []
+            results = uncounted(steps, [item], episodes.listing_of(item)) if isinstance(item, Block) else []
         for block in results:
             for slot, key in enumerate(keys_of(block)):
                 if key in wanted:

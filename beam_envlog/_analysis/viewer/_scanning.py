@@ -61,4 +61,4 @@ def scan(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) ->
 
 def ranking_keys(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], step: Step) -> list[Array]:
     """For a step that compares episodes, and that follows the `steps`."""
-    return list(map(step.keys, Pass(episodes.of_sources(step.applies_to), options, steps, Tally()).blocks()))
+    return list(map(step.keys, Pass(episodes.listed_under(step.only), options, steps, Tally()).blocks()))

@@ -40,7 +40,7 @@ def with_steps_of_absent(new: dict[str, Any], old: dict[str, Any], sources: Sequ
 
 
 def _is_for_any(step: dict[str, Any], sources: Sequence[str]) -> bool:
-    return "only" not in step or any(covers(step["only"], source) for source in sources)
+    return "only" not in step or any(covers(step["only"], own) or covers(own, step["only"]) for own in sources)
 
 
 def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
