@@ -3,8 +3,9 @@
 import errno
 import traceback
 
+from beam_envlog._system._job_error import JobError, RefusedJobError
 from beam_envlog._system.stores._store import StoreError
-from beam_envlog.errors import Error
+from beam_envlog.errors import Error, UsageError
 
 
 class Interrupted(BaseException):
@@ -20,11 +21,20 @@ def _describe_os_error(error: OSError) -> str:
     return f"{place}{str(error.strerror or error).rstrip('.')}. {remedy}"
 
 
+def _original(error: BaseException) -> BaseException:
+    """Beam raises a copy, with the name of its step added."""
+    while getattr(error, "_tagged_with_step", False) and error.__context__:
+        error = error.__context__
+    return error
+
+
+def as_job_error(error: BaseException) -> JobError:
+    return (RefusedJobError if isinstance(_original(error), UsageError) else JobError)(*describe(error))
+
+
 def describe(error: BaseException) -> tuple[str, str]:
     """The message and details of a `JobError` for any exception."""
-    while getattr(error, "_tagged_with_step", False) and error.__context__:  # Beam's copy, with the step's name added
-        error = error.__context__
-    if isinstance(error, Error):
+    if isinstance(error := _original(error), Error):
         return str(error), getattr(error, "details", "")
     if isinstance(error, OSError):
         return _describe_os_error(error), ""

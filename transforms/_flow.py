@@ -6,6 +6,7 @@ filled only if something else uses it.
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,11 +16,14 @@ from apache_beam.options.pipeline_options import DirectOptions
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._passes._job_input import JobInput
+from beam_envlog._write._job import Job
 from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _coder, _dask, _shapes  # noqa: F401  (_coder registers the coder)
 from beam_envlog.transforms._parcel import Parcel, parcels
 
 _ATTRIBUTE = "beam_envlog_flow"
+# Each pipeline has the jobs that its sinks have begun.
+jobs: weakref.WeakKeyDictionary[Any, list[Job]] = weakref.WeakKeyDictionary()
 
 
 class Tallies(NamedTuple):

@@ -9,7 +9,7 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_envlog._model._episode import Episode, block_of, episodes_of
-from beam_envlog._passes import _fitting, _preview
+from beam_envlog._passes import _checking, _fitting
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
 from beam_envlog.errors import UsageError
@@ -36,14 +36,15 @@ class Operation(beam.PTransform):
         if step.awaits_examples:
             step = _fitting.fitted(step, [job_input.then(*flow.steps) for job_input in flow.job_inputs])
         if flow.is_ours:
-            if step.only_filters:
-                _preview.check_last_step(flow.job_input.episodes, flow.job_input.options, [*flow.steps, step])
+            own = flow.job_input.then(step)
+            step = _checking.with_names_checked(own.episodes, own.options, own.steps, len(flow.steps))[-1]
             return _source.read(episodes.pipeline, _passes.with_step(episodes.pipeline, flow, step, side))
         if step.awaits_side_data and _dask.is_used_by(episodes.pipeline):
             raise UsageError(
                 f"On Dask, `{type(step).__name__}` would compute all that comes before it again for each partition. "
                 "Apply it before Beam's own transforms, or use `MapEpisodes` in their place."
             )
+        step = _checking.after_users_transforms(step, flow.job_inputs)
         if step.compares_episodes:
             keys = in_one_window(episodes) | "Keys" >> call(_keys, step)
             side = _passes.decision(keys, step, "")
@@ -76,7 +77,7 @@ class _ApplyFn(beam.DoFn):
         for block in Loop([step], tally).run(block_of(episode)):
             yield from episodes_of(block)
         # The end of a bundle lies in no window, so under windowing each tally leaves with its episode.
-        if not self._is_global and (tally.dropped or tally.observed or tally.counts):
+        if not self._is_global and (tally.dropped or tally.sightings or tally.seen_names or tally.counts):
             yield beam.pvalue.TaggedOutput(TALLIES, self._tally)
             self._tally = Tally()
 

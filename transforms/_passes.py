@@ -10,6 +10,7 @@ import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._passes import _dimensions
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
@@ -79,16 +80,17 @@ class Summed:
         self.tallies += other.tallies
 
 
-def summed(pipeline: Any, flow: Flow, make: Callable[[], Any]) -> Any:
+def summed(pipeline: Any, flow: Flow, make: Callable[[], Any], steps: Sequence[Step] | None = None) -> Any:
     """Gives one `Summed`, of all episodes of a flow that is ours. `make` gives an empty accumulator."""
 
     def accumulate(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Summed:
-        part, reading = Summed(make), Pass(episodes, options, steps, Tally(episodes.start))
+        part, reading = Summed(make), Pass(episodes, options, steps, tally := Tally(episodes.start))
         for block in reading.blocks(_metrics.advancing("read")):
             part.accumulator.add(block)
+            _dimensions.note(tally, block)
         part.tallies.append(reading.finish())
         _metrics.report_tally(part.tallies[0])
         return part
 
-    parts = _flow.spread_ranges(pipeline, "", flow) | "Accumulate" >> over(flow, accumulate)
+    parts = _flow.spread_ranges(pipeline, "", flow) | "Accumulate" >> over(flow, accumulate, steps)
     return _shapes.merged(parts, "Merge", functools.partial(Summed, make))

@@ -4,7 +4,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from beam_envlog._passes import _fitting, _preview
+from beam_envlog._passes import _checking, _fitting
 from beam_envlog._recipe import _loading
 from beam_envlog._system._files import PathLike
 from beam_envlog.errors import UsageError
@@ -27,8 +27,8 @@ class ReadRecipe(beam.PTransform):
         if not recipe.sources:
             raise UsageError(f"{recipe.file} lists no sources. Add them under the key sources.")
         job_input = _fitting.with_steps(recipe.job_input(recipe.plan()), recipe.steps())
-        _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)
-        self._job_input = job_input
+        # The sink, which may append, checks the lists of ids.
+        self._job_input = _checking.checked(job_input, is_append=True)
 
     def expand(self, begin: Any) -> Any:
         job_input = _flow.for_runner(self._job_input, begin.pipeline)

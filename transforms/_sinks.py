@@ -1,6 +1,5 @@
 """The Beam sinks: a transform for each format."""
 
-import weakref
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -18,8 +17,6 @@ from beam_envlog.transforms import _flow, _writing
 
 # On these, a job ends with the process that has started it.
 _ATTACHED_RUNNERS = ("Direct", "FnApi", "Prism", "Interactive", "Dask")
-# Each pipeline has the jobs that its sinks have begun.
-jobs: weakref.WeakKeyDictionary[Any, list[Job]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False, repr=False)
@@ -44,7 +41,7 @@ class WriteEpisodes(ShardingOptions, beam.PTransform):
         flow, pipeline = _flow.flow_of(episodes), episodes.pipeline
         runner = type(pipeline.runner).__name__
         job = self._job.started(detached=not any(name in runner for name in _ATTACHED_RUNNERS))
-        if any(_files.resolved(job.output) == _files.resolved(other.output) for other in jobs.get(pipeline, ())):
+        if any(_files.resolved(job.output) == _files.resolved(other.output) for other in _flow.jobs.get(pipeline, ())):
             raise UsageError(f"{_files.shown(job.output)}: this pipeline already writes here. Choose another folder.")
         if not episodes.is_bounded:
             raise UsageError("A dataset is published once it is whole, so its episodes cannot come from a stream.")
@@ -56,7 +53,7 @@ class WriteEpisodes(ShardingOptions, beam.PTransform):
             prepared = _stages.prepare(job, flow.job_input)
         else:
             prepared = _stages.prepare_for_any(job, flow.steps, flow.job_inputs)
-        jobs.setdefault(pipeline, []).append(prepared.job)
+        _flow.jobs.setdefault(pipeline, []).append(prepared.job)
         return _writing.write(pipeline, prepared, flow, episodes)
 
 

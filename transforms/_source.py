@@ -14,7 +14,7 @@ from beam_envlog._formats._reader_function import ReaderArgument
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import episodes_of
-from beam_envlog._passes import _preview
+from beam_envlog._passes import _checking, _lists
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
@@ -92,7 +92,7 @@ class ReadEpisodes(beam.PTransform):
             plan = make_plan(sources, final_step, episode_ends, reader)
             job_input = plan.job_input(options, episodes, split)
             plan.warn()
-        _preview.check_fields(job_input.episodes, options)
+        options = _checking.checked_fields(job_input.episodes, options)
         self._job_input = dataclasses.replace(job_input, options=options, num_ranges=num_ranges)
 
     def expand(self, begin: Any) -> Any:
@@ -110,7 +110,10 @@ def read(pipeline: Any, flow: Flow) -> Any:
         job_input = dataclasses.replace(job_input, workers=shares)
 
     def ranges() -> list[EpisodeRange]:
-        return [] if flow.is_taken and not _flow.is_used(made[0]) else job_input.ranges()
+        if flow.is_taken and not _flow.is_used(made[0]):
+            return []
+        _lists.checked(job_input, may_lack_episodes=any(job.extends for job in _flow.jobs.get(pipeline, ())))
+        return job_input.ranges()
 
     transform = beam.ParDo(_ReadFn(job_input.options, job_input.steps), **flow.side_inputs)
     opened = _flow.spread_ranges(pipeline, "", flow, ranges, shares) | "Unpack" >> call(_opened)

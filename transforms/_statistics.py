@@ -1,6 +1,6 @@
 """Statistics as a transform."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -9,6 +9,8 @@ from apache_beam.transforms.window import GlobalWindows
 from beam_envlog._analysis.statistics import _scope
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._model._gathering import Gatherer
+from beam_envlog._passes import _checking, _tally
+from beam_envlog.operations._step import Step
 from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
 from beam_envlog.transforms._operation import in_one_window
 from beam_envlog.transforms._shapes import ANY, call
@@ -26,12 +28,17 @@ class ComputeStatistics(beam.PTransform):
         flow = _flow.flow_of(episodes)
         is_named = _scope.names_splits(flow.job_inputs, flow.steps)
         if flow.is_ours:
-            return _passes.summed(episodes.pipeline, flow, Accumulator) | "Describe" >> call(_describe, is_named)
+            job_input = _checking.with_steps_checked(flow.job_input)
+            _checking.refuse_unlike_names(job_input)
+            _scope.trained_splits(job_input)
+            summed = _passes.summed(episodes.pipeline, flow, Accumulator, job_input.steps)
+            return summed | "Describe" >> call(_describe, job_input.options.fields, job_input.steps, is_named)
         parts = in_one_window(episodes) | "Accumulate" >> beam.ParDo(_AccumulateFn()).with_output_types(ANY)
         return _shapes.merged(parts, "Merge", Accumulator) | "Describe" >> call(Accumulator.result, is_named, True)
 
 
-def _describe(summed: _passes.Summed, splits_are_named: bool) -> Any:
+def _describe(summed: _passes.Summed, fields: Any, steps: Sequence[Step], splits_are_named: bool) -> Any:
+    _checking.after_pass(_tally.total(summed.tallies), fields, steps)
     return summed.accumulator.result(splits_are_named, may_scale=True)
 
 

@@ -70,7 +70,7 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     else:
         stage = _StageFn(job, len(flow.steps))
         staged, tallies = in_one_window(episodes) | "Stage" >> beam.ParDo(stage).with_output_types(ANY), flow.tallies
-    lay_out = functools.partial(_lay_out, job, [flow.positions_of(own.steps) for own in tallies])
+    lay_out = functools.partial(_lay_out, job, provenance.steps, [flow.positions_of(own.steps) for own in tallies])
     laid_out = _shapes.gather(plan, [staged, *(own.collection for own in tallies)], "LayOut", lay_out, many=True)
     assembled = _shapes.spread(laid_out, "Spread", _LEAST_SHARES) | "Assemble" >> call(_assemble, job)
     published = _shapes.gather(plan, [assembled], "Publish", functools.partial(_publish, job, provenance.steps))
@@ -118,11 +118,16 @@ class _StageFn(beam.DoFn):
 
 
 def _lay_out(
-    job: Job, positions: list[list[int]], plan: _Plan, staged: Iterable[Staged], *tallies: Iterable[Tally]
+    job: Job,
+    steps: Sequence[Step],
+    positions: list[list[int]],
+    plan: _Plan,
+    staged: Iterable[Staged],
+    *tallies: Iterable[Tally],
 ) -> list[_Work]:
     """`positions` has, for each collection of tallies, where its steps stand among those of the job."""
     renumbered = (tally.renumbered(own) for own, collection in zip(positions, tallies) for tally in collection)
-    blueprints, tally = _stages.lay_out(job, plan.outline.open(), staged, renumbered)
+    blueprints, tally = _stages.lay_out(job, plan.outline.open()._replace(steps=steps), staged, renumbered)
     _metrics.advance("to assemble", sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables))
     # The tally comes first. A runner that calls this again once all is published then deals it to the same place.
     return [tally, *_stages.batches(blueprints)]

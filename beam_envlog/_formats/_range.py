@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from beam_envlog._formats import _rates
 from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
 from beam_envlog._model import _aligning, _columns, _rows, _tree
@@ -114,6 +115,18 @@ class EpisodeRange:
         runs = ((source, list(spans)) for source, spans in groups)
         return {_files.shown(source): self.part(own[0].indices.start, own[-1].indices.stop) for source, own in runs}
 
+    def rates(self) -> dict[float | None, str]:
+        """The rates that its episodes have, each with the name of a source that has it."""
+        found: dict[float | None, str] = {}
+        for segment, first_index, start, stop in self.spans:
+            if segment.rates is None:
+                own = segment.legend.values("fps") or [None]
+            else:
+                numbers = self.part(first_index + start, first_index + stop).indices() - first_index
+                own = [rate or None for rate in np.unique(segment.rates[numbers]).tolist()]
+            found = dict.fromkeys(own, segment.source_name) | found
+        return found
+
     def by_listing(self) -> list["EpisodeRange"]:
         """Runs of episodes that are of one source, and to which a recipe gives the same steps."""
         groups = itertools.groupby(self.spans, lambda span: (span.segment.source_name, span.segment.listed_as))
@@ -208,6 +221,9 @@ class EpisodeRange:
         block = block.replace(range_start=self.start, number=_numbers(block.fact("origin"), bundle))
         block = block.guarded(functools.partial(_check, bundle))
         blocks = [block] if self.wanted is None else block.filter(np.isin(block.fact("index"), self.wanted))
+        if (rates := bundle[0].segment.rates) is not None:
+            first = bundle[0].first_index
+            blocks = [run for own in blocks for run in _rates.by_rate(own, rates[own.fact("origin") - first])]
         if options.fields is not None:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
             blocks = [block.with_fields(select) for block in blocks]

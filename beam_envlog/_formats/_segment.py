@@ -35,6 +35,7 @@ class ReadOptions:
     # Those below change no result, and so are no part of a recipe.
     unused: tuple[str, ...] = ()  # A step will drop these fields before anything looks at them.
     checks_pictures: bool = True  # With `skip_damaged`, every picture is decoded once to find the damaged ones.
+    unconfirmed: frozenset[str] = frozenset()  # The check before the work did not find these of the fields.
     located: tuple[str, ...] = ()  # The locators of these fields will be asked for next.
 
     def as_json(self) -> dict[str, Any]:
@@ -138,6 +139,7 @@ class Segment:
     source: str | None = None  # This is the location of its log or dataset, if that is more than this one file.
     legend: Legend = field(default_factory=Legend)
     first_in_source: int = 0  # The plan fills in how many episodes of its source come before it.
+    rates: Array | None = None  # If its episodes have rates of their own, this has each one's, or 0 for none.
     listed_as: frozenset[str] = frozenset()  # These paths or globs of a recipe lead to it, and have their own steps.
     block_bytes: int = BLOCK_BYTES
     keeps_indices: bool = False  # It gives the indices that are stored, as when a staged part is read back.
@@ -291,6 +293,8 @@ class Segment:
         given = {"source": self.source_name, **known, "split": self.split}
         if not self.keeps_indices:
             given["index"] = given["origin"] = np.arange(start, stop) + first_index
+            if isinstance(stored := given["source"], np.ndarray):  # An episode that was made in Python has none.
+                given["source"] = np.where(stored == "", self.source_name, stored)
         if "id" not in given:
             given["id"] = list(map(self.episode_id, range(start, stop)))
         facts = _facts.new_facts(stop - start, **given)

@@ -106,6 +106,11 @@ class Block:
             return self.values("id")
         return list(map(_facts.full_id, self.values("id"), self.values("first_step")))
 
+    def episode_name(self, slot: int) -> str:
+        """For the start of a message."""
+        source = self.values("source")[slot]
+        return f"{source}: episode {self.ids[slot]}" if source else f"Episode {self.ids[slot]}"
+
     @property
     def lengths(self) -> Array:
         return self._facts["num_steps"]

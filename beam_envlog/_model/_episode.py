@@ -17,6 +17,7 @@ from beam_envlog._model._legend import FLAGS, METADATA, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog.errors import UsageError
 
+_NOTHING: frozenset[str] = frozenset()
 _LAST = np.array([-1])
 _COMPARED = ("index", "id", "first_step", "num_steps", "ending", "has_filler", "total_reward", "metadata")
 _REPLACEABLE = ("steps", "metadata", "index", "id", "ending", "split", "final_step", "fps", "names")
@@ -38,7 +39,7 @@ class Episode:
         final_step: "filler" or "action". By default "filler" if the final row has `is_last`, and no action or reward.
     """
 
-    __slots__ = ("_block", "_slot", "_steps")
+    __slots__ = ("_block", "_slot", "_stated", "_steps")
 
     def __init__(
         self,
@@ -70,6 +71,7 @@ class Episode:
         )
         self._block, self._slot = Block(facts, columns, Legend()), 0
         self._steps: Any = None
+        self._stated: frozenset[str] = _NOTHING  # It has "fps" and "names" once the caller has given those.
 
     @classmethod
     def from_rollout(
@@ -103,7 +105,8 @@ class Episode:
         """
         steps, final_step = _rollout.as_steps(observations, actions, rewards, infos, bool(terminated))
         episode = cls(steps, index=index, id=id, metadata=metadata, final_step=final_step)
-        return episode if fps is None and names is None else episode.replace(fps=fps, names=names)
+        meaning = {name: value for name, value in (("fps", fps), ("names", names)) if value is not None}
+        return view(block_of(episode.replace(**meaning)), 0) if meaning else episode
 
     def _fact(self, name: str) -> Any:
         return self._block.values(name)[self._slot]
@@ -184,6 +187,8 @@ class Episode:
 
         It takes `steps`, `metadata`, `index`, `id`, `ending`, `final_step`, `split`, `fps` and `names`.
         If the number of rows changes, the flags move to the first and the last. `names` replaces those of all fields.
+        A vector that gets other values loses its names, and an episode that gets other rows than a run of its own
+        loses its rate, unless you give them.
         """
         if unknown := changes.keys() - set(_REPLACEABLE):
             raise TypeError(f"replace() takes {', '.join(_REPLACEABLE)}, not {min(unknown)}.")
@@ -199,17 +204,17 @@ class Episode:
         if changes.get("final_step") is not None:
             has_filler = _one_of("final_step", FINAL_STEPS, changes["final_step"]) == "filler"
             block = _rows.with_totals(block.replace(has_filler=has_filler))
-        return view(block.replace(legend=self._legend_after(block, changes)), 0)
+        stated = self._stated | (changes.keys() & {"fps", "names"})
+        return view(block.replace(legend=self._legend_after(block, changes, stated)), 0, stated)
 
-    def _legend_after(self, block: Block, changes: Mapping[str, Any]) -> Legend:
+    def _legend_after(self, block: Block, changes: Mapping[str, Any], stated: frozenset[str]) -> Legend:
         legend, new_tasks = block.legend, []
         if "metadata" in changes:
             new_tasks += _tasks.changed_places(self.metadata, changes["metadata"], (METADATA,))
         if "steps" in changes:
             new_tasks += _tasks.changed_places(self._block.episode_columns(self._slot), block.columns)
-            legend = _meaning.without_misfits(legend, self._block.episode_columns(self._slot), block.columns)
+            legend = _meaning.still_true(legend, self._block.episode_columns(self._slot), block.columns, stated)
         legend = functools.reduce(_tasks.with_task_set, new_tasks, legend)
-        legend = legend.replace(confirmed=legend.confirmed | (changes.keys() & {"fps", "names"}))
         if "fps" in changes:
             legend = legend.with_value("fps", None if changes["fps"] is None else _meaning.checked_fps(changes["fps"]))
         if "names" in changes:
@@ -242,8 +247,7 @@ class Episode:
         rows = range(self.num_steps)[start:stop]
         if not rows:
             raise UsageError(f"Rows {start} to {stop} of an episode of {self.num_steps} steps are none. Keep some.")
-        block = _rows.whole_slice(block_of(self), rows.start, rows.stop)
-        return view(block.replace(legend=block.legend.replace(confirmed=block.legend.confirmed | {"slice"})), 0)
+        return view(_rows.whole_slice(block_of(self), rows.start, rows.stop), 0, self._stated)
 
     def __reduce__(self) -> tuple[Any, ...]:
         block = block_of(self)
@@ -265,10 +269,19 @@ class Episode:
         return f"Episode(index={self.index}, id={self.id!r}, num_steps={self.num_steps})"
 
 
-def view(block: Block, slot: int) -> Episode:
+def view(block: Block, slot: int, stated: frozenset[str] = _NOTHING) -> Episode:
     episode = Episode.__new__(Episode)
-    episode._block, episode._slot, episode._steps = block, slot, None
+    episode._block, episode._slot, episode._steps, episode._stated = block, slot, None, stated
     return episode
+
+
+def block_made_of(made: Episode, given: Episode) -> Block:
+    """The block of what a function made. If it was built from nothing, it gets the names and rate that still hold."""
+    block, known = block_of(made), given._block.legend
+    if made._stated or not (known.fps or known.dimension_names) or block.legend != Legend():
+        return block
+    legend = Legend().with_value("fps", known.fps).with_dimension_names(known.dimension_names)
+    return block.replace(legend=_meaning.still_true(legend, given._block.episode_columns(given._slot), block.columns))
 
 
 def episodes_of(block: Block) -> Iterator[Episode]:

@@ -1,6 +1,7 @@
 """What the rows and fields of some episodes mean."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,12 @@ FLAGS = ("is_first", "is_last", "is_terminal", "step_type")
 METADATA = "metadata"  # This starts the name of anything in an episode's metadata.
 TIMESTAMP = "timestamp"
 RECORDED_TIME = f"source_{TIMESTAMP}"  # A LeRobot dataset has the true times here, where its clock cannot show them.
+RATE_IS_STATED = "rate_is_stated"  # This key of a legend's `dataset` says that the rate overrules recorded times.
+EPISODE_RATES = "episode_rates"  # A manifest has this beside the legend where its episodes differ in their rates.
+_NUMBERED = re.compile(
+    r"(?:motor|joint|j|q|dof|axis|dim|dimension|index|value|feature|state|obs|observation|action)?[ _.-]?(\d{1,6})",
+    re.IGNORECASE,
+)
 # The keys are those of a manifest.
 _LISTS = {
     "moves": "action_fields",
@@ -27,7 +34,7 @@ class Note(NamedTuple):
 
     description: str = ""
     labels: tuple[str, ...] = ()  # These are the names of the numbers 0, 1 and so on.
-    dimensions: tuple[str, ...] | None = ()  # These are None where merged sources disagree.
+    dimensions: tuple[str, ...] | None = ()  # These are None where some episodes are known to mean something else.
     details: str = ""  # This is JSON for what only the source's format says of the field, and a copy says again.
 
     def shown(self) -> dict[str, Any]:
@@ -35,10 +42,7 @@ class Note(NamedTuple):
         return {key: value for key, value in self._asdict().items() if value and key != "details"}
 
     def union(self, other: "Note") -> "Note":
-        """Names in another order become these. It cannot know whether a side without names has the field at all."""
-        dimensions = other.dimensions if self.dimensions == () else self.dimensions
-        if other.dimensions != () and not is_reordering(dimensions, other.dimensions):
-            dimensions = None
+        dimensions = agreed_names(self.dimensions, other.dimensions)
         known = set(self.labels)
         labels = (*self.labels, *(label for label in dict.fromkeys(other.labels) if label not in known))
         return Note(self.description or other.description, labels, dimensions, self.details or other.details)
@@ -55,6 +59,30 @@ def is_reordering(names: Sequence[str] | None, others: Sequence[str] | None) -> 
     return names == others or (len(set(names)) == len(names) == len(others) and set(names) == set(others))
 
 
+def agreed_names(names: tuple[str, ...] | None, others: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """The names of a vector that has these in one source and those in another, or None if they contradict each other.
+
+    Names in another order become the first ones. No names, and names such as motor_0, contradict nothing.
+    """
+    if names is None or others is None:
+        return None
+    if not names or not others or is_reordering(names, others):
+        return names or others
+    if len(names) != len(others):
+        return None
+    agreed = []
+    for position, (name, other) in enumerate(zip(names, others)):
+        if name != other and not _only_numbers(other, position) and not _only_numbers(name, position):
+            return None
+        agreed.append(name if _only_numbers(other, position) else other)
+    return tuple(agreed) if len(set(agreed)) == len(agreed) else None
+
+
+def _only_numbers(name: str, position: int) -> bool:
+    """Whether the name says no more than the position does, counted from 0 or from 1."""
+    return bool((match := _NUMBERED.fullmatch(name)) and int(match[1]) - position in (0, 1))
+
+
 @dataclass(frozen=True)
 class Legend:
     """What the episodes of one source mean. A dataset's legend is the union of those of its episodes.
@@ -67,7 +95,6 @@ class Legend:
         event_fields: Flags for what a row's action led to. Where rows are folded into one, any of them sets it.
         task_fields: The fields or metadata that have been set as the task, the latest first.
         difference_fields: Action fields that were computed as the difference to the next row.
-        confirmed: "fps" or "names" if the user's function that is running has set them, and "slice" if it took one.
     """
 
     rows: str = "rlds"
@@ -77,7 +104,6 @@ class Legend:
     event_fields: tuple[str, ...] = ()
     task_fields: tuple[str, ...] = ()
     difference_fields: tuple[str, ...] = ()
-    confirmed: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
     @classmethod
     def of(cls, notes: Mapping[str, Note], **dataset: Any) -> "Legend":
@@ -109,8 +135,9 @@ class Legend:
         others = tuple(entry for entry in self.dataset if entry[0] != key)
         return self.replace(dataset=others if value is None else (*others, (key, value)))
 
-    def with_dimension_names(self, names: Mapping[str, Sequence[str]]) -> "Legend":
-        return self.with_notes({name: self.note(name)._replace(dimensions=tuple(own)) for name, own in names.items()})
+    def with_dimension_names(self, names: Mapping[str, Sequence[str] | None]) -> "Legend":
+        given = {name: None if own is None else tuple(own) for name, own in names.items()}
+        return self.with_notes({name: self.note(name)._replace(dimensions=own) for name, own in given.items()})
 
     def replace(self, **changes: Any) -> "Legend":
         return dataclasses.replace(self, **changes)
@@ -164,10 +191,12 @@ class Legend:
     def to_json(self) -> dict[str, Any]:
         fields = {name: {key: value for key, value in note._asdict().items() if value} for name, note in self.notes}
         lists = {key: list(names) for key, name in _LISTS.items() if (names := getattr(self, name)) or key == "moves"}
-        return self.dataset_json() | lists | {"fields": fields}
+        stated = dict.fromkeys([RATE_IS_STATED] if self.values(RATE_IS_STATED) else [], True)
+        return self.dataset_json() | stated | lists | {"fields": fields}
 
     def dataset_json(self) -> dict[str, Any]:
-        return {key: values if len(values := self.values(key)) > 1 else values[0] for key, _ in self.dataset}
+        keys = (key for key, _ in self.dataset if key != RATE_IS_STATED)
+        return {key: values if len(values := self.values(key)) > 1 else values[0] for key in keys}
 
     @classmethod
     def from_json(cls, rows: str, described: Mapping[str, Any]) -> "Legend":
@@ -183,7 +212,7 @@ class Legend:
         dataset = tuple(
             (key, value)
             for key, values in described.items()
-            if key not in (*_LISTS, "fields")
+            if key not in (*_LISTS, "fields", EPISODE_RATES)
             for value in (values if isinstance(values, list) else [values])
         )
         lists: dict[str, Any] = {name: tuple(described[key]) for key, name in _LISTS.items() if key in described}

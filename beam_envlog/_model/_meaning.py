@@ -1,14 +1,16 @@
-"""Checks the rates and the names of dimensions that users give."""
+"""Checks the rates and the names of dimensions that users give, and finds which still hold after their changes."""
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _tree
-from beam_envlog._model._legend import Legend
+from beam_envlog._model import _columns, _tree
+from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import FLAGS, RATE_IS_STATED, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog.errors import UsageError, _suggestion
 
@@ -36,12 +38,63 @@ def checked_names(columns: Tree, names: Mapping[str, Sequence[str]]) -> dict[str
     return {field: tuple(map(str, own)) for field, own in names.items()}
 
 
-def without_misfits(legend: Legend, before: Tree, after: Tree) -> Legend:
-    """Leaves out the names of each field that has changed its shape."""
+def still_true(legend: Legend, before: Tree, after: Tree, stated: Collection[str] = ()) -> Legend:
+    """The legend for an episode whose columns were `before`. Names and a rate that may be false become unknown.
 
-    def shape(tree: Tree, field: str) -> Any:
-        column = _tree.get(tree, _tree.find(tree, field) or (field,))
-        return column.shape[1:] if isinstance(column, np.ndarray) else None
+    `stated` has "fps" and "names" if the user has given those, and so answers for them.
+    """
 
-    changed = [field for field in legend.dimension_names if shape(before, field) != shape(after, field)]
-    return legend.with_dimension_names(dict.fromkeys(changed, ())) if changed else legend
+    def pair(path: _tree.Path) -> tuple[Any, Any]:
+        return _tree.get(before, path), _tree.get(after, path)
+
+    def has_its_names(field: str) -> bool:
+        old, new = pair(_tree.find(before, field) or (field,))
+        if old is None or new is None:
+            return new is None
+        if not isinstance(new, np.ndarray) or old.shape[1:] != new.shape[1:]:
+            return False
+        return "names" in stated or _has_same_dimensions(old, new)
+
+    legend = legend.with_dimension_names({field: None for field in legend.dimension_names if not has_its_names(field)})
+    lengths = {len(column) for _, column in _tree.leaves((before, after))}
+    if legend.values("fps") and len(lengths) > 1 and "fps" not in stated:
+        pairs = [pair(path) for path, _ in _tree.leaves(after) if path[0] not in FLAGS]
+        return legend if _is_one_run(pairs) else legend.with_value("fps", None).with_value(RATE_IS_STATED, None)
+    return legend
+
+
+def _has_same_dimensions(old: Array, new: Array) -> bool:
+    if len(old) != len(new):
+        return _rows_among(old, new) is not None
+    is_rounded = old.dtype.kind == new.dtype.kind == "f" and old.dtype != new.dtype
+    return _columns.equal(old.astype(new.dtype) if is_rounded else old, new)
+
+
+def _rows_among(old: Any, new: Any) -> tuple[Array, Array] | None:
+    """A number for each old and each new row, which equal rows share. It is None unless the new are among the old.
+
+    A last row of zeros is left out, as it may be filler.
+    """
+    if (
+        not isinstance(old, np.ndarray)
+        or old.dtype.hasobject
+        or (old.dtype, old.shape[1:]) != (new.dtype, new.shape[1:])
+    ):
+        return None
+    known: dict[int, int] = {}
+    olds = np.array([known.setdefault(hash(row.tobytes()), len(known)) for row in old])
+    news = np.array([known.get(hash(row.tobytes()), -1) for row in (new if new[-1].any() else new[:-1])], np.int64)
+    return None if (news < 0).any() else (olds, news)
+
+
+def _is_one_run(pairs: Sequence[tuple[Any, Any]]) -> bool:
+    """Whether the fields that kept their values show that the new rows are neighbours among the old ones."""
+    kept = [rows for old, new in pairs if (rows := _rows_among(old, new)) and len(rows[1])]
+    if not any(len(news) == 1 or np.ptp(news) for _, news in kept):
+        return False
+    # Each row becomes one character, as finding a text in another takes linear time.
+    return all("".join(map(_character, news)) in "".join(map(_character, olds)) for olds, news in kept)
+
+
+def _character(number: int) -> str:
+    return chr(number % sys.maxunicode)

@@ -48,6 +48,15 @@ def edges_of(block: Block) -> tuple[Array, Array]:
     return whole | opens, whole | _facts.flag_at(block.columns, "is_last", block.last_rows)
 
 
+def cut_short(block: Block) -> Array:
+    """Which are pieces that a reader cut, and that a later piece goes on from."""
+    first_steps = block.fact("first_step")
+    if not (is_piece := first_steps != _facts.WHOLE).any():
+        return np.asarray(is_piece)
+    lacks_flag = ~_facts.flag_at(block.columns, "is_last", block.last_rows) & ("is_last" in block.columns)
+    return np.asarray(is_piece & (block.fact("ending") == "unfinished") & ((first_steps == 0) | lacks_flag))
+
+
 def blank_filler(block: Block, columns: Tree) -> Tree:
     """The columns with zeros where the block has filler."""
     rows = block.filler_rows

@@ -16,10 +16,6 @@ class Schema(NamedTuple):
 
     def union(self, other: "Schema") -> "Schema":
         legend = self.legend.union(other.legend)
-        # A field that one side names, and the other has without names, is joined by position and loses them.
-        if one_sided := self.legend.dimension_names.keys() ^ other.legend.dimension_names.keys():
-            shared = one_sided & dict(self.leaves()).keys() & dict(other.leaves()).keys()
-            legend = legend.with_notes({name: legend.note(name)._replace(dimensions=None) for name in shared})
         return Schema(_types.union(self.steps, other.steps), _types.union(self.metadata, other.metadata), legend)
 
     def leaves(self) -> Iterator[tuple[str, Leaf]]:
@@ -28,8 +24,11 @@ class Schema(NamedTuple):
             yield from ((_tree.name_of(path), leaf) for path, leaf in _types.leaf_types(type_, prefix))
 
     def without_idle_notes(self) -> "Schema":
-        names = {name for name, _ in self.leaves()}
-        return self._replace(legend=self.legend.with_notes_moved(lambda name: name if name in names else None))
+        """A vector whose width differs between the sources has no names either."""
+        leaves = dict(self.leaves())
+        legend = self.legend.with_notes_moved(lambda name: name if name in leaves else None)
+        varying = [name for name in legend.dimension_names if None in leaves[name].shape[-1:]]
+        return self._replace(legend=legend.with_dimension_names(dict.fromkeys(varying, ())))
 
 
 def union_of(schemas: Iterable[Schema]) -> Schema:

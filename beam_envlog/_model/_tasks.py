@@ -55,6 +55,13 @@ def _may_have_candidates(every: list[dict[Any, Any]]) -> bool:
     return any(issubclass(type_, dict | tuple) for type_ in types) or any(can_hold_task(str(key)) for key in keys)
 
 
+def has_other_place_in_metadata(block: Block, name: str) -> bool:
+    every = [own for own in block.values("metadata") if isinstance(own, dict)]
+    keys = set(itertools.chain.from_iterable(every)) - {name.removeprefix(f"{METADATA}/")}
+    is_nested = any(isinstance(own.get(key), dict) for own in every[:1] for key in keys)
+    return is_nested or any(can_hold_task(str(key)) for key in keys)
+
+
 def as_texts(values: Any, labels: tuple[str, ...]) -> list[str] | None:
     if labels and all(isinstance(value, int | np.integer) and 0 <= value < len(labels) for value in values):
         return [labels[value] for value in values]

@@ -92,11 +92,6 @@ def json_warnings(schema: Schema) -> Iterator[str]:
             yield f"{name} holds {held} values, which fit no column type. It is kept as JSON."
 
 
-def step_warnings(tally: Tally, steps: Sequence[Step]) -> Iterator[str]:
-    for position, step in enumerate(steps):
-        yield from step.warnings_about(tally.observed.get(position, set()))
-
-
 def shape_warnings(shapes: Mapping[tuple[str, str], set[str]]) -> Iterator[str]:
     """For fields that have one shape in one source and another in the next."""
     for name, entries in itertools.groupby(sorted(shapes.items()), lambda entry: entry[0][0]):

@@ -69,19 +69,15 @@ class JobInput:
         new = dataclasses.replace(old, target=old.target.with_dimension_names(names))
         return dataclasses.replace(self, steps=tuple(new if step is old else step for step in self.steps))
 
-    def legends(self) -> dict[str, Legend]:
-        """Of each source, after its own steps."""
+    def legends(self) -> list[tuple[str, Legend]]:
+        """Of each source, with its name, after its own steps. A source may have several."""
         if self._reorder:
-            return dict(self._reorder.found)
-        return {source: part.spans[0].segment.legend for source, part in self.episodes.by_source().items()}
+            return list(self._reorder.found)
+        return list(dict.fromkeys((span.segment.source_name, span.segment.legend) for span in self.episodes.spans))
 
-    def reordering_warnings(self) -> list[str]:
-        return list(_dimensions.reordering_warnings(self.legends(), self.common_legend))
-
-    def joining_warnings(self) -> list[str]:
-        """As far as they can be known without reading. A writer knows which sources have a field without names."""
-        seen = ((*entry, source) for source, own in self.legends().items() for entry in own.dimension_names.items())
-        return list(_dimensions.joining_warnings(seen))
+    def reorderings(self) -> list[str]:
+        """Remarks on the sources whose vectors are brought into another order."""
+        return list(_dimensions.reorderings(_dimensions.of_legends(self.legends()), self.common_legend))
 
     @property
     def folders(self) -> list[str]:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from beam_envlog._model._block import Block
+from beam_envlog._passes import _names
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._counting import counting_into
+from beam_envlog.operations._counting import ADDED_ROWS, counting_into
+from beam_envlog.operations._listed import ByListedIds
 from beam_envlog.operations._step import Step
 
 
@@ -40,7 +42,8 @@ class Loop:
             return
         missing, missing_rows = len(block), block.num_rows
         for result in self._results(block, position, listed_as):
-            missing, missing_rows = missing - len(result), missing_rows - result.num_rows
+            missing -= len(result)
+            missing_rows += self.tally.counts.pop(ADDED_ROWS, 0) - result.num_rows
             yield from self._run_from(result, position + 1, listed_as)
         if missing > 0:
             self.tally.dropped[position] += missing
@@ -53,14 +56,20 @@ class Loop:
         while True:
             with _meter.timing("transforms"), counting_into(self.tally.counts), blaming(step):
                 if results is None:
-                    if observed := step.observe(block):
-                        self.tally.observed.setdefault(position, set()).update(observed)
+                    self._look_at(block, step, position)
                     later = itertools.islice(self.steps, position - self.first_position + 1, None)
                     results = step.apply_before(block, (own for own in later if own.applies_to(listed_as)))
                 result = next(results, None)
             if result is None:
                 return
             yield result
+
+    def _look_at(self, block: Block, step: Step, position: int) -> None:
+        """Notes what could not be checked before the work."""
+        if step.unconfirmed:
+            _names.look_for(step.unconfirmed, block, step, self.tally.seen_names.setdefault(position, set()))
+        if isinstance(step, ByListedIds) and not step.is_settled:
+            self.tally.sightings.setdefault(position, set()).update(step.sightings(block))
 
 
 @contextlib.contextmanager

@@ -1,20 +1,33 @@
 """One pass over a range: reads it, applies the steps, and tallies what became of each source episode."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 
 import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions
 from beam_envlog._model._block import Block
+from beam_envlog._passes import _lists, _names
 from beam_envlog._passes._fingerprints import Fingerprints
 from beam_envlog._passes._loop import Loop
-from beam_envlog._passes._tally import DAMAGED, NO_STEPS, WRITTEN, Outcome, Tally
+from beam_envlog._passes._tally import DAMAGED, NO_STEPS, READING, WRITTEN, Outcome, Tally
 from beam_envlog._passes._unused import without_unused
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._listed import ByListedIds
 from beam_envlog.operations._step import Step
 
 _UNREAD = -1
+
+
+def refuse_cuts(block: Block, options: ReadOptions, steps: Iterable[Step]) -> None:
+    """Raises if reading has cut an episode, and one of the steps would make something else of its pieces."""
+    step = next((step for step in steps if step.spans_rows), None)
+    if step and ((block.fact("first_step") == 0) & (block.lengths == options.max_episode_steps)).any():
+        raise UsageError(
+            f"{step.title}: this needs whole episodes, and `max_episode_steps={options.max_episode_steps}` cuts some. "
+            "Apply it in a run of its own, and cut its output. To treat each piece as an episode, cut first."
+        )
 
 
 class Pass:
@@ -34,6 +47,10 @@ class Pass:
         # For each source episode, this is the furthest position that any of its pieces has reached.
         self._reached = np.full(episodes.stop - episodes.start, _UNREAD, np.int16)
         self._skipped: list[Damaged | Empty] = []
+        self._spanning = [step for step in steps if step.spans_rows] if options.max_episode_steps else []
+        self._lists = [
+            (n, step) for n, step in enumerate(steps) if isinstance(step, ByListedIds) and not step.is_settled
+        ]
 
     def _note_arrival(self, block: Block, position: int) -> None:
         places = block.fact("origin") - self._episodes.start
@@ -49,9 +66,22 @@ class Pass:
         if self._fingerprints:
             self._fingerprints.add(item)
         if isinstance(item, Block):
-            return self._loop.run(item, self._episodes.listing_of(item))
+            self._look_at(item, listed_as := self._episodes.listing_of(item))
+            return self._loop.run(item, listed_as)
         self._skipped.append(item)
+        for position, step in self._lists:
+            self._tally.sightings.setdefault(position, set()).update(step.sightings(_lists.stand_in(item), False))
         return iter(())
+
+    def _look_at(self, block: Block, listed_as: Set[str]) -> None:
+        """Checks episodes as they are read, before any step has dropped one."""
+        refuse_cuts(block, self._options, [step for step in self._spanning if step.applies_to(listed_as)])
+        if names := self._options.unconfirmed:
+            seen = self._tally.seen_names.setdefault(READING, set(self._options.fields or ()) - names)
+            _names.look_for(names, block, _names.Reading(), seen)
+        for position, step in self._lists:
+            if position or not step.applies_to(listed_as):
+                self._tally.sightings.setdefault(position, set()).update(step.sightings(block, is_meant=False))
 
     def blocks(self, on_progress: Callable[[int], None] = lambda count: None) -> Iterator[Block]:
         done = self._episodes.start - 1

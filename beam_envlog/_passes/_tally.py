@@ -3,7 +3,7 @@
 import dataclasses
 import uuid
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from beam_envlog._formats._segment import Damaged
@@ -13,6 +13,7 @@ from beam_envlog.operations._counting import Counts
 # What became of an episode: the position of the step that dropped it, or one of the words below.
 Outcome = int | str
 WRITTEN, DAMAGED, NO_STEPS, OTHER_TRANSFORMS = "written", "damaged", "no steps", "other transforms"
+READING = -1  # This is the position before the first step.
 
 
 @dataclass
@@ -25,11 +26,13 @@ class Tally:
     dropped: Counter[Outcome] = field(default_factory=Counter)
     damaged: list[Damaged] = field(default_factory=list)
     counts: Counts = field(default_factory=Counter)
-    observed: dict[int, set[Hashable]] = field(default_factory=dict)  # What `Step.observe` gave, by position.
+    sightings: dict[int, set[tuple[str, str, bytes]]] = field(default_factory=dict)  # Each list's are at its position.
+    # These are the names that were seen at each position that looks for some, and at READING.
+    seen_names: dict[int, set[str]] = field(default_factory=dict)
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # Those of episodes still being recorded, by origin.
     fillers: Counter[bool] = field(default_factory=Counter)  # The episodes written, by whether they end in filler.
     shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # A few sources for each field and shape.
-    # It has a few sources for each field and the names of its dimensions, which are empty if it has none.
+    # It has a few sources for each field and the names of its dimensions.
     dimensions: dict[tuple[str, tuple[str, ...]], set[str]] = field(default_factory=dict)
     dropped_rows: Counter[int] = field(default_factory=Counter)  # These are by position, for steps that `drops_rows`.
     fingerprints: dict[int, Array] = field(default_factory=dict)  # Each range's are under its first origin.
@@ -37,9 +40,12 @@ class Tally:
     def renumbered(self, positions: Sequence[int]) -> "Tally":
         """For a job in which the step that this tally has at `n` is at `positions[n]`."""
         dropped = {positions[key] if isinstance(key, int) else key: count for key, count in self.dropped.items()}
-        observed = {positions[key]: values for key, values in self.observed.items()}
+        sightings = {positions[key]: values for key, values in self.sightings.items()}
+        seen = {key if key == READING else positions[key]: values for key, values in self.seen_names.items()}
         rows = Counter({positions[key]: count for key, count in self.dropped_rows.items()})
-        return dataclasses.replace(self, dropped=Counter(dropped), dropped_rows=rows, observed=observed)
+        return dataclasses.replace(
+            self, dropped=Counter(dropped), dropped_rows=rows, sightings=sightings, seen_names=seen
+        )
 
 
 def total(tallies: Iterable[Tally]) -> Tally:
@@ -51,7 +57,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
         result.fingerprints |= tally.fingerprints
         for name in ("dropped", "dropped_rows", "counts", "fillers"):
             getattr(result, name).update(getattr(tally, name))
-        for name in ("observed", "shapes", "dimensions"):
+        for name in ("sightings", "seen_names", "shapes", "dimensions"):
             for key, values in getattr(tally, name).items():
                 getattr(result, name).setdefault(key, set()).update(values)
     return result

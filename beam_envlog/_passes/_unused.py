@@ -18,7 +18,9 @@ def without_unused(options: ReadOptions, steps: Sequence[Step], listed_as: Set[s
     unused: list[str] = []
     for step in (own for own in steps if own.applies_to(listed_as)):
         unused += [
-            name for name in step.removed_fields if name.startswith("observation/") and not _tree.overlaps(name, needed)
+            name
+            for name in step.removed_fields
+            if name.startswith("observation/") and not _tree.overlaps(name, needed) and name not in step.unconfirmed
         ]
         if not step.reads_only_its_names:
             break

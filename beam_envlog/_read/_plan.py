@@ -1,14 +1,13 @@
 """The frozen list of everything that will be read."""
 
-from beam_envlog._system._covering import covers
 import functools
 import itertools
 import uuid
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from beam_envlog._formats import _registry
+from beam_envlog._formats import _rates, _registry
 from beam_envlog._formats._losses import Loss
 from beam_envlog._formats._manifest import MANIFEST, describe_logs
 from beam_envlog._formats._range import EpisodeRange, spans_of
@@ -23,6 +22,7 @@ from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read import _side_files
 from beam_envlog._read._discovery import Sources, discover, locations_of, matches
 from beam_envlog._system import _files
+from beam_envlog._system._covering import covers
 from beam_envlog.errors import _SKIP_ADVICE, DamageError, DataWarning, Error, UsageError, _suggestion
 
 _MOST_WARNINGS = 10
@@ -157,7 +157,7 @@ def make_plan(
         EpisodeRange(spans_of(segment for source in planned for segment in source.segments), meaning),
         frozenset(source.location for source in planned if source.format in logs),
         tuple(roots),
-        tuple(planning.notes),
+        tuple(_shared_once(planning.notes)),
         final_step,
         episode_ends,
         function,
@@ -191,6 +191,8 @@ def _plan_format(format_: Format, found: list[Found], planning: Planning) -> lis
         try:
             version = f"format {one.manifest['format_version']}"
             source = reader.plan(one, planning)
+            if not source.is_edited:
+                source = source._replace(segments=_rates.with_rates(source.segments, one.manifest))
             logs = [*one.manifest["logs"], *(describe_logs([source]) if source.is_edited and source.metadata else ())]
             listed = source.listed_files | _side_files.listed_files(one.manifest)
             return source._replace(logs=logs, version=source.version or version, listed_files=listed)
@@ -209,3 +211,12 @@ def _plan_format(format_: Format, found: list[Found], planning: Planning) -> lis
 def _numbered(segments: Sequence[Segment]) -> list[Segment]:
     firsts = itertools.accumulate((segment.num_episodes for segment in segments), initial=0)
     return [replace(segment, first_in_source=first) if first else segment for segment, first in zip(segments, firsts)]
+
+
+def _shared_once(notes: Sequence[str]) -> Iterator[str]:
+    """Each note starts with a source's name. One that several sources have is given once, with their number."""
+    by_text: dict[str, list[str]] = {}
+    for note in notes:
+        by_text.setdefault(note if isinstance(note, Loss) else note.partition(": ")[2] or note, []).append(note)
+    for text, (first, *others) in by_text.items():
+        yield f"{first.partition(': ')[0]} and {len(others):,} more: {text}" if set(others) - {first} else first

@@ -17,8 +17,10 @@ from beam_envlog._model import _facts, _splits, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of, view
-from beam_envlog._passes import _preview
+from beam_envlog._passes import _checking, _dimensions
 from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._loop import Loop
+from beam_envlog._passes._tally import Tally
 from beam_envlog._read import _sampling, _weights
 from beam_envlog._read._discovery import Sources
 from beam_envlog._read._plan import make_plan
@@ -124,9 +126,11 @@ class Episodes(Sequence[Episode]):
 
         good = episodes.where("total_reward > 100")
         """
-        step = FilterEpisodes(condition)
-        _preview.check_last_step(self._range, self._job_input.options, [step])
-        kept = self._among(block.fact("index")[step.keeps(block)] for block in self._blocks())
+        options, tally = self._job_input.options, Tally()
+        (step,) = _checking.with_names_checked(self._job_input.episodes, options, [FilterEpisodes(condition)])
+        loop = Loop([step], tally)
+        kept = self._among(result.fact("index") for block in self._blocks() for result in loop.run(block))
+        _checking.after_pass(tally, None, [step])
         picking = self._picking._replace(by_split=self._picking.by_split or _splits.are_named_in(step.expressions))
         return Episodes(self._job_input, kept._indices, picking)  # noqa: SLF001
 
@@ -205,12 +209,14 @@ class Episodes(Sequence[Episode]):
         if resize and not any(field.is_picture for field in found.each):
             raise UsageError("`size=` resizes pictures, and none of the fields is one. Leave it out.")
         if any(field.offsets.any() for field in found.each):
-            _require_one_rate([self._range], options)
+            _require_one_rate([self._range])
         if options.skip_damaged:
             checked = dataclasses.replace(found.options, unused=(), located=())
             chosen = self._among(block.fact("index") for block in blocks_with_warnings(self._range.read(checked)))
             found = found._replace(options=dataclasses.replace(found.options, skip_damaged=False))
-        chosen._warn_of_mixing(*found.warnings)  # noqa: SLF001
+        self._refuse_unlike_names([field.name for field in found.each])
+        for message in found.warnings:
+            warnings.warn(message, DataWarning, stacklevel=3)
         return Samples(chosen.__job_input__()[0], np.asarray(chosen._indices, np.int64), found, resize)  # noqa: SLF001
 
     def _for_training(self) -> "Episodes":
@@ -231,10 +237,9 @@ class Episodes(Sequence[Episode]):
         own = (span.indices for span in spans if (span.segment.split or _facts.DEFAULT_SPLIT) in wanted)
         return self._among(np.arange(indices.start, indices.stop) for indices in own)
 
-    def _warn_of_mixing(self, *more: str) -> None:
-        messages = [*self.__job_input__()[0].joining_warnings(), *more]
-        for message in messages:
-            warnings.warn(message, DataWarning, stacklevel=4)
+    def _refuse_unlike_names(self, fields: Collection[str] | None) -> None:
+        named = _dimensions.of_legends(self.__job_input__()[0].legends())
+        _dimensions.refuse(entry for entry in named if fields is None or _tree.is_within(entry[0], fields))
 
     def _repeats(self) -> dict[int, int]:
         """How often each episode is here, for those that are here more than once."""
@@ -287,27 +292,18 @@ class Episodes(Sequence[Episode]):
         return self._for_training()._batches(settings, weights)  # noqa: SLF001
 
     def _batches(self, settings: _sampling.Settings, weights: Mapping[str, float] | None) -> Iterator[dict[Any, Any]]:
-        self._warn_of_mixing()
+        self._refuse_unlike_names(self._job_input.options.fields)
         sources = [(self._range, 1.0)] if weights is None else _weights.by_source(self.__job_input__()[0], weights)
         if settings.sequence_length > 1:
-            _require_one_rate([episodes for episodes, _ in sources], self._job_input.options)
+            _require_one_rate([episodes for episodes, _ in sources])
         settings = dataclasses.replace(settings, repeats=self._repeats())
         return _sampling.sample(sources, self._job_input.options, settings)
 
 
-def _require_one_rate(parts: Sequence[EpisodeRange], options: ReadOptions) -> None:
+def _require_one_rate(parts: Sequence[EpisodeRange]) -> None:
     """Neighbouring rows would otherwise lie further apart in time in some samples than in others."""
-
-    def differ(rates: Collection[float]) -> bool:
-        return bool(rates) and max(rates) > _LIKE_RATES * min(rates)
-
-    segments = [span.segment for part in parts for span in part.spans]
-    by_rate = {rate: segment.source_name for segment in segments for rate in segment.legend.values("fps")}
-    if differ(by_rate) and any(len(segment.legend.values("fps")) > 1 for segment in segments):
-        # The episodes that were picked from a merged dataset may all have one of its rates.
-        blocks = (item for part in parts for item in part.read(options) if isinstance(item, Block))
-        by_rate = {rate: block.legend.read_from for block in blocks for rate in block.legend.values("fps")}
-    if differ(by_rate):
+    by_rate = {rate: source for part in parts for rate, source in part.rates().items() if rate}
+    if by_rate and max(by_rate) > _LIKE_RATES * min(by_rate):
         listed = ", ".join(f"{rate:g} in {source}" for rate, source in sorted(by_rate.items()))
         raise UsageError(
             f"The episodes have different rates: {listed}. The same number of rows would span different times. "
@@ -352,9 +348,7 @@ def open_episodes(
     plan = make_plan(sources, final_step, episode_ends, reader)
     job_input = plan.job_input(options, split=split)
     plan.warn()
-    for message in job_input.reordering_warnings():
-        warnings.warn(message, DataWarning, stacklevel=2)
-    _preview.check_fields(job_input.episodes, options)
+    job_input = dataclasses.replace(job_input, options=_checking.checked_fields(job_input.episodes, options))
     chosen = job_input.episodes
     return Episodes(
         job_input, range(chosen.start, chosen.stop) if chosen.count == chosen.stop - chosen.start else chosen.indices()

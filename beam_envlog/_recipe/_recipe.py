@@ -1,7 +1,6 @@
 """What a job is asked to do, before any step is made or any source is opened."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -15,10 +14,10 @@ from beam_envlog._recipe import _flags
 from beam_envlog._system import _files
 from beam_envlog._system._covering import covers
 from beam_envlog._system._flags import PRESET, SWITCH
-from beam_envlog.errors import DataWarning, UsageError
+from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
 from beam_envlog.operations._registry import READING, StepFlag
-from beam_envlog.operations._step import Step, is_digest
+from beam_envlog.operations._step import Step
 
 # Lists of ids and labels on the command line speak of the episodes as the sources have them.
 _LAST_PLACE_BEFORE_A_FILE = (_registry.PICKING, 25)
@@ -69,14 +68,7 @@ class Stored:
         except (UsageError, KeyError, TypeError, ValueError, AttributeError) as error:
             cause = error if isinstance(error, UsageError) else f"its entry is wrong ({error}). Restore the manifest."
             raise UsageError(f"{self.written_at}: {cause}") from None
-        if step.runs_user_code and _checksums(step.as_json()) != _checksums(self.entry):
-            what = self.entry["function"]["value"]
-            warnings.warn(f"{self.written_at}: {what}, or a file that it uses, has changed.", DataWarning, stacklevel=1)
         yield dataclasses.replace(step, written_at=self.written_at)
-
-
-def _checksums(entry: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value["sha256"] for name, value in entry.items() if is_digest(value)}
 
 
 @dataclass(frozen=True)
@@ -176,11 +168,8 @@ class Recipe:
         flags = self.flags
         options = ReadOptions(flags.fields, flags.alignment, flags.skip_damaged, flags.max_episode_steps)
         job_input = plan.job_input(options, flags.episodes, flags.from_split)
-        if self.episodes_read not in (None, count := job_input.episodes.count):
-            note = f"{self.file}: its dataset was made of {self.episodes_read:,} episodes, and now {count:,} are read."
-            plan = dataclasses.replace(plan, notes=(note, *plan.notes))
         plan.warn()
-        return dataclasses.replace(job_input, notes=plan.notes)
+        return job_input
 
 
 def requests_in(given: Mapping[str, Given]) -> list[Request]:

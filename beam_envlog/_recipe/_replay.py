@@ -1,6 +1,5 @@
 """Makes a recipe of what a manifest says of how its dataset was made, and refuses to make another dataset of it."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,13 +26,9 @@ LEFT_TO_THE_USER = ("output", "overwrite", "append", "resume", "dry_run", "worke
 @dataclass(frozen=True)
 class _StoredFunction(Stored):
     def steps(self, settings: Mapping[str, Any]) -> Iterator[Step]:
-        try:
-            (step,) = _registry.from_manifest([self.entry], may_run_code=True)
-        except (UsageError, KeyError, TypeError, ValueError, AttributeError) as error:
-            cause = error if isinstance(error, UsageError) else f"its entry is wrong ({error}). Restore the manifest."
-            raise UsageError(f"{self.written_at}: {cause}") from None
+        (step,) = super().steps(settings)
         _check_code(self.written_at, "function", self.entry, step.as_json())
-        yield dataclasses.replace(step, written_at=self.written_at)
+        yield step
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class _Replay(Recipe):
         return _Replay(**vars(super().overridden_by(command)), read=read)
 
     def job_input(self, plan: Plan) -> JobInput:
-        job_input = Recipe.job_input(dataclasses.replace(self, episodes_read=None), plan)
+        job_input = super().job_input(plan)
         if self.read and self.read.get("reader"):
             _check_code(self.file, "reader", self.read, job_input.selection)
         # An append is there to take what the sources have gained.

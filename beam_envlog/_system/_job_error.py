@@ -1,6 +1,6 @@
 """The error of a job that failed while it ran."""
 
-from beam_envlog.errors import Error
+from beam_envlog.errors import Error, UsageError
 
 
 class JobError(Error):
@@ -9,3 +9,7 @@ class JobError(Error):
     def __init__(self, message: str, details: str = "") -> None:
         super().__init__(message)
         self.details = details
+
+
+class RefusedJobError(JobError, UsageError):
+    """A wrong call that showed only while the job ran."""

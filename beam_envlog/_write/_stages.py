@@ -16,7 +16,7 @@ from beam_envlog._model._block import group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import WHOLE
 from beam_envlog._model._legend import Legend
-from beam_envlog._passes import _accounting, _preview, _tally
+from beam_envlog._passes import _accounting, _checking, _dimensions, _preview, _tally
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
@@ -55,8 +55,13 @@ def _for_sources(job: Job, job_inputs: Sequence[JobInput]) -> Job:
     return dataclasses.replace(job, writer=job.writer.for_sources(meaning))
 
 
+def _names_in(job: Job, earlier: dict[str, Any] | None) -> list[_dimensions.Named]:
+    return _dimensions.of_legends([(_files.shown(job.output), schema_of(earlier).legend)] if earlier else [])
+
+
 def _check_sources_fit_together(job: Job, job_input: JobInput, earlier: dict[str, Any] | None) -> None:
     """Each source may suit the format while their union does not, which would otherwise show only after the work."""
+    _checking.refuse_unlike_names(job_input, _names_in(job, earlier))
     if job.writer.refuses_some_schemas and (earlier or len(job_input.sources) > 1):
         schemas = [own for _, own in _preview.schemas_by_source(job_input.episodes, job_input.options, job_input.steps)]
         if schemas:
@@ -91,7 +96,7 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
         known=added.known,
         redone=added.redone,
         next_origin=episodes.stop,
-        reorderings=due.reordering_warnings(),
+        reorderings=due.reorderings(),
         read_dimensions=job_input.common_legend.dimension_names,
         terms=terms,
     )
@@ -100,11 +105,14 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     if job.resume and earlier and not job.extends and _resuming.has_made(terms, earlier):
         return Prepared(dataclasses.replace(job, extends=earlier["job"]), provenance, is_done=True)
     folder.check()
+    checked = _checking.with_steps_checked(job_input, is_append=bool(job.extends))
+    provenance = provenance._replace(steps=checked.steps)
     _check_sources_fit_together(job, due, earlier if job.extends else None)
     if job.resume and not folder.intents:
         adopted, markers = _resuming.find_work(job, folder, terms)
         job = dataclasses.replace(job, adopted=adopted, kept_markers=markers)
-    return Prepared(job, provenance, job_input.ranges(_resuming.remaining(episodes, _resuming.kept_ranges(job))))
+    ranges = job_input.ranges(_resuming.remaining(episodes, _resuming.kept_ranges(job)))
+    return Prepared(job, provenance, ranges)
 
 
 def prepare_for_any(job: Job, steps: Sequence[Step], job_inputs: Sequence[JobInput]) -> Prepared:
@@ -158,7 +166,7 @@ def _prepare(
         logs=[log for job_input in job_inputs for log in describe_logs(job_input.sources)],
         warnings=[note for job_input in job_inputs for note in job_input.notes[:_MOST_NOTES]],
         offers=[offer for job_input in job_inputs for offer in _carrying.offers(job, job_input, is_ours)],
-        reorderings=[] if is_ours else [text for own in job_inputs for text in own.reordering_warnings()],
+        reorderings=[] if is_ours else [text for own in job_inputs for text in own.reorderings()],
         options=options | {"transforms": [step.title for step in steps if not step.is_implied]},
     )
     return job, provenance, folder, earlier
@@ -227,6 +235,8 @@ def lay_out(
     tally = _tally.total([*(piece.tally for piece in pieces), *tallies])
     new = [receipt for piece in pieces for receipt in piece.receipts]
     earlier = _folder.Folder(job).dataset() if job.extends else None
+    _checking.after_pass(tally, (provenance.options or {}).get("fields"), provenance.steps, is_append=bool(earlier))
+    _dimensions.refuse([*_names_in(job, earlier), *_dimensions.of_tally(tally)])
     old = _ledger.decode(job.output, earlier).parts if earlier else []
 
     old_keys = _keys_of(old)

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from beam_envlog.errors import DataWarning
 
 Counts = Counter[tuple[str, str]]  # Each key is what is counted, and the remedy.
+ADDED_ROWS = ("", "")
 _counts: ContextVar[Counts | None] = ContextVar("counts", default=None)
 
 
@@ -19,6 +20,12 @@ def count(amount: int, what: str, remedy: str = "") -> None:
         warnings.warn(as_warnings({(what, remedy): amount})[0], DataWarning, stacklevel=2)
     else:
         counts[what, remedy] += amount
+
+
+def count_added_rows(amount: int) -> None:
+    """A step that adds some rows says so, since the rows that it dropped follow from how many there are now."""
+    if (counts := _counts.get()) is not None:
+        counts[ADDED_ROWS] += amount
 
 
 @contextlib.contextmanager

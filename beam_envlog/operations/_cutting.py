@@ -57,6 +57,10 @@ class CutEpisodes(RowCondition):
         return f"{'end' if self.first_only else 'cut'} at {describe(self.condition)}"
 
     @property
+    def spans_rows(self) -> bool:  # type: ignore[override]
+        return self.first_only or (isinstance(self.condition, str) and parse(self.condition).sees_whole_episode)
+
+    @property
     def cuts(self) -> bool:
         return not self.first_only
 
@@ -72,6 +76,8 @@ class CutEpisodes(RowCondition):
 )
 @dataclass(frozen=True)
 class TerminateEpisodes(RowCondition):
+    spans_rows = True
+
     @property
     def description(self) -> str:
         return f"terminate at {describe(self.condition)}"

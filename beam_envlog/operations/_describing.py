@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from beam_envlog._model import _meaning, _tree
+from beam_envlog._model import _meaning, _times, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._system._flags import Flag, Kind, number
 from beam_envlog.operations._registry import READING, StepFlag, register
@@ -34,12 +34,12 @@ class SetFps(Step):
         return f"take the rate as {self.fps:g} steps a second"
 
     def apply(self, block: Block) -> Iterator[Block]:
-        yield block.replace(legend=block.legend.with_value("fps", float(self.fps)))
+        yield _times.with_rate_stated(block.replace(legend=block.legend.with_value("fps", float(self.fps))))
 
 
 def _field_and_names(text: str) -> tuple[str, tuple[str, ...]]:
     field, listed = (part.strip() for part in text.split("=", 1))
-    names = tuple(name.strip() for name in listed.split(","))
+    names = tuple(name.strip() for name in listed.split(",")) if listed else ()
     if not field or not all(names):
         raise ValueError
     return field, names
@@ -50,7 +50,7 @@ def _field_and_names(text: str) -> tuple[str, tuple[str, ...]]:
         Flag(
             "--names",
             Kind("FIELD=A,B,...", _field_and_names, "of the form action=shoulder,elbow,gripper"),
-            "Name the dimensions of a vector, in the order in which they are stored. Repeatable.",
+            "Name a vector's dimensions, in the order in which they are stored. FIELD= removes its names. Repeatable.",
             ("field", "dimensions"),
         ),
         (READING, 20),
@@ -65,7 +65,7 @@ class SetNames(Step):
 
     @property
     def description(self) -> str:
-        return f"name the dimensions of {self.field} {','.join(self.dimensions)}"
+        return f"name the dimensions of {self.field} {','.join(self.dimensions) or 'nothing'}"
 
     @property
     def names(self) -> tuple[str, ...]:

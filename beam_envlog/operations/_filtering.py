@@ -82,6 +82,10 @@ class FilterEpisodes(Conditional, Filter):
             self.keeps(bare_block())
 
     @property
+    def spans_rows(self) -> bool:  # type: ignore[override]
+        return isinstance(self.condition, str) and parse(self.condition).sees_whole_episode
+
+    @property
     def description(self) -> str:
         return f"where {describe(self.condition)}"
 
@@ -102,6 +106,7 @@ def matches(episode: Episode, expression: str) -> bool:
 
     matches(episode, "total_reward > 0")
     """
+    parse(expression).require_words(block_of(episode))
     return bool(parse(expression).holds_for(block_of(episode))[0])
 
 

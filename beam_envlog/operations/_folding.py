@@ -8,7 +8,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path
 from beam_envlog._system._flags import NAMES, Flag
-from beam_envlog.operations import _counting
+from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import numbers, require_rows
 
 SUM_FIELDS = Flag("--sum-fields", NAMES, "Fields that add up over dropped rows, as the reward does.")
@@ -19,14 +19,13 @@ def summing(fields: tuple[str, ...]) -> str:
     return f", summing {','.join(fields)}" if fields else ""
 
 
-def warn_of_lost_motion(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> None:
+def refuse_lost_motion(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> None:
     for name in block.legend.difference_fields:
-        if not _tree.is_within(name, ("reward", *sum_fields)) and _tree.find(block.columns, name):
-            losing = np.logical_or.reduceat(~(kept | _rows.marks(block.filler_rows, block.num_rows)), block.bounds[:-1])
-            _counting.count(
-                int(losing.sum()),
-                f"Episodes that lose motion, as {name} is a difference between rows and some rows are dropped",
-                f"`sum_fields={name!r}` adds it up over those.",
+        is_held = not _tree.is_within(name, ("reward", *sum_fields)) and _tree.find(block.columns, name)
+        if is_held and not (kept | _rows.marks(block.filler_rows, block.num_rows)).all():
+            raise UsageError(
+                f"{name} is a difference between rows, so dropping rows would lose motion. `sum_fields={name!r}` adds "
+                "it up over those. If it must not add up, compute it after the rows are dropped, in a recipe."
             )
 
 

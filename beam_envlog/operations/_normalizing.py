@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,7 +13,7 @@ from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
-from beam_envlog._model._legend import is_reordering
+from beam_envlog._model._legend import agreed_names, is_reordering
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
@@ -27,7 +26,6 @@ from beam_envlog.operations._step import Step, result, undigested
 
 _DEFAULT_FIELDS = ("observation", "action")
 _FOLLOWING = "next_observation"
-_PLACEHOLDER = re.compile(r"(\D*)\d+")  # Names such as motor_0 say nothing about a dimension.
 _ROUNDING = 1e-12  # A spread of less than this share of the centre is no spread.
 _FAR_OUTSIDE = 5
 _REMEDY = "Compute them on data like this."
@@ -147,7 +145,7 @@ class Normalize(Step):
             return None
         if is_reordering(known, dimensions):
             return [known.index(dimension) for dimension in dimensions]
-        if _are_placeholders(known) or _are_placeholders(dimensions):
+        if agreed_names(known, dimensions):
             return None
         raise UsageError(
             f"The statistics of {name} are of the dimensions {', '.join(known)}, and the data has "
@@ -190,11 +188,6 @@ class Normalize(Step):
             raise
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"The statistics have nothing for {name} of shape {shape}. {_REMEDY}") from None
-
-
-def _are_placeholders(names: tuple[str, ...]) -> bool:
-    starts = {match and match[1] for match in map(_PLACEHOLDER.fullmatch, names)}
-    return len(starts) == 1 and None not in starts
 
 
 def _describes(label: str | None, summary: tuple[int, ...], shape: tuple[int, ...]) -> bool:

@@ -35,7 +35,7 @@ def _episode_hashes(block: Block) -> Array:
 class Ranking(Filter):
     """Until it is `bound` to the outcome of `decide`, it keeps everything."""
 
-    compares_episodes = True
+    compares_episodes = spans_rows = True
 
     def keys(self, block: Block) -> Array:
         keys = np.zeros(len(block), _KEY)
@@ -52,16 +52,20 @@ class Ranking(Filter):
         sizes = np.bincount(groups)
         ranks = np.arange(len(keys)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         kept = ranks < np.repeat(np.array([self._quota(size) for size in sizes.tolist()], np.int64), sizes)
+        self._check(keys["score"], kept)
         chosen = np.sort(keys["episode"][order][kept])
         if np.isin(keys["episode"][order][~kept], chosen).any():
             raise UsageError("Two episodes have the same index and id, so one cannot be picked. Give each its own.")
         return chosen
 
     def bound(self, chosen: Array) -> Step:
-        return _Chosen(self, chosen, only=self.only)
+        return _Chosen(self, chosen, only=self.only, unconfirmed=self.unconfirmed)
 
     def keeps(self, block: Block) -> Array:
         return np.ones(len(self.keys(block)), bool)
+
+    def _check(self, scores: Array, kept: Array) -> None:
+        """Raises if the scores cannot say which episodes to keep."""
 
     def _groups(self, block: Block) -> Any:
         raise NotImplementedError
@@ -142,6 +146,14 @@ class TopEpisodes(Ranking):
         if match and match[2] and 0 < Fraction(match[2]) <= 100:
             return math.ceil(Fraction(match[2]) * size / 100)
         raise UsageError(f"The top is a number of episodes such as 50, or a share such as 10%, not {self.amount}.")
+
+    def _check(self, scores: Array, kept: Array) -> None:
+        if len(np.unique(scores)) == 1 and not kept.all():
+            have = "no value" if np.isnan(scores[0]) else f"the value {scores[0]:g}"
+            raise UsageError(
+                f"{self.title}: all {len(scores):,} episodes have {have}, so none is better than another. Rank them by "
+                "something else, or keep the first ones with `TopEpisodes.by='0 - index'`."
+            )
 
     def _groups(self, block: Block) -> Any:
         if self.per is None:

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from beam_envlog._model import _meaning, _rows, _tree
+from beam_envlog._model import _meaning, _rows, _times, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
-from beam_envlog._model._legend import CLOCK, RECORDED_TIME, TIMESTAMP
+from beam_envlog._model._legend import CLOCK, RATE_IS_STATED, TIMESTAMP
 from beam_envlog._system._flags import Flag, number
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._common import Names, require_rows
-from beam_envlog.operations._folding import SUM_FIELDS, keep_rows, repeat_rows, summing, warn_of_lost_motion
+from beam_envlog.operations._folding import SUM_FIELDS, keep_rows, refuse_lost_motion, repeat_rows, summing
 from beam_envlog.operations._registry import EDITING, StepFlag, register
 from beam_envlog.operations._step import Step, result_or_none
 
 _ROUNDING = 1e-6  # A row that is this many seconds after a tick counts as on it.
-_MEASURED_RATE_TOLERANCE = 0.02
+_NEARLY_THE_RATE = 0.002  # Video at 29.97 can be brought to 30, for which one row in a thousand repeats.
 _MOST_RATE_RATIO = 10  # Times that are further than this from the stated rate are in another unit than seconds.
 _MOST_REPEATS = 1000
 
@@ -51,20 +51,21 @@ class Resample(Step):
     def change(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Fewer steps", "rlds")
         copies = self._ticks_by_row(block)
-        warn_of_lost_motion(block, copies > 0, self.sum_fields)
-        slower = block.replace(legend=block.legend.with_value("fps", float(self.rate)))
+        refuse_lost_motion(block, copies > 0, self.sum_fields)
+        slower = _times.with_rate_stated(block.replace(legend=block.legend.with_value("fps", float(self.rate))))
         for kept in keep_rows(slower, copies > 0, self.sum_fields):
             if copies.max() > 1:
                 copies[block.filler_rows] = 1
                 copies = copies[(copies > 0) & block.by_row(block.lengths > block.fact("has_filler"))]
                 what = f"Rows that stand for more than one tick at {self.rate:g} Hz, as the recorded times have gaps"
                 _counting.count(int((copies > 1).sum()), what)
+                _counting.count_added_rows(int(copies.sum()) - len(copies))
                 kept = repeat_rows(kept, copies, self.sum_fields)
             yield self._with_clock(kept)
 
     def _ticks_by_row(self, block: Block) -> Array:
         """How many ticks fall between each row and the next. Filler has none, and no tick follows the last action."""
-        times, slack = self._times(block)
+        times, slack = self._seconds(block)
         ticks_before = np.maximum(np.ceil((times - slack) * self.rate), 0)
         ticks_before_next = np.roll(ticks_before, -1)
         last_actions = np.maximum(block.last_rows - block.fact("has_filler"), block.bounds[:-1])
@@ -77,10 +78,10 @@ class Resample(Step):
             )
         return ticks.astype(np.int64)
 
-    def _times(self, block: Block) -> tuple[Array, Array]:
+    def _seconds(self, block: Block) -> tuple[Array, Array]:
         """Each row's seconds since its episode began, and by how much rounding may have moved them."""
-        fps, name = block.legend.fps, _time_field(block)
-        if fps and fps < self.rate * (1 - _ROUNDING):
+        fps, name = block.legend.fps, _times.time_field(block)
+        if fps and fps < self.rate * (1 - _NEARLY_THE_RATE):
             raise self._too_slow(block, 0, fps)
         if not name and not fps:
             raise UsageError(
@@ -104,23 +105,34 @@ class Resample(Step):
         intervals = np.maximum(block.lengths - block.fact("has_filler") - 1, 0)
         spacing = times[block.bounds[:-1] + intervals] / np.maximum(intervals, 1)
         is_off = is_action & (np.abs(times - block.by_row(spacing) * block.positions) > 2 * slack)
-        # Evenly spaced times were counted and not measured, so a rate that corrects them comes first.
-        is_measured = np.logical_or.reduceat(is_off, block.bounds[:-1]) | (not fps)
-        for slot in np.flatnonzero(is_measured & (intervals > 0)).tolist():
-            start = int(block.bounds[slot])
-            self._check_spacing(block, start, name, np.diff(times[start : start + intervals[slot] + 1]))
-        uses_times = block.by_row(is_measured)
+        is_even = ~np.logical_or.reduceat(is_off, block.bounds[:-1])
+        # Evenly spaced times were counted and not measured, so a rate that agrees with them or corrects them is used.
+        is_stated, is_counted = bool(block.legend.values(RATE_IS_STATED)), np.zeros(len(block), bool)
+        for slot in np.flatnonzero(intervals > 0).tolist():
+            rows = slice(start := int(block.bounds[slot]), start + intervals[slot] + 1)
+            if fps and is_even[slot] and (is_stated or not _times.contradiction(stored[rows], fps)):
+                is_counted[slot] = True
+            elif rate := self._steady_rate(block, start, name, times[rows]):
+                times[rows], slack[rows] = _times.without_jitter(times[rows], rate), _ROUNDING
+        uses_times = block.by_row(~is_counted)
         return np.where(uses_times, times, counted), np.where(uses_times, slack, _ROUNDING)
 
-    def _check_spacing(self, block: Block, row: int, name: str, gaps: Array) -> None:
-        fps, usual, mean = block.legend.fps, float(np.median(gaps)), float(gaps.mean())
-        if fps and (gaps.min() * fps > _MOST_RATE_RATIO or mean * fps < 1 / _MOST_RATE_RATIO):
+    def _steady_rate(self, block: Block, row: int, name: str, times: Array) -> float | None:
+        """The rate on whose ticks one episode's rows lie but for jitter, if there is one. It raises for a slow one."""
+        fps, gaps, steady = block.legend.fps, np.diff(times), _times.steady_rate(times)
+        if fps and (gaps.min() * fps > _MOST_RATE_RATIO or gaps.mean() * fps < 1 / _MOST_RATE_RATIO):
             raise UsageError(
-                f"{_episode_at(block, row)} has {fps:g} steps a second, and its {name} moves by {mean:.3g} in each. "
-                "Bring that field to seconds with `SetField`, or correct the rate with `SetFps`."
+                f"{_episode_at(block, row)} has {fps:g} steps a second, and its {name} moves by {gaps.mean():.3g} in "
+                "each. Bring that field to seconds with `SetField`, or correct the rate with `SetFps`."
             )
-        if not fps and usual * self.rate > 1 + _MEASURED_RATE_TOLERANCE:
-            raise self._too_slow(block, row, 1 / usual)
+        for nominal in filter(None, (fps, self.rate)):
+            if steady and abs(steady / nominal - 1) <= _times.RATE_TOLERANCE:
+                return nominal
+        usual = steady or 1 / max(float(np.median(gaps)), _ROUNDING)
+        may_be_slow = not fps or (steady and not block.legend.values(RATE_IS_STATED))
+        if may_be_slow and usual < self.rate * (1 - _times.RATE_TOLERANCE):
+            raise self._too_slow(block, row, usual)
+        return steady if np.ptp(gaps) > _ROUNDING else None
 
     def _too_slow(self, block: Block, row: int, fps: float) -> UsageError:
         return UsageError(
@@ -135,25 +147,16 @@ class Resample(Step):
         return block.with_columns(block.columns | {TIMESTAMP: (block.positions / self.rate).astype(times.dtype)})
 
 
-def _time_field(block: Block) -> str | None:
-    for name in (RECORDED_TIME, TIMESTAMP):
-        column = block.columns.get(name)
-        if isinstance(column, np.ndarray) and column.dtype.kind in "iuf" and column.size == len(column):
-            return name
-    return None
-
-
 def _episode_at(block: Block, row: int) -> str:
-    slot = int(block.bounds.searchsorted(row, "right")) - 1
-    source = block.values("source")[slot]
-    return f"{source}: episode {block.ids[slot]}" if source else f"Episode {block.ids[slot]}"
+    return block.episode_name(int(block.bounds.searchsorted(row, "right")) - 1)
 
 
 def resample(episode: Episode, rate: float, sum_fields: Names = ()) -> Episode | None:
     """For each tick at `rate` a second, keeps the last row at or before it. The others fold as for `keep_steps`.
 
     It goes by `source_timestamp` or `timestamp`, in seconds, where those are uneven or the episode has no `fps`.
-    Across a gap in them a row repeats, with its reward on the last copy. A slower episode is an error.
+    Jitter moves no row to another tick. Across a gap a row repeats, with its reward on the last copy. A slower
+    episode is an error.
 
         resample(episode.replace(fps=50), 15)
     """

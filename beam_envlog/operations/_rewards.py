@@ -1,5 +1,6 @@
 """Operations that follow rewards and discounts through time."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from beam_envlog._system._flags import COUNT, PRESET, SWITCH, Flag, number
 from beam_envlog.errors import DataWarning, UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._common import along_rows, at_least_one, numbers, require_rows, within_unit
-from beam_envlog.operations._fields import dimension_names, flattened
+from beam_envlog.operations._fields import RenameFields, dimension_names, flattened
 from beam_envlog.operations._registry import CONVERTING, StepFlag, register
 from beam_envlog.operations._rounding import require_harmless_rounding
 from beam_envlog.operations._step import Step, result, result_or_none
@@ -39,6 +40,28 @@ def _factors(columns: dict[Any, Any], rows: int, gamma: float) -> Array:
 
 def _as_float(values: Array, original: Any) -> Array:
     return values.astype(np.float32) if getattr(original, "dtype", None) == np.float32 else values
+
+
+def _with_room_for(block: Block, *names: str) -> Block:
+    """A stored field that has one of these names moves to `source_<name>`."""
+    for name in (name for name in names if name in block.columns):
+        free = next(own for count in itertools.count(1) if (own := "source_" * count + name) not in block.columns)
+        (block,) = RenameFields({name: free}).change(block)
+    return block
+
+
+def _require_next_rows(block: Block) -> None:
+    """A source may store each row's next observation because the next row is of another moment."""
+    rows = np.flatnonzero(block.positions[1:])
+    for path, stored in _tree.leaves(block.columns.get("next_observation")):
+        own = _tree.get(block.columns.get("observation"), path)
+        is_comparable = isinstance(own, np.ndarray) and own.shape == stored.shape and not own.dtype.hasobject
+        if is_comparable and not _columns.equal(stored[rows].astype(own.dtype), own[rows + 1]):
+            raise UsageError(
+                f"Episode {block.ids[0]} or a neighbour has its own next_observation, which is not the observation of "
+                "the next row. So its rows are transitions already. To go by the next row all the same, read without "
+                "that field, with `fields=`."
+            )
 
 
 def closed(block: Block) -> list[Block]:
@@ -67,7 +90,8 @@ class ToTransitions(Step):
 
     def change(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Transitions", "rlds")
-        return map(self._transitions, closed(block))
+        _require_next_rows(block)
+        return map(self._transitions, closed(_with_room_for(block, "next_observation", "terminated", "truncated")))
 
     def _transitions(self, block: Block) -> Block:
         counts = block.lengths - 1
@@ -110,7 +134,8 @@ def to_transitions(episode: Episode, n: int = 1, gamma: float = 1.0) -> Episode 
     `reward` is the discounted sum over those steps, `next_observation` is where they lead, and `discount` is the factor
     for that observation's value, gamma included. `terminated` or `truncated` is set where they reach the episode's end.
     An unfinished episode counts as truncated. If the final step is an action, a terminated episode repeats its last
-    observation, and any other loses that action, with a warning.
+    observation, and any other loses that action, with a warning. A stored field with one of the new names becomes
+    `source_<name>`.
 
         to_transitions(episode, n=3, gamma=0.99)
     """
@@ -134,6 +159,12 @@ class AddReturnsToGo(Step):
 
     def change(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Returns", "rlds")
+        if (is_cut := _rows.cut_short(block)).any():
+            raise UsageError(
+                f"{block.ids[int(is_cut.argmax())]} is a piece of a longer episode, so its returns would stop at the "
+                "cut. Add them before the episodes are cut with `max_episode_steps=`, in a run of their own."
+            )
+        block = _with_room_for(block, "return_to_go")
         columns = block.columns
         # This is the number of actions from each row on.
         remaining = block.by_row(block.lengths - block.fact("has_filler")) - block.positions

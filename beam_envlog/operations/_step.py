@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import pickle
 import uuid
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -17,6 +17,7 @@ from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import Legend
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._expressions._expression import parse
 from beam_envlog.operations._function_state import state_of
 
 ANY_IMAGE = "any field that looks like an image"  # This stands among the names of a step that chooses its own fields.
@@ -30,6 +31,7 @@ class Step:
     Attributes:
         only: The path or glob of the sources that it is for, if a recipe gives it to some of them.
         written_at: The file and line of the recipe that asks for it, for messages.
+        unconfirmed: The names that it needs and that the check before the work did not find. The job looks for them.
     """
 
     drops: ClassVar[bool] = False  # It can leave episodes out.
@@ -46,6 +48,7 @@ class Step:
 
     only: str | None = dataclasses.field(default=None, kw_only=True)
     written_at: str = dataclasses.field(default="", kw_only=True, compare=False)
+    unconfirmed: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True, compare=False)
 
     @property
     def description(self) -> str:
@@ -113,14 +116,6 @@ class Step:
         """Whether it turns the pictures in these fields, or in all, into files or video, one after another."""
         return False
 
-    def observe(self, block: Block) -> Set[Hashable]:
-        """What the step wants to remember of the episodes that reach it. A job takes the union over all blocks."""
-        return frozenset()
-
-    def warnings_about(self, observed: Set[Hashable]) -> Iterable[str]:
-        """What there is to say once the step has seen every episode."""
-        return ()
-
     def summary(self, legend: Legend) -> Iterable[str]:
         """Lines for the summary of a conversion whose output has this legend."""
         return ()
@@ -157,7 +152,7 @@ class Step:
 
     def as_json(self) -> dict[str, Any]:
         """The step's entry in a manifest."""
-        names = [field.name for field in dataclasses.fields(self) if field.name not in ("only", "written_at")]
+        names = [field.name for field in dataclasses.fields(self) if field.compare and field.name != "only"]
         return self._entry(**{name: argument_as_json(getattr(self, name)) for name in names})
 
     def _entry(self, **arguments: Any) -> dict[str, Any]:
@@ -215,6 +210,8 @@ def portions(block: Block, row_bytes: float) -> Iterator[Block]:
 
 
 def results(step: Step, episode: Episode) -> list[Episode]:
+    for text in step.expressions:
+        parse(text).require_words(block_of(episode))
     return [result for block in step.apply(block_of(episode)) for result in episodes_of(block)]
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from beam_envlog._model import _rows, _tree
+from beam_envlog._model import _rows, _times, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
 from beam_envlog._system._flags import COUNT, EXPRESSION, SWITCH, Flag
 from beam_envlog.operations._common import Names, at_least_one
 from beam_envlog.operations._cutting import RowCondition
 from beam_envlog.operations._filtering import Condition, describe
-from beam_envlog.operations._folding import SUM_FIELDS, keep_rows, summing, warn_of_lost_motion
+from beam_envlog.operations._folding import SUM_FIELDS, keep_rows, refuse_lost_motion, summing
 from beam_envlog.operations._registry import CONVERTING, EDITING, StepFlag, register
 from beam_envlog.operations._step import Step, result_or_none
 
@@ -36,8 +36,9 @@ class KeepSteps(RowCondition):
         return (*super().names, *self.sum_fields)
 
     def change(self, block: Block) -> Iterable[Block]:
-        warn_of_lost_motion(block, kept := self.marks(block), self.sum_fields)
-        return keep_rows(block, kept, self.sum_fields)
+        refuse_lost_motion(block, kept := self.marks(block), self.sum_fields)
+        # The rows are meant to follow each other at the rate, whatever time lay between them.
+        return keep_rows(_times.with_rate_stated(block), kept, self.sum_fields)
 
 
 @register(StepFlag(Flag("--every", COUNT, "Keep rows 0, N, 2N and so on.", "n"), (EDITING, 50), [SUM_FIELDS]))
@@ -63,7 +64,7 @@ class KeepEvery(Step):
     def change(self, block: Block) -> Iterable[Block]:
         dataset = tuple((key, value / self.n if key == "fps" else value) for key, value in block.legend.dataset)
         slower = block.replace(legend=block.legend.replace(dataset=dataset))
-        warn_of_lost_motion(block, kept := block.positions % self.n == 0, self.sum_fields)
+        refuse_lost_motion(block, kept := block.positions % self.n == 0, self.sum_fields)
         return keep_rows(slower, kept, self.sum_fields)
 
 

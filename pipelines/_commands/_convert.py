@@ -10,7 +10,7 @@ from typing import Any
 from beam_envlog._analysis._inspection import Survey
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import STAGING, read_manifest
-from beam_envlog._passes import _fitting, _preview
+from beam_envlog._passes import _checking, _fitting, _preview
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._read._plan import Plan
@@ -134,10 +134,8 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
 def _prepare(recipe: Recipe, job: Job, job_input: JobInput) -> tuple[JobInput, Prepared]:
     """Makes the steps, and checks all that can be checked before any work."""
     job_input = _fitting.with_steps(job_input, recipe.steps())
-    prepared = _stages.prepare(job, job_input)
-    if not prepared.is_done:
-        _preview.check_recipe(job_input.episodes, job_input.options, prepared.provenance.steps)
-    return job_input, prepared
+    job_input = dataclasses.replace(job_input, options=_checking.checked_fields(job_input.episodes, job_input.options))
+    return job_input, _stages.prepare(job, job_input)
 
 
 def _build(pipeline: Any, job_input: JobInput, prepared: Prepared) -> int:
@@ -161,7 +159,7 @@ def _abandon(prepared: Prepared, error: BaseException) -> None:
         return
     if kept and kept.is_publishing:
         error.add_note("The new dataset is whole, but not yet in place. Run the same command with --resume to finish.")
-    elif kept:
+    elif kept and not isinstance(error, UsageError):
         error.add_note(
             f"Kept the work on {kept.episodes:,} of {counted(prepared.provenance.episodes or 0, 'episode')} "
             f"({_console.size(kept.size)}). Go on with --resume, or free the space by deleting {staging}."
@@ -187,6 +185,8 @@ def _dry_run(job_input: JobInput, prepared: Prepared, runner: str | None) -> Non
     for step in (own for own in steps if not own.is_implied):
         say(f"Apply     {step.title}")
     say(f"Write     {job.writer.name} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}")
+    for remark in prepared.provenance.reorderings:
+        say(f"Note: {remark}")
     blocks, complete = _preview.sample_blocks(job_input.episodes, job_input.options, _SURVEY_BYTES)
     survey = Survey()
     with _preview.quietly():

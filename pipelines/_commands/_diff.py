@@ -8,7 +8,7 @@ from typing import Any
 
 from beam_envlog._analysis.difference._matching import Side
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._passes import _preview
+from beam_envlog._passes import _checking
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._plan import make_plan
 from beam_envlog.errors import UsageError
@@ -56,9 +56,9 @@ def _check_fields(a: JobInput, b: JobInput) -> None:
     for name in a.options.fields or ():
         options = dataclasses.replace(a.options, fields=(name,))
         try:
-            _preview.check_fields(a.episodes, options, strict=True)
+            _checking.checked_fields(a.episodes, options)
         except UsageError:
-            _preview.check_fields(b.episodes, options, strict=True)
+            _checking.checked_fields(b.episodes, options)
 
 
 def _listed(names: Sequence[str], most: int) -> str:

@@ -9,7 +9,7 @@ from beam_envlog._analysis.statistics import _openpi, _scope
 from beam_envlog._analysis.statistics._openpi import ACTIONS, STATES, WHOLE_OBSERVATION, Chunking, NormStatistics
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._model._facts import DEFAULT_SPLIT
-from beam_envlog._passes import _fitting, _preview, _unused
+from beam_envlog._passes import _checking, _fitting, _preview, _unused
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system import _files
@@ -44,7 +44,7 @@ def _maker(chunking: Chunking, job_input: JobInput) -> Callable[[], NormStatisti
 
 def _prepared(chunking: Chunking, job_input: JobInput, steps: Sequence[Step]) -> JobInput:
     """It reads no more than the state and the action depend on, and tries them on an episode."""
-    _preview.check_fields(job_input.episodes, job_input.options, strict=True)
+    job_input = dataclasses.replace(job_input, options=_checking.checked_fields(job_input.episodes, job_input.options))
     for wanted in ((*STATES, *ACTIONS), (WHOLE_OBSERVATION, *STATES, *ACTIONS)):
         fields, needed = _unused.only_for(wanted, steps)
         options = dataclasses.replace(job_input.options, fields=job_input.options.fields or fields)
@@ -52,7 +52,7 @@ def _prepared(chunking: Chunking, job_input: JobInput, steps: Sequence[Step]) ->
         examples = _preview.examples(narrow.episodes, options, narrow.steps)
         if any(map(_openpi.has_named_state, examples)):
             break
-    _preview.check_steps(narrow.episodes, options, narrow.steps)
+    narrow = _checking.with_steps_checked(narrow)
     if not any(step.runs_user_code or step.only_filters for step in narrow.steps):
         for block in examples:
             _maker(chunking, narrow)().add(block)

@@ -8,7 +8,6 @@ from beam_envlog._system._flags import Flag
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
 from beam_envlog.operations._registry import StepFlag
-from beam_envlog.pipelines import _console
 
 
 def of_command(sources: Sequence[str], given: Mapping[str, Given]) -> Recipe:
@@ -49,7 +48,3 @@ def _check_pieces(requests: Sequence[Request | Stored]) -> None:
 
     if comparing := [spelling(own) for own in requests if own.step_class.compares_episodes]:
         raise UsageError(f"{comparing[0]} compares whole episodes, and --max-episode-steps cuts them. Use two runs.")
-    if spanning := [spelling(own) for own in requests if own.step_class.spans_rows]:
-        _console.warn(
-            f"{spanning[0]} sees each piece of --max-episode-steps alone, and makes nothing that spans a cut."
-        )

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from beam_envlog._formats._manifest import schema_of
@@ -35,8 +35,8 @@ def summarize(
         f"Read {counted(counts['read'], 'episode')}: {counts['written']:,} written, "
         f"{counts['filtered']:,} filtered, {counts['damaged']:,} damaged."
     )
-    for entry in manifest["filters"]:
-        say(f"  {what_was_dropped(entry['dropped'], entry.get('rows'))} dropped by: {entry['name']}")
+    for line in _drops(manifest["filters"], steps):
+        say(f"  {line}")
     stored = size(sum(file["size"] for file in manifest["files"]))
     say(
         f"Wrote {counted(manifest['steps'], unit)} ({stored}) to {_files.shown(output)} in {seconds:.1f} s, "
@@ -58,8 +58,20 @@ def summarize(
             say(advice(spent, local_workers, _machine.usable_cores()))
 
 
-def what_was_dropped(episodes: int, rows: int | None) -> str:
-    return f"{episodes:,}" if rows is None else f"{counted(rows, 'row')} and {counted(episodes, 'episode')}"
+def _drops(entries: Sequence[dict[str, Any]], steps: Sequence[Step]) -> Iterator[str]:
+    """A line for each step that dropped anything. A step that several sources have of their own gets one."""
+    descriptions = {step.title: step.description for step in steps if step.only}
+    groups: dict[object, list[dict[str, Any]]] = {}
+    for place, entry in enumerate(entries):
+        if entry["dropped"] or entry.get("rows"):
+            groups.setdefault(descriptions.get(entry["name"], place), []).append(entry)
+    for shared, own in groups.items():
+        episodes, rows = (sum(entry.get(key, 0) for entry in own) for key in ("dropped", "rows"))
+        amounts = (
+            [counted(rows, "row"), *[counted(episodes, "episode")] * bool(episodes)] if rows else [f"{episodes:,}"]
+        )
+        name = own[0]["name"] if len(own) == 1 else f"{shared}, in {len(own)} sources"
+        yield f"{' and '.join(amounts)} dropped by: {name}"
 
 
 def _seconds_by_phase(result: Any) -> dict[str, float]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from beam_envlog._model._tree import unique_names
-from beam_envlog._passes import _accounting, _fitting, _preview, _tally
+from beam_envlog._passes import _accounting, _checking, _fitting, _tally
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._read._plan import Plan
 from beam_envlog._recipe._recipe import Recipe
@@ -24,9 +24,7 @@ class Sum(NamedTuple):
 
 
 def with_checked_steps(job_input: JobInput, steps: Sequence[Step]) -> JobInput:
-    job_input = _fitting.with_steps(job_input, steps)
-    _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)
-    return job_input
+    return _checking.checked(_fitting.with_steps(job_input, steps))
 
 
 def sum_up(
@@ -42,11 +40,13 @@ def sum_up(
         from beam_envlog.transforms import _passes
 
         job_input = prepare(computer.planned(job_input), recipe.steps())
-        for warning in (*job_input.reordering_warnings(), *job_input.joining_warnings()):
-            _console.warn(warning)
+        _checking.refuse_unlike_names(job_input)
+        for remark in job_input.reorderings():
+            _console.note(f"Note: {remark}")
         empty, flow = make(job_input), _passes.flow_of_job(computer.pipeline, job_input)
         summed = computer.result(_passes.summed(computer.pipeline, flow, empty), job_input.episodes.count)
-    return Sum(job_input, summed.accumulator, _report(_tally.total(summed.tallies), job_input.steps))
+    _checking.after_pass(tally := _tally.total(summed.tallies), job_input.options.fields, job_input.steps)
+    return Sum(job_input, summed.accumulator, _report(tally, job_input.steps))
 
 
 def _report(tally: _tally.Tally, steps: Sequence[Step]) -> dict[str, int]:
@@ -54,10 +54,10 @@ def _report(tally: _tally.Tally, steps: Sequence[Step]) -> dict[str, int]:
     drops = _accounting.named_drops(tally.dropped, steps)
     dropped = dict(zip(unique_names(name for name, _ in drops), (count for _, count in drops)))
     dropped |= {"damaged": len(tally.damaged)} if tally.damaged else {}
-    for warning in (*as_warnings(tally.counts), *_accounting.step_warnings(tally, steps)):
+    for warning in as_warnings(tally.counts):
         _console.warn(warning)
     for name, count in dropped.items():
         _console.note(f"{count:,} dropped by: {name}")
-    for position, count in sorted(tally.dropped_rows.items()):
+    for position, count in sorted((+tally.dropped_rows).items()):
         _console.note(f"{_console.counted(count, 'row')} dropped by: {steps[position].title}")
     return dropped

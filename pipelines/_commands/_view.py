@@ -16,7 +16,7 @@ from beam_envlog._analysis.statistics import _suspects
 from beam_envlog._analysis.viewer import _page
 from beam_envlog._analysis.viewer._catalogue import Catalogue
 from beam_envlog._analysis.viewer._ticks import Ticks
-from beam_envlog._passes import _fitting, _preview
+from beam_envlog._passes import _checking, _fitting
 from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _extras, _files
 from beam_envlog.errors import UsageError
@@ -37,10 +37,7 @@ def view(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
 
     recipe, ticks = _recipe.of_command(flags.sources, given), _open_ticks(flags.ticks or _USUAL_TICKS)
     plan = recipe.plan()
-    job_input = _fitting.with_steps(recipe.job_input(plan), recipe.steps())
-    _preview.check_recipe(job_input.episodes, job_input.options, job_input.steps)
-    for warning in (*job_input.reordering_warnings(), *job_input.joining_warnings()):
-        _console.warn(warning)
+    job_input = _checking.checked(_fitting.with_steps(recipe.job_input(plan), recipe.steps()))
     # The page's command has the file of ticks in place of --exclude-ids, so that file needs those rows too.
     excluded = _suspects.excluded(job_input) if "exclude_ids" in given else []
     if excluded or (flags.ticks and not ticks.exists):

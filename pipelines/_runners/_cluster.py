@@ -10,7 +10,7 @@ from typing import Any
 
 from beam_envlog._passes._job_input import JobInput
 from beam_envlog._system import _files
-from beam_envlog._system._job_error import JobError
+from beam_envlog._system._job_error import JobError, RefusedJobError
 from beam_envlog._write._job import Job
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
@@ -20,7 +20,7 @@ from beam_envlog.pipelines._runners._dask_cluster import DaskCluster
 
 _BRINGS_THE_PACKAGE = ("sdk_container_image", "worker_harness_container_image")
 _ARM_MACHINE = re.compile(r"(t2a|c4a|n4a|a4x)-", re.IGNORECASE)
-_OUR_ERROR = re.compile(r"beam_envlog\.[\w.]*Error: (.*?)(?: \[while running .*)?$", re.MULTILINE)
+_OUR_ERROR = re.compile(r"beam_envlog\.([\w.]*Error): (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 
 def choose(
@@ -137,7 +137,7 @@ class Cluster:
             report = f"{error}\n{self._flink.failure() if self._flink else ''}".strip()
             ours = _OUR_ERROR.findall(f"{type(error).__module__}.{type(error).__name__}: {report}")
             if ours:
-                raise JobError(ours[0]) from None
+                raise (RefusedJobError if ours[0][0].endswith("UsageError") else JobError)(ours[0][1]) from None
             raise JobError(f"The job failed on {self.runner}. Its report is above.", f"{report}\n") from None
         self.may_be_running = False
         if result.state != "DONE":

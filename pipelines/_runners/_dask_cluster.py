@@ -14,7 +14,7 @@ from beam_envlog._system._job_error import JobError
 from beam_envlog._write._job import Job
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
-from beam_envlog.pipelines._failures import describe
+from beam_envlog.pipelines._failures import as_job_error
 from beam_envlog.pipelines._runners import _dask_checks
 from beam_envlog.pipelines._runners._progress import progress_bar
 
@@ -147,7 +147,7 @@ class DaskCluster:
             )
         if self._client.status != "running" or isinstance(error, self._distributed.CancelledError):
             return JobError(f"{self._place}: the Dask scheduler has gone, or has cancelled the job. See its log.")
-        return JobError(*describe(error))
+        return as_job_error(error)
 
 
 def _has_cancelled_tasks(dask_worker: Any) -> bool:

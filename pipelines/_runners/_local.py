@@ -28,7 +28,7 @@ from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import DataWarning
 from beam_envlog.operations._common import at_least_one
-from beam_envlog.pipelines._failures import describe
+from beam_envlog.pipelines._failures import as_job_error
 from beam_envlog.pipelines._runners import _worker
 from beam_envlog.pipelines._runners._progress import progress_bar
 
@@ -146,7 +146,7 @@ class LocalRun:
         if isinstance(outcome[0], BaseException):
             for connection in multiprocessing.connection.wait(list(self._workers), timeout=0.5):
                 self._receive(connection)  # A worker may know more.
-            raise JobError(*describe(outcome[0]))
+            raise as_job_error(outcome[0])
         for connection in self._workers:
             with contextlib.suppress(JobError):
                 self._receive(connection)  # A worker may have sent some last warnings.
@@ -172,8 +172,8 @@ class LocalRun:
                         pass
                     case ("warning", message):
                         warnings.warn(message, DataWarning, stacklevel=1)
-                    case ("failure", message, details):
-                        raise JobError(message, details)
+                    case ("failure", error):
+                        raise error
         except (EOFError, OSError):
             process.join(5)
         if process.is_alive():
@@ -210,7 +210,7 @@ def _as_parent_of_workers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def supervised_pipeline(workers: int | None, beam_options: Sequence[str]) -> Iterator[Any]:
-    from beam_envlog.transforms._sinks import jobs
+    from beam_envlog.transforms._flow import jobs
 
     at_least_one(workers=workers)
     pipeline = None

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from beam_envlog.errors import DataWarning
-from beam_envlog.pipelines._failures import describe
+from beam_envlog.pipelines._failures import as_job_error
 
 _PROGRESS_SECONDS = 0.2
 
@@ -36,7 +36,7 @@ def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
 
         def emit(self, record: logging.LogRecord) -> None:
             if error := sys.exception():
-                send("failure", *describe(error))
+                send("failure", as_job_error(error))
                 os._exit(1)
 
     def show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
@@ -56,7 +56,7 @@ def serve(driver: Connection, inherited: Sequence[Connection]) -> None:
         try:
             _beam_internals.run_worker(address, worker_id)
         except Exception as error:
-            send("failure", *describe(error))
+            send("failure", as_job_error(error))
 
     try:
         threading.Thread(target=work, args=driver.recv(), daemon=True).start()

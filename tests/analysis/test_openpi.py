@@ -101,9 +101,9 @@ def test_a_recipe_gives_the_statistics_of_its_output_and_touches_no_video(tmp_pa
         (lambda e: e, ["--relative", "3:1"], 2, "is not of the form 0:6,7:13"),
         (lambda e: e, ["--where", "num_steps > 99"], 2, "No row with an action is left"),
         (lambda e: e, ["--report", "r.html"], 2, "in a command of their own"),
-        (lambda e: e.with_steps(action=np.full((5, 3), np.nan)), [], 1, "a NaN or an infinity in episode walk/1"),
-        (lambda e: e.with_steps(action=np.zeros((5, 2))), [], 1, "3 dimensions in some episodes and 2 in others"),
-        (lambda e: e.with_steps(observation={"arm": np.zeros((5, 2))}), [], 1, "one vector called observation/state"),
+        (lambda e: e.with_steps(action=np.full((5, 3), np.nan)), [], 2, "a NaN or an infinity in episode walk/1"),
+        (lambda e: e.with_steps(action=np.zeros((5, 2))), [], 2, "3 dimensions in some episodes and 2 in others"),
+        (lambda e: e.with_steps(observation={"arm": np.zeros((5, 2))}), [], 2, "one vector called observation/state"),
     ],
 )
 def test_what_would_mislead_the_trainer_is_refused(change, flags, status, cause, tmp_path):

@@ -134,6 +134,6 @@ def test_a_list_of_suspects_is_whole_or_refused(tmp_path):
     count = _register.MOST_EPISODES + 1
     with h5py.File(source := tmp_path / "many.hdf5", "w") as file:
         values = np.arange(count, dtype="f4")
-        file.update(observations=values, actions=values, rewards=values, terminals=np.ones(count, bool))
+        file.update(observations=values, actions=values, rewards=values, terminals=values < 0, timeouts=values >= 0)
     assert "--episodes 0:524288" in cli("stats", source, "--suspects", tmp_path / "list.csv", status=2).stderr
     assert not (tmp_path / "list.csv").exists()

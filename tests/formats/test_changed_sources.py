@@ -160,6 +160,6 @@ def test_metadata_of_an_unknown_type_keeps_its_stored_values(tmp_path):
 @pytest.mark.parametrize("pieces", [[], ["--max-episode-steps", 2]])
 def test_a_log_whose_scheduler_dropped_first_steps_needs_the_logged_alignment(pieces, out):
     call = ("convert", DATA / "special" / "scheduled", "-o", out, "--workers", 1, *pieces)
-    assert "Use --alignment logged" in cli(*call, status=1).stderr
+    assert "Use --alignment logged" in cli(*call, status=2).stderr
     cli(*call, "--alignment", "logged")
     assert "step_type" in cli("inspect", call[1]).stdout

@@ -183,7 +183,7 @@ def test_language_columns_stay_as_they_are(tmp_path, out):
 
 
 def test_recorded_times_stay_beside_lerobots_own(tmp_path, out):
-    times = np.float32([0, 0.11, 0.19, 0.42])
+    times = np.float32([0, 0.11, 0.19, 0.32])
     build(tmp_path / "in/a", lengths=(4,), video=None)
     copy(tmp_path / "in", out, "--append")
     assert "source_timestamp" not in load(out / "meta/info.json")["features"]

@@ -82,7 +82,7 @@ def test_workers_append_what_is_new(kind, tmp_path, out):
         ("aloha", "episode_2.*", 3),
         ("dreamer", "*02-*", 3),
         ("zarr-2", "*/data/state/0.0", 3),
-        ("dreamer-v3", "*-id99-*", 4),
+        ("dreamer-v3", "*-id99-*", 3),
     ],
 )
 @expects("is damaged, and is left out", "first chunk is missing", "reward values in their first row")
@@ -175,8 +175,9 @@ class Trap:
 def test_no_pickle_in_an_archive_is_loaded(tmp_path):
     (path,) = raw.dreamer(tmp_path / "raw", [0]).iterdir()
     np.savez(path, **np.load(path), info=np.array([Trap(tmp_path / "sprung")] * 5))
-    with pytest.warns(DataWarning, match="pickled objects.*: info"):
-        assert set(open_episodes(path)[0].steps["observation"]) == {"position"}
+    with pytest.raises(UsageError, match=r"pickled objects.*: observation/info"):
+        open_episodes(path)[0]
+    assert set(open_episodes(path, fields=["observation/position"])[0].steps["observation"]) == {"position"}
     assert not (tmp_path / "sprung").exists()
 
 
@@ -214,8 +215,9 @@ def test_a_file_that_no_format_reads_is_named_with_what_it_holds(name, write, ho
         with pytest.raises(UsageError, match=f"{name} is .*{holds}.*`reader=`"):
             open_episodes(source)
     raw.ogbench(tmp_path / "walk-v0.npz")
-    with pytest.warns(DataWarning, match=f"{name} is .*left out"):
-        assert len(open_episodes(tmp_path)) == 4
+    with pytest.raises(UsageError, match=f"{name} is .*name the other sources"):
+        open_episodes(tmp_path)
+    assert len(open_episodes(tmp_path / "walk-v0.npz")) == 4
 
 
 @needs_public

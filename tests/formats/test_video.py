@@ -64,11 +64,11 @@ def test_copying_gives_the_frames_that_decoding_gives(codec, seed, tmp_path, out
 def test_splits_and_shards_share_one_video_and_one_table_until_an_append(tmp_path, out):
     build(tmp_path / "in/a", video={"g": "1"})
     call = ("convert", tmp_path / "in", "-o", out, "--format", "lerobot", "--split", "train=0.5,val=0.5", "--append")
-    assert "streaming" not in cli(*call).stdout
+    cli(*call)
     assert [len(list(out.glob(f"{folder}/**/file-*"))) for folder in ("data", "videos", "meta/episodes")] == [2, 1, 1]
     assert decoded(out) == [number for numbers in read(out)[0] for number in numbers]
     build(tmp_path / "in/b", video={"g": "1"}, first_number=128)
-    assert "its streaming loader then shows wrong frames" in cli(*call).stdout
+    cli(*call)
     found, said = read(out)
     wanted = [[first + number for number in numbers_of(e)] for first in (0, 128) for e in range(len(LENGTHS))]
     assert (sorted(found), said, len(list(out.glob("meta/episodes/*/*")))) == (wanted, "", 1)
@@ -78,17 +78,12 @@ def test_splits_and_shards_share_one_video_and_one_table_until_an_append(tmp_pat
 
 def test_what_would_fail_in_lerobot_is_said_with_a_flag(tmp_path, out):
     source = build(tmp_path / "source")
-    flags = (
-        "--every",
-        4,
-        "--set",
-        "observation/note='x'",
-        "--rename",
-        "action=action/arm,observation/state=observation/q",
-    )
-    said = cli("convert", source, "-o", out, "--format", "lerobot", *flags).stderr
+    call = ("convert", source, "-o", out, "--format", "lerobot", "--set", "observation/note='x'")
+    assert "Use --resample 2," in cli(*call, "--every", 4, status=2).stderr
+    said = cli(*call, "--rename", "action=action/arm,observation/state=observation/q").stderr
     remedies = ['--set "observation/state=concat(observation.q)"', '--set "action=concat(action.arm)"']
-    assert [text for text in [*remedies, "--drop observation/note", "--fps 2"] if text not in said] == []
+    assert [text for text in remedies if text not in said] == []
+    assert "source_observation.note" in load(out / "meta/info.json")["features"]
 
 
 @pytest.mark.parametrize(("is_full", "levels"), [(False, (63, 102, 240)), (True, (54, 99, 255))])

@@ -53,7 +53,7 @@ def steps(content):
     columns = StepColumns(len(records), len(content), lambda path: True)
     columns.add(b"".join(records), np.cumsum([0, *map(len, records)]), 0, len(records))
     options = ReadOptions(alignment="logged" if len(content) % 2 else "rlds")
-    _alignment.align(columns.finish(), np.unique([0, len(records) // 2, len(records)]), options, {}, None)
+    _alignment.align(columns.finish(), np.unique([0, len(records) // 2, len(records)]), options, {}, None, True)
 
 
 @functools.cache

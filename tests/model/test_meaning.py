@@ -34,20 +34,13 @@ def test_each_episode_has_the_rate_and_the_names_of_its_own_source(tmp_path):
     assert open_episodes(sources[0], fields=["action"])[0].names == {"action": JOINTS}
 
 
-def test_two_rates_are_refused_before_the_work_and_only_the_changed_ones_are_counted(tmp_path, out):
-    call = (
-        "convert",
-        edited_copy(tmp_path / "a"),
-        edited_copy(tmp_path / "b", fps=30),
-        "-o",
-        out,
-        "--format",
-        "lerobot",
-    )
+def test_two_rates_are_refused_before_the_work(tmp_path, out):
+    cli("convert", slow := edited_copy(tmp_path / "a"), "-o", tmp_path / "b", "--format", "lerobot", "--source-fps", 30)
+    call = ("convert", slow, tmp_path / "b", "-o", out, "--format", "lerobot")
     assert "The sources have 10 and 30 frames a second" in cli(*call, status=2).stderr
+    assert "--resample" in cli(*call, "--fps", 30, status=2).stderr
     assert not out.exists()
-    assert "has another rate: 3." in cli(*call, "--fps", 30).stderr
-    cli(*call, "--overwrite", "--where", "endswith(source, 'b')")
+    cli(*call, "--where", "index >= 3")
     assert manifest(out)["meaning"]["fps"] == 30
 
 

@@ -13,6 +13,7 @@ from support import expects
 from beam_envlog import Episode, UsageError
 from beam_envlog import operations as ops
 from beam_envlog._model._episode import block_of
+from beam_envlog._model._times import steady_rate
 from beam_envlog.operations import (
     _cutting,
     _fields,
@@ -114,8 +115,10 @@ def test_resampling(given, rate, sum_fields, is_recorded, data):
         if is_recorded:
             gaps = data.draw(st.lists(st.integers(10, 150), min_size=len(times), max_size=len(times)))
             recorded = [1_700_000_000 + Fraction(int(total), 1000) for total in np.cumsum(gaps)]
-            given[slot] = episode = episode.with_steps(timestamp=np.array(recorded, float))
-            times = recorded if len(set(gaps[1 : num_actions(episode)])) > 1 else times
+            # A steady stream goes by its rate, and test_refusals.py has those.
+            if (count := num_actions(episode)) < 2 or (count > 2 and not steady_rate(np.cumsum(gaps[:count]) / 1000)):
+                given[slot] = episode = episode.with_steps(timestamp=np.array(recorded, float))
+                times = recorded
         wanted += [(episode, rows)] if (rows := resampled(episode, times, rate, sum_fields)) else []
     for found, (episode, rows) in zip(together(_resampling.Resample(rate, sum_fields), given), wanted, strict=True):
         assert rows_of(found) == rows

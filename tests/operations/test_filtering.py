@@ -93,9 +93,17 @@ def test_a_dot_never_reads_an_attribute():
 
 @expects("the dataset is empty")
 def test_a_filter_on_the_index_or_metadata_decodes_no_steps(out, monkeypatch):
-    monkeypatch.delattr("beam_envlog._formats.envlogger._shard.StepColumns")
-    keep = transforms.FilterEpisodes("index > 10 and num_steps > 5 and metadata.policy == 'nobody' and max(reward) > 0")
-    assert convert(EXAMPLE, out, keep)["episodes"]["filtered"] == 100
+    decoded, decode = [], ShardReader._decode
+    monkeypatch.setattr(
+        ShardReader,
+        "_decode",
+        lambda self, bounds, *a, **k: decoded.append(len(bounds) - 1) or decode(self, bounds, *a, **k),
+    )
+    condition = "index > 10 and num_steps > 5 and metadata.policy == 'nobody'"
+    assert convert(EXAMPLE, out, transforms.FilterEpisodes(condition))["episodes"]["filtered"] == 100
+    assert decoded == []
+    convert(EXAMPLE, out, transforms.FilterEpisodes(f"{condition} and max(reward) > 0"), overwrite=True)
+    assert set(decoded) == {1}  # Only the check that there is a reward looks into an episode.
 
 
 def test_only_the_blocks_of_kept_episodes_are_decoded(out, monkeypatch):

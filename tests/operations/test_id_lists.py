@@ -26,6 +26,11 @@ def kept(source, text, out, flag="--ids"):
     return list(open_episodes(out)), said
 
 
+def refusal(source, text, out, flag="--ids"):
+    (path := out.with_name("list.csv")).write_text(text)
+    return cli("convert", source, "-o", out, flag, path, status=2).stderr
+
+
 def firsts(episodes):
     return [int(episode.steps["action"][0, 0]) for episode in episodes]
 
@@ -43,15 +48,14 @@ def test_the_source_is_the_end_of_a_path(text, namesakes, out):
     assert (firsts(episodes), said) == ([16], "")
 
 
-def test_an_id_in_two_sources_gets_a_warning_that_names_both(namesakes, out):
-    episodes, said = kept(namesakes, "arm/1", out)
-    assert (firsts(episodes), f"in {namesakes}/alice/arm and {namesakes}/malice/arm" in said) == ([16, 144], True)
+def test_an_id_in_two_sources_is_refused_with_both_names(namesakes, out):
+    assert f"in {namesakes}/alice/arm and {namesakes}/malice/arm" in refusal(namesakes, "arm/1", out)
 
 
 def test_a_list_from_before_a_renumbering_drops_no_other_episode(tmp_path, out):
     source = build(tmp_path / "arm", lengths=LENGTHS[1:], video=None)
-    episodes, said = kept(source, f"episode_id,num_steps\narm/1,{LENGTHS[1]}", out, "--exclude-ids")
-    assert (len(episodes), "1 differ only in source or num_steps" in said) == (5, True)
+    said = refusal(source, f"episode_id,num_steps\narm/1,{LENGTHS[1]}", out, "--exclude-ids")
+    assert "1 differ only in source or num_steps" in said
 
 
 @pytest.mark.parametrize(
@@ -80,7 +84,7 @@ def test_number_counts_within_each_source(namesakes):
 @pytest.mark.filterwarnings("ignore::beam_envlog.DataWarning")
 def test_number_is_lerobots_own_despite_a_gap(tmp_path):
     change((source := build(tmp_path / "arm", "v2.1", video=None)) / LIST["v2.1"], lambda listed: listed.pop(1))
-    assert firsts(open_episodes(source).where("number == 4")) == [64]
+    assert firsts(open_episodes(source, skip_damaged=True).where("number == 4")) == [64]
 
 
 def test_the_reports_command_and_the_suspects_drop_duplicates_and_keep_their_originals(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from strategies import examples, neighbours, together
 from support import cli
 
-from beam_envlog import DataWarning, Episode, UsageError, open_episodes
+from beam_envlog import Episode, UsageError, open_episodes
 from beam_envlog.operations import label_episode
 from beam_envlog.operations._label_files import from_text, read_labels
 from beam_envlog.operations._labelling import LabelEpisodes
@@ -87,9 +87,10 @@ def test_what_is_unclear_is_refused(text, cause, tmp_path):
         values(tmp_path, text)
 
 
-def test_a_word_among_numbers_gets_a_warning(tmp_path):
-    with pytest.warns(DataWarning, match="read as text, as '3x' is no number"):
-        assert values(tmp_path, "id,x\na,1\nb,2\nc,3x")["a"] == {"x": "1"}
+def test_a_word_among_numbers_is_refused_unless_the_column_is_text(tmp_path):
+    with pytest.raises(UsageError, match="'3x' is none"):
+        values(tmp_path, "id,x\na,1\nb,2\nc,3x")
+    assert values(tmp_path, "id,x (text)\na,1\nb,2\nc,3x")["a"] == {"x": "1"}
 
 
 @examples
@@ -115,14 +116,13 @@ def test_labelling_against_a_version_that_goes_row_by_row(tmp_path_factory, give
         assert found == episode.replace(metadata=metadata)
 
 
-def test_tasks_reach_lerobot_and_rows_without_an_episode_are_counted(tmp_path, out):
+def test_tasks_reach_lerobot_and_a_row_without_an_episode_is_refused(tmp_path, out):
     source = build(tmp_path / "arm", video=None)
     labels = saved(tmp_path, "episode_id,task,good\narm/1,wipe,yes\narm/2,,yes\narm/3,wipe,no\narm/99,wipe,yes")
     flags = ("--label", labels, "--where", "metadata.good == True", "--format", "lerobot")
-    assert (
-        "Of the 4 rows of labels, 1 match no episode, such as 'arm/99'"
-        in cli("convert", source, "-o", out, *flags).stderr
-    )
+    assert "1 match no episode, such as 'arm/99'" in cli("convert", source, "-o", out, *flags, status=2).stderr
+    labels.write_text(labels.read_text().rpartition("\n")[0])
+    cli("convert", source, "-o", out, *flags)
     first, second = open_episodes(out)
     assert set(first.steps["task"]) == {"wipe"}
     np.testing.assert_array_equal(second.steps["task"], open_episodes(source)[2].steps["task"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import EXAMPLE, cli, convert, expects, lerobot, manifest
 
-from beam_envlog import DataWarning, Episode, UsageError, open_episodes, operations, transforms, write_episodes
+from beam_envlog import Episode, UsageError, open_episodes, operations, transforms, write_episodes
 from beam_envlog.operations._mapping import MapEpisodes
 from beam_envlog.operations._step import results
 
@@ -33,8 +33,8 @@ def by_name(episode, field="action"):
 @every_format
 def test_sources_in_another_order_are_reordered(to, tmp_path, out):
     source(tmp_path, "a"), source(tmp_path, "b", JOINTS[::-1], to=to)
-    said = cli("convert", tmp_path / "in", "-o", out, "--format", to, "--set", "first=action[:, 0]").stderr
-    assert f"action has the dimensions [gripper, wrist, elbow] in {tmp_path}/in/b. They are reordered to [elbow" in said
+    said = cli("convert", tmp_path / "in", "-o", out, "--format", to, "--set", "first=action[:, 0]").stdout
+    assert f"action and observation/state in {tmp_path}/in/b are reordered to [elbow" in said
     assert [(e.names["action"], by_name(e), e.steps["first"][0]) for e in open_episodes(out)] == [
         (JOINTS, VALUES, 1)
     ] * 2
@@ -44,7 +44,7 @@ def test_sources_in_another_order_are_reordered(to, tmp_path, out):
 def test_an_append_takes_the_order_of_the_output(to, tmp_path, out):
     flags = ("-o", out, "--format", to, "--append", "--set", "first=action[:, 0]")
     cli("convert", source(tmp_path, "b", JOINTS[::-1]), *flags)
-    assert "reordered to [gripper, wrist, elbow]" in cli("convert", source(tmp_path, "a"), *flags).stderr
+    assert "reordered to [gripper, wrist, elbow]" in cli("convert", source(tmp_path, "a"), *flags).stdout
     assert [(by_name(e), e.steps["first"][0]) for e in open_episodes(out)] == [(VALUES, 3)] * 2
 
 
@@ -54,32 +54,29 @@ def test_episodes_from_python_are_reordered_too(to, options, out):
     episodes = [arm(JOINTS, "a"), arm(JOINTS[::-1], "b")]
     if "append" in options:
         write_episodes([episodes.pop(0)], out, format=to)
-    with pytest.warns(DataWarning, match="They are reordered to"):
-        write_episodes(episodes, out, format=to, **options)
+    write_episodes(episodes, out, format=to, **options)
+    assert "are reordered to" in manifest(out)["remarks"][0]
     assert [by_name(episode) for episode in open_episodes(out)] == [VALUES] * 2
 
 
 def test_opened_episodes_and_batches_are_reordered(tmp_path):
     source(tmp_path, "a"), source(tmp_path, "b", JOINTS[::-1])
-    with pytest.warns(DataWarning, match="They are reordered to"):
-        episodes = open_episodes(tmp_path / "in")
+    episodes = open_episodes(tmp_path / "in")
     assert episodes[1].names["action"] == JOINTS
     batch = next(episodes.sample_batches(2, 5, epochs=1))
     assert batch["observation"]["state"][:, 0].tolist() == [[1, 2, 3]] * 2
 
 
 @every_format
-@pytest.mark.parametrize("names", [None, ("x", "y", "z")], ids=["none", "others"])
 @pytest.mark.parametrize("append", [False, True], ids=["", "appended"])
-def test_other_names_or_none_are_joined_by_position_without_names(to, names, append, tmp_path, out):
+def test_other_names_are_refused_and_none_contradict_nothing(to, append, tmp_path, out):
     flags, first = ("-o", out, "--format", to, "--append"), source(tmp_path, "a")
     if append:
         cli("convert", first, *flags)
-    source(tmp_path, "b", JOINTS[::-1], names)
-    said = cli("convert", tmp_path / "in", *flags).stderr
-    for text in ("[elbow, wrist, gripper]", "[x, y, z]" if names else "no names", "--names"):
-        assert text in said
-    assert [(e.names, e.steps["action"][0].tolist()) for e in open_episodes(out)] == [({}, [1, 2, 3]), ({}, [3, 2, 1])]
+    said = cli("convert", first, source(tmp_path, "b", names=("x", "y", "z")), *flags, status=2).stderr
+    assert [text for text in ("[elbow, wrist, gripper]", "[x, y, z]", "--names") if text not in said] == []
+    cli("convert", first, source(tmp_path, "c", names=None), *flags)
+    assert list(map(by_name, open_episodes(out))) == [VALUES] * 2
 
 
 def test_flags_say_what_a_source_does_not_and_correct_it(tmp_path, out):
@@ -143,8 +140,9 @@ def test_a_wrong_name_or_order_is_told():
         operations.set_field(arm(), "x", "action[:, 'griper']")
     with pytest.raises(UsageError, match="have no names"):
         operations.set_field(arm(names=None), "x", "action[:, 'gripper']")
-    with pytest.warns(DataWarning, match="It goes by position"):
-        operations.set_field(arm(), "x", "action - observation.state[:, ::-1]")
+    with pytest.raises(UsageError, match="To go by name"):
+        unlike = arm().replace(names={"action": JOINTS, "observation/state": JOINTS[::-1]})
+        operations.set_field(unlike, "x", "action - observation.state")
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(1, [1, 2, 3, 3, 0]), (-2, [0, 0, 0, 1, 0]), (99, [3, 3, 3, 3, 0])])
@@ -159,20 +157,17 @@ def mapped(function):
     return episode
 
 
-def test_a_function_keeps_names_and_rate_with_a_warning_unless_it_sets_them():
+def test_a_function_makes_names_and_rate_unknown_unless_it_sets_them():
     def reverse(episode):
         return episode.with_steps(action=episode.steps["action"][:, ::-1])
 
     def halve(episode):
         return episode.replace(steps={"action": episode.steps["action"][::2]})
 
-    with pytest.warns(DataWarning, match="reverse replaced action, whose dimensions keep their names"):
-        assert mapped(reverse).names["action"] == JOINTS
-    with pytest.warns(DataWarning, match="changed the number of rows, while the rate stays 10"):
-        assert mapped(halve).fps == 10
-    with pytest.warns(DataWarning, match="replaced action"):
-        fresh = mapped(lambda episode: Episode({"action": episode.steps["action"] + 1}))
-    assert (fresh.fps, fresh.names) == (10, {"action": JOINTS})
+    assert mapped(reverse).names == {"observation/state": JOINTS}
+    assert mapped(halve).fps is None
+    fresh = mapped(lambda episode: Episode({"action": episode.steps["action"] + 1}))
+    assert (fresh.fps, fresh.names) == (10, {})
     assert by_name(mapped(lambda episode: reverse(episode).replace(names={"action": JOINTS[::-1]}))) == VALUES
     assert mapped(lambda episode: halve(episode).replace(fps=5)).fps == 5
     assert mapped(lambda episode: episode.slice(1, 3).with_steps(reward=np.zeros(2))).names == arm().names
@@ -181,7 +176,7 @@ def test_a_function_keeps_names_and_rate_with_a_warning_unless_it_sets_them():
 
 def test_a_value_on_the_filler_row_is_told_with_the_way_that_works():
     for expression in ("where(is_terminal, -100.0, reward)", "where(observation.state[:, 0] > 40, 5.0, reward)"):
-        with pytest.warns(DataWarning, match=r"lost on the closing row.*shift\(is_terminal, 1\)"):
+        with pytest.raises(UsageError, match=r"on the closing row.*shift\(is_terminal, 1\)"):
             operations.set_field(arm(), "reward", expression)
     penalised = operations.set_field(arm(), "reward", "where(shift(is_terminal, 1), -100.0, reward)")
     assert penalised.steps["reward"].tolist() == [1, 1, 1, -100, 0]
@@ -193,7 +188,7 @@ def test_a_value_on_the_filler_row_is_told_with_the_way_that_works():
 def test_an_episode_is_terminated_by_its_own_flag_and_not_by_set(has_filler):
     episode = arm().replace(ending="truncated").with_steps(is_terminal=np.zeros(5, bool), discount=np.ones(5))
     episode = episode if has_filler else operations.drop_filler(episode)
-    with pytest.warns(DataWarning, match="set before the last row.*TerminateEpisodes"):
+    with pytest.raises(UsageError, match=r"set before the last row.*TerminateEpisodes"):
         operations.set_field(episode, "is_terminal", "action[:, 0] == 11")
     ended = operations.terminate_episode(episode, "action[:, 0] == 11")
     assert (ended.ending, ended.total_reward, ended.steps["discount"].tolist()) == ("terminated", 2, [1, 0, 0])
@@ -203,13 +198,12 @@ def test_an_episode_is_terminated_by_its_own_flag_and_not_by_set(has_filler):
     assert operations.terminate_episode(episode, "action[:, 0] < 0") == episode
 
 
-def test_thinning_a_difference_is_told_and_rows_are_counted(out, tmp_path):
+def test_thinning_a_difference_is_refused_and_rows_are_counted(out, tmp_path):
     call = ("convert", lerobot("v30_image"), "--every", 2, "--set", "action=diff(action)")
-    result = cli(*call, "-o", out)
-    assert "--sum-fields action adds it up" in result.stderr
+    assert "--sum-fields action adds it up" in cli(*call, "-o", out, status=2).stderr
+    result = cli(*call, "-o", out, "--sum-fields", "action")
     rows = sum(episode.num_steps // 2 for episode in open_episodes(lerobot("v30_image")))
-    assert f"{rows} rows and 0 episodes dropped by: keep one step in 2" in result.stdout
-    assert "warning" not in cli(*call, "-o", tmp_path / "summed", "--sum-fields", "action").stderr
+    assert f"{rows} rows dropped by: keep one step in 2" in result.stdout and "warning" not in result.stderr
     found = convert(EXAMPLE, tmp_path / "left", transforms.KeepSteps("action == 0"))["filters"]
     assert found[0]["rows"] == sum(int(episode.steps["action"].sum()) for episode in open_episodes(EXAMPLE))
 
@@ -221,8 +215,7 @@ def test_a_new_task_in_the_metadata_replaces_the_old_one(to, out):
     assert {task for episode in open_episodes(out) for task in episode.steps["task"]} == {"new"}
 
 
-def test_another_field_that_holds_the_old_task_is_named():
+def test_another_field_that_holds_the_old_task_gets_the_new():
     episode = arm().replace(metadata=None).with_steps(language_instruction=["old"] * 5)
-    with pytest.warns(DataWarning, match="language_instruction still holds another task than task: 1"):
-        operations.set_field(episode, "task", "'new'")
+    assert set(operations.set_field(episode, "task", "'new'").steps["language_instruction"]) == {"new"}
     assert operations.set_field(arm(), "task", "'new'").metadata == {"task": "new"}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from strategies import examples, neighbours, together
 from support import EXAMPLE, cli, convert, recorded, rlds, table
 
-from beam_envlog import DataWarning, UsageError, open_episodes, transforms, write_episodes
+from beam_envlog import UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.envlogger._shard import ShardReader
 from beam_envlog._model._episode import block_of
 from beam_envlog.operations._id_files import read_list
@@ -28,7 +28,11 @@ def test_the_top(given, amount, per):
     for group in {per and episode.ending for episode in given}:
         members = sorted((e for e in given if (per and e.ending) == group), key=lambda e: (-e.total_reward, e.index))
         wanted += members[: amount if isinstance(amount, int) else math.ceil(len(members) * int(amount[:-1]) / 100)]
-    assert ranked(TopEpisodes(amount, per=per), given) == sorted(episode.index for episode in wanted)
+    if len({episode.total_reward for episode in given}) == 1 and len(wanted) < len(given):
+        with pytest.raises(UsageError, match="none is better"):
+            ranked(TopEpisodes(amount, per=per), given)
+    else:
+        assert ranked(TopEpisodes(amount, per=per), given) == sorted(episode.index for episode in wanted)
 
 
 @examples
@@ -85,12 +89,15 @@ def test_an_ids_file_that_cannot_be_read_says_why(content, cause, tmp_path):
 def test_ids_decode_only_what_they_keep(out, monkeypatch):
     ids, decoded, decode = [episode.id for episode in open_episodes(EXAMPLE)], [], ShardReader._decode
     monkeypatch.setattr(
-        ShardReader, "_decode", lambda self, bounds, log: decoded.append(len(bounds) - 1) or decode(self, bounds, log)
+        ShardReader,
+        "_decode",
+        lambda self, bounds, *a, **k: decoded.append(len(bounds) - 1) or decode(self, bounds, *a, **k),
     )
-    with pytest.warns(DataWarning, match="Of the 3 listed ids, 1 match no episode, such as 'nobody'"):
-        found = convert(EXAMPLE, out, transforms.FilterByIds([ids[90], ids[5], "nobody"]))
+    with pytest.raises(UsageError, match="1 match no episode, such as 'nobody'"):
+        convert(EXAMPLE, out, transforms.FilterByIds([ids[90], ids[5], "nobody"]))
+    found = convert(EXAMPLE, out, transforms.FilterByIds([ids[90], ids[5]]))
     assert (table(out, "episodes")["episode_index"].to_pylist(), sum(decoded)) == ([5, 90], 2)
-    assert found["filters"] == [{"name": "keep 3 listed ids", "dropped": 98}]
+    assert found["filters"] == [{"name": "keep 2 listed ids", "dropped": 98}]
 
 
 def test_curating_robot_data_is_one_command(out):
@@ -151,8 +158,6 @@ def test_a_wrong_call_exits_2_before_any_work(flags, message, out):
     assert not out.exists()
 
 
-def test_an_empty_list_of_ids_is_pointed_out(tmp_path, out):
+def test_an_empty_list_of_exclusions_keeps_everything(tmp_path, out):
     (tmp_path / "ids.csv").write_text("episode_id\n")
-    assert (
-        "it lists no ids" in cli("convert", recorded("plain"), "-o", out, "--exclude-ids", tmp_path / "ids.csv").stderr
-    )
+    assert "5 written" in cli("convert", recorded("plain"), "-o", out, "--exclude-ids", tmp_path / "ids.csv").stdout

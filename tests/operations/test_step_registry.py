@@ -42,7 +42,7 @@ def test_an_operation_is_one_file(out, tmp_path):
     assert "--add-fields does nothing without --add" in toy_cli(*call, "--add-fields", "reward", status=2)
     assert "--add of 0 changes none of --add-fields" in toy_cli(*call, "--add", 0, status=2)
     assert "Did you mean 'reward'" in toy_cli(*call, "--add", 1, "--add-fields", "rewad", status=2)
-    assert "--add sees each piece" in toy_cli(*call, "--add", 1, "--max-episode-steps", 5, "--dry-run")
+    assert "needs whole episodes" in toy_cli(*call, "--add", 1, "--max-episode-steps", 5, status=2)
 
     toy_cli(*call, "--add", 2, "--add-fields", "action", "--set", "action=action * 10")
     entry = {"step": "AddNumber", "amount": 2.0, "fields": ["action"]}

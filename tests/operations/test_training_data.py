@@ -281,8 +281,8 @@ def test_a_misspelt_name_in_python_gives_the_nearest(out):
         transforms.ReadEpisodes(EXAMPLE, fields=["obsrvation"])
     with pytest.raises(UsageError, match=r"Did you mean 'metadata\.policy'"):
         write(EXAMPLE, out, transforms.FilterEpisodes("metadata.polcy == 'expert'"))
-    with pytest.warns(DataWarning, match="no episode tried has camera"):
-        assert len(open_episodes(EXAMPLE, fields=["camera", "custom_data", "reward"])) == 100
+    with pytest.raises(UsageError, match="no episode has a value for camera"):
+        open_episodes(EXAMPLE, fields=["camera", "reward"])
 
 
 def test_flattening_says_its_order(tmp_path, out):

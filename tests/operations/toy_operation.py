@@ -18,7 +18,7 @@ from beam_envlog.operations._step import Step
 )
 @dataclass(frozen=True)
 class AddNumber(Step):
-    spans_rows = True  # That is not so, but lets a test see the warning.
+    spans_rows = True  # That is not so, but lets a test see the refusal.
     amount: float
     fields: tuple[str, ...] = ("observation",)
 

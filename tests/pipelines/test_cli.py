@@ -7,9 +7,9 @@ import sys
 import pytest
 from support import COMMAND, DATA, EXAMPLE, cli, manifest, recorded, table
 
-from beam_envlog import DataWarning, Error
+from beam_envlog import Error
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._passes import _preview
+from beam_envlog._passes import _checking, _preview
 from beam_envlog._read._plan import make_plan
 from beam_envlog._system import _machine
 from beam_envlog.operations._filtering import FilterEpisodes
@@ -147,14 +147,13 @@ def test_a_rare_field_is_not_taken_for_a_misspelling(out):
 
 def test_on_large_data_a_name_that_was_not_seen_may_be_rare(monkeypatch):
     def check(expression):
-        _preview.check_recipe(make_plan(EXAMPLE).episodes, ReadOptions(), [FilterEpisodes(expression)])
+        return _checking.with_names_checked(make_plan(EXAMPLE).episodes, ReadOptions(), [FilterEpisodes(expression)])
 
-    monkeypatch.setattr(_preview, "_SEARCH_BYTES", 100_000)
+    monkeypatch.setattr(_preview, "SEARCH_BYTES", 100_000)
     with pytest.raises(Error, match=r"Did you mean 'metadata.policy'.*write metadata\['polcy'\]"):
         check("metadata.polcy == 1")
     for expression in ("metadata['polcy'] == 1 ", "metadata.success"):
-        with pytest.warns(DataWarning, match="may be rare"):
-            check(expression)
+        assert check(expression)[0].unconfirmed  # The job looks for it, and fails if no episode has it.
 
 
 def test_a_dry_run_shows_the_plan_and_writes_nothing(out):

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DATA, EXAMPLE, LOGS, every_log, items, named_logs, recorded, shard_file
 
-from beam_envlog import DataWarning, Episode, UsageError, open_episodes
+from beam_envlog import DamageError, DataWarning, Episode, UsageError, open_episodes
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _steps
 from beam_envlog._formats.envlogger.riegeli import _file
@@ -69,8 +69,10 @@ def test_a_killed_writer_is_reported(name):
 def test_a_writer_killed_inside_its_first_chunk_is_reported(copy_of):
     log = copy_of("killed_before_index")
     shard_file(log).write_bytes(shard_file(log).read_bytes()[:500])
-    with pytest.warns(DataWarning, match="killed"):
-        assert len(open_episodes(log)) == 0
+    with pytest.raises(DamageError, match="ends after 0 steps"):
+        open_episodes(log)
+    with pytest.warns(DataWarning, match="ends after 0 steps"):
+        assert len(open_episodes(log, skip_damaged=True)) == 0
 
 
 def test_intact_logs_are_read_without_a_warning():
@@ -80,7 +82,7 @@ def test_intact_logs_are_read_without_a_warning():
 
 def test_a_step_scheduler_is_pointed_out():
     log = DATA / "special" / "scheduled"
-    with pytest.warns(DataWarning, match="alignment='logged'"):
+    with pytest.raises(UsageError, match="alignment='logged'"):
         list(open_episodes(log))
     assert [e.steps["step_type"].tolist() for e in open_episodes(log, alignment="logged")] == [[0, 1, 2, 1, 1], [0, 2]]
 

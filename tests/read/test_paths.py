@@ -96,7 +96,7 @@ def test_an_output_is_not_read_together_with_the_dataset_that_it_was_made_from(t
 )
 def test_data_that_cannot_be_read_is_not_passed_over(name, cause, copy_of, tmp_path):
     log = copy_of("plain", "work/log")
-    for path in (*(log / f"{n}.npz" for n in range(101)), log.with_name("policy.pt"), log.parent / name):
+    for path in (*(log / f"{n}.db3" for n in range(101)), log.with_name("policy.pt"), log.parent / name):
         path.parent.mkdir(exist_ok=True)
         path.touch()
     for source in (log.parent, log.parent / "*"):

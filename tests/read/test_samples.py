@@ -138,7 +138,8 @@ OFFSETS = st.integers(-3, 3) | st.lists(st.integers(-9, 9), min_size=1, max_size
 def test_samples_equal_plain_indexing(name, tmp_path):
     source = SOURCES[name]
     episodes = open_episodes(source(tmp_path / "a.hdf5") if callable(source) else source)
-    episodes = episodes.where("num_steps > 1 and split != 'none'")  # It names the splits, so all are sampled.
+    splits = " and split != 'none'" * any(e.split for e in episodes)
+    episodes = episodes.where(f"num_steps > 1{splits}")  # Where it names the splits, all are sampled.
     if not len(episodes):
         pytest.skip("it has no action")
 

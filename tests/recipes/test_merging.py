@@ -31,7 +31,7 @@ def test_the_example_gives_every_row_its_own_frame_action_and_task(out):
     assert list(episodes[0].names["action"]) == list(episodes[0].names["observation/state"][:6]) == merged.JOINTS
     assert episodes[0].fps == 15
     assert "2 dropped by: where number not in [3, 7], in " in result.stdout
-    assert "They are reordered to [shoulder_pan" in result.stderr
+    assert "are reordered to [shoulder_pan" in result.stdout
 
 
 def arm(folder, names=JOINTS, field="state", count=3):
@@ -82,7 +82,8 @@ steps:
     )
     assert firsts(tmp_path, "own") == {"alice/0": 0, "bob/0": 300, "carol/0": 0, "dan/0": 0}
     assert firsts(tmp_path, "shared") == {"alice/0": 100, "bob/0": 100, "carol/0": 100, "dan/0": 300}
-    assert result.stderr.count("They are reordered to [a, b, grip]") == 2
+    (remark,) = (line for line in result.stdout.splitlines() if "are reordered to [a, b, grip]" in line)
+    assert "/bob" in remark and "/carol" in remark
 
 
 def test_steps_run_as_often_as_and_in_the_order_in_which_they_are_written(tmp_path):

@@ -41,7 +41,7 @@ class Accumulator:
         self.present: Counter[Path] = Counter()
         self.trained: dict[Path, Numbers] = {}  # These are of `train`, and `held_out` of all other splits.
         self.held_out: dict[Path, Numbers] = {}
-        self.splits: set[tuple[str, str]] = set()  # It has each source with each of its splits.
+        self.splits: set[str] = set()
         # Each frame is its lot, its episode, its step and its PNG.
         self.frames: dict[Path, list[tuple[int, int, int, bytes]]] = {}
         self.register, self.values = Register(), Values()
@@ -52,7 +52,7 @@ class Accumulator:
         with _meter.timing("transforms"):
             for group in block.groups():
                 splits = set(group.values("split"))
-                self.splits.update((group.legend.read_from, split or DEFAULT_SPLIT) for split in splits)
+                self.splits.update(split or DEFAULT_SPLIT for split in splits)
                 if splits <= _TRAINED:
                     self._add_group(group, self.trained)
                     continue
@@ -178,11 +178,11 @@ class Accumulator:
     def result(self, splits_are_named: bool = False, may_scale: bool = False) -> dict[str, Any]:
         """Where it is open which splits are trained on, all are summarised, unless the result `may_scale` data."""
         try:
-            splits = _splits.for_training(self.splits, splits_are_named)
+            splits = _splits.for_training((("", split) for split in self.splits), splits_are_named)
         except UsageError:
             if may_scale:
                 raise
-            splits = _splits.for_training(self.splits, is_named=True)
+            splits = _splits.for_training((("", split) for split in self.splits), is_named=True)
         summaries = self._summaries(splits)
         leaves = list(_types.leaf_types(self.type or _types.NONE))
         fields, frames, legend = {}, {}, self.legend or Legend()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics import _presentation
+from beam_envlog._analysis.statistics import _presentation, _scope
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS, Explainer
 from beam_envlog._analysis.viewer import _choosing, _episodes, _page, _pictures, _summary
@@ -95,7 +95,7 @@ class Catalogue:
         changed = [place for place in {*evidence, *self._evidence} if evidence.get(place) != self._evidence.get(place)]
         status: dict[str, Any] = {"counts": {kind: count for kind in KINDS if (count := int(table[kind].sum()))}}
         if is_done:
-            statistics = self._accumulator.result()
+            statistics = self._accumulator.result(_scope.names_splits([self.job_input], self.job_input.steps))
             remarks = " ".join(_presentation.remarks(statistics))
             status |= {"isDone": True, "headline": _presentation.headline(statistics), "remarks": remarks}
             status["statistics"] = _summary.as_html(statistics)

@@ -48,7 +48,7 @@ class _OnePath(Segment):
             yield Empty(index, self.id)
             return
         naming = {"id": self.id, "is_named": True, "first_step": _facts.WHOLE, "source": self.source_name}
-        legend = block.legend.replace(confirmed=frozenset())
+        legend = block.legend
         yield block.replace(legend=legend, index=index, origin=index, **naming)
 
 
@@ -72,7 +72,7 @@ def _sample(function: ReaderFunction, stamps: Sequence[Stamp]) -> tuple[Legend, 
         with contextlib.suppress(DamageError):  # Reading will say so, or skip it.
             if (block := function.read(stamp.location)) is not None:
                 size = _columns.size_in_bytes(block.columns)
-                return block.legend.replace(confirmed=frozenset()), size / max(stamp.size, 1)
+                return block.legend, size / max(stamp.size, 1)
     return Legend(), 1.0
 
 

@@ -1,6 +1,7 @@
 """Gives episodes the names and forms that they will have when they are read back from LeRobot's format."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,17 +11,17 @@ import numpy as np
 
 from beam_envlog._formats.lerobot import _features, _optional, _tables
 from beam_envlog._formats.lerobot._features import CAMERAS, INDICES, TASK
-from beam_envlog._model import _columns, _images, _tasks, _tree, _types
+from beam_envlog._model import _columns, _images, _tasks, _times, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import CLOCK, FLAGS, METADATA, RECORDED_TIME, TIMESTAMP, Legend
+from beam_envlog._model._legend import CLOCK, FLAGS, METADATA, RATE_IS_STATED, RECORDED_TIME, TIMESTAMP, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog.errors import UsageError
-from beam_envlog.operations import _counting
 from beam_envlog.operations._common import require_rows
 from beam_envlog.operations._step import Step
 
+_SAME_RATE = 1e-6
 _TOUCH = re.compile(r"tactile|taxel|touch|pressure", re.IGNORECASE)
 
 
@@ -39,17 +40,16 @@ class Sources(NamedTuple):
     """What must be decided for all sources of a job alike, so that their episodes get the same features."""
 
     any_is_lerobots: bool = False
-    any_has_rate: bool = False
     cameras: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, meaning: Legend) -> "Sources":
-        return cls(meaning.note(TIMESTAMP) == CLOCK, bool(meaning.values("fps")), tuple(meaning.values(CAMERAS)))
+        return cls(meaning.note(TIMESTAMP) == CLOCK, tuple(meaning.values(CAMERAS)))
 
 
 @dataclass(frozen=True)
 class Arrange(Step):
-    is_implied = ignores_pictures = True
+    is_implied = ignores_pictures = is_tried_on_each_source = True
     fps: float | None
     sources: Sources
 
@@ -95,33 +95,42 @@ class Arrange(Step):
         _features.features_of(Schema(result.type, _types.NONE, result.legend))
         yield result
 
-    def _fps(self, block: Block) -> float | None:
-        """None leaves it to the other sources."""
-        known = block.legend.values("fps")
-        if self.fps is not None:
-            what = f"Episodes that now play at {self.fps:g} frames a second, although their source has another rate"
-            changed = len(block) if known and known != [self.fps] else 0
-            _counting.count(changed, what, "No row was dropped or added; `KeepEvery` drops some.")
-            return self.fps
-        if not known and self.sources.any_has_rate:
-            what = "Episodes whose source does not say its frames a second, and that now play at the rate of the others"
-            _counting.count(len(block), what)
-            return None
-        return one_rate(known)
+    def _fps(self, block: Block) -> float:
+        """LeRobot's rows follow each other at one rate, so any other would make the robot seem faster or slower."""
+        known, name = block.legend.values("fps"), _times.time_field(block)
+        fps = one_rate(known) if self.fps is None or len(known) > 1 else self.fps
+        if known and not math.isclose(fps, known[0], rel_tol=_SAME_RATE):
+            raise UsageError(
+                f"{block.episode_name(0)} has {known[0]:g} steps a second, so `fps={fps:g}` would stretch its time. "
+                f"`Resample={fps:g}` keeps time. If the source's rate is wrong, correct it with `SetFps={fps:g}`."
+            )
+        if name and not block.legend.values(RATE_IS_STATED):
+            for slot, times in enumerate(np.split(block.columns[name].reshape(-1), block.bounds[1:-1])):
+                if cause := _times.contradiction(times, fps):
+                    raise UsageError(
+                        f"{block.episode_name(slot)} would play at {fps:g} steps a second, and its {name} {cause}. "
+                        f"`Resample` keeps time. If the recorded times are wrong, say so with `SetFps={fps:g}`."
+                    )
+        return fps
 
 
 def one_rate(rates: list[float]) -> float:
-    if len(rates) != 1:
-        listed = " and ".join(f"{fps:g}" for fps in rates)
-        cause = f"The sources have {listed}" if rates else "The source does not say its"
-        raise UsageError(f"{cause} frames a second, and a LeRobot dataset has one rate. Give it with `fps=`.")
+    if len(rates) > 1:
+        raise UsageError(
+            f"The sources have {' and '.join(f'{fps:g}' for fps in rates)} frames a second, and a LeRobot dataset has "
+            f"one rate. Bring them to one with `Resample={min(rates):g}`."
+        )
+    if not rates:
+        raise UsageError("A source does not say its frames a second, and LeRobot needs a rate. Give it with `fps=`.")
     return float(rates[0])
 
 
 def _key(path: Path, column: Array, is_picture: bool, cameras: tuple[str, ...]) -> str:
     key = _features.key_of(path)
     group, _, rest = key.partition(".")
-    if group in (*INDICES, TASK, TIMESTAMP):
+    # LeRobot's training takes every feature whose name starts with "observation" for numbers, and fails on text.
+    is_in_the_way = key.startswith("observation") and isinstance(_images.first_value(column), str)
+    if group in (*INDICES, TASK, TIMESTAMP) or is_in_the_way:
         return f"source_{key}"
     if group != "observation":
         return key

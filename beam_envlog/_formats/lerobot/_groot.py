@@ -62,8 +62,8 @@ class RequireVectors(Step):
             feature, name = features.get(key), key.replace(".", "/")
             if feature is None or feature.leaf.kind != "number" or len(feature.leaf.shape) != 1:
                 raise UsageError(
-                    f'GR00T needs a vector of two or more numbers called {name}. Make it with `SetField("{name}", '
-                    '"concat(...)")`.'
+                    f"GR00T needs a vector of two or more numbers called {name}. Make it with "
+                    f"`SetField({name!r}, 'concat(...)')`."
                 )
             if feature.leaf.dtype.kind != "f":
                 raise UsageError(f"GR00T needs floats in {name}, which holds {feature.dtype}. Use `CastFields`.")

@@ -52,6 +52,13 @@ class PackPictures(Step):
             is_exact = first.shape[2:] not in ((), (1,), (3,)) or _images.is_measurement(name, first)
             if self.video == "none" or (is_exact and not isinstance(first, VideoFrame)):
                 return _columns.object_array([_as_file(value) for value in column])
+            if not float(fps).is_integer():
+                whole = max(1, int(fps * 1.002))  # Video at 29.97 can be brought to 30.
+                raise UsageError(
+                    f"{block.episode_name(0)} has {fps:g} frames a second. LeRobot's delete_episodes and split_dataset "
+                    f"take that for {int(fps)}, and give rows the wrong frames. Use `Resample={whole}`, or store the "
+                    "frames as image files with `video='none'`."
+                )
             episodes = np.split(column, block.bounds[1:-1])
             clips = ((self._clip(name, frames, fps), len(frames)) for frames in episodes)
             return np.concatenate([_frames.column_of(PackedFrame, c, np.arange(n), first.shape) for c, n in clips])

@@ -27,6 +27,7 @@ from beam_envlog._formats.lerobot import (
 from beam_envlog._formats.lerobot._arranging import Arrange, Sources, one_rate
 from beam_envlog._formats.lerobot._features import TASK_INDEX
 from beam_envlog._formats.lerobot._packing import PackPictures
+from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
@@ -142,18 +143,17 @@ class LeRobotWriter(Writer):
                 f"The sources do not agree on {', '.join(disputed)} in {_layouts.INFO}, so only the manifest has that."
             )
         if parts[0].episodes:
-            manifest["warnings"] += [*_advice.about_videos(codecs, rate), *_advice.about_training(features)]
+            manifest["warnings"] += [*_advice.about_videos(codecs), *_advice.about_training(features)]
         if self.preset and any(codec == "av1" for own in codecs.values() for codec, _ in own):
             manifest["remarks"].append("GR00T's decord backend cannot read AV1. Use its torchcodec, or `video='h264'`.")
-        if is_v3:
-            manifest["remarks"] += _advice.about_streaming(parts, codecs)
         info, totals = _info.describe(schema, parts, codecs, self.lerobot_version, rate), _statistics.Totals()
 
-        def of_each_part(name: str) -> Iterator[bytes]:
-            staged = (part.files[_layouts.own_file(part.place.serial, name)].location for part in parts)
+        def of_each_part(name: str, chosen: Sequence[Part] = parts) -> Iterator[bytes]:
+            staged = (part.files[_layouts.own_file(part.place.serial, name)].location for part in chosen)
             return _files.ahead(_files.read, staged)
 
-        for content in of_each_part(_parts.TOTALS):
+        # Training scales by these statistics, so they must know nothing of the episodes that are held out.
+        for content in of_each_part(_parts.TOTALS, [own for own in parts if own.place.split == DEFAULT_SPLIT] or parts):
             totals.add_bytes(content, (feature.key for feature in features))
         files = {
             _layouts.INFO: json_bytes(info | carried),

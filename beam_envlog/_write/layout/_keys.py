@@ -23,6 +23,7 @@ class Keys(NamedTuple):
     first_steps: Array
     origins: Array
     lengths: Array
+    rates: Array  # Each is its steps a second, or 0. It is NaN in keys that were stored without.
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> "Keys":
@@ -30,7 +31,9 @@ class Keys(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Keys"]) -> "Keys":
-        return cls(*map(np.concatenate, zip(*parts))) if parts else cls(*np.zeros((6, 0), np.int64))
+        return (
+            cls(*map(np.concatenate, zip(*parts))) if parts else cls._make([*np.zeros((6, 0), np.int64), np.zeros(0)])
+        )
 
     def take(self, places: Array | slice) -> "Keys":
         return Keys(*(values[places] for values in self))
@@ -45,15 +48,18 @@ class Keys(NamedTuple):
 
     def pack(self) -> bytes:
         """Neighbours mostly differ by the same amount, so little but the lengths is left."""
-        gaps = np.diff(np.stack(self[:-1]), prepend=0)
+        gaps = np.diff(np.stack(self[:5]), prepend=0)
         table = np.vstack([gaps, self.lengths]).astype("<i8")
-        return zlib.compress(table.view(np.uint8).reshape(6, -1, 8).transpose(0, 2, 1).tobytes(), 1)
+        planes = table.view(np.uint8).reshape(6, -1, 8).transpose(0, 2, 1)
+        return zlib.compress(planes.tobytes(), 1) + zlib.compress(self.rates.astype("<f8").tobytes())
 
     @classmethod
     def unpack(cls, packed: bytes) -> "Keys":
-        planes = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(6, 8, -1)
+        planes = np.frombuffer((first := zlib.decompressobj()).decompress(packed), np.uint8).reshape(6, 8, -1)
         table = planes.transpose(0, 2, 1).copy().view("<i8")[..., 0]
-        return cls._make([*np.cumsum(table[:-1], axis=1), table[-1]])
+        rest = first.unused_data
+        rates = np.frombuffer(zlib.decompress(rest), "<f8").copy() if rest else np.full(table.shape[1], np.nan)
+        return cls._make([*np.cumsum(table[:-1], axis=1), table[-1], rates])
 
 
 def name_hashes(ids: Sequence[str]) -> Array:
@@ -93,4 +99,7 @@ def _keys_of(block: Block) -> Keys:
     copies[~is_named] = UNNAMED
     if len(alike := np.flatnonzero(~is_named & (block.fact("index") == 0))):  # Only their steps can order them.
         names[alike] = hash_names(drawing_names(block.take(alike))).view(np.int64)
-    return Keys(block.fact("index"), names, copies, block.fact("first_step"), block.fact("origin"), block.lengths)
+    rates = np.full(len(block), block.legend.fps or 0.0)
+    return Keys(
+        block.fact("index"), names, copies, block.fact("first_step"), block.fact("origin"), block.lengths, rates
+    )

@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from beam_envlog._formats import _manifest
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import Span
@@ -14,6 +16,7 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import Outcome
 from beam_envlog._system import _files
 from beam_envlog._write._job import Receipt
+from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing._known import Known
 from beam_envlog.errors import DamageError
@@ -81,7 +84,9 @@ def decode(output: str, manifest: Mapping[str, Any]) -> Ledger:
     for place, episodes, steps, size, paths, summary, keys in described["parts"]:
         files = {key: stored[path] for key, path in paths.items()}
         counts = episodes, steps, size, sum(file.size for file in files.values())
-        parts.append(Receipt(place[0], schema, files, None, base64.b64decode(keys), *counts, Place(*place), summary))
+        if np.isnan((own := Keys.unpack(keys := base64.b64decode(keys))).rates).any():
+            keys = own._replace(rates=np.full(episodes, schema.legend.fps or 0.0)).pack()
+        parts.append(Receipt(place[0], schema, files, None, keys, *counts, Place(*place), summary))
     seen = [Seen(*entry) for entry in described["seen"]]
     described["known"] = list(map(Known.from_json, described.get("known", ())))
     return Ledger(**described | {"parts": [part for part in parts if part.episodes], "seen": seen})

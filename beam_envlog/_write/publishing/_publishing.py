@@ -1,20 +1,26 @@
 """The last stage: writes the manifest, and has the files swapped in."""
 
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from beam_envlog._formats import _rates
 from beam_envlog._formats._edits import README, changed_files
-from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, schema_of, structure_of
+from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, structure_of
 from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._formats._writer import table_of
+from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._passes import _accounting, _dimensions
 from beam_envlog._passes._tally import Outcome, Tally
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write._job import Job
+from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _carrying, _folder, _known, _ledger, _stale, _swap
 from beam_envlog._write.publishing._ledger import Ledger, Seen
@@ -38,7 +44,7 @@ class Provenance(NamedTuple):
     known: Sequence[_known.Known] = ()
     redone: dict[int, Outcome] | None = None
     next_origin: int = 0
-    reorderings: Sequence[str] = ()  # These warn of the sources whose vectors are reordered as they are read.
+    reorderings: Sequence[str] = ()  # These are remarks on the sources whose vectors are reordered as they are read.
     read_dimensions: Mapping[str, Sequence[str]] | None = None
     offers: Sequence[_carrying.Offer] = ()
     terms: dict[str, Any] | None = None  # A later job must have the same terms to use this one's work.
@@ -100,10 +106,10 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "recipe": provenance.recipe,
         "terms": provenance.terms and _resuming.digest(provenance.terms),
         "warnings": [*provenance.warnings, *_warnings(job, provenance, ordered, tally, ledger, folder)],
-        "remarks": [],
+        "remarks": [*provenance.reorderings, *_dimensions.reorderings(_dimensions.of_tally(tally), schema.legend)],
         "files": files,
         "structure": structure_of(schema),
-        "meaning": schema.legend.to_json(),
+        "meaning": schema.legend.to_json() | _rates.described(_rates_by_split(ordered)),
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
     cards = [file for file in earlier["files"] if file["path"] == README and README in folder.files] if earlier else []
@@ -159,6 +165,11 @@ def _entry(path: str, file: StoredFile) -> dict[str, Any]:
     return {"path": path, "size": file.size, "sha256": file.sha256}
 
 
+def _rates_by_split(blueprints: Sequence[Blueprint]) -> dict[str, Array]:
+    by_split = itertools.groupby(blueprints, lambda blueprint: blueprint.part.place.split)
+    return {split: np.concatenate([Keys.unpack(one.keys).rates for one in own]) for split, own in by_split}
+
+
 def _splits(blueprints: Sequence[Blueprint]) -> dict[str, dict[str, int]]:
     splits: dict[str, dict[str, int]] = {}
     for part, *_ in blueprints:
@@ -178,19 +189,11 @@ def _warnings(
 ) -> Iterator[str]:
     name, splits = _files.shown(job.output), _splits(blueprints)
     yield from as_warnings({(what, remedy): amount for what, remedy, amount in ledger.counts})
-    if not job.extends:
-        yield from _accounting.step_warnings(tally, provenance.steps)
     if not any(split["episodes"] for split in splits.values()):
         yield f"{name}: there were no episodes to write, so the dataset is empty."
         return
     yield from _accounting.json_warnings(blueprints[0].schema)
     yield from _accounting.shape_warnings(tally.shapes)
-    yield from provenance.reorderings
-    seen = [(field, names, min(sources)) for (field, names), sources in tally.dimensions.items()]
-    if job.extends and (earlier := folder.dataset()):
-        before = schema_of(earlier)
-        seen += [(field, before.legend.dimension_names.get(field, ()), name) for field, _ in before.leaves()]
-    yield from _dimensions.joining_warnings(seen, blueprints[0].schema.legend)
     for split in sorted((job.sharding.splits or {}).keys() - splits.keys()):
         yield f"No episode fell into the split {split}, so it has no files."
     for split, totals in splits.items():

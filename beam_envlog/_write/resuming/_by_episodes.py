@@ -36,7 +36,7 @@ def unread_table(unit: Unit) -> Array:
 
 def fingerprints(job_input: JobInput, unit: Unit, rows: Sequence[int] | Array) -> Array:
     """Of these episodes of the unit, read as the job would read them."""
-    options = without_unused(job_input.options, job_input.steps, unit.spans[0].segment.source_name)
+    options = without_unused(job_input.options, job_input.steps, unit.spans[0].segment.listed_as)
     options = replace(options, skip_damaged=True, checks_pictures=options.skip_damaged)
     whole = EpisodeRange(spans_of(span.segment for span in unit.spans), job_input.episodes.meaning)
     taken, wanted = Fingerprints(0, unit.num_episodes), np.asarray(rows, np.int64)

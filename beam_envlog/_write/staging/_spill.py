@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from beam_envlog._formats._output import Output
-from beam_envlog._formats.lerobot._depth import DepthFrame, Quantisation, Tiff
+from beam_envlog._formats.lerobot._depth import DepthFrame, Quantisation, StoredTiff, Tiff
 from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage, FutureJpeg
@@ -27,7 +27,7 @@ _FRAME_BYTES = 256 << 10
 _SAMPLE_BYTES = 32 << 10
 _CODEC = pa.Codec("zstd", 1)
 # Any other picture is kept as its file, so a spill never leads back to a source.
-_PICTURES = (EncodedImage, FutureJpeg, VideoFrame, PackedFrame, ScaledFrame, DepthFrame, Tiff)
+_PICTURES = (EncodedImage, FutureJpeg, VideoFrame, PackedFrame, ScaledFrame, DepthFrame, Tiff, StoredTiff)
 _PACKER = Packer(Schema, Clip, Quantisation, *_PICTURES)
 
 

@@ -9,6 +9,7 @@ from beam_envlog._model import _aligning, _schema, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
+from beam_envlog._passes import _dimensions
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Job, Receipt, Staged
@@ -149,11 +150,8 @@ class Stager:
         for block in blocks:
             fillers = int(block.fact("has_filler").sum())
             self._tally.fillers.update({True: fillers, False: len(block) - fillers})
-            names, source = block.legend.dimension_names, block.values("source")[0]
+            _dimensions.note(self._tally, block)
             for path, leaf in _types.leaf_types(block.type):
-                if leaf.kind == "number":
-                    field = _tree.name_of(path)
-                    self._tally.dimensions.setdefault((field, names.get(field, ())), {source})
                 if None not in leaf.shape and leaf.kind != "json":
                     sources = self._tally.shapes.setdefault((_tree.name_of(path), str(list(leaf.shape))), set())
                     sources.update(block.values("source")[:1] if len(sources) < 2 else ())

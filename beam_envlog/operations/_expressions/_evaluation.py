@@ -93,7 +93,7 @@ class Evaluator:
                 raise TypeError("a field's name must be written out")
             child, path = _tree.get(holder.tree, (key,)), (*holder.path, key)
             return self._rows(path, child) if isinstance(child, np.ndarray) else child and Group(child, path)
-        if isinstance(holder, Rows) and isinstance(key, tuple) and key[:1] == (slice(None),):
+        if isinstance(holder, Rows) and isinstance(key, tuple) and key[:1] in ((slice(None),), (...,)):
             return _dimensions_of(holder, key)
         found = for_each(_item, holder, key)
         if isinstance(holder, Each | Rows):
@@ -119,6 +119,19 @@ class Evaluator:
 def _dimensions_of(rows: Rows, key: tuple[Any, ...]) -> Rows | None:
     """Evaluates `rows[:, ...]`, in which a dimension may be given by its name."""
     names = rows.names if rows.values.shape[1:] == (len(rows.names),) else ()
+    key = by_position(key, names)
+    try:
+        values = rows.values[key]
+        picked = np.array([names], object)[key][0] if names and values.ndim <= 2 else ()
+    except IndexError:
+        return None
+    result = rows.like(values, tuple(np.ravel(picked).tolist()))
+    result.is_picked = True
+    return result
+
+
+def by_position(key: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
+    """The index with positions in place of the names of dimensions."""
 
     def position(part: Any) -> Any:
         if isinstance(part, tuple):
@@ -132,13 +145,7 @@ def _dimensions_of(rows: Rows, key: tuple[Any, ...]) -> Rows | None:
             raise ValueError(f"{part!r} {cause}")
         return names.index(part)
 
-    key = tuple(map(position, key))
-    try:
-        values = rows.values[key]
-        picked = np.array([names], object)[key][0] if names and values.ndim <= 2 else ()
-    except IndexError:
-        return None
-    return rows.like(values, tuple(np.ravel(picked).tolist()))
+    return tuple(map(position, key))
 
 
 def _item(holder: Any, key: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,7 +11,7 @@ from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS
-from beam_envlog._model._legend import FLAGS, Note
+from beam_envlog._model._legend import FLAGS, METADATA, Note
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog._system._limits import MAX_EXPRESSION_NODES
 from beam_envlog.errors import Error, UsageError, _suggestion
@@ -24,6 +24,7 @@ _FIELDS = (
     *("observation", "action", "reward", "discount", "custom_data", *FLAGS),
     *("next_observation", "terminated", "truncated", "return_to_go"),
 )
+_OVER_ROWS = (*REDUCTIONS, "any", "all", "len", "changes", "diff", "shift")
 _SYNTAX = (
     *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Constant, ast.Name),
     *(ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List, ast.Load),
@@ -33,7 +34,7 @@ _SYNTAX = (
 
 class Expression:
     def __init__(self, text: str) -> None:
-        self._text = text
+        self.text = text
         try:
             self._root = ast.parse(text.strip(), mode="eval")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -45,9 +46,11 @@ class Expression:
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         for node in nodes:
             self._check(node, node in called)
+        self._nodes = [node for node in nodes if node not in called]
+        self._words = {node.id for node in self._nodes if isinstance(node, ast.Name)}
 
     def fail(self, cause: str) -> NoReturn:
-        raise UsageError(f"Bad expression {self._text!r}. {cause}") from None
+        raise UsageError(f"Bad expression {self.text!r}. {cause}") from None
 
     def _check(self, node: ast.AST, is_called: bool) -> None:
         if isinstance(node, ast.operator | ast.unaryop) and type(node) not in OPERATORS:
@@ -59,11 +62,8 @@ class Expression:
             self.fail(
                 f"{ast.unparse(node)} is not a function here; write one as max(reward). {_suggestion(name, FUNCTIONS)}"
             )
-        if isinstance(node, ast.Name) and not is_called and node.id not in (*FACTS, *_FIELDS, "steps"):
-            self.fail(
-                f"{node.id} is not a name here. {_suggestion(node.id, (*FACTS, *_FIELDS, 'True', 'False'))} "
-                f"Text needs quotes, and another field is written steps.{node.id}."
-            )
+        if isinstance(node, ast.Name) and node.id in ("true", "false", "none"):
+            self.fail(f"{node.id} is not a name here. Did you mean {node.id.title()!r}?")
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) in REDUCTIONS and len(node.args) == 1:
             names = {item.id for item in ast.walk(node.args[0]) if isinstance(item, ast.Name)} - FUNCTIONS.keys()
             if names and names <= set(_SCALARS) and not isinstance(node.args[0], ast.List | ast.Tuple):
@@ -80,11 +80,42 @@ class Expression:
     @property
     def names(self) -> set[str]:
         """The step fields and the metadata that it mentions, as `observation/x` and `metadata/y`."""
-        paths = filter(None, map(_mentioned, ast.walk(self._root)))
-        names = {
-            _tree.name_of(path[path[0] == "steps" :]) for path in paths if path[0] in (*_FIELDS, "steps", "metadata")
-        }
+        paths = (
+            path for path in map(_mentioned, self._nodes) if path and (path[0] not in FACTS or path[0] == METADATA)
+        )
+        names = {_tree.name_of(path[path[0] == "steps" :]) for path in paths}
         return {name for name in names - {"", "metadata"} if not any(other.startswith(f"{name}/") for other in names)}
+
+    @property
+    def facts(self) -> set[str]:
+        """What it mentions of an episode besides its fields, such as `total_reward`."""
+        return self._words & set(FACTS)
+
+    @property
+    def unusual_words(self) -> set[str]:
+        """The fields that it names without `steps.`, and that may as well be misspelt facts or text without quotes."""
+        return self._words - {*FACTS, *_FIELDS, "steps"}
+
+    def require_words(self, block: Block) -> None:
+        """For an episode that comes alone, so that no other can show what such a word means."""
+        for word in sorted(self.unusual_words):
+            if not any(_tree.find(tree, word) for tree in block.trees):
+                self.fail(not_a_name(word, block.trees[0]))
+
+    @property
+    def sees_whole_episode(self) -> bool:
+        """Whether its value for one row depends on other rows."""
+        if self.facts & {*_SCALARS[1:], "ending", "final_step"}:
+            return True
+        picks_rows = any(isinstance(node, ast.Subscript) and _picks_rows(node.slice) for node in self._nodes)
+        return bool(self._words - set(FACTS)) and (picks_rows or not self.functions.isdisjoint(_OVER_ROWS))
+
+    def constant_index(self) -> Any:
+        """What stands in the brackets of an expression such as `x[:, 0]`, or None if that is not written out."""
+        body = self._root.body
+        if not isinstance(body, ast.Subscript) or not isinstance(body.value, ast.Name) or len(self._words) > 1:
+            return None
+        return Evaluator(None, per_row=True).evaluate(body.slice)  # type: ignore[arg-type]
 
     def results(self, block: Block, per_row: bool) -> Iterator[tuple[Block, Any]]:
         """Yields runs of the block's episodes, each with its value."""
@@ -195,6 +226,15 @@ def _with_nulls(rows: Rows, block: Block) -> Array:
     if not is_null.any():
         return rows.column
     return _columns.object_array([None if null else value for null, value in zip(is_null, rows.column)])
+
+
+def not_a_name(word: str, fields: Iterable[Any]) -> str:
+    return f"{word} is not a name here. {_suggestion(word, (*FACTS, *map(str, fields)))} Text needs quotes."
+
+
+def _picks_rows(key: ast.AST) -> bool:
+    first = key.elts[0] if isinstance(key, ast.Tuple) and key.elts else key
+    return ast.unparse(first) not in (":", "...") and not isinstance(getattr(first, "value", None), str)
 
 
 def _mentioned(node: ast.AST) -> Path | None:

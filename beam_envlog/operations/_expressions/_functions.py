@@ -152,7 +152,9 @@ def _concat(*parts: Any) -> Any:
     masks = [part.valid for part in rows if part.valid is not None]
     valid = np.logical_and.reduce(masks) if masks else None
     tables, goes_with_action = list(map(table, parts)), any(part.goes_with_action for part in rows)
-    return Rows(join(*tables), rows[0].bounds, valid, goes_with_action, names=_joined_names(parts, tables))
+    joined = Rows(join(*tables), rows[0].bounds, valid, goes_with_action, names=_joined_names(parts, tables))
+    joined.is_picked = len(parts) > 1 and any(part.is_picked for part in rows)
+    return joined
 
 
 def _pad(vector: Any, width: Any) -> Any:

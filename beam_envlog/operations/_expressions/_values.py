@@ -11,7 +11,6 @@ from beam_envlog._model import _columns, _tree
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import is_reordering
 from beam_envlog._model._tree import Path
-from beam_envlog.operations import _counting
 from beam_envlog.operations._common import along_rows
 
 _MOST_ELEMENTS = 1 << 24  # Broadcasting may make at most this many elements of smaller arrays.
@@ -29,6 +28,8 @@ class Rows:
 
     `names` are those of the dimensions of a vector, or the one name of a number that was picked from one.
     """
+
+    is_picked = False  # The expression has said in which order it wants the dimensions.
 
     def __init__(
         self,
@@ -124,7 +125,9 @@ def row_by_row(function: Callable[..., Any], *arguments: Any) -> Any:
     result = np.concatenate([part if np.ndim(part) else np.full(size, part) for part, size in zip(parts, lengths)])
     masks = [argument.valid for argument in rows if argument.valid is not None]
     valid, goes_with_action = np.logical_and.reduce(masks) if masks else None, any(own.goes_with_action for own in rows)
-    return Rows(result, bounds, valid, goes_with_action, names=_following_names(rows, result))
+    computed = Rows(result, bounds, valid, goes_with_action, names=_following_names(rows, result))
+    computed.is_picked = any(own.is_picked for own in rows)
+    return computed
 
 
 def is_written_list(value: Any) -> bool:
@@ -141,11 +144,11 @@ def _following_names(operands: list[Rows], result: Array) -> tuple[str, ...]:
     named = [own for own in operands if own.names and own.values.shape[1:] == result.shape[1:]]
     named.sort(key=lambda own: own.values.dtype == bool)
     for other in named[1:]:
-        if other.names != named[0].names and is_reordering(other.names, named[0].names):
-            _counting.count(
-                len(other.bounds) - 1,
-                f"Episodes in which an expression pairs [{', '.join(named[0].names)}] with [{', '.join(other.names)}]",
-                f"It goes by position. To go by name, follow the second with [:, {list(named[0].names)}].",
+        is_meant = other.is_picked or named[0].is_picked
+        if other.names != named[0].names and is_reordering(other.names, named[0].names) and not is_meant:
+            raise ValueError(
+                f"it pairs [{', '.join(named[0].names)}] with [{', '.join(other.names)}]. To go by name, follow the "
+                f"second with [:, {list(named[0].names)}]. To go by position, follow it with [:, :]"
             )
     return named[0].names if named else ()
 
