@@ -24,6 +24,8 @@ from beam_envlog._model._columns import Array, object_array
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._json_text import JsonText
 
+# Each file in this form starts so, for whoever finds one in a folder.
+HEADING = b"beam_envlog: JSON and arrays of a job that has not ended".ljust(80)
 Node = list[Any]
 _IN_JSON = frozenset([type(None), bool, int, str])
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}

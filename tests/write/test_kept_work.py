@@ -16,7 +16,7 @@ from support import EXAMPLE, lerobot, recorded
 
 from beam_envlog import Episode, Error, UsageError, open_episodes, write_episodes
 from beam_envlog._model._json_text import JsonText
-from beam_envlog._write._packing import Packer
+from beam_envlog._write._packing import HEADING, Packer
 from beam_envlog._write.publishing import _publishing
 from beam_envlog._write.resuming import _resuming
 from beam_envlog.pipelines._runners import _computing
@@ -138,7 +138,7 @@ def test_a_pickle_in_the_place_of_kept_work_does_not_run(out, tmp_path, monkeypa
 @pytest.mark.parametrize("way", ["../mine", "absolute", "notes.txt", "link", "split"])
 def test_kept_work_leads_to_no_other_file(way, out, tmp_path, monkeypatch):
     marker = stop(EXAMPLE, out, monkeypatch, num_shards=2)
-    staged = _resuming._packer().unpack(marker.read_bytes()[32:])
+    staged = _resuming._packer().unpack(marker.read_bytes().removeprefix(HEADING)[32:])
     receipt, file = staged.receipts[0], staged.receipts[0].files["spill"]
     mine = out / way if way == "notes.txt" else tmp_path / "mine"
     mine.write_bytes((out / file.location).read_bytes())

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from beam_envlog._formats._writer import Part
 from beam_envlog._system import _build, _files, _stamps
 from beam_envlog._version import __version__
 from beam_envlog._write._job import Job, Receipt, Staged
-from beam_envlog._write._packing import Packer, is_record
+from beam_envlog._write._packing import HEADING, Packer
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.publishing import _folder, _swap
 from beam_envlog._write.publishing._known import Known
@@ -105,13 +104,7 @@ def _markers(job: Job, job_ids: Iterable[str], kind: str) -> list[str]:
 
 @functools.cache
 def _packer() -> Packer:
-    """A tally holds whatever a step has observed, which may be any named tuple of the operations."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("beam_envlog.operations.")]
-    defined = (own for module in modules for own in vars(module).values() if is_record(own))
-    observed = [
-        own for own in defined if issubclass(own, tuple) and own.__module__.startswith("beam_envlog.operations.")
-    ]
-    return Packer(Staged, Blueprint, *observed)
+    return Packer(Staged, Blueprint)
 
 
 def _relocated(work: Staged | Blueprint, move: Callable[[str], str]) -> Staged | Blueprint:
@@ -127,13 +120,13 @@ def _save(job: Job, kind: str, name: str, work: Staged | Blueprint) -> None:
     content = _packer().to_bytes(_relocated(work, lambda location: _files.relative(location, job.output)))
     _files.sync_folder(job.staging)
     _files.write_atomically(
-        _files.join(job.staging, kind, name), hashlib.sha256(content).digest() + content, job.staging
+        _files.join(job.staging, kind, name), HEADING + hashlib.sha256(content).digest() + content, job.staging
     )
 
 
 def _load(job: Job, location: str) -> Any:
     """A range has only staged files. A part may also keep some of the dataset that is appended to."""
-    content = _files.read(location)
+    content = _files.read(location).removeprefix(HEADING)
     if hashlib.sha256(content[32:]).digest() != content[:32]:
         raise DamageError(f"{_files.shown(location)} fails its checksum")
 

@@ -13,6 +13,7 @@ from beam_envlog._passes import _dimensions
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Job, Receipt, Staged
+from beam_envlog._write._packing import HEADING
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.staging import _spill
 
@@ -94,6 +95,7 @@ class _SpillWriter:
         for block in blocks:
             groups.setdefault((block.type, block.legend.rows), []).append(block)
         output, runs = Output(self._job.new_staged_name()), []
+        output.write(HEADING)
         for group in groups.values():
             schema, size = _schema.union_of(block.schema for block in group), sum(block.nbytes for block in group)
             run, keys = _sorted(self._job, group, schema)
