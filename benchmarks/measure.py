@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import costs
+import earlier
 import limits
 import on_dask
 import parquet_access
@@ -169,11 +170,14 @@ def main() -> None:
     others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency, on_dask.dask, viewing.view)
     training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
     raw = (raw_recordings.raw, raw_recordings.aloha)
-    sections = {section.__name__: section for section in (*every, *own, *others, *training, *raw)}
+    paired = (earlier.commit, earlier.instructions)
+    sections = {section.__name__: section for section in (*every, *own, *others, *training, *raw, *paired)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
     parser.add_argument("--repeat", type=int, default=10, help="how many shards each workload has")
+    parser.add_argument("--commit", default=earlier.COMMIT, help="what commit and instructions compare with")
     flags = parser.parse_args()
+    earlier.COMMIT = flags.commit
     HOME.mkdir(parents=True, exist_ok=True)
     for name in flags.sections or sections:
         if name not in sections:
