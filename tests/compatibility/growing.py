@@ -16,6 +16,7 @@ DATASETS = {
     "tfrecord": (*_KEPT, "--preset", "vla"),
     "lerobot": (*_KEPT, "--format", "lerobot", "--fps", "10", "--set", "task='go'", "--drop-filler"),
     "minari": (*_KEPT, "--format", "minari"),
+    "zarr": (*_KEPT, "--format", "zarr", "--drop-filler"),
     # These are the steps whose entries in a manifest hold more than their plain arguments.
     "steps": (
         *("--exclude-ids", "ids.txt", "--sample", "0.9", "--seed", "3", "--end-at", "reward > 100"),

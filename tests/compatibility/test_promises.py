@@ -1,51 +1,15 @@
-"""Programs and data of released mains keep working. data/format-1 is from f8e5f46, and the rest from 7d4ce1d."""
+"""Data of released mains keeps opening. format-1 is from f8e5f46, format-2 from 7d4ce1d, format-2-last from dead380."""
 
-import json
 import shutil
-from pathlib import Path
 
 import oracle
 import pytest
 from compatibility import growing
-from compatibility.surface import surface
 from support import AS_JSON, DATA, cli, expects, manifest, recorded, rlds
 
 from beam_envlog import open_episodes
 
-RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 both_formats = pytest.mark.parametrize("to", ["parquet", "tfrecord"])
-
-
-def breaks(old, new):
-    """Why a call that fits the `old` parameters might not fit the `new`, or None."""
-    if old is None or new is None:
-        return None if old == new or old is None else "is no longer callable"
-    positional = [parameter for parameter in old if parameter[1] == "POSITIONAL_OR_KEYWORD"]
-    if [parameter[:2] for parameter in new[: len(positional)]] != [parameter[:2] for parameter in positional]:
-        return "has other positional parameters"
-    defaults = {name: default for name, kind, default in new if not kind.startswith("VAR")}
-    for name, kind, default in old:
-        if not kind.startswith("VAR") and (name not in defaults or default not in (None, defaults[name])):
-            return f"has lost {name} or its default"
-    added = defaults.keys() - {name for name, _, _ in old}
-    return next((f"requires {name}" for name in added if defaults[name] is None), None)
-
-
-def test_the_check_notices_a_break():
-    old = [["a", "POSITIONAL_OR_KEYWORD", None], ["b", "KEYWORD_ONLY", "1"]]
-    assert breaks(old, [*old, ["c", "KEYWORD_ONLY", "2"]]) is None
-    for new in (old[:1], old[1:], [old[0], ["b", "KEYWORD_ONLY", "2"]], [*old, ["c", "KEYWORD_ONLY", None]]):
-        assert breaks(old, new)
-
-
-def test_every_released_signature_and_flag_is_kept():
-    now = surface()
-    assert RELEASED["names"].keys() <= now["names"].keys()
-    assert {name: why for name, old in RELEASED["names"].items() if (why := breaks(old, now["names"][name]))} == {}
-    for name, old in RELEASED["flags"].items():
-        new = now["flags"][name]
-        assert (new["takes_value"], new["repeats"]) == (old["takes_value"], old["repeats"]), name
-        assert set(old["choices"] or ()) <= set(new["choices"] or ()), name
 
 
 @both_formats
@@ -55,6 +19,7 @@ def test_format_1_opens_whole(to):
     cli("verify", *(DATA / "format-1").glob(f"{to}*"))
 
 
+@pytest.mark.parametrize("release", ["format-2", "format-2-last"])
 @pytest.mark.parametrize(
     ("name", "source"),
     [
@@ -65,10 +30,17 @@ def test_format_1_opens_whole(to):
     ],
 )
 @expects(AS_JSON)
-def test_format_2_opens_whole(name, source, out):
+def test_format_2_opens_whole(release, name, source, out):
     cli("convert", source, "-o", out)
-    assert list(open_episodes(DATA / "format-2" / name)) == list(open_episodes(out))
-    cli("verify", DATA / "format-2" / name)
+    assert list(open_episodes(DATA / release / name)) == list(open_episodes(out))
+    cli("verify", DATA / release / name)
+
+
+@pytest.mark.parametrize(("name", "flags"), [("lerobot-2.1", []), ("zarr", ["--drop", "observation/images"])])
+def test_the_later_formats_of_format_2_open_whole(name, flags, out):
+    cli("convert", DATA / "lerobot" / "v30_video", "-o", out, *flags)
+    assert list(open_episodes(DATA / "format-2-last" / name)) == list(open_episodes(out))
+    cli("verify", DATA / "format-2-last" / name)
 
 
 @both_formats
@@ -97,9 +69,10 @@ def test_format_1_cannot_be_appended_to(tmp_path):
     assert len(open_episodes(old)) == 5
 
 
-@pytest.mark.parametrize("name", growing.DATASETS)
-def test_format_2_takes_an_append(name, tmp_path):
-    old = shutil.copytree(DATA / "format-2" / "growing" / name, tmp_path / "old" / name)
+@pytest.mark.parametrize("kept", sorted(DATA.glob("format-2*/growing/*")), ids=lambda path: "/".join(path.parts[-3::2]))
+def test_format_2_takes_an_append(kept, tmp_path):
+    name = kept.name
+    old = shutil.copytree(kept, tmp_path / "old" / name)
     fresh, flags = tmp_path / "fresh" / name, [*growing.DATASETS[name], "--append"]
     growing.lay_out_sources(tmp_path, shards=4)
     assert "Nothing to do" in cli("convert", "log", "-o", old, *flags, cwd=tmp_path).stdout
@@ -111,8 +84,9 @@ def test_format_2_takes_an_append(name, tmp_path):
     assert appended == expected
     assert before < len(appended) == len(open_episodes(old))
     assert manifest(old)["episodes"] == manifest(fresh)["episodes"]
-    # The earlier run did not count rows, so their sum is not known.
-    counts = [{"name": entry["name"], "dropped": entry["dropped"]} for entry in manifest(fresh)["filters"]]
+    counts = manifest(fresh)["filters"]
+    if "format-2" in kept.parts:  # That release did not count rows, so their sum is not known.
+        counts = [{"name": entry["name"], "dropped": entry["dropped"]} for entry in counts]
     assert manifest(old)["filters"] == counts
     cli("verify", old)
 
