@@ -10,9 +10,9 @@ from beam_envlog._version import __version__
 from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
 
 if TYPE_CHECKING:
+    from beam_envlog._episodes import Episodes, open_episodes
     from beam_envlog._model._episode import Episode
-    from beam_envlog._read._sequence import Episodes, open_episodes
-    from beam_envlog._read.samples._samples import Samples
+    from beam_envlog._training._samples import Samples
     from beam_envlog._write._direct import write_episodes
 
 __all__ = [
@@ -30,9 +30,9 @@ __all__ = [
 
 _MODULES = {
     "Episode": "_model._episode",
-    "Episodes": "_read._sequence",
-    "Samples": "_read.samples._samples",
-    "open_episodes": "_read._sequence",
+    "Episodes": "_episodes",
+    "Samples": "_training._samples",
+    "open_episodes": "_episodes",
     "write_episodes": "_write._direct",
 }
 _SUBPACKAGES = ("operations", "pipelines", "reader", "transforms")

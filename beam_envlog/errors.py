@@ -32,3 +32,15 @@ def _suggestion(name: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"The names are: {', '.join(names[:20])}{', ...' * (len(names) > 20)}." if names else "There are none."
+
+
+class JobError(Error):
+    """A job failed while it ran. `details` is a traceback, where one helps."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details
+
+
+class RefusedJobError(JobError, UsageError):
+    """A wrong call that showed only while the job ran."""

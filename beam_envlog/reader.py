@@ -16,7 +16,7 @@ import dm_env
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _specs
 from beam_envlog._formats.envlogger._shard import Shard, ShardReader
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog.errors import DamageError, UsageError

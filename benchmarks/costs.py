@@ -18,7 +18,7 @@ from processes import ROOT, medians, run
 from workloads import HOME, shape, workload
 
 from beam_envlog import Episode, open_episodes, write_episodes
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 
 SHAPES = ("sparse_info", "random_keys", "contacts", "wide_metadata", "int_or_float_reward", "flush_every_step")
 

@@ -1,11 +1,13 @@
 """The ways a job ends early, each put into one message."""
 
+import atexit
 import errno
+import os
 import traceback
+from typing import NoReturn
 
-from beam_envlog._system._job_error import JobError, RefusedJobError
 from beam_envlog._system.stores._store import StoreError
-from beam_envlog.errors import Error, UsageError
+from beam_envlog.errors import Error, JobError, RefusedJobError, UsageError
 
 
 class Interrupted(BaseException):
@@ -41,3 +43,9 @@ def describe(error: BaseException) -> tuple[str, str]:
     if isinstance(error, MemoryError):
         return "Out of memory. Use `max_episode_steps=`, `fields=` or fewer `workers=`.", ""
     return f"Unexpected {error!r}. Please report this.", "".join(traceback.format_exception(error))
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """A normal exit would wait for ever on those threads after a failure. Beam's job servers still need stopping."""
+    atexit._run_exitfuncs()
+    os._exit(status)

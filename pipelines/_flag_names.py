@@ -24,12 +24,14 @@ def _spellings() -> dict[str, str]:
     from beam_envlog._recipe import _flags
     from beam_envlog.operations import _registry
 
-    of_steps = {flag.name for declared, _ in _registry.step_flags() for flag in (declared.flag, *declared.companions)}
+    of_steps = {
+        flag.name for declared, _ in _registry.operation_flags() for flag in (declared.flag, *declared.companions)
+    }
     every = [flag for flags in _flags.of_convert().values() for flag in flags]
     spellings = {flag.key: flag.name for flag in every}
     spellings |= {flag.argument_names[0]: flag.name for flag in every if flag.name not in of_steps}
-    for declared, step_class in _registry.step_flags():
-        name = step_class.__name__
+    for declared, operation_class in _registry.operation_flags():
+        name = operation_class.__name__
         spellings |= {f"{name}.{flag.argument_names[0]}": flag.name for flag in declared.companions}
         spellings |= dict.fromkeys([f"{name}.{argument}" for argument in declared.fixed] or [name], declared.spelling)
     return spellings

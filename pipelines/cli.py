@@ -18,8 +18,7 @@ from beam_envlog._version import __version__
 from beam_envlog.errors import DataWarning, Error, UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _parameters
-from beam_envlog.pipelines._failures import Interrupted, describe
-from beam_envlog.pipelines._runners._exiting import exit_at_once
+from beam_envlog.pipelines._failures import Interrupted, describe, exit_at_once
 
 __all__ = ["main"]
 

@@ -36,7 +36,6 @@ from beam_envlog.transforms._conversions import (
     ToWindows,
     TrimEpisodes,
 )
-from beam_envlog.transforms._recipes import ReadRecipe
 from beam_envlog.transforms._sinks import (
     WriteEpisodesToLeRobot,
     WriteEpisodesToMinari,
@@ -44,7 +43,7 @@ from beam_envlog.transforms._sinks import (
     WriteEpisodesToTFRecord,
     WriteEpisodesToZarr,
 )
-from beam_envlog.transforms._source import ReadEpisodes
+from beam_envlog.transforms._source import ReadEpisodes, ReadRecipe
 from beam_envlog.transforms._statistics import ComputeStatistics
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""A thin transform for each step. The functions in `beam_envlog.operations` document the arguments."""
+"""A thin transform for each operation. The functions in `beam_envlog.operations` document the arguments."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -7,35 +7,20 @@ from typing import Any
 import apache_beam as beam
 
 from beam_envlog import operations
+from beam_envlog._lists._id_files import read_list
+from beam_envlog._lists._label_files import read_labels
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._tree import as_names
 from beam_envlog._system._files import PathLike
-from beam_envlog.operations import (
-    _cutting,
-    _describing,
-    _fields,
-    _filling,
-    _filtering,
-    _labelling,
-    _mapping,
-    _normalizing,
-    _pictures,
-    _ranking,
-    _resampling,
-    _rewards,
-    _setting,
-    _thinning,
-    _trimming,
-    _windows,
-)
 from beam_envlog.operations._common import Names, optional_names
-from beam_envlog.operations._filtering import Condition
-from beam_envlog.operations._id_files import read_list
-from beam_envlog.operations._label_files import read_labels
-from beam_envlog.transforms._operation import Operation
+from beam_envlog.operations._converting import _fields, _normalizing, _pictures, _rewards, _windows
+from beam_envlog.operations._editing import _cutting, _describing, _filling, _mapping, _resampling, _setting, _thinning
+from beam_envlog.operations._picking import _filtering, _labelling, _ranking
+from beam_envlog.operations._picking._filtering import Condition
+from beam_envlog.transforms._operation import Applying
 
 
-class SetFps(Operation):
+class SetFps(Applying):
     """Says how many steps a second the episodes have. It drops and adds no row.
 
     episodes | SetFps(30)
@@ -45,7 +30,7 @@ class SetFps(Operation):
         super().__init__(_describing.SetFps(fps))
 
 
-class SetNames(Operation):
+class SetNames(Applying):
     """Names the dimensions of a vector. Straight after `ReadEpisodes`, they are in the order that is stored.
 
     episodes | SetNames("reward", ["progress"])
@@ -55,7 +40,7 @@ class SetNames(Operation):
         super().__init__(_describing.SetNames(field, as_names(dimensions)))
 
 
-class SetRobotType(Operation):
+class SetRobotType(Applying):
     """Says which kind of robot recorded the episodes.
 
     episodes | SetRobotType("so101_follower")
@@ -65,7 +50,7 @@ class SetRobotType(Operation):
         super().__init__(_describing.SetRobotType(robot_type))
 
 
-class FilterEpisodes(Operation):
+class FilterEpisodes(Applying):
     """Keeps the episodes for which an expression or a function is true.
 
     Steps are decoded only if the condition looks at them, at `total_reward` or at `ending`.
@@ -77,7 +62,7 @@ class FilterEpisodes(Operation):
         super().__init__(_filtering.FilterEpisodes(condition))
 
 
-class SampleEpisodes(Operation):
+class SampleEpisodes(Applying):
     """Keeps a stable, seeded fraction of the episodes. See `operations.in_sample`.
 
     episodes | SampleEpisodes(0.1)
@@ -87,7 +72,7 @@ class SampleEpisodes(Operation):
         super().__init__(_filtering.SampleEpisodes(fraction, seed))
 
 
-class FilterByIds(Operation):
+class FilterByIds(Applying):
     """Keeps the episodes with these ids, or with `exclude` the others. A path is that of a file of ids.
 
     episodes | FilterByIds(["run/3", "run/8"], exclude=True)
@@ -98,7 +83,7 @@ class FilterByIds(Operation):
         super().__init__(_filtering.FilterByIds(listed, exclude, entries))
 
 
-class LabelEpisodes(Operation):
+class LabelEpisodes(Applying):
     """Sets metadata and tasks from a CSV with the column `episode_id`. See `operations.label_episode`.
 
     episodes | LabelEpisodes("examples/merge/labels.csv")
@@ -108,7 +93,7 @@ class LabelEpisodes(Operation):
         super().__init__(_labelling.LabelEpisodes(read_labels(labels)))
 
 
-class DedupeEpisodes(Operation):
+class DedupeEpisodes(Applying):
     """Of episodes whose steps are equal, keeps the one with the lowest index. It reads its input twice.
 
     episodes | DedupeEpisodes()
@@ -118,7 +103,7 @@ class DedupeEpisodes(Operation):
         super().__init__(_ranking.DedupeEpisodes())
 
 
-class TopEpisodes(Operation):
+class TopEpisodes(Applying):
     """Keeps the best `amount`, such as 50 or "10%", by an expression or a function, in each group of `per`.
 
     A share rounds up, and ties go to the lower index. It reads its input twice.
@@ -130,7 +115,7 @@ class TopEpisodes(Operation):
         super().__init__(_ranking.TopEpisodes(amount, by, per))
 
 
-class CutEpisodes(Operation):
+class CutEpisodes(Applying):
     """Cuts episodes after each row where a condition holds. See `operations.cut_episode`.
 
     episodes | CutEpisodes("reward > 0")
@@ -140,7 +125,7 @@ class CutEpisodes(Operation):
         super().__init__(_cutting.CutEpisodes(condition, first_only))
 
 
-class TerminateEpisodes(Operation):
+class TerminateEpisodes(Applying):
     """Terminates episodes after the first row where a condition holds. See `operations.terminate_episode`.
 
     episodes | TerminateEpisodes("reward > 0")
@@ -150,7 +135,7 @@ class TerminateEpisodes(Operation):
         super().__init__(_cutting.TerminateEpisodes(condition))
 
 
-class SetField(Operation):
+class SetField(Applying):
     """Sets a field or metadata to the value of an expression. See `operations.set_field`.
 
     episodes | SetField("reward", "clip(reward, -1, 1)")
@@ -160,7 +145,7 @@ class SetField(Operation):
         super().__init__(_setting.SetField(name, expression))
 
 
-class FillField(Operation):
+class FillField(Applying):
     """Gives zeros, shaped as in the sources that have the field, to those that lack it. See `operations.fill_field`.
 
     episodes | FillField("reward")
@@ -170,17 +155,17 @@ class FillField(Operation):
         super().__init__(_filling.FillField(field))
 
 
-class TrimEpisodes(Operation):
+class TrimEpisodes(Applying):
     """Keeps the rows from the first where a condition holds to the last. See `operations.trim_episode`.
 
     episodes | TrimEpisodes("norm(diff(action)) > 0.001", margin=5)
     """
 
     def __init__(self, condition: Condition, margin: int = 0) -> None:
-        super().__init__(_trimming.TrimEpisodes(condition, margin))
+        super().__init__(_thinning.TrimEpisodes(condition, margin))
 
 
-class KeepSteps(Operation):
+class KeepSteps(Applying):
     """Keeps the rows where a condition holds. See `operations.keep_steps`.
 
     episodes | KeepSteps("norm(action) > 0.001")
@@ -190,7 +175,7 @@ class KeepSteps(Operation):
         super().__init__(_thinning.KeepSteps(condition, as_names(sum_fields)))
 
 
-class KeepEvery(Operation):
+class KeepEvery(Applying):
     """Keeps rows 0, n, 2n and so on. See `operations.keep_every`.
 
     episodes | KeepEvery(2, sum_fields="action")
@@ -200,7 +185,7 @@ class KeepEvery(Operation):
         super().__init__(_thinning.KeepEvery(n, as_names(sum_fields)))
 
 
-class Resample(Operation):
+class Resample(Applying):
     """Brings episodes to a lower rate. See `operations.resample`.
 
     episodes | SetFps(50) | Resample(15)
@@ -210,7 +195,7 @@ class Resample(Operation):
         super().__init__(_resampling.Resample(float(rate), as_names(sum_fields)))
 
 
-class MapEpisodes(Operation):
+class MapEpisodes(Applying):
     """Applies a function that gives an episode, several, or None. Unlike beam.Map, it lets a writer resume.
 
     episodes | MapEpisodes(lambda episode: episode.slice(0, 100))
@@ -223,7 +208,7 @@ class MapEpisodes(Operation):
         super().__init__(_mapping.MapEpisodes(function, tuple(os.fspath(path) for path in paths)))
 
 
-class DropFiller(Operation):
+class DropFiller(Applying):
     """Removes the filler row. See `operations.drop_filler`.
 
     episodes | DropFiller()
@@ -233,7 +218,7 @@ class DropFiller(Operation):
         super().__init__(_thinning.DropFiller())
 
 
-class SelectFields(Operation):
+class SelectFields(Applying):
     """Keeps these fields and the flags. See `operations.select_fields`.
 
     episodes | SelectFields(["observation/state", "action"])
@@ -243,7 +228,7 @@ class SelectFields(Operation):
         super().__init__(_fields.SelectFields(as_names(fields)))
 
 
-class DropFields(Operation):
+class DropFields(Applying):
     """Removes these fields. See `operations.drop_fields`.
 
     episodes | DropFields(["discount"])
@@ -253,7 +238,7 @@ class DropFields(Operation):
         super().__init__(_fields.DropFields(as_names(fields)))
 
 
-class RenameFields(Operation):
+class RenameFields(Applying):
     """Renames fields, given `{old: new}`. See `operations.rename_fields`.
 
     episodes | RenameFields({"observation/state": "proprio"})
@@ -263,7 +248,7 @@ class RenameFields(Operation):
         super().__init__(_fields.RenameFields(dict(names)))
 
 
-class CastFields(Operation):
+class CastFields(Applying):
     """Casts fields, given `{name: dtype}`. See `operations.cast_fields`.
 
     episodes | CastFields({"reward": "float32"})
@@ -273,7 +258,7 @@ class CastFields(Operation):
         super().__init__(_fields.CastFields(_fields.checked_dtypes(dtypes)))
 
 
-class FlattenField(Operation):
+class FlattenField(Applying):
     """Joins a group of fields into one vector. See `operations.flatten_field`.
 
     episodes | FlattenField("observation")
@@ -283,7 +268,7 @@ class FlattenField(Operation):
         super().__init__(_fields.FlattenField(field))
 
 
-class ToTransitions(Operation):
+class ToTransitions(Applying):
     """Makes n-step transitions, and drops episodes that have none. See `operations.to_transitions`.
 
     episodes | ToTransitions(n=3, gamma=0.99)
@@ -293,7 +278,7 @@ class ToTransitions(Operation):
         super().__init__(_rewards.ToTransitions(n, gamma))
 
 
-class ToRLlib(Operation):
+class ToRLlib(Applying):
     """Makes the transitions that RLlib's offline API reads. See `operations.to_rllib`.
 
     episodes | ToRLlib()
@@ -303,7 +288,7 @@ class ToRLlib(Operation):
         super().__init__(_rewards.ToRLlib())
 
 
-class ToWindows(Operation):
+class ToWindows(Applying):
     """Makes windows of fixed length, and drops episodes too short for one. See `operations.to_windows`.
 
     episodes | ToWindows(8, pad=True)
@@ -313,7 +298,7 @@ class ToWindows(Operation):
         super().__init__(_windows.ToWindows(length, stride, pad))
 
 
-class StackFrames(Operation):
+class StackFrames(Applying):
     """Stacks each value with those before it. See `operations.stack_frames`.
 
     episodes | StackFrames(4)
@@ -323,7 +308,7 @@ class StackFrames(Operation):
         super().__init__(_windows.StackFrames(count, as_names(fields), axis))
 
 
-class AddReturnsToGo(Operation):
+class AddReturnsToGo(Applying):
     """Adds the field `return_to_go`. See `operations.add_returns_to_go`.
 
     episodes | AddReturnsToGo(gamma=0.99)
@@ -333,7 +318,7 @@ class AddReturnsToGo(Operation):
         super().__init__(_rewards.AddReturnsToGo(gamma))
 
 
-class Normalize(Operation):
+class Normalize(Applying):
     """Scales fields by statistics: a dict, a JSON file, or what `ComputeStatistics` gives in the same pipeline.
 
     See `operations.normalize`.
@@ -353,7 +338,7 @@ class Normalize(Operation):
         super().__init__(_normalizing.Normalize(known, optional_names(fields), method, clip), side)
 
 
-class ResizeImages(Operation):
+class ResizeImages(Applying):
     """Resizes images. See `operations.resize_images`.
 
     episodes | ResizeImages(224, 224)
@@ -363,7 +348,7 @@ class ResizeImages(Operation):
         super().__init__(_pictures.ResizeImages(height, width, optional_names(fields), method))
 
 
-class EncodeImages(Operation):
+class EncodeImages(Applying):
     """Has writers store images as PNG or JPEG. See `operations.encode_images`.
 
     episodes | EncodeImages("jpeg", quality=90)
@@ -374,7 +359,7 @@ class EncodeImages(Operation):
 
 
 class ToSteps(beam.PTransform):
-    """Turns episodes into one dict for each step. See `operations.to_steps`.
+    """Turns episodes into one dict for each operation. See `operations.to_steps`.
 
     episodes | ToSteps()
     """

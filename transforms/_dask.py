@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_envlog._system import _build
+from beam_envlog._system import _installation
 from beam_envlog.errors import UsageError
 
 ANY = beam.typehints.Any
@@ -104,10 +104,10 @@ class _CheckedFn(beam.DoFn):
     """All work follows one of these, so a worker that joins late does none with other code than the client's."""
 
     def __init__(self) -> None:
-        self._build = _build.description()
+        self._build = _installation.description()
 
     def setup(self) -> None:
-        if (own := _build.description()) != self._build:
+        if (own := _installation.description()) != self._build:
             raise UsageError(f"A Dask worker has {own}, and the job needs {self._build}. Install the same there.")
 
 

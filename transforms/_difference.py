@@ -1,4 +1,4 @@
-"""The two passes of `diff` as Beam steps. Only ids and digests cross a shuffle."""
+"""The two passes of `diff` as Beam transforms. Only ids and digests cross a shuffle."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._tally import Tally
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
 from beam_envlog.transforms._parcel import Parcel
 from beam_envlog.transforms._shapes import call
@@ -29,9 +29,9 @@ def findings(pipeline: Any, sides: tuple[Side, Side]) -> Any:
     return _shapes.merged(work | "Compare" >> call(_compare, sides[0].job_input.options), "Merge", Findings)
 
 
-def _digests(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Parcel[Digests]:
+def _digests(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Parcel[Digests]:
     digests = Digests()
-    for block in Pass(episodes, options, steps, Tally()).blocks(_metrics.advancing("read")):
+    for block in Pass(episodes, options, operations, Tally()).blocks(_metrics.advancing("read")):
         digests.add(block)
     return Parcel(digests)
 

@@ -1,7 +1,7 @@
 """What is known of the pipeline above a PCollection of episodes.
 
 While only this package's transforms lie above it, a writer does not take the PCollection's elements. It reads the
-ranges and applies the steps itself, a block at a time, and so knows when a range is done. The PCollection is then
+ranges and applies the operations itself, a block at a time, and so knows when a range is done. The PCollection is then
 filled only if something else uses it.
 """
 
@@ -15,10 +15,14 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions
 
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog._write._job import Job
-from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _coder, _dask, _shapes  # noqa: F401  (_coder registers the coder)
+from beam_envlog.operations._operation import Operation
+from beam_envlog.transforms import (
+    _dask,
+    _parcel,  # noqa: F401  (_coder registers the coder)
+    _shapes,
+)
 from beam_envlog.transforms._parcel import Parcel, parcels
 
 _ATTRIBUTE = "beam_envlog_flow"
@@ -30,29 +34,32 @@ class Tallies(NamedTuple):
     """A PCollection of tallies, which unlike metrics count a replayed bundle once."""
 
     collection: Any
-    steps: tuple[Step, ...]  # The positions in its tallies are among these.
+    operations: tuple[Operation, ...]  # The positions in its tallies are among these.
 
 
 @dataclass(eq=False)
 class Flow:
-    job_inputs: tuple[JobInput, ...] = ()  # These have no steps of their own.
-    steps: tuple[Step, ...] = ()
+    job_inputs: tuple[Plan, ...] = ()  # These have no steps of their own.
+    operations: tuple[Operation, ...] = ()
     tallies: tuple[Tallies, ...] = ()
     is_ours: bool = False  # Only this package's transforms lie above.
     sides: dict[int, Any] = field(default_factory=dict)  # The PCollections of side data, by position.
     is_taken: bool = False  # A transform of ours reads for itself what the PCollection would hold.
 
     @property
-    def job_input(self) -> JobInput:
-        return self.job_inputs[0].then(*self.steps)
+    def job_input(self) -> Plan:
+        return self.job_inputs[0].then(*self.operations)
 
-    def then(self, step: Step, side: Any = None) -> "Flow":
-        sides = self.sides if side is None else self.sides | {len(self.steps): side}
-        return dataclasses.replace(self, steps=(*self.steps, step), sides=sides, is_taken=False)
+    def then(self, operation: Operation, side: Any = None) -> "Flow":
+        sides = self.sides if side is None else self.sides | {len(self.operations): side}
+        return dataclasses.replace(self, operations=(*self.operations, operation), sides=sides, is_taken=False)
 
-    def positions_of(self, steps: Sequence[Step]) -> list[int]:
+    def positions_of(self, operations: Sequence[Operation]) -> list[int]:
         """Steps are told apart by identity, as two branches may have equal ones."""
-        return [next(position for position, own in enumerate(self.steps) if own is step) for step in steps]
+        return [
+            next(position for position, own in enumerate(self.operations) if own is operation)
+            for operation in operations
+        ]
 
     @property
     def side_inputs(self) -> dict[str, Any]:
@@ -61,16 +68,19 @@ class Flow:
         return {f"step_{number}": beam.pvalue.AsSingleton(side) for number, side in sides.items()}
 
 
-class Task(NamedTuple):
+class Work(NamedTuple):
     """A range, or a parcel of one, with the values of the side data that do not come as side inputs."""
 
     episodes: Any
     sides: Mapping[str, Any] = {}
 
-    def bound(self, steps: Sequence[Any], side_inputs: Mapping[str, Any]) -> list[Step]:
-        """The steps with the values of their side data."""
+    def bound(self, operations: Sequence[Any], side_inputs: Mapping[str, Any]) -> list[Operation]:
+        """The operations with the values of their side data."""
         sides = {**self.sides, **side_inputs}
-        return [step.bound(sides[f"step_{n}"]) if f"step_{n}" in sides else step for n, step in enumerate(steps)]
+        return [
+            operation.bound(sides[f"step_{n}"]) if f"step_{n}" in sides else operation
+            for n, operation in enumerate(operations)
+        ]
 
 
 def attach(episodes: Any, flow: Flow) -> Any:
@@ -127,9 +137,9 @@ def spread_tasks(
     carried = flow.sides if _dask.is_used_by(single.pipeline) else {}
     names = [f"step_{number}" for number in carried]
 
-    def tasks(element: Any, *values: Iterable[Any]) -> list[Task]:
+    def tasks(element: Any, *values: Iterable[Any]) -> list[Work]:
         sides = {name: value for name, (value,) in zip(names, values)}
-        return [Task(parcel, sides) for parcel in open_ranges(element)]
+        return [Work(parcel, sides) for parcel in open_ranges(element)]
 
     if carried:
         listed = _shapes.gather(single, list(carried.values()), f"{label}Tasks", tasks, many=True)
@@ -138,7 +148,7 @@ def spread_tasks(
     return _shapes.spread(listed, f"{label}Share", shares)
 
 
-def for_runner(job_input: JobInput, pipeline: Any) -> JobInput:
+def for_runner(job_input: Plan, pipeline: Any) -> Plan:
     """With how many workers will share the ranges, if the runner is one that tells."""
     runner, options = type(pipeline.runner).__name__, pipeline.options
     if runner == "FlinkRunner":

@@ -11,60 +11,62 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes import _dimensions
-from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
+from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 from beam_envlog.transforms import _flow, _metrics, _shapes
 from beam_envlog.transforms._flow import Flow
 from beam_envlog.transforms._shapes import ANY
 
-Work = Callable[[EpisodeRange, ReadOptions, Sequence[Step]], Any]
+Work = Callable[[EpisodeRange, ReadOptions, Sequence[Operation]], Any]
 
 
 class _PassFn(beam.DoFn):
-    def __init__(self, work: Work, options: ReadOptions, steps: Sequence[Step]) -> None:
-        self._work, self._options, self._steps = work, options, steps
+    def __init__(self, work: Work, options: ReadOptions, operations: Sequence[Operation]) -> None:
+        self._work, self._options, self._operations = work, options, operations
 
     def process(self, task: Any, **sides: Any) -> Iterator[Any]:
-        yield self._work(task.episodes.open(), self._options, task.bound(self._steps, sides))
+        yield self._work(task.episodes.open(), self._options, task.bound(self._operations, sides))
 
 
-def over(flow: Flow, work: Work, steps: Sequence[Step] | None = None) -> Any:
-    """A transform from tasks to what `work` gives for each. `steps` may go on beyond the flow's own."""
+def over(flow: Flow, work: Work, operations: Sequence[Operation] | None = None) -> Any:
+    """A transform from tasks to what `work` gives for each. `operations` may go on beyond the flow's own."""
     flow.is_taken = True
-    dofn = _PassFn(work, flow.job_inputs[0].options, flow.steps if steps is None else steps)
+    dofn = _PassFn(work, flow.job_inputs[0].options, flow.operations if operations is None else operations)
     return beam.ParDo(dofn, **flow.side_inputs).with_output_types(ANY)
 
 
-def with_step(pipeline: Any, flow: Flow, step: Step, side: Any = None) -> Flow:
-    """A step that compares episodes first gets a pass of its own, from which only keys come."""
-    if step.compares_episodes:
-        label = f"Rank{len(flow.steps)}"
+def with_operation(pipeline: Any, flow: Flow, operation: Operation, side: Any = None) -> Flow:
+    """An operation that compares episodes first gets a pass of its own, from which only keys come."""
+    if operation.compares_episodes:
+        label = f"Rank{len(flow.operations)}"
 
-        def keys(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Any:
-            reading = Pass(episodes.listed_under(step.only), options, steps, Tally())
+        def keys(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Any:
+            reading = Pass(episodes.listed_under(operation.only), options, operations, Tally())
             blocks = reading.blocks(_metrics.advancing("ranked"))
-            found = [step.keys(block) for block in blocks]
+            found = [operation.keys(block) for block in blocks]
             _metrics.report_time()
             return [np.concatenate(found)] if found else []
 
         ranges = _flow.spread_ranges(pipeline, label, flow)
-        side = decision(ranges | f"{label}Keys" >> over(flow, keys) | f"{label}Each" >> beam.FlatMap(iter), step, label)
+        side = decision(
+            ranges | f"{label}Keys" >> over(flow, keys) | f"{label}Each" >> beam.FlatMap(iter), operation, label
+        )
     flow.is_taken = True
-    return flow.then(step, side)
+    return flow.then(operation, side)
 
 
-def flow_of_job(pipeline: Any, job_input: JobInput) -> Flow:
-    flow = Flow((dataclasses.replace(job_input, steps=()),), is_ours=True)
-    for step in job_input.steps:
-        flow = with_step(pipeline, flow, step)
+def flow_of_job(pipeline: Any, job_input: Plan) -> Flow:
+    flow = Flow((dataclasses.replace(job_input, operations=()),), is_ours=True)
+    for operation in job_input.operations:
+        flow = with_operation(pipeline, flow, operation)
     return flow
 
 
-def decision(keys: Any, step: Step, label: str) -> Any:
+def decision(keys: Any, operation: Operation, label: str) -> Any:
     def decide(_: Any, parts: Any) -> Any:
-        return step.decide(parts)
+        return operation.decide(parts)
 
     return _shapes.gather(_shapes.one(keys.pipeline, f"{label}Once"), [keys], f"{label}Decide", decide)
 
@@ -80,11 +82,11 @@ class Summed:
         self.tallies += other.tallies
 
 
-def summed(pipeline: Any, flow: Flow, make: Callable[[], Any], steps: Sequence[Step] | None = None) -> Any:
+def summed(pipeline: Any, flow: Flow, make: Callable[[], Any], operations: Sequence[Operation] | None = None) -> Any:
     """Gives one `Summed`, of all episodes of a flow that is ours. `make` gives an empty accumulator."""
 
-    def accumulate(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Summed:
-        part, reading = Summed(make), Pass(episodes, options, steps, tally := Tally(episodes.start))
+    def accumulate(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Summed:
+        part, reading = Summed(make), Pass(episodes, options, operations, tally := Tally(episodes.start))
         for block in reading.blocks(_metrics.advancing("read")):
             part.accumulator.add(block)
             _dimensions.note(tally, block)
@@ -92,5 +94,5 @@ def summed(pipeline: Any, flow: Flow, make: Callable[[], Any], steps: Sequence[S
         _metrics.report_tally(part.tallies[0])
         return part
 
-    parts = _flow.spread_ranges(pipeline, "", flow) | "Accumulate" >> over(flow, accumulate, steps)
+    parts = _flow.spread_ranges(pipeline, "", flow) | "Accumulate" >> over(flow, accumulate, operations)
     return _shapes.merged(parts, "Merge", functools.partial(Summed, make))

@@ -45,14 +45,14 @@ class WriteEpisodes(ShardingOptions, beam.PTransform):
             raise UsageError(f"{_files.shown(job.output)}: this pipeline already writes here. Choose another folder.")
         if not episodes.is_bounded:
             raise UsageError("A dataset is published once it is whole, so its episodes cannot come from a stream.")
-        if any(step.awaits_side_data and not step.compares_episodes for step in flow.steps) and (
+        if any(operation.awaits_side_data and not operation.compares_episodes for operation in flow.operations) and (
             job.resume or job.append
         ):
             raise UsageError("With `resume=True` or `append=True`, Normalize needs its statistics in a dict or a file.")
         if flow.is_ours:
             prepared = _stages.prepare(job, flow.job_input)
         else:
-            prepared = _stages.prepare_for_any(job, flow.steps, flow.job_inputs)
+            prepared = _stages.prepare_for_any(job, flow.operations, flow.job_inputs)
         _flow.jobs.setdefault(pipeline, []).append(prepared.job)
         return _writing.write(pipeline, prepared, flow, episodes)
 

@@ -9,23 +9,25 @@ import apache_beam as beam
 import numpy as np
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 
+from beam_envlog._episodes import Episodes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader_function import ReaderArgument
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import episodes_of
-from beam_envlog._passes import _checking, _lists
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes import _checking, _fitting, _lists
 from beam_envlog._passes._pass import Pass
+from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
 from beam_envlog._read._discovery import Sources
-from beam_envlog._read._plan import EpisodeSelection, make_plan
-from beam_envlog._read._sequence import Episodes
+from beam_envlog._read._planning import EpisodeSelection, make_plan
+from beam_envlog._recipe import _loading
+from beam_envlog._system._files import PathLike
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import at_least_one, optional_names
-from beam_envlog.operations._step import Step
-from beam_envlog.transforms import _dask, _flow, _metrics, _shapes
-from beam_envlog.transforms._flow import Flow, Tallies, Task
+from beam_envlog.operations._operation import Operation
+from beam_envlog.transforms import _dask, _flow, _metrics, _passes, _shapes
+from beam_envlog.transforms._flow import Flow, Tallies, Work
 from beam_envlog.transforms._shapes import TALLIES, call
 
 _ELEMENTS_BYTES, _MOST_PARTITIONS = 128 << 20, 1000
@@ -48,7 +50,7 @@ class ReadEpisodes(beam.PTransform):
         num_ranges: How many ranges of equal bytes to start with. A runner may split them further.
         split: Only this split of a dataset, or these.
         final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
-        episode_ends: For D4RL files whose flags mislead: "timeouts" alone, or the environment's limit of steps.
+        episode_ends: For D4RL files whose flags mislead: "timeouts" alone, or the environment's limit of operations.
         reader: For a format of your own, a function or "module:function". It gets each path that the sources name or
             match, and gives its `Episode`, or None.
     """
@@ -102,7 +104,7 @@ class ReadEpisodes(beam.PTransform):
 
 def read(pipeline: Any, flow: Flow) -> Any:
     """The episodes of a flow that is ours, as elements."""
-    job_input: JobInput = flow.job_input
+    job_input: Plan = flow.job_input
     made: list[Any] = []
     shares = job_input.shares
     if _dask.is_used_by(pipeline):  # It holds all elements of a partition in memory at once.
@@ -115,16 +117,16 @@ def read(pipeline: Any, flow: Flow) -> Any:
         _lists.checked(job_input, may_lack_episodes=any(job.extends for job in _flow.jobs.get(pipeline, ())))
         return job_input.ranges()
 
-    transform = beam.ParDo(_ReadFn(job_input.options, job_input.steps), **flow.side_inputs)
+    transform = beam.ParDo(_ReadFn(job_input.options, job_input.operations), **flow.side_inputs)
     opened = _flow.spread_ranges(pipeline, "", flow, ranges, shares) | "Unpack" >> call(_opened)
     episodes, tallies = _shapes.with_tallies(opened, "Read", transform)
     made.append(episodes)
     setattr(episodes, _dask.IS_IDLE, lambda: flow.is_taken)
-    flow.tallies = (Tallies(tallies, flow.steps),)
+    flow.tallies = (Tallies(tallies, flow.operations),)
     return _flow.attach(episodes, flow)
 
 
-def _opened(task: Task) -> Task:
+def _opened(task: Work) -> Work:
     return task._replace(episodes=task.episodes.open())
 
 
@@ -144,14 +146,14 @@ _TRACKER = beam.DoFn.RestrictionParam(_IndexRestrictions())
 
 
 class _ReadFn(beam.DoFn):
-    def __init__(self, options: ReadOptions, steps: Sequence[Step] = ()) -> None:
-        self._options, self._steps = options, steps
+    def __init__(self, options: ReadOptions, operations: Sequence[Operation] = ()) -> None:
+        self._options, self._operations = options, operations
         self._key = uuid.uuid4().hex
 
     def process(self, task: Any, tracker: Any = _TRACKER, **sides: Any) -> Iterator[Any]:
         assigned = tracker.current_restriction()
         own = task.episodes.part(assigned.start, assigned.stop)
-        reading = Pass(own, self._options, task.bound(self._steps, sides), Tally((self._key, assigned.start)))
+        reading = Pass(own, self._options, task.bound(self._operations, sides), Tally((self._key, assigned.start)))
         claimed = assigned.start - 1
         for item in reading.items():
             indices = item.values("origin") if isinstance(item, Block) else [item.episode_index]
@@ -171,3 +173,27 @@ class _ReadFn(beam.DoFn):
         tally = reading.finish()
         _metrics.report_tally(tally)
         yield beam.pvalue.TaggedOutput(TALLIES, tally)
+
+
+class ReadRecipe(beam.PTransform):
+    """Reads the sources of a recipe and applies its operations. What it says of writing is left to your own sink.
+
+        pipeline | ReadRecipe("examples/cartpole.yaml")
+
+    Args:
+        path: A recipe file, or the manifest of a dataset, whose making is then replayed.
+        run_code: Let a manifest run the functions that it names. A recipe file always does.
+    """
+
+    def __init__(self, path: PathLike, *, run_code: bool = False) -> None:
+        super().__init__()
+        recipe = _loading.load(path, run_code)
+        if not recipe.sources:
+            raise UsageError(f"{recipe.file} lists no sources. Add them under the key sources.")
+        job_input = _fitting.with_operations(recipe.job_input(recipe.plan()), recipe.operations())
+        # The sink, which may append, checks the lists of ids.
+        self._job_input = _checking.checked(job_input, is_append=True)
+
+    def expand(self, begin: Any) -> Any:
+        job_input = _flow.for_runner(self._job_input, begin.pipeline)
+        return read(begin.pipeline, _passes.flow_of_job(begin.pipeline, job_input))

@@ -10,7 +10,7 @@ from beam_envlog._analysis.statistics import _scope
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._model._gathering import Gatherer
 from beam_envlog._passes import _checking, _tally
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
 from beam_envlog.transforms._operation import in_one_window
 from beam_envlog.transforms._shapes import ANY, call
@@ -26,19 +26,19 @@ class ComputeStatistics(beam.PTransform):
 
     def expand(self, episodes: Any) -> Any:
         flow = _flow.flow_of(episodes)
-        is_named = _scope.names_splits(flow.job_inputs, flow.steps)
+        is_named = _scope.names_splits(flow.job_inputs, flow.operations)
         if flow.is_ours:
-            job_input = _checking.with_steps_checked(flow.job_input)
+            job_input = _checking.with_operations_checked(flow.job_input)
             _checking.refuse_unlike_names(job_input)
             _scope.trained_splits(job_input)
-            summed = _passes.summed(episodes.pipeline, flow, Accumulator, job_input.steps)
-            return summed | "Describe" >> call(_describe, job_input.options.fields, job_input.steps, is_named)
+            summed = _passes.summed(episodes.pipeline, flow, Accumulator, job_input.operations)
+            return summed | "Describe" >> call(_describe, job_input.options.fields, job_input.operations, is_named)
         parts = in_one_window(episodes) | "Accumulate" >> beam.ParDo(_AccumulateFn()).with_output_types(ANY)
         return _shapes.merged(parts, "Merge", Accumulator) | "Describe" >> call(Accumulator.result, is_named, True)
 
 
-def _describe(summed: _passes.Summed, fields: Any, steps: Sequence[Step], splits_are_named: bool) -> Any:
-    _checking.after_pass(_tally.total(summed.tallies), fields, steps)
+def _describe(summed: _passes.Summed, fields: Any, operations: Sequence[Operation], splits_are_named: bool) -> Any:
+    _checking.after_pass(_tally.total(summed.tallies), fields, operations)
     return summed.accumulator.result(splits_are_named, may_scale=True)
 
 

@@ -1,4 +1,4 @@
-"""The stages of a job as Beam steps. Only receipts cross a shuffle; docs/architecture.md describes the stages."""
+"""The stages of a job as Beam transforms. Only receipts cross a shuffle; docs/architecture.md describes the stages."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,16 +12,15 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
-from beam_envlog._write import _stages
+from beam_envlog._write import _publishing, _stages
 from beam_envlog._write._job import Job, Staged
+from beam_envlog._write._publishing import Provenance
 from beam_envlog._write._stages import Prepared
+from beam_envlog._write.appending._ledger import Known, Seen
+from beam_envlog._write.folder import _folder
 from beam_envlog._write.layout._layout import Blueprint
-from beam_envlog._write.publishing import _folder, _publishing
-from beam_envlog._write.publishing._known import Known
-from beam_envlog._write.publishing._ledger import Seen
-from beam_envlog._write.publishing._publishing import Provenance
-from beam_envlog._write.staging._episodes import EpisodeStager
-from beam_envlog.operations._step import Step
+from beam_envlog._write.staging._staging import EpisodeStager
+from beam_envlog.operations._operation import Operation
 from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
 from beam_envlog.transforms._flow import Flow
 from beam_envlog.transforms._operation import in_one_window
@@ -42,7 +41,7 @@ class _Plan(NamedTuple):
 
     @classmethod
     def of(cls, provenance: Provenance, ranges: Sequence[EpisodeRange], pipeline: Any) -> "_Plan":
-        outline = provenance._replace(steps=(), terms=None, seen=(), known=())  # An element cannot hold lambdas.
+        outline = provenance._replace(operations=(), terms=None, seen=(), known=())  # An element cannot hold lambdas.
         return cls(
             Parcel(outline, pipeline),
             Parcel(provenance.terms, pipeline),
@@ -50,9 +49,9 @@ class _Plan(NamedTuple):
             parcels(ranges, pipeline),
         )
 
-    def provenance(self, steps: Sequence[Step]) -> Provenance:
+    def provenance(self, operations: Sequence[Operation]) -> Provenance:
         seen, known = self.units.open()
-        return self.outline.open()._replace(steps=steps, terms=self.terms.open(), seen=seen, known=known)
+        return self.outline.open()._replace(operations=operations, terms=self.terms.open(), seen=seen, known=known)
 
 
 def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -> Any:
@@ -64,16 +63,21 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     plan = _shapes.one(pipeline, "Plan", lambda: _Plan.of(provenance, ranges, pipeline))
     tallies: Sequence[_flow.Tallies]
     if flow.is_ours:
-        shares = min(len(ranges), flow.job_input.then(*job.writer.steps()).shares)
+        shares = min(len(ranges), flow.job_input.then(*job.writer.operations()).shares)
         spread = _flow.spread_tasks(plan, "Claim", flow, functools.partial(_claim, job), shares)
-        staged, tallies = spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), provenance.steps), ()
+        staged, tallies = (
+            spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), provenance.operations),
+            (),
+        )
     else:
-        stage = _StageFn(job, len(flow.steps))
+        stage = _StageFn(job, len(flow.operations))
         staged, tallies = in_one_window(episodes) | "Stage" >> beam.ParDo(stage).with_output_types(ANY), flow.tallies
-    lay_out = functools.partial(_lay_out, job, provenance.steps, [flow.positions_of(own.steps) for own in tallies])
+    lay_out = functools.partial(
+        _lay_out, job, provenance.operations, [flow.positions_of(own.operations) for own in tallies]
+    )
     laid_out = _shapes.gather(plan, [staged, *(own.collection for own in tallies)], "LayOut", lay_out, many=True)
     assembled = _shapes.spread(laid_out, "Spread", _LEAST_SHARES) | "Assemble" >> call(_assemble, job)
-    published = _shapes.gather(plan, [assembled], "Publish", functools.partial(_publish, job, provenance.steps))
+    published = _shapes.gather(plan, [assembled], "Publish", functools.partial(_publish, job, provenance.operations))
     published.element_type = str
     return published
 
@@ -98,17 +102,17 @@ def _report(staged: Staged) -> Staged:
     return staged
 
 
-def _stage(job: Job, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> Staged:
-    return _report(_stages.stage(job, episodes, options, steps, _metrics.advancing("read")))
+def _stage(job: Job, episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Staged:
+    return _report(_stages.stage(job, episodes, options, operations, _metrics.advancing("read")))
 
 
 class _StageFn(beam.DoFn):
-    def __init__(self, job: Job, earlier_steps: int) -> None:
-        self._job, self._earlier_steps = job, earlier_steps
+    def __init__(self, job: Job, earlier_operations: int) -> None:
+        self._job, self._earlier_operations = job, earlier_operations
 
     def start_bundle(self) -> None:
         _folder.announce(self._job)
-        self._stager = EpisodeStager(self._job, self._job.writer.steps(), self._earlier_steps)
+        self._stager = EpisodeStager(self._job, self._job.writer.operations(), self._earlier_operations)
 
     def process(self, episode: Any) -> None:
         self._stager.add(episode)
@@ -119,15 +123,15 @@ class _StageFn(beam.DoFn):
 
 def _lay_out(
     job: Job,
-    steps: Sequence[Step],
+    operations: Sequence[Operation],
     positions: list[list[int]],
     plan: _Plan,
     staged: Iterable[Staged],
     *tallies: Iterable[Tally],
 ) -> list[_Work]:
-    """`positions` has, for each collection of tallies, where its steps stand among those of the job."""
+    """`positions` has, for each collection of tallies, where its operations stand among those of the job."""
     renumbered = (tally.renumbered(own) for own, collection in zip(positions, tallies) for tally in collection)
-    blueprints, tally = _stages.lay_out(job, plan.outline.open()._replace(steps=steps), staged, renumbered)
+    blueprints, tally = _stages.lay_out(job, plan.outline.open()._replace(operations=operations), staged, renumbered)
     _metrics.advance("to assemble", sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables))
     # The tally comes first. A runner that calls this again once all is published then deals it to the same place.
     return [tally, *_stages.batches(blueprints)]
@@ -141,9 +145,9 @@ def _assemble(item: _Work, job: Job) -> _Work:
     return assembled
 
 
-def _publish(job: Job, steps: Sequence[Step], plan: _Plan, results: Iterable[_Work]) -> str:
+def _publish(job: Job, operations: Sequence[Operation], plan: _Plan, results: Iterable[_Work]) -> str:
     items = list(results)
     tally = next(item for item in items if isinstance(item, Tally))
     blueprints = [blueprint for item in items if isinstance(item, list) for blueprint in item]
-    _publishing.publish(job, plan.provenance(steps), blueprints, tally)
+    _publishing.publish(job, plan.provenance(operations), blueprints, tally)
     return _manifest_path(job)

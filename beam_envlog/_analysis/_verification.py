@@ -8,7 +8,7 @@ from beam_envlog._formats._manifest import MANIFEST, STAGING
 from beam_envlog._formats._reader import Planning, Verdict, verdict_on
 from beam_envlog._formats._writer import DATA
 from beam_envlog._read._discovery import Sources, discover
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog._system import _files
 
 

@@ -1,5 +1,6 @@
 """Finds the files of a dataset of ours that have changed since it was written, and tells an edit from damage."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -7,14 +8,15 @@ from typing import Any
 
 from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._system import _files
-from beam_envlog._system.stores._store import Entry, is_access_error
+from beam_envlog._system.stores._store import FileInfo, is_access_error
 
 README = "README.md"
 _MOST_HASHED_BYTES = 512 << 20
+_ALWAYS_HASHED_BYTES = 16 << 20
 
 
 def changed_files(
-    folder: str, listed: Iterable[Mapping[str, Any]], present: Mapping[str, Entry], is_quick: bool = False
+    folder: str, listed: Iterable[Mapping[str, Any]], present: Mapping[str, FileInfo], is_quick: bool = False
 ) -> list[str]:
     """The manifest is written last, so a file of the right size that is no newer has not changed.
 
@@ -66,10 +68,25 @@ def _read_table(location: str) -> None:
         raise ValueError from error
 
 
-def diagnosis(folder: str, path: str, present: Mapping[str, Entry]) -> str:
+def diagnosis(folder: str, path: str, present: Mapping[str, FileInfo]) -> str:
     if path not in present:
         return "it is missing"
     if is_edit(folder, path):
         return "it was edited after it was written"
     can_tell = path.endswith((".parquet", ".json", ".jsonl")) or ".tfrecord" in path
     return "it is damaged" if can_tell else "it was edited or damaged, which a file of its kind cannot show"
+
+
+def changed_or_damaged(folder: str, listed: Iterable[Mapping[str, Any]], present: Mapping[str, FileInfo]) -> list[str]:
+    """Damage leaves a file's time as it was, so the smallest files on a disk are hashed whatever their times."""
+    files = sorted(listed, key=lambda file: file["size"])
+    budget = 0 if _files.store_of(folder).requests_are_slow else _ALWAYS_HASHED_BYTES
+    small = sum(total <= budget for total in itertools.accumulate(file["size"] for file in files))
+
+    def has_changed(file: Mapping[str, Any]) -> bool:
+        if (entry := present.get(file["path"])) is None or entry.size != file["size"]:
+            return True
+        return bool(_files.sha256(_files.join(folder, file["path"]), entry.size) != file["sha256"])
+
+    changed = [file["path"] for file in files[:small] if has_changed(file)]
+    return changed + changed_files(folder, files[small:], present, is_quick=True)

@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
 
-from beam_envlog.errors import UsageError
+from beam_envlog._system import _files
+from beam_envlog.errors import DamageError, UsageError
+
+_START = b"version https://git-lfs"
+_MOST_BYTES = 1024
 
 
 class DroppedStepsError(UsageError):
@@ -20,3 +24,12 @@ class PartlyLost(Protocol):
 
     def losses(self) -> Iterable[str]:
         """Names the files, without opening any."""
+
+
+def refuse_pointer(location: str, size: int | None = None) -> None:
+    size = _files.size(location) if size is None else size
+    if len(_START) < size < _MOST_BYTES and _files.read(location).startswith(_START):
+        raise DamageError(
+            f"{_files.shown(location)}: this is a Git LFS pointer, not the file, so the download is incomplete. "
+            "Run git lfs pull, or download it again."
+        )

@@ -15,7 +15,7 @@ import numpy as np
 from beam_envlog._formats import _rates
 from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
-from beam_envlog._model import _aligning, _columns, _rows, _tree
+from beam_envlog._model import _columns, _naming, _rows, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, Legend
@@ -228,7 +228,7 @@ class EpisodeRange:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
             blocks = [block.with_fields(select) for block in blocks]
         if not block.legend.is_aligned_with(self.meaning):
-            blocks = [_aligning.aligned(run, self.meaning) for block in blocks for run in block.runs()]
+            blocks = [_naming.aligned(run, self.meaning) for block in blocks for run in block.runs()]
         limit = None if bundle[0].segment.cuts_episodes else options.max_episode_steps
         for part in blocks:
             yield from _rows.cut_long(part, limit) if limit else [part]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from beam_envlog._formats._segment import Damaged, ReadOptions, Segment
 from beam_envlog._model._legend import Legend
 from beam_envlog._system import _files
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError
 
 
@@ -60,7 +60,7 @@ class Source(NamedTuple):
     is_edited: bool = False
     listed_files: frozenset[str] = frozenset()
     side_files: tuple[SideFile, ...] = ()
-    other_files: tuple[tuple[str, Entry], ...] = ()
+    other_files: tuple[tuple[str, FileInfo], ...] = ()
     moved: str = ""
 
 
@@ -94,7 +94,7 @@ class Reader:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         """What a folder with one of the format's markers holds, or belongs to. Our own outputs are not shown."""
         return []
 
@@ -104,7 +104,7 @@ class Reader:
     def plan_all(self, found: Sequence[Found], planning: Planning) -> list[Source]:
         return _files.in_parallel(lambda one: self.plan(one, planning), found)
 
-    def remains(self, folder: str, files: Mapping[str, Entry]) -> set[str]:
+    def remains(self, folder: str, files: Mapping[str, FileInfo]) -> set[str]:
         """The files here that only this package can have written, should their manifest be lost."""
         return set()
 

@@ -11,10 +11,9 @@ from typing import Any
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode, block_of
 from beam_envlog._system import _files
-from beam_envlog._system._job_error import JobError
-from beam_envlog.errors import DamageError, UsageError
-from beam_envlog.operations._mapping import described_files
-from beam_envlog.operations._step import argument_as_json, name_of_function
+from beam_envlog.errors import DamageError, JobError, UsageError
+from beam_envlog.operations._editing._mapping import described_files
+from beam_envlog.operations._operation import argument_as_json, name_of_function
 from beam_envlog.operations._user_code import UserFunction, reference_of
 
 ReaderArgument = str | Callable[[Path], Episode | None]

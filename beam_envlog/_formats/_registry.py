@@ -80,8 +80,8 @@ FORMATS = [
     Format(
         "lerobot",
         ("info.json",),
-        ".lerobot._planning:LeRobotReader",
-        ".lerobot._writing:LeRobotWriter",
+        ".lerobot.reading._planning:LeRobotReader",
+        ".lerobot.writing._writer:LeRobotWriter",
         options=(
             Flag("--fps", number("F", float), "Steps a second, for LeRobot. By default the source's."),
             Flag(

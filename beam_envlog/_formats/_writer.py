@@ -15,8 +15,8 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
-from beam_envlog._system.stores._store import Entry
-from beam_envlog.operations._step import Step
+from beam_envlog._system.stores._store import FileInfo
+from beam_envlog.operations._operation import Operation
 
 DATA = "data"  # The files of this table add up to the dataset's episodes and steps.
 
@@ -82,9 +82,9 @@ class Writer:
         return old.union(new) if old else new
 
     def check(self, schema: Schema) -> None:
-        """Raises if the format cannot hold episodes of this schema, which its `steps` have prepared."""
+        """Raises if the format cannot hold episodes of this schema, which its `operations` have prepared."""
 
-    def steps(self) -> Sequence[Step]:
+    def operations(self) -> Sequence[Operation]:
         """What it does to episodes where they are read, after the recipe."""
         return ()
 
@@ -103,7 +103,7 @@ class Writer:
         """Returns a function that reads back a range of the part's episodes.
 
         A writer that `needs_place` is only asked for published parts, which by default the format's reader gives. Its
-        `steps` are then applied again. Any other writer gives what it was given, with the indices as they were.
+        `operations` are then applied again. Any other writer gives what it was given, with the indices as they were.
         """
         manifest = _files.entry(_files.join(folder, _manifest.MANIFEST))
         episodes, first = _published(folder, self.name, manifest), part.place.first_episode
@@ -150,7 +150,7 @@ class Writer:
 
 
 @functools.lru_cache(maxsize=1)
-def _published(folder: str, output: str, _manifest_entry: Entry) -> EpisodeRange:
+def _published(folder: str, output: str, _manifest_entry: FileInfo) -> EpisodeRange:
     """A dataset is planned once for all of its parts that move, and anew once its manifest has changed."""
     found = Found(folder, manifest=_manifest.read_checked_manifest(folder))
     source = _registry.reader(_registry.outputs()[output]).plan(found, Planning(uuid.uuid4().hex))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _facts, _meaning, _rollout, _rows, _tasks, _tree
+from beam_envlog._model import _columns, _facts, _naming, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS, FINAL_STEPS, WHOLE
@@ -103,7 +103,7 @@ class Episode:
             fps: Steps a second.
             names: The names of the dimensions of vectors, such as `{"action": ["shoulder", "gripper"]}`.
         """
-        steps, final_step = _rollout.as_steps(observations, actions, rewards, infos, bool(terminated))
+        steps, final_step = as_steps(observations, actions, rewards, infos, bool(terminated))
         episode = cls(steps, index=index, id=id, metadata=metadata, final_step=final_step)
         meaning = {name: value for name, value in (("fps", fps), ("names", names)) if value is not None}
         return view(block_of(episode.replace(**meaning)), 0) if meaning else episode
@@ -213,12 +213,12 @@ class Episode:
             new_tasks += _tasks.changed_places(self.metadata, changes["metadata"], (METADATA,))
         if "steps" in changes:
             new_tasks += _tasks.changed_places(self._block.episode_columns(self._slot), block.columns)
-            legend = _meaning.still_true(legend, self._block.episode_columns(self._slot), block.columns, stated)
+            legend = _naming.still_true(legend, self._block.episode_columns(self._slot), block.columns, stated)
         legend = functools.reduce(_tasks.with_task_set, new_tasks, legend)
         if "fps" in changes:
-            legend = legend.with_value("fps", None if changes["fps"] is None else _meaning.checked_fps(changes["fps"]))
+            legend = legend.with_value("fps", None if changes["fps"] is None else _naming.checked_fps(changes["fps"]))
         if "names" in changes:
-            names = _meaning.checked_names(block.columns, changes["names"] or {})
+            names = _naming.checked_names(block.columns, changes["names"] or {})
             legend = legend.with_dimension_names(dict.fromkeys(legend.dimension_names, ()) | names)
         return legend
 
@@ -281,7 +281,7 @@ def block_made_of(made: Episode, given: Episode) -> Block:
     if made._stated or not (known.fps or known.dimension_names) or block.legend != Legend():
         return block
     legend = Legend().with_value("fps", known.fps).with_dimension_names(known.dimension_names)
-    return block.replace(legend=_meaning.still_true(legend, given._block.episode_columns(given._slot), block.columns))
+    return block.replace(legend=_naming.still_true(legend, given._block.episode_columns(given._slot), block.columns))
 
 
 def episodes_of(block: Block) -> Iterator[Episode]:
@@ -339,3 +339,31 @@ def _one_of(name: str, choices: tuple[str, ...], value: str) -> str:
     if value not in choices:
         raise UsageError(f"{name} is one of {', '.join(choices)}, not {value!r}.")
     return value
+
+
+def as_steps(observations: Any, actions: Any, rewards: Any, infos: Any, terminated: bool) -> tuple[Tree, str]:
+    """The steps, and what the final one is."""
+    given = {"observations": observations, "actions": actions, "rewards": rewards, "infos": infos}
+    columns = {name: _columns.as_columns(value) for name, value in given.items()}
+    counts = {name: {len(column) for _, column in _tree.leaves(tree)} for name, tree in columns.items()}
+    if len(counts["actions"]) != 1 or counts["actions"] == {0}:
+        raise UsageError("A rollout needs at least one action, and as many in each of its fields.")
+    (count,) = counts["actions"]
+    rows = max(counts["observations"], default=0)
+    allowed = {"observations": [{count}, {count + 1}], "rewards": [{count}, set()], "infos": [{count}, {rows}, set()]}
+    for name, choices in allowed.items():
+        if counts[name] not in choices:
+            wanted = " or ".join(sorted({str(*choice) for choice in choices if choice}))
+            raise UsageError(f"A rollout of {count} actions needs {wanted} {name}, not {max(counts[name], default=0)}.")
+
+    discount = np.ones(count, np.float32)
+    discount[-1] = not terminated
+    moves = {"action": columns["actions"], "reward": columns["rewards"], "discount": discount}
+    custom_data = columns["infos"]
+    if rows > count:
+        moves = _tree.map_leaves(_columns.extended, moves)
+        if counts["infos"] == {count}:  # Each info came with the observation that its action led to.
+            custom_data = _columns.from_values([None, *_columns.to_values(custom_data, count)])
+    flags = _rows.new_flags(np.array([0, rows]), np.array([terminated]))
+    steps = {"observation": columns["observations"], **moves, **flags, "custom_data": custom_data}
+    return steps, "filler" if rows > count else "action"

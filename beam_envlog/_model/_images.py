@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from beam_envlog._model import _jpeg
 from beam_envlog.errors import DamageError
 
 LEAST_SIDE = 8  # Smaller arrays are taken for tables of numbers.
@@ -19,6 +18,10 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 _PNG_UP_FILTER = 2
 _MEASUREMENT = re.compile(r"depth|mask|seg(?!ment(?!ation))|disparity|semantic|instance|label", re.IGNORECASE)
+_MOST_SIDE = 4096  # Larger pictures gain nothing, and go through Pillow's check of their size.
+_START, _BASELINE_FRAME = b"\xff\xd8", 0xC0
+# These are tables, comments and the segments of applications. Each says how long it is.
+_PASSED_OVER = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))
 
 
 class EncodedImage:
@@ -52,7 +55,7 @@ class EncodedImage:
 
     def picture(self) -> Any:
         """Decoded, as Pillow's image."""
-        if self.dtype == "uint8" and (plain := _jpeg.plain_picture(self._data, self.shape)):
+        if self.dtype == "uint8" and (plain := plain_picture(self._data, self.shape)):
             return plain
         image = _open(self._data)
         try:
@@ -228,3 +231,31 @@ def looks_like_picture(name: str, value: Any) -> bool:
 
 def first_value(column: npt.NDArray[Any]) -> Any:
     return next((value for value in column if value is not None), None)
+
+
+def _is_plain(data: bytes, height: int, width: int) -> bool:
+    """Whether it has three channels of 8 bits and this size. The decoder trusts the size that it is told."""
+    if data[:2] != _START:
+        return False
+    position = 2
+    while len(head := data[position : position + 4]) == 4 and head[0] == 0xFF and head[2:] >= b"\x00\x02":
+        if head[1] == _BASELINE_FRAME:
+            return data[position + 4 : position + 10] == b"\x08%b%b\x03" % (height.to_bytes(2), width.to_bytes(2))
+        if head[1] not in _PASSED_OVER:
+            break
+        position += 2 + int.from_bytes(head[2:])
+    return False
+
+
+def plain_picture(data: bytes, shape: tuple[int, ...]) -> Any:
+    """Pillow's image, or None for any other file, and for a damaged one."""
+    from PIL import Image
+
+    if shape[2:] != (3,) or not 0 < min(shape) <= max(shape) <= _MOST_SIDE or not _is_plain(data, *shape[:2]):
+        return None
+    image = Image.new("RGB", (shape[1], shape[0]), None)
+    try:
+        image.frombytes(data, "jpeg", "RGB", "")
+    except ValueError:
+        return None
+    return image

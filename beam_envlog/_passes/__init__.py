@@ -1,1 +1,1 @@
-"""What a job reads, the one loop that applies its steps, and the counts of what became of each episode."""
+"""What a job reads, the one loop that applies its operations, and the counts of what became of each episode."""

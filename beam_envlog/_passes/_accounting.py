@@ -7,7 +7,7 @@ from typing import Any
 
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import DAMAGED, OTHER_TRANSFORMS, WRITTEN, Outcome, Tally
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 
 
 def with_other_transforms(tally: Tally, read: int | None, arrived: int) -> None:
@@ -18,17 +18,21 @@ def with_other_transforms(tally: Tally, read: int | None, arrived: int) -> None:
         tally.dropped[OTHER_TRANSFORMS] = unexplained
 
 
-def named_drops(dropped: Mapping[Outcome, int], steps: Sequence[Step]) -> list[tuple[str, int]]:
-    """How many episodes each step dropped, in the order of the steps, and then the other causes."""
-    by_step = [(step.title, dropped[position]) for position, step in enumerate(steps) if position in dropped]
-    return by_step + [(cause, count) for cause, count in dropped.items() if isinstance(cause, str)]
+def named_drops(dropped: Mapping[Outcome, int], operations: Sequence[Operation]) -> list[tuple[str, int]]:
+    """How many episodes each operation dropped, in the order of the operations, and then the other causes."""
+    by_operation = [
+        (operation.title, dropped[position]) for position, operation in enumerate(operations) if position in dropped
+    ]
+    return by_operation + [(cause, count) for cause, count in dropped.items() if isinstance(cause, str)]
 
 
-def _earlier_drops(manifest: Mapping[str, Any], steps: Sequence[Step], redone: Iterable[Outcome]) -> Counter[Outcome]:
-    """A manifest lists the counts in the order of the steps, each under its step's description."""
+def _earlier_drops(
+    manifest: Mapping[str, Any], operations: Sequence[Operation], redone: Iterable[Outcome]
+) -> Counter[Outcome]:
+    """A manifest lists the counts in the order of the operations, each under its step's description."""
     positions: dict[Outcome, list[int]] = {}
-    for position, step in enumerate(steps):
-        positions.setdefault(step.title, []).append(position)
+    for position, operation in enumerate(operations):
+        positions.setdefault(operation.title, []).append(position)
     dropped: Counter[Outcome] = Counter()
     # Format 2 was first written with a description in place of a position.
     for outcome in redone:
@@ -41,16 +45,21 @@ def _earlier_drops(manifest: Mapping[str, Any], steps: Sequence[Step], redone: I
 
 
 def _filters(
-    dropped: Mapping[Outcome, int], rows: Mapping[int, int], steps: Sequence[Step], earlier: Mapping[str, Any] | None
+    dropped: Mapping[Outcome, int],
+    rows: Mapping[int, int],
+    operations: Sequence[Operation],
+    earlier: Mapping[str, Any] | None,
 ) -> list[dict[str, Any]]:
     """An entry has no count of rows where an earlier run kept none."""
-    entries: list[dict[str, Any]] = [{"name": name, "dropped": count} for name, count in named_drops(dropped, steps)]
+    entries: list[dict[str, Any]] = [
+        {"name": name, "dropped": count} for name, count in named_drops(dropped, operations)
+    ]
     before: dict[str, list[int | None]] = {}
     for entry in earlier["filters"] if earlier else ():
         before.setdefault(entry["name"], []).append(entry.get("rows"))
-    positions = [position for position in range(len(steps)) if position in dropped]
+    positions = [position for position in range(len(operations)) if position in dropped]
     for entry, position in itertools.zip_longest(entries, positions):
-        is_counted = position is not None and steps[position].drops_rows
+        is_counted = position is not None and operations[position].drops_rows
         count = before[entry["name"]].pop(0) if before.get(entry["name"]) else 0 if is_counted else None
         if count is not None:
             entry["rows"] = count + rows.get(position, 0)
@@ -58,10 +67,12 @@ def _filters(
 
 
 def account(
-    tally: Tally, steps: Sequence[Step], earlier: Mapping[str, Any] | None, redone: Mapping[int, Outcome]
+    tally: Tally, operations: Sequence[Operation], earlier: Mapping[str, Any] | None, redone: Mapping[int, Outcome]
 ) -> dict[str, Any]:
     """Counts are of source episodes: one that was cut is written if any piece of it is."""
-    dropped: Counter[Outcome] = Counter({n: 0 for n, step in enumerate(steps) if step.drops and not step.is_implied})
+    dropped: Counter[Outcome] = Counter(
+        {n: 0 for n, operation in enumerate(operations) if operation.drops and not operation.is_implied}
+    )
     dropped.update(tally.dropped)
     counts = Counter(read=tally.read, written=tally.written)
     damaged = [{"index": index, "id": name, "cause": cause} for index, name, cause in sorted(tally.damaged)]
@@ -70,7 +81,7 @@ def account(
         counts.update(
             read=earlier["episodes"]["read"] - len(redone), written=earlier["episodes"]["written"] - rewritten
         )
-        dropped.update(_earlier_drops(earlier, steps, redone.values()))
+        dropped.update(_earlier_drops(earlier, operations, redone.values()))
         damaged[:0] = [entry for entry in earlier["damaged"] if entry["index"] not in redone]
     filtered = counts["read"] - counts["written"] - len(damaged)
     return {
@@ -80,7 +91,7 @@ def account(
             "filtered": filtered,
             "damaged": len(damaged),
         },
-        "filters": _filters(dropped, tally.dropped_rows, steps, earlier),
+        "filters": _filters(dropped, tally.dropped_rows, operations, earlier),
         "damaged": damaged,
     }
 

@@ -10,61 +10,63 @@ from beam_envlog._model import _tree
 from beam_envlog._model._block import all_groups
 from beam_envlog._passes import _dimensions, _lists, _names, _preview
 from beam_envlog._passes._dimensions import Named
-from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._loop import blaming, uncounted
+from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import READING, Tally
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._listed import ByListedIds
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._picking._listed import ByListedIds
 
 
-def checked(job_input: JobInput, is_append: bool = False) -> JobInput:
+def checked(job_input: Plan, is_append: bool = False) -> Plan:
     """The job, with notes of what the check could not settle. `after_pass` settles that."""
     options = checked_fields(job_input.episodes, job_input.options)
-    return with_steps_checked(dataclasses.replace(job_input, options=options), is_append)
+    return with_operations_checked(dataclasses.replace(job_input, options=options), is_append)
 
 
-def with_steps_checked(job_input: JobInput, is_append: bool = False) -> JobInput:
+def with_operations_checked(job_input: Plan, is_append: bool = False) -> Plan:
     episodes, options = job_input.episodes, job_input.options
-    steps = with_names_checked(episodes, options, job_input.steps)
-    job_input = _lists.checked(dataclasses.replace(job_input, steps=steps), is_append)
-    _preview.try_steps(episodes, options, steps)
+    operations = with_names_checked(episodes, options, job_input.operations)
+    job_input = _lists.checked(dataclasses.replace(job_input, operations=operations), is_append)
+    _preview.try_operations(episodes, options, operations)
     return job_input
 
 
-def refuse_unlike_names(job_input: JobInput, earlier: Sequence[Named] = ()) -> None:
-    """For a job that joins its sources, and these. Only the vectors that are left after its steps count."""
+def refuse_unlike_names(job_input: Plan, earlier: Sequence[Named] = ()) -> None:
+    """For a job that joins its sources, and these. Only the vectors that are left after its operations count."""
     if earlier or _dimensions.contradiction(_dimensions.of_legends(job_input.legends())):
-        schemas = _preview.schemas_by_source(job_input.episodes, job_input.options, job_input.steps)
+        schemas = _preview.schemas_by_source(job_input.episodes, job_input.options, job_input.operations)
         legends = ((name, own.without_idle_notes().legend) for name, own in schemas)
         _dimensions.refuse([*earlier, *_dimensions.of_legends(legends)])
 
 
-def after_users_transforms(step: Step, job_inputs: Sequence[JobInput]) -> Step:
-    """What those give cannot be foreseen, so the step is told to look for all that it needs."""
-    step = dataclasses.replace(step, unconfirmed=_names.needed_by(step))
-    return _lists.with_sightings_in(step, job_inputs) if isinstance(step, ByListedIds) else step
+def after_users_transforms(operation: Operation, job_inputs: Sequence[Plan]) -> Operation:
+    """What those give cannot be foreseen, so the operation is told to look for all that it needs."""
+    operation = dataclasses.replace(operation, unconfirmed=_names.needed_by(operation))
+    return _lists.with_sightings_in(operation, job_inputs) if isinstance(operation, ByListedIds) else operation
 
 
-def after_pass(tally: Tally, fields: Sequence[str] | None, steps: Sequence[Step], is_append: bool = False) -> None:
+def after_pass(
+    tally: Tally, fields: Sequence[str] | None, operations: Sequence[Operation], is_append: bool = False
+) -> None:
     """`tally` is that of all episodes, or in an append of the new ones, which need not have every name."""
     _dimensions.refuse(_dimensions.of_tally(tally))
     if fields and not is_append:
         _refuse_unseen(_names.Reading(tuple(fields)), frozenset(fields), tally.seen_names.get(READING))
-    for position, step in enumerate(steps):
-        with blaming(step):
-            if isinstance(step, ByListedIds) and (sightings := tally.sightings.get(position)):
-                step.refuse_shared_ids(sightings)
-                if step.sighted is not None and not is_append:
-                    step.refuse_unknown_ids(sightings | step.sighted)
+    for position, operation in enumerate(operations):
+        with blaming(operation):
+            if isinstance(operation, ByListedIds) and (sightings := tally.sightings.get(position)):
+                operation.refuse_shared_ids(sightings)
+                if operation.sighted is not None and not is_append:
+                    operation.refuse_unknown_ids(sightings | operation.sighted)
             if not is_append:
-                _refuse_unseen(step, step.unconfirmed, tally.seen_names.get(position))
+                _refuse_unseen(operation, operation.unconfirmed, tally.seen_names.get(position))
 
 
-def _refuse_unseen(step: Step, wanted: frozenset[str], seen: set[str] | None) -> None:
-    """`seen` is None if no episode has reached the step."""
+def _refuse_unseen(operation: Operation, wanted: frozenset[str], seen: set[str] | None) -> None:
+    """`seen` is None if no episode has reached the operation."""
     for name in sorted(wanted - seen) if seen is not None else ():
-        _names.refuse(step, name, seen or set(), is_certain=True)
+        _names.refuse(operation, name, seen or set(), is_certain=True)
 
 
 def checked_fields(episodes: EpisodeRange, options: ReadOptions) -> ReadOptions:
@@ -72,17 +74,19 @@ def checked_fields(episodes: EpisodeRange, options: ReadOptions) -> ReadOptions:
     if not options.fields or not _search(episodes, options, [reading], [0])[0]:
         return options
     # Only a look at all fields can suggest the right name.
-    (step,) = with_names_checked(episodes, dataclasses.replace(options, fields=None), [reading])
-    return dataclasses.replace(options, unconfirmed=step.unconfirmed)
+    (operation,) = with_names_checked(episodes, dataclasses.replace(options, fields=None), [reading])
+    return dataclasses.replace(options, unconfirmed=operation.unconfirmed)
 
 
 def with_names_checked(
-    episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], first: int = 0
-) -> tuple[Step, ...]:
-    """Of the steps from `first` on. What follows the user's own code is not tried, and is left for the job to find."""
-    tried = list(itertools.takewhile(lambda step: not step.runs_user_code, steps))
-    missing = {n: _names.needed_by(steps[n]) for n in range(max(first, len(tried)), len(steps))}
-    for only in dict.fromkeys(step.only for step in tried[first:]):
+    episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation], first: int = 0
+) -> tuple[Operation, ...]:
+    """Of the operations from `first` on. What follows the user's own code is not tried, and is left for the job to
+    find.
+    """
+    tried = list(itertools.takewhile(lambda operation: not operation.runs_user_code, operations))
+    missing = {n: _names.needed_by(operations[n]) for n in range(max(first, len(tried)), len(operations))}
+    for only in dict.fromkeys(operation.only for operation in tried[first:]):
         positions = [n for n in range(first, len(tried)) if tried[n].only == only]
         if not (part := episodes.listed_under(only)).count and part is not episodes:
             continue
@@ -94,31 +98,34 @@ def with_names_checked(
                 with blaming(tried[position]):
                     _names.refuse(tried[position], name, seen[position], is_certain, is_made_later)
     return tuple(
-        dataclasses.replace(step, unconfirmed=missing[n]) if missing.get(n) else step for n, step in enumerate(steps)
+        dataclasses.replace(operation, unconfirmed=missing[n]) if missing.get(n) else operation
+        for n, operation in enumerate(operations)
     )
 
 
 def _search(
-    episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], positions: Sequence[int]
+    episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation], positions: Sequence[int]
 ) -> tuple[dict[int, frozenset[str]], dict[int, set[str]], bool]:
     """Reads until every name has been seen. Returns by position those that were not and those that were.
 
     The third value says whether every episode was looked at.
     """
-    missing = {n: names for n in positions if (names := _names.needed_by(steps[n]) - _declared(episodes, steps, n))}
+    missing = {
+        n: names for n in positions if (names := _names.needed_by(operations[n]) - _declared(episodes, operations, n))
+    }
     seen: dict[int, set[str]] = {}
     sample, is_complete = _preview.sample_blocks(episodes, options, _preview.SEARCH_BYTES)
-    if any(step.is_costly for step in steps[: max(missing, default=0)]):
+    if any(operation.is_costly for operation in operations[: max(missing, default=0)]):
         sample = _preview.with_first_rows_first(sample)
     with _preview.quietly():
         while missing and (first := next(sample, None)):
             blocks, last = [first], max(missing)
-            for position, step in enumerate(steps[: last + 1]):
+            for position, operation in enumerate(operations[: last + 1]):
                 for block in blocks if position in missing else ():
-                    _names.look_for(missing[position], block, step, seen.setdefault(position, set()))
-                if position < last and not step.only_filters:
+                    _names.look_for(missing[position], block, operation, seen.setdefault(position, set()))
+                if position < last and not operation.only_filters:
                     try:
-                        blocks = uncounted([step], blocks, episodes.listing_of(first))
+                        blocks = uncounted([operation], blocks, episodes.listing_of(first))
                     except UsageError:  # The job may never get this far with these episodes.
                         break
             missing = {n: rest for n, names in missing.items() if (rest := names - seen.get(n, set()))}
@@ -126,25 +133,27 @@ def _search(
     return missing, seen, False
 
 
-def _declared(episodes: EpisodeRange, steps: Sequence[Step], position: int) -> set[str]:
+def _declared(episodes: EpisodeRange, operations: Sequence[Operation], position: int) -> set[str]:
     """A camera that is only to be dropped need not have its files, so its source's word is taken for it."""
-    if not steps[position].removed_fields:
+    if not operations[position].removed_fields:
         return set()
     firsts = (part.spans[0].segment for part in episodes.by_listing())
     paths = (path[:depth] for own in firsts for path in own.declared_cameras() for depth in range(1, len(path) + 1))
-    touched = [name for step in steps[:position] for name in step.names]
+    touched = [name for operation in operations[:position] for name in operation.names]
     return {name for name in map(_tree.name_of, paths) if not _tree.overlaps(name, touched)}
 
 
 def _is_made_later(
-    episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], position: int, name: str
+    episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation], position: int, name: str
 ) -> bool:
-    later = [step for step in steps[position + 1 :] if not step.is_implied and not step.only_filters]
+    later = [
+        operation for operation in operations[position + 1 :] if not operation.is_implied and not operation.only_filters
+    ]
     seen: set[str] = set()
     try:
-        examples = _preview.examples(episodes, options, [*steps[:position], *later]) if later else []
+        examples = _preview.examples(episodes, options, [*operations[:position], *later]) if later else []
     except UsageError:
         return False
     for block in all_groups(examples):
-        _names.look_for({name}, block, steps[position], seen)
+        _names.look_for({name}, block, operations[position], seen)
     return name in seen

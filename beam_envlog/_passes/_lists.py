@@ -10,23 +10,23 @@ from beam_envlog._formats._segment import Damaged, Empty, LostSegment, ReadOptio
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend
-from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._loop import blaming
+from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError
-from beam_envlog.operations import _listed
-from beam_envlog.operations._listed import ByListedIds
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._picking import _listed
+from beam_envlog.operations._picking._listed import ByListedIds
 
 _MOST_EPISODES, _MOST_BYTES = 20_000, 256 << 20  # Listing more than this is left to the job's workers.
 
 
-def checked(job_input: JobInput, may_lack_episodes: bool = False) -> JobInput:
-    """Raises for a row that names no episode or several, or tells the steps what the job has still to find out.
+def checked(job_input: Plan, may_lack_episodes: bool = False) -> Plan:
+    """Raises for a row that names no episode or several, or tells the operations what the job has still to find out.
 
     With `may_lack_episodes`, as in an append, a row may name an episode whose source is gone.
     """
-    if not any(isinstance(step, ByListedIds) for step in job_input.steps):
+    if not any(isinstance(operation, ByListedIds) for operation in job_input.operations):
         return job_input
     chosen = job_input.episodes
     every = _all_episodes(job_input)
@@ -36,44 +36,46 @@ def checked(job_input: JobInput, may_lack_episodes: bool = False) -> JobInput:
     knows_others = others is None or _bytes_to_list(others) <= max(_MOST_BYTES, chosen.decoded_bytes)
     listings = [(block, chosen.listing_of(block)) for block in _listed_blocks(chosen)] if knows_chosen else []
     unread = list(_listed_blocks(others)) if others and knows_others and not may_lack_episodes else []
-    steps: list[Step] = []
-    for step in job_input.steps:
-        if isinstance(step, ByListedIds):
+    operations: list[Operation] = []
+    for operation in job_input.operations:
+        if isinstance(operation, ByListedIds):
             seen = {_listed.of_source(_files.shown(source.location)) for source in job_input.sources}
-            seen.update(*(step.sightings(block, step.applies_to(listed_as)) for block, listed_as in listings))
-            seen.update(*(step.sightings(block, is_meant=False) for block in unread))
-            keeps_ids = not job_input.options.max_episode_steps and all(map(_keeps_ids, steps))
+            seen.update(*(operation.sightings(block, operation.applies_to(listed_as)) for block, listed_as in listings))
+            seen.update(*(operation.sightings(block, is_meant=False) for block in unread))
+            keeps_ids = not job_input.options.max_episode_steps and all(map(_keeps_ids, operations))
             is_settled, may_be_unknown = knows_chosen and keeps_ids, may_lack_episodes or not knows_others
             if is_settled:
-                with blaming(step):
-                    step.refuse_shared_ids(seen)
+                with blaming(operation):
+                    operation.refuse_shared_ids(seen)
                     if not may_be_unknown:
-                        step.refuse_unknown_ids(seen)
+                        operation.refuse_unknown_ids(seen)
             sighted = None if may_be_unknown else frozenset() if is_settled else _listed.as_elsewhere(seen)
-            step = dataclasses.replace(step, sighted=sighted, is_settled=is_settled)
-        steps.append(step)
-    return dataclasses.replace(job_input, steps=tuple(steps))
+            operation = dataclasses.replace(operation, sighted=sighted, is_settled=is_settled)
+        operations.append(operation)
+    return dataclasses.replace(job_input, operations=tuple(operations))
 
 
-def with_sightings_in(step: ByListedIds, job_inputs: Sequence[JobInput]) -> ByListedIds:
-    """For a step that follows the user's own transforms, which may have dropped the episodes that its rows name."""
+def with_sightings_in(operation: ByListedIds, job_inputs: Sequence[Plan]) -> ByListedIds:
+    """For an operation that follows the user's own transforms, which may have dropped the episodes that its rows
+    name.
+    """
     sources = list(map(_all_episodes, job_inputs))
     if sum(map(_bytes_to_list, sources)) > _MOST_BYTES:
-        return dataclasses.replace(step, sighted=None)
-    seen = (step.sightings(block, is_meant=False) for episodes in sources for block in _listed_blocks(episodes))
-    return dataclasses.replace(step, sighted=frozenset().union(*seen))
+        return dataclasses.replace(operation, sighted=None)
+    seen = (operation.sightings(block, is_meant=False) for episodes in sources for block in _listed_blocks(episodes))
+    return dataclasses.replace(operation, sighted=frozenset().union(*seen))
 
 
-def _all_episodes(job_input: JobInput) -> EpisodeRange:
+def _all_episodes(job_input: Plan) -> EpisodeRange:
     """Also those that the job does not select."""
     return EpisodeRange(
         spans_of(own for source in job_input.sources for own in source.segments), job_input.episodes.meaning
     )
 
 
-def _keeps_ids(step: Step) -> bool:
+def _keeps_ids(operation: Operation) -> bool:
     """Whether the episodes still have the ids and the lengths with which they were read."""
-    return step.only_filters or step.only_describes or isinstance(step, ByListedIds)
+    return operation.only_filters or operation.only_describes or isinstance(operation, ByListedIds)
 
 
 def _bytes_to_list(episodes: EpisodeRange) -> int:

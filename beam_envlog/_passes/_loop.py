@@ -1,4 +1,4 @@
-"""The one loop that applies steps to blocks."""
+"""The one loop that applies operations to blocks."""
 
 import contextlib
 import itertools
@@ -11,30 +11,31 @@ from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._counting import ADDED_ROWS, counting_into
-from beam_envlog.operations._listed import ByListedIds
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._picking._listed import ByListedIds
 
 
 @dataclass(frozen=True)
 class Loop:
-    """Applies the steps, which stand from `first_position` on in the job, and tallies what they do.
+    """Applies the operations, which stand from `first_position` on in the job, and tallies what they do.
 
-    Each result goes through all later steps before the next is made, so a step that multiplies its input holds little.
-    `on_arrival` sees each block as it reaches a position. The position after the last step is the loop's end.
+    Each result goes through all later operations before the next is made, so an operation that multiplies its input
+    holds little. `on_arrival` sees each block as it reaches a position. The position after the last step is the loop's
+    end.
     """
 
-    steps: Sequence[Step]
+    operations: Sequence[Operation]
     tally: Tally
     first_position: int = 0
     on_arrival: Callable[[Block, int], None] = lambda block, position: None
 
     def run(self, block: Block, listed_as: Set[str] = frozenset()) -> Iterator[Block]:
-        """`listed_as` says which of the steps that are only for some sources apply."""
+        """`listed_as` says which of the operations that are only for some sources apply."""
         return self._run_from(block, self.first_position, listed_as)
 
     def _run_from(self, block: Block, position: int, listed_as: Set[str]) -> Iterator[Block]:
-        end = self.first_position + len(self.steps)
-        while position < end and not self.steps[position - self.first_position].applies_to(listed_as):
+        end = self.first_position + len(self.operations)
+        while position < end and not self.operations[position - self.first_position].applies_to(listed_as):
             position += 1
         self.on_arrival(block, position)
         if position == end:
@@ -47,43 +48,45 @@ class Loop:
             yield from self._run_from(result, position + 1, listed_as)
         if missing > 0:
             self.tally.dropped[position] += missing
-        if self.steps[position - self.first_position].drops_rows:
+        if self.operations[position - self.first_position].drops_rows:
             self.tally.dropped_rows[position] += missing_rows
 
     def _results(self, block: Block, position: int, listed_as: Set[str]) -> Iterator[Block]:
-        """Time and counts are taken only while the step itself works, and not while its results are used."""
-        step, results = self.steps[position - self.first_position], None
+        """Time and counts are taken only while the operation itself works, and not while its results are used."""
+        operation, results = self.operations[position - self.first_position], None
         while True:
-            with _meter.timing("transforms"), counting_into(self.tally.counts), blaming(step):
+            with _meter.timing("transforms"), counting_into(self.tally.counts), blaming(operation):
                 if results is None:
-                    self._look_at(block, step, position)
-                    later = itertools.islice(self.steps, position - self.first_position + 1, None)
-                    results = step.apply_before(block, (own for own in later if own.applies_to(listed_as)))
+                    self._look_at(block, operation, position)
+                    later = itertools.islice(self.operations, position - self.first_position + 1, None)
+                    results = operation.apply_before(block, (own for own in later if own.applies_to(listed_as)))
                 result = next(results, None)
             if result is None:
                 return
             yield result
 
-    def _look_at(self, block: Block, step: Step, position: int) -> None:
+    def _look_at(self, block: Block, operation: Operation, position: int) -> None:
         """Notes what could not be checked before the work."""
-        if step.unconfirmed:
-            _names.look_for(step.unconfirmed, block, step, self.tally.seen_names.setdefault(position, set()))
-        if isinstance(step, ByListedIds) and not step.is_settled:
-            self.tally.sightings.setdefault(position, set()).update(step.sightings(block))
+        if operation.unconfirmed:
+            _names.look_for(operation.unconfirmed, block, operation, self.tally.seen_names.setdefault(position, set()))
+        if isinstance(operation, ByListedIds) and not operation.is_settled:
+            self.tally.sightings.setdefault(position, set()).update(operation.sightings(block))
 
 
 @contextlib.contextmanager
-def blaming(step: Step) -> Iterator[None]:
+def blaming(operation: Operation) -> Iterator[None]:
     """Puts the line of the recipe before an error."""
     try:
         yield
     except UsageError as error:
-        if not step.written_at:
+        if not operation.written_at:
             raise
-        raise UsageError(f"{step.written_at}: {error}") from None
+        raise UsageError(f"{operation.written_at}: {error}") from None
 
 
-def uncounted(steps: Sequence[Step], blocks: Iterable[Block], listed_as: Set[str] = frozenset()) -> list[Block]:
+def uncounted(
+    operations: Sequence[Operation], blocks: Iterable[Block], listed_as: Set[str] = frozenset()
+) -> list[Block]:
     """For episodes that are counted elsewhere, or are only looked at."""
-    loop = Loop(steps, Tally())
+    loop = Loop(operations, Tally())
     return [result for block in blocks for result in loop.run(block, listed_as)]

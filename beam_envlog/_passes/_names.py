@@ -1,4 +1,4 @@
-"""Looks for the fields and metadata that a step names, and words the refusal of a name that no episode has."""
+"""Looks for the fields and metadata that an operation names, and words the refusal of a name that no episode has."""
 
 import difflib
 from collections.abc import Iterator, Set
@@ -9,7 +9,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._legend import METADATA
 from beam_envlog.errors import UsageError, _suggestion
 from beam_envlog.operations._expressions._expression import not_a_name, parse
-from beam_envlog.operations._step import ANY_IMAGE, Step
+from beam_envlog.operations._operation import ANY_IMAGE, Operation
 
 # Every episode has a value for these, which stands for nothing where its source has no such thing.
 _MEANINGS = {"total_reward": "a reward", "split": "a split"}
@@ -17,7 +17,7 @@ _MOST_SEEN = 2000  # Beyond this many, other names than those looked for are not
 
 
 @dataclass(frozen=True)
-class Reading(Step):
+class Reading(Operation):
     """Stands for the choice of fields to read."""
 
     fields: tuple[str, ...] = ()
@@ -31,20 +31,20 @@ class Reading(Step):
         return self.fields
 
 
-def needed_by(step: Step) -> frozenset[str]:
-    facts = (fact for text in step.expressions for fact in parse(text).facts if fact in _MEANINGS)
-    return frozenset([*step.names, *facts])
+def needed_by(operation: Operation) -> frozenset[str]:
+    facts = (fact for text in operation.expressions for fact in parse(text).facts if fact in _MEANINGS)
+    return frozenset([*operation.names, *facts])
 
 
-def look_for(wanted: Set[str], block: Block, step: Step, seen: set[str]) -> None:
+def look_for(wanted: Set[str], block: Block, operation: Operation, seen: set[str]) -> None:
     """Adds the block's names to those that have been `seen`. It decodes the block only for one that is missing."""
     if missing := wanted - seen:
-        found = set(_names_in(block, step, missing))
+        found = set(_names_in(block, operation, missing))
         seen.update(found if len(seen) < _MOST_SEEN else found & missing)
 
 
-def _names_in(block: Block, step: Step, missing: Set[str]) -> Iterator[str]:
-    of_metadata = {name for name in missing if _tree.is_within(name, [METADATA]) and step.takes_metadata}
+def _names_in(block: Block, operation: Operation, missing: Set[str]) -> Iterator[str]:
+    of_metadata = {name for name in missing if _tree.is_within(name, [METADATA]) and operation.takes_metadata}
     if of_metadata:
         yield METADATA
         for metadata in block.values("metadata"):
@@ -54,7 +54,7 @@ def _names_in(block: Block, step: Step, missing: Set[str]) -> Iterator[str]:
     if "total_reward" in missing and (block.fact("total_reward").any() or block.row_rewards() is not None):
         yield "total_reward"
     # A field that its source declares and lacks can be dropped too.
-    declared = {name for name, _ in block.legend.notes} if step.removed_fields else set()
+    declared = {name for name, _ in block.legend.notes} if operation.removed_fields else set()
     yield from declared
     if missing - of_metadata - _MEANINGS.keys() - declared:
         for tree in block.trees:
@@ -64,31 +64,36 @@ def _names_in(block: Block, step: Step, missing: Set[str]) -> Iterator[str]:
                 yield ANY_IMAGE
 
 
-def refuse(step: Step, name: str, seen: Set[str], is_certain: bool, is_made_later: bool = False) -> None:
+def refuse(operation: Operation, name: str, seen: Set[str], is_certain: bool, is_made_later: bool = False) -> None:
     """Unless it `is_certain` that no episode has the name, this raises only for what looks like a slip."""
     is_metadata = name.startswith(f"{METADATA}/")
     siblings = {known for known in seen if known.startswith(f"{METADATA}/") == is_metadata} - {METADATA}
-    has_dots = any(name.replace("/", ".") in text for text in step.expressions)
+    has_dots = any(name.replace("/", ".") in text for text in operation.expressions)
     spelt, *valid = (text.replace("/", ".") if has_dots else text for text in (name, *siblings))
     hint = "Name the fields with `image_fields=`." if name == ANY_IMAGE else _suggestion(spelt, valid)
     if is_made_later:
         raise UsageError(
-            f"{step.title}: {spelt} is made by a step that comes later. Flags apply in one order, whatever order they "
+            f"{operation.title}: {spelt} is made by a step that comes later. Flags apply in one order, whatever order "
+            "they "
             "are given in. For another, write a recipe."
         )
     word = name.partition("/")[0]
-    if word not in seen and any(word in parse(text).unusual_words for text in step.expressions):
+    if word not in seen and any(word in parse(text).unusual_words for text in operation.expressions):
         rare = "" if is_certain else f" If it is a field that few episodes have, write steps.{word}."
-        raise UsageError(f"{step.title}: {not_a_name(word, (known for known in siblings if '/' not in known))}{rare}")
+        raise UsageError(
+            f"{operation.title}: {not_a_name(word, (known for known in siblings if '/' not in known))}{rare}"
+        )
     if is_certain and name in _MEANINGS:
-        raise UsageError(f"{step.title}: no episode has {_MEANINGS[name]}, so {name} says nothing. Use something else.")
+        raise UsageError(
+            f"{operation.title}: no episode has {_MEANINGS[name]}, so {name} says nothing. Use something else."
+        )
     if is_certain:
-        raise UsageError(f"{step.title}: no episode has a value for {spelt}. {hint}")
+        raise UsageError(f"{operation.title}: no episode has a value for {spelt}. {hint}")
     group, _, key = name.rpartition("/")
     neighbours = [known.rpartition("/")[2] for known in siblings if known.rpartition("/")[0] == group]
     if difflib.get_close_matches(key, neighbours, cutoff=0.8) or difflib.get_close_matches(name, siblings, cutoff=0.9):
         if has_dots and group:
             rare = f"If it is only rare, write {group.replace('/', '.')}[{key!r}]."
-            raise UsageError(f"{step.title}: no episode tried has {spelt}. {hint} {rare}")
-        if not step.expressions and not group:
-            raise UsageError(f"{step.title}: no episode tried has {spelt}. {hint}")
+            raise UsageError(f"{operation.title}: no episode tried has {spelt}. {hint} {rare}")
+        if not operation.expressions and not group:
+            raise UsageError(f"{operation.title}: no episode tried has {spelt}. {hint}")

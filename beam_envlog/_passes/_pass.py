@@ -1,4 +1,4 @@
-"""One pass over a range: reads it, applies the steps, and tallies what became of each source episode."""
+"""One pass over a range: reads it, applies the operations, and tallies what became of each source episode."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -14,18 +14,19 @@ from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import DAMAGED, NO_STEPS, READING, WRITTEN, Outcome, Tally
 from beam_envlog._passes._unused import without_unused
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._listed import ByListedIds
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._picking._listed import ByListedIds
 
 _UNREAD = -1
 
 
-def refuse_cuts(block: Block, options: ReadOptions, steps: Iterable[Step]) -> None:
-    """Raises if reading has cut an episode, and one of the steps would make something else of its pieces."""
-    step = next((step for step in steps if step.spans_rows), None)
-    if step and ((block.fact("first_step") == 0) & (block.lengths == options.max_episode_steps)).any():
+def refuse_cuts(block: Block, options: ReadOptions, operations: Iterable[Operation]) -> None:
+    """Raises if reading has cut an episode, and one of the operations would make something else of its pieces."""
+    operation = next((operation for operation in operations if operation.spans_rows), None)
+    if operation and ((block.fact("first_step") == 0) & (block.lengths == options.max_episode_steps)).any():
         raise UsageError(
-            f"{step.title}: this needs whole episodes, and `max_episode_steps={options.max_episode_steps}` cuts some. "
+            f"{operation.title}: this needs whole episodes, and `max_episode_steps={options.max_episode_steps}` cuts "
+            "some. "
             "Apply it in a run of its own, and cut its output. To treat each piece as an episode, cut first."
         )
 
@@ -37,19 +38,23 @@ class Pass:
         self,
         episodes: EpisodeRange,
         options: ReadOptions,
-        steps: Sequence[Step],
+        operations: Sequence[Operation],
         tally: Tally,
         takes_fingerprints: bool = False,
     ) -> None:
         self._fingerprints = Fingerprints(episodes.start, episodes.stop) if takes_fingerprints else None
         self._episodes, self._options, self._tally = episodes, options, tally
-        self._loop = Loop(steps, tally, on_arrival=self._note_arrival)
+        self._loop = Loop(operations, tally, on_arrival=self._note_arrival)
         # For each source episode, this is the furthest position that any of its pieces has reached.
         self._reached = np.full(episodes.stop - episodes.start, _UNREAD, np.int16)
         self._skipped: list[Damaged | Empty] = []
-        self._spanning = [step for step in steps if step.spans_rows] if options.max_episode_steps else []
+        self._spanning = (
+            [operation for operation in operations if operation.spans_rows] if options.max_episode_steps else []
+        )
         self._lists = [
-            (n, step) for n, step in enumerate(steps) if isinstance(step, ByListedIds) and not step.is_settled
+            (n, operation)
+            for n, operation in enumerate(operations)
+            if isinstance(operation, ByListedIds) and not operation.is_settled
         ]
 
     def _note_arrival(self, block: Block, position: int) -> None:
@@ -57,10 +62,12 @@ class Pass:
         self._reached[places] = np.maximum(self._reached[places], position)
 
     def items(self) -> Iterator[Item]:
-        steps = self._loop.steps
-        for part in self._episodes.by_listing() if any(step.only for step in steps) else [self._episodes]:
+        operations = self._loop.operations
+        for part in (
+            self._episodes.by_listing() if any(operation.only for operation in operations) else [self._episodes]
+        ):
             listed_as = part.spans[0].segment.listed_as if part.spans else frozenset()
-            yield from part.read(without_unused(self._options, steps, listed_as))
+            yield from part.read(without_unused(self._options, operations, listed_as))
 
     def results(self, item: Item) -> Iterator[Block]:
         if self._fingerprints:
@@ -69,19 +76,21 @@ class Pass:
             self._look_at(item, listed_as := self._episodes.listing_of(item))
             return self._loop.run(item, listed_as)
         self._skipped.append(item)
-        for position, step in self._lists:
-            self._tally.sightings.setdefault(position, set()).update(step.sightings(_lists.stand_in(item), False))
+        for position, operation in self._lists:
+            self._tally.sightings.setdefault(position, set()).update(operation.sightings(_lists.stand_in(item), False))
         return iter(())
 
     def _look_at(self, block: Block, listed_as: Set[str]) -> None:
-        """Checks episodes as they are read, before any step has dropped one."""
-        refuse_cuts(block, self._options, [step for step in self._spanning if step.applies_to(listed_as)])
+        """Checks episodes as they are read, before any operation has dropped one."""
+        refuse_cuts(
+            block, self._options, [operation for operation in self._spanning if operation.applies_to(listed_as)]
+        )
         if names := self._options.unconfirmed:
             seen = self._tally.seen_names.setdefault(READING, set(self._options.fields or ()) - names)
             _names.look_for(names, block, _names.Reading(), seen)
-        for position, step in self._lists:
-            if position or not step.applies_to(listed_as):
-                self._tally.sightings.setdefault(position, set()).update(step.sightings(block, is_meant=False))
+        for position, operation in self._lists:
+            if position or not operation.applies_to(listed_as):
+                self._tally.sightings.setdefault(position, set()).update(operation.sightings(block, is_meant=False))
 
     def blocks(self, on_progress: Callable[[int], None] = lambda count: None) -> Iterator[Block]:
         done = self._episodes.start - 1
@@ -93,7 +102,7 @@ class Pass:
 
     def finish(self) -> Tally:
         """Completes the tally. The loop has counted pieces, and here an episode is written if any piece of it is."""
-        tally, reached, end = self._tally, self._reached, len(self._loop.steps)
+        tally, reached, end = self._tally, self._reached, len(self._loop.operations)
         counts = np.bincount(reached[reached != _UNREAD], minlength=end + 1).tolist()
         tally.damaged = [item for item in self._skipped if isinstance(item, Damaged)]
         tally.read, tally.written = sum(counts) + len(self._skipped), counts[end]

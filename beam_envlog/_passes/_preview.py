@@ -1,4 +1,4 @@
-"""Tries steps on a few episodes from all over the data."""
+"""Tries operations on a few episodes from all over the data."""
 
 import contextlib
 import itertools
@@ -17,12 +17,12 @@ from beam_envlog._passes._loop import uncounted
 from beam_envlog._passes._pass import refuse_cuts
 from beam_envlog._passes._unused import without_unused
 from beam_envlog.errors import DamageError
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 
 SCAN_BYTES = 512 << 20
 SEARCH_BYTES = 256 << 20
 _TRIAL_BLOCKS = 8  # An episode that passes the filters is looked for in this many.
-_TRIED_SOURCES = 32  # Of more sources than this, the rest are tried only if their legend or steps are new.
+_TRIED_SOURCES = 32  # Of more sources than this, the rest are tried only if their legend or operations are new.
 _TRIED_ROWS = 4
 _MOST_EPISODES = 20_000
 _PLACES = 16
@@ -67,23 +67,23 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def try_steps(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> None:
+def try_operations(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> None:
     """Raises for what fails on the first episode. It stops before the user's own code."""
-    own = list(itertools.takewhile(lambda step: not step.runs_user_code, steps))
-    if any(step.only for step in own):
+    own = list(itertools.takewhile(lambda operation: not operation.runs_user_code, operations))
+    if any(operation.only for operation in own):
         last = len(own)
     else:
-        last = max((n + 1 for n, step in enumerate(own) if step.is_tried_on_each_source), default=0)
+        last = max((n + 1 for n, operation in enumerate(own) if operation.is_tried_on_each_source), default=0)
         if own:
             first_result(episodes, options, own)
     parts = [part for _, part in tried_sources(episodes)] if last else []
-    for part in parts if len(parts) > 1 or any(step.only for step in own) else ():
+    for part in parts if len(parts) > 1 or any(operation.only for operation in own) else ():
         first_result(part, options, own[:last])
 
 
-def examples(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> list[Block]:
-    """What the steps make of the first episode that they keep. Filters are passed over."""
-    editing = [step for step in steps if not step.only_filters]
+def examples(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> list[Block]:
+    """What the operations make of the first episode that they keep. Filters are passed over."""
+    editing = [operation for operation in operations if not operation.only_filters]
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, SEARCH_BYTES)[0], _TRIAL_BLOCKS):
             for slot in range(min(len(block), _TRIAL_BLOCKS)):
@@ -92,25 +92,37 @@ def examples(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]
     return []
 
 
-def first_result(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> list[Block]:
-    """What the steps make of the first episode that passes the filters, without a writer's costly work."""
-    filters = list(itertools.takewhile(lambda step: step.only_filters, steps))
-    others = [step for step in steps[len(filters) :] if not (step.is_implied and step.is_costly)]
-    options = without_unused(options, steps, episodes.spans[0].segment.listed_as if episodes.spans else frozenset())
+def first_result(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> list[Block]:
+    """What the operations make of the first episode that passes the filters, without a writer's costly work."""
+    filters = list(itertools.takewhile(lambda operation: operation.only_filters, operations))
+    others = [
+        operation for operation in operations[len(filters) :] if not (operation.is_implied and operation.is_costly)
+    ]
+    options = without_unused(
+        options, operations, episodes.spans[0].segment.listed_as if episodes.spans else frozenset()
+    )
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, SEARCH_BYTES)[0], _TRIAL_BLOCKS):
-            refuse_cuts(block, options, (step for step in steps if step.applies_to(episodes.listing_of(block))))
+            refuse_cuts(
+                block,
+                options,
+                (operation for operation in operations if operation.applies_to(episodes.listing_of(block))),
+            )
             if kept := uncounted(filters, [block], listed_as := episodes.listing_of(block)):
-                return _tried([step for step in others if step.applies_to(listed_as)], kept[0].take([0]), listed_as)
+                return _tried(
+                    [operation for operation in others if operation.applies_to(listed_as)], kept[0].take([0]), listed_as
+                )
     return []
 
 
-def _tried(steps: Sequence[Step], episode: Block, listed_as: Set[str]) -> list[Block]:
+def _tried(operations: Sequence[Operation], episode: Block, listed_as: Set[str]) -> list[Block]:
     """The last steps that only change pictures get a few rows, as those show the same types."""
-    last = itertools.takewhile(lambda step: step.is_costly or step.is_implied or step.ignores_pictures, steps[::-1])
+    last = itertools.takewhile(
+        lambda operation: operation.is_costly or operation.is_implied or operation.ignores_pictures, operations[::-1]
+    )
     costly = list(last)[::-1]
-    blocks = uncounted(steps[: len(steps) - len(costly)], [episode], listed_as)
-    if any(step.is_costly for step in costly) and not any(step.spans_rows for step in costly):
+    blocks = uncounted(operations[: len(operations) - len(costly)], [episode], listed_as)
+    if any(operation.is_costly for operation in costly) and not any(operation.spans_rows for operation in costly):
         blocks = list(map(_first_rows, blocks))
     return uncounted(costly, blocks, listed_as)
 
@@ -125,16 +137,18 @@ def with_first_rows_first(blocks: Iterator[Block]) -> Iterator[Block]:
     yield from blocks
 
 
-def schemas_by_source(episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step]) -> list[tuple[str, Schema]]:
+def schemas_by_source(
+    episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]
+) -> list[tuple[str, Schema]]:
     """From one episode of each source, or of some of very many. It gives none where the result cannot be foreseen."""
-    if any(step.runs_user_code or step.awaits_side_data for step in steps):
+    if any(operation.runs_user_code or operation.awaits_side_data for operation in operations):
         return []
-    results = ((source, first_result(part, options, steps)) for source, part in tried_sources(episodes))
+    results = ((source, first_result(part, options, operations)) for source, part in tried_sources(episodes))
     return [(source, group.schema) for source, blocks in results for group in all_groups(blocks)]
 
 
 def tried_sources(episodes: EpisodeRange) -> Iterator[tuple[str, EpisodeRange]]:
-    """Every source with its name, or some of very many. Parts of one that have steps of their own come apart."""
+    """Every source with its name, or some of very many. Parts of one that have operations of their own come apart."""
     parts, kinds = episodes.by_listing(), set[tuple[Legend, frozenset[str]]]()
     for number, part in enumerate(parts):
         first = part.spans[0].segment

@@ -10,7 +10,7 @@ from beam_envlog._formats._segment import Damaged
 from beam_envlog._model._columns import Array
 from beam_envlog.operations._counting import Counts
 
-# What became of an episode: the position of the step that dropped it, or one of the words below.
+# What became of an episode: the position of the operation that dropped it, or one of the words below.
 Outcome = int | str
 WRITTEN, DAMAGED, NO_STEPS, OTHER_TRANSFORMS = "written", "damaged", "no steps", "other transforms"
 READING = -1  # This is the position before the first step.
@@ -34,11 +34,13 @@ class Tally:
     shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # A few sources for each field and shape.
     # It has a few sources for each field and the names of its dimensions.
     dimensions: dict[tuple[str, tuple[str, ...]], set[str]] = field(default_factory=dict)
-    dropped_rows: Counter[int] = field(default_factory=Counter)  # These are by position, for steps that `drops_rows`.
+    dropped_rows: Counter[int] = field(
+        default_factory=Counter
+    )  # These are by position, for operations that `drops_rows`.
     fingerprints: dict[int, Array] = field(default_factory=dict)  # Each range's are under its first origin.
 
     def renumbered(self, positions: Sequence[int]) -> "Tally":
-        """For a job in which the step that this tally has at `n` is at `positions[n]`."""
+        """For a job in which the operation that this tally has at `n` is at `positions[n]`."""
         dropped = {positions[key] if isinstance(key, int) else key: count for key, count in self.dropped.items()}
         sightings = {positions[key]: values for key, values in self.sightings.items()}
         seen = {key if key == READING else positions[key]: values for key, values in self.seen_names.items()}

@@ -6,6 +6,7 @@ import glob
 import itertools
 import os
 import re
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,14 +15,20 @@ from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import INTENT, JOURNAL, MANIFEST, STAGING, is_manifest, read_checked_manifest
 from beam_envlog._formats._reader import Found
 from beam_envlog._formats._registry import Format
-from beam_envlog._read import _unknown
-from beam_envlog._system import _files
+from beam_envlog._formats._shared import _hdf5
+from beam_envlog._system import _files, _stamps
 from beam_envlog._system._files import PathLike
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system._stamps import Stamp
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError, Error, UsageError
 
 _NAME_OTHERS = "To go on without it, name the other sources one by one."
 Sources = PathLike | Iterable[PathLike]
+_LOOKS_LIKE_DATA = re.compile(r"(?!\._).*\.(hdf5|h5|npz|bag|mcap|db3|pkl|pickle|pt|zarr\.zip)|\.zgroup", re.IGNORECASE)
+_REMEDY = "To read it, give `reader=` a function from a path to an Episode, as docs/guides/your-own-format.md shows."
+_NO_BUFFER = "Zarr data without meta/episode_ends, and so no replay buffer"
+_LISTED_NAMES = 8
+_INDEX_BYTES = 1 << 20  # A ROS 1 bag lists its topics near its end.
 
 
 @dataclass
@@ -31,10 +38,10 @@ class Discovery:
     broken: dict[str, Error] = field(default_factory=dict)  # These datasets must not be passed over in silence.
     refused: dict[str, UsageError] = field(default_factory=dict)  # A format knows these, and does not read them.
     others: list[str] = field(default_factory=list)  # These are some names of files that are something else.
-    unknown: list[tuple[str, Entry]] = field(default_factory=list)  # These look like data, and no format reads them.
+    unknown: list[tuple[str, FileInfo]] = field(default_factory=list)  # These look like data, and no format reads them.
     roots: list[str] = field(default_factory=list)
     doubts: list[UsageError] = field(default_factory=list)  # What was found may be too little, or repeat itself.
-    listing: dict[str, Mapping[str, Entry]] = field(default_factory=dict)  # It has the files of each folder.
+    listing: dict[str, Mapping[str, FileInfo]] = field(default_factory=dict)  # It has the files of each folder.
     real_folders: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "Discovery") -> None:
@@ -86,12 +93,12 @@ def _discover_one(location: str) -> Discovery:
         if discovery.refused:
             raise next(iter(discovery.refused.values()))
         if discovery.unknown and STAGING not in discovery.others:
-            raise UsageError(f"Not a log or dataset: {_unknown.describe(*min(discovery.unknown))} {_unknown.REMEDY}")
+            raise UsageError(f"Not a log or dataset: {_describe_unknown(*min(discovery.unknown))} {_REMEDY}")
         if list(map(_files.shown, roots)) == [name] and _files.kind(roots[0]) == "file":
             hint = f" Name its folder, {_files.shown(_files.parent(location))}."
             is_ours = re.search(r"\.(riegeli|json|tfrecord|parquet|mp4)", name)
             cause = "this is a file, and a log or dataset is a folder" if is_ours else "not a log or dataset"
-            raise UsageError(f"{name}: {cause}.{hint if is_ours else f' {_unknown.REMEDY}'}")
+            raise UsageError(f"{name}: {cause}.{hint if is_ours else f' {_REMEDY}'}")
         raise UsageError(f"{name}: {_describe(sorted(discovery.others))}")
     for folder, error in discovery.refused.items():
         discovery.broken.setdefault(folder, UsageError(f"{error} {_NAME_OTHERS}"))
@@ -105,7 +112,7 @@ def _unknown_data(discovery: Discovery) -> Iterator[UsageError]:
     for location, entry in sorted(discovery.unknown):
         is_model = location.lower().endswith((".pkl", ".pickle", ".pt"))  # Trainers leave these beside their data.
         if not is_model and places.isdisjoint(_with_parents(location)):
-            yield UsageError(f"{_unknown.describe(location, entry)} {_NAME_OTHERS} {_unknown.REMEDY}")
+            yield UsageError(f"{_describe_unknown(location, entry)} {_NAME_OTHERS} {_REMEDY}")
 
 
 def _with_parents(location: str) -> Iterator[str]:
@@ -186,7 +193,7 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
             discovery.others += [f"{path}/{name}".lstrip("/") for name in files if len(discovery.others) < 1000]
 
 
-def _recognise(folder: str, files: Mapping[str, Entry], discovery: Discovery) -> bool:
+def _recognise(folder: str, files: Mapping[str, FileInfo], discovery: Discovery) -> bool:
     """Shows a folder to each format that has a marker in it. The first to find a location gets it."""
     known, left = len(discovery.found), dict(files)
     for format_ in _marked(tuple(_registry.FORMATS), frozenset(files)):
@@ -201,7 +208,7 @@ def _recognise(folder: str, files: Mapping[str, Entry], discovery: Discovery) ->
             discovery.refused.setdefault(folder, error)
     if folder not in discovery.broken:
         discovery.unknown += [
-            (_files.child(folder, name), left[name]) for name in filter(_unknown.PATTERN.fullmatch, left)
+            (_files.child(folder, name), left[name]) for name in filter(_LOOKS_LIKE_DATA.fullmatch, left)
         ]
     return len(discovery.found) > known
 
@@ -216,4 +223,37 @@ def _describe(names: list[str]) -> str:
         return "this is the output of a conversion that has not finished. Wait for it, or run it again."
     held = f"{', '.join(names[:3])}{' and more' if len(names) > 3 else ''}" if names else "no files"
     markers = ", ".join(dict.fromkeys(format_.markers[0] for format_ in _registry.FORMATS if format_.markers))
-    return f"not a log or dataset: found {held}, but no {markers} or {MANIFEST} at any depth. {_unknown.REMEDY}"
+    return f"not a log or dataset: found {held}, but no {markers} or {MANIFEST} at any depth. {_REMEDY}"
+
+
+def _describe_unknown(location: str, entry: FileInfo) -> str:
+    ending, stamp = _files.basename(location).lower().rpartition(".")[2], Stamp.unread(location, entry)
+    names: list[str] = []
+    if ending in ("hdf5", "h5"):
+        kind = "HDF5 in another layout than those of ALOHA, D4RL, ManiSkill, Minari and robomimic"
+        with contextlib.suppress(Error), _hdf5.opened(stamp) as root:
+            names = _hdf5.names_in(root)
+    elif ending in ("npz", "zip", "zgroup"):
+        is_numpy = ending == "npz"
+        kind = "NumPy data of another kind than Dreamer's, ExORL's and OGBench's" if is_numpy else _NO_BUFFER
+        with contextlib.suppress(zipfile.BadZipFile), _stamps.open_file(stamp) as file:
+            members = zipfile.ZipFile(file).namelist()  # type: ignore[call-overload]
+            names = sorted({member.removesuffix(".npy").partition("/")[0] for member in members})
+    elif ending in ("bag", "mcap", "db3"):
+        kind, names = "a ROS bag, whose messages have no common clock", _topics(location, entry.size)
+    else:
+        kind = "a pickle, which is never loaded, as it can run code"
+    listed = ", ".join(names[:_LISTED_NAMES]) + " and more" * (len(names) > _LISTED_NAMES)
+    return f"{_files.shown(location)} is {kind}{f'. It holds {listed}' * bool(names)}."
+
+
+def _topics(location: str, size: int) -> list[str]:
+    if location.lower().endswith(".bag"):
+        tail = _files.read(location, max(0, size - _INDEX_BYTES))
+        fields = re.finditer(rb"(.{4})topic=", tail, re.DOTALL)
+        found = {tail[own.end() : own.start() + 4 + min(int.from_bytes(own[1], "little"), 200)] for own in fields}
+    elif _files.kind(described := _files.child(_files.parent(location), "metadata.yaml")):
+        found = set(re.findall(rb"^\s+name: (/\S+)", _files.read(described), re.MULTILINE))
+    else:
+        found = set()
+    return sorted(topic.decode() for topic in found if re.fullmatch(rb"[\w/]+", topic))

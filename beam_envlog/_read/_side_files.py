@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._formats._reader import SideFile, Source
 from beam_envlog._system import _files
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 
-Listing = Mapping[str, Mapping[str, Entry]]  # It has the files of each folder, by the folder's location.
+Listing = Mapping[str, Mapping[str, FileInfo]]  # It has the files of each folder, by the folder's location.
 _LITTER = re.compile(
     r"(.*/)?((\.git|\.cache|\.beam_envlog|\.ipynb_checkpoints|__pycache__|__MACOSX)/.*"
     r"|\.DS_Store|Thumbs\.db|desktop\.ini|\._[^/]*|\.git(attributes|ignore)?|[^/]*_\$folder\$)",
@@ -21,7 +21,7 @@ def with_side_files(
 ) -> list[Source]:
     """`own_files` has the pattern of each format. A folder belongs to the nearest source above it."""
     found: dict[str, list[SideFile]] = {source.location: [] for source in sources}
-    others: dict[str, list[tuple[str, Entry]]] = {source.location: [] for source in sources}
+    others: dict[str, list[tuple[str, FileInfo]]] = {source.location: [] for source in sources}
     by_location = {source.location: source for source in sources}
     used = {stamp.location for source in sources for segment in source.segments for stamp in segment.stamps}
     for folder, files in listing.items():

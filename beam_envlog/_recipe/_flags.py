@@ -6,7 +6,7 @@ from beam_envlog._formats import _registry as formats
 from beam_envlog._system._flags import COUNT, NAMES, PRESET, SWITCH, Flag, Kind, choice, dimension_range, number, path
 from beam_envlog._write.layout import _sharding
 from beam_envlog.operations import _registry as steps
-from beam_envlog.operations._mapping import DEPENDS
+from beam_envlog.operations._editing._mapping import DEPENDS
 from beam_envlog.operations._user_code import FUNCTION
 
 Sections = dict[str, list[Flag]]  # The keys are the headings in the help.
@@ -75,7 +75,7 @@ def _preset() -> Flag:
 
 def _of_steps(for_stats: bool) -> Sections:
     sections: Sections = {steps.READING.title: list(_READING)}
-    for declared, _ in steps.step_flags():
+    for declared, _ in steps.operation_flags():
         section = declared.place[0]
         if for_stats and section == steps.CONVERTING and not declared.is_for_stats:
             continue
@@ -117,7 +117,7 @@ def settings() -> dict[str, Flag]:
     """The flags that hold for a whole job. Each of the others belongs to a step, which has a place in a recipe."""
     of_steps = {
         flag.key
-        for declared, _ in steps.step_flags()
+        for declared, _ in steps.operation_flags()
         if declared.place[0] != steps.READING and declared.flag is not PRESET
         for flag in (declared.flag, *declared.companions)
     }

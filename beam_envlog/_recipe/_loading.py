@@ -2,13 +2,15 @@
 
 import dataclasses
 import difflib
+import glob
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 from yaml import MappingNode, Node, ScalarNode
 
-from beam_envlog._formats._manifest import MANIFEST
-from beam_envlog._recipe import _flags, _origin, _replay
-from beam_envlog._recipe._nodes import Document, Entry, StepCount, key_of
+from beam_envlog._formats._manifest import MANIFEST, is_manifest
+from beam_envlog._recipe import _flags, _replay
+from beam_envlog._recipe._nodes import Document, KeyAndValue, StepCount, key_of
 from beam_envlog._recipe._recipe import Recipe, Request, requests_in
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
@@ -17,6 +19,24 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
 
 SOURCES, STEPS, PATH = "sources", "steps", "path"
+# A folder with one of these is a dataset or a download. A dataset of one file, as D4RL's is, has no folder of its own.
+_SIGNS = (
+    "*.riegeli",
+    "[0-9]*T[0-9]*/steps.riegeli",
+    "features.json",
+    "dataset_info.json",
+    "meta/info.json",
+    "meta/episode_ends",
+    "replay_buffer.zarr",
+    "main_data.hdf5",
+    "data/main_data.hdf5",
+    "episode_*.hdf5",
+    "episode_*.h5",
+    "episode_*.npz",
+    "[0-9]*T[0-9]*.npz",
+    ".cache/huggingface/download",
+)
+_IN_HUB_CACHE = "datasets--"
 
 
 def load(path: PathLike, may_run_code: bool = False) -> Recipe:
@@ -32,7 +52,7 @@ def load(path: PathLike, may_run_code: bool = False) -> Recipe:
         raise UsageError(f"{_files.shown(location)}: no such file.{f' Did you mean {similar}?' if similar else ''}")
     is_manifest = _replay.is_manifest(location)
     recipe = _replay.load(location) if is_manifest else _Loader(Document(location)).recipe()
-    if not (cause := "it is a dataset's manifest" if is_manifest else _origin.why_foreign(location)):
+    if not (cause := "it is a dataset's manifest" if is_manifest else why_foreign(location)):
         return recipe
     if (code := _code_in(recipe)) and not may_run_code:
         raise UsageError(
@@ -46,7 +66,7 @@ def load(path: PathLike, may_run_code: bool = False) -> Recipe:
 def _code_in(recipe: Recipe) -> list[str]:
     """The functions that it names."""
     names = [recipe.settings["reader"].value] if "reader" in recipe.settings else []
-    for step in (own for own in recipe.written if own.step_class.runs_user_code):
+    for step in (own for own in recipe.written if own.operation_class.runs_user_code):
         if isinstance(step, Request):
             names += step.given[step.declared.flag.key].texts
         else:
@@ -57,7 +77,7 @@ def _code_in(recipe: Recipe) -> list[str]:
 class _Loader:
     def __init__(self, document: Document) -> None:
         self._document, self._flags, self._settings = document, _flags.by_key(), _flags.settings()
-        declared = [own for own, _ in _registry.step_flags()]
+        declared = [own for own, _ in _registry.operation_flags()]
         self._steps = {own.flag.key: own for own in declared}
         self._describing = {own.flag.key for own in declared if own.place[0] == _registry.READING}
         self._step_count = StepCount()
@@ -92,7 +112,7 @@ class _Loader:
         describing = [self._step({key: entries[key]}, path) for key in entries if key in self._describing]
         return path, [*(request for own in describing for request in own), *self._requests(entries.get(STEPS), path)]
 
-    def _requests(self, steps: Entry | None, only: str | None) -> list[Request]:
+    def _requests(self, steps: KeyAndValue | None, only: str | None) -> list[Request]:
         requests: list[Request] = []
         for node in self._document.items(steps.node) if steps else ():
             if isinstance(node, MappingNode) and node.value:
@@ -102,7 +122,7 @@ class _Loader:
             requests += self._step(entries, only)
         return requests
 
-    def _lone_key(self, node: Node) -> dict[str, Entry]:
+    def _lone_key(self, node: Node) -> dict[str, KeyAndValue]:
         """A step without a value may be written without a colon."""
         text = self._document.text(node, "A step")
         name = text.replace(":", " ").split()[0] if text.strip(": ") else text
@@ -112,9 +132,9 @@ class _Loader:
             raise self._document.error(node, f"a step is a key, a colon, a space and a value{note}: {written}")
         assert isinstance(node, ScalarNode)
         nothing = ScalarNode(node.tag, "", node.start_mark, node.end_mark)
-        return {key_of(text): Entry(key_of(text), node, nothing)}
+        return {key_of(text): KeyAndValue(key_of(text), node, nothing)}
 
-    def _step(self, entries: Mapping[str, Entry], only: str | None) -> Iterator[Request]:
+    def _step(self, entries: Mapping[str, KeyAndValue], only: str | None) -> Iterator[Request]:
         document = self._document
         own = [entry for key, entry in entries.items() if key in self._steps]
         if len(own) > 1:
@@ -130,7 +150,7 @@ class _Loader:
             raise document.error(main.name, f"this {main.name.value} is no step. Move it to the top of the recipe.")
         return (dataclasses.replace(own, only=only, written_at=document.place(main.name)) for own in requests)
 
-    def _check_keys(self, entries: Mapping[str, Entry], valid: Iterable[str], owner: str) -> None:
+    def _check_keys(self, entries: Mapping[str, KeyAndValue], valid: Iterable[str], owner: str) -> None:
         valid = list(valid)
         for key, entry in entries.items():
             if key not in valid:
@@ -158,3 +178,24 @@ class _Loader:
 
 def _spelt(flag: Flag) -> str:
     return flag.name.removeprefix("--")
+
+
+def why_foreign(location: str) -> str | None:
+    """A clause that says why the file may be anyone's, or None if it is the user's own."""
+    if not _files.store_of(location).opens_by_path:
+        return "it is not on this machine"
+    for path in dict.fromkeys(map(Path, (location, _files.resolved(location)))):
+        if path.name.lower() == MANIFEST:
+            return "it is a dataset's manifest"
+        if dataset := next(filter(_is_dataset, path.parents), None):
+            return f"it lies in the dataset {dataset}"
+    return None
+
+
+def _is_dataset(folder: Path) -> bool:
+    if folder.name.startswith(_IN_HUB_CACHE) or any(glob.glob(sign, root_dir=folder) for sign in _SIGNS):
+        return True
+    try:
+        return (folder / MANIFEST).is_file() and is_manifest(str(folder))
+    except PermissionError:
+        return False

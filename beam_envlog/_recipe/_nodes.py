@@ -34,7 +34,7 @@ _QUOTE = (
 )
 
 
-class Entry(NamedTuple):
+class KeyAndValue(NamedTuple):
     """One key of a mapping."""
 
     key: str  # This is spelt as `Flag.key` is.
@@ -116,15 +116,15 @@ class Document:
             self.text(name, "A key")
             yield name, value
 
-    def entries(self, node: MappingNode) -> dict[str, Entry]:
-        found: dict[str, Entry] = {}
+    def entries(self, node: MappingNode) -> dict[str, KeyAndValue]:
+        found: dict[str, KeyAndValue] = {}
         for name, value in self._pairs(node):
             if (key := key_of(name.value)) in found:
                 line = found[key].name.start_mark.line + 1
                 raise self.error(
                     name, f"{name.value} is on line {line} too. Keep one, or start each step with a dash of its own."
                 )
-            found[key] = Entry(key, name, value)
+            found[key] = KeyAndValue(key, name, value)
         return found
 
     def text(self, node: Node, what: str) -> str:
@@ -140,7 +140,7 @@ class Document:
         """Paths are relative to the file."""
         return _files.shown(_files.locate_from(self._folder, path))
 
-    def given(self, flag: Flag, entry: Entry) -> Given:
+    def given(self, flag: Flag, entry: KeyAndValue) -> Given:
         what, kind = entry.name.value, flag.kind
         if kind is SWITCH:
             text = "true" if is_nothing(entry.node) else self.text(entry.node, what)

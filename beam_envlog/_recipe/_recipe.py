@@ -1,4 +1,4 @@
-"""What a job is asked to do, before any step is made or any source is opened."""
+"""What a job is asked to do, before any operation is made or any source is opened."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from beam_envlog._formats import _registry as formats
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._passes._job_input import JobInput
-from beam_envlog._read._plan import Plan, make_plan
+from beam_envlog._passes._plan import Plan
+from beam_envlog._read._planning import Opening, make_plan
 from beam_envlog._recipe import _flags
 from beam_envlog._system import _files
-from beam_envlog._system._covering import covers
 from beam_envlog._system._flags import PRESET, SWITCH
+from beam_envlog._system._globs import covers
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
-from beam_envlog.operations._registry import READING, StepFlag
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._registry import READING, OperationFlag
 
 # Lists of ids and labels on the command line speak of the episodes as the sources have them.
 _LAST_PLACE_BEFORE_A_FILE = (_registry.PICKING, 25)
@@ -32,53 +32,53 @@ class Given(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """A step as it was written: a flag with its companions. `only` and `written_at` are those of `Step`."""
+    """An operation as it was written: a flag with its companions. `only` and `written_at` are those of `Operation`."""
 
-    declared: StepFlag
-    step_class: type[Step]
+    declared: OperationFlag
+    operation_class: type[Operation]
     given: Mapping[str, Given]
     only: str | None = None
     written_at: str = ""
 
-    def steps(self, settings: Mapping[str, Any]) -> Iterator[Step]:
-        """A companion that is a setting too, as the seed is, takes that value unless the step has its own."""
+    def operations(self, settings: Mapping[str, Any]) -> Iterator[Operation]:
+        """A companion that is a setting too, as the seed is, takes that value unless the operation has its own."""
         values = {**settings, **{key: own.value for key, own in self.given.items()}}
         try:
             for arguments in self.declared.arguments(values):
-                yield self.step_class(**arguments, only=self.only, written_at=self.written_at)
+                yield self.operation_class(**arguments, only=self.only, written_at=self.written_at)
         except UsageError as error:
             raise (UsageError(f"{self.written_at}: {error}") if self.written_at else error) from None
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A step as a manifest has it."""
+    """An operation as a manifest has it."""
 
     entry: Mapping[str, Any]
-    step_class: type[Step]
+    operation_class: type[Operation]
     written_at: str
 
     @property
     def only(self) -> str | None:
         return self.entry.get("only")
 
-    def steps(self, settings: Mapping[str, Any]) -> Iterator[Step]:
+    def operations(self, settings: Mapping[str, Any]) -> Iterator[Operation]:
         try:
-            (step,) = _registry.from_manifest([self.entry], may_run_code=True)
+            (operation,) = _registry.from_manifest([self.entry], may_run_code=True)
         except (UsageError, KeyError, TypeError, ValueError, AttributeError) as error:
             cause = error if isinstance(error, UsageError) else f"its entry is wrong ({error}). Restore the manifest."
             raise UsageError(f"{self.written_at}: {cause}") from None
-        yield dataclasses.replace(step, written_at=self.written_at)
+        yield dataclasses.replace(operation, written_at=self.written_at)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The sources, the steps in their order, and the flags that hold for the whole job.
+    """The sources, the operations in their order, and the flags that hold for the whole job.
 
     Attributes:
         sources: Paths or globs that hold from any folder.
         settings: By the flag's key. `_flags.settings` says which there are.
-        written: The steps, without those that settings ask for.
+        written: The operations, without those that settings ask for.
         file: The recipe or manifest that it comes from, if any.
         episodes_read: How many episodes the job read, if it is that of a manifest.
     """
@@ -124,31 +124,35 @@ class Recipe:
 
     @property
     def requests(self) -> list[Request | Stored]:
-        """All steps in their order, with those that the settings ask for."""
-        asked = {own.step_class for own in self.written}
+        """All operations in their order, with those that the settings ask for."""
+        asked = {own.operation_class for own in self.written}
         implied = dict(self.settings)
         if found := formats.preset(self.values[PRESET.key]):
-            keys = {declared.flag.key for declared, step_class in _registry.step_flags() if step_class in asked}
+            keys = {
+                declared.flag.key
+                for declared, operation_class in _registry.operation_flags()
+                if operation_class in asked
+            }
             implied |= {key: Given(value) for key, value in found[1].implied_flags(keys).items()}
         first, requests = [], list(self.written)
         for request in requests_in(implied):
             if request.declared.place[0] == READING:
                 first.append(request)
-            elif request.step_class not in asked:
+            elif request.operation_class not in asked:
                 later = (n for n, own in enumerate(requests) if not own.only and _place(own) > request.declared.place)
                 requests.insert(next(later, len(requests)), request)
         return [*first, *requests]
 
     @property
     def runs_user_code(self) -> bool:
-        return "reader" in self.settings or any(request.step_class.runs_user_code for request in self.requests)
+        return "reader" in self.settings or any(request.operation_class.runs_user_code for request in self.requests)
 
-    def steps(self) -> list[Step]:
-        """This reads the files that the steps name, and imports the user's code."""
+    def operations(self) -> list[Operation]:
+        """This reads the files that the operations name, and imports the user's code."""
         values = self.values
-        return [step for request in self.requests for step in request.steps(values)]
+        return [operation for request in self.requests for operation in request.operations(values)]
 
-    def plan(self) -> Plan:
+    def plan(self) -> Opening:
         flags = self.flags
         plan = make_plan(self.sources, flags.final_step, flags.episode_ends, flags.reader, flags.depends or ())
         requests = {own.only: own for own in reversed(self.written) if own.only}
@@ -163,7 +167,7 @@ class Recipe:
                 notes.append(f"{request.written_at}: the steps for {only} are not used, as it is no source now.")
         return dataclasses.replace(plan, notes=(*notes, *plan.notes))
 
-    def job_input(self, plan: Plan) -> JobInput:
+    def job_input(self, plan: Opening) -> Plan:
         """It has no steps yet."""
         flags = self.flags
         options = ReadOptions(flags.fields, flags.alignment, flags.skip_damaged, flags.max_episode_steps)
@@ -173,18 +177,22 @@ class Recipe:
 
 
 def requests_in(given: Mapping[str, Given]) -> list[Request]:
-    """The steps that these flags ask for, each with its companions, in the order in which flags apply."""
+    """The operations that these flags ask for, each with its companions, in the order in which flags apply."""
     requests = []
-    for declared, step_class in _registry.asked_for({key: own.value for key, own in given.items()}):
+    for declared, operation_class in _registry.asked_for({key: own.value for key, own in given.items()}):
         keys = [flag.key for flag in (declared.flag, *declared.companions)]
-        requests.append(Request(declared, step_class, {key: given[key] for key in keys if key in given}))
+        requests.append(Request(declared, operation_class, {key: given[key] for key in keys if key in given}))
     return requests
 
 
 def _place(request: Request | Stored) -> tuple[_registry.Section, int]:
     if isinstance(request, Request):
         return request.declared.place
-    return next(declared.place for declared, step_class in _registry.step_flags() if step_class is request.step_class)
+    return next(
+        declared.place
+        for declared, operation_class in _registry.operation_flags()
+        if operation_class is request.operation_class
+    )
 
 
 def _output_of(values: Mapping[str, Any]) -> str | None:

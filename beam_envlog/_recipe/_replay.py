@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_envlog._formats import _manifest
-from beam_envlog._passes._job_input import JobInput
-from beam_envlog._read._plan import Plan
+from beam_envlog._passes._plan import Plan
+from beam_envlog._read._planning import Opening
 from beam_envlog._recipe import _flags
 from beam_envlog._recipe._nodes import MOST_VALUES, StepCount
 from beam_envlog._recipe._recipe import Given, Recipe, Stored
@@ -14,7 +14,7 @@ from beam_envlog._system import _files
 from beam_envlog._system._flags import is_given
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
-from beam_envlog.operations._step import Step, argument_as_json, is_digest
+from beam_envlog.operations._operation import Operation, argument_as_json, is_digest
 from beam_envlog.operations._user_code import UserFunction
 
 _READ_KEYS = {"split": "from_split"}
@@ -25,10 +25,10 @@ LEFT_TO_THE_USER = ("output", "overwrite", "append", "resume", "dry_run", "worke
 
 @dataclass(frozen=True)
 class _StoredFunction(Stored):
-    def steps(self, settings: Mapping[str, Any]) -> Iterator[Step]:
-        (step,) = super().steps(settings)
-        _check_code(self.written_at, "function", self.entry, step.as_json())
-        yield step
+    def operations(self, settings: Mapping[str, Any]) -> Iterator[Operation]:
+        (operation,) = super().operations(settings)
+        _check_code(self.written_at, "function", self.entry, operation.as_json())
+        yield operation
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Replay(Recipe):
         read = None if command.settings.keys() & {"reader", "depends"} else self.read
         return _Replay(**vars(super().overridden_by(command)), read=read)
 
-    def job_input(self, plan: Plan) -> JobInput:
+    def job_input(self, plan: Opening) -> Plan:
         job_input = super().job_input(plan)
         if self.read and self.read.get("reader"):
             _check_code(self.file, "reader", self.read, job_input.selection)
@@ -72,9 +72,9 @@ def is_manifest(location: str) -> bool:
     return b'"format_version"' in (start := _files.read(location, 0, 4096)) and start.lstrip().startswith(b"{")
 
 
-def function_of(step: Stored) -> Any:
-    """How a step that runs the user's code names it."""
-    function = step.entry.get("function")
+def function_of(operation: Stored) -> Any:
+    """How an operation that runs the user's code names it."""
+    function = operation.entry.get("function")
     return function.get("value") or function.get("function") if isinstance(function, dict) else function
 
 
@@ -94,7 +94,7 @@ def _recipe_of(manifest: Mapping[str, Any], name: str) -> Recipe:
     stored = manifest["recipe"]
     if stored["read"] is None:
         raise UsageError(f"{name}: its episodes came through a program's own code. Run that program again.")
-    steps = tuple(_steps_of(stored["steps"], name))
+    operations = tuple(_steps_of(stored["steps"], name))
     if (reader := stored["read"].get("reader")) and not reader["value"]:
         raise UsageError(f"{name}: its reader was a function of a program. Run that program again.")
     values = {_READ_KEYS.get(key, key): own["value"] if is_digest(own) else own for key, own in stored["read"].items()}
@@ -108,12 +108,12 @@ def _recipe_of(manifest: Mapping[str, Any], name: str) -> Recipe:
         key: Given(tuple(own) if isinstance(own, list) else own) for key, own in values.items() if is_given(own)
     }
     sources = tuple(_files.at_commit(_files.locate(own), commits.get(own)) for own in listed)
-    return _Replay(sources, settings, steps, name, int(manifest["episodes"]["read"]), read=stored["read"])
+    return _Replay(sources, settings, operations, name, int(manifest["episodes"]["read"]), read=stored["read"])
 
 
 def _steps_of(entries: list[Mapping[str, Any]], name: str) -> Iterator[Stored]:
     count = StepCount()
     for number, entry in enumerate(entries, 1):
-        step_class, place = _registry.class_named(entry["step"]), f"{name}, step {number}"
+        operation_class, place = _registry.class_named(entry["step"]), f"{name}, step {number}"
         count.add(entry.get("only"), place)
-        yield (_StoredFunction if step_class.runs_user_code else Stored)(entry, step_class, place)
+        yield (_StoredFunction if operation_class.runs_user_code else Stored)(entry, operation_class, place)

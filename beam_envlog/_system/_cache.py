@@ -1,10 +1,12 @@
-"""A cache bounded in bytes, for random access."""
+"""Caches that threads may share."""
 
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 
 class Cache:
@@ -50,3 +52,16 @@ indexes = Cache(64 << 20)
 if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the moment of a fork.
     os.register_at_fork(after_in_child=chunks.reset)
     os.register_at_fork(after_in_child=indexes.unlock)
+
+
+class fetched_property(Generic[T]):
+    """Before Python 3.12, functools.cached_property has one lock for all instances, so threads would wait in turn."""
+
+    def __init__(self, fetch: Callable[[Any], T]) -> None:
+        self._fetch = fetch
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: T = vars(instance).setdefault(self._fetch.__name__, self._fetch(instance))
+        return value

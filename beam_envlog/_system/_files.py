@@ -16,7 +16,7 @@ from beam_envlog._system.stores import _uris
 from beam_envlog._system.stores._buckets import Buckets
 from beam_envlog._system.stores._disk import Disk
 from beam_envlog._system.stores._hub import Hub
-from beam_envlog._system.stores._store import Entry, Store
+from beam_envlog._system.stores._store import FileInfo, Store
 from beam_envlog._system.stores._uris import UriStore
 from beam_envlog.errors import DamageError, UsageError
 
@@ -118,15 +118,15 @@ def size(location: str) -> int:
     return entry(location).size
 
 
-def entry(location: str) -> Entry:
+def entry(location: str) -> FileInfo:
     return store_of(location).entry(location)
 
 
-def walk(root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+def walk(root: str) -> Iterator[tuple[str, dict[str, FileInfo]]]:
     return store_of(root).walk(root)
 
 
-def list_files(root: str) -> dict[str, Entry]:
+def list_files(root: str) -> dict[str, FileInfo]:
     return {f"{folder}/{name}".lstrip("/"): item for folder, files in walk(root) for name, item in files.items()}
 
 

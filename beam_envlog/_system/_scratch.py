@@ -1,4 +1,4 @@
-"""A temporary file without a name, which the processes of one machine share. It is gone with the last of them."""
+"""What the processes of one machine share, which is nameless temporary files, and what each must have of its own."""
 
 import contextlib
 import mmap
@@ -7,10 +7,34 @@ import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from beam_envlog._system._per_process import PerProcess
+T = TypeVar("T")
+
+
+class PerProcess(Generic[T]):
+    """Each process has a `value` of its own, which `make` gives it."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self.make, self.value = make, make()
+        _every.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerProcess, (self.make,)
+
+
+_every: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
+
+
+def _renew() -> None:
+    for holder in _every:
+        holder.value = holder.make()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew)
+
 
 _thread_lock = PerProcess(threading.Lock)  # The system's locks do not tell one thread of a process from another.
 

@@ -1,11 +1,14 @@
 """Tells whether a file is still the one that was planned."""
 
+import functools
 import hashlib
+import io
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from beam_envlog._system import _files
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._paging import PagedBytes
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import Error
 
 _SAMPLE_BYTES = 64 << 10
@@ -21,16 +24,16 @@ class Stamp(NamedTuple):
     digest: str  # It covers the start, the middle and the end, which in every format here hold checksums or counts.
 
     @classmethod
-    def of(cls, location: str, entry: Entry) -> "Stamp":
+    def of(cls, location: str, entry: FileInfo) -> "Stamp":
         return cls(location, *entry, digest(location, entry.size))
 
     @classmethod
-    def unread(cls, location: str, entry: Entry) -> "Stamp":
+    def unread(cls, location: str, entry: FileInfo) -> "Stamp":
         """Costs no request, but takes a file that was only touched for another."""
         return cls(location, *entry, f"at {entry.modified}")
 
     @classmethod
-    def of_folder(cls, location: str, files: Mapping[str, Entry]) -> "Stamp":
+    def of_folder(cls, location: str, files: Mapping[str, FileInfo]) -> "Stamp":
         """One for all its files. A number that is drawn from their names, sizes and times stands for its time."""
         drawn = hashlib.sha256(repr(sorted(files.items())).encode(errors="surrogatepass")).hexdigest()[:12]
         size = sum(entry.size for entry in files.values())
@@ -92,3 +95,12 @@ def digest(location: str, size: int, content: bytes = b"") -> str:
     spans = [(start, start + _SAMPLE_BYTES) for start in starts] if size > WHOLE_BYTES else [(0, size)]
     samples = (content[start:stop] if content else _files.read(location, start, stop) for start, stop in spans if stop)
     return hashlib.sha256(b"".join(samples)).hexdigest()[:24]
+
+
+def paged_file(stamp: Stamp) -> PagedBytes:
+    most_ahead = _files.store_of(stamp.location).read_ahead_bytes
+    return PagedBytes(stamp, stamp.size, functools.partial(_files.read, stamp.location), most_ahead)
+
+
+def open_file(stamp: Stamp) -> io.IOBase:
+    return open(stamp.location, "rb") if _files.store_of(stamp.location).opens_by_path else paged_file(stamp)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_envlog._model._columns import Array
-from beam_envlog._system import _extras
+from beam_envlog._system import _installation
 from beam_envlog._system._limits import MAX_FRAME_SIDE
 from beam_envlog.errors import _MalformedError
 
@@ -20,7 +20,7 @@ _CLIP_RATE = Fraction(30)  # A clip counts frames, and gets its real rate where 
 
 
 def library() -> Any:
-    return _extras.require("av", "Video")
+    return _installation.require("av", "Video")
 
 
 class Form(NamedTuple):

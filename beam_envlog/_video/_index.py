@@ -1,6 +1,7 @@
 """Where each packet of an MP4 file lies, from the file's own tables. A demuxer would read all of the video for that."""
 
 import io
+import math
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -10,13 +11,13 @@ import numpy as np
 
 from beam_envlog._model._columns import Array
 from beam_envlog._video._clips import Clip, Form
-from beam_envlog._video._tags import boxes
 from beam_envlog.errors import _MalformedError
 
 _MOST_TABLE_BYTES = 256 << 20
 _VISUAL_ENTRY_BYTES = 94  # In the box `stsd`, the boxes of the first video's entry start here.
 _NORMAL_RATE = 1 << 16
 PACKET = np.dtype([("start", "<i8"), ("size", "<i4"), ("frame", "<i4"), ("is_key", "?")])
+_MOST_BOXES = 64
 
 
 class Index(NamedTuple):
@@ -196,3 +197,31 @@ def _read_all(read: Callable[[int, int], bytes], start: int, stop: int) -> bytes
     if len(content := read(start, stop)) < stop - start:
         raise _MalformedError("the video is cut off")
     return content
+
+
+def boxes(file: Any, start: int, stop: int, kind: bytes) -> Iterator[tuple[int, int]]:
+    """Where the content of each box of this kind starts and ends."""
+    for _ in range(_MOST_BOXES):
+        file.seek(start)
+        if start + 8 > stop or len(head := file.read(16)) < 8:
+            return
+        size, length = int.from_bytes(head[:4]), 8
+        size, length = (int.from_bytes(head[8:]), 16) if size == 1 else (size or stop - start, length)
+        if head[4:8] == kind:
+            yield start + length, min(start + size, stop)
+        start += max(size, length)
+
+
+def rotation(file: Any) -> int:
+    """By how many degrees clockwise a player turns the frames. It leaves the file at its start."""
+    angles = [0]
+    for movie in boxes(file, 0, file.seek(0, os.SEEK_END), b"moov"):
+        for track in boxes(file, *movie, b"trak"):
+            for start, stop in boxes(file, *track, b"tkhd"):
+                if stop - start >= 44:  # The header ends with a matrix of nine numbers, the width and the height.
+                    file.seek(stop - 44)
+                    cosine, sine = struct.unpack(">ii", file.read(8))
+                    angles.append(round(math.degrees(math.atan2(sine, cosine))) % 360)
+        break
+    file.seek(0)
+    return max(angles)

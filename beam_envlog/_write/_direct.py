@@ -10,15 +10,14 @@ from beam_envlog._model._episode import Episode
 from beam_envlog._model._facts import WHOLE
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
-from beam_envlog._write import _stages
+from beam_envlog._write import _publishing, _resuming, _stages
 from beam_envlog._write._job import Job, Staged
+from beam_envlog._write.folder import _folder
 from beam_envlog._write.layout._sharding import Sharding
-from beam_envlog._write.publishing import _folder, _publishing
-from beam_envlog._write.resuming import _resuming
-from beam_envlog._write.staging._episodes import EpisodeStager
+from beam_envlog._write.staging._staging import EpisodeStager
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._describing import SetRobotType
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._editing._describing import SetRobotType
+from beam_envlog.operations._operation import Operation
 
 
 def write_episodes(
@@ -49,21 +48,23 @@ def write_episodes(
     writer, sharding = _registry.writer(format, location, **options), Sharding.of(locals())
     job = Job(location, writer, sharding, overwrite, resume, append).started(detached=False)
     job_input, is_in_order = episodes.__job_input__() if hasattr(episodes, "__job_input__") else (None, False)
-    steps = [] if robot_type is None else [SetRobotType(robot_type)]
+    operations = [] if robot_type is None else [SetRobotType(robot_type)]
     if job_input and is_in_order:
-        job, provenance, ranges, is_done = _stages.prepare(job, job_input.then(*steps))
+        job, provenance, ranges, is_done = _stages.prepare(job, job_input.then(*operations))
     else:
         _folder.check_overlap(location, job_input.folders if job_input else ())
-        job, provenance, ranges, is_done = _stages.prepare_for_any(job, steps, ())
+        job, provenance, ranges, is_done = _stages.prepare_for_any(job, operations, ())
     try:
         if is_done:
             _stages.tidy(job)
             return _files.join(location, MANIFEST)
         _stages.begin(job, provenance.terms)
         if job_input and is_in_order:
-            staged = [_stages.stage(job, part, job_input.options, provenance.steps, lambda _: None) for part in ranges]
+            staged = [
+                _stages.stage(job, part, job_input.options, provenance.operations, lambda _: None) for part in ranges
+            ]
         else:
-            staged = [_stage_any(job, provenance.steps, episodes)]
+            staged = [_stage_any(job, provenance.operations, episodes)]
         blueprints, tally = _stages.lay_out(job, provenance, staged)
         batches = (_stages.assemble(job, batch, lambda _: None) for batch in _stages.batches(blueprints))
         _publishing.publish(job, provenance, [blueprint for batch in batches for blueprint in batch], tally)
@@ -73,8 +74,8 @@ def write_episodes(
     return _files.join(location, MANIFEST)
 
 
-def _stage_any(job: Job, steps: Sequence[Step], episodes: Iterable[Episode]) -> Staged:
-    stager = EpisodeStager(job, steps, 0, _Numbering().numbered)
+def _stage_any(job: Job, operations: Sequence[Operation], episodes: Iterable[Episode]) -> Staged:
+    stager = EpisodeStager(job, operations, 0, _Numbering().numbered)
     for episode in episodes:
         if not isinstance(episode, Episode):
             raise UsageError(

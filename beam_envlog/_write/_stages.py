@@ -17,20 +17,21 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import WHOLE
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes import _accounting, _checking, _dimensions, _preview, _tally
-from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._pass import Pass
+from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
+from beam_envlog._write import _carrying, _recipes, _resuming
 from beam_envlog._write._job import Job, Receipt, Staged
+from beam_envlog._write._publishing import Provenance
+from beam_envlog._write.appending import _additions, _appending, _ledger
+from beam_envlog._write.folder import _folder, _swap
 from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
-from beam_envlog._write.publishing import _carrying, _folder, _ledger, _swap
-from beam_envlog._write.publishing._publishing import Provenance
-from beam_envlog._write.resuming import _additions, _appending, _recipes, _resuming
 from beam_envlog._write.staging._staging import Stager
 from beam_envlog.errors import Error, UsageError
-from beam_envlog.operations._step import Implied, Step
+from beam_envlog.operations._operation import Implied, Operation
 
 Progress = Callable[[int], None]
 _MOST_NOTES = 100
@@ -46,11 +47,14 @@ class Prepared(NamedTuple):
     is_done: bool = False  # The output is what the job would make of it.
 
 
-def with_writers_steps(job: Job, steps: Sequence[Step]) -> tuple[Step, ...]:
-    return (*steps, *(Implied(step) if step in steps else step for step in job.writer.steps()))
+def with_writers_operations(job: Job, operations: Sequence[Operation]) -> tuple[Operation, ...]:
+    return (
+        *operations,
+        *(Implied(operation) if operation in operations else operation for operation in job.writer.operations()),
+    )
 
 
-def _for_sources(job: Job, job_inputs: Sequence[JobInput]) -> Job:
+def _for_sources(job: Job, job_inputs: Sequence[Plan]) -> Job:
     meaning = functools.reduce(Legend.union, (own.episodes.meaning for own in job_inputs), Legend(rows=""))
     return dataclasses.replace(job, writer=job.writer.for_sources(meaning))
 
@@ -59,11 +63,13 @@ def _names_in(job: Job, earlier: dict[str, Any] | None) -> list[_dimensions.Name
     return _dimensions.of_legends([(_files.shown(job.output), schema_of(earlier).legend)] if earlier else [])
 
 
-def _check_sources_fit_together(job: Job, job_input: JobInput, earlier: dict[str, Any] | None) -> None:
+def _check_sources_fit_together(job: Job, job_input: Plan, earlier: dict[str, Any] | None) -> None:
     """Each source may suit the format while their union does not, which would otherwise show only after the work."""
     _checking.refuse_unlike_names(job_input, _names_in(job, earlier))
     if job.writer.refuses_some_schemas and (earlier or len(job_input.sources) > 1):
-        schemas = [own for _, own in _preview.schemas_by_source(job_input.episodes, job_input.options, job_input.steps)]
+        schemas = [
+            own for _, own in _preview.schemas_by_source(job_input.episodes, job_input.options, job_input.operations)
+        ]
         if schemas:
             old = schema_of(earlier) if earlier and earlier["steps"] else None
             job.writer.check(job.writer.schema_of_all(old, _schema.union_of(schemas)))
@@ -74,11 +80,11 @@ def _takes_fingerprints(job: Job, options: ReadOptions) -> bool:
     return job.append or options.skip_damaged
 
 
-def prepare(job: Job, job_input: JobInput) -> Prepared:
+def prepare(job: Job, job_input: Plan) -> Prepared:
     """Checks the output and decides what is left to do. It writes nothing."""
     job = _for_sources(job, [job_input])
-    job_input = dataclasses.replace(job_input, steps=with_writers_steps(job, job_input.steps))
-    job, provenance, folder, earlier = _prepare(job, job_input.steps, [job_input], is_ours=True)
+    job_input = dataclasses.replace(job_input, operations=with_writers_operations(job, job_input.operations))
+    job, provenance, folder, earlier = _prepare(job, job_input.operations, [job_input], is_ours=True)
     if job.extends:
         assert earlier
         ledger = _ledger.decode(job.output, earlier)
@@ -90,7 +96,7 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     due = dataclasses.replace(job_input, episodes=episodes)
     terms = _resuming.terms(job, provenance.recipe, episodes, added.known)
     provenance = provenance._replace(
-        steps=job_input.steps,
+        operations=job_input.operations,
         episodes=episodes.count,
         seen=added.seen,
         known=added.known,
@@ -105,8 +111,8 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     if job.resume and earlier and not job.extends and _resuming.has_made(terms, earlier):
         return Prepared(dataclasses.replace(job, extends=earlier["job"]), provenance, is_done=True)
     folder.check()
-    checked = _checking.with_steps_checked(job_input, is_append=bool(job.extends))
-    provenance = provenance._replace(steps=checked.steps)
+    checked = _checking.with_operations_checked(job_input, is_append=bool(job.extends))
+    provenance = provenance._replace(operations=checked.operations)
     _check_sources_fit_together(job, due, earlier if job.extends else None)
     if job.resume and not folder.intents:
         adopted, markers = _resuming.find_work(job, folder, terms)
@@ -115,7 +121,7 @@ def prepare(job: Job, job_input: JobInput) -> Prepared:
     return Prepared(job, provenance, ranges)
 
 
-def prepare_for_any(job: Job, steps: Sequence[Step], job_inputs: Sequence[JobInput]) -> Prepared:
+def prepare_for_any(job: Job, operations: Sequence[Operation], job_inputs: Sequence[Plan]) -> Prepared:
     """As `prepare`, for episodes that come through the user's own code."""
     if job.resume:
         raise UsageError(
@@ -123,7 +129,7 @@ def prepare_for_any(job: Job, steps: Sequence[Step], job_inputs: Sequence[JobInp
             "package's transforms alone. Use `MapEpisodes` in place of beam.Map."
         )
     job = _for_sources(job, job_inputs)
-    job, provenance, folder, _ = _prepare(job, with_writers_steps(job, steps), job_inputs, is_ours=False)
+    job, provenance, folder, _ = _prepare(job, with_writers_operations(job, operations), job_inputs, is_ours=False)
     folder.check()
     return Prepared(
         job,
@@ -132,16 +138,16 @@ def prepare_for_any(job: Job, steps: Sequence[Step], job_inputs: Sequence[JobInp
 
 
 def _prepare(
-    job: Job, steps: Sequence[Step], job_inputs: Sequence[JobInput], is_ours: bool
+    job: Job, operations: Sequence[Operation], job_inputs: Sequence[Plan], is_ours: bool
 ) -> tuple[Job, Provenance, _folder.Folder, dict[str, Any] | None]:
     own = job_inputs[0] if is_ours else None
     _folder.check_overlap(job.output, (place for job_input in job_inputs for place in job_input.folders))
-    recipe, folder, earlier = _recipes.describe(job, steps, own), _folder.Folder(job), None
+    recipe, folder, earlier = _recipes.describe(job, operations, own), _folder.Folder(job), None
     folder.refuse_live_jobs()
     job = dataclasses.replace(job, outlived=tuple(folder.other_jobs))
     sources = [_files.shown(root) for job_input in job_inputs for root in job_input.roots]
     if job.append:
-        _appending.check_recipe(steps, own)
+        _appending.check_recipe(operations, own)
         if earlier := folder.dataset():
             _appending.check_dataset(job, earlier, recipe, sources)
             recipe = _recipes.with_steps_of_absent(recipe, earlier["recipe"], sources)
@@ -161,13 +167,13 @@ def _prepare(
         options |= job_input.options.as_json() | {"episodes": [job_input.episodes.start, job_input.episodes.stop]}
     provenance = Provenance(
         recipe,
-        steps,
+        operations,
         is_ours=is_ours,
         logs=[log for job_input in job_inputs for log in describe_logs(job_input.sources)],
         warnings=[note for job_input in job_inputs for note in job_input.notes[:_MOST_NOTES]],
         offers=[offer for job_input in job_inputs for offer in _carrying.offers(job, job_input, is_ours)],
         reorderings=[] if is_ours else [text for own in job_inputs for text in own.reorderings()],
-        options=options | {"transforms": [step.title for step in steps if not step.is_implied]},
+        options=options | {"transforms": [operation.title for operation in operations if not operation.is_implied]},
     )
     return job, provenance, folder, earlier
 
@@ -197,7 +203,7 @@ def tidy(job: Job) -> None:
 
 
 def stage(
-    job: Job, episodes: EpisodeRange, options: ReadOptions, steps: Sequence[Step], on_progress: Progress
+    job: Job, episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation], on_progress: Progress
 ) -> Staged:
     if not _folder.has_claim(job):
         if _folder.is_published(job):  # No one will take the result of so late a straggler.
@@ -207,7 +213,7 @@ def stage(
         return done
     indices = range(episodes.start, episodes.stop)
     tally, sent = Tally(indices), 0
-    reading, stager = Pass(episodes, options, steps, tally, _takes_fingerprints(job, options)), Stager(job, tally)
+    reading, stager = Pass(episodes, options, operations, tally, _takes_fingerprints(job, options)), Stager(job, tally)
     for block in reading.blocks(on_progress):
         sent += len(block)
         stager.add(block)
@@ -235,7 +241,9 @@ def lay_out(
     tally = _tally.total([*(piece.tally for piece in pieces), *tallies])
     new = [receipt for piece in pieces for receipt in piece.receipts]
     earlier = _folder.Folder(job).dataset() if job.extends else None
-    _checking.after_pass(tally, (provenance.options or {}).get("fields"), provenance.steps, is_append=bool(earlier))
+    _checking.after_pass(
+        tally, (provenance.options or {}).get("fields"), provenance.operations, is_append=bool(earlier)
+    )
     _dimensions.refuse([*_names_in(job, earlier), *_dimensions.of_tally(tally)])
     old = _ledger.decode(job.output, earlier).parts if earlier else []
 

@@ -4,20 +4,29 @@ A field is named by its path, such as "observation/arm/joints". A group's name s
 an episode lacks is passed over, as another episode may have it.
 """
 
-from beam_envlog.operations import _describing, _mapping, _ranking  # noqa: F401  (They register their steps.)
-from beam_envlog.operations._cutting import cut_episode, terminate_episode
-from beam_envlog.operations._fields import cast_fields, drop_fields, flatten_field, rename_fields, select_fields
-from beam_envlog.operations._filling import fill_field
-from beam_envlog.operations._filtering import in_sample, matches
-from beam_envlog.operations._labelling import label_episode
-from beam_envlog.operations._normalizing import normalize
-from beam_envlog.operations._pictures import encode_images, resize_images
-from beam_envlog.operations._resampling import resample
-from beam_envlog.operations._rewards import add_returns_to_go, to_rllib, to_transitions
-from beam_envlog.operations._setting import set_field
-from beam_envlog.operations._thinning import drop_filler, keep_every, keep_steps
-from beam_envlog.operations._trimming import trim_episode
-from beam_envlog.operations._windows import stack_frames, to_steps, to_windows
+from beam_envlog.operations._converting._fields import (
+    cast_fields,
+    drop_fields,
+    flatten_field,
+    rename_fields,
+    select_fields,
+)
+from beam_envlog.operations._converting._normalizing import normalize
+from beam_envlog.operations._converting._pictures import encode_images, resize_images
+from beam_envlog.operations._converting._rewards import add_returns_to_go, to_rllib, to_transitions
+from beam_envlog.operations._converting._windows import stack_frames, to_steps, to_windows
+from beam_envlog.operations._editing import (
+    _describing,  # noqa: F401  (They register their steps.)
+    _mapping,  # noqa: F401  (They register their steps.)
+)
+from beam_envlog.operations._editing._cutting import cut_episode, terminate_episode
+from beam_envlog.operations._editing._filling import fill_field
+from beam_envlog.operations._editing._resampling import resample
+from beam_envlog.operations._editing._setting import set_field
+from beam_envlog.operations._editing._thinning import drop_filler, keep_every, keep_steps, trim_episode
+from beam_envlog.operations._picking import _ranking  # noqa: F401  (They register their steps.)
+from beam_envlog.operations._picking._filtering import in_sample, matches
+from beam_envlog.operations._picking._labelling import label_episode
 
 __all__ = [
     "add_returns_to_go",

@@ -23,7 +23,7 @@ def count(amount: int, what: str, remedy: str = "") -> None:
 
 
 def count_added_rows(amount: int) -> None:
-    """A step that adds some rows says so, since the rows that it dropped follow from how many there are now."""
+    """An operation that adds some rows says so, since the rows that it dropped follow from how many there are now."""
     if (counts := _counts.get()) is not None:
         counts[ADDED_ROWS] += amount
 

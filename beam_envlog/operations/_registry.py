@@ -1,11 +1,11 @@
-"""The steps that users can ask for. Each is declared once, in its own file, and all else follows from that.
+"""The operations that users can ask for. Each is declared once, in its own file, and all else follows from that.
 
-    @register(StepFlag(Flag("--every", COUNT, "Keep rows 0, N, 2N and so on.", "n"), (EDITING, 50), [SUM_FIELDS]))
+    @register(OperationFlag(Flag("--every", COUNT, "Keep rows 0, N, 2N and so on.", "n"), (EDITING, 50), [SUM_FIELDS]))
     @dataclass(frozen=True)
-    class KeepEvery(Step): ...
+    class KeepEvery(Operation): ...
 
 That gives the flag, its help and its place in the order. Messages that name `KeepEvery` name the flag on the command
-line. The fields of the class are the step's entry in a manifest, and `from_manifest` makes the step of it again.
+line. The fields of the class are the step's entry in a manifest, and `from_manifest` makes the operation of it again.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from beam_envlog._system._flags import SWITCH, Flag, is_given
 from beam_envlog.errors import UsageError, _suggestion
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 
-S = TypeVar("S", bound=type[Step])
+S = TypeVar("S", bound=type[Operation])
 
 
 class Section(NamedTuple):
@@ -31,15 +31,15 @@ PICKING, EDITING, CONVERTING = Section(1, "Picking episodes"), Section(2, "Editi
 
 
 @dataclass(frozen=True)
-class StepFlag:
-    """A flag that asks for a step.
+class OperationFlag:
+    """A flag that asks for an operation.
 
     Attributes:
-        place: The section, and the rank in it. The ranks leave gaps for later steps.
-        companions: Flags for the step's other arguments. Several steps may share one.
+        place: The section, and the rank in it. The ranks leave gaps for later operations.
+        companions: Flags for the step's other arguments. Several operations may share one.
         fixed: Arguments that the flag implies.
-        each: Whether each of the flag's values makes a step of its own.
-        when: The one value that asks for this step, if the flag has other uses too.
+        each: Whether each of the flag's values makes an operation of its own.
+        when: The one value that asks for this operation, if the flag has other uses too.
         is_for_stats: Whether `stats` takes it although it converts.
     """
 
@@ -60,7 +60,7 @@ class StepFlag:
         return values.get(self.flag.key) == self.when if self.when else is_given(values.get(self.flag.key))
 
     def arguments(self, values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Those of each step that it asks for."""
+        """Those of each operation that it asks for."""
         shared = dict(self.fixed)
         for companion in self.companions:
             shared |= companion.arguments(values.get(companion.key))
@@ -68,46 +68,52 @@ class StepFlag:
             yield shared if self.when or self.flag.kind is SWITCH else shared | self.flag.arguments(value)
 
 
-_CLASSES: dict[str, type[Step]] = {}
-_FLAGS: list[tuple[StepFlag, type[Step]]] = []
+_CLASSES: dict[str, type[Operation]] = {}
+_FLAGS: list[tuple[OperationFlag, type[Operation]]] = []
 
 
-def register(*flags: StepFlag) -> Callable[[S], S]:
-    def add(step_class: S) -> S:
-        _CLASSES[step_class.__name__] = step_class
-        _FLAGS.extend((flag, step_class) for flag in flags)
-        return step_class
+def register(*flags: OperationFlag) -> Callable[[S], S]:
+    def add(operation_class: S) -> S:
+        _CLASSES[operation_class.__name__] = operation_class
+        _FLAGS.extend((flag, operation_class) for flag in flags)
+        return operation_class
 
     return add
 
 
-def step_flags() -> list[tuple[StepFlag, type[Step]]]:
+def operation_flags() -> list[tuple[OperationFlag, type[Operation]]]:
     """In the order in which they apply."""
     return sorted(_FLAGS, key=lambda entry: entry[0].place)
 
 
-def asked_for(values: Mapping[str, Any]) -> list[tuple[StepFlag, type[Step]]]:
-    """This makes no step, so it reads no file and imports none of the user's code."""
-    return [(flag, step_class) for flag, step_class in step_flags() if flag.is_among(values)]
+def asked_for(values: Mapping[str, Any]) -> list[tuple[OperationFlag, type[Operation]]]:
+    """This makes no operation, so it reads no file and imports none of the user's code."""
+    return [(flag, operation_class) for flag, operation_class in operation_flags() if flag.is_among(values)]
 
 
-def from_flags(values: Mapping[str, Any]) -> list[Step]:
-    return [step_class(**arguments) for flag, step_class in asked_for(values) for arguments in flag.arguments(values)]
+def from_flags(values: Mapping[str, Any]) -> list[Operation]:
+    return [
+        operation_class(**arguments)
+        for flag, operation_class in asked_for(values)
+        for arguments in flag.arguments(values)
+    ]
 
 
-def class_named(name: str) -> type[Step]:
+def class_named(name: str) -> type[Operation]:
     if name not in _CLASSES:
         raise UsageError(f"There is no step {name!r}. {_suggestion(name, _CLASSES)} Or upgrade beam_envlog.")
     return _CLASSES[name]
 
 
-def from_manifest(entries: Iterable[Mapping[str, Any]], may_run_code: bool = False) -> list[Step]:
-    """The reverse of `Step.as_json`. Datasets are downloaded, so the code that one names runs only if that is asked."""
-    steps = []
+def from_manifest(entries: Iterable[Mapping[str, Any]], may_run_code: bool = False) -> list[Operation]:
+    """The reverse of `Operation.as_json`. Datasets are downloaded, so the code that one names runs only if that is
+    asked.
+    """
+    operations = []
     for entry in entries:
         arguments = dict(entry)
-        step_class = class_named(name := arguments.pop("step"))
-        if step_class.runs_user_code and not may_run_code:
+        operation_class = class_named(name := arguments.pop("step"))
+        if operation_class.runs_user_code and not may_run_code:
             raise UsageError(f"The step `{name}` would run code that the manifest names.")
-        steps.append(step_class.from_json(arguments))
-    return steps
+        operations.append(operation_class.from_json(arguments))
+    return operations

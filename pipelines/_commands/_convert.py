@@ -11,22 +11,21 @@ from beam_envlog._analysis._inspection import Survey
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import STAGING, read_manifest
 from beam_envlog._passes import _checking, _fitting, _preview
-from beam_envlog._passes._job_input import JobInput
 from beam_envlog._passes._loop import uncounted
-from beam_envlog._read._plan import Plan
+from beam_envlog._passes._plan import Plan
+from beam_envlog._read._planning import Opening
 from beam_envlog._recipe import _flags
 from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system import _files
 from beam_envlog._system._flags import Flag
-from beam_envlog._write import _stages
+from beam_envlog._write import _resuming, _stages
 from beam_envlog._write._job import Job
 from beam_envlog._write._stages import Prepared
+from beam_envlog._write.folder import _folder
 from beam_envlog._write.layout import _sharding
 from beam_envlog._write.layout._sharding import Sharding
-from beam_envlog._write.publishing import _folder
-from beam_envlog._write.resuming import _resuming
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._reordering import Reorder
+from beam_envlog.operations._editing._reordering import Reorder
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _inspect, _summary
 from beam_envlog.pipelines._console import counted
@@ -79,8 +78,11 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
     plan = recipe.plan()
     job_input = recipe.job_input(plan)
     _folder.check_overlap(job.output, job_input.folders)
-    step_classes = [*(own.step_class for own in recipe.requests), *(type(step) for step in job.writer.steps())]
-    is_plain = not plan.reader and not any(step_class.is_costly for step_class in step_classes)
+    operation_classes = [
+        *(own.operation_class for own in recipe.requests),
+        *(type(operation) for operation in job.writer.operations()),
+    ]
+    is_plain = not plan.reader and not any(operation_class.is_costly for operation_class in operation_classes)
     workers = flags.workers or (None if cluster else _local.choose_workers(job_input, is_plain))
     slots = None if not cluster else cluster.hashed_slots if flags.dry_run else cluster.slots()
     job_input = dataclasses.replace(
@@ -127,18 +129,18 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
         _console.say(f"Appended what was new, {counted(prepared.provenance.episodes or 0, 'episode')}. In all:")
     seconds = time.perf_counter() - started
     _summary.summarize(
-        manifest, job_input.steps, job.output, seconds, result, None if cluster else workers, _guesses(plan)
+        manifest, job_input.operations, job.output, seconds, result, None if cluster else workers, _guesses(plan)
     )
 
 
-def _prepare(recipe: Recipe, job: Job, job_input: JobInput) -> tuple[JobInput, Prepared]:
-    """Makes the steps, and checks all that can be checked before any work."""
-    job_input = _fitting.with_steps(job_input, recipe.steps())
+def _prepare(recipe: Recipe, job: Job, job_input: Plan) -> tuple[Plan, Prepared]:
+    """Makes the operations, and checks all that can be checked before any work."""
+    job_input = _fitting.with_operations(job_input, recipe.operations())
     job_input = dataclasses.replace(job_input, options=_checking.checked_fields(job_input.episodes, job_input.options))
     return job_input, _stages.prepare(job, job_input)
 
 
-def _build(pipeline: Any, job_input: JobInput, prepared: Prepared) -> int:
+def _build(pipeline: Any, job_input: Plan, prepared: Prepared) -> int:
     """Returns how many episodes are to be read."""
     from beam_envlog.transforms import _passes, _writing
 
@@ -166,12 +168,12 @@ def _abandon(prepared: Prepared, error: BaseException) -> None:
         )
 
 
-def _guesses(plan: Plan) -> str:
+def _guesses(plan: Opening) -> str:
     guessed = sorted({source.final_step or "" for source in plan.sources if source.final_step_is_guessed})
     return " and ".join(guessed)
 
 
-def _dry_run(job_input: JobInput, prepared: Prepared, runner: str | None) -> None:
+def _dry_run(job_input: Plan, prepared: Prepared, runner: str | None) -> None:
     job, ranges, say = prepared.job, prepared.ranges, _console.say
     sharding = ", ".join(f"{key} {value}" for key, value in job.sharding.as_json().items() if value)
     amounts = (
@@ -181,9 +183,13 @@ def _dry_run(job_input: JobInput, prepared: Prepared, runner: str | None) -> Non
     listed = ", ".join(f"{part.start}:{part.stop}" for part in ranges[:_LISTED_RANGES])
     say(f"Ranges    {listed or 'none'}{', ...' if len(ranges) > _LISTED_RANGES else ''}")
     say(f"Workers   {runner or f'{job_input.workers} on this machine'}")
-    steps = [step for step in prepared.provenance.steps if not step.is_implied or isinstance(step, Reorder)]
-    for step in (own for own in steps if not own.is_implied):
-        say(f"Apply     {step.title}")
+    operations = [
+        operation
+        for operation in prepared.provenance.operations
+        if not operation.is_implied or isinstance(operation, Reorder)
+    ]
+    for operation in (own for own in operations if not own.is_implied):
+        say(f"Apply     {operation.title}")
     say(f"Write     {job.writer.name} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}")
     for remark in prepared.provenance.reorderings:
         say(f"Note: {remark}")
@@ -191,7 +197,7 @@ def _dry_run(job_input: JobInput, prepared: Prepared, runner: str | None) -> Non
     survey = Survey()
     with _preview.quietly():
         for block in blocks:
-            for result in uncounted(steps, [block], job_input.episodes.listing_of(block)):
+            for result in uncounted(operations, [block], job_input.episodes.listing_of(block)):
                 survey.add(result)
     say()
     _inspect.show_schema(survey.schema)

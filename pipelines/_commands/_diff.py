@@ -9,8 +9,8 @@ from typing import Any
 from beam_envlog._analysis.difference._matching import Side
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes import _checking
-from beam_envlog._passes._job_input import JobInput
-from beam_envlog._read._plan import make_plan
+from beam_envlog._passes._plan import Plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._console import counted, say
@@ -27,7 +27,7 @@ def diff(flags: SimpleNamespace) -> bool:
     with _computing.computer([a, b], [], flags.workers, flags.beam_options) as computer:
         from beam_envlog.transforms import _difference
 
-        def side(own: JobInput) -> Side:
+        def side(own: Plan) -> Side:
             # Only the order of dimensions is shared, as labels are compared by their text.
             return Side(computer.planned(own).read_in_order(shared.dimension_names), own.episodes.meaning)
 
@@ -40,7 +40,7 @@ def diff(flags: SimpleNamespace) -> bool:
     return bool(found["equal"])
 
 
-def _job_input(source: str, flags: SimpleNamespace, reader: str | None) -> JobInput:
+def _job_input(source: str, flags: SimpleNamespace, reader: str | None) -> Plan:
     """The flags that say how to read a format are for whichever side has that format."""
     plan = make_plan(source, reader=reader)
     episode_ends = flags.episode_ends if any(own.format == "d4rl" for own in plan.sources) else None
@@ -51,7 +51,7 @@ def _job_input(source: str, flags: SimpleNamespace, reader: str | None) -> JobIn
     return plan.job_input(ReadOptions(flags.fields))
 
 
-def _check_fields(a: JobInput, b: JobInput) -> None:
+def _check_fields(a: Plan, b: Plan) -> None:
     """A name that only one side has is a difference, and one that neither has is a mistake."""
     for name in a.options.fields or ():
         options = dataclasses.replace(a.options, fields=(name,))

@@ -6,7 +6,7 @@ from typing import Any
 
 from beam_envlog._analysis import _inspection
 from beam_envlog._model._schema import Schema
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._console import counted, say, size
 

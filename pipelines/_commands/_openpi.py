@@ -10,11 +10,11 @@ from beam_envlog._analysis.statistics._openpi import ACTIONS, STATES, WHOLE_OBSE
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._passes import _checking, _fitting, _preview, _unused
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _summing
 
@@ -38,22 +38,22 @@ def write_statistics(flags: SimpleNamespace, recipe: Recipe) -> None:
         _console.print_json(described)
 
 
-def _maker(chunking: Chunking, job_input: JobInput) -> Callable[[], NormStatistics]:
+def _maker(chunking: Chunking, job_input: Plan) -> Callable[[], NormStatistics]:
     return functools.partial(NormStatistics, chunking, _scope.trained_splits(job_input) == [DEFAULT_SPLIT])
 
 
-def _prepared(chunking: Chunking, job_input: JobInput, steps: Sequence[Step]) -> JobInput:
+def _prepared(chunking: Chunking, job_input: Plan, operations: Sequence[Operation]) -> Plan:
     """It reads no more than the state and the action depend on, and tries them on an episode."""
     job_input = dataclasses.replace(job_input, options=_checking.checked_fields(job_input.episodes, job_input.options))
     for wanted in ((*STATES, *ACTIONS), (WHOLE_OBSERVATION, *STATES, *ACTIONS)):
-        fields, needed = _unused.only_for(wanted, steps)
+        fields, needed = _unused.only_for(wanted, operations)
         options = dataclasses.replace(job_input.options, fields=job_input.options.fields or fields)
-        narrow = _fitting.with_steps(dataclasses.replace(job_input, options=options), needed)
-        examples = _preview.examples(narrow.episodes, options, narrow.steps)
+        narrow = _fitting.with_operations(dataclasses.replace(job_input, options=options), needed)
+        examples = _preview.examples(narrow.episodes, options, narrow.operations)
         if any(map(_openpi.has_named_state, examples)):
             break
-    narrow = _checking.with_steps_checked(narrow)
-    if not any(step.runs_user_code or step.only_filters for step in narrow.steps):
+    narrow = _checking.with_operations_checked(narrow)
+    if not any(operation.runs_user_code or operation.only_filters for operation in narrow.operations):
         for block in examples:
             _maker(chunking, narrow)().add(block)
     return narrow

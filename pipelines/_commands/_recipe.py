@@ -7,7 +7,7 @@ from beam_envlog._recipe._recipe import Given, Recipe, Request, Stored
 from beam_envlog._system._flags import Flag
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
-from beam_envlog.operations._registry import StepFlag
+from beam_envlog.operations._registry import OperationFlag
 
 
 def of_command(sources: Sequence[str], given: Mapping[str, Given]) -> Recipe:
@@ -30,21 +30,21 @@ def of_command(sources: Sequence[str], given: Mapping[str, Given]) -> Recipe:
 
 
 def _check_companions(given: Mapping[str, Given]) -> None:
-    values, users = {key: own.value for key, own in given.items()}, dict[Flag, list[StepFlag]]()
-    for declared, _ in _registry.step_flags():
+    values, users = {key: own.value for key, own in given.items()}, dict[Flag, list[OperationFlag]]()
+    for declared, _ in _registry.operation_flags():
         for companion in declared.companions:
             users.setdefault(companion, []).append(declared)
     for companion, own in users.items():
         is_alone = companion.key in given and not any(declared.is_among(values) for declared in own)
         if is_alone and companion.key not in _flags.settings():
-            steps = " or ".join(sorted(declared.spelling for declared in own))
+            operations = " or ".join(sorted(declared.spelling for declared in own))
             in_file = " A step of the recipe takes it only there." * ("recipe" in given)
-            raise UsageError(f"{companion.name} does nothing without {steps}.{in_file}")
+            raise UsageError(f"{companion.name} does nothing without {operations}.{in_file}")
 
 
 def _check_pieces(requests: Sequence[Request | Stored]) -> None:
     def spelling(request: Request | Stored) -> str:
-        return request.declared.spelling if isinstance(request, Request) else f"`{request.step_class.__name__}`"
+        return request.declared.spelling if isinstance(request, Request) else f"`{request.operation_class.__name__}`"
 
-    if comparing := [spelling(own) for own in requests if own.step_class.compares_episodes]:
+    if comparing := [spelling(own) for own in requests if own.operation_class.compares_episodes]:
         raise UsageError(f"{comparing[0]} compares whole episodes, and --max-episode-steps cuts them. Use two runs.")

@@ -9,7 +9,7 @@ from beam_envlog._analysis.statistics import _presentation, _register, _scope, _
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._analysis.viewer import _report
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
@@ -37,7 +37,7 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     job_input, accumulator, dropped = _summing.sum_up(
         recipe, plan, flags.beam_options, functools.partial(_maker, flags)
     )
-    is_named = _scope.names_splits([job_input], job_input.steps)
+    is_named = _scope.names_splits([job_input], job_input.operations)
     statistics: dict[str, Any] = dict(accumulator.result(is_named, may_scale=flags.json), dropped=dropped)
     if flags.suspects and statistics["compared_episodes"] < statistics["episodes"]:
         raise _too_many_for_suspects(statistics["episodes"])
@@ -56,9 +56,9 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         _show(statistics)
 
 
-def _maker(flags: SimpleNamespace, job_input: JobInput) -> Callable[[], Accumulator]:
+def _maker(flags: SimpleNamespace, job_input: Plan) -> Callable[[], Accumulator]:
     """Without steps, the plan already shows what the result would be refused for."""
-    if not job_input.steps:
+    if not job_input.operations:
         if flags.json:
             _scope.trained_splits(job_input)
         if flags.suspects and job_input.episodes.count > _register.MOST_EPISODES:

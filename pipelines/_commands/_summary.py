@@ -8,7 +8,7 @@ from typing import Any
 from beam_envlog._formats._manifest import schema_of
 from beam_envlog._system import _files, _machine
 from beam_envlog._system._meter import PHASES
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 from beam_envlog.pipelines._console import counted, say, size, warn
 from beam_envlog.pipelines._flag_names import with_flags
 
@@ -18,7 +18,7 @@ _SHORT_RUN_SECONDS = 30  # Below this, nothing is worth tuning.
 
 def summarize(
     manifest: dict[str, Any],
-    steps: Sequence[Step],
+    operations: Sequence[Operation],
     output: str,
     seconds: float,
     result: Any,
@@ -35,7 +35,7 @@ def summarize(
         f"Read {counted(counts['read'], 'episode')}: {counts['written']:,} written, "
         f"{counts['filtered']:,} filtered, {counts['damaged']:,} damaged."
     )
-    for line in _drops(manifest["filters"], steps):
+    for line in _drops(manifest["filters"], operations):
         say(f"  {line}")
     stored = size(sum(file["size"] for file in manifest["files"]))
     say(
@@ -48,8 +48,8 @@ def summarize(
         say(f"Note: {with_flags(remark)}")
     if guessed:
         say(f"Final steps: {guessed}. If that is wrong, use --final-step.")
-    for step in steps:
-        for line in step.summary(schema_of(manifest).legend):
+    for operation in operations:
+        for line in operation.summary(schema_of(manifest).legend):
             say(line)
     spent = _seconds_by_phase(result)
     if total := sum(spent.values()):
@@ -58,9 +58,9 @@ def summarize(
             say(advice(spent, local_workers, _machine.usable_cores()))
 
 
-def _drops(entries: Sequence[dict[str, Any]], steps: Sequence[Step]) -> Iterator[str]:
-    """A line for each step that dropped anything. A step that several sources have of their own gets one."""
-    descriptions = {step.title: step.description for step in steps if step.only}
+def _drops(entries: Sequence[dict[str, Any]], operations: Sequence[Operation]) -> Iterator[str]:
+    """A line for each operation that dropped anything. An operation that several sources have of their own gets one."""
+    descriptions = {operation.title: operation.description for operation in operations if operation.only}
     groups: dict[object, list[dict[str, Any]]] = {}
     for place, entry in enumerate(entries):
         if entry["dropped"] or entry.get("rows"):

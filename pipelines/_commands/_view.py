@@ -16,11 +16,11 @@ from beam_envlog._analysis.statistics import _suspects
 from beam_envlog._analysis.viewer import _page
 from beam_envlog._analysis.viewer._catalogue import Catalogue
 from beam_envlog._analysis.viewer._ticks import Ticks
+from beam_envlog._lists._id_files import TICKED
 from beam_envlog._passes import _checking, _fitting
 from beam_envlog._recipe._recipe import Given
-from beam_envlog._system import _extras, _files
+from beam_envlog._system import _files, _installation
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._id_files import TICKED
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _curating, _recipe
 from beam_envlog.pipelines._failures import Interrupted
@@ -32,12 +32,12 @@ _USUAL_TICKS = "ticks.csv"
 
 def view(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     for module in ("starlette", "uvicorn"):
-        _extras.require(module, "view")
+        _installation.require(module, "view")
     from beam_envlog.pipelines._viewing import _server
 
     recipe, ticks = _recipe.of_command(flags.sources, given), _open_ticks(flags.ticks or _USUAL_TICKS)
     plan = recipe.plan()
-    job_input = _checking.checked(_fitting.with_steps(recipe.job_input(plan), recipe.steps()))
+    job_input = _checking.checked(_fitting.with_operations(recipe.job_input(plan), recipe.operations()))
     # The page's command has the file of ticks in place of --exclude-ids, so that file needs those rows too.
     excluded = _suspects.excluded(job_input) if "exclude_ids" in given else []
     if excluded or (flags.ticks and not ticks.exists):

@@ -8,11 +8,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
-from beam_envlog._system._job_error import JobError, RefusedJobError
 from beam_envlog._write._job import Job
-from beam_envlog.errors import UsageError
+from beam_envlog.errors import JobError, RefusedJobError, UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._failures import Interrupted
 from beam_envlog.pipelines._runners import _flink, _local
@@ -76,7 +75,7 @@ class Cluster:
     def slots(self) -> int | None:
         return self.hashed_slots
 
-    def check(self, job_inputs: Sequence[JobInput], job: Job | None = None) -> None:
+    def check(self, job_inputs: Sequence[Plan], job: Job | None = None) -> None:
         """Its workers cannot be asked anything before the job has started."""
 
     @contextlib.contextmanager

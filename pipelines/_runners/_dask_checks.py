@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import STAGING
-from beam_envlog._passes._job_input import JobInput
-from beam_envlog._system import _build, _files
-from beam_envlog._system._extras import EXTRAS
+from beam_envlog._passes._plan import Plan
+from beam_envlog._system import _files, _installation
+from beam_envlog._system._installation import EXTRAS
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._write._job import Job
 from beam_envlog.errors import UsageError
@@ -29,10 +29,10 @@ class Needs(NamedTuple):
 
 
 def software() -> str:
-    return f"{_build.description()} with Beam {importlib.metadata.version('apache-beam')}"
+    return f"{_installation.description()} with Beam {importlib.metadata.version('apache-beam')}"
 
 
-def needs_of(job_inputs: Sequence[JobInput], job: Job | None) -> Needs:
+def needs_of(job_inputs: Sequence[Plan], job: Job | None) -> Needs:
     names = {source.format for job_input in job_inputs for source in job_input.sources}
     names |= {_registry.outputs()[job.writer.name].name} if job else set()
     modules = {module for format_ in _registry.FORMATS if format_.name in names for module in format_.modules}

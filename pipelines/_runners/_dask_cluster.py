@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from beam_envlog._passes._job_input import JobInput
-from beam_envlog._system import _extras, _files
-from beam_envlog._system._job_error import JobError
+from beam_envlog._passes._plan import Plan
+from beam_envlog._system import _files, _installation
 from beam_envlog._write._job import Job
-from beam_envlog.errors import UsageError
+from beam_envlog.errors import JobError, UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._failures import as_job_error
 from beam_envlog.pipelines._runners import _dask_checks
@@ -30,7 +29,7 @@ class DaskCluster:
     may_be_running = is_detached = False  # Dask forgets a job as soon as its client has gone.
 
     def __init__(self, options: Any) -> None:
-        self._distributed = _extras.require("distributed", "--runner=DaskRunner")
+        self._distributed = _installation.require("distributed", "--runner=DaskRunner")
         import dask
         from apache_beam.runners.dask.dask_runner import DaskOptions
 
@@ -70,7 +69,7 @@ class DaskCluster:
             cause = str(error).rstrip(".")
             raise UsageError(f"{self._place}: no Dask scheduler answers ({cause}). Check the address.") from None
 
-    def check(self, job_inputs: Sequence[JobInput], job: Job | None = None) -> None:
+    def check(self, job_inputs: Sequence[Plan], job: Job | None = None) -> None:
         self._needs = _dask_checks.needs_of(job_inputs, job)
         _dask_checks.check_scheduler(self._client)
         with _dask_checks.with_probe(self._needs, job) as needs:

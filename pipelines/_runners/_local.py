@@ -21,12 +21,11 @@ import psutil
 import pyarrow as pa
 
 from beam_envlog._formats._segment import too_long
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _cache, _files, _machine
-from beam_envlog._system._job_error import JobError
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
-from beam_envlog._write.resuming import _resuming
-from beam_envlog.errors import DataWarning
+from beam_envlog._write import _resuming
+from beam_envlog.errors import DataWarning, JobError
 from beam_envlog.operations._common import at_least_one
 from beam_envlog.pipelines._failures import as_job_error
 from beam_envlog.pipelines._runners import _worker
@@ -40,7 +39,7 @@ _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # Less work than this is done before another worker has started.
 
 
-def choose_workers(job_input: JobInput, is_plain: bool) -> int:
+def choose_workers(job_input: Plan, is_plain: bool) -> int:
     """What cores and memory allow. Raises if not even one worker could hold the largest episode."""
     largest, episodes = 0, job_input.episodes
     for segment, _, start, stop in episodes.spans:

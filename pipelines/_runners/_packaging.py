@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 from beam_envlog._formats._registry import FORMATS
-from beam_envlog._system._extras import EXTRAS
+from beam_envlog._system._installation import EXTRAS
 from beam_envlog._version import __version__
 
 _NAME = f"beam_envlog-{__version__}"

@@ -14,7 +14,7 @@ from beam_envlog._analysis.viewer._catalogue import Catalogue
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._model._block import Block
 from beam_envlog.errors import Error
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
 from beam_envlog.pipelines._failures import describe
 
 _RANGE_BYTES = 32 << 20
@@ -38,9 +38,13 @@ def start_worker() -> None:
 
 
 def list_episodes(catalogue: Catalogue) -> None:
-    """Where steps may drop or change episodes, or the format has no index, rows appear only once they are looked at."""
+    """Where operations may drop or change episodes, or the format has no index, rows appear only once they are looked
+    at.
+    """
     job_input = catalogue.job_input
-    changes_rows = not all(step.only_describes for step in job_input.steps) or job_input.options.skip_damaged
+    changes_rows = (
+        not all(operation.only_describes for operation in job_input.operations) or job_input.options.skip_damaged
+    )
     for part in () if changes_rows else job_input.episodes.by_source().values():
         try:
             for item in () if part.spans[0].segment.lists_by_reading else part.read(job_input.options):
@@ -50,17 +54,19 @@ def list_episodes(catalogue: Catalogue) -> None:
             catalogue.add_problem(describe(error)[0])
 
 
-def _bound_steps(catalogue: Catalogue, ranges: list[EpisodeRange], workers: Executor) -> list[Step]:
-    """A step that compares episodes first gets a pass of its own."""
-    steps: list[Step] = []
-    for step in catalogue.job_input.steps:
-        if step.compares_episodes:
+def _bound_steps(catalogue: Catalogue, ranges: list[EpisodeRange], workers: Executor) -> list[Operation]:
+    """An operation that compares episodes first gets a pass of its own."""
+    operations: list[Operation] = []
+    for operation in catalogue.job_input.operations:
+        if operation.compares_episodes:
             keys_of = functools.partial(
-                _scanning.ranking_keys, options=catalogue.job_input.options, steps=steps, step=step
+                _scanning.ranking_keys, options=catalogue.job_input.options, operations=operations, operation=operation
             )
-            step = step.bound(step.decide([keys for own in workers.map(keys_of, ranges) for keys in own]))
-        steps = [*steps, step]
-    return steps
+            operation = operation.bound(
+                operation.decide([keys for own in workers.map(keys_of, ranges) for keys in own])
+            )
+        operations = [*operations, operation]
+    return operations
 
 
 def scan(catalogue: Catalogue, workers: Executor) -> None:
@@ -70,8 +76,8 @@ def scan(catalogue: Catalogue, workers: Executor) -> None:
         ranges = (
             episodes.split(min(max(episodes.decoded_bytes // _RANGE_BYTES, 8), _MOST_RANGES)) if episodes.count else []
         )
-        steps, options = _bound_steps(catalogue, ranges, workers), catalogue.job_input.options
-        counts = {workers.submit(_scanning.scan, part, options, steps): part.count for part in ranges}
+        operations, options = _bound_steps(catalogue, ranges, workers), catalogue.job_input.options
+        counts = {workers.submit(_scanning.scan, part, options, operations): part.count for part in ranges}
         for future in as_completed(counts):
             try:
                 catalogue.add_scanned(future.result(), counts.pop(future))

@@ -20,7 +20,7 @@ from beam_envlog._analysis.difference._digests import Digests
 from beam_envlog._analysis.difference._gaps import Gap
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._images import EncodedImage
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog._video._frames import VideoFrame
 
 RAW = ROOT / "examples" / "merge" / "raw"

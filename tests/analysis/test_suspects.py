@@ -13,7 +13,7 @@ from support import COMMAND, EXAMPLE, PUBLIC, cli, expects, lerobot, minari, nee
 from beam_envlog import Episode, write_episodes
 from beam_envlog._analysis.statistics import _register
 from beam_envlog._analysis.statistics._accumulator import Accumulator
-from beam_envlog._analysis.viewer import _choosing
+from beam_envlog._analysis.viewer import _scanning
 from beam_envlog._model._episode import block_of
 
 
@@ -116,8 +116,8 @@ def test_memory_is_bounded_by_a_sample_that_keeps_what_was_seen(monkeypatch):
 
 def test_of_many_episodes_the_page_takes_suspects_extremes_and_a_sample(monkeypatch):
     for name, value in {"ALL_UP_TO": 20, "_EXTREMES": 1, "_SAMPLE": 4}.items():
-        monkeypatch.setattr(_choosing, name, value)
-    chosen = _choosing.chosen(accumulated(with_faults()).register)
+        monkeypatch.setattr(_scanning, name, value)
+    chosen = _scanning.chosen(accumulated(with_faults()).register)
     assert [[own["kind"] for own in chosen[number, -1]] for number in range(1, 19, 2)] == [[kind] for kind in PLANTED]
     assert 9 < len(chosen) <= 9 + 4 + 4
 

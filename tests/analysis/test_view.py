@@ -15,11 +15,11 @@ from PIL import Image
 from support import EXAMPLE, cli
 
 from beam_envlog import Episode, UsageError, open_episodes
-from beam_envlog._analysis.viewer import _curves, _episodes
+from beam_envlog._analysis.viewer import _episodes
 from beam_envlog._analysis.viewer._ticks import Ticks
+from beam_envlog._lists._id_files import ListRow, read_list
+from beam_envlog._lists._label_files import from_text, read_labels
 from beam_envlog._model._episode import block_of
-from beam_envlog.operations._id_files import Entry, read_list
-from beam_envlog.operations._label_files import from_text, read_labels
 
 
 def ask(address, body=None, **headers):
@@ -116,17 +116,20 @@ def test_it_shows_what_the_steps_leave_and_marks_the_source_episodes(tmp_path, o
         )
         ask(f"{address}marks", {"places": [0], "cells": {"ticked": "yes"}})
     whole = open_episodes(EXAMPLE).by_id(rows[0]["name"])
-    assert read_list(tmp_path / "new.csv") == ({first.id}, {Entry(whole.id, str(EXAMPLE), whole.num_steps)})
+    assert read_list(tmp_path / "new.csv") == ({first.id}, {ListRow(whole.id, str(EXAMPLE), whole.num_steps)})
 
 
 def test_a_file_of_ticks_may_be_edited_by_hand(tmp_path):
     path = tmp_path / "ticks.csv"
     path.write_text("\ufeffMy list\n\nEpisode ID;Ticked;Task;Grade\na/1;X;;3\na/2;FALSE;wipe;\n;;;\na/3;;;\n")
     ticks = Ticks(str(path))
-    assert (read_list(path)[0], ticks.marks_of(Entry("a/2", "/x", 5))["newTask"]) == ({"a/1"}, "wipe")
-    ticks.change([Entry("a/1", "/x", 5)], {"ticked": ""}), ticks.change([Entry("a/4", "/x", 5)], {"ticked": "yes"})
-    assert read_list(path) == (set(), {Entry("a/4", "/x", 5)})
-    assert from_text(read_labels(path)) == ([Entry("a/1"), Entry("a/2")], {"grade": [3, None], "task": [None, "wipe"]})
+    assert (read_list(path)[0], ticks.marks_of(ListRow("a/2", "/x", 5))["newTask"]) == ({"a/1"}, "wipe")
+    ticks.change([ListRow("a/1", "/x", 5)], {"ticked": ""}), ticks.change([ListRow("a/4", "/x", 5)], {"ticked": "yes"})
+    assert read_list(path) == (set(), {ListRow("a/4", "/x", 5)})
+    assert from_text(read_labels(path)) == (
+        [ListRow("a/1"), ListRow("a/2")],
+        {"grade": [3, None], "task": [None, "wipe"]},
+    )
     for text, cause in {
         "episode_id,task\na/1,x": "no column ticked",
         "episode_id,ticked\na/1,maybe": "neither yes nor no",
@@ -142,7 +145,7 @@ def test_thinned_curves_keep_each_spike_with_its_own_step(dtype):
     spikes = {0: [17, 2500], 2: [4001]}
     for line, steps in spikes.items():
         column[steps, line] += 100
-    found = _curves.curves(column, np.arange(5000), 2000, [1234])
+    found = _episodes.curves(column, np.arange(5000), 2000, [1234])
     steps, values = (
         np.frombuffer(base64.b64decode(found[key]), type_).reshape(3, -1)
         for key, type_ in (("steps", "i4"), ("values", dtype))

@@ -12,7 +12,7 @@ from beam_envlog._analysis._inspection import inspect
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.viewer import _report
 from beam_envlog._model._episode import block_of
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 
 FIRST, COUNT = int(os.environ.get("FIRST_SEED", "0")), 150
 

@@ -16,7 +16,7 @@ from beam_envlog import DamageError, Episode, UsageError, open_episodes, write_e
 from beam_envlog._analysis._inspection import inspect
 from beam_envlog._formats.rlds import _decoding, _planning
 from beam_envlog._formats.rlds._features import Feature
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog.errors import _MalformedError
 
 pytestmark = pytest.mark.filterwarnings("ignore::beam_envlog.DataWarning")
@@ -109,7 +109,7 @@ def test_a_column_that_only_some_files_have_is_not_left_out(tmp_path):
 
 
 def test_a_small_table_may_not_claim_gigabytes(tmp_path, monkeypatch):
-    monkeypatch.setattr("beam_envlog._formats.lerobot._rows._UNQUESTIONED_BYTES", 1 << 20)
+    monkeypatch.setattr("beam_envlog._formats.lerobot.reading._rows._UNQUESTIONED_BYTES", 1 << 20)
     path = min((folder := build(tmp_path / "arm", video=None)).glob("data/*/*"))
     save(path, pa.table({"episode_index": np.zeros(1_000_000, np.int64)}))
     with pytest.raises(DamageError, match="claim to hold 8,000,000"):

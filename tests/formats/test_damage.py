@@ -36,7 +36,7 @@ from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger._index import read_index
 from beam_envlog._formats.envlogger._small import read_intact_index
 from beam_envlog._formats.envlogger.riegeli._file import RiegeliFile
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog._system import _files
 
 NAMES = [

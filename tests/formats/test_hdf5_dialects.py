@@ -14,7 +14,7 @@ from beam_envlog._formats._reader import Found, Planning
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.d4rl._reading import D4rlReader
 from beam_envlog._model import _columns, _tree
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 

@@ -11,7 +11,7 @@ from support import expects
 from beam_envlog import DamageError, Error, open_episodes
 from beam_envlog._formats import _segment
 from beam_envlog._formats._shared import _hdf5, _names
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 
 ROWS = 5
 # Each has the group of an episode, and the names of its observations and of its actions.

@@ -181,7 +181,7 @@ def test_without_pyav_the_remedy_is_given(monkeypatch):
 
 
 def test_row_groups_may_be_empty_or_longer_than_a_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr("beam_envlog._formats.lerobot._rows._BATCH_ROWS", 4)
+    monkeypatch.setattr("beam_envlog._formats.lerobot.reading._rows._BATCH_ROWS", 4)
     source = handmade.build(tmp_path / "source")
     rows = pq.read_table(path := min(source.glob("data/*/*.parquet")))
     with pq.ParquetWriter(path, rows.schema) as writer:

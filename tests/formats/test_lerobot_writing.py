@@ -10,7 +10,7 @@ from formats.robots import camera, frames, robot
 from support import EXAMPLE, cli, convert, expects, lerobot, manifest, rlds, snapshot
 
 from beam_envlog import DataWarning, UsageError, open_episodes, operations, transforms, write_episodes
-from beam_envlog._formats.lerobot import _parts
+from beam_envlog._formats.lerobot.writing import _parts
 from beam_envlog._video import _encoding
 
 both_versions = pytest.mark.parametrize("version", ["3.0", "2.1"])

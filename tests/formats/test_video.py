@@ -137,7 +137,7 @@ def test_quantised_depth_becomes_millimetres(tmp_path, out):
 
 @pytest.mark.parametrize("small_bytes", [0, 1 << 20])
 def test_parts_are_joined_whether_they_are_fetched_whole_or_not(small_bytes, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("beam_envlog._formats.lerobot._joining._SMALL_BYTES", small_bytes)
+    monkeypatch.setattr("beam_envlog._formats.lerobot.writing._joining._SMALL_BYTES", small_bytes)
     write_episodes(open_episodes(build(tmp_path / "in", video={"g": "1"})), out, format="lerobot", num_shards=3)
     assert len(list(out.glob("videos/**/*.mp4"))) == 1
     assert read(out) == (list(map(numbers_of, range(6))), "")

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from beam_envlog import DamageError
-from beam_envlog._model import _jpeg
+from beam_envlog._model import _images
 from beam_envlog._model._images import EncodedImage
 
 PIXELS = np.random.default_rng(0).integers(256, size=(19, 34, 3), dtype=np.uint8)
@@ -31,7 +31,7 @@ def jpeg(mode="RGB", **options):
 )
 def test_the_pixels_are_pillows(options, is_plain):
     data = jpeg(**options)
-    assert (_jpeg.plain_picture(data, PIXELS.shape) is not None) == is_plain
+    assert (_images.plain_picture(data, PIXELS.shape) is not None) == is_plain
     expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
     assert np.array_equal(EncodedImage(data, PIXELS.shape, "uint8").pixels(), expected)
 

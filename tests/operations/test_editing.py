@@ -14,18 +14,9 @@ from beam_envlog import Episode, UsageError
 from beam_envlog import operations as ops
 from beam_envlog._model._episode import block_of
 from beam_envlog._model._times import steady_rate
-from beam_envlog.operations import (
-    _cutting,
-    _fields,
-    _filling,
-    _filtering,
-    _resampling,
-    _rewards,
-    _setting,
-    _thinning,
-    _trimming,
-    _windows,
-)
+from beam_envlog.operations._converting import _fields, _rewards, _windows
+from beam_envlog.operations._editing import _cutting, _filling, _resampling, _setting, _thinning
+from beam_envlog.operations._picking import _filtering
 
 LOST = "lost their last action"
 
@@ -85,7 +76,7 @@ def test_keeping_every_nth(given, n, sum_fields):
 @examples
 @given(neighbours, st.integers(0, 3))
 def test_trimming(given, margin):
-    results = iter(together(_trimming.TrimEpisodes("norm(action) > 1.2", margin), given))
+    results = iter(together(_thinning.TrimEpisodes("norm(action) > 1.2", margin), given))
     for episode in given:
         if moves := [t for t, row in enumerate(rows_of(episode)) if all(row["action"])]:
             kept, found = range(moves[0] - margin, moves[-1] + margin + 1), next(results)

@@ -11,9 +11,9 @@ from strategies import examples, neighbours, together
 from support import cli
 
 from beam_envlog import Episode, UsageError, open_episodes
+from beam_envlog._lists._label_files import from_text, read_labels
 from beam_envlog.operations import label_episode
-from beam_envlog.operations._label_files import from_text, read_labels
-from beam_envlog.operations._labelling import LabelEpisodes
+from beam_envlog.operations._picking._labelling import LabelEpisodes
 
 
 def saved(folder, text, encoding="utf-8"):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from beam_envlog import UsageError
 from beam_envlog._analysis.viewer._ticks import Ticks
-from beam_envlog.operations._id_files import Entry, as_text, read_list, read_table
-from beam_envlog.operations._label_files import from_text, read_labels
+from beam_envlog._lists._id_files import ListRow, as_text, read_list, read_table
+from beam_envlog._lists._label_files import from_text, read_labels
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_no_cell_runs_and_each_comes_back(tmp_path_factory, texts):
 def test_the_ticks_guard_headings_too_and_labels_get_the_text_back(saved):
     ticks = Ticks(str(path := saved("episode_id,ticked,=1+1\na/0,yes,x\n")))
     for _ in range(2):
-        ticks.change([Entry("a/0")], {"note": "\t=2+2"})
+        ticks.change([ListRow("a/0")], {"note": "\t=2+2"})
         ticks = Ticks(str(path))
     assert not any(would_run(cell) for row in csv.reader(path.read_text().splitlines()) for cell in row)
     assert from_text(read_labels(path)).values(0) == {"=1+1": "x", "note": "\t=2+2", "ticked": True}

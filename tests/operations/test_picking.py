@@ -11,9 +11,9 @@ from support import EXAMPLE, cli, convert, recorded, rlds, table
 
 from beam_envlog import UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.envlogger._shard import ShardReader
+from beam_envlog._lists._id_files import read_list
 from beam_envlog._model._episode import block_of
-from beam_envlog.operations._id_files import read_list
-from beam_envlog.operations._ranking import DedupeEpisodes, TopEpisodes
+from beam_envlog.operations._picking._ranking import DedupeEpisodes, TopEpisodes
 
 
 def ranked(step, given):

@@ -52,11 +52,12 @@ def test_an_operation_is_one_file(out, tmp_path):
     )
     replay = f"""
 import json, beam_envlog
-from beam_envlog.operations import _registry, _step
+from beam_envlog.operations import _registry
+from beam_envlog.operations import _operation
 steps = _registry.from_manifest(json.load(open({str(out / "manifest.json")!r}))["recipe"]["steps"])
 episode = beam_envlog.open_episodes({str(EXAMPLE)!r})[0]
 for step in steps:
-    episode = _step.result(step, episode)
+    episode = _operation.result(step, episode)
 print(episode == beam_envlog.open_episodes({str(out)!r})[0])
 """
     assert with_toy(replay) == "True\n"
@@ -65,9 +66,9 @@ print(episode == beam_envlog.open_episodes({str(out)!r})[0])
 def test_flags_apply_in_the_order_that_the_manual_gives():
     table = re.search(r"## The order of flags.*?\n\n(\|.*?)\n\n", (ROOT / "docs/transforms.md").read_text(), re.S)[1]
     listed = [flag for line in table.splitlines() for flag in re.findall(r"`(--[\w-]+)", line.split(" | ")[0])]
-    declared = [flag.flag.name for flag, _ in _registry.step_flags()]
+    declared = [flag.flag.name for flag, _ in _registry.operation_flags()]
     assert [flag for flag in listed if flag in declared] == declared
-    assert len({flag.place for flag, _ in _registry.step_flags()}) == len(declared)
+    assert len({flag.place for flag, _ in _registry.operation_flags()}) == len(declared)
 
 
 def test_every_step_comes_back_from_its_entry(tmp_path, monkeypatch):
@@ -85,7 +86,7 @@ def test_every_step_comes_back_from_its_entry(tmp_path, monkeypatch):
     values |= {"fill": ("a",), "trim": "reward > 0", "trim_margin": 2, "resample": 7.5}
     values |= {"label": [ROOT / "examples/merge/labels.csv"]}
     values |= {"cast": {"c": "f4"}, "images": "jpeg", "jpeg_quality": 80}
-    values |= {flag.flag.key: values[flag.flag.key] for flag, _ in _registry.step_flags()}  # None may be missing.
+    values |= {flag.flag.key: values[flag.flag.key] for flag, _ in _registry.operation_flags()}  # None may be missing.
     steps = _registry.from_flags(values)
     entries = json.loads(json.dumps([step.as_json() for step in steps]))
     with pytest.raises(UsageError, match="would run code"):
@@ -113,7 +114,7 @@ def test_an_entry_that_holds_too_little_says_so():
     with pytest.raises(UsageError, match=r"only a checksum of `FilterByIds.ids`"):
         _registry.from_manifest(manifest(DATA / "format-2" / "growing" / "steps")["recipe"]["steps"])
     with pytest.raises(UsageError, match=r"only a checksum of `FilterEpisodes.condition`"):
-        _registry.from_manifest([transforms.FilterEpisodes(lambda episode: True)._step.as_json()])
+        _registry.from_manifest([transforms.FilterEpisodes(lambda episode: True)._operation.as_json()])
 
 
 @pytest.mark.parametrize(

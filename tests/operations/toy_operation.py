@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from beam_envlog._system._flags import NAMES, Flag, number
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import changed_columns, rebuilt
-from beam_envlog.operations._registry import EDITING, StepFlag, register
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._registry import EDITING, OperationFlag, register
 
 
 @register(
-    StepFlag(
+    OperationFlag(
         Flag("--add", number("X", float), "Add this to some fields.", "amount"),
         (EDITING, 35),
         [Flag("--add-fields", NAMES, "What to add to. By default observation.", "fields")],
     )
 )
 @dataclass(frozen=True)
-class AddNumber(Step):
+class AddNumber(Operation):
     spans_rows = True  # That is not so, but lets a test see the refusal.
     amount: float
     fields: tuple[str, ...] = ("observation",)

@@ -10,9 +10,9 @@ from support import COMMAND, DATA, EXAMPLE, cli, manifest, recorded, table
 from beam_envlog import Error
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes import _checking, _preview
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog._system import _machine
-from beam_envlog.operations._filtering import FilterEpisodes
+from beam_envlog.operations._picking._filtering import FilterEpisodes
 from beam_envlog.pipelines._commands import _summary
 from beam_envlog.pipelines._runners import _local
 

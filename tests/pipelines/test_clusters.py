@@ -8,7 +8,7 @@ import pytest
 from support import EXAMPLE
 
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog._system import _files
 from beam_envlog.pipelines._runners import _cluster, _packaging
 

@@ -21,9 +21,9 @@ from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _steps
 from beam_envlog._formats.envlogger.riegeli import _file
 from beam_envlog._formats.envlogger.riegeli._file import Records
-from beam_envlog._read._plan import make_plan
+from beam_envlog._read._planning import make_plan
 from beam_envlog._system._memory import allocate
-from beam_envlog.transforms._flow import Task
+from beam_envlog.transforms._flow import Work
 from beam_envlog.transforms._source import _ReadFn
 
 
@@ -118,7 +118,7 @@ def test_a_runner_can_split_a_read_that_is_under_way(fractions, limit):
     restrictions, found, read = [OffsetRange(3, 22)], [], _ReadFn(options)
     while restrictions:
         tracker = OffsetRestrictionTracker(restrictions.pop())
-        for episode in read.process(Task(whole), tracker=tracker):
+        for episode in read.process(Work(whole), tracker=tracker):
             found += [episode] if isinstance(episode, Episode) else []
             if fractions and (fraction := fractions.pop()) is not None and (halves := tracker.try_split(fraction)):
                 restrictions.append(halves[1])

@@ -13,7 +13,7 @@ import pytest
 from formats import handmade
 
 from beam_envlog import Episode, UsageError, open_episodes, write_episodes
-from beam_envlog._read.samples._order import shuffled
+from beam_envlog._training._order import shuffled
 
 CAMERA = "observation/images/top"
 

@@ -31,7 +31,7 @@ from support import (
 from beam_envlog import DamageError, DataWarning, Episode, Error, UsageError, open_episodes, write_episodes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._model import _columns, _tree
-from beam_envlog._read.samples import _fields
+from beam_envlog._training import _fields
 from beam_envlog._video import _frames
 from beam_envlog.operations import encode_images, resize_images
 

@@ -7,7 +7,7 @@ import pytest
 from support import EXAMPLE, expects, recorded
 
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes, write_episodes
-from beam_envlog._read import _sampling
+from beam_envlog._training import _sequences
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_learners_end_together_with_weights(tmp_path):
 
 def test_a_buffer_that_cannot_mix_is_refused_unless_it_was_asked_for(out, monkeypatch):
     episodes = numbered(out, [1000] * 20)
-    monkeypatch.setattr(_sampling, "BUFFER_BYTES", 110_000)
+    monkeypatch.setattr(_sequences, "BUFFER_BYTES", 110_000)
     with pytest.raises(UsageError, match=r"holds only 2\. .* give `buffer_bytes`"):
         next(episodes.sample_batches(16, 1))
     with pytest.warns(DataWarning, match=r"holds only 2\. Use `episodes.samples`"):
@@ -105,7 +105,7 @@ def test_a_buffer_that_cannot_mix_is_refused_unless_it_was_asked_for(out, monkey
 def test_the_first_batch_comes_early_and_the_buffer_stays_bounded(episodes, monkeypatch):
     alive, loads, peak, lock = {}, [], [0], threading.RLock()
 
-    class Counted(_sampling._Unit):
+    class Counted(_sequences._Unit):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             with lock:
@@ -116,7 +116,7 @@ def test_the_first_batch_comes_early_and_the_buffer_stays_bounded(episodes, monk
         def __del__(self):
             del alive[id(self)]
 
-    monkeypatch.setattr(_sampling, "_Unit", Counted)
+    monkeypatch.setattr(_sequences, "_Unit", Counted)
     batches = episodes.sample_batches(8, 5, seed=0, epochs=1, buffer_bytes=100_000, threads=1)
     next(batches)
     early = sum(loads)

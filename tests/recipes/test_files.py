@@ -17,7 +17,7 @@ def load(tmp_path):
 
 
 def entries(recipe):
-    return [step.as_json() for step in recipe.steps()]
+    return [step.as_json() for step in recipe.operations()]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from support import EXAMPLE, cli, lerobot, manifest, minari, recorded, rlds, sna
 
 from beam_envlog import DamageError, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats._manifest import checksum
-from beam_envlog._recipe import _loading, _origin
+from beam_envlog._recipe import _loading
 
 HELPER = "open(__file__ + '.ran', 'w').close()\ndef f(episode):\n    return episode\n"
 NAMING_CODE = [
@@ -73,13 +73,13 @@ def test_going_on_with_a_dataset_runs_nothing_that_its_manifest_names(dataset):
 @pytest.mark.parametrize("source", [EXAMPLE, rlds("robot"), lerobot("v21_image"), minari("reach-v0")])
 def test_the_folder_of_any_dataset_is_known(source, tmp_path):
     shutil.copytree(source, tmp_path / "theirs")
-    assert _origin.why_foreign(str(tmp_path / "theirs" / "r.yaml")) == f"it lies in the dataset {tmp_path / 'theirs'}"
-    assert _origin.why_foreign(str(tmp_path / "r.yaml")) is None
+    assert _loading.why_foreign(str(tmp_path / "theirs" / "r.yaml")) == f"it lies in the dataset {tmp_path / 'theirs'}"
+    assert _loading.why_foreign(str(tmp_path / "r.yaml")) is None
 
 
 def test_so_are_stores_and_downloads(tmp_path):
     for location in ("s3://a/r.yaml", "hf://datasets/a/b/r.yaml", f"{tmp_path}/datasets--a--b/snapshots/0/r.yaml"):
-        assert _origin.why_foreign(location)
+        assert _loading.why_foreign(location)
 
 
 def test_it_neither_chooses_the_output_nor_replaces_one(dataset, tmp_path):

@@ -14,7 +14,7 @@ from support import DATA, EXAMPLE, ROOT, cli, convert, manifest
 
 from beam_envlog import UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._recipe import _loading, _saving
-from beam_envlog._write.resuming import _recipes
+from beam_envlog._write import _recipes
 from beam_envlog.operations import _registry
 from beam_envlog.pipelines import cli as command_line
 from beam_envlog.pipelines._commands import _convert, _recipe
@@ -94,14 +94,16 @@ def folder(tmp_path, monkeypatch):
 
 def described(recipe):
     """As a manifest has it. A function may be named by its module or by its file."""
-    described = _recipes.describe(_convert._make_job(recipe.flags), recipe.steps(), recipe.job_input(recipe.plan()))
+    described = _recipes.describe(
+        _convert._make_job(recipe.flags), recipe.operations(), recipe.job_input(recipe.plan())
+    )
     for step in described["steps"]:
         step.get("function", {}).pop("function", None)
     return described
 
 
 def test_every_step_is_among_the_commands():
-    assert {declared.flag.name for declared, _ in _registry.step_flags()} <= FLAGS.keys()
+    assert {declared.flag.name for declared, _ in _registry.operation_flags()} <= FLAGS.keys()
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

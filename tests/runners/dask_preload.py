@@ -7,7 +7,7 @@ from pathlib import Path
 
 from beam_envlog._system import _files
 from beam_envlog._write import _stages
-from beam_envlog._write.publishing import _swap
+from beam_envlog._write.folder import _swap
 
 FOLDER = Path(os.environ["WATCHED_FOLDER"])
 

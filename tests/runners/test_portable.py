@@ -16,7 +16,7 @@ from services import free_port, serving
 from support import EXAMPLE, ROOT, cli, convert, manifest, rlds, rows_by_file
 
 from beam_envlog import open_episodes, transforms
-from beam_envlog._system._job_error import JobError
+from beam_envlog.errors import JobError
 from beam_envlog.pipelines._failures import Interrupted
 from beam_envlog.pipelines._runners import _cluster
 

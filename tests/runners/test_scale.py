@@ -10,11 +10,11 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from support import EXAMPLE
 
 from beam_envlog import open_episodes, transforms
+from beam_envlog._episodes import Episodes
 from beam_envlog._formats import _registry
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._model._episode import block_of
-from beam_envlog._read._sequence import Episodes
 from beam_envlog._write._job import Job, Receipt
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import lay_out

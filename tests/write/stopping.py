@@ -19,7 +19,7 @@ import pyarrow.parquet  # noqa: F401
 from beam_envlog import Error, open_episodes, write_episodes
 from beam_envlog._formats import _registry
 from beam_envlog._system import _files
-from beam_envlog._write.publishing import _publishing
+from beam_envlog._write import _publishing
 
 LOG = Path(__file__).parents[1] / "data" / "recorded" / "envlogger-1.2" / "many_shards"
 OPERATIONS = ("write", "create", "close_durably", "move", "delete", "delete_tree", "delete_if_empty", "sync_folder")

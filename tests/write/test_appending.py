@@ -9,7 +9,7 @@ from support import EXAMPLE, KILLED, cli, convert, expects, manifest, recorded, 
 
 from beam_envlog import Episode, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.envlogger._shard import ShardReader
-from beam_envlog._write.resuming import _units
+from beam_envlog._write.appending import _units
 
 both_formats = pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 

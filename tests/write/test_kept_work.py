@@ -16,9 +16,8 @@ from support import EXAMPLE, lerobot, recorded
 
 from beam_envlog import Episode, Error, UsageError, open_episodes, write_episodes
 from beam_envlog._model._json_text import JsonText
+from beam_envlog._write import _publishing, _resuming
 from beam_envlog._write._packing import HEADING, Packer
-from beam_envlog._write.publishing import _publishing
-from beam_envlog._write.resuming import _resuming
 from beam_envlog.pipelines._runners import _computing
 
 DTYPES = st.sampled_from(["?", "u1", ">i4", "u8", "f2", "f4", "f8"])

@@ -7,7 +7,7 @@ import pytest
 from support import EXAMPLE
 
 from beam_envlog import UsageError, open_episodes, write_episodes
-from beam_envlog._write.publishing import _liveness
+from beam_envlog._write.folder import _liveness
 
 
 @pytest.fixture

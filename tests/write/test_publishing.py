@@ -11,8 +11,7 @@ import pytest
 from support import EXAMPLE, cli, convert, manifest, pipeline, recorded, rlds, shard_file, snapshot
 
 from beam_envlog import Error, open_episodes, transforms, write_episodes
-from beam_envlog._write import _stages
-from beam_envlog._write.publishing import _publishing
+from beam_envlog._write import _publishing, _stages
 
 both_formats = pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 

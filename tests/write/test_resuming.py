@@ -8,7 +8,7 @@ from formats.robots import robot
 from support import EXAMPLE, cli, convert, flip, manifest, recorded, shard_file, snapshot
 
 from beam_envlog import UsageError, open_episodes, write_episodes
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog._write import _stages
 from beam_envlog._write.layout import _assembly
 
@@ -131,7 +131,7 @@ def test_assembled_files_are_kept_too(out, monkeypatch):
 def test_the_trainers_formats_are_resumed(options, out, monkeypatch):
     for number in range(4):
         write_episodes([robot(number, 40)], f"robots/{number}")
-    monkeypatch.setattr(JobInput, "_count", lambda *_: 4)
+    monkeypatch.setattr(Plan, "_count", lambda *_: 4)
     staged, stage = [], _stages.stage
 
     def counted(job, episodes, *rest):

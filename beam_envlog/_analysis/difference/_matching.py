@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._analysis.difference import _attributes, _schemas
+from beam_envlog._analysis.difference import _descriptions
 from beam_envlog._analysis.difference._digests import Digests
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import unique_names
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 
 
 class Side(NamedTuple):
     """`job_input` reads dimensions in an order that both sides share, and `meaning` is the side's own."""
 
-    job_input: JobInput
+    job_input: Plan
     meaning: Legend
 
 
@@ -52,8 +52,8 @@ def match(sides: tuple[Side, Side], a: Digests, b: Digests) -> tuple[dict[str, A
         "renamed": renamed,
         "added": [own for name, own in zip(in_b, _indices_by_id(b)) if name not in in_a],
         "removed": [name for name in in_a if name not in in_b],
-        **_schemas.differences(a.schema, b.schema, sides[0].meaning, sides[1].meaning),
-        "attributes": _attributes.differences(sides[0].job_input.sources, sides[1].job_input.sources),
+        **_descriptions.differences(a.schema, b.schema, sides[0].meaning, sides[1].meaning),
+        "attributes": _descriptions.attribute_differences(sides[0].job_input.sources, sides[1].job_input.sources),
     }
     if a.schema and b.schema:  # A schema has one leaf for all of an irregular value, whose parts have digests.
         for key, own in (("only_in_a", a.names - b.names), ("only_in_b", b.names - a.names)):
@@ -79,7 +79,7 @@ def _of_pairs(a: Digests, b: Digests, pairs: Iterable[tuple[str, int, int]], mea
         if (old := a.tasks.get(in_a)) != (new := b.tasks.get(in_b)):
             tasks[name] = {"a": old, "b": new}
         of_a, of_b = a.meanings[in_a], b.meanings[in_b]
-        if of_a != of_b and (unequal := _schemas.of_episodes(of_a, of_b, meaning)):
+        if of_a != of_b and (unequal := _descriptions.of_episodes(of_a, of_b, meaning)):
             meanings[name] = unequal
     return {"tasks": tasks, "episode_meaning": meanings}
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics import _cameras, _symptoms, _thumbnails
+from beam_envlog._analysis.statistics import _cameras, _symptoms
 from beam_envlog._analysis.statistics._cameras import Prints
 from beam_envlog._analysis.statistics._groups import Groups, Values
 from beam_envlog._analysis.statistics._register import Register
-from beam_envlog._model import _aligning, _columns, _images, _rows, _splits, _tree, _types
+from beam_envlog._model import _columns, _images, _naming, _rows, _splits, _tree, _types
 from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
@@ -65,7 +65,7 @@ class Accumulator:
         if self.legend and not block.legend.is_aligned_with(
             known := self.legend.union(block.legend.replace(rows=self.legend.rows))
         ):
-            block = _aligning.aligned(block, known)
+            block = _naming.aligned(block, known)
         columns, filler, legend = block.columns, _rows.marks(block.filler_rows, block.num_rows), block.legend
         if legend.rows == "windows" and "mask" in columns:
             mask = columns["mask"]
@@ -255,4 +255,4 @@ def _constant(field: dict[str, Any]) -> list[str]:
 
 
 def _thumbnail(value: Any) -> bytes:
-    return _images.encode(_thumbnails.displayable(_images.pixels_of(value), _THUMBNAIL_SIDE)).data
+    return _images.encode(_cameras.displayable(_images.pixels_of(value), _THUMBNAIL_SIDE)).data

@@ -1,4 +1,4 @@
-"""Names episodes as a list of ids must: by what they are in their source, before any step has changed them."""
+"""Names episodes as a list of ids must: by what they are in their source, before any operation has changed them."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from beam_envlog._analysis.statistics._register import KINDS, Register
+from beam_envlog._lists import _id_files
+from beam_envlog._lists._id_files import ListRow
 from beam_envlog._model._block import Block
 from beam_envlog._model._facts import WHOLE
-from beam_envlog._passes._job_input import JobInput
-from beam_envlog.operations import _id_files
-from beam_envlog.operations._filtering import FilterByIds
-from beam_envlog.operations._id_files import Entry
+from beam_envlog._passes._plan import Plan
+from beam_envlog.operations._picking._filtering import FilterByIds
 
 
-def entries_of(job_input: JobInput, origins: Iterable[int]) -> dict[int, Entry]:
+def entries_of(job_input: Plan, origins: Iterable[int]) -> dict[int, ListRow]:
     """By origin. One that is read in pieces has no `num_steps`."""
     wanted, found = np.fromiter(origins, np.int64), {}
     options = replace(job_input.options, checks_pictures=False)
@@ -22,18 +22,24 @@ def entries_of(job_input: JobInput, origins: Iterable[int]) -> dict[int, Entry]:
         facts = (
             map(item.values, ("origin", "id", "source", "num_steps", "first_step")) if isinstance(item, Block) else ()
         )
-        for origin, name, source, steps, first_step in zip(*facts):
-            found[origin] = Entry(name, source, steps if first_step == WHOLE else None)
+        for origin, name, source, length, first_step in zip(*facts):
+            found[origin] = ListRow(name, source, length if first_step == WHOLE else None)
     return found
 
 
-def excluded(job_input: JobInput) -> list[Entry]:
+def excluded(job_input: Plan) -> list[ListRow]:
     """Those that the job itself has left out by a list. A list that takes its place must have them too."""
-    lists = [step for step in job_input.steps if isinstance(step, FilterByIds) and step.exclude and not step.only]
-    return sorted({entry for step in lists for entry in (*map(Entry, step.ids), *step.entries)}, key=repr)
+    lists = [
+        operation
+        for operation in job_input.operations
+        if isinstance(operation, FilterByIds) and operation.exclude and not operation.only
+    ]
+    return sorted(
+        {entry for operation in lists for entry in (*map(ListRow, operation.ids), *operation.entries)}, key=repr
+    )
 
 
-def as_list(register: Register, job_input: JobInput) -> str:
+def as_list(register: Register, job_input: Plan) -> str:
     """All suspects that the register holds, each with its kinds."""
     table, kinds = register.judged()[0], dict[int, dict[str, None]]()
     for kind in KINDS:

@@ -11,14 +11,13 @@ import numpy as np
 from beam_envlog._analysis.statistics import _presentation, _scope
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS, Explainer
-from beam_envlog._analysis.viewer import _choosing, _episodes, _page, _pictures, _summary
-from beam_envlog._analysis.viewer._choosing import Key
-from beam_envlog._analysis.viewer._scanning import Rows, Scanned
+from beam_envlog._analysis.viewer import _episodes, _page, _pictures, _scanning, _summary
+from beam_envlog._analysis.viewer._scanning import Key, Rows, Scanned
 from beam_envlog._analysis.viewer._ticks import Ticks
+from beam_envlog._lists._id_files import ListRow
 from beam_envlog._model._block import Block
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._id_files import Entry
 
 _EPISODE_BYTES = 24_000_000
 _HELD_EPISODES = 3
@@ -28,7 +27,7 @@ _MOST_PROBLEMS = 20
 class Catalogue:
     """A row's *place* is its position in the order in which rows became known, and never changes."""
 
-    def __init__(self, job_input: JobInput, ticks: Ticks) -> None:
+    def __init__(self, job_input: Plan, ticks: Ticks) -> None:
         self.job_input, self._ticks, self._lock = job_input, ticks, threading.Lock()
         self._keys: list[Key] = []
         self._entries: list[tuple[Any, ...]] = []
@@ -76,7 +75,7 @@ class Catalogue:
             self._send_marks([place for place in places if self._ticks.lists(self._entries[place][0])])
 
     def _send_marks(self, places: Sequence[int]) -> None:
-        if marks := [self._ticks.marks_of(Entry(*self._entries[place])) for place in places]:
+        if marks := [self._ticks.marks_of(ListRow(*self._entries[place])) for place in places]:
             self._change(places, {key: [own[key] for own in marks] for key in marks[0]})
 
     def add_problem(self, text: str) -> None:
@@ -95,7 +94,7 @@ class Catalogue:
         changed = [place for place in {*evidence, *self._evidence} if evidence.get(place) != self._evidence.get(place)]
         status: dict[str, Any] = {"counts": {kind: count for kind in KINDS if (count := int(table[kind].sum()))}}
         if is_done:
-            statistics = self._accumulator.result(_scope.names_splits([self.job_input], self.job_input.steps))
+            statistics = self._accumulator.result(_scope.names_splits([self.job_input], self.job_input.operations))
             remarks = " ".join(_presentation.remarks(statistics))
             status |= {"isDone": True, "headline": _presentation.headline(statistics), "remarks": remarks}
             status["statistics"] = _summary.as_html(statistics)
@@ -114,13 +113,13 @@ class Catalogue:
         """The pieces of an episode are marked together."""
         with self._lock:
             entries = {self._entries[place] for place in places}
-            self._ticks.change([Entry(*entry) for entry in sorted(entries, key=repr)], cells)
+            self._ticks.change([ListRow(*entry) for entry in sorted(entries, key=repr)], cells)
             self._send_marks([place for place, entry in enumerate(self._entries) if entry in entries])
 
     def _read(self, place: int) -> Block:
         key = self._keys[place]
         skipped = [self._places[key], *self._twins.get(key, ())].index(place)
-        for number, (_, block) in enumerate(_choosing.read(self.job_input, {key}, cached=True)):
+        for number, (_, block) in enumerate(_scanning.read(self.job_input, {key}, cached=True)):
             if number == skipped:
                 return block
         raise UsageError(f"{self._entries[place][0]} cannot be read, as it is damaged or has changed.")

@@ -1,5 +1,6 @@
 """One episode as the page shows it: its row in the table, and its cameras, curves and texts, within a budget."""
 
+import base64
 import json
 import math
 from collections.abc import Sequence
@@ -7,18 +8,60 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.viewer import _curves, _pictures
+from beam_envlog._analysis.viewer import _pictures
 from beam_envlog._model import _columns, _images, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import FLAGS, METADATA
 
+MOST_LINES = 256
+_LEAST_BUCKETS = 2
 _MOST_PREVIEWED_CAMERAS = 6
 _LEAST_FIELD_BYTES = 200
 _LONGEST_TEXT, _LONGEST_TASK, _MOST_TEXTS = 500, 120, 8
 _FIRST = {"action": 0, "observation": 1, "reward": 2}
 _LISTED_FACTS = {"index": "index", "steps": "num_steps", "split": "split", "source": "source"}
+
+
+def _exact_type(dtype: np.dtype[Any]) -> str:
+    """JavaScript has an array for each of these."""
+    if dtype.itemsize == 8:
+        return f"{dtype.kind}8"
+    return "f8" if dtype.kind in "iu" and dtype.itemsize == 4 else "f4"
+
+
+def _packed(values: Array, type_: str) -> str:
+    return base64.b64encode(np.ascontiguousarray(values, f"<{type_}").data).decode()
+
+
+def _extremes(lines: Array, buckets: int) -> Array:
+    """For each line, the rows of each bucket's least and greatest finite value, and of any other value."""
+    size = -(-lines.shape[1] // buckets)
+    padded = np.pad(lines, ((0, 0), (0, -lines.shape[1] % size)), "edge").reshape(len(lines), -1, size)
+    is_finite = np.isfinite(padded)
+    if is_finite.all():  # Integers stay as they are, since floats would round large ones.
+        places = [padded.argmin(axis=2), padded.argmax(axis=2)]
+    else:
+        lows, highs = np.where(is_finite, padded, np.inf), np.where(is_finite, padded, -np.inf)
+        places = [lows.argmin(axis=2), highs.argmax(axis=2), is_finite.argmin(axis=2)]
+    rows = np.sort(np.concatenate([own + size * np.arange(padded.shape[1]) for own in places], axis=1), axis=1)
+    return np.asarray(np.minimum(rows, lines.shape[1] - 1))
+
+
+def curves(column: Array, steps: Array, budget: int, wanted_steps: list[int]) -> dict[str, Any]:
+    """`steps` has the step of each row. Of too many rows it keeps each bucket's extremes, and the `wanted_steps`."""
+    lines, type_ = column.reshape(len(column), -1)[:, :MOST_LINES].T, _exact_type(column.dtype)
+    room = 3 * budget // 4 // len(lines)  # Each line may take this many bytes.
+    found: dict[str, Any] = {"type": type_, "lines": len(lines), "width": column[0].size, "isThinned": False}
+    buckets = max(_LEAST_BUCKETS, room // (2 * (int(type_[1]) + 4)))
+    if len(column) * int(type_[1]) <= room or len(column) <= 2 * buckets:
+        is_every_step = steps[-1] == len(steps) - 1
+        return found | {"values": _packed(lines, type_), "steps": None if is_every_step else _packed(steps, "i4")}
+    wanted = np.flatnonzero(np.isin(steps, [steps[0], steps[-1], *wanted_steps]))
+    rows = np.sort(np.hstack([_extremes(lines, buckets), np.tile(wanted, (len(lines), 1))]), axis=1)
+    values = np.take_along_axis(lines, rows, axis=1)
+    return found | {"values": _packed(values, type_), "steps": _packed(steps[rows], "i4"), "isThinned": True}
 
 
 def listed_columns(block: Block) -> dict[str, list[Any]]:
@@ -47,13 +90,13 @@ def details(block: Block, budget: int, has_previews: bool, wanted_steps: Sequenc
     numeric = {path: own for path in names if path[0] not in FLAGS and (own := _numbers(block, path)) is not None}
     share = (budget - len(json.dumps(found))) // (3 if cameras and has_previews else 1)
     plotted = sorted(numeric, key=lambda path: _FIRST.get(path[0], len(_FIRST)))[: max(1, share // _LEAST_FIELD_BYTES)]
-    numbers = sum(min(numeric[path][0][0].size, _curves.MOST_LINES) for path in plotted)
+    numbers = sum(min(numeric[path][0][0].size, MOST_LINES) for path in plotted)
     found["fields"] = []
     for path in plotted:
         (column, steps), dimensions = numeric[path], block.legend.note(_tree.name_of(path)).dimensions or ()
-        own_share = share * min(column[0].size, _curves.MOST_LINES) // numbers
+        own_share = share * min(column[0].size, MOST_LINES) // numbers
         described = {"name": names[path], "names": dimensions if len(dimensions) == column[0].size else None}
-        found["fields"].append(described | _curves.curves(column, steps, own_share, wanted))
+        found["fields"].append(described | curves(column, steps, own_share, wanted))
     shown = list(cameras)[:_MOST_PREVIEWED_CAMERAS] if has_previews else list(cameras)
     share = (budget - len(json.dumps(found))) // max(len(shown), 1)
     found["cameras"] = [

@@ -10,14 +10,14 @@ from importlib import resources
 from typing import Any
 
 from beam_envlog._analysis.statistics._register import KINDS
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 
 _POLICY = "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:"
 _SCRIPTS = ("elements", "backends", "marks", "table", "plots", "player", "episode", "main")
 
 
-def title_of(job_input: JobInput) -> str:
+def title_of(job_input: Plan) -> str:
     return ", ".join(map(_files.basename, job_input.roots[:3])) + " and more" * (len(job_input.roots) > 3)
 
 

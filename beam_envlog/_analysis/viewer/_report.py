@@ -5,20 +5,20 @@ from typing import Any
 
 from beam_envlog._analysis.statistics import _presentation, _suspects
 from beam_envlog._analysis.statistics._register import Register
-from beam_envlog._analysis.viewer import _choosing, _episodes, _page, _summary
-from beam_envlog._passes._job_input import JobInput
+from beam_envlog._analysis.viewer import _episodes, _page, _scanning, _summary
+from beam_envlog._lists._id_files import FORMULA_START
+from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
-from beam_envlog.operations._id_files import FORMULA_START
 
 _EPISODES_BYTES = 15_000_000
 
 
-def render(statistics: dict[str, Any], register: Register, job_input: JobInput, command: str, view_command: str) -> str:
-    wanted = _choosing.chosen(register)
+def render(statistics: dict[str, Any], register: Register, job_input: Plan, command: str, view_command: str) -> str:
+    wanted = _scanning.chosen(register)
     entries = _suspects.entries_of(job_input, (origin for origin, _ in wanted))
     rows: list[dict[str, Any]] = []
     data: dict[str, Any] = {}
-    for key, block in _choosing.read(job_input, wanted):
+    for key, block in _scanning.read(job_input, wanted):
         if len(rows) < 2 * len(wanted):  # A user's function can make many of one.
             steps = [own["step"] for own in wanted[key] if "step" in own]
             data[f"episode-{len(rows)}"] = _episodes.details(block, _EPISODES_BYTES // len(wanted), True, steps)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from beam_envlog._lists import _id_files
+from beam_envlog._lists._id_files import TICKED, ListRow
+from beam_envlog._lists._label_files import NOTE, key_of
 from beam_envlog._model._tasks import TASK
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
-from beam_envlog.operations import _id_files
-from beam_envlog.operations._id_files import TICKED, Entry
-from beam_envlog.operations._label_files import NOTE, key_of
 
 COLUMNS = (TICKED, TASK, NOTE)
 
@@ -20,7 +20,7 @@ class Ticks:
     def __init__(self, path: str) -> None:
         self.path, self._read_at = path, (0, -1)
         self._headings = {key: key for key in COLUMNS}
-        self._by_id: dict[str, dict[Entry, dict[str, str]]] = {}
+        self._by_id: dict[str, dict[ListRow, dict[str, str]]] = {}
         self.refresh()
 
     @property
@@ -33,7 +33,7 @@ class Ticks:
     def refresh(self) -> None:
         if (version := self._version()) == self._read_at:
             return
-        by_id: dict[str, dict[Entry, dict[str, str]]] = {}
+        by_id: dict[str, dict[ListRow, dict[str, str]]] = {}
         if version[1]:
             table = _id_files.read_table(self.path, "ticks")
             if (ticks := table.ticks()) is None:
@@ -50,18 +50,18 @@ class Ticks:
                     known |= {key: cell for key, cell in values.items() if key and cell.strip()}
         self._by_id, self._read_at = by_id, version
 
-    def _rows_for(self, episode: Entry) -> list[dict[str, str]]:
+    def _rows_for(self, episode: ListRow) -> list[dict[str, str]]:
         listed = self._by_id.get(episode.id, {})
         return [values for entry, values in listed.items() if entry.matches(episode.source, episode.num_steps)]
 
     def lists(self, id: str) -> bool:
         return id in self._by_id
 
-    def marks_of(self, episode: Entry) -> dict[str, Any]:
+    def marks_of(self, episode: ListRow) -> dict[str, Any]:
         values = {key: cell for row in self._rows_for(episode) for key, cell in row.items()}
         return {TICKED: TICKED in values, "newTask": values.get(TASK, ""), NOTE: values.get(NOTE, "")}
 
-    def change(self, episodes: Iterable[Entry], cells: Mapping[str, str]) -> None:
+    def change(self, episodes: Iterable[ListRow], cells: Mapping[str, str]) -> None:
         """An empty cell clears what was there. The file is whole whenever this stops."""
         self.refresh()
         try:

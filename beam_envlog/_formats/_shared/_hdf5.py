@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from beam_envlog._formats._losses import refuse_pointer
 from beam_envlog._formats._reader import Found
 from beam_envlog._formats._segment import episode_memory_limit, too_long
-from beam_envlog._formats._shared._pointers import refuse_pointer
 from beam_envlog._model import _columns
-from beam_envlog._system import _extras, _files
+from beam_envlog._system import _files, _installation
 from beam_envlog._system._limits import MAX_FIELDS, MAX_NESTING
-from beam_envlog._system._pages import paged_file
-from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry, is_access_error
+from beam_envlog._system._stamps import Stamp, paged_file
+from beam_envlog._system.stores._store import FileInfo, is_access_error
 from beam_envlog.errors import DamageError, Error, _MalformedError
 
 MARKERS = (".hdf5", ".h5")
@@ -34,7 +33,7 @@ _types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
 
 
 def library() -> Any:
-    return _extras.require("h5py", "HDF5")
+    return _installation.require("h5py", "HDF5")
 
 
 @contextlib.contextmanager
@@ -320,7 +319,7 @@ def same_shapes(stored: Mapping[Names, Any], first: str, second: str) -> bool:
     return bool(left) and left == right
 
 
-def files_with(folder: str, files: Mapping[str, Entry], is_wanted: Callable[[Any], bool]) -> list[Found]:
+def files_with(folder: str, files: Mapping[str, FileInfo], is_wanted: Callable[[Any], bool]) -> list[Found]:
     """The HDF5 files in a folder whose root group passes a test, each with its stamp."""
     found = []
     for name in sorted(files):

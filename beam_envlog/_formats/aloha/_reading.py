@@ -24,7 +24,7 @@ from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError, _MalformedError
 
 _FILE = re.compile(r"episode_(\d{1,18})(\D.*)?\.(hdf5|h5)", re.IGNORECASE)
@@ -159,7 +159,7 @@ def _segment_of(stamp: Stamp, root: Any, allowance: Allowance) -> _EpisodeFile:
 
 
 class AlohaReader(FolderReader):
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         found = [Found(_files.child(folder, name), files[name]) for name in sorted(files) if _FILE.fullmatch(name)]
         for one in sorted(found, key=lambda one: -one.detail.size)[:_TRIED_FILES]:
             with contextlib.suppress(DamageError), _hdf5.opened(Stamp.unread(*one[:2])) as root:

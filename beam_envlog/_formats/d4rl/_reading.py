@@ -19,7 +19,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, Legend
 from beam_envlog._system import _files
 from beam_envlog._system._limits import MAX_TABLE_ROWS
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import _MalformedError
 
 _FLAGS = (("terminals",), ("timeouts",))
@@ -94,7 +94,7 @@ class _Rows(Segment):
 
 
 class D4rlReader(Reader):
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         return _hdf5.files_with(
             folder, files, lambda root: {"observations", "actions", "terminals"} <= set(_hdf5.names_in(root))
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from beam_envlog._formats._losses import DroppedStepsError
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._formats.envlogger._fields import Field, nest_columns
+from beam_envlog._formats.envlogger._fields import LoggedField, nest_columns
 from beam_envlog._formats.envlogger._index import FIRST, LAST, UNKNOWN, collect_step_types
 from beam_envlog._model import _columns, _facts, _rows, _tree
 from beam_envlog._model._columns import Array
@@ -42,7 +42,7 @@ def align(
     if (types == UNKNOWN).any():
         raise _MalformedError("holds records that are not steps")
     nested = nest_columns(columns, bounds)
-    fields = {name: nested.get(place) or Field(bounds) for name, place in PLACES.items()}
+    fields = {name: nested.get(place) or LoggedField(bounds) for name, place in PLACES.items()}
     episodes, last_rows = range(len(bounds) - 1), bounds[1:] - 1
 
     ended = types[last_rows] == LAST
@@ -93,7 +93,9 @@ def align(
     return own_columns(0) if len(episodes) == 1 else [own_columns(episode) for episode in episodes], facts
 
 
-def _check_neighbours(log: str, fields: dict[str, Field], types: Array, bounds: Array, starts_episodes: bool) -> None:
+def _check_neighbours(
+    log: str, fields: dict[str, LoggedField], types: Array, bounds: Array, starts_episodes: bool
+) -> None:
     def acts_at(rows: Array) -> bool:
         return any(_holds_data(fields[name], rows) for name in ("action", "reward"))
 
@@ -136,7 +138,7 @@ def _spread(column: Array, is_last: Array) -> Array:
     return spread
 
 
-def _values_at(field: Field, rows: Array) -> list[tuple[Array, Array]]:
+def _values_at(field: LoggedField, rows: Array) -> list[tuple[Array, Array]]:
     """For each of the field's forms, which of `rows` it has, and its values there."""
     found = []
     for form in field.all_forms():
@@ -148,7 +150,7 @@ def _values_at(field: Field, rows: Array) -> list[tuple[Array, Array]]:
     return found
 
 
-def _is_zero(field: Field, rows: Array) -> Array:
+def _is_zero(field: LoggedField, rows: Array) -> Array:
     seen, nonzero = np.zeros(len(rows), bool), np.zeros(len(rows), bool)
     for present, values in _values_at(field, rows):
         seen |= present
@@ -156,7 +158,7 @@ def _is_zero(field: Field, rows: Array) -> Array:
     return seen & ~nonzero
 
 
-def _holds_data(field: Field, rows: Array) -> bool:
+def _holds_data(field: LoggedField, rows: Array) -> bool:
     """Some writers put zero or NaN where there is nothing."""
     return any(
         values.dtype == object or ((values != 0) & (values == values)).any() for _, values in _values_at(field, rows)

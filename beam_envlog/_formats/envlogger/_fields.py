@@ -43,18 +43,20 @@ class Form:
 
 
 @dataclass
-class Field:
+class LoggedField:
     bounds: Array
     forms: list[Form] = field(default_factory=list)
-    children: dict[Any, "Field"] = field(default_factory=dict)
+    children: dict[Any, "LoggedField"] = field(default_factory=dict)
 
-    def without_first_rows(self) -> "Field":
+    def without_first_rows(self) -> "LoggedField":
         """The field as it is after each episode's first step, with the rows numbered anew."""
         return self.after_first_rows(self.bounds - np.arange(len(self.bounds)))
 
-    def after_first_rows(self, bounds: Array) -> "Field":
+    def after_first_rows(self, bounds: Array) -> "LoggedField":
         forms = filter(None, (form.after_first_rows(bounds) for form in self.forms))
-        return Field(bounds, list(forms), {key: own.after_first_rows(bounds) for key, own in self.children.items()})
+        return LoggedField(
+            bounds, list(forms), {key: own.after_first_rows(bounds) for key, own in self.children.items()}
+        )
 
     def all_forms(self) -> Iterator[Form]:
         """The forms that hold values, here and below."""
@@ -181,12 +183,12 @@ def _nest(container: str, items: dict[Any, Any]) -> Tree:
     return tuple(map(items.get, range(max(items, default=-1) + 1)))  # The tuple has gaps where fields are not wanted.
 
 
-def nest_columns(columns: list[tuple[Any, ...]], bounds: Array) -> dict[Path, Field]:
+def nest_columns(columns: list[tuple[Any, ...]], bounds: Array) -> dict[Path, LoggedField]:
     """Every field and group of the decoder's output, by its path."""
-    fields: dict[Path, Field] = {}
+    fields: dict[Path, LoggedField] = {}
     for path, name, rows, values, shapes in columns:
         if path not in fields:
-            fields[path] = Field(bounds)
+            fields[path] = LoggedField(bounds)
             if path:
                 fields[path[:-1]].children[path[-1]] = fields[path]
         if shapes is not None:

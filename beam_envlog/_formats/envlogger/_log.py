@@ -25,7 +25,7 @@ from beam_envlog._model._legend import ACTION_FIELDS
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files, _machine, _stamps
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 LOG_METADATA = "metadata.riegeli"
@@ -57,7 +57,7 @@ class LogReader(Reader):
     is_log = True
     own_files = re.compile(r".*\.riegeli", re.DOTALL)
 
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         if not files.keys().isdisjoint(FILES):
             sizes = tuple(files[name].size if name in files else None for name in FILES)
             return [Found(folder, ShardFiles(folder, sizes, files[STEPS].modified if STEPS in files else 0))]

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats.lerobot import _features
 from beam_envlog._formats.lerobot._features import TASK, TASK_INDEX, Feature
-from beam_envlog._model import _aligning, _columns, _tree
+from beam_envlog._model import _columns, _naming, _tree
 from beam_envlog._model._legend import Legend, Note
 from beam_envlog._model._tree import Tree
 
@@ -54,7 +54,7 @@ def with_task_table(tree: Tree, legend: Legend, tasks: Sequence[str]) -> tuple[T
     numbers = {text: number for number, text in enumerate(texts)}
     notes = {TASK_INDEX: Note(labels=tuple(numbers))}
     for path, labels in annotations.items():
-        column = _aligning.renumbered(np.array([numbers[label] for label in labels]), _tree.get(tree, path))
+        column = _naming.renumbered(np.array([numbers[label] for label in labels]), _tree.get(tree, path))
         tree, name = _tree.replaced(tree, path, column), _tree.name_of(path)
         notes[name] = legend.note(name)._replace(labels=tuple(numbers))
     return tree | {TASK_INDEX: np.array([numbers[task] for task in tasks], np.int64)}, legend.with_notes(notes)

@@ -21,7 +21,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, Legend
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError, _MalformedError
 
 _TRAJECTORY = re.compile(r"traj_(0|[1-9]\d{0,17})")
@@ -167,7 +167,7 @@ def _rate(described: Mapping[str, Any]) -> float | None:
 
 
 class ManiSkillReader(Reader):
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         return _hdf5.files_with(folder, files, lambda root: bool(_numbers_in(root)))
 
     def plan(self, found: Found, planning: Planning) -> Source:

@@ -1,6 +1,7 @@
 """Finds Minari datasets, and plans their reading. The HDF5 file is the truth, and metadata.json only claims."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats._writer import DATA
-from beam_envlog._formats.minari import _layout, _totals
+from beam_envlog._formats.minari import _layout
 from beam_envlog._formats.minari._layout import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION, SHORT
 from beam_envlog._formats.minari._reading import Episodes, group_of, metadata_of, path_of
 from beam_envlog._model import _columns, _images, _tree
@@ -24,7 +25,7 @@ from beam_envlog._model._legend import ACTION_FIELDS, Legend, Note
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError, UsageError
 
 _EPISODE = re.compile(r"episode_(0|[1-9]\d{0,17})")
@@ -33,12 +34,14 @@ _SEGMENT_EPISODES = 8192
 _TEXTS = ("description", "license", "citation")
 _JPEG_START = b"\xff\xd8\xff"
 Sample = Sequence[Mapping[Names, Any]]  # It has the datasets of some episodes.
+_COUNTED_EPISODES = 512  # The steps of more are counted only by `verify`, or where an episode may be lost.
+_MOST_LOST = 100_000
 
 
 class MinariReader(Reader):
     own_files = re.compile(rf"(data/)?({METADATA_FILE}|{DATA_FILE})")
 
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         dataset = _files.parent(folder) if _files.basename(folder) == "data" else folder
         if DATA_FILE in files:
             return [Found(dataset, folder)] if METADATA_FILE in files or _has_episodes(folder, files) else []
@@ -89,7 +92,7 @@ class MinariReader(Reader):
 
 
 def _edited_description(
-    folder: str, listed: Sequence[Mapping[str, Any]], present: Mapping[str, Entry]
+    folder: str, listed: Sequence[Mapping[str, Any]], present: Mapping[str, FileInfo]
 ) -> dict[str, Any]:
     """What metadata.json says, if another program has changed that. It then overrules the manifest."""
     changed = _edits.changed_files(folder, [file for file in listed if file["path"] in present], present)
@@ -102,7 +105,7 @@ def _description(location: str) -> dict[str, Any]:
     return stated
 
 
-def _has_changed(folder: str, entry: Mapping[str, Any], present: Mapping[str, Entry], is_small: bool) -> bool:
+def _has_changed(folder: str, entry: Mapping[str, Any], present: Mapping[str, FileInfo], is_small: bool) -> bool:
     """HDF5 has no checksum of plain values, so only the manifest's shows a flipped bit, or an edit in place."""
     is_remote, size = _files.store_of(folder).requests_are_slow, present[entry["path"]].size
     if is_small and not is_remote:
@@ -110,7 +113,7 @@ def _has_changed(folder: str, entry: Mapping[str, Any], present: Mapping[str, En
     return bool(_edits.changed_files(folder, [entry], present, is_quick=is_remote and not is_small))
 
 
-def _has_episodes(folder: str, files: Mapping[str, Entry]) -> bool:
+def _has_episodes(folder: str, files: Mapping[str, FileInfo]) -> bool:
     """Before 0.5, Minari kept its metadata in the file's attributes."""
     own = {DATA_FILE: files[DATA_FILE]}
     return bool(_hdf5.files_with(folder, own, lambda root: any(map(_EPISODE.fullmatch, _hdf5.names_in(root)))))
@@ -139,7 +142,7 @@ def _plan_folder(
         if not schema:
             allowance.spend_on_episodes(numbers, lambda number, own: metadata_of(group_of(root, number), short, own))
         claimant = described if has_description else location
-        lost = [] if schema else _totals.lost_episodes(root, location, numbers, metadata, claimant, planning)
+        lost = [] if schema else lost_episodes(root, location, numbers, metadata, claimant, planning)
     legend = schema.legend if schema else _legend(metadata, short)
     runs = (numbers[first : first + _SEGMENT_EPISODES] for first in range(0, len(numbers), _SEGMENT_EPISODES))
     segments: list[Segment] = [
@@ -214,3 +217,42 @@ def _shapes_in(space: Any, names: Names) -> Iterator[tuple[Names, tuple[int, ...
         named = children if space["type"] == "Dict" else {f"{POSITION}{n}": own for n, own in enumerate(children)}
         for key, child in named.items():
             yield from _shapes_in(child, (*names, key))
+
+
+def lost_episodes(
+    root: Any, location: str, numbers: Sequence[int], metadata: Mapping[str, Any], claimant: str, planning: Planning
+) -> list[int]:
+    """The numbers of the episodes that are missing. A count that is merely wrong gets a warning."""
+
+    def flaw(file: str, text: str) -> None:
+        planning.notes.append(message := f"{_files.shown(file)}: {text} What is there is read.")
+        planning.flaws.append(message)
+
+    episodes, steps = metadata.get("total_episodes"), metadata.get("total_steps")
+    # Without a count of the episodes, gaps in their numbers show how many there were.
+    expected = episodes if type(episodes) is int else numbers[-1] + 1 if numbers and type(steps) is int else 0
+    may_lack = expected > len(numbers)
+    is_cheap = len(numbers) <= _COUNTED_EPISODES and not _files.store_of(location).requests_are_slow
+    counted = None
+    if may_lack or is_cheap or planning.is_thorough:
+        lengths, wrong = zip(*(_length(root, number) for number in numbers)) if numbers else ((), ())
+        counted = sum(lengths)
+        if any(wrong):
+            first = numbers[wrong.index(True)]
+            flaw(location, f"the id or total_steps of {sum(wrong):,} episodes is wrong, first of episode_{first}.")
+    if may_lack and steps != counted:
+        absent = itertools.filterfalse(set(numbers).__contains__, itertools.count())
+        return list(itertools.islice(absent, min(expected - len(numbers), _MOST_LOST)))
+    if episodes != len(numbers):
+        flaw(claimant, f"its total_episodes is {episodes}, and there are {len(numbers):,}.")
+    if counted is not None and steps != counted:
+        flaw(claimant, f"its total_steps is {steps}, and there are {counted:,}.")
+    return []
+
+
+def _length(root: Any, number: int) -> tuple[int, bool]:
+    """An episode's actions, and whether its attributes say otherwise."""
+    group = group_of(root, number)
+    rewards, stated = _hdf5.child(group, "rewards"), _hdf5.library().Group(group).attrs
+    length = 0 if rewards is None or _hdf5.is_group(rewards) else _hdf5.num_rows(rewards) or 0
+    return length, str(stated.get("total_steps", length)) != str(length) or str(stated.get("id", number)) != str(number)

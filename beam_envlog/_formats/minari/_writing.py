@@ -1,8 +1,10 @@
 """The Minari output format."""
 
+import contextlib
 import json
+import os
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +12,7 @@ from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _hdf5, _sidecar
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
-from beam_envlog._formats.minari import _carried, _layout, _spaces
+from beam_envlog._formats.minari import _layout, _spaces
 from beam_envlog._formats.minari._groups import GroupWriter
 from beam_envlog._formats.minari._layout import DATA_FILE, METADATA_FILE
 from beam_envlog._model._block import Block
@@ -18,15 +20,19 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import require_rows
-from beam_envlog.operations._rewards import closed
-from beam_envlog.operations._step import Step
+from beam_envlog.operations._converting._rewards import closed
+from beam_envlog.operations._operation import Operation
 
 _SPACES = ("observation", "action")
 _NO_SPACE = {"type": "Dict", "subspaces": {}}
+_SPACE_KEYS = ("observation_space", "action_space")
+_MADE_ANEW = ("total_episodes", "total_steps", "dataset_size", "dataset_id", "description", "license", "citation")
+_OF_THE_ENVIRONMENT = ("env_spec", "eval_env_spec", "ref_min_score", "ref_max_score", "requirements")
+_PEOPLE = ("author", "author_email")
 
 
 @dataclass(frozen=True)
-class CloseEpisodes(Step):
+class CloseEpisodes(Operation):
     is_implied = drops = True
 
     @property
@@ -53,7 +59,7 @@ class MinariWriter(Writer):
         _hdf5.library()
         return cls(**options)
 
-    def steps(self) -> Sequence[Step]:
+    def operations(self) -> Sequence[Operation]:
         return (CloseEpisodes(),)
 
     def check(self, schema: Schema) -> None:
@@ -94,14 +100,14 @@ class MinariWriter(Writer):
             )
             described[f"{key}_space"] = json.dumps(space)
         described |= {key: text for key in ("description", "license", "citation") if (text := schema.legend.text(key))}
-        carried, left = _carried.entries(described, manifest["logs"])
+        carried, left = entries(described, manifest["logs"])
         if left:
             manifest["warnings"].append(
                 f"The sources' {', '.join(left)} in {METADATA_FILE} may not hold for this dataset, so only the "
                 "manifest "
                 "has that."
             )
-        described, name = carried | described, _carried.with_namespace(folder, name, manifest["logs"])
+        described, name = carried | described, with_namespace(folder, name, manifest["logs"])
         files = {}
         for part in parts:
             own = name if part.place.only_split else f"{name}/{part.place.split}"
@@ -115,3 +121,41 @@ class MinariWriter(Writer):
 def _beside(place: Place, name: str) -> str:
     """Minari has no splits, so each is a dataset of its own."""
     return f"data/{name}" if place.only_split else f"{place.split}/data/{name}"
+
+
+def _stated(logs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """By each source. One of another format says nothing."""
+    every = (log["metadata"] if isinstance(log["metadata"], dict) else {} for log in logs)
+    return [own if own.keys() & {"minari_version", "dataset_id", *_SPACE_KEYS} else {} for own in every]
+
+
+def _has_spaces(stated: Mapping[str, Any], described: Mapping[str, Any]) -> bool:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return all(json.loads(stated[key]) == json.loads(described[key]) for key in _SPACE_KEYS)
+    return False
+
+
+def entries(described: Mapping[str, Any], logs: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], list[str]]:
+    """Those on which all sources agree, with all their authors, and the names of the others.
+
+    An environment belongs only to a dataset with its spaces.
+    """
+    stated = _stated(logs)
+    every = {key: value for own in stated for key, value in own.items() if key not in (*described, *_MADE_ANEW)}
+    kept = {key: value for key, value in every.items() if all(key in own and own[key] == value for own in stated)}
+    if not all(_has_spaces(own, described) and own.get("env_spec") == kept.get("env_spec") for own in stated):
+        kept = {key: value for key, value in kept.items() if key not in _OF_THE_ENVIRONMENT}
+    for key in every.keys() & _PEOPLE:
+        lists = (own[key] if isinstance(own[key], list) else [own[key]] for own in stated if own.get(key))
+        kept[key] = list(dict.fromkeys(str(name) for names in lists for name in names))
+    return kept, sorted(every.keys() - kept.keys())
+
+
+def with_namespace(folder: str, name: str, logs: Sequence[Mapping[str, Any]]) -> str:
+    """Among Minari's own datasets, the namespace must be the folder's. Anywhere else it stays the sources'."""
+    root = _files.locate(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets"))
+    if folder != root and _files.contains(root, folder):
+        namespaces = {_files.relative(folder, root).rpartition("/")[0]}
+    else:
+        namespaces = {str(own.get("dataset_id") or "").rpartition("/")[0] for own in _stated(logs)}
+    return f"{namespaces.pop()}/{name}".lstrip("/") if len(namespaces) == 1 else name

@@ -16,11 +16,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from beam_envlog._formats._losses import refuse_pointer
 from beam_envlog._formats._segment import ReadOptions, episode_memory_limit, too_long
-from beam_envlog._formats._shared._pointers import refuse_pointer
 from beam_envlog._model import _tree
 from beam_envlog._model._columns import Array
-from beam_envlog._system import _cache, _files, _pages
+from beam_envlog._system import _cache, _files, _stamps
 from beam_envlog._system._limits import MAX_FIELDS
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import is_access_error
@@ -94,7 +94,7 @@ class Archive:
 
     def __init__(self, stamp: Stamp, opening: str = "") -> None:
         self.opening = opening or uuid.uuid4().hex
-        self._file = _pages.open_file(stamp)
+        self._file = _stamps.open_file(stamp)
         self._members: dict[str, IO[bytes]] = {}
         self._held: dict[str, Array] = {}
         self._zip = zipfile.ZipFile(self._file)  # type: ignore[call-overload]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._formats._segment import ReadOptions, Segment
-from beam_envlog._formats._shared import _episode_files, _stored_paths, _transitions
+from beam_envlog._formats._shared import _episode_files, _names, _transitions
 from beam_envlog._formats.npz import _archive
 from beam_envlog._formats.npz._archive import Archive, Header
 from beam_envlog._model import _columns, _facts, _tree
@@ -24,7 +24,7 @@ _MOST_METADATA_BYTES = 64 << 20  # This limits all the arrays of a file that hav
 
 def paths_of(names: Iterable[str]) -> dict[str, _tree.Path]:
     wanted = {name: (name,) if name in (*ACTION_FIELDS, *FLAGS) else _archive.path_of(name) for name in sorted(names)}
-    return _stored_paths.free_paths(wanted)
+    return _names.free_paths(wanted)
 
 
 def is_needed(path: _tree.Path, options: ReadOptions) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment
-from beam_envlog._formats._shared import _stored_paths, _transitions
+from beam_envlog._formats._shared import _names, _transitions
 from beam_envlog._formats.npz import _archive
 from beam_envlog._formats.npz._archive import Archive, Header
 from beam_envlog._model import _facts, _tree
@@ -84,7 +84,7 @@ def segments_of(stamp: Stamp, archive: Archive, headers: Mapping[str, Header]) -
     ends = np.flatnonzero(marks) + 1
     if (marks[ends - 1] == 1).all():  # Otherwise the ends do not say all that it holds.
         del fields["terminals"]
-    paths = _stored_paths.free_paths({name: _path_of(name) for name in headers})
+    paths = _names.free_paths({name: _path_of(name) for name in headers})
     bounds = np.unique(np.concatenate([[0], ends, [count]]))
     yield FlatFile(
         location=stamp.location,

@@ -14,7 +14,7 @@ from beam_envlog._formats.npz._archive import Archive
 from beam_envlog._formats.npz._chunks import Chunk
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError
 
 _RECORDING = re.compile(r".*\d(-val)?\.npz", re.IGNORECASE)  # All the kinds end their names in a number.
@@ -27,7 +27,7 @@ class _Planned(NamedTuple):
     is_stray: bool = False  # It has only some of an episode's arrays, and so counts only beside whole ones.
 
 
-def _plan_file(location: str, entry: Entry) -> _Planned | None:
+def _plan_file(location: str, entry: FileInfo) -> _Planned | None:
     """Returns None for a file of another kind."""
     stamp = Stamp.of(location, entry)
     try:
@@ -62,7 +62,7 @@ def _without_unreadable(content: Any) -> Any:
 
 
 class NpzReader(FolderReader):
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         # macOS leaves a file that starts with ._ beside each real one.
         names = sorted(name for name in files if name.lower().endswith(".npz") and not name.startswith("._"))
 

@@ -15,7 +15,7 @@ from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files
-from beam_envlog._system._lazy import fetched_property
+from beam_envlog._system._cache import fetched_property
 from beam_envlog._system.stores._store import is_access_error
 from beam_envlog.errors import DamageError
 

@@ -13,7 +13,7 @@ from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import EpisodesDamageError, Lister, Listing, LostSegment, ReadOptions, Segment
-from beam_envlog._formats._shared import _arrow, _changes
+from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.parquet import _groups, _tables
 from beam_envlog._formats.parquet._groups import RowGroups, RowsError
@@ -25,9 +25,9 @@ from beam_envlog._model._facts import Facts
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _cache, _files
-from beam_envlog._system._lazy import fetched_property
+from beam_envlog._system._cache import fetched_property
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError
 
 _PART = re.compile(r"(data|episodes)/[\w-]+/part-\d{5,}-of-\d{5,}\.parquet")
@@ -176,7 +176,7 @@ class ParquetReader(Reader):
         folder, schema, present = found.location, _manifest.schema_of(found.manifest), _files.list_files(found.location)
 
         data = (file for file in found.manifest["files"] if file.get("table") == DATA)
-        changed = set(_changes.changed_files(folder, data, present))
+        changed = set(_edits.changed_or_damaged(folder, data, present))
 
         def plan(files: tuple[dict[str, Any], dict[str, Any]]) -> Segment:
             steps, facts = files
@@ -219,7 +219,7 @@ class ParquetReader(Reader):
             ]
         return Source(folder, parts, schema.legend, final_step)
 
-    def remains(self, folder: str, files: Mapping[str, Entry]) -> set[str]:
+    def remains(self, folder: str, files: Mapping[str, FileInfo]) -> set[str]:
         parts = set(filter(_PART.fullmatch, files))
         return parts if {path.partition("/")[0] for path in parts} == {DATA, EPISODES} else set()
 

@@ -11,7 +11,7 @@ from beam_envlog._formats import _manifest
 from beam_envlog._formats._manifest import MANIFEST, is_inside, read_json
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
-from beam_envlog._formats.rlds import _features, _mapping, _meaning, _tfrecord
+from beam_envlog._formats.rlds import _descriptions, _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._features import STEPS, Feature
 from beam_envlog._formats.rlds._reading import RecordFile
@@ -20,7 +20,7 @@ from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError, UsageError, _MalformedError
 
 FEATURES, DATASET_INFO, METADATA = "features.json", "dataset_info.json", "metadata.json"
@@ -36,7 +36,7 @@ _SAMPLED_FILES, _SAMPLED_EPISODES, _SAMPLED_BYTES = 8, 256, 16 << 20
 class RldsReader(Reader):
     own_files = re.compile(r"(features|dataset_info|metadata)\.json|[^/]*\.labels\.txt")
 
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         if (MANIFEST in files or DATASET_INFO not in files) and self.remains(folder, files):
             lost = f"its {MANIFEST} is not whole" if MANIFEST in files else f"{MANIFEST} and {DATASET_INFO} are missing"
             raise DamageError(
@@ -45,7 +45,7 @@ class RldsReader(Reader):
             )
         return [Found(folder)]
 
-    def remains(self, folder: str, files: Mapping[str, Entry]) -> set[str]:
+    def remains(self, folder: str, files: Mapping[str, FileInfo]) -> set[str]:
         records = sorted(path for path in filter(_RECORD_FILE.fullmatch, files) if files[path].size)
         try:
             window = _files.Window(_files.join(folder, records[0]), files[records[0]].size, 0)
@@ -77,7 +77,7 @@ class RldsReader(Reader):
 def _segments(
     folder: str,
     listed: list[dict[str, Any]],
-    present: Mapping[str, Entry],
+    present: Mapping[str, FileInfo],
     scheme: OwnScheme | ForeignScheme,
     planning: Planning,
 ) -> list[Segment]:
@@ -111,11 +111,11 @@ def _segments(
     return segments
 
 
-def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, Entry], planning: Planning) -> Source:
+def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, FileInfo], planning: Planning) -> Source:
     name = _files.shown(folder)
     info = read_json(_files.join(folder, DATASET_INFO)) if DATASET_INFO in present else {}
     listed = _listed_files(folder, info, {path: entry.size for path, entry in present.items()})
-    scheme = ForeignScheme(tuple(features), _meaning.read_legend(folder, features, info, present), name)
+    scheme = ForeignScheme(tuple(features), _descriptions.read_legend(folder, features, info, present), name)
     segments = _segments(folder, listed, present, scheme, planning)
     are_blank, are_marked = _look_at_final_rows(segments)
     has_actions = any(feature.key[:2] in ((STEPS, "action"), (STEPS, "reward")) for feature in features)

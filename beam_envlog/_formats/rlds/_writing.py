@@ -12,14 +12,13 @@ from beam_envlog._formats._manifest import json_bytes, structure_of
 from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._writer import DATA, Part, Place, Writer
-from beam_envlog._formats.rlds import _encoding, _features, _mapping, _meaning, _tfrecord
+from beam_envlog._formats.rlds import _descriptions, _encoding, _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._encoding import Encoder
 from beam_envlog._formats.rlds._mapping import Stored
 from beam_envlog._formats.rlds._planning import DATASET_INFO, FEATURES, FILE_TEMPLATE, METADATA
-from beam_envlog._formats.rlds._preparing import AddMissingFlags, CheckRounding
 from beam_envlog._formats.rlds._reading import RecordFile
 from beam_envlog._formats.rlds._schemes import FACT_NAMES, FACTS_KEY, OwnScheme
-from beam_envlog._model import _columns, _tree
+from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
@@ -27,10 +26,44 @@ from beam_envlog._system import _files
 from beam_envlog._system._limits import MAX_CHUNK_BYTES
 from beam_envlog._system._protobuf import prefix
 from beam_envlog.errors import Error, UsageError
-from beam_envlog.operations._step import Step
-from beam_envlog.operations._thinning import DropFiller
+from beam_envlog.operations._converting._rounding import require_harmless_rounding
+from beam_envlog.operations._editing._thinning import DropFiller
+from beam_envlog.operations._operation import Operation
 
 _NAME, _VERSION = r"[a-z][a-z0-9_]*", r"(0|[1-9]\d*)\.(0|[1-9]\d*)\.(0|[1-9]\d*)"
+
+
+@dataclass(frozen=True)
+class AddMissingFlags(Operation):
+    """RLDS requires them, and an episode that was made by hand may have none."""
+
+    is_implied = True
+
+    @property
+    def description(self) -> str:
+        return "add RLDS's flags"
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        is_made_by_hand = block.legend.rows == "rlds" and not block.fact("source").all()
+        return super().apply(block) if is_made_by_hand else iter([block])
+
+    def change(self, block: Block) -> Iterator[Block]:
+        yield block.with_columns(_rows.new_flags(block.bounds, block.fact("ending") == "terminated") | block.columns)
+
+
+@dataclass(frozen=True)
+class CheckRounding(Operation):
+    is_implied = True
+
+    @property
+    def description(self) -> str:
+        return "check the rounding to float32"
+
+    def change(self, block: Block) -> Iterator[Block]:
+        for path, column in _tree.leaves(block.columns):
+            if column.dtype == np.float64:
+                require_harmless_rounding(_tree.name_of(path), column, block.bounds, "The vla preset")
+        yield block
 
 
 @dataclass(frozen=True)
@@ -63,7 +96,7 @@ class TFRecordWriter(Writer):
             {"preset": self.preset} if self.preset else {}
         )
 
-    def steps(self) -> Sequence[Step]:
+    def operations(self) -> Sequence[Operation]:
         return (AddMissingFlags(), DropFiller(), CheckRounding()) if self._for_vla else (AddMissingFlags(),)
 
     def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
@@ -115,8 +148,8 @@ class TFRecordWriter(Writer):
             sizes = {"shardLengths": [str(f["episodes"]) for f in own], "numBytes": str(sum(f["size"] for f in own))}
             splits.append({"name": split, "filepathTemplate": FILE_TEMPLATE, **sizes})
         info = {"name": self.dataset, "version": self.version, "fileFormat": "tfrecord", "splits": splits}
-        features, label_files = _meaning.annotated(mapping, schema.legend)
-        files = {FEATURES: _features.to_json(features), DATASET_INFO: info | _meaning.dataset_info(schema.legend)}
+        features, label_files = _descriptions.annotated(mapping, schema.legend)
+        files = {FEATURES: _features.to_json(features), DATASET_INFO: info | _descriptions.dataset_info(schema.legend)}
         if len(manifest["logs"]) == 1 and isinstance(metadata := manifest["logs"][0]["metadata"], dict) and metadata:
             files[METADATA] = metadata
         return label_files | {path: json_bytes(content) for path, content in files.items()}

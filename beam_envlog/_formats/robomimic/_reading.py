@@ -17,7 +17,7 @@ from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _nam
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._transitions import FOLLOWING
-from beam_envlog._formats.robomimic import _meaning
+from beam_envlog._formats.robomimic import _dialects
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
@@ -25,7 +25,7 @@ from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, Legend
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import _MalformedError
 
 _DEMO = re.compile(r"demo_(\d{1,18})")
@@ -250,7 +250,7 @@ def _moved(layout: _Layout, metadata: Mapping[str, Any]) -> str:
 
 
 class RobomimicReader(Reader):
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         return _hdf5.files_with(folder, files, lambda root: bool(_demo_names(root)))
 
     def plan(self, found: Found, planning: Planning) -> Source:
@@ -264,7 +264,7 @@ class RobomimicReader(Reader):
             }
             allowance.spend(sum(map(_hdf5.bytes_when_read, lists.values())))
             masks = {"/".join(n[1:]): frozenset(np.ravel(_hdf5.read(node)).tolist()) for n, node in lists.items()}
-            stated = _meaning.parsed(_hdf5.attributes(rest.pop(("data",)), allowance.spend))
+            stated = _dialects.parsed(_hdf5.attributes(rest.pop(("data",)), allowance.spend))
             entries = [((key,), value) for key, value in stated.items()]
             metadata = _hdf5_metadata.of_dataset(entries, arrays.items(), {("/",): root, **rest}, allowance)
             spend = Allowance(stamp).spend
@@ -274,8 +274,8 @@ class RobomimicReader(Reader):
             ]
             once = _stated_once(sample)
             sample = [_fields_among(demo, once) for demo in sample]
-            is_shifted = any(map(_can_shift, sample)) and _meaning.observes_after_acting(stated, sample[0])
-            layout = _Layout(once, is_shifted, _meaning.libero_instruction(stated))
+            is_shifted = any(map(_can_shift, sample)) and _dialects.observes_after_acting(stated, sample[0])
+            layout = _Layout(once, is_shifted, _dialects.libero_instruction(stated))
             size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for demo in sample for d in demo.values())
             size += len(sample) * allowance.spend_on_episodes(
                 names, lambda name, own: _Demo(data, name, layout, own.spend).metadata({}, own)
@@ -286,7 +286,7 @@ class RobomimicReader(Reader):
         # The other fields have a row for each action.
         observed = {"observation", *(_OBSERVED if is_shifted else ())}
         extras = {name for demo in sample for name in _called(demo).values()} - {*observed, *ACTION_FIELDS}
-        legend = Legend.of({}, fps=_meaning.rate(metadata)).replace(action_fields=(*ACTION_FIELDS, *sorted(extras)))
+        legend = Legend.of({}, fps=_dialects.rate(metadata)).replace(action_fields=(*ACTION_FIELDS, *sorted(extras)))
         splits = {split: masks.pop(split) for split in _SPLITS if split in masks}
 
         def split_of(name: str) -> str | None:

@@ -5,16 +5,16 @@ import json
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._formats._segment import LostSegment, Segment
-from beam_envlog._formats._shared import _stored_paths
+from beam_envlog._formats._shared import _names
 from beam_envlog._formats._shared._sidecar import Sidecar
-from beam_envlog._formats.zarr import _changes, _gaps, _reading
-from beam_envlog._formats.zarr._reading import Episodes, Field
-from beam_envlog._formats.zarr._store import ARRAY_FILES, Chunks, Group, chunk_bytes
+from beam_envlog._formats.zarr import _codecs, _gaps, _reading
+from beam_envlog._formats.zarr._reading import Episodes, StoredArray
+from beam_envlog._formats.zarr._store import ARRAY_FILES, CHANGED, IF_MEANT, Chunks, Group, chunk_bytes, short_digest
 from beam_envlog._formats.zarr._writing import ENDS
 from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._columns import Array
@@ -39,7 +39,7 @@ class Buffer:
         self._group, self.name = group, _files.shown(group.location)
         with group.naming_damage():
             self._stamps, sizes = self._listing()
-            digests, self.edited = _changes.find(group, written, sizes) if written else ({}, frozenset[str]())
+            digests, self.edited = _changes_in(group, written, sizes) if written else ({}, frozenset[str]())
             self._described, attributes = self._read_json(sizes)
             self._chunks = {path: Chunks(digests.get(path, {})) for path in self._described}
             self.arrays = {path: self._open(path) for path in self._described}
@@ -140,7 +140,7 @@ class Buffer:
         shared += [*attributes.pop("meta", {}).items(), *attributes.pop("", {}).items(), *attributes.items()]
         taken = {name for name, _ in shared}
         for name, value in shared:
-            taken.add(free := _stored_paths.free_name(name, taken) if name in self.metadata else name)
+            taken.add(free := _names.free_name(name, taken) if name in self.metadata else name)
             self.metadata[free] = value
 
     def _is_our_flag(self, key: str) -> bool:
@@ -157,14 +157,14 @@ class Buffer:
             return False
         return np.array_equal(stored, _rows.new_flags(bounds, stored[bounds[1:] - 1] != 0)[key.removeprefix("data/")])
 
-    def _fields(self, known: Mapping[str, _tree.Path]) -> list[Field]:
+    def _fields(self, known: Mapping[str, _tree.Path]) -> list[StoredArray]:
         keys = sorted(self._field_keys, key=lambda key: key not in known)
         wanted = {key: known.get(key, tuple(key.split("/")[1:])) for key in keys}
         flags = {key: path for key, path in wanted.items() if path[0] in FLAGS[:3] and len(path) == 1}
         flags = {key: path for key, path in flags.items() if self._is_our_flag(key)}
-        paths = _stored_paths.free_paths({key: wanted[key] for key in keys if key not in flags}, FLAGS[:3]) | flags
+        paths = _names.free_paths({key: wanted[key] for key in keys if key not in flags}, FLAGS[:3]) | flags
         return [
-            Field(
+            StoredArray(
                 key,
                 paths[key],
                 self._described[key],
@@ -214,3 +214,44 @@ class Buffer:
         if longest and (spare := self.arrays[longest].shape[0] - self.num_rows) > 0:
             cause = f"{spare:,} rows of {longest} follow the last episode, and {ENDS} has no end for them"
             yield LostSegment.of(self._group.location, 1, split, cause, ids=[f"{name}/{count}"], source=source)
+
+
+class _Changes(NamedTuple):
+    digests: Mapping[str, Mapping[str, int]]  # For each array, those of the chunks that no program has written anew.
+    edited: frozenset[str]  # These arrays were changed or added.
+
+
+def files_in(manifest: Mapping[str, Any], folder: str) -> dict[str, Mapping[str, Any]]:
+    """The manifest's entries for the arrays of the group in this folder, by their paths in the group."""
+    prefix = f"{folder}/".lstrip("/")
+    tops = (f"{prefix}data/", f"{prefix}meta/")
+    own = (file for file in manifest["files"] if file["path"].startswith(tops) and not file.get("carried"))
+    return {file["path"].removeprefix(prefix): file for file in own if not file["path"].endswith("/.zgroup")}
+
+
+def _changes_in(group: Group, written: Mapping[str, Mapping[str, Any]], sizes: Mapping[str, int]) -> _Changes:
+    """`sizes` are those of the files that are there. Chunks are checked when they are read."""
+    edited = {
+        key.rpartition("/")[0]
+        for key in sizes.keys() | written.keys()
+        if key.endswith(ARRAY_FILES) and _is_described_anew(group, key, written.get(key), sizes.get(key))
+    }
+    digests: dict[str, dict[str, int]] = {}
+    for key, file in written.items():
+        path, _, name = key.rpartition("/")
+        is_resized = sizes.get(key, file["size"]) != file["size"]
+        if is_resized and (path in edited or _codecs.blosc_size(group.read(key, 0, 16) or b"") == sizes[key]):
+            edited.add(path)
+        elif name not in ARRAY_FILES:
+            digests.setdefault(path, {})[name] = int(file["sha256"][:16], 16)
+    return _Changes(digests, frozenset(edited))
+
+
+def _is_described_anew(group: Group, key: str, file: Mapping[str, Any] | None, size: int | None) -> bool:
+    if file is None:
+        return True
+    if size is None:
+        raise _MalformedError(f"{key} is missing. Restore it from a copy. {IF_MEANT}.")
+    if size == file["size"] and short_digest(group.read(key) or b"") != int(file["sha256"][:16], 16):
+        raise _MalformedError(f"{key} {CHANGED}. {IF_MEANT}.")
+    return bool(size != file["size"])

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from beam_envlog._system import _extras
+from beam_envlog._system import _installation
 from beam_envlog.errors import UsageError, _MalformedError
 
 DECODING_ERRORS = (
@@ -71,7 +71,7 @@ def check_blosc(chunk: bytes, key: str, most_bytes: int) -> None:
 def _register(codec: str) -> None:
     import numcodecs.registry
 
-    _extras.require("imagecodecs", f"The codec {codec}")
+    _installation.require("imagecodecs", f"The codec {codec}")
     import imagecodecs.numcodecs
 
     if codec not in numcodecs.registry.codec_registry:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats import _manifest
+from beam_envlog._formats._losses import refuse_pointer
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import Segment
 from beam_envlog._formats._shared import _sidecar
-from beam_envlog._formats._shared._pointers import refuse_pointer
-from beam_envlog._formats.zarr import _changes, _writing
+from beam_envlog._formats.zarr import _buffer, _writing
 from beam_envlog._formats.zarr._buffer import Buffer
 from beam_envlog._formats.zarr._store import ARRAY_FILES, Group
 from beam_envlog._formats.zarr._writing import ENDS
@@ -18,7 +18,7 @@ from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
-from beam_envlog._system.stores._store import Entry
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import UsageError
 
 _ENDS_IN_ZIP = re.compile(rf"((?:[^/]+/)?){ENDS}/(?:\.zarray|zarr\.json)")
@@ -28,7 +28,7 @@ _LASTING = ("description", "license", "citation", "robot_type")  # No edit of th
 class ZarrReader(Reader):
     own_files = re.compile(r"(.*/)?(\.z(group|attrs|metadata)|zarr\.json)")
 
-    def recognise(self, folder: str, files: Mapping[str, Entry]) -> Sequence[Found]:
+    def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         if _files.path_of(folder).replace("\\", "/").endswith(f"/{ENDS}") and not files.keys().isdisjoint(ARRAY_FILES):
             return [Found(root := _files.parent(_files.parent(folder)), [Group(root)])]
         found = []
@@ -65,7 +65,7 @@ def _written_as_split(group: Group) -> dict[str, Mapping[str, Any]]:
     above = _files.parent(group.location)
     if group.archive or not group.location.endswith(".zarr") or not _manifest.is_manifest(above):
         return {}
-    return _changes.files_in(_manifest.read_checked_manifest(above), _files.basename(group.location))
+    return _buffer.files_in(_manifest.read_checked_manifest(above), _files.basename(group.location))
 
 
 def _plan_ours(folder: str, manifest: Mapping[str, Any], planning: Planning) -> Source:
@@ -73,7 +73,7 @@ def _plan_ours(folder: str, manifest: Mapping[str, Any], planning: Planning) -> 
     paths = {f"data/{name}": path for name, (path, _) in _writing.arrays_of(schema).items()}
     for sidecar in _sidecar.listed(folder, manifest, planning.id):
         name = _writing.group_of(sidecar.split, len(manifest["splits"]) == 1)
-        buffers.append((Buffer(Group(_files.join(folder, name)), _changes.files_in(manifest, name)), sidecar))
+        buffers.append((Buffer(Group(_files.join(folder, name)), _buffer.files_in(manifest, name)), sidecar))
     edited = {key for buffer, _ in buffers for key in buffer.edited}
     legend = _legend_after_edit(schema, [paths[key] for key in edited & paths.keys()]) if edited else schema.legend
     segments, metadata = list[Segment](), dict[str, Any]()

@@ -23,7 +23,7 @@ _SLOW_CHUNK_BYTES = 16 << 20
 _ROW_BYTES = 16  # The flags and totals take about this much for each row.
 
 
-class Field(NamedTuple):
+class StoredArray(NamedTuple):
     key: str  # This is its array's path in the group.
     path: _tree.Path
     described: dict[str, Any]
@@ -36,7 +36,7 @@ class Field(NamedTuple):
         return group.array(self.key, self.described, self.chunks)
 
 
-def read_rows(group: Group, field: Field, array: Any, rows: slice) -> Array:
+def read_rows(group: Group, field: StoredArray, array: Any, rows: slice) -> Array:
     with group.naming_damage(field.key):
         if array.shape[0] < rows.stop:
             raise _MalformedError(f"it has only {array.shape[0]:,} rows, and episode_ends goes on to {rows.stop:,}")
@@ -54,7 +54,7 @@ def row_bytes(array: Any) -> int:
 @dataclass(frozen=True)
 class _RowLocator(Locator):
     group: Group
-    field: Field
+    field: StoredArray
     first_row: int
 
     @property
@@ -73,7 +73,7 @@ class _RowLocator(Locator):
 class Episodes(Segment):
     group: Group
     name: str  # Ids start with this.
-    fields: Sequence[Field]
+    fields: Sequence[StoredArray]
     bounds: Array  # These are among the rows of the arrays.
     first_number: int
     metadata: Mapping[str, Array]  # Each has a value for each episode.

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from beam_envlog._formats.zarr import _codecs, _gaps
-from beam_envlog._system import _extras, _files, _pages
+from beam_envlog._system import _files, _installation, _stamps
 from beam_envlog._system._limits import MAX_CHUNK_BYTES
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import is_access_error
@@ -27,12 +27,12 @@ _zip_lock = threading.Lock()
 
 
 def library() -> Any:
-    return _extras.require("zarr", "Zarr")
+    return _installation.require("zarr", "Zarr")
 
 
 @functools.lru_cache(maxsize=4)
 def _open_zip(stamp: Stamp, process: int) -> zipfile.ZipFile:  # A fork must not share a position in the file.
-    return zipfile.ZipFile(_pages.open_file(stamp))  # type: ignore[call-overload,no-any-return]
+    return zipfile.ZipFile(_stamps.open_file(stamp))  # type: ignore[call-overload,no-any-return]
 
 
 def short_digest(content: bytes) -> int:

@@ -18,10 +18,10 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._types import Leaf
-from beam_envlog._system import _extras
+from beam_envlog._system import _installation
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._step import Step
-from beam_envlog.operations._thinning import DropFiller
+from beam_envlog.operations._editing._thinning import DropFiller
+from beam_envlog.operations._operation import Operation
 
 ENDS = "meta/episode_ends"
 _META = "meta"
@@ -66,7 +66,7 @@ class _ArrayWriter:
                 self._flush()
 
     def _flush(self) -> None:
-        numcodecs, content = _extras.require("numcodecs", "Zarr"), self._chunk
+        numcodecs, content = _installation.require("numcodecs", "Zarr"), self._chunk
         for codec in (*self._filters, _COMPRESSOR):
             content = numcodecs.get_codec(codec).encode(content)
         number = (self._rows - 1) // len(self._chunk)
@@ -113,10 +113,10 @@ class ZarrWriter(Writer):
 
     @classmethod
     def create(cls, location: str, **options: Any) -> Self:
-        _extras.require("numcodecs", "Zarr")
+        _installation.require("numcodecs", "Zarr")
         return cls(**options)
 
-    def steps(self) -> Sequence[Step]:
+    def operations(self) -> Sequence[Operation]:
         return (DropFiller(),)
 
     def check(self, schema: Schema) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TypeVar
 
 from beam_envlog._system.stores import _connections
-from beam_envlog._system.stores._store import DeniedByStoreError, Entry, MissingInStoreError, StoreError
+from beam_envlog._system.stores._store import DeniedByStoreError, FileInfo, MissingInStoreError, StoreError
 from beam_envlog._system.stores._uris import UriStore
 
 T = TypeVar("T")
@@ -56,17 +56,17 @@ class Buckets(UriStore):
 
         return self._ask(location, kind)
 
-    def entry(self, location: str) -> Entry:
+    def entry(self, location: str) -> FileInfo:
         if not (info := self._ask(location, lambda system, path: system.get_file_info(path))).is_file:
             raise FileNotFoundError(errno.ENOENT, "No such file", self.shown(location))
         return _entry_of(info)
 
-    def walk(self, root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+    def walk(self, root: str) -> Iterator[tuple[str, dict[str, FileInfo]]]:
         import pyarrow.fs
 
         path = self.path_of(root)
         selector = pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True)
-        folders: dict[str, dict[str, Entry]] = {}
+        folders: dict[str, dict[str, FileInfo]] = {}
         for info in self._ask(root, lambda system, _: system.get_file_info(selector)):
             if info.is_file:
                 folder, _, name = info.path[len(path) + 1 :].rpartition("/")
@@ -124,8 +124,8 @@ class Buckets(UriStore):
             self.delete_tree(folder)
 
 
-def _entry_of(info: Any) -> Entry:
-    return Entry(info.size, (info.mtime_ns or 0) / 1e9)
+def _entry_of(info: Any) -> FileInfo:
+    return FileInfo(info.size, (info.mtime_ns or 0) / 1e9)
 
 
 def _open_file(system: Any, path: str) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from beam_envlog._system.stores._store import Entry, Store
+from beam_envlog._system.stores._store import FileInfo, Store
 
 _MOST_LINKS = 40  # Linux follows no more.
 
@@ -50,11 +50,11 @@ class Disk(Store):
         is_special = self.kind(location) == "file" and not os.path.isfile(location)
         return is_special or _descriptor_named_by(location) is not None
 
-    def entry(self, location: str) -> Entry:
+    def entry(self, location: str) -> FileInfo:
         status = os.stat(location)
-        return Entry(status.st_size, status.st_mtime)
+        return FileInfo(status.st_size, status.st_mtime)
 
-    def walk(self, root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+    def walk(self, root: str) -> Iterator[tuple[str, dict[str, FileInfo]]]:
         """Links are followed once."""
         pending, followed = [""], {os.path.realpath(root)}
         while pending:
@@ -70,7 +70,7 @@ class Disk(Store):
                         status = item.stat()
                     except FileNotFoundError:  # It is a dangling link, or was just deleted.
                         continue
-                    files[item.name] = Entry(status.st_size, status.st_mtime)
+                    files[item.name] = FileInfo(status.st_size, status.st_mtime)
                 elif item.name != "lost+found":
                     if item.is_symlink():
                         target = os.path.realpath(item.path)

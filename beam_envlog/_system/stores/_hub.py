@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from beam_envlog._system import _cache
-from beam_envlog._system._paging import PagedBytes
 from beam_envlog._system.stores import _hub_client
 from beam_envlog._system.stores._hub_client import File
-from beam_envlog._system.stores._store import Entry, MissingInStoreError
+from beam_envlog._system.stores._paging import PagedBytes
+from beam_envlog._system.stores._store import FileInfo, MissingInStoreError
 from beam_envlog._system.stores._uris import URI, UriStore
 from beam_envlog.errors import UsageError
 
@@ -30,17 +30,17 @@ class _Place(NamedTuple):
 
 class _Listing(NamedTuple):
     files: dict[str, File]
-    folders: dict[str, dict[str, Entry]]  # It has every folder, also those that hold only folders.
+    folders: dict[str, dict[str, FileInfo]]  # It has every folder, also those that hold only folders.
 
 
 @functools.lru_cache(maxsize=256)
 def _list(repository: str, commit: str) -> _Listing:
-    files, folders = _hub_client.list_files(repository, commit), dict[str, dict[str, Entry]]()
+    files, folders = _hub_client.list_files(repository, commit), dict[str, dict[str, FileInfo]]()
     for path, file in files.items():
         folder, _, name = path.rpartition("/")
         # The Hub gives no times, so a number that is drawn from the content stands for one.
         drawn = float(int(hashlib.sha256(file.digest.encode()).hexdigest()[:12], 16))
-        folders.setdefault(folder, {})[name] = Entry(file.size, drawn)
+        folders.setdefault(folder, {})[name] = FileInfo(file.size, drawn)
         while folder:
             folders.setdefault(folder := folder.rpartition("/")[0], {})
     return _Listing(files, folders)
@@ -102,12 +102,12 @@ class Hub(UriStore):
         listing = _listing(place := self._place(location))
         return "file" if place.path in listing.files else "folder" if place.path in listing.folders else None
 
-    def entry(self, location: str) -> Entry:
+    def entry(self, location: str) -> FileInfo:
         self._file(place := self._place(location), location)
         folder, _, name = place.path.rpartition("/")
         return _listing(place).folders[folder][name]
 
-    def walk(self, root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+    def walk(self, root: str) -> Iterator[tuple[str, dict[str, FileInfo]]]:
         place = self._place(root)
         for folder, files in _listing(place).folders.items():
             if files and (not place.path or f"{folder}/".startswith(f"{place.path}/")):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from beam_envlog._system import _extras
+from beam_envlog._system import _installation
 from beam_envlog._system.stores import _connections
 from beam_envlog._system.stores._store import DeniedByStoreError, StoreError
 from beam_envlog.errors import DataWarning, UsageError
@@ -25,7 +25,7 @@ class File(NamedTuple):
 
 
 def _library() -> Any:
-    return _extras.require("huggingface_hub", "hf://")
+    return _installation.require("huggingface_hub", "hf://")
 
 
 def _seconds_to_wait(headers: Any, attempt: int) -> float:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 from beam_envlog.errors import Error
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     size: int
     modified: float
 
@@ -82,10 +82,10 @@ class Store:
         """Whether it is a device, a pipe or a name such as /dev/stdout, which is written to and never replaced."""
         return False
 
-    def entry(self, location: str) -> Entry:
+    def entry(self, location: str) -> FileInfo:
         raise NotImplementedError
 
-    def walk(self, root: str) -> Iterator[tuple[str, dict[str, Entry]]]:
+    def walk(self, root: str) -> Iterator[tuple[str, dict[str, FileInfo]]]:
         """Yields each folder that holds files, as a path from `root` with slashes."""
         raise NotImplementedError
 

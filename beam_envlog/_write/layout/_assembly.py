@@ -79,7 +79,7 @@ def _read(job: Job, addresses: Addresses, schema: Schema, with_steps: bool) -> I
             return _spill.read_frames(spills[holder - len(parts)], frames)
         (stretch,) = stretches
         read_back = reader(holder)(stretch.start, stretch.stop)
-        return uncounted(job.writer.steps(), read_back) if job.writer.needs_place else read_back
+        return uncounted(job.writer.operations(), read_back) if job.writer.needs_place else read_back
 
     for start, stop in group_by_size(addresses.episodes["decoded_bytes"], _WINDOW_BYTES):
         stretches, order = _stretches(addresses.episodes[start:stop])

@@ -15,7 +15,7 @@ from beam_envlog._model._identity import stable_fractions
 from beam_envlog._system._flags import COUNT, SIZE, SWITCH, Flag, pairs
 from beam_envlog._write.layout._keys import UNNAMED, Keys
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._filtering import SEED
+from beam_envlog.operations._picking._filtering import SEED
 
 _SHARES = "train=0.9,val=0.1"
 

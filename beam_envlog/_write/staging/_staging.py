@@ -1,21 +1,25 @@
 """The first stage: workers write episodes where they read them, and pass on only receipts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from beam_envlog._formats._output import Output, Outputs
-from beam_envlog._model import _aligning, _schema, _tree, _types
+from beam_envlog._model import _naming, _schema, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, merge
 from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._gathering import Gatherer
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes import _dimensions
+from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write._packing import HEADING
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.staging import _spill
+from beam_envlog.operations._operation import Operation
 
 _PART_FLUSH_BYTES = 16 << 20
 _SPILL_FLUSH_BYTES = 32 << 20
@@ -26,7 +30,7 @@ _MOST_LOOSE_BLOCKS = 16
 
 def arranged(blocks: Sequence[Block], order: Array, schema: Schema) -> list[Block]:
     """Brings episodes to one schema and into an order, copying only where that is quicker."""
-    blocks = [_aligning.aligned(block, schema.legend) for block in blocks]
+    blocks = [_naming.aligned(block, schema.legend) for block in blocks]
     if np.array_equal(order, np.arange(sum(map(len, blocks)))) and len(blocks) <= _MOST_LOOSE_BLOCKS:
         return [block.conformed(schema.steps) for block in blocks]
     if sum(block.nbytes for block in blocks) < _LARGE_EPISODE_BYTES * len(order):
@@ -171,3 +175,30 @@ class Stager:
             self._receipts += [receipt for writer in self._writers.values() for receipt in writer.finish()]
         self._writers = {}
         return Staged(self._receipts, self._tally)
+
+
+class EpisodeStager:
+    """The `operations` follow `earlier_steps` others in the job. `prepare` gets each block before they do."""
+
+    def __init__(
+        self,
+        job: Job,
+        operations: Sequence[Operation],
+        earlier_operations: int,
+        prepare: Callable[[Block], Block] = lambda block: block,
+    ) -> None:
+        tally = Tally()
+        self._gatherer, self._prepare, self._stager = Gatherer(), prepare, Stager(job, tally)
+        self._loop = Loop(operations, tally, first_position=earlier_operations)
+
+    def add(self, episode: Episode) -> None:
+        self._stage(self._gatherer.add(episode))
+
+    def finish(self) -> Staged:
+        self._stage(self._gatherer.finish())
+        return self._stager.finish()
+
+    def _stage(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            for result in self._loop.run(self._prepare(block)):
+                self._stager.add(result)

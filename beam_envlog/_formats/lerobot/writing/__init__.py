@@ -1,0 +1,1 @@
+"""Writes LeRobot datasets. `_writer` is the way in."""

@@ -1,0 +1,193 @@
+"""The LeRobot output format."""
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from beam_envlog._formats._manifest import json_bytes
+from beam_envlog._formats._output import Outputs
+from beam_envlog._formats._shared import _sidecar
+from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
+from beam_envlog._formats.lerobot import _features, _layouts, _optional, _statistics, _tables
+from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
+from beam_envlog._formats.lerobot.writing import _groot, _info, _joining, _parts
+from beam_envlog._formats.lerobot.writing._arranging import Arrange, Sources, one_rate
+from beam_envlog._formats.lerobot.writing._info import Codecs
+from beam_envlog._formats.lerobot.writing._packing import PackPictures
+from beam_envlog._model._facts import DEFAULT_SPLIT
+from beam_envlog._model._legend import Legend
+from beam_envlog._model._schema import Schema
+from beam_envlog._system import _files
+from beam_envlog._video._frames import VIDEO
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._editing._thinning import DropFiller
+from beam_envlog.operations._operation import Operation
+
+_FPS_RANGE = (0.001, 1000)  # At a faster rate, frames would be nearer than ten times LeRobot's tolerance.
+_SHOWN_FIELDS = 4
+
+
+@dataclass(frozen=True)
+class LeRobotWriter(Writer):
+    fps: float | None = None
+    video: str | None = None
+    lerobot_version: str = "3.0"
+    preset: str | None = None
+    groups: _groot.Groups = ()
+    sources: Sources = field(default_factory=Sources)
+    name = "lerobot"
+    needs_place = joins_files = refuses_some_schemas = True
+    part_bytes = _parts.VIDEO_FILE_BYTES
+
+    @classmethod
+    def create(cls, location: str, fps: float | None = None, **options: Any) -> Self:
+        if fps is not None and not _FPS_RANGE[0] <= fps <= _FPS_RANGE[1]:
+            raise UsageError(f"`fps=` must be between {_FPS_RANGE[0]} and {_FPS_RANGE[1]:,}, not {fps}.")
+        if options.get("preset"):
+            options = _for_groot(options)
+        elif options.get("groups"):
+            raise UsageError("`groups=` does nothing without `preset='groot'`.")
+        return cls(fps and float(fps), **options)
+
+    def options(self) -> dict[str, Any]:
+        """Without the preset, they are those that earlier releases wrote."""
+        options = super().options() | {"groups": dict(self.groups) or None}
+        return options if self.preset else {key: options[key] for key in options if key not in ("preset", "groups")}
+
+    def for_sources(self, meaning: Legend) -> Self:
+        return replace(self, sources=Sources.of(meaning))
+
+    def operations(self) -> Sequence[Operation]:
+        arranging = DropFiller(), Arrange(self.fps, self.sources)
+        if self.preset:  # Not every one of GR00T's video decoders reads AV1.
+            return *arranging, _groot.RequireVectors(self.groups), PackPictures(self.video, usual_codec="h264")
+        return *arranging, PackPictures(self.video, needs_quantiles=self.lerobot_version == "3.0")
+
+    def _rate(self, schema: Schema) -> float:
+        """A dataset without episodes has the given rate, or any."""
+        return one_rate(schema.legend.values("fps")) if schema.legend.note(TASK_INDEX).labels else self.fps or 1.0
+
+    def schema_of_all(self, old: Schema | None, new: Schema) -> Schema:
+        return _optional.settled(old, new)
+
+    def check(self, schema: Schema) -> None:
+        _features.features_of(schema)
+        if schema.legend.values("fps"):
+            self._rate(schema)
+
+    def tables(self, schema: Schema) -> tuple[str, ...]:
+        has_videos = any(feature.dtype == VIDEO for feature in _features.features_of(schema))
+        return (DATA, *["videos"] * has_videos, "meta", _sidecar.TABLE)
+
+    def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
+        assert place
+        features = tuple((feature.key, feature.dtype, feature.shape) for feature in _features.features_of(schema))
+        entries = tuple(_parts.types_of(schema))
+        return features, entries, place.serial, place.first_episode, place.first_row, _sidecar.signature(schema)
+
+    def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> PartWriter:
+        assert place
+        return _parts.LeRobotPart(outputs, schema, place, self.lerobot_version, self._rate(schema))
+
+    def path(self, key: str, place: Place) -> str:
+        return _layouts.own_file(place.serial, "episodes.parquet") if key == _sidecar.TABLE else key
+
+    @staticmethod
+    def claims(path: str) -> bool:
+        return bool(
+            re.fullmatch(
+                r"(data|meta/episodes)/[^/]+/[^/]+\.parquet|meta/(info|stats)\.json|meta/(tasks|episodes)\w*\.(jsonl|parquet)",
+                path,
+            )
+        )
+
+    def joined(self, folder: str, schema: Schema, parts: Sequence[Part], appends: bool, outputs: Outputs) -> list[Part]:
+        if self.lerobot_version != "3.0" or not parts[0].episodes:
+            return list(parts)
+        return _joining.joined(folder, parts, self._rate(schema), appends, outputs)
+
+    def still_true(self, path: str, content: Callable[[], bytes], schema: Schema) -> tuple[bytes | None, list[str]]:
+        if path != _layouts.MODALITY:
+            return None, []
+        return _groot.still_true(content(), _features.features_of(schema))
+
+    @property
+    def completed_files(self) -> tuple[str, ...]:
+        return (_layouts.MODALITY,) if self.preset else ()
+
+    def completed(self, path: str, of_sources: Sequence[bytes], schema: Schema, warnings: list[str]) -> bytes:
+        return json_bytes(_groot.modality(_features.features_of(schema), self.groups, of_sources, warnings))
+
+    def describe(
+        self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]
+    ) -> dict[str, bytes]:
+        features, rate, is_v3 = _features.features_of(schema), self._rate(schema), self.lerobot_version == "3.0"
+        codecs = {
+            key: sorted({tuple(codec) for part in parts for codec in part.summary[key]}) for key in parts[0].summary
+        }
+        carried, disputed = _info.carried_keys(manifest["logs"])
+        if disputed:
+            manifest["warnings"].append(
+                f"The sources do not agree on {', '.join(disputed)} in {_layouts.INFO}, so only the manifest has that."
+            )
+        if parts[0].episodes:
+            manifest["warnings"] += [*about_videos(codecs), *about_training(features)]
+        if self.preset and any(codec == "av1" for own in codecs.values() for codec, _ in own):
+            manifest["remarks"].append("GR00T's decord backend cannot read AV1. Use its torchcodec, or `video='h264'`.")
+        info, totals = _info.describe(schema, parts, codecs, self.lerobot_version, rate), _statistics.Totals()
+
+        def of_each_part(name: str, chosen: Sequence[Part] = parts) -> Iterator[bytes]:
+            staged = (part.files[_layouts.own_file(part.place.serial, name)].location for part in chosen)
+            return _files.ahead(_files.read, staged)
+
+        # Training scales by these statistics, so they must know nothing of the episodes that are held out.
+        for content in of_each_part(_parts.TOTALS, [own for own in parts if own.place.split == DEFAULT_SPLIT] or parts):
+            totals.add_bytes(content, (feature.key for feature in features))
+        files = {
+            _layouts.INFO: json_bytes(info | carried),
+            _layouts.STATISTICS: json_bytes(_groot.statistics(totals.to_json()) if self.preset else totals.to_json()),
+            _layouts.CARD: _info.render(schema.legend, info).encode(errors="backslashreplace"),
+            **dict(_tables.files(features, schema.legend, is_v3)),
+        }
+        if is_v3:
+            return files
+        lines = [line for content in of_each_part(_parts.LINES) for line in content.splitlines(keepends=True)]
+        return files | {_layouts.EPISODE_LINES: b"".join(lines[::2]), _layouts.STATISTICS_LINES: b"".join(lines[1::2])}
+
+
+def _for_groot(options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("lerobot_version", "2.1") != "2.1":
+        raise UsageError(
+            "`preset='groot'` writes LeRobot v2.1, as GR00T reads no later one. Leave `lerobot_version=` out."
+        )
+    if options.get("video") == "none":
+        raise UsageError("GR00T reads cameras only from videos. Leave `video='none'` out.")
+    return options | {"lerobot_version": "2.1", "groups": _groot.checked_groups(options.get("groups", ()))}
+
+
+def about_training(features: Sequence[Feature]) -> Iterator[str]:
+    """The fields are named as in the dataset that was written, so each flag is for converting that once more."""
+    keys = {feature.key for feature in features}
+    for key, group in (("observation.state", "observation"), ("action", "action")):
+        if key not in keys and (group == "action" or any(other.startswith(group) for other in keys)):
+            yield (
+                f"LeRobot's policies need one vector called {key}, and this dataset has none. "
+                f"{_remedy(key, group, features)}"
+            )
+
+
+def _remedy(key: str, group: str, features: Sequence[Feature]) -> str:
+    vectors = [
+        f.key for f in features if f.key.startswith(f"{group}.") and f.leaf.kind == "number" and len(f.shape) < 2
+    ]
+    listed = ", ".join([*vectors[:_SHOWN_FIELDS], *["..."] * (len(vectors) > _SHOWN_FIELDS or not vectors)])
+    return f"To train there, make it with `SetField({key.replace('.', '/')!r}, {f'concat({listed})'!r})`."
+
+
+def about_videos(codecs: Codecs) -> Iterator[str]:
+    for key in (key for key, own in codecs.items() if len({codec for codec, _ in own}) > 1):
+        yield (
+            f"The videos of {key} were copied in several codecs, each in files of its own. LeRobot reads them, but "
+            "does not merge such a dataset. `video='av1'` encodes them alike."
+        )

@@ -1,0 +1,1 @@
+"""Lists of ids and labels, as people and spreadsheets save them."""

@@ -1,1 +1,0 @@
-"""Single rows of any source, with their neighbours, for training."""

@@ -1,0 +1,42 @@
+"""What is installed: which build of this package, and which of the libraries that only some formats need."""
+
+import functools
+import hashlib
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from beam_envlog._version import __version__
+from beam_envlog.errors import UsageError
+
+# Each module has the extra that installs it.
+EXTRAS = {"av": "lerobot", "h5py": "hdf5", "distributed": "dask", "huggingface_hub": "hub"}
+_CODE = (".py", ".pyx", ".pxd")
+_WRITING_FOLDERS = ("_formats", "_model", "_passes", "_read", "_video", "_write", "operations")
+
+EXTRAS |= dict.fromkeys(("zarr", "numcodecs", "imagecodecs"), "zarr") | dict.fromkeys(("starlette", "uvicorn"), "view")
+
+
+def require(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise UsageError(
+            f"{purpose} needs {module}. Install it: pip install 'beam-envlog[{EXTRAS[module]}]'."
+        ) from None
+
+
+@functools.cache
+def code_digest() -> str:
+    """Of the code that decides what a job writes."""
+    package = Path(__file__).parents[1]
+    paths = sorted(path for name in _WRITING_FOLDERS for path in (package / name).rglob("*") if path.suffix in _CODE)
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def description() -> str:
+    """It must be the same wherever parts of one job run."""
+    return (
+        f"beam_envlog {__version__} (build {code_digest()[:8]}) on Python {sys.version_info[0]}.{sys.version_info[1]}"
+    )

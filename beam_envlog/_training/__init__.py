@@ -1,0 +1,1 @@
+"""Feeds a trainer: `_samples` by random access, and `_sequences` through a shuffle buffer."""

@@ -1,0 +1,116 @@
+"""How a dataset is made, as data for its manifest, and what differs between two such records."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from beam_envlog._model._json_text import plain
+from beam_envlog._passes._plan import Plan
+from beam_envlog._system._globs import covers
+from beam_envlog._write._job import Job
+from beam_envlog.operations._operation import Operation, is_digest
+
+
+def describe(job: Job, operations: Sequence[Operation], job_input: Plan | None) -> dict[str, Any]:
+    """`read` is None if the episodes come through code that is not ours."""
+    layout = job.sharding.as_json()
+    splits = layout.pop("splits")  # An append may lay its files out in another way, but must split as before.
+    recipe = {
+        "read": job_input and job_input.options.as_json() | job_input.selection,
+        "steps": [operation.as_json() for operation in operations if not operation.is_implied],
+        "write": {"format": job.writer.name, **job.writer.options(), "splits": splits},
+        "layout": layout,
+    }
+    described: dict[str, Any] = plain(recipe, strict=True)
+    return described
+
+
+def for_sources(recipe: dict[str, Any], sources: Sequence[str]) -> dict[str, Any]:
+    """Without the operations that are for other sources than these."""
+    return recipe | {"steps": [operation for operation in recipe["steps"] if _is_for_any(operation, sources)]}
+
+
+def with_steps_of_absent(new: dict[str, Any], old: dict[str, Any], sources: Sequence[str]) -> dict[str, Any]:
+    """The recipe of an append, which must still show how the sources that it does not list were treated."""
+    absent = [operation for operation in old["steps"] if not _is_for_any(operation, sources)]
+    place = next((place for place, operation in enumerate(new["steps"]) if "only" in operation), None)
+    if place is None:
+        place = next((place for place, operation in enumerate(old["steps"]) if "only" in operation), 0)
+    return new | {"steps": [*new["steps"][:place], *absent, *new["steps"][place:]]}
+
+
+def _is_for_any(operation: dict[str, Any], sources: Sequence[str]) -> bool:
+    return "only" not in operation or any(
+        covers(operation["only"], own) or covers(own, operation["only"]) for own in sources
+    )
+
+
+def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
+    """With only the checksum of each large argument, which is all that the first manifests of format 2 have."""
+
+    def shortened(argument: Any) -> Any:
+        return {key: value for key, value in argument.items() if key != "value"} if is_digest(argument) else argument
+
+    read = recipe["read"] and {name: shortened(value) for name, value in recipe["read"].items()}
+    operations = [{name: shortened(value) for name, value in operation.items()} for operation in recipe["steps"]]
+    return recipe | {"read": read, "steps": operations}
+
+
+def as_known_to(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """The new recipe without the states of its functions, if the old one is of a release that kept none."""
+    if any(is_digest(value) and "state" in value for operation in old["steps"] for value in operation.values()):
+        return new
+
+    def shortened(argument: Any) -> Any:
+        return {key: value for key, value in argument.items() if key != "state"} if is_digest(argument) else argument
+
+    return new | {
+        "steps": [{name: shortened(value) for name, value in operation.items()} for operation in new["steps"]]
+    }
+
+
+def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str | None:
+    """The first argument or operation that differs, as a clause."""
+    old, new = comparable(old), comparable(as_known_to(old, new))
+    if (old["read"] is None) != (new["read"] is None):
+        return "one of the two reads its episodes with `ReadEpisodes` alone, and the other does not"
+    for section in ("read", "write") if appending else ("read", "write", "layout"):
+        before, now = old[section] or {}, new[section] or {}
+        for name in sorted(before.keys() | now.keys(), key=lambda name: (name != "format", name)):
+            may_differ = name == "skip_damaged" and (appending or now[name])
+            if before.get(name) != now.get(name) and not may_differ:
+                if is_digest(before.get(name)) or is_digest(now.get(name)):
+                    return f"`{name}=` has changed"
+                return f"`{name}=` was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
+    kinds = [list(map(_kind, recipe["steps"])) for recipe in (old, new)]
+    for kind in dict.fromkeys([*kinds[0], *kinds[1]]):
+        own = [[operation for operation in recipe["steps"] if _kind(operation) == kind] for recipe in (old, new)]
+        for extra, change in ((own[0][len(own[1]) :], "left out"), (own[1][len(own[0]) :], "added")):
+            if extra:
+                return f"{_step_name(extra[0])} has been {change}"
+        for before, now in zip(*own):
+            for name in before.keys() | now.keys():
+                if before.get(name) != now.get(name):
+                    changed = (
+                        "has changed"
+                        if is_digest(now.get(name))
+                        else f"was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
+                    )
+                    return f"{_step_name(now, name)} {changed}"
+    # The order in which the sources are listed changes nothing.
+    orders = [sorted(own, key=lambda kind: kind[1]) for own in kinds]
+    return None if orders[0] == orders[1] else "the steps are in another order"
+
+
+def _kind(operation: dict[str, Any]) -> tuple[str, str]:
+    return operation["step"], operation.get("only", "")
+
+
+def _step_name(operation: dict[str, Any], argument: str | None = None) -> str:
+    switch = next((name for name in ("first_only", "exclude") if operation.get(name)), None)
+    name = f"`{'.'.join(filter(None, [operation['step'], switch or argument]))}`"
+    return f"{name} for {operation['only']}" if "only" in operation else name
+
+
+def _shown(value: Any) -> str:
+    return "not given" if value is None or value is False else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""Finds what a dataset lacks, from what its manifest remembers of its sources."""

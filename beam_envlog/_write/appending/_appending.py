@@ -1,0 +1,75 @@
+"""Checks that a dataset can be appended to, and in the same way as it was made."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._formats import _edits
+from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import is_reordering
+from beam_envlog._passes._plan import Plan
+from beam_envlog._system import _files
+from beam_envlog._system.stores._store import FileInfo
+from beam_envlog._write import _recipes
+from beam_envlog._write._job import Job
+from beam_envlog._write.layout._keys import UNNAMED, Keys
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._operation import Operation
+
+
+def check_recipe(operations: Sequence[Operation], job_input: Plan | None) -> None:
+    for operation in operations:
+        if operation.compares_episodes:
+            raise UsageError(
+                f"`{type(operation).__name__}` compares all episodes, so it cannot go with `append=True`. Append "
+                "without "
+                "it, and apply it to the result."
+            )
+    if job_input and (job_input.selection["episodes"] or job_input.episodes.wanted is not None):
+        raise UsageError("`append=True` finds the new episodes itself. Leave `episodes=` out, or filter instead.")
+
+
+def check_dataset(job: Job, manifest: Mapping[str, Any], recipe: dict[str, Any], sources: Sequence[str]) -> None:
+    name = _files.shown(job.output)
+    if "recipe" not in manifest:
+        raise UsageError(
+            f"{name}: an earlier release wrote this dataset, and its manifest cannot show how. "
+            "Convert once with `overwrite=True`; from then on `append=True` works."
+        )
+    # A new source may bring operations of its own, and one that is no longer listed needs none.
+    old, new = _recipes.for_sources(manifest["recipe"], sources), _recipes.for_sources(recipe, sources_of(manifest))
+    if cause := _recipes.difference(old, new, appending=True):
+        raise UsageError(
+            f"{name}: this dataset was made in another way, as {cause}. Do as then, or use `overwrite=True`."
+        )
+
+
+def sources_of(manifest: Mapping[str, Any]) -> list[str]:
+    return list(manifest.get("options", {}).get("sources", ()))
+
+
+def check_intact(job: Job, manifest: Mapping[str, Any], present: Mapping[str, FileInfo]) -> None:
+    """An append would undo an edit, or build on damage. It keeps an edited README, and carried files as they are."""
+    own = [file for file in manifest["files"] if not file.get("carried") and file["path"] != _edits.README]
+    for path in _edits.changed_files(job.output, own, present)[:1]:
+        raise UsageError(
+            f"{_files.shown(_files.join(job.output, path))}: {_edits.diagnosis(job.output, path, present)}, so "
+            "`append=True` cannot build on it, and has changed nothing. Restore it, convert again with "
+            "`overwrite=True`, or convert this dataset and the new episodes together into another folder."
+        )
+
+
+def in_earlier_order(job_input: Plan, before: Mapping[str, Sequence[str]]) -> Plan:
+    """Reads vectors in the order in which the earlier runs did, so that operations which go by position do the same."""
+    now = job_input.common_legend.dimension_names
+    return job_input.with_dimension_order(
+        {field: names for field, names in before.items() if is_reordering(now.get(field), names)}
+    )
+
+
+def already_there(old: Keys, new: Keys) -> Array:
+    """Which of some episodes that came through the user's code the dataset has, going by their ids."""
+    known = set(zip(old.names.tolist(), old.copies.tolist(), old.first_steps.tolist()))
+    ids = zip(new.names.tolist(), new.copies.tolist(), new.first_steps.tolist())
+    return np.array([id in known and id[1] != UNNAMED for id in ids], bool)

@@ -1,0 +1,1 @@
+"""Operations that give episodes the form that a trainer takes."""

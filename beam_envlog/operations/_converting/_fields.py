@@ -1,0 +1,344 @@
+"""Operations on which fields there are, and on their names and types."""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model import _columns, _tasks, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
+from beam_envlog._model._tree import Path, Tree
+from beam_envlog._system._flags import NAMES, Flag, pairs
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._common import (
+    Names,
+    changed_columns,
+    map_numbers,
+    metadata_names,
+    numbers,
+    rebuilt,
+    with_metadata,
+)
+from beam_envlog.operations._operation import Operation, result
+from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
+
+_MOST_NAMED_DIMENSIONS = 1024
+
+
+def _listed(mapping: Mapping[str, Any]) -> str:
+    return ",".join(f"{key}={value}" for key, value in mapping.items())
+
+
+@register(
+    OperationFlag(
+        Flag("--select", NAMES, "Keep only these fields, after the steps above.", "fields"), (CONVERTING, 100)
+    )
+)
+@dataclass(frozen=True)
+class SelectFields(Operation):
+    takes_metadata = True
+    fields: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not self.fields:
+            raise UsageError("The list of fields is empty. Name at least one.")
+
+    reads_only_its_names = True
+
+    @property
+    def description(self) -> str:
+        return f"select {','.join(self.fields)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fields
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        within = [name for name in wanted if _tree.is_within(name, self.fields)]
+        return replace(self, fields=(*within, *(name for name in self.fields if _tree.is_within(name, wanted)), *FLAGS))
+
+    def change(self, block: Block) -> Iterator[Block]:
+        if names := metadata_names(block, self.fields):
+            block = with_metadata(block, lambda tree: _tree.selected(tree, names))
+        yield rebuilt(block, _tree.selected(block.columns, (*self.fields, *FLAGS)))
+
+
+def select_fields(episode: Episode, fields: Names) -> Episode:
+    """Keeps these fields, and the flags `is_first`, `is_last`, `is_terminal` and `step_type`.
+
+    Metadata stays whole, unless some of it is named.
+
+        select_fields(episode, ["observation/state", "action"])
+    """
+    return result(SelectFields(_tree.as_names(fields)), episode)
+
+
+@register(OperationFlag(Flag("--drop", NAMES, "Remove these fields.", "fields"), (CONVERTING, 110)))
+@dataclass(frozen=True)
+class DropFields(Operation):
+    takes_metadata = True
+    fields: tuple[str, ...]
+
+    reads_only_its_names = True
+
+    @property
+    def removed_fields(self) -> tuple[str, ...]:
+        return self.fields
+
+    @property
+    def description(self) -> str:
+        return f"drop {','.join(self.fields)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fields
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        fields = tuple(name for name in self.fields if _tree.overlaps(name, wanted))
+        return replace(self, fields=fields) if fields else None
+
+    def change(self, block: Block) -> Iterator[Block]:
+        def without(tree: Tree) -> Tree:
+            dropped = _tree.chosen_paths(tree, self.fields)
+            return _tree.map_paths(lambda path, value: None if path in dropped else value, tree)
+
+        block = with_metadata(block, without) if metadata_names(block, self.fields) else block
+        yield rebuilt(block, without(block.columns), block.legend.without_notes(*self.fields))
+
+
+def drop_fields(episode: Episode, fields: Names) -> Episode:
+    """Removes these fields, or metadata named as `metadata/...`.
+
+    drop_fields(episode, ["discount"])
+    """
+    return result(DropFields(_tree.as_names(fields)), episode)
+
+
+@register(OperationFlag(Flag("--rename", pairs("OLD=NEW,..."), "Rename fields.", "renames"), (CONVERTING, 120)))
+@dataclass(frozen=True)
+class RenameFields(Operation):
+    takes_metadata = reads_only_its_names = True
+    renames: Mapping[str, str]
+
+    @property
+    def description(self) -> str:
+        return f"rename {_listed(self.renames)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.renames)
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        renames = {old: new for old, new in self.renames.items() if any(_tree.overlaps(n, wanted) for n in (old, new))}
+        return replace(self, renames=renames) if renames else None
+
+    def change(self, block: Block) -> Iterator[Block]:
+        of_metadata = {old: self.renames[old] for old in metadata_names(block, self.renames)}
+        for old, new in of_metadata.items():
+            if not _tree.is_within(new, [METADATA]):
+                raise UsageError(
+                    f"{old} is metadata, so its new name starts with {METADATA}/. To make it a field, use `SetField`."
+                )
+        if of_metadata:
+            block = with_metadata(block, functools.partial(_renamed, of_metadata))
+        yield rebuilt(block, _renamed(self.renames, block.columns), self._legend(block))
+
+    def _legend(self, block: Block) -> Legend:
+        def moved(name: str) -> str:
+            old = max((old for old in self.renames if _tree.is_within(name, [old])), key=len, default=None)
+            return name if old is None else self.renames[old] + name[len(old) :]
+
+        found = [old for old in self.renames if _tree.find(block.columns, old)]
+        action_fields = [name for name in block.legend.action_fields if name not in (*found, *self.renames.values())]
+        action_fields += [self.renames[old] for old in found if _tree.is_within(old, block.legend.action_fields)]
+        legend = block.legend.with_notes_moved(moved).replace(action_fields=tuple(action_fields))
+        return functools.reduce(_tasks.with_task_set, self.renames.values(), legend)
+
+
+def _renamed(renames: Mapping[str, str], tree: Tree) -> Tree:
+    found = {old: path for old in renames if (path := _tree.find(tree, old))}
+    renamed: Tree = tree
+    for path in found.values():
+        renamed = _tree.replaced(renamed, path, None) if _tree.get(renamed, path) is not None else renamed
+    for old, path in found.items():
+        renamed, target = _tree.pruned(renamed) or {}, tuple(renames[old].split("/"))
+        holders = (_tree.get(renamed, target[:depth]) for depth in range(len(target)))
+        if _tree.find(renamed, renames[old]) or not all(isinstance(holder, dict | None) for holder in holders):
+            raise UsageError(f"{old} cannot be renamed to {renames[old]}, where another field is. Drop that one first.")
+        renamed = _tree.replaced(renamed, target, _tree.get(tree, path))
+    return renamed
+
+
+def rename_fields(episode: Episode, names: Mapping[str, str]) -> Episode:
+    """Moves each field, group or `metadata/...` from its old name to its new one. A slash in the new name nests it.
+
+    rename_fields(episode, {"observation/state": "proprio"})
+    """
+    return result(RenameFields(dict(names)), episode)
+
+
+def checked_dtypes(dtypes: Mapping[str, Any]) -> dict[str, str]:
+    def checked(dtype: Any) -> str:
+        try:
+            known: np.dtype[Any] = np.dtype(dtype)
+            if known.kind in "biuf" and known.itemsize <= 8:
+                return known.name
+        except (TypeError, ValueError, SyntaxError):
+            pass
+        raise UsageError(f"{dtype!r} is not a number type. Use one such as float32, int64, uint8 or bool.")
+
+    return {name: checked(dtype) for name, dtype in dtypes.items()}
+
+
+@register(
+    OperationFlag(Flag("--cast", pairs("FIELD=DTYPE,..."), "Cast fields.", "dtypes", checked_dtypes), (CONVERTING, 130))
+)
+@dataclass(frozen=True)
+class CastFields(Operation):
+    takes_metadata = reads_only_its_names = True
+    dtypes: Mapping[str, str]
+
+    @property
+    def description(self) -> str:
+        return f"cast {_listed(self.dtypes)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.dtypes)
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        return self if any(_tree.overlaps(name, wanted) for name in self.dtypes) else None
+
+    @property
+    def growth(self) -> float:
+        return 4
+
+    def change(self, block: Block) -> Iterator[Block]:
+        def cast(name: str, column: Array) -> Array:
+            nearest = max((group for group in self.dtypes if _tree.is_within(name, [group])), key=len, default=None)
+            if nearest is None:
+                return column
+            return map_numbers(functools.partial(_cast, name, np.dtype(self.dtypes[nearest])), _columns.decoded(column))
+
+        def cast_value(path: Path, value: Any) -> Any:
+            is_named = _tree.is_within(_tree.name_of(path), self.dtypes)
+            column = _columns.from_values([value]) if is_named else None
+            return value if column is None else cast(_tree.name_of(path), column)[0]
+
+        if metadata_names(block, self.dtypes):
+            block = with_metadata(block, functools.partial(_tree.map_paths, cast_value))
+        names = _tree.column_names(block.columns)
+        yield rebuilt(
+            block,
+            changed_columns(
+                block,
+                self.dtypes,
+                lambda path, column: cast(names[path] if names[path] in self.dtypes else _tree.name_of(path), column),
+            ),
+        )
+
+
+def cast_fields(episode: Episode, dtypes: Mapping[str, Any]) -> Episode:
+    """Casts the numbers in each field or group. Floats may round; any other change of value is an error.
+
+    cast_fields(episode, {"reward": "float32"})
+    """
+    return result(CastFields(checked_dtypes(dtypes)), episode)
+
+
+def _cast(name: str, dtype: np.dtype[Any], values: Array) -> Array:
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        if values.itemsize < dtype.itemsize and np.can_cast(values.dtype, dtype):
+            return cast
+        if dtype.kind == "f":
+            changed = np.isinf(cast) & np.isfinite(values)
+        else:
+            changed = (cast.astype(values.dtype) != values) | ((cast < 0) != (values < 0))
+    if changed.any():
+        raise UsageError(f"{name} holds {values[changed][0]}, which {dtype} cannot hold. Cast to a wider type.")
+    return cast
+
+
+@register(
+    OperationFlag(
+        Flag("--flatten", NAMES, "Join each of these groups into one vector.", "field"), (CONVERTING, 50), each=True
+    )
+)
+@dataclass(frozen=True)
+class FlattenField(Operation):
+    reads_only_its_names = True
+    field: str = "observation"
+
+    @property
+    def description(self) -> str:
+        return f"flatten {self.field}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.field,)
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        return self if _tree.overlaps(self.field, wanted) else None
+
+    @property
+    def growth(self) -> float:
+        return 4
+
+    def summary(self, legend: Legend) -> Iterator[str]:
+        if dimensions := legend.note(self.field).dimensions:
+            yield f"The dimensions of {self.field} are: {', '.join(dimensions)}."
+
+    def change(self, block: Block) -> Iterator[Block]:
+        if not (path := _tree.find(block.columns, self.field)):
+            yield block
+            return
+        group, legend = _tree.get(block.columns, path), block.legend
+        vectors = flattened(group, path)
+        if not isinstance(group, np.ndarray):
+            note = Note(dimensions=dimension_names(group, path, legend))
+            legend = legend.without_notes(self.field).with_notes({self.field: note})
+        yield rebuilt(block, _tree.replaced(block.columns, path, vectors), legend)
+
+
+def flatten_field(episode: Episode, field: str = "observation") -> Episode:
+    """Joins all numbers of a group into one vector, in the order of the output's columns.
+
+    Writers keep that order as the names of the vector's dimensions.
+
+        flatten_field(episode, "observation")
+    """
+    return result(FlattenField(field), episode)
+
+
+def _in_order(tree: Tree, path: Path) -> list[tuple[Path, Array]]:
+    return sorted(_tree.leaves(tree, path), key=lambda leaf: tuple(map(_tree.key_order, leaf[0])))
+
+
+def dimension_names(tree: Tree, path: Path, legend: Legend) -> tuple[str, ...]:
+    widths = {place: math.prod(column[0].shape) for place, column in _in_order(tree, path)}
+    if sum(widths.values()) > _MOST_NAMED_DIMENSIONS:
+        return ()
+    names = []
+    for place, width in widths.items():
+        name, own = _tree.name_of(place[len(path) :]), legend.note(_tree.name_of(place)).dimensions or ()
+        names += [name] if width == 1 else [f"{name}/{part}" for part in (own if len(own) == width else range(width))]
+    return tuple(names)
+
+
+def flattened(tree: Tree, path: Path) -> Array:
+    leaves = _in_order(tree, path)
+    parts = [numbers(place, column, "to be flattened").reshape(len(column), -1) for place, column in leaves]
+    vectors = np.concatenate(parts, axis=1)
+    for (place, _), part in zip(leaves, parts):
+        if vectors.dtype.kind == "f" and part.dtype.kind in "iu" and _columns.float_bits(part) > 64:
+            raise UsageError(f"{_tree.name_of(place)} holds integers that a float would round. Read without it.")
+    return vectors

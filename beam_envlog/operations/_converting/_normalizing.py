@@ -1,0 +1,219 @@
+"""Scales fields by saved statistics."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from beam_envlog._model import _columns, _rows, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._legend import agreed_names, is_reordering
+from beam_envlog._model._tree import Path
+from beam_envlog._system import _files
+from beam_envlog._system._files import PathLike
+from beam_envlog._system._flags import NAMES, SWITCH, Flag, choice, path
+from beam_envlog.errors import UsageError
+from beam_envlog.operations import _counting
+from beam_envlog.operations._common import Names, changed_columns, map_numbers, optional_names, rebuilt
+from beam_envlog.operations._operation import Operation, result, undigested
+from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
+
+_DEFAULT_FIELDS = ("observation", "action")
+_FOLLOWING = "next_observation"
+_ROUNDING = 1e-12  # A spread of less than this share of the centre is no spread.
+_FAR_OUTSIDE = 5
+_REMEDY = "Compute them on data like this."
+METHODS = ("standard", "quantile")
+
+
+def load_statistics(path: PathLike) -> dict[str, Any]:
+    """Reads what `stats --json` printed, in any encoding that a shell or an editor saves JSON in."""
+    location = _files.locate(path)
+    remedy = "Make it with: beam-envlog stats SOURCE --json > FILE"
+    try:
+        statistics = json.loads(_files.read(location))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{_files.shown(location)}: cannot read statistics ({error}). {remedy}") from None
+    fields = statistics.get("fields") if isinstance(statistics, dict) else None
+    if not isinstance(fields, dict) or not all(isinstance(field, dict) for field in fields.values()):
+        raise UsageError(f"{_files.shown(location)}: this JSON holds no statistics of fields. {remedy}")
+    return dict(statistics)
+
+
+@register(
+    OperationFlag(
+        Flag(
+            "--normalize",
+            path("STATS.json"),
+            "Scale by what stats --json printed.",
+            "statistics",
+            lambda file: load_statistics(file)["fields"],
+        ),
+        (CONVERTING, 40),
+        [
+            Flag("--normalize-fields", NAMES, "By default the floats in observation and action.", "fields"),
+            Flag("--normalize-method", choice(*METHODS), "By mean and deviation (default), or q01 and q99.", "method"),
+            Flag("--clip", SWITCH, "Hold quantile-scaled values to [-1, 1]."),
+        ],
+    )
+)
+@dataclass(frozen=True)
+class Normalize(Operation):
+    statistics: Mapping[str, Any] | None  # They are by field, and None until a side input supplies them.
+    fields: tuple[str, ...] | None = None
+    method: str = "standard"
+    clip: bool = False
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise UsageError(f"The method is one of {', '.join(METHODS)}, not {self.method!r}.")
+        if self.clip and self.method != "quantile":
+            raise UsageError("`clip=True` holds quantile-scaled values to [-1, 1]. Add `Normalize.method='quantile'`.")
+
+    reads_only_its_names = True
+
+    @property
+    def description(self) -> str:
+        return f"normalize {','.join(self.fields or _DEFAULT_FIELDS)} ({self.method}{', clipped' if self.clip else ''})"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fields or ()
+
+    def as_json(self) -> dict[str, Any]:
+        entry = super().as_json()
+        if (statistics := entry["statistics"]) is not None:
+            digest = hashlib.sha256(json.dumps(statistics, sort_keys=True).encode()).hexdigest()
+            entry["statistics"] = {"sha256": digest, "value": statistics}
+        return entry
+
+    @classmethod
+    def from_json(cls, arguments: Mapping[str, Any]) -> Self:
+        if arguments.get("statistics") is None:
+            raise UsageError("`Normalize` got its statistics while it ran, and the manifest does not have them.")
+        return super().from_json(undigested(arguments, "statistics", dict))
+
+    @property
+    def awaits_side_data(self) -> bool:
+        return self.statistics is None
+
+    def bound(self, statistics: Mapping[str, Any]) -> "Normalize":
+        return replace(self, statistics=statistics["fields"])
+
+    def change(self, block: Block) -> Iterator[Block]:
+        names, unlabelled = _tree.column_names(block.columns), {}
+        is_filler = _rows.marks(block.filler_rows, block.num_rows)
+
+        def change(path: Path, column: Array) -> Array:
+            name = names[path]
+            if name not in (self.fields or ()) and (column.dtype.kind in "biu" or _columns.is_encoded(column)):
+                return column
+            unlabelled[name] = block.legend.note(name)._replace(labels=())
+            # The next observation must be on the scale of the observation, as a model compares the two.
+            is_twin = not self.fields and _tree.is_within(name, [_FOLLOWING])
+            twin = name.replace(_FOLLOWING, "observation", 1)
+            described = twin if is_twin and twin in (self.statistics or {}) else name
+            order = self._order(described, block.legend.note(name).dimensions)
+            scaled = map_numbers(functools.partial(self._scale, described, order), _columns.decoded(column))
+            if self.method == "quantile" and scaled.dtype != object:
+                real = scaled[~is_filler] if block.legend.goes_with_action(path) else scaled
+                _counting.count(
+                    int(np.count_nonzero(np.abs(real) > _FAR_OUTSIDE)),
+                    f"Values of {name} that quantile scaling puts beyond ±{_FAR_OUTSIDE}",
+                    "`clip=True` holds them to [-1, 1].",
+                )
+            return scaled
+
+        columns = (
+            changed_columns(block, self.fields or (*_DEFAULT_FIELDS, _FOLLOWING), change)
+            if self.statistics is not None
+            else block.columns
+        )
+        yield rebuilt(block, _rows.blank_filler(block, columns), block.legend.with_notes(unlabelled))
+
+    def _order(self, name: str, dimensions: tuple[str, ...] | None) -> list[int] | None:
+        """Where the statistics have each dimension of the data, if they name them in another order."""
+        stated = (self.statistics or {}).get(name, {}).get("dimensions")
+        known = tuple(map(str, stated)) if isinstance(stated, list | tuple) else ()
+        if not known or not dimensions or known == dimensions:
+            return None
+        if is_reordering(known, dimensions):
+            return [known.index(dimension) for dimension in dimensions]
+        if agreed_names(known, dimensions):
+            return None
+        raise UsageError(
+            f"The statistics of {name} are of the dimensions {', '.join(known)}, and the data has "
+            f"{', '.join(dimensions)}. {_REMEDY} If the positions mean the same, say so with `SetNames`."
+        )
+
+    def _scale(self, name: str, order: list[int] | None, values: Array) -> Array:
+        if values.dtype.kind != "f" and name not in (self.fields or ()):
+            return values
+        centre, spread = self._centre_and_spread(name, values.shape[1:])
+        if order and centre.shape[-1:] == (len(order),):
+            centre, spread = centre[..., order], spread[..., order]
+        unknown = np.isnan(centre) | np.isnan(spread)
+        if unknown.any() and (unknown & np.isfinite(values)).any():
+            raise UsageError(f"The statistics of {name} are null where the data has numbers. {_REMEDY}")
+        is_constant = ~(spread > _ROUNDING * np.abs(centre))
+        scaled = (values - np.nan_to_num(centre)) / np.where(is_constant, 1, spread)
+        if is_constant.any():
+            scaled = np.where(is_constant & (np.abs(scaled) <= _ROUNDING * np.abs(centre)), 0, scaled)
+        scaled = np.clip(scaled, -1, 1) if self.clip else scaled
+        return np.asarray(scaled, np.float64 if values.dtype == np.float64 else np.float32)
+
+    def _centre_and_spread(self, name: str, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        try:
+            known = (self.statistics or {})[name]
+            keys = ("mean", "std") if self.method == "standard" else ("q01", "q99")
+            first, second = (np.array(known[key], float) for key in keys)
+            if not _describes(known.get("type"), first.shape, shape) or first.shape != second.shape:
+                held = known.get("type", f"shape {list(first.shape)}")
+                raise UsageError(f"The statistics of {name} are of {held}, and it has shape {list(shape)}. {_REMEDY}")
+            if self.method == "standard":
+                return first, second
+            is_rare = first == second  # A gripper that seldom moves has equal quantiles.
+            low, high = (
+                np.where(is_rare, np.array(known.get(key, first), float), value)
+                for key, value in (("min", first), ("max", second))
+            )
+            return (low + high) / 2, (high - low) / 2
+        except UsageError:
+            raise
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"The statistics have nothing for {name} of shape {shape}. {_REMEDY}") from None
+
+
+def _describes(label: str | None, summary: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether statistics of this type and shape fit values of `shape`. A large tensor is summarised by channel."""
+    if summary not in (shape, (), shape[-1:]):
+        return False
+    sizes = label.partition("[")[2].rstrip("]").split(", ") if label and "[" in label else []
+    if label is None or (len(shape) == 3 and summary == shape[-1:] and len(sizes) == 3):  # An image may be resized.
+        return True
+    return len(sizes) == len(shape) and all(size in ("?", str(actual)) for size, actual in zip(sizes, shape))
+
+
+def normalize(
+    episode: Episode,
+    statistics: Mapping[str, Any],
+    fields: Names | None = None,
+    method: str = "standard",
+    clip: bool = False,
+) -> Episode:
+    """Scales each dimension to mean 0 and deviation 1, or with "quantile" so that q01 is -1 and q99 is 1.
+
+    `statistics` is what `ComputeStatistics` gives. The fields are by default the observation and the action, and the
+    next observation on the observation's scale. Named dimensions are matched by name. Integers are scaled only if
+    named themselves, as they are mostly pixels or choices. A constant dimension becomes 0. Where q01 equals q99 the
+    extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
+
+        normalize(episode, statistics, method="quantile", clip=True)
+    """
+    return result(Normalize(statistics["fields"], optional_names(fields), method, clip), episode)

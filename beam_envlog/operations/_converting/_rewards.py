@@ -1,0 +1,269 @@
+"""Operations that follow rewards and discounts through time."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model import _columns, _rows, _tree
+from beam_envlog._model._block import Block, spans
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._legend import FLAGS, Note
+from beam_envlog._model._tree import Path
+from beam_envlog._system._flags import COUNT, PRESET, SWITCH, Flag, number
+from beam_envlog.errors import DataWarning, UsageError
+from beam_envlog.operations import _counting
+from beam_envlog.operations._common import along_rows, at_least_one, numbers, require_rows, within_unit
+from beam_envlog.operations._converting._fields import RenameFields, dimension_names, flattened
+from beam_envlog.operations._converting._rounding import require_harmless_rounding
+from beam_envlog.operations._operation import Operation, result, result_or_none
+from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
+
+_GAMMA = Flag("--gamma", number("G", float, 0, 1), "Discount for returns and transitions. By default 1.")
+
+
+def _factors(columns: dict[Any, Any], rows: int, gamma: float) -> Array:
+    """What each row's step multiplies later rewards by."""
+    discount = columns.get("discount")
+    if discount is None:
+        return np.full(rows, gamma)
+    if not isinstance(discount, np.ndarray) or discount.dtype == object or discount[0].size != 1:
+        raise UsageError(
+            "discount must be one number in every step for rewards to be summed. Read without it to use gamma alone."
+        )
+    return gamma * discount.reshape(rows).astype(np.float64)
+
+
+def _as_float(values: Array, original: Any) -> Array:
+    return values.astype(np.float32) if getattr(original, "dtype", None) == np.float32 else values
+
+
+def _with_room_for(block: Block, *names: str) -> Block:
+    """A stored field that has one of these names moves to `source_<name>`."""
+    for name in (name for name in names if name in block.columns):
+        free = next(own for count in itertools.count(1) if (own := "source_" * count + name) not in block.columns)
+        (block,) = RenameFields({name: free}).change(block)
+    return block
+
+
+def _require_next_rows(block: Block) -> None:
+    """A source may store each row's next observation because the next row is of another moment."""
+    rows = np.flatnonzero(block.positions[1:])
+    for path, stored in _tree.leaves(block.columns.get("next_observation")):
+        own = _tree.get(block.columns.get("observation"), path)
+        is_comparable = isinstance(own, np.ndarray) and own.shape == stored.shape and not own.dtype.hasobject
+        if is_comparable and not _columns.equal(stored[rows].astype(own.dtype), own[rows + 1]):
+            raise UsageError(
+                f"Episode {block.ids[0]} or a neighbour has its own next_observation, which is not the observation of "
+                "the next row. So its rows are transitions already. To go by the next row all the same, read without "
+                "that field, with `fields=`."
+            )
+
+
+def closed(block: Block) -> list[Block]:
+    """The episodes that have a transition, each ending in the observation that its last action led to."""
+    result, lost = _rows.with_closing_rows(block)
+    _counting.count(
+        lost, "Episodes that lost their last action, as they did not terminate and no observation follows it"
+    )
+    return result.filter(result.lengths > 1)
+
+
+@register(OperationFlag(Flag("--transitions", COUNT, "Make N-step transitions.", "n"), (CONVERTING, 70), [_GAMMA]))
+@dataclass(frozen=True)
+class ToTransitions(Operation):
+    drops = spans_rows = True
+    n: int = 1
+    gamma: float = 1.0
+
+    def __post_init__(self) -> None:
+        at_least_one(n=self.n)
+        within_unit(gamma=self.gamma)
+
+    @property
+    def description(self) -> str:
+        return f"{self.n}-step transitions with gamma {self.gamma}"
+
+    def change(self, block: Block) -> Iterator[Block]:
+        require_rows(block, "Transitions", "rlds")
+        _require_next_rows(block)
+        return map(self._transitions, closed(_with_room_for(block, "next_observation", "terminated", "truncated")))
+
+    def _transitions(self, block: Block) -> Block:
+        counts = block.lengths - 1
+        rows, ends = spans(block.bounds[:-1], counts), np.repeat(block.last_rows, counts)
+        reached = np.minimum(rows + min(self.n, block.num_rows), ends)
+        terminal = np.repeat(block.fact("ending") == "terminated", counts)
+        steps = {key: tree for key, tree in block.columns.items() if key not in FLAGS}
+        columns = _tree.map_leaves(lambda column: column.take(rows, axis=0), steps)
+        columns["next_observation"] = _tree.map_leaves(lambda c: c.take(reached, axis=0), steps.get("observation"))
+        columns["terminated"], columns["truncated"] = (reached == ends) & terminal, (reached == ends) & ~terminal
+        if (self.n, self.gamma) != (1, 1):
+            columns |= self._sums(columns, reached - rows)
+        # Nothing follows a terminal step, whatever discount was logged for it.
+        final = np.flatnonzero(columns["terminated"])
+        columns["discount"] = _tree.map_leaves(lambda column: _columns.blanked(column, final), columns.get("discount"))
+        notes = {f"next_{name}": note for name, note in block.legend.notes if _tree.is_within(name, ["observation"])}
+        legend = block.legend.with_notes(notes).replace(rows="transitions")
+        return block.with_rows(_tree.pruned(columns), legend, num_steps=counts, has_filler=False)
+
+    def _sums(self, columns: dict[Any, Any], ahead: Array) -> dict[str, Any]:
+        """`ahead` says how many steps each transition covers."""
+        factors, weights = _factors(columns, len(ahead), self.gamma), np.ones(len(ahead))
+        rewards = {p: numbers(p, c, "to be summed") for p, c in _tree.leaves(columns.get("reward"), ("reward",))}
+        sums = {path: np.zeros(reward.shape) for path, reward in rewards.items()}
+        with np.errstate(all="ignore"):
+            for step in range(int(ahead.max())):
+                own, later = slice(len(ahead) - step), slice(step, None)
+                covered = ahead[own] > step
+                for path, reward in rewards.items():
+                    earned = along_rows(weights[own], reward) * reward[later]
+                    np.add(sums[path][own], earned, out=sums[path][own], where=along_rows(covered, reward))
+                np.multiply(weights[own], factors[later], out=weights[own], where=covered)
+        reward = _tree.map_paths(lambda path, column: _as_float(sums[path], column), columns.get("reward"), ("reward",))
+        return {"reward": reward, "discount": _as_float(weights, columns.get("discount"))}
+
+
+def to_transitions(episode: Episode, n: int = 1, gamma: float = 1.0) -> Episode | None:
+    """Makes a row for each action, that looks up to `n` steps ahead. An episode with no transition gives None.
+
+    `reward` is the discounted sum over those steps, `next_observation` is where they lead, and `discount` is the factor
+    for that observation's value, gamma included. `terminated` or `truncated` is set where they reach the episode's end.
+    An unfinished episode counts as truncated. If the final step is an action, a terminated episode repeats its last
+    observation, and any other loses that action, with a warning. A stored field with one of the new names becomes
+    `source_<name>`.
+
+        to_transitions(episode, n=3, gamma=0.99)
+    """
+    return result_or_none(ToTransitions(n, gamma), episode)
+
+
+@register(OperationFlag(Flag("--returns-to-go", SWITCH, "Add the field return_to_go."), (CONVERTING, 10), [_GAMMA]))
+@dataclass(frozen=True)
+class AddReturnsToGo(Operation):
+    spans_rows = True
+    gamma: float = 1.0
+
+    def __post_init__(self) -> None:
+        within_unit(gamma=self.gamma)
+
+    reads_only_its_names = True
+
+    @property
+    def description(self) -> str:
+        return f"returns to go with gamma {self.gamma}"
+
+    def change(self, block: Block) -> Iterator[Block]:
+        require_rows(block, "Returns", "rlds")
+        if (is_cut := _rows.cut_short(block)).any():
+            raise UsageError(
+                f"{block.ids[int(is_cut.argmax())]} is a piece of a longer episode, so its returns would stop at the "
+                "cut. Add them before the episodes are cut with `max_episode_steps=`, in a run of their own."
+            )
+        block = _with_room_for(block, "return_to_go")
+        columns = block.columns
+        # This is the number of actions from each row on.
+        remaining = block.by_row(block.lengths - block.fact("has_filler")) - block.positions
+        if "reward" not in columns:
+            if remaining.any():
+                raise UsageError("Returns need the field reward. Keep it until they are added.")
+            yield block
+            return
+
+        def accumulate(path: Path, column: Array) -> Array:
+            sums = numbers(path, column, "to be summed").astype(np.float64)
+            sums[block.filler_rows] = 0
+            factors, span = _factors(columns, block.num_rows, self.gamma), 1
+            while span < remaining.max():  # Each pass doubles the number of steps that a sum covers.
+                reaches = along_rows(remaining[:-span] > span, sums)
+                np.add(sums[:-span], along_rows(factors[:-span], sums) * sums[span:], out=sums[:-span], where=reaches)
+                factors[:-span] = factors[:-span] * factors[span:]
+                span *= 2
+            return _as_float(sums, column)
+
+        with np.errstate(all="ignore"):
+            returns = _tree.map_paths(accumulate, columns["reward"], ("reward",))
+        legend = block.legend.replace(action_fields=(*block.legend.action_fields, "return_to_go"))
+        yield block.with_columns(columns | {"return_to_go": returns}, legend)
+
+
+def add_returns_to_go(episode: Episode, gamma: float = 1.0) -> Episode:
+    """Adds `return_to_go`: each row's reward plus all later ones, discounted by gamma and the logged discounts.
+
+    add_returns_to_go(episode, gamma=0.99)
+    """
+    return result(AddReturnsToGo(gamma), episode)
+
+
+@register(OperationFlag(PRESET, (CONVERTING, 80), when="rllib"))
+@dataclass(frozen=True)
+class ToRLlib(Operation):
+    drops = spans_rows = True
+
+    @property
+    def description(self) -> str:
+        return "transitions for RLlib"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return "action", "reward"
+
+    @property
+    def growth(self) -> float:
+        return 8
+
+    def change(self, block: Block) -> Iterator[Block]:
+        return map(_for_rllib, [block] if block.legend.rows == "transitions" else ToTransitions().change(block))
+
+
+def _for_rllib(block: Block) -> Block:
+    columns = block.columns
+
+    def dense(name: str, to_float: bool = True) -> Array:
+        if name not in columns:
+            raise UsageError(f"RLlib needs the field {name}, which episode {block.ids[0]} lacks. Filter it out.")
+        tree = columns[name]
+        values = numbers((name,), tree, "for RLlib") if isinstance(tree, np.ndarray) else flattened(tree, (name,))
+        if not to_float and values.dtype.kind != "f":
+            return values
+        if _columns.float_bits(values) > 32:
+            label = name.removeprefix("next_")
+            require_harmless_rounding(label, values, block.bounds, "The rllib preset")
+            warnings.warn(f"The rllib preset rounded {label} to float32.", DataWarning, stacklevel=1)
+        return values.astype(np.float32, copy=False)
+
+    def note(name: str) -> Note:
+        if isinstance(columns[name], np.ndarray):
+            return block.legend.note(name)
+        return Note(dimensions=dimension_names(columns[name], (name,), block.legend))
+
+    rewards = dense("reward").reshape(block.num_rows, -1)
+    if rewards.shape[1] != 1:
+        raise UsageError("RLlib needs one reward a step, and this data has several. Combine them with a map first.")
+    before, after = (np.atleast_2d(dense(name).T).T for name in ("observation", "next_observation"))
+    rows = {
+        "obs": before,
+        "new_obs": after,
+        "actions": dense("action", to_float=False),
+        "rewards": rewards[:, 0],
+        "terminateds": columns["terminated"],
+        "truncateds": columns["truncated"],
+        "eps_id": block.by_row(_columns.object_array(block.ids)),
+        "t": block.positions,
+    }
+    notes = {"obs": note("observation"), "new_obs": note("observation"), "actions": note("action")}
+    return block.with_rows(rows, block.legend.with_notes(notes).replace(rows="rllib"))
+
+
+def to_rllib(episode: Episode) -> Episode | None:
+    """Makes the rows that RLlib's offline API reads. Steps become one-step transitions, unless they already are some.
+
+    Observations become float32, and dicts of them one vector, because RLlib's default models take nothing else.
+
+        to_rllib(episode)
+    """
+    return result_or_none(ToRLlib(), episode)

@@ -1,0 +1,1 @@
+"""Operations that change the rows of episodes, or say what they mean."""

@@ -1,0 +1,154 @@
+"""Gives zeros to the episodes that lack a field, and a flag that says so."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from beam_envlog._model import _columns, _images, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode, block_of
+from beam_envlog._model._images import EncodedImage
+from beam_envlog._model._legend import Note
+from beam_envlog._system._flags import NAMES, Flag
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._common import require_room
+from beam_envlog.operations._operation import Operation, result
+from beam_envlog.operations._registry import EDITING, OperationFlag, register
+
+_FLAG_SUFFIX = "_is_null"
+_TEXTS = {"str": "", "bytes": b""}
+
+
+class Blank(NamedTuple):
+    """What the zeros of one field look like, going by an episode that has it."""
+
+    name: str
+    dtype: str  # This is NumPy's name, or a key of `_TEXTS`.
+    shape: tuple[int, ...]
+    encoding: str = ""  # Pictures that are not raw pixels get black files of this kind.
+    dimensions: tuple[str, ...] = ()
+    details: str = ""
+    goes_with_action: bool = False
+
+    def column(self, rows: int) -> Array:
+        if self.dtype in _TEXTS:
+            return np.full((rows, *self.shape), _TEXTS[self.dtype], object)
+        zeros = np.zeros(self.shape, self.dtype)
+        if self.encoding:
+            return _columns.object_array([_images.encode(zeros, self.encoding)] * rows)
+        require_room(rows * zeros.nbytes, f"Filling {self.name}")
+        return np.zeros((rows, *self.shape), self.dtype)
+
+
+def _blank_like(block: Block, path: _tree.Path, column: Array) -> Blank:
+    name, value, encoding = _tree.name_of(path), _images.first_value(column), ""
+    if isinstance(value, EncodedImage):
+        dtype = value.dtype
+        if _images.can_encode(value.shape, np.dtype(dtype)):
+            encoding = "jpeg" if value.encoding == "jpeg" or getattr(value, "is_jpeg", False) else "png"
+    elif type(first := np.asarray(value, object).flat[0] if np.size(value) else None) in (str, bytes):
+        dtype = type(first).__name__
+    elif (dtype := getattr(value, "dtype", np.dtype(object)).name) == "object":
+        raise UsageError(f"{name} holds neither numbers, text nor pictures, so it has no zeros. Use `SetField`.")
+    note, shape = block.legend.note(name), tuple(getattr(value, "shape", ()))
+    if note.labels:
+        raise UsageError(
+            f"{name} holds labels, so a zero would mean {note.labels[0]!r}. Leave it out with `DropFields`."
+        )
+    return Blank(name, dtype, shape, encoding, note.dimensions or (), note.details, block.legend.goes_with_action(path))
+
+
+@register(
+    OperationFlag(
+        Flag("--fill", NAMES, "Zeros where a source lacks these, and a boolean NAME_is_null.", "field"),
+        (EDITING, 33),
+        each=True,
+    )
+)
+@dataclass(frozen=True)
+class FillField(Operation):
+    reads_only_its_names = True
+    field: str
+    blanks: tuple[Blank, ...] = ()
+
+    @property
+    def description(self) -> str:
+        return f"fill {self.field}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return () if self.blanks else (self.field,)
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        return self if any(_tree.overlaps(name, wanted) for name in (self.field, self.field + _FLAG_SUFFIX)) else None
+
+    @property
+    def awaits_examples(self) -> bool:
+        return not self.blanks
+
+    def fitted(self, examples: Iterable[Block]) -> Self:
+        blanks: dict[str, Blank] = {}
+        for block in examples:
+            if path := _tree.find(block.columns, self.field):
+                for own, column in _tree.leaves(_tree.get(block.columns, path), path):
+                    if not _tree.name_of(own).endswith(_FLAG_SUFFIX):
+                        blanks.setdefault(_tree.name_of(own), _blank_like(block, own, column))
+                if isinstance(_tree.get(block.columns, path), np.ndarray):
+                    break
+        return dataclasses.replace(self, blanks=tuple(blanks[name] for name in sorted(blanks)))
+
+    def as_json(self) -> dict[str, Any]:
+        return self._entry(field=self.field, blanks=[blank._asdict() for blank in self.blanks])
+
+    @classmethod
+    def from_json(cls, arguments: Mapping[str, Any]) -> Self:
+        stored = (Blank(**own) for own in arguments["blanks"])
+        blanks = [own._replace(shape=tuple(own.shape), dimensions=tuple(own.dimensions)) for own in stored]
+        return super().from_json({**arguments, "blanks": blanks})
+
+    def change(self, block: Block) -> Iterator[Block]:
+        if not (blanks := self.blanks or self.fitted([block]).blanks):
+            raise UsageError(
+                f"{self.description}: no episode that was tried has this field, so its shape is not known. Add a "
+                "source that has it, or make it with `SetField`."
+            )
+        for blank in blanks:
+            block = _filled(block, blank)
+        yield block
+
+
+def _filled(block: Block, blank: Blank) -> Block:
+    columns, legend = block.columns, block.legend
+    path = _tree.find(columns, blank.name) or tuple(blank.name.split("/"))
+    for depth in range(1, len(path)):
+        if not isinstance(_tree.get(columns, path[:depth]), dict | None):
+            raise UsageError(f"{blank.name} cannot be filled, as {_tree.name_of(path[:depth])} is no group. Rename it.")
+    if (column := _tree.get(columns, path)) is None:
+        column, is_null = blank.column(block.num_rows), np.ones(block.num_rows, bool)
+        legend = legend.with_notes({blank.name: Note(dimensions=blank.dimensions, details=blank.details)})
+        if blank.goes_with_action and not legend.goes_with_action(path):
+            legend = legend.replace(action_fields=(*legend.action_fields, blank.name))
+    elif not isinstance(column, np.ndarray):
+        raise UsageError(f"{blank.name} is a group in one source and a field in another. Rename one of them.")
+    elif (is_null := ~_columns.is_present(column)).any():
+        zero = _blank_like(block, path, column).column(1)[0]
+        column = _columns.object_array([zero if value is None else value for value in column])
+    flag = (*path[:-1], f"{path[-1]}{_FLAG_SUFFIX}")
+    if isinstance(earlier := _tree.get(columns, flag), np.ndarray):  # The source is itself the result of a fill.
+        is_null = is_null | earlier.reshape(len(earlier), -1).all(axis=1)
+    return block.with_columns(_tree.replaced(_tree.replaced(columns, path, column), flag, is_null), legend)
+
+
+def fill_field(episode: Episode, field: str, like: Episode | None = None) -> Episode:
+    """Puts zeros where a field or group has no value, and adds a boolean `<name>_is_null` beside each field.
+
+    `like` is an episode that has the field, for one that lacks it altogether. Pictures become black, and text empty.
+
+        fill_field(episode, "reward")
+    """
+    operation = FillField(field)
+    return result(operation if like is None else operation.fitted([block_of(like)]), episode)

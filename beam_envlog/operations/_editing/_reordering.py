@@ -1,0 +1,33 @@
+"""Brings the vectors of all sources into one order, once each source has had its own operations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from beam_envlog._model import _naming
+from beam_envlog._model._block import Block
+from beam_envlog._model._legend import Legend
+from beam_envlog.operations._operation import Operation
+
+
+@dataclass(frozen=True)
+class Reorder(Operation):
+    """Later operations may pick dimensions by position, which must then mean the same in every source.
+
+    Attributes:
+        target: Has the order of the dimensions.
+        found: The legend with which each source arrives, for warnings.
+    """
+
+    is_implied = reads_only_its_names = True
+    target: Legend
+    found: tuple[tuple[str, Legend], ...]
+
+    @property
+    def description(self) -> str:
+        return "reorder dimensions"
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        target = block.legend.with_dimension_names(self.target.dimension_names)
+        if block.legend.is_aligned_with(target):
+            return iter([block])
+        return (_naming.aligned(run, target) for run in block.runs())

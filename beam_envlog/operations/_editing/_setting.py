@@ -1,0 +1,246 @@
+"""Sets a field or metadata to the value of an expression."""
+
+import functools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model import _facts, _rows, _tasks, _tree
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
+from beam_envlog._model._tree import Tree
+from beam_envlog._system._flags import Flag, Kind
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._common import along_rows, numbers
+from beam_envlog.operations._editing import _retasking
+from beam_envlog.operations._expressions._evaluation import by_position
+from beam_envlog.operations._expressions._expression import Computed, Expression, parse
+from beam_envlog.operations._operation import Operation, result
+from beam_envlog.operations._picking._filtering import bare_block, names_in
+from beam_envlog.operations._registry import EDITING, OperationFlag, register
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, expression = text.split("=", 1)
+    if not name.strip() or not expression.strip() or expression.startswith("="):
+        raise ValueError
+    return name.strip(), expression.strip()
+
+
+_ASSIGNMENT = Kind("NAME=EXPR", _assignment, "of the form 'reward=clip(reward, -1, 1)'")
+
+
+@functools.lru_cache(maxsize=256)
+def _target(name: str) -> tuple[str, tuple[Any, ...]]:
+    """The field that a name such as `action[:, 6]` means, and the index after it, if it has one."""
+    field, bracket, rest = (part.strip() for part in name.partition("["))
+    if not all(field.split("/")) or field == METADATA:
+        raise UsageError(f"{name!r} cannot name a field. Use one such as action or metadata/success.")
+    if field[-1] in "+-*%<>!:&|^":
+        raise UsageError(f"{name}= is no assignment. Write it out, as in reward=reward + 1.")
+    if "." in field and field.partition(".")[0] in (METADATA, "steps", "observation", "action") and not bracket:
+        raise _dots_refused(field)
+    if not bracket:
+        return field, ()
+    index = parse(f"_[{rest}").constant_index()
+    if not isinstance(index, tuple) or len(index) < 2 or index[0] not in (slice(None), ...):
+        raise UsageError(
+            f"{name} cannot be set. Dimensions are set in all rows, as in action[:, 6], and a field in a group is "
+            "named with slashes. To change only some rows, use where(condition, new, old)."
+        )
+    return field.removeprefix("steps.").replace(".", "/"), index
+
+
+def _dots_refused(name: str) -> UsageError:
+    remedy = name.removeprefix("steps.").replace(".", "/")
+    return UsageError(f"The name to set is written with slashes: {remedy}, not {name}.")
+
+
+@register(
+    OperationFlag(
+        Flag(
+            "--set",
+            _ASSIGNMENT,
+            "Set a field, dimensions such as action[:, 6], or metadata/NAME. Repeatable.",
+            ("name", "expression"),
+        ),
+        (EDITING, 30),
+        each=True,
+    )
+)
+@dataclass(frozen=True)
+class SetField(Operation):
+    takes_metadata = True
+    name: str
+    expression: str
+
+    def __post_init__(self) -> None:
+        if _target(self.name)[1] and self._field.startswith(f"{METADATA}/"):
+            raise UsageError(f"{self.name} cannot be set. Metadata is set as a whole.")
+        list(parse(self.expression).results(bare_block(), per_row=True))
+
+    @property
+    def _field(self) -> str:
+        return _target(self.name)[0]
+
+    @property
+    def spans_rows(self) -> bool:  # type: ignore[override]
+        return parse(self.expression).sees_whole_episode
+
+    @property
+    def reads_only_its_names(self) -> bool:
+        return not parse(self.expression).uses_all_steps
+
+    @property
+    def description(self) -> str:
+        return f"set {self.name}={self.expression}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*names_in(self.expression), *([self._field] if _target(self.name)[1] else [])]))
+
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        return (self.expression,)
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        return self if _tree.overlaps(self._field, wanted) or _tasks.can_hold_task(self._field) else None
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        is_of_metadata = self._field.startswith(f"{METADATA}/")
+        if not _tasks.can_hold_task(self._field):
+            return iter([self._with_metadata(block)]) if is_of_metadata else super().apply(block)
+        runs = ((run, [self._with_metadata(run)] if is_of_metadata else self.change(run)) for run in block.runs())
+        return (result for run, results in runs for result in _retasking.finished(run, results, self._field))
+
+    def _with_metadata(self, block: Block) -> Block:
+        values = (
+            np.array(v) if isinstance(v, tuple | np.ndarray) else v for v in parse(self.expression).by_episode(block)
+        )
+        trees = (self._with({METADATA: old}, value) for old, value in zip(block.values("metadata"), values))
+        return block.replace(
+            legend=block.legend.without_notes(self._field), metadata=[tree[METADATA] for tree in trees]
+        )
+
+    def _with(self, tree: Tree, value: Any) -> Tree:
+        path = _tree.find(tree, self._field) or tuple(self._field.split("/"))
+        group, dot, _ = str(path[0]).partition(".")
+        if dot and path[0] not in tree and isinstance(tree.get(group), dict | tuple):
+            raise _dots_refused(self._field)
+        for depth in range(1, len(path)):
+            if not isinstance(_tree.get(tree, path[:depth]), dict | tuple | None):
+                raise UsageError(
+                    f"{self._field} cannot be set, as {_tree.name_of(path[:depth])} is no group. Rename it."
+                )
+        return _tree.replaced(tree, path, value)
+
+    def _legend(self, computed: Computed) -> Legend:
+        before = computed.block.legend
+        notes = {self._field + rest: note for rest, note in computed.notes.items()}
+        if (old := before.note(self._field)).dimensions and old.dimensions == notes.get(self._field, Note()).dimensions:
+            notes[self._field] = notes[self._field]._replace(details=old.details)
+        legend = before.without_notes(self._field).with_notes(notes)
+        if computed.goes_with_action and not _tree.is_within(
+            self._field, (*legend.action_fields, *FLAGS, "observation")
+        ):
+            legend = legend.replace(action_fields=(*legend.action_fields, self._field))
+        is_difference = "diff" in parse(self.expression).functions or set(self.names) & set(before.difference_fields)
+        if is_difference and _tree.is_within(self._field, legend.action_fields):
+            legend = legend.replace(difference_fields=(*legend.difference_fields, self._field))
+        return legend
+
+    def _within_field(self, computed: Computed) -> Computed:
+        """The whole field, with the computed values in the dimensions that are set. Its names stay."""
+        block, index = computed.block, _target(self.name)[1]
+        column, note = (
+            _tree.get(block.columns, _tree.find(block.columns, self._field) or ("",)),
+            block.legend.note(self._field),
+        )
+        if not isinstance(column, np.ndarray) or not isinstance(computed.column, np.ndarray):
+            raise UsageError(
+                f"{self.description}: episode {block.ids[0]} lacks a field. Use `FillField`, or filter it out."
+            )
+        old = numbers((self._field,), column, "for some of its dimensions to be set")
+        values = numbers((self.expression,), computed.column, "to be set in a vector")
+        with np.errstate(all="ignore"):
+            fits = old.dtype.kind == "f" or (values.astype(old.dtype) == values).all()
+        new = old.astype(old.dtype if fits else np.result_type(old, values))
+        try:
+            place = by_position(index, note.dimensions or ())
+            if not (target := new[place]).size:
+                raise IndexError("it names no dimension")
+            is_narrower = values.shape[1:] == (1,) and target.ndim == 1
+            new[place] = values[:, 0] if is_narrower else along_rows(values, target) if values.ndim == 1 else values
+        except (IndexError, ValueError) as error:
+            cause = str(error).rstrip(".?")
+            raise UsageError(
+                f"{self.description}: {self._field} has the shape {list(old.shape[1:])}, and {cause}."
+            ) from None
+        return Computed(block, new, block.legend.goes_with_action((self._field,)), {"": note})
+
+    def change(self, block: Block) -> Iterator[Block]:
+        for computed in parse(self.expression).columns(block):
+            computed = self._within_field(computed) if _target(self.name)[1] else computed
+            part = computed.block.replace(legend=self._legend(computed))
+            if isinstance(computed.column, np.ndarray) and computed.column.dtype != object:
+                _refuse_loss_on_filler(part, self._field, computed.column, parse(self.expression))
+            columns = _rows.blank_filler(part, self._with(part.columns, computed.column))
+            if _tree.is_within(self._field, ["reward"]):
+                yield _rows.with_totals(part.with_rows(columns))
+            elif self._field == "is_terminal":
+                _refuse_early_terminals(part, columns)
+                ended = part.fact("ending") != "unfinished"
+                endings = _facts.endings_of(_facts.flag_at(columns, self._field, part.last_rows), ended)
+                yield part.with_columns(columns, ending=endings)
+            else:
+                yield part.with_columns(columns)
+
+
+def _refuse_loss_on_filler(block: Block, name: str, column: Array, expression: Expression) -> None:
+    """Raises if the expression gives something only for the closing row, which has no action."""
+    others = {own for own in expression.names if not _tree.is_within(own, (*block.legend.action_fields, METADATA))}
+    if not (others and len(block.filler_rows) and _tree.is_within(name, block.legend.action_fields)):
+        return
+    table, rows = column.reshape(len(column), -1), block.last_rows
+    is_lost = block.fact("has_filler") & (block.lengths > 1)
+    is_lost &= table[rows].any(axis=1) & (table[rows] != table[rows - 1]).any(axis=1)
+    if others.isdisjoint(("is_terminal", "is_last")):
+        # Any other function of the observation loses something only if it has a condition that no other row meets.
+        is_lost &= expression.has_condition
+        old = _tree.get(block.columns, _tree.find(block.columns, name) or (name,))
+        is_comparable = isinstance(old, np.ndarray) and old.shape == column.shape
+        unchanged = old.reshape(table.shape) if is_comparable else table[block.by_row(block.bounds[:-1])]
+        has_effect = (table != unchanged).any(axis=1) & ~_rows.marks(rows, block.num_rows)
+        is_lost &= ~np.logical_or.reduceat(has_effect, block.bounds[:-1])
+    if is_lost.any():
+        raise UsageError(
+            f"In episode {block.ids[int(is_lost.argmax())]}, {expression.text!r} gives {name} a value on the closing "
+            "row, which has no action, so it would be lost. To give it to the action that led there, look a row ahead, "
+            "as in shift(is_terminal, 1). To leave that row out, write where(is_last, 0, ...)."
+        )
+
+
+def _refuse_early_terminals(block: Block, columns: Tree) -> None:
+    is_early = _facts.flag_at(columns, "is_terminal", np.arange(block.num_rows)) & ~_rows.marks(
+        block.last_rows, block.num_rows
+    )
+    if is_early.any():
+        slot = int(block.bounds.searchsorted(is_early.argmax(), "right")) - 1
+        raise UsageError(
+            f"In episode {block.ids[slot]}, is_terminal would be set before the last row, where it ends nothing. "
+            "`TerminateEpisodes` ends an episode where a condition holds. To keep the rows, give the flag another name."
+        )
+
+
+def set_field(episode: Episode, name: str, expression: str) -> Episode:
+    """Adds or replaces a field, or with the name `metadata/...` metadata. One value fills every row.
+
+    A name such as `action[:, 6]` or `action[:, 'gripper']` sets only those dimensions.
+
+        set_field(episode, "reward", "clip(reward, -1, 1)")
+    """
+    return result(SetField(name, expression), episode)

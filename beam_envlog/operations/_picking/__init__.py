@@ -1,0 +1,1 @@
+"""Operations that choose episodes, or label them from a list."""

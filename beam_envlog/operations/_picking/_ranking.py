@@ -1,0 +1,180 @@
+"""Picks episodes by comparing them: a first pass gathers keys, and a second keeps the chosen."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import episodes_of
+from beam_envlog._model._identity import drawing_names, hash_names, step_digests
+from beam_envlog._model._json_text import to_json_text
+from beam_envlog._system._flags import EXPRESSION, SWITCH, Flag, Kind
+from beam_envlog.errors import UsageError
+from beam_envlog.operations._expressions._expression import parse
+from beam_envlog.operations._operation import Filter, Operation
+from beam_envlog.operations._picking._filtering import Condition, bare_block, describe, expressions_in, names_in
+from beam_envlog.operations._registry import PICKING, OperationFlag, register
+
+_KEY = np.dtype([("episode", "u8"), ("index", "i8"), ("first_step", "i8"), ("group", "V16"), ("score", "f8")])
+
+
+def _episode_hashes(block: Block) -> Array:
+    """Finds an episode again in the second pass."""
+    return hash_names(
+        list(map(repr, zip(block.values("index"), block.ids, drawing_names(block), block.values("source"))))
+    )
+
+
+@dataclass(frozen=True)
+class Ranking(Filter):
+    """Until it is `bound` to the outcome of `decide`, it keeps everything."""
+
+    compares_episodes = spans_rows = True
+
+    def keys(self, block: Block) -> Array:
+        keys = np.zeros(len(block), _KEY)
+        keys["episode"], keys["index"] = _episode_hashes(block), block.fact("index")
+        keys["first_step"] = block.fact("first_step")
+        keys["group"], keys["score"] = self._groups(block), self._scores(block)
+        return keys
+
+    def decide(self, parts: Iterable[Array]) -> Array:
+        """The sorted hashes of the episodes to keep."""
+        keys = np.concatenate([np.zeros(0, _KEY), *parts])
+        groups = np.unique(keys["group"], return_inverse=True)[1]
+        order = np.lexsort((keys["episode"], keys["first_step"], keys["index"], -keys["score"], groups))
+        sizes = np.bincount(groups)
+        ranks = np.arange(len(keys)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        kept = ranks < np.repeat(np.array([self._quota(size) for size in sizes.tolist()], np.int64), sizes)
+        self._check(keys["score"], kept)
+        chosen = np.sort(keys["episode"][order][kept])
+        if np.isin(keys["episode"][order][~kept], chosen).any():
+            raise UsageError("Two episodes have the same index and id, so one cannot be picked. Give each its own.")
+        return chosen
+
+    def bound(self, chosen: Array) -> Operation:
+        return _Chosen(self, chosen, only=self.only, unconfirmed=self.unconfirmed)
+
+    def keeps(self, block: Block) -> Array:
+        return np.ones(len(self.keys(block)), bool)
+
+    def _check(self, scores: Array, kept: Array) -> None:
+        """Raises if the scores cannot say which episodes to keep."""
+
+    def _groups(self, block: Block) -> Any:
+        raise NotImplementedError
+
+    def _scores(self, block: Block) -> Any:
+        return 0
+
+    def _quota(self, size: int) -> int:
+        return 1
+
+
+@dataclass(frozen=True, eq=False)
+class _Chosen(Filter):
+    ranking: Ranking
+    hashes: Array
+
+    @property
+    def description(self) -> str:
+        return self.ranking.description
+
+    def keeps(self, block: Block) -> Array:
+        own = _episode_hashes(block)
+        return np.asarray(self.hashes.searchsorted(own, "right") > self.hashes.searchsorted(own))
+
+
+@register(OperationFlag(Flag("--dedupe", SWITCH, "Of episodes whose steps are equal, keep the first."), (PICKING, 50)))
+@dataclass(frozen=True)
+class DedupeEpisodes(Ranking):
+    @property
+    def description(self) -> str:
+        return "dedupe"
+
+    def _groups(self, block: Block) -> Any:
+        return np.frombuffer(b"".join(step_digests(block)), "V16")
+
+
+@register(
+    OperationFlag(
+        Flag("--top", Kind("N|P%"), "Keep this many of the best episodes, or this share.", "amount"),
+        (PICKING, 60),
+        [
+            Flag("--by", EXPRESSION, "What --top ranks by. By default total_reward."),
+            Flag("--per", EXPRESSION, "Apply --top to each group that has one value of this."),
+        ],
+    )
+)
+@dataclass(frozen=True)
+class TopEpisodes(Ranking):
+    amount: int | str
+    by: Condition = "total_reward"
+    per: Condition | None = None
+
+    def __post_init__(self) -> None:
+        self._quota(1)
+        for text in self.expressions:
+            parse(text).by_episode(bare_block())
+
+    @property
+    def reads_only_its_names(self) -> bool:
+        return all(isinstance(own, str) and not parse(own).uses_all_steps for own in (self.by, self.per or "0"))
+
+    @property
+    def description(self) -> str:
+        return f"top {self.amount} by {describe(self.by)}{f' per {describe(self.per)}' if self.per else ''}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return names_in(self.by, self.per)
+
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        return expressions_in(self.by, self.per)
+
+    def _quota(self, size: int) -> int:
+        match = re.fullmatch(r"\s*(?:(\d+)|(\d+\.?\d*|\.\d+)\s*%)\s*", str(self.amount))
+        if match and match[1] and int(match[1]) > 0:
+            return min(size, int(match[1]))
+        if match and match[2] and 0 < Fraction(match[2]) <= 100:
+            return math.ceil(Fraction(match[2]) * size / 100)
+        raise UsageError(f"The top is a number of episodes such as 50, or a share such as 10%, not {self.amount}.")
+
+    def _check(self, scores: Array, kept: Array) -> None:
+        if len(np.unique(scores)) == 1 and not kept.all():
+            have = "no value" if np.isnan(scores[0]) else f"the value {scores[0]:g}"
+            raise UsageError(
+                f"{self.title}: all {len(scores):,} episodes have {have}, so none is better than another. Rank them by "
+                "something else, or keep the first ones with `TopEpisodes.by='0 - index'`."
+            )
+
+    def _groups(self, block: Block) -> Any:
+        if self.per is None:
+            return bytes(16)
+        names = [to_json_text(_canonical(value)) for value in _values(self.per, block)]
+        return np.repeat(hash_names(list(names)), 2).view("V16")
+
+    def _scores(self, block: Block) -> Any:
+        values = _values(self.by, block)
+        for value in values:
+            if not isinstance(value, int | float | np.number | np.bool_ | None):
+                raise UsageError(f"Episodes are ranked by one number each, but {describe(self.by)} gives {value!r}.")
+        return np.array([np.nan if value is None else value for value in values], float)  # NaN sorts last
+
+
+def _canonical(value: Any) -> Any:
+    """An episode is typed by its own values, so 1 in one may be 1.0 in the next."""
+    return int(value) if isinstance(value, float | np.floating) and float(value).is_integer() else value
+
+
+def _values(condition: Condition, block: Block) -> list[Any]:
+    if not isinstance(condition, str):
+        return list(map(condition, episodes_of(block)))
+    return parse(condition).by_episode(block)
