@@ -1,4 +1,4 @@
-"""Episodes as a sequence, without Beam."""
+"""`Episodes`, the lazy dataset as Python users see it. It imports no Beam."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader_function import ReaderArgument
-from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions, blocks_with_warnings
+from beam_envlog._formats._segment import Damaged, Empty, blocks_with_warnings
 from beam_envlog._model import _facts, _splits, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -20,13 +20,17 @@ from beam_envlog._model._episode import Episode, episodes_of, view
 from beam_envlog._passes import _checking, _dimensions
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._plan import Plan
+from beam_envlog._passes._results import Results
 from beam_envlog._passes._tally import Tally
 from beam_envlog._read._discovery import Sources
-from beam_envlog._read._planning import make_plan
+from beam_envlog._recipe._flags import with_reading_options
+from beam_envlog._recipe._recipe import Recipe, operations_of_keywords
+from beam_envlog._system._files import PathLike
 from beam_envlog._training import _fields, _sequences, _weights
 from beam_envlog._training._samples import Samples
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._converting._pictures import ResizeImages
+from beam_envlog.operations._operation import Filter
 from beam_envlog.operations._picking._filtering import FilterEpisodes
 
 _LIKE_RATES = 1.01  # Rates within this factor, such as 29.97 and 30, are one rate.
@@ -47,36 +51,46 @@ class _NoSuchIdError(UsageError, KeyError):
 
 
 class Episodes(Sequence[Episode]):
-    """The episodes of some sources as they stood when opened. `open_episodes` makes one.
+    """A lazy dataset: some sources as they stood when opened, and the operations to apply. `open_episodes` makes one.
 
     It holds no open file, so it can be pickled, shared by threads and inherited by forks. Indexing by a slice, or by a
-    list of positions or of booleans, gives another `Episodes` and reads nothing.
+    list of positions or of booleans, gives another `Episodes`.
     """
 
-    def __init__(self, job_input: Plan, indices: range | Array, picking: _Picking = _UNPICKED) -> None:
-        self._job_input, self._indices, self._picking = job_input, indices, picking
+    def __init__(self, results: Results, picks: range | Array | None = None, picking: _Picking = _UNPICKED) -> None:
+        self._results, self._picks, self._picking = results, picks, picking
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._results.origins if self._picks is None else self._picks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Episodes, (self._job_input, self._indices, self._picking)
+        return Episodes, (self._results, self._picks, self._picking)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} episodes>"
 
     @functools.cached_property
-    def _range(self) -> EpisodeRange:
-        whole, indices = self._job_input.episodes, self._indices
-        if isinstance(indices, range) and indices.step == 1:
-            return whole.part(indices.start, indices.stop)
-        return whole if self._is_in_order and len(indices) == whole.count else whole.only(np.asarray(indices))
+    def _positions(self) -> Array:
+        """Among the results of the plan."""
+        picks = range(len(self)) if self._picks is None else self._picks
+        return np.arange(picks.start, picks.stop, picks.step) if isinstance(picks, range) else picks
 
     @functools.cached_property
     def _is_in_order(self) -> bool:
-        indices = self._indices
-        return indices.step > 0 if isinstance(indices, range) else bool((np.diff(indices) > 0).all())
+        return self._picks is None or bool((np.diff(self._positions) > 0).all())
 
-    def __job_input__(self) -> tuple[Plan, bool]:
-        """For writers and `ReadEpisodes`: what to read, and whether that gives each episode once and in order."""
-        return dataclasses.replace(self._job_input, episodes=self._range), self._is_in_order
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        """It gives each of the episodes once, and in the order of the sources."""
+        return self._results.plan if self._picks is None else self._results.plan_of(np.unique(self._positions))
+
+    def __plan__(self) -> tuple[Plan, Array | None]:
+        """For writers and `ReadEpisodes`. If the episodes repeat or are in another order, it also gives their
+        indices.
+        """
+        if self._is_in_order:
+            return self._plan, None
+        return self._results.plan, self._results.origins[self._positions]
 
     @overload
     def __getitem__(self, position: int) -> Episode: ...
@@ -84,61 +98,74 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, position: slice | Sequence[int] | Array) -> "Episodes": ...
     def __getitem__(self, position: Any) -> "Episode | Episodes":
         if isinstance(position, slice):
-            return Episodes(self._job_input, self._indices[position], self._picking)
-        if np.ndim(position):
+            picks = range(len(self)) if self._picks is None else self._picks
+            return Episodes(self._results, picks[position], self._picking)
+        if isinstance(position, Sequence | np.ndarray) and np.ndim(position) == 1:
             chosen = np.asarray(position) if len(position) else np.zeros(0, np.int64)
             picking = self._picking if chosen.dtype == bool else self._picking._replace(one_by_one=True)
-            return Episodes(self._job_input, np.asarray(self._indices, np.int64)[chosen], picking)
+            return Episodes(self._results, self._positions[chosen], picking)
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no episode {position}: there are {len(self):,}.")
-        return view(self._block_of(int(self._indices[position])).load(), 0)
+        return view(self._block_at(int(self._positions[position])).load(), 0)
 
-    def _block_of(self, index: int) -> Block:
-        (item,) = self._read_one(index)
+    def _block_at(self, position: int) -> Block:
+        plan, index = self._results.plan, int(self._results.origins[position])
+        item = next(plan.episodes.part(index, index + 1).read(plan.options, cached=True))
         if isinstance(item, Damaged):
             raise DamageError(f"{item.cause} Leave out such episodes with .where('True'), or iterate.")
         if isinstance(item, Empty):
             raise UsageError(f"Episode {index} ({item.episode_id}) has no steps. Leave it out with .where('True').")
-        return item
-
-    def _read_one(self, index: int) -> Iterator[Item]:
-        return self._job_input.episodes.part(index, index + 1).read(self._job_input.options, cached=True)
+        if not plan.operations and not plan.options.max_episode_steps:
+            return item
+        ((_, block),) = self._results.blocks(np.array([position]), cached=True)
+        return block
 
     def __iter__(self) -> Iterator[Episode]:
         if self._is_in_order:
-            blocks = self._blocks()
+            found = self._blocks()
         else:
-            blocks = blocks_with_warnings(item for index in self._indices for item in self._read_one(int(index)))
-        return itertools.chain.from_iterable(episodes_of(block.load()) for block in blocks)
+            found = (own for one in self._positions[:, np.newaxis] for own in self._results.blocks(one, cached=True))
+        return itertools.chain.from_iterable(episodes_of(block.load()) for _, block in found)
 
-    def _blocks(self) -> Iterator[Block]:
-        return blocks_with_warnings(self._range.read(self._job_input.options))
+    def _blocks(self) -> Iterator[tuple[Array, Block]]:
+        return self._results.blocks(self._positions if self._is_in_order else np.unique(self._positions))
 
-    def __repr__(self) -> str:
-        return f"<{len(self):,} episodes>"
+    def _among(self, positions: Iterable[Array]) -> "Episodes":
+        return self[np.isin(self._positions, np.concatenate([np.zeros(0, np.int64), *positions]))]
 
-    def _among(self, indices: Iterable[Array]) -> "Episodes":
-        return self[np.isin(np.asarray(self._indices), np.concatenate([np.zeros(0, np.int64), *indices]))]
+    def apply(self, **step: Any) -> "Episodes":
+        """The episodes after one step of a recipe, which is given as keywords. Nothing is done until they are used.
+
+            episodes.apply(resample=15, sum_fields="action").apply(map=my_function)
+
+        Where a flag takes an expression, or names a function, a function will do. Positions and `len` are those after
+        the step, so their first use may run a pass that reads what decides them.
+        """
+        if not self._is_in_order:
+            raise UsageError("These episodes repeat, or are not in their sources' order. Apply steps first, then pick.")
+        operations = operations_of_keywords(step)
+        return Episodes(Results(_checking.extended(self._plan, operations)), None, self._picking)
 
     def where(self, condition: str | Callable[[Episode], Any]) -> "Episodes":
         """The episodes for which an expression or a function is true. It decodes only what the condition looks at.
 
         good = episodes.where("total_reward > 100")
         """
-        options, tally = self._job_input.options, Tally()
-        (operation,) = _checking.with_names_checked(self._job_input.episodes, options, [FilterEpisodes(condition)])
-        loop = Loop([operation], tally)
-        kept = self._among(result.fact("index") for block in self._blocks() for result in loop.run(block))
+        operation = _checking.extended(self._results.plan, [FilterEpisodes(condition)]).operations[-1]
+        loop = Loop([operation], tally := Tally())
+        # A piece shares its origin with others, so its position stands in for that.
+        numbered = (block.replace(origin=positions) for positions, block in self._blocks())
+        kept = self._among(result.fact("origin") for block in numbered for result in loop.run(block))
         _checking.after_pass(tally, None, [operation])
-        picking = self._picking._replace(by_split=self._picking.by_split or _splits.are_named_in(operation.expressions))
-        return Episodes(self._job_input, kept._indices, picking)  # noqa: SLF001
+        by_split = self._picking.by_split or _splits.are_named_in(operation.uses.expressions)
+        return Episodes(self._results, kept._picks, self._picking._replace(by_split=by_split))  # noqa: SLF001
 
     @functools.cached_property
     def _by_id(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
-        for block in self._blocks():
-            for name, index in zip(block.ids, block.values("index")):
-                found.setdefault(name, []).append(index)
+        for positions, block in self._blocks():
+            for name, position in zip(block.ids, positions.tolist()):
+                found.setdefault(name, []).append(position)
         return found
 
     def by_id(self, id: str) -> Episode:
@@ -146,12 +173,13 @@ class Episodes(Sequence[Episode]):
 
         episodes.by_id(episodes[3].id) == episodes[3]
         """
-        indices = self._by_id.get(id, [])
-        if not indices:
+        positions = self._by_id.get(id, [])
+        if not positions:
             raise _NoSuchIdError(f"No episode has the id {id!r}. {_suggestion(id, list(self._by_id)[:10_000])}")
-        if len(indices) > 1:
+        if len(positions) > 1:
+            indices = self._results.origins[positions].tolist()
             raise UsageError(f"The episodes {indices} of different sources have the id {id!r}. Open one source.")
-        return view(self._block_of(indices[0]), 0)
+        return view(self._block_at(positions[0]), 0)
 
     def table(self) -> Any:
         """A pyarrow table with a row for each episode: its facts and its metadata.
@@ -160,14 +188,14 @@ class Episodes(Sequence[Episode]):
         """
         from beam_envlog._formats.parquet._tables import episode_table
 
-        parts = [block.facts for block in self._blocks()]
+        parts = [block.facts | {"origin": positions} for positions, block in self._blocks()]
         facts = {
             name: np.concatenate([np.zeros(0, dtype), *(part[name] for part in parts)])
             for name, dtype in _facts.DTYPES.items()
         }
-        wanted = np.asarray(self._indices, np.int64)
-        order = facts["index"].searchsorted(wanted[np.isin(wanted, facts["index"])])
-        return episode_table(Block({name: values[order] for name, values in facts.items()}, {}, self._range.meaning))
+        order = facts["origin"].searchsorted(self._positions[np.isin(self._positions, facts["origin"])])
+        meaning = self._results.plan.episodes.meaning
+        return episode_table(Block({name: values[order] for name, values in facts.items()}, {}, meaning))
 
     def samples(
         self,
@@ -193,36 +221,64 @@ class Episodes(Sequence[Episode]):
             uneven: Fields or groups that a source may lack, or have in another shape. A missing value is None, and a
                 batch of unlike values is an array of objects.
         """
-        return self._for_training()._samples(fields, size, cache_bytes, _tree.as_names(uneven))  # noqa: SLF001
+        return self._as_stored()._for_training()._samples(fields, size, cache_bytes, _tree.as_names(uneven))  # noqa: SLF001
 
     def _samples(self, fields: _fields.Request, size: Any, cache_bytes: int | None, uneven: tuple[str, ...]) -> Samples:
         chosen, resize = self, None if size is None else _resizing(size)
         if cache_bytes is not None and cache_bytes < 0:
             raise UsageError(f"cache_bytes must be 0 or more, not {cache_bytes}.")
-        options = self._job_input.options
-        if options.alignment == "logged" or any(span.segment.legend.rows == "logged" for span in self._range.spans):
+        options = self._plan.options
+        if options.alignment == "logged" or any(
+            span.segment.legend.rows == "logged" for span in self._plan.episodes.spans
+        ):
             raise UsageError("A logged row holds the action that led to it. For samples, leave `alignment=` out.")
         if not len(self):
             raise UsageError("There are no episodes to take samples from.")
-        found = _fields.resolve(fields, self._range, options, cache_bytes, uneven, resize is not None)
+        found = _fields.resolve(fields, self._plan.episodes, options, cache_bytes, uneven, resize is not None)
         if resize and not any(field.is_picture for field in found.each):
             raise UsageError("`size=` resizes pictures, and none of the fields is one. Leave it out.")
         if any(field.offsets.any() for field in found.each):
-            _require_one_rate([self._range])
+            _require_one_rate([self._plan.episodes])
         if options.skip_damaged:
             checked = dataclasses.replace(found.options, unused=(), located=())
-            chosen = self._among(block.fact("index") for block in blocks_with_warnings(self._range.read(checked)))
+            chosen = self._of_sources(
+                block.fact("index") for block in blocks_with_warnings(self._plan.episodes.read(checked))
+            )
             found = found._replace(options=dataclasses.replace(found.options, skip_damaged=False))
         self._refuse_unlike_names([field.name for field in found.each])
         for message in found.warnings:
             warnings.warn(message, DataWarning, stacklevel=3)
-        return Samples(chosen.__job_input__()[0], np.asarray(chosen._indices, np.int64), found, resize)  # noqa: SLF001
+        return Samples(chosen._plan, chosen._indices, found, resize)  # noqa: SLF001
+
+    @property
+    def _indices(self) -> Array:
+        return np.asarray(self._results.origins[self._positions])
+
+    def _of_sources(self, indices: Iterable[Array]) -> "Episodes":
+        return self[np.isin(self._indices, np.concatenate([np.zeros(0, np.int64), *indices]))]
+
+    def _as_stored(self) -> "Episodes":
+        """The same episodes under a plan without operations, as training reads rows straight from the sources."""
+        plan = self._results.plan
+        changing = [own.title for own in plan.operations if not isinstance(own, Filter)]
+        if changing or plan.options.max_episode_steps:
+            raise UsageError(
+                f"Training reads episodes as they are stored, and not after: {', '.join(changing) or 'cutting'}. "
+                "Write them with write_episodes first."
+            )
+        if not plan.operations:
+            return self
+        stored = Results(dataclasses.replace(plan, operations=()))
+        by_split = self._picking.by_split or _splits.are_named_in(
+            [text for own in plan.operations for text in own.uses.expressions]
+        )
+        return Episodes(stored, stored.origins.searchsorted(self._indices), self._picking._replace(by_split=by_split))
 
     def _for_training(self) -> "Episodes":
         """Without the splits that are held out, unless they were named."""
-        spans = self._range.spans
+        spans = self._plan.episodes.spans
         every = {span.segment.split or _facts.DEFAULT_SPLIT for span in spans}
-        if len(every) < 2 or self._picking.by_split or self._job_input.selection["split"] is not None:
+        if len(every) < 2 or self._picking.by_split or self._plan.selection["split"] is not None:
             return self
         if self._picking.one_by_one:
             raise UsageError(
@@ -230,14 +286,14 @@ class Episodes(Sequence[Episode]):
                 f"`split={_facts.DEFAULT_SPLIT!r}` to open_episodes and pick among those, or name all that you mean."
             )
         sources = {span.segment.source_name for span in spans}
-        whole = (span.segment for span in self._job_input.episodes.spans)
+        whole = (span.segment for span in self._results.plan.episodes.spans)
         found = ((own.source_name, own.split) for own in whole if own.source_name in sources)
         wanted = every.intersection(_splits.for_training(found)) or _splits.for_training(("", own) for own in every)
         own = (span.indices for span in spans if (span.segment.split or _facts.DEFAULT_SPLIT) in wanted)
-        return self._among(np.arange(indices.start, indices.stop) for indices in own)
+        return self._of_sources(np.arange(indices.start, indices.stop) for indices in own)
 
     def _refuse_unlike_names(self, fields: Collection[str] | None) -> None:
-        named = _dimensions.of_legends(self.__job_input__()[0].legends())
+        named = _dimensions.of_legends(self._plan.legends())
         _dimensions.refuse(entry for entry in named if fields is None or _tree.is_within(entry[0], fields))
 
     def _repeats(self) -> dict[int, int]:
@@ -288,15 +344,15 @@ class Episodes(Sequence[Episode]):
         settings = _sequences.Settings(
             batch_size, sequence_length, seed, epochs, stride, held, threads, share, mask, pad, is_stated
         )
-        return self._for_training()._batches(settings, weights)  # noqa: SLF001
+        return self._as_stored()._for_training()._batches(settings, weights)  # noqa: SLF001
 
     def _batches(self, settings: _sequences.Settings, weights: Mapping[str, float] | None) -> Iterator[dict[Any, Any]]:
-        self._refuse_unlike_names(self._job_input.options.fields)
-        sources = [(self._range, 1.0)] if weights is None else _weights.by_source(self.__job_input__()[0], weights)
+        self._refuse_unlike_names(self._plan.options.fields)
+        sources = [(self._plan.episodes, 1.0)] if weights is None else _weights.by_source(self._plan, weights)
         if settings.sequence_length > 1:
             _require_one_rate([episodes for episodes, _ in sources])
         settings = dataclasses.replace(settings, repeats=self._repeats())
-        return _sequences.sample(sources, self._job_input.options, settings)
+        return _sequences.sample(sources, self._plan.options, settings)
 
 
 def _require_one_rate(parts: Sequence[EpisodeRange]) -> None:
@@ -316,39 +372,43 @@ def _resizing(size: Any) -> ResizeImages:
     return ResizeImages(int(size[0]), int(size[1]))
 
 
+@with_reading_options
 def open_episodes(
-    sources: Sources,
+    sources: Sources | None = None,
     *,
+    recipe: PathLike | None = None,
+    run_code: bool = False,
     fields: Iterable[str] | None = None,
     alignment: str = "rlds",
     split: str | Iterable[str] | None = None,
     final_step: str = "auto",
     skip_damaged: bool = False,
-    episode_ends: str | int | None = None,
     reader: ReaderArgument | None = None,
+    **options: Any,
 ) -> Episodes:
-    """Opens logs or datasets as one sequence of episodes.
+    """Opens logs or datasets, or a recipe, as one sequence of episodes.
 
         episodes = open_episodes("examples/cartpole", fields=["observation", "action"])
 
     Args:
         sources: A log, a dataset, a folder with such at any depth, a glob, or a list of these.
+        recipe: A recipe file or a manifest, whose steps are applied. The other arguments replace what it says.
+        run_code: Let a recipe that may have come with a dataset run the functions that it names.
         fields: Names such as "observation/rgb" or "action". Other fields are not decoded.
         alignment: "rlds", or "logged" for rows as EnvLogger stored them.
         split: Only this split of a dataset, or these.
         final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
         skip_damaged: Iterating, selecting, sampling and writing leave out the episodes that damage touches, and say
             so. Those still count in `len`, and indexing one raises. `.where("True")` gives only the whole ones.
-        episode_ends: For D4RL files whose flags mislead: "timeouts" alone, or the environment's limit of operations.
         reader: For a format of your own, a function or "module:function". It gets each path that the sources name or
             match, and gives its `Episode`, or None.
     """
-    options = ReadOptions(None if fields is None else _tree.as_names(fields), alignment, skip_damaged)
-    plan = make_plan(sources, final_step, episode_ends, reader)
-    job_input = plan.job_input(options, split=split)
-    plan.warn()
-    job_input = dataclasses.replace(job_input, options=_checking.checked_fields(job_input.episodes, options))
-    chosen = job_input.episodes
-    return Episodes(
-        job_input, range(chosen.start, chosen.stop) if chosen.count == chosen.stop - chosen.start else chosen.indices()
-    )
+    options |= {"fields": fields, "alignment": alignment, "split": split, "final_step": final_step}
+    asked = Recipe.of_keywords(sources, skip_damaged=skip_damaged, reader=reader, **options)
+    if recipe is not None:
+        from beam_envlog._recipe import _loading
+
+        asked = _loading.load(recipe, run_code).overridden_by(asked)
+    elif sources is None:
+        raise UsageError("No source was given. Name a log, a dataset, a folder with such or a glob, or give a recipe.")
+    return Episodes(Results(asked.open()))

@@ -156,11 +156,11 @@ class Reader:
             raise UsageError(f"Only EnvLogger's Riegeli backend can be read, not {backend!r}.")
         plan = make_plan(data_directory)
         for source in plan.sources:
-            if source.location not in plan.logs:
+            if not source.is_log:
                 name = _files.shown(source.location)
                 raise UsageError(f"{name}: this is a {source.format} dataset, not a log. Use open_episodes for it.")
         plan.warn()
-        shards = [segment for segment in plan.segments if isinstance(segment, Shard)]
+        shards = [span.segment for span in plan.episodes.spans if isinstance(span.segment, Shard)]
         self._metadata = plan.sources[0].metadata or {}
         self._episodes, self._steps, self._episode_metadata = (
             _Episodes(shards),

@@ -66,7 +66,7 @@ def encode(source: Path) -> None:
 
 
 if __name__ == "__main__":
-    list(map(_registry.reader, _registry.FORMATS))
+    [format_.new_reader() for format_ in _registry.FORMATS]
     ways = {"ours": ours, "zarr": replay_buffer, "encode": encode}
     ways |= {"aloha": hdf5, "maniskill": hdf5, "dreamer": npz, "ogbench": npz}
     started = time.process_time()

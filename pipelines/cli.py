@@ -83,7 +83,8 @@ def convert(ctx: click.Context, /, **flags: Any) -> None:
 
 @_cli.command(cls=_parameters.DeclaredCommand)
 @_parameters.sources
-def inspect(**flags: Any) -> None:
+@click.pass_context
+def inspect(ctx: click.Context, /, **flags: Any) -> None:
     """Show counts, fields, metadata, and where the specs disagree with the data.
 
     \b
@@ -92,7 +93,8 @@ def inspect(**flags: Any) -> None:
     """
     from beam_envlog.pipelines._commands._inspect import inspect
 
-    inspect(SimpleNamespace(**flags))
+    assert isinstance(ctx.command, _parameters.DeclaredCommand)
+    inspect(SimpleNamespace(**flags), ctx.command.given(ctx))
 
 
 @_cli.command(cls=_TakesBeamOptions)

@@ -45,8 +45,8 @@ def _serve():
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
     for format_ in _registry.FORMATS:
-        _registry.reader(format_)
-    list(map(_registry.writer_class, _registry.outputs()))
+        format_.new_reader()
+    [format_.writer_class() for format_ in _registry.outputs().values()]
     gc.freeze()
     os.fsync = lambda descriptor: None  # as in conftest.py
     for line in sys.stdin:

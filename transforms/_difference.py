@@ -21,12 +21,12 @@ from beam_envlog.transforms._shapes import call
 def findings(pipeline: Any, sides: tuple[Side, Side]) -> Any:
     """Gives one `Findings`."""
     digests = []
-    for name, (job_input, _) in zip("AB", sides):
-        flow = _passes.flow_of_job(pipeline, job_input)
+    for name, (plan, _) in zip("AB", sides):
+        flow = _passes.flow_of_job(pipeline, plan)
         digests.append(_flow.spread_ranges(pipeline, name, flow) | f"{name}Digests" >> _passes.over(flow, _digests))
     both = _shapes.one(pipeline, "Sides", functools.partial(Parcel, sides, pipeline))
     work = _shapes.spread(_shapes.gather(both, digests, "Match", _match, many=True), "Spread")
-    return _shapes.merged(work | "Compare" >> call(_compare, sides[0].job_input.options), "Merge", Findings)
+    return _shapes.merged(work | "Compare" >> call(_compare, sides[0].plan.options), "Merge", Findings)
 
 
 def _digests(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Parcel[Digests]:

@@ -39,16 +39,16 @@ class Tallies(NamedTuple):
 
 @dataclass(eq=False)
 class Flow:
-    job_inputs: tuple[Plan, ...] = ()  # These have no steps of their own.
+    plans: tuple[Plan, ...] = ()  # These have no steps of their own.
     operations: tuple[Operation, ...] = ()
     tallies: tuple[Tallies, ...] = ()
     is_ours: bool = False  # Only this package's transforms lie above.
-    sides: dict[int, Any] = field(default_factory=dict)  # The PCollections of side data, by position.
+    sides: dict[int, Any] = field(default_factory=dict)  # By position, the PCollection of each fitted survey.
     is_taken: bool = False  # A transform of ours reads for itself what the PCollection would hold.
 
     @property
-    def job_input(self) -> Plan:
-        return self.job_inputs[0].then(*self.operations)
+    def plan(self) -> Plan:
+        return self.plans[0].then(*self.operations)
 
     def then(self, operation: Operation, side: Any = None) -> "Flow":
         sides = self.sides if side is None else self.sides | {len(self.operations): side}
@@ -75,12 +75,9 @@ class Work(NamedTuple):
     sides: Mapping[str, Any] = {}
 
     def bound(self, operations: Sequence[Any], side_inputs: Mapping[str, Any]) -> list[Operation]:
-        """The operations with the values of their side data."""
+        """With each survey replaced by what it has become."""
         sides = {**self.sides, **side_inputs}
-        return [
-            operation.bound(sides[f"step_{n}"]) if f"step_{n}" in sides else operation
-            for n, operation in enumerate(operations)
-        ]
+        return [sides.get(f"step_{n}", operation) for n, operation in enumerate(operations)]
 
 
 def attach(episodes: Any, flow: Flow) -> Any:
@@ -94,7 +91,7 @@ def flow_of(episodes: Any) -> Flow:
     flows = list(dict.fromkeys(_upstream(episodes, set())))
     joined: dict[str, Any] = {
         name: tuple({id(item): item for flow in flows for item in getattr(flow, name)}.values())
-        for name in ("job_inputs", "steps", "tallies")
+        for name in ("plans", "operations", "tallies")
     }
     return Flow(**joined)
 
@@ -126,8 +123,8 @@ def spread_ranges(
     pipeline: Any, label: str, flow: Flow, ranges: Callable[[], Sequence[EpisodeRange]] | None = None, shares: int = 0
 ) -> Any:
     """Gives tasks, by default for all of the flow's ranges. Unlike a BoundedSource's splits, they spread anywhere."""
-    listed = _shapes.one(pipeline, f"{label}Ranges", lambda: parcels((ranges or flow.job_input.ranges)(), pipeline))
-    return spread_tasks(listed, label, flow, Parcel.open, shares or flow.job_input.shares)
+    listed = _shapes.one(pipeline, f"{label}Ranges", lambda: parcels((ranges or flow.plan.ranges)(), pipeline))
+    return spread_tasks(listed, label, flow, Parcel.open, shares or flow.plan.shares)
 
 
 def spread_tasks(
@@ -148,11 +145,11 @@ def spread_tasks(
     return _shapes.spread(listed, f"{label}Share", shares)
 
 
-def for_runner(job_input: Plan, pipeline: Any) -> Plan:
+def for_runner(plan: Plan, pipeline: Any) -> Plan:
     """With how many workers will share the ranges, if the runner is one that tells."""
     runner, options = type(pipeline.runner).__name__, pipeline.options
     if runner == "FlinkRunner":
         slots = max(int(options.get_all_options().get("parallelism") or 0), 0)
-        return dataclasses.replace(job_input, workers=job_input.workers or slots or None, is_hashed=True)
+        return dataclasses.replace(plan, workers=plan.workers or slots or None, is_hashed=True)
     workers = options.view_as(DirectOptions).direct_num_workers if runner == "FnApiRunner" else None
-    return dataclasses.replace(job_input, workers=job_input.workers or workers or None)
+    return dataclasses.replace(plan, workers=plan.workers or workers or None)

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
-import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._passes import _dimensions
+from beam_envlog._passes import _dimensions, _fitting
+from beam_envlog._passes._loop import blaming
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Operation, Survey
 from beam_envlog.transforms import _flow, _metrics, _shapes
 from beam_envlog.transforms._flow import Flow
 from beam_envlog.transforms._shapes import ANY
@@ -33,42 +33,41 @@ class _PassFn(beam.DoFn):
 def over(flow: Flow, work: Work, operations: Sequence[Operation] | None = None) -> Any:
     """A transform from tasks to what `work` gives for each. `operations` may go on beyond the flow's own."""
     flow.is_taken = True
-    dofn = _PassFn(work, flow.job_inputs[0].options, flow.operations if operations is None else operations)
+    dofn = _PassFn(work, flow.plans[0].options, flow.operations if operations is None else operations)
     return beam.ParDo(dofn, **flow.side_inputs).with_output_types(ANY)
 
 
-def with_operation(pipeline: Any, flow: Flow, operation: Operation, side: Any = None) -> Flow:
-    """An operation that compares episodes first gets a pass of its own, from which only keys come."""
-    if operation.compares_episodes:
-        label = f"Rank{len(flow.operations)}"
+def with_operation(pipeline: Any, flow: Flow, operation: Operation, findings: Any = None) -> Flow:
+    """A survey first gets a pass of its own, unless it has its `findings` from elsewhere."""
+    side, label = None, f"Survey{len(flow.operations)}"
+    if isinstance(survey := operation, Survey) and survey.sees_all:
 
-        def keys(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Any:
-            reading = Pass(episodes.listed_under(operation.only), options, operations, Tally())
-            blocks = reading.blocks(_metrics.advancing("ranked"))
-            found = [operation.keys(block) for block in blocks]
+        def look(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> list[Any]:
+            found = _fitting.findings(survey, episodes, options, operations, _metrics.advancing("ranked"))
             _metrics.report_time()
-            return [np.concatenate(found)] if found else []
+            return found
 
-        ranges = _flow.spread_ranges(pipeline, label, flow)
-        side = decision(
-            ranges | f"{label}Keys" >> over(flow, keys) | f"{label}Each" >> beam.FlatMap(iter), operation, label
-        )
+        if findings is None:
+            ranges = _flow.spread_ranges(pipeline, label, flow)
+            findings = ranges | f"{label}Look" >> over(flow, look) | f"{label}Each" >> beam.FlatMap(iter)
+        side = fitted(findings, survey, label)
     flow.is_taken = True
     return flow.then(operation, side)
 
 
-def flow_of_job(pipeline: Any, job_input: Plan) -> Flow:
-    flow = Flow((dataclasses.replace(job_input, operations=()),), is_ours=True)
-    for operation in job_input.operations:
+def flow_of_job(pipeline: Any, plan: Plan) -> Flow:
+    flow = Flow((dataclasses.replace(plan, operations=()),), is_ours=True)
+    for operation in plan.operations:
         flow = with_operation(pipeline, flow, operation)
     return flow
 
 
-def decision(keys: Any, operation: Operation, label: str) -> Any:
-    def decide(_: Any, parts: Any) -> Any:
-        return operation.decide(parts)
+def fitted(findings: Any, survey: Survey, label: str) -> Any:
+    def fit(_: Any, found: Any) -> Operation:
+        with blaming(survey):
+            return survey.replacement(found)
 
-    return _shapes.gather(_shapes.one(keys.pipeline, f"{label}Once"), [keys], f"{label}Decide", decide)
+    return _shapes.gather(_shapes.one(findings.pipeline, f"{label}Once"), [findings], f"{label}Fit", fit)
 
 
 class Summed:

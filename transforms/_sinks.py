@@ -13,6 +13,7 @@ from beam_envlog._write import _stages
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._sharding import Sharding, ShardingOptions
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._converting._normalizing import NormalizeLater
 from beam_envlog.transforms import _flow, _writing
 
 # On these, a job ends with the process that has started it.
@@ -33,7 +34,7 @@ class WriteEpisodes(ShardingOptions, beam.PTransform):
     def __post_init__(self) -> None:
         beam.PTransform.__init__(self)
         location, arguments = _files.locate(self.path), vars(self)
-        options = {name: arguments[name] for name in _registry.options_of(self._format)}
+        options = {name: arguments[name] for name in _registry.output(self._format).writer_arguments}
         writer = _registry.writer(self._format, location, **options)
         self._job = Job(location, writer, Sharding.of(arguments), self.overwrite, self.resume, self.append)
 
@@ -45,14 +46,12 @@ class WriteEpisodes(ShardingOptions, beam.PTransform):
             raise UsageError(f"{_files.shown(job.output)}: this pipeline already writes here. Choose another folder.")
         if not episodes.is_bounded:
             raise UsageError("A dataset is published once it is whole, so its episodes cannot come from a stream.")
-        if any(operation.awaits_side_data and not operation.compares_episodes for operation in flow.operations) and (
-            job.resume or job.append
-        ):
+        if any(isinstance(own, NormalizeLater) for own in flow.operations) and (job.resume or job.append):
             raise UsageError("With `resume=True` or `append=True`, Normalize needs its statistics in a dict or a file.")
         if flow.is_ours:
-            prepared = _stages.prepare(job, flow.job_input)
+            prepared = _stages.prepare(job, flow.plan)
         else:
-            prepared = _stages.prepare_for_any(job, flow.operations, flow.job_inputs)
+            prepared = _stages.prepare_for_any(job, flow.operations, flow.plans)
         _flow.jobs.setdefault(pipeline, []).append(prepared.job)
         return _writing.write(pipeline, prepared, flow, episodes)
 
@@ -106,7 +105,7 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
     Args:
         fps: Steps a second. By default the source's.
         video: "av1", "h264", "lossless", "copy" or "none". By default videos are copied, and other frames become av1.
-        lerobot_version: "3.0" or "2.1".
+        lerobot_version: "3.0" or "2.1". By default 3.0, unless the preset needs 2.1.
         preset: "groot" writes v2.1, with the modality.json and the statistics that GR00T reads.
         groups: For that preset, such as `{"arm": "0:6", "gripper": "6:7"}`. By default the source's.
 
@@ -116,14 +115,9 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
     _format = "lerobot"
     fps: float | None = None
     video: str | None = None
-    lerobot_version: str = "3.0"
+    lerobot_version: str | None = None
     preset: str | None = None
     groups: Mapping[str, str | tuple[int, int]] | None = None
-
-    def __post_init__(self) -> None:
-        if self.preset and self.lerobot_version == "3.0":  # That is only the default here.
-            self.lerobot_version = "2.1"
-        super().__post_init__()
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

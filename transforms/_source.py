@@ -14,15 +14,19 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader_function import ReaderArgument
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
-from beam_envlog._model._episode import episodes_of
-from beam_envlog._passes import _checking, _fitting, _lists
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode, episodes_of
+from beam_envlog._passes import _checking, _lists
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
 from beam_envlog._read._discovery import Sources
-from beam_envlog._read._planning import EpisodeSelection, make_plan
+from beam_envlog._read._planning import EpisodeSelection
 from beam_envlog._recipe import _loading
+from beam_envlog._recipe._flags import with_reading_options
+from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system._files import PathLike
+from beam_envlog._system._flags import is_given
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import at_least_one, optional_names
 from beam_envlog.operations._operation import Operation
@@ -31,8 +35,10 @@ from beam_envlog.transforms._flow import Flow, Tallies, Work
 from beam_envlog.transforms._shapes import TALLIES, call
 
 _ELEMENTS_BYTES, _MOST_PARTITIONS = 128 << 20, 1000
+_PICKS_AT_A_TIME = 64
 
 
+@with_reading_options
 class ReadEpisodes(beam.PTransform):
     """Reads logs or datasets, split by episode index range. Each worker opens its own reader.
 
@@ -50,7 +56,6 @@ class ReadEpisodes(beam.PTransform):
         num_ranges: How many ranges of equal bytes to start with. A runner may split them further.
         split: Only this split of a dataset, or these.
         final_step: "filler" or "action", for RLDS datasets that do not say what their final rows hold.
-        episode_ends: For D4RL files whose flags mislead: "timeouts" alone, or the environment's limit of operations.
         reader: For a format of your own, a function or "module:function". It gets each path that the sources name or
             match, and gives its `Episode`, or None.
     """
@@ -67,57 +72,75 @@ class ReadEpisodes(beam.PTransform):
         num_ranges: int | None = None,
         split: str | Iterable[str] | None = None,
         final_step: str = "auto",
-        episode_ends: str | int | None = None,
         reader: ReaderArgument | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
         at_least_one(num_ranges=num_ranges)
-        options = ReadOptions(optional_names(fields), alignment, skip_damaged, max_episode_steps)
-        if isinstance(sources, Episodes):
-            if (episodes, split, alignment, final_step, episode_ends, reader) != (
-                None,
-                None,
-                "rlds",
-                "auto",
-                None,
-                None,
-            ):
-                raise UsageError(
-                    "Give episodes, split, alignment, episode_ends, final_step and reader to open_episodes instead."
-                )
-            job_input = sources.__job_input__()[0]
-            own = job_input.options
-            options = ReadOptions(
-                options.fields or own.fields, own.alignment, skip_damaged or own.skip_damaged, max_episode_steps
-            )
+        options |= {"episodes": episodes, "split": split, "alignment": alignment, "final_step": final_step}
+        self._unordered: tuple[Episodes, Array] | None = None
+        if not isinstance(sources, Episodes):
+            options |= {"fields": fields, "skip_damaged": skip_damaged, "max_episode_steps": max_episode_steps}
+            plan = Recipe.of_keywords(sources, reader=reader, **options).open()
         else:
-            plan = make_plan(sources, final_step, episode_ends, reader)
-            job_input = plan.job_input(options, episodes, split)
-            plan.warn()
-        options = _checking.checked_fields(job_input.episodes, options)
-        self._job_input = dataclasses.replace(job_input, options=options, num_ranges=num_ranges)
+            plan, order = sources.__plan__()
+            is_closed = bool(plan.operations) or order is not None
+            changes = {
+                "fields": optional_names(fields),
+                "skip_damaged": skip_damaged,
+                "max_episode_steps": max_episode_steps,
+            }
+            changes = {name: value for name, value in changes.items() if is_given(value)}
+            if late := [*Recipe.of_keywords(None, reader=reader, **options).settings, *(changes if is_closed else ())]:
+                raise UsageError(
+                    f"Give {late[0].removeprefix('from_')} to open_episodes instead, or name the sources here."
+                )
+            self._unordered = None if order is None else (sources, order)
+            plan = dataclasses.replace(plan, options=dataclasses.replace(plan.options, **changes))  # type: ignore[arg-type]
+            plan = _checking.with_fields_checked(plan)
+        self._plan = dataclasses.replace(plan, num_ranges=num_ranges)
 
     def expand(self, begin: Any) -> Any:
-        job_input = _flow.for_runner(self._job_input, begin.pipeline)
-        return read(begin.pipeline, Flow((job_input,), is_ours=True))
+        if self._unordered:
+            return _read_unordered(begin.pipeline, *self._unordered)
+        return _read_plan(begin.pipeline, self._plan)
+
+
+def _read_plan(pipeline: Any, plan: Plan) -> Any:
+    return read(pipeline, _passes.flow_of_job(pipeline, _flow.for_runner(plan, pipeline)))
+
+
+def _read_unordered(pipeline: Any, episodes: Episodes, indices: Array) -> Any:
+    """Writers keep the order of indices, so an index that would break the order of the picks is raised."""
+    steps_up = np.arange(len(indices))
+    raised = (np.maximum.accumulate(indices - steps_up) + steps_up).tolist()
+
+    def read_some(start: int) -> Iterator[Episode]:
+        for position in range(start, min(start + _PICKS_AT_A_TIME, len(raised))):
+            yield from (own.replace(index=raised[position]) for own in episodes[position : position + 1])
+
+    starts = _shapes.one(pipeline, "Picks", lambda: list(range(0, len(raised), _PICKS_AT_A_TIME))) | "Starts" >> call(
+        iter, many=True
+    )
+    return _shapes.spread(starts, "Spread") | "Read" >> call(read_some, many=True).with_output_types(Episode)
 
 
 def read(pipeline: Any, flow: Flow) -> Any:
     """The episodes of a flow that is ours, as elements."""
-    job_input: Plan = flow.job_input
+    plan: Plan = flow.plan
     made: list[Any] = []
-    shares = job_input.shares
+    shares = plan.shares
     if _dask.is_used_by(pipeline):  # It holds all elements of a partition in memory at once.
-        shares = max(shares, min(job_input.episodes.decoded_bytes // _ELEMENTS_BYTES, _MOST_PARTITIONS))
-        job_input = dataclasses.replace(job_input, workers=shares)
+        shares = max(shares, min(plan.episodes.decoded_bytes // _ELEMENTS_BYTES, _MOST_PARTITIONS))
+        plan = dataclasses.replace(plan, workers=shares)
 
     def ranges() -> list[EpisodeRange]:
         if flow.is_taken and not _flow.is_used(made[0]):
             return []
-        _lists.checked(job_input, may_lack_episodes=any(job.extends for job in _flow.jobs.get(pipeline, ())))
-        return job_input.ranges()
+        _lists.checked(plan, may_lack_episodes=any(job.extends for job in _flow.jobs.get(pipeline, ())))
+        return plan.ranges()
 
-    transform = beam.ParDo(_ReadFn(job_input.options, job_input.operations), **flow.side_inputs)
+    transform = beam.ParDo(_ReadFn(plan.options, plan.operations), **flow.side_inputs)
     opened = _flow.spread_ranges(pipeline, "", flow, ranges, shares) | "Unpack" >> call(_opened)
     episodes, tallies = _shapes.with_tallies(opened, "Read", transform)
     made.append(episodes)
@@ -182,18 +205,12 @@ class ReadRecipe(beam.PTransform):
 
     Args:
         path: A recipe file, or the manifest of a dataset, whose making is then replayed.
-        run_code: Let a manifest run the functions that it names. A recipe file always does.
+        run_code: Let a recipe that may have come with a dataset run the functions that it names.
     """
 
     def __init__(self, path: PathLike, *, run_code: bool = False) -> None:
         super().__init__()
-        recipe = _loading.load(path, run_code)
-        if not recipe.sources:
-            raise UsageError(f"{recipe.file} lists no sources. Add them under the key sources.")
-        job_input = _fitting.with_operations(recipe.job_input(recipe.plan()), recipe.operations())
-        # The sink, which may append, checks the lists of ids.
-        self._job_input = _checking.checked(job_input, is_append=True)
+        self._plan = _loading.load(path, run_code).open()
 
     def expand(self, begin: Any) -> Any:
-        job_input = _flow.for_runner(self._job_input, begin.pipeline)
-        return read(begin.pipeline, _passes.flow_of_job(begin.pipeline, job_input))
+        return _read_plan(begin.pipeline, self._plan)

@@ -26,13 +26,13 @@ class ComputeStatistics(beam.PTransform):
 
     def expand(self, episodes: Any) -> Any:
         flow = _flow.flow_of(episodes)
-        is_named = _scope.names_splits(flow.job_inputs, flow.operations)
+        is_named = _scope.names_splits(flow.plans, flow.operations)
         if flow.is_ours:
-            job_input = _checking.with_operations_checked(flow.job_input)
-            _checking.refuse_unlike_names(job_input)
-            _scope.trained_splits(job_input)
-            summed = _passes.summed(episodes.pipeline, flow, Accumulator, job_input.operations)
-            return summed | "Describe" >> call(_describe, job_input.options.fields, job_input.operations, is_named)
+            plan = _checking.checked(flow.plan)
+            _checking.refuse_unlike_names(plan)
+            _scope.trained_splits(plan)
+            summed = _passes.summed(episodes.pipeline, flow, Accumulator, plan.operations)
+            return summed | "Describe" >> call(_describe, plan.options.fields, plan.operations, is_named)
         parts = in_one_window(episodes) | "Accumulate" >> beam.ParDo(_AccumulateFn()).with_output_types(ANY)
         return _shapes.merged(parts, "Merge", Accumulator) | "Describe" >> call(Accumulator.result, is_named, True)
 

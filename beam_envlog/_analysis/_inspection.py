@@ -20,7 +20,8 @@ from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf, Type
 from beam_envlog._passes import _preview
 from beam_envlog._passes._accounting import json_warnings
-from beam_envlog._read._planning import Opening
+from beam_envlog._passes._plan import Plan
+from beam_envlog._read._planning import selected
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError
 
@@ -120,10 +121,10 @@ def _survey(parts: list[EpisodeRange], options: ReadOptions) -> Survey:
     return whole
 
 
-def inspect(plan: Opening, everything: bool, split: tuple[str, ...] | None = None) -> dict[str, Any]:
+def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) -> dict[str, Any]:
     piece_steps = _preview.safe_piece_steps(plan.episodes)
     options = ReadOptions(skip_damaged=True, max_episode_steps=piece_steps, checks_pictures=everything)
-    episodes, declared = plan.select(options, split=split), dict[Path, Leaf]()
+    episodes, declared = selected(plan, options, split=split).episodes, dict[Path, Leaf]()
     for segment in () if everything else (span.segment for span in episodes.spans):
         if _files.store_of(segment.location).requests_are_rationed:
             declared |= segment.declared_cameras()
@@ -208,7 +209,7 @@ def _with_fields_of(first: Type, second: Type) -> Type:
     return _types.struct(known | added, first.is_tuple)
 
 
-def _spec_mismatches(plan: Opening, steps: Type) -> list[dict[str, Any]]:
+def _spec_mismatches(plan: Plan, steps: Type) -> list[dict[str, Any]]:
     actual = {_tree.name_of(path): leaf for path, leaf in _types.leaf_types(steps)}
     found: dict[tuple[str, str | None, str | None], None] = {}
     for source in plan.sources:

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from beam_envlog._formats import _registry
 from beam_envlog._formats._reader import Source
 from beam_envlog._model import _types
 from beam_envlog._model._facts import WHOLE
@@ -50,9 +49,7 @@ def read_manifest(folder: str) -> dict[str, Any]:
     manifest = read_json(location)
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise _too_new(location, f"format version {version}")
-    if isinstance(version, int) and isinstance(name := manifest.get("format"), str) and name not in _registry.outputs():
-        raise _too_new(location, f"the format {name!r}")
+        raise too_new(location, f"format version {version}")
     try:
         whole = all(key in manifest for key in _REQUIRED) and all(is_inside(f["path"]) for f in manifest["files"])
     except (TypeError, KeyError, AttributeError):
@@ -62,7 +59,7 @@ def read_manifest(folder: str) -> dict[str, Any]:
     return dict(manifest)
 
 
-def _too_new(location: str, what: str) -> UsageError:
+def too_new(location: str, what: str) -> UsageError:
     return UsageError(f"{_files.shown(location)}: it has {what}, written by a newer release. Upgrade beam_envlog.")
 
 

@@ -56,6 +56,7 @@ class Source(NamedTuple):
     specs: Callable[[], Mapping[str, Any]] = dict
     describe: Callable[[Any], dict[str, Any]] = _as_it_is
     format: str = ""
+    is_log: bool = False
     final_step_is_guessed: bool = False
     is_edited: bool = False
     listed_files: frozenset[str] = frozenset()
@@ -71,7 +72,7 @@ class Planning:
     id: str  # It keeps the caches of two openings of one folder apart.
     final_step: str = "auto"
     notes: list[str] = field(default_factory=list)
-    episode_ends: str | int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # The formats' reading options that are given, by key.
     is_thorough: bool = False  # Claims are checked even where that takes a look at every episode.
     flaws: list[str] = field(default_factory=list)  # These are the notes that `verify` counts as problems.
 

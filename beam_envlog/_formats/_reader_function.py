@@ -13,8 +13,7 @@ from beam_envlog._model._episode import Episode, block_of
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, JobError, UsageError
 from beam_envlog.operations._editing._mapping import described_files
-from beam_envlog.operations._operation import argument_as_json, name_of_function
-from beam_envlog.operations._user_code import UserFunction, reference_of
+from beam_envlog.operations._user_code import UserFunction, describe_function, name_of_function, reference_of
 
 ReaderArgument = str | Callable[[Path], Episode | None]
 
@@ -38,7 +37,7 @@ class ReaderFunction:
 
     def as_json(self) -> dict[str, Any]:
         """For a manifest's recipe. Its name is left out, as that may be typed in several ways."""
-        described = argument_as_json(self._function)
+        described = describe_function(self._function)
         reader = {"sha256": described["sha256"], "state": described["state"], "value": reference_of(self._function)}
         return {"reader": reader} | ({"depends": described_files(self._depends)} if self._depends else {})
 

@@ -86,15 +86,19 @@ Item = Block | Damaged | Empty
 def blocks_with_warnings(items: Iterable[Item]) -> Iterator[Block]:
     """For readers that keep no tally of what they leave out."""
     for item in items:
+        warn_if_left_out(item)
         if isinstance(item, Block):
             yield item
-        else:
-            cause = (
-                f"is damaged, and is left out: {item.cause}"
-                if isinstance(item, Damaged)
-                else "has no steps, and is left out."
-            )
-            warnings.warn(f"Episode {item.episode_index} ({item.episode_id}) {cause}", DataWarning, stacklevel=2)
+
+
+def warn_if_left_out(item: Item) -> None:
+    if not isinstance(item, Block):
+        cause = (
+            f"is damaged, and is left out: {item.cause}"
+            if isinstance(item, Damaged)
+            else "has no steps, and is left out."
+        )
+        warnings.warn(f"Episode {item.episode_index} ({item.episode_id}) {cause}", DataWarning, stacklevel=3)
 
 
 class Listing(NamedTuple):

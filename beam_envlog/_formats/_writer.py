@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-from beam_envlog._formats import _manifest, _registry
+from beam_envlog._formats import _manifest
+from beam_envlog._formats._format import Format
 from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning
@@ -56,7 +57,7 @@ class PartWriter(Protocol):
 class Writer:
     """The fields are the format's options. A format supplies `open`, `path` and `claims`."""
 
-    name: ClassVar[str]
+    format: ClassVar[Format]
     # Its files depend on the part's place or on the whole schema, so episodes are spilled first and written once.
     needs_place: ClassVar[bool] = False
     one_part: ClassVar[bool] = False  # Each split is one part.
@@ -64,14 +65,19 @@ class Writer:
     refuses_some_schemas: ClassVar[bool] = False  # Several sources are then tried with `check` before the work.
     part_bytes: ClassVar[int] = 512 << 20
 
+    @property
+    def output(self) -> str:
+        """What `format=` and a manifest call it."""
+        return self.format.output or self.format.name
+
     @classmethod
     def create(cls, location: str, **options: Any) -> Self:
-        """Checks the options that the format declares in the registry, and fills in those that are not given."""
+        """Checks the options that the format declares, and fills in those that are not given."""
         return cls(**options)
 
     def options(self) -> dict[str, Any]:
         """For the manifest, under the names of their flags."""
-        return {flag.key: getattr(self, name) for name, flag in _registry.options_of(self.name).items()}
+        return {flag.key: getattr(self, name) for name, flag in self.format.writer_arguments.items()}
 
     def for_sources(self, meaning: Legend) -> Self:
         """The writer for a job whose sources have this meaning, taken together."""
@@ -106,7 +112,7 @@ class Writer:
         `operations` are then applied again. Any other writer gives what it was given, with the indices as they were.
         """
         manifest = _files.entry(_files.join(folder, _manifest.MANIFEST))
-        episodes, first = _published(folder, self.name, manifest), part.place.first_episode
+        episodes, first = _published(folder, self.format, manifest), part.place.first_episode
 
         def read(start: int, stop: int) -> list[Block]:
             items = episodes.part(first + start, first + stop).read(ReadOptions())
@@ -150,10 +156,10 @@ class Writer:
 
 
 @functools.lru_cache(maxsize=1)
-def _published(folder: str, output: str, _manifest_entry: FileInfo) -> EpisodeRange:
+def _published(folder: str, format_: Format, _manifest_entry: FileInfo) -> EpisodeRange:
     """A dataset is planned once for all of its parts that move, and anew once its manifest has changed."""
     found = Found(folder, manifest=_manifest.read_checked_manifest(folder))
-    source = _registry.reader(_registry.outputs()[output]).plan(found, Planning(uuid.uuid4().hex))
+    source = format_.new_reader().plan(found, Planning(uuid.uuid4().hex))
     return EpisodeRange(spans_of(source.segments), source.legend)
 
 

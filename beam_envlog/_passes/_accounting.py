@@ -7,7 +7,7 @@ from typing import Any
 
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import DAMAGED, OTHER_TRANSFORMS, WRITTEN, Outcome, Tally
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Operation, drops_rows, keeps_every_episode
 
 
 def with_other_transforms(tally: Tally, read: int | None, arrived: int) -> None:
@@ -59,7 +59,7 @@ def _filters(
         before.setdefault(entry["name"], []).append(entry.get("rows"))
     positions = [position for position in range(len(operations)) if position in dropped]
     for entry, position in itertools.zip_longest(entries, positions):
-        is_counted = position is not None and operations[position].drops_rows
+        is_counted = position is not None and drops_rows(operations[position])
         count = before[entry["name"]].pop(0) if before.get(entry["name"]) else 0 if is_counted else None
         if count is not None:
             entry["rows"] = count + rows.get(position, 0)
@@ -71,7 +71,11 @@ def account(
 ) -> dict[str, Any]:
     """Counts are of source episodes: one that was cut is written if any piece of it is."""
     dropped: Counter[Outcome] = Counter(
-        {n: 0 for n, operation in enumerate(operations) if operation.drops and not operation.is_implied}
+        {
+            n: 0
+            for n, operation in enumerate(operations)
+            if not keeps_every_episode(operation) and not operation.is_implied
+        }
     )
     dropped.update(tally.dropped)
     counts = Counter(read=tally.read, written=tally.written)

@@ -1,49 +1,62 @@
-"""Refuses a job that would give a wrong result: before the work where it can, and otherwise before publishing."""
+"""Adds operations to a plan, and refuses one that would give a wrong result. Every way in goes through here.
+
+`extended` checks what each operation needs when it is added. `checked` tries the whole plan before the work. What those
+could not settle without reading everything, `after_pass` settles before any result is published.
+"""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _tree
 from beam_envlog._model._block import all_groups
-from beam_envlog._passes import _dimensions, _lists, _names, _preview
+from beam_envlog._passes import _dimensions, _fitting, _lists, _names, _preview
 from beam_envlog._passes._dimensions import Named
 from beam_envlog._passes._loop import blaming, uncounted
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import READING, Tally
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._converting._fields import DropFields
+from beam_envlog.operations._editing._mapping import before_users_code
+from beam_envlog.operations._operation import Filter, Operation
 from beam_envlog.operations._picking._listed import ByListedIds
 
 
-def checked(job_input: Plan, is_append: bool = False) -> Plan:
-    """The job, with notes of what the check could not settle. `after_pass` settles that."""
-    options = checked_fields(job_input.episodes, job_input.options)
-    return with_operations_checked(dataclasses.replace(job_input, options=options), is_append)
+def with_fields_checked(plan: Plan) -> Plan:
+    episodes, options = plan.episodes, plan.options
+    reading = _names.Reading(options.fields or ())
+    if not options.fields or not _search(episodes, options, [reading], [0])[0]:
+        return plan
+    # Only a look at all fields can suggest the right name.
+    (reading_checked,) = with_names_checked(episodes, dataclasses.replace(options, fields=None), [reading])
+    return dataclasses.replace(plan, options=dataclasses.replace(options, unconfirmed=reading_checked.unconfirmed))
 
 
-def with_operations_checked(job_input: Plan, is_append: bool = False) -> Plan:
-    episodes, options = job_input.episodes, job_input.options
-    operations = with_names_checked(episodes, options, job_input.operations)
-    job_input = _lists.checked(dataclasses.replace(job_input, operations=operations), is_append)
-    _preview.try_operations(episodes, options, operations)
-    return job_input
+def extended(plan: Plan, operations: Sequence[Operation]) -> Plan:
+    first, plan = len(plan.operations), _fitting.with_operations(plan, operations)
+    return dataclasses.replace(plan, operations=with_names_checked(plan.episodes, plan.options, plan.operations, first))
 
 
-def refuse_unlike_names(job_input: Plan, earlier: Sequence[Named] = ()) -> None:
+def checked(plan: Plan, is_append: bool = False) -> Plan:
+    plan = _lists.checked(plan, is_append)
+    _preview.try_operations(plan.episodes, plan.options, plan.operations)
+    return plan
+
+
+def refuse_unlike_names(plan: Plan, earlier: Sequence[Named] = ()) -> None:
     """For a job that joins its sources, and these. Only the vectors that are left after its operations count."""
-    if earlier or _dimensions.contradiction(_dimensions.of_legends(job_input.legends())):
-        schemas = _preview.schemas_by_source(job_input.episodes, job_input.options, job_input.operations)
+    if earlier or _dimensions.contradiction(_dimensions.of_legends(plan.legends())):
+        schemas = _preview.schemas_by_source(plan.episodes, plan.options, plan.operations)
         legends = ((name, own.without_idle_notes().legend) for name, own in schemas)
         _dimensions.refuse([*earlier, *_dimensions.of_legends(legends)])
 
 
-def after_users_transforms(operation: Operation, job_inputs: Sequence[Plan]) -> Operation:
+def after_users_transforms(operation: Operation, plans: Sequence[Plan]) -> Operation:
     """What those give cannot be foreseen, so the operation is told to look for all that it needs."""
-    operation = dataclasses.replace(operation, unconfirmed=_names.needed_by(operation))
-    return _lists.with_sightings_in(operation, job_inputs) if isinstance(operation, ByListedIds) else operation
+    operation = _fitting.on_examples(operation, plans)
+    operation = operation.replace(unconfirmed=_names.needed_by(operation))
+    return _lists.with_sightings_in(operation, plans) if isinstance(operation, ByListedIds) else operation
 
 
 def after_pass(
@@ -69,22 +82,13 @@ def _refuse_unseen(operation: Operation, wanted: frozenset[str], seen: set[str] 
         _names.refuse(operation, name, seen or set(), is_certain=True)
 
 
-def checked_fields(episodes: EpisodeRange, options: ReadOptions) -> ReadOptions:
-    reading = _names.Reading(options.fields or ())
-    if not options.fields or not _search(episodes, options, [reading], [0])[0]:
-        return options
-    # Only a look at all fields can suggest the right name.
-    (operation,) = with_names_checked(episodes, dataclasses.replace(options, fields=None), [reading])
-    return dataclasses.replace(options, unconfirmed=operation.unconfirmed)
-
-
 def with_names_checked(
     episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation], first: int = 0
 ) -> tuple[Operation, ...]:
     """Of the operations from `first` on. What follows the user's own code is not tried, and is left for the job to
     find.
     """
-    tried = list(itertools.takewhile(lambda operation: not operation.runs_user_code, operations))
+    tried = before_users_code(operations)
     missing = {n: _names.needed_by(operations[n]) for n in range(max(first, len(tried)), len(operations))}
     for only in dict.fromkeys(operation.only for operation in tried[first:]):
         positions = [n for n in range(first, len(tried)) if tried[n].only == only]
@@ -98,7 +102,7 @@ def with_names_checked(
                 with blaming(tried[position]):
                     _names.refuse(tried[position], name, seen[position], is_certain, is_made_later)
     return tuple(
-        dataclasses.replace(operation, unconfirmed=missing[n]) if missing.get(n) else operation
+        operation.replace(unconfirmed=missing[n]) if missing.get(n) else operation
         for n, operation in enumerate(operations)
     )
 
@@ -123,7 +127,7 @@ def _search(
             for position, operation in enumerate(operations[: last + 1]):
                 for block in blocks if position in missing else ():
                     _names.look_for(missing[position], block, operation, seen.setdefault(position, set()))
-                if position < last and not operation.only_filters:
+                if position < last and not isinstance(operation, Filter):
                     try:
                         blocks = uncounted([operation], blocks, episodes.listing_of(first))
                     except UsageError:  # The job may never get this far with these episodes.
@@ -135,11 +139,11 @@ def _search(
 
 def _declared(episodes: EpisodeRange, operations: Sequence[Operation], position: int) -> set[str]:
     """A camera that is only to be dropped need not have its files, so its source's word is taken for it."""
-    if not operations[position].removed_fields:
+    if not isinstance(operations[position], DropFields):
         return set()
     firsts = (part.spans[0].segment for part in episodes.by_listing())
     paths = (path[:depth] for own in firsts for path in own.declared_cameras() for depth in range(1, len(path) + 1))
-    touched = [name for operation in operations[:position] for name in operation.names]
+    touched = [name for operation in operations[:position] for name in operation.uses.names]
     return {name for name in map(_tree.name_of, paths) if not _tree.overlaps(name, touched)}
 
 
@@ -147,7 +151,9 @@ def _is_made_later(
     episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation], position: int, name: str
 ) -> bool:
     later = [
-        operation for operation in operations[position + 1 :] if not operation.is_implied and not operation.only_filters
+        operation
+        for operation in operations[position + 1 :]
+        if not operation.is_implied and not isinstance(operation, Filter)
     ]
     seen: set[str] = set()
     try:

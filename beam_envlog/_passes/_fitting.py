@@ -1,51 +1,87 @@
-"""Completes the operations that depend on what the sources hold, from a look at each source."""
+"""Lets each `Survey` look at the data, and puts what it then becomes in its place."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend
-from beam_envlog._passes import _preview
+from beam_envlog._passes import _preview, _unused
+from beam_envlog._passes._loop import blaming
+from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
+from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._editing._reordering import Reorder
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Describe, Operation, Survey, needs_a_pass
+
+Mapper = Callable[[Callable[[EpisodeRange], Any], Sequence[EpisodeRange]], Iterable[Any]]
 
 
-def with_operations(job_input: Plan, operations: Sequence[Operation]) -> Plan:
-    job_input = job_input.then(*operations)
-    done: list[Operation] = []
-    start_of_shared = _start_of_shared(job_input.operations)
-    for count, operation in enumerate(job_input.operations, 1):
-        done.append(fitted(operation, [dataclasses.replace(job_input, operations=tuple(done))]))
+def with_operations(plan: Plan, operations: Sequence[Operation]) -> Plan:
+    """Fits those for which an episode of each source will do. The others wait for a pass."""
+    done, plan = list(plan.operations), plan.then(*operations)
+    start_of_shared = _start_of_shared(operations)
+    for count, operation in enumerate(operations, 1):
+        done.append(on_examples(operation, [dataclasses.replace(plan, operations=tuple(done))]))
         if count == start_of_shared:
-            done.append(_reorder(dataclasses.replace(job_input, operations=tuple(done))))
-    return dataclasses.replace(job_input, operations=tuple(done))
+            done.append(_reorder(dataclasses.replace(plan, operations=tuple(done))))
+    return dataclasses.replace(plan, operations=tuple(done))
 
 
-def fitted(operation: Operation, job_inputs: Sequence[Plan]) -> Operation:
+def on_examples(operation: Operation, plans: Sequence[Plan]) -> Operation:
     """The operation, for following those that these have."""
-    if not operation.awaits_examples:
+    if not isinstance(operation, Survey) or operation.sees_all:
         return operation
-    return operation.fitted(block for job_input in job_inputs for _, block in _examples(job_input))
+    return operation.replacement(operation.look(block) for plan in plans for _, block in _examples(plan))
 
 
-def _examples(job_input: Plan) -> Iterator[tuple[str, Block]]:
-    for source, part in _preview.tried_sources(job_input.episodes):
-        yield from ((source, block) for block in _preview.examples(part, job_input.options, job_input.operations))
+def on_all(
+    plan: Plan, operations: Sequence[Operation], ranges: Sequence[EpisodeRange] = (), map_: Mapper = map
+) -> list[Operation]:
+    """Runs the passes that these operations of the plan wait for, without Beam."""
+    done: list[Operation] = []
+    for operation in operations:
+        if isinstance(operation, Survey) and needs_a_pass(operation):
+            look = functools.partial(findings, operation, options=plan.options, operations=tuple(done))
+            found = list(itertools.chain.from_iterable(map_(look, ranges or [plan.episodes])))
+            with blaming(operation):
+                operation = operation.replacement(found)
+        done.append(operation)
+    return done
+
+
+def findings(
+    survey: Survey,
+    episodes: EpisodeRange,
+    options: ReadOptions,
+    operations: Sequence[Operation],
+    on_progress: Callable[[int], None] = lambda count: None,
+) -> list[Any]:
+    """What a survey finds in one range, after these operations."""
+    episodes = episodes.listed_under(survey.only)
+    if not survey.uses.anything:
+        options, operations = _unused.least_for(survey.uses.names, episodes, options, operations)
+    return list(map(survey.look, Pass(episodes, options, operations, Tally()).blocks(on_progress)))
+
+
+def _examples(plan: Plan) -> Iterator[tuple[str, Block]]:
+    for source, part in _preview.tried_sources(plan.episodes):
+        yield from ((source, block) for block in _preview.examples(part, plan.options, plan.operations))
 
 
 def _start_of_shared(operations: Sequence[Operation]) -> int:
-    """The position after the sources' own operations, and after any that then name dimensions. It is 0 if none has
-    any.
-    """
+    """The position after the sources' own operations and any that then name dimensions, or 0 if none has any."""
     position = max((position + 1 for position, operation in enumerate(operations) if operation.only), default=0)
-    while 0 < position < len(operations) and operations[position].only_describes:
+    while 0 < position < len(operations) and isinstance(operations[position], Describe):
         position += 1
     return position
 
 
-def _reorder(job_input: Plan) -> Reorder:
-    named = ((source, own.legend.dimension_names) for source, own in _examples(job_input))
+def _reorder(plan: Plan) -> Reorder:
+    named = ((source, own.legend.dimension_names) for source, own in _examples(plan))
     found = tuple(dict.fromkeys((source, Legend().with_dimension_names(names)) for source, names in named))
     return Reorder(functools.reduce(Legend.union, (legend for _, legend in found), Legend()), found)

@@ -1,7 +1,6 @@
 """The one loop that applies operations to blocks."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
@@ -10,8 +9,9 @@ from beam_envlog._passes import _names
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._converting._pictures import ResizeImages
 from beam_envlog.operations._counting import ADDED_ROWS, counting_into
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Operation, drops_rows
 from beam_envlog.operations._picking._listed import ByListedIds
 
 
@@ -48,7 +48,7 @@ class Loop:
             yield from self._run_from(result, position + 1, listed_as)
         if missing > 0:
             self.tally.dropped[position] += missing
-        if self.operations[position - self.first_position].drops_rows:
+        if drops_rows(self.operations[position - self.first_position]):
             self.tally.dropped_rows[position] += missing_rows
 
     def _results(self, block: Block, position: int, listed_as: Set[str]) -> Iterator[Block]:
@@ -58,12 +58,18 @@ class Loop:
             with _meter.timing("transforms"), counting_into(self.tally.counts), blaming(operation):
                 if results is None:
                     self._look_at(block, operation, position)
-                    later = itertools.islice(self.operations, position - self.first_position + 1, None)
-                    results = operation.apply_before(block, (own for own in later if own.applies_to(listed_as)))
+                    results = self._prepared(operation, position, listed_as).apply(block)
                 result = next(results, None)
             if result is None:
                 return
             yield result
+
+    def _prepared(self, operation: Operation, position: int, listed_as: Set[str]) -> Operation:
+        """Resizing can save work once it knows which operations follow."""
+        if not isinstance(operation, ResizeImages):
+            return operation
+        later = self.operations[position - self.first_position + 1 :]
+        return operation.before(own for own in later if own.applies_to(listed_as))
 
     def _look_at(self, block: Block, operation: Operation, position: int) -> None:
         """Notes what could not be checked before the work."""

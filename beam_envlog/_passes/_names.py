@@ -8,8 +8,9 @@ from beam_envlog._model import _images, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import METADATA
 from beam_envlog.errors import UsageError, _suggestion
+from beam_envlog.operations._converting._fields import DropFields
 from beam_envlog.operations._expressions._expression import not_a_name, parse
-from beam_envlog.operations._operation import ANY_IMAGE, Operation
+from beam_envlog.operations._operation import ANY_IMAGE, Operation, Uses
 
 # Every episode has a value for these, which stands for nothing where its source has no such thing.
 _MEANINGS = {"total_reward": "a reward", "split": "a split"}
@@ -27,13 +28,13 @@ class Reading(Operation):
         return f"`fields={','.join(self.fields)!r}`"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.fields
+    def uses(self) -> Uses:
+        return Uses(self.fields)
 
 
 def needed_by(operation: Operation) -> frozenset[str]:
-    facts = (fact for text in operation.expressions for fact in parse(text).facts if fact in _MEANINGS)
-    return frozenset([*operation.names, *facts])
+    facts = (fact for text in operation.uses.expressions for fact in parse(text).facts if fact in _MEANINGS)
+    return frozenset([*operation.uses.names, *facts])
 
 
 def look_for(wanted: Set[str], block: Block, operation: Operation, seen: set[str]) -> None:
@@ -44,7 +45,7 @@ def look_for(wanted: Set[str], block: Block, operation: Operation, seen: set[str
 
 
 def _names_in(block: Block, operation: Operation, missing: Set[str]) -> Iterator[str]:
-    of_metadata = {name for name in missing if _tree.is_within(name, [METADATA]) and operation.takes_metadata}
+    of_metadata = {name for name in missing if _tree.is_within(name, [METADATA]) and operation.uses.metadata}
     if of_metadata:
         yield METADATA
         for metadata in block.values("metadata"):
@@ -54,7 +55,7 @@ def _names_in(block: Block, operation: Operation, missing: Set[str]) -> Iterator
     if "total_reward" in missing and (block.fact("total_reward").any() or block.row_rewards() is not None):
         yield "total_reward"
     # A field that its source declares and lacks can be dropped too.
-    declared = {name for name, _ in block.legend.notes} if operation.removed_fields else set()
+    declared = {name for name, _ in block.legend.notes} if isinstance(operation, DropFields) else set()
     yield from declared
     if missing - of_metadata - _MEANINGS.keys() - declared:
         for tree in block.trees:
@@ -68,7 +69,7 @@ def refuse(operation: Operation, name: str, seen: Set[str], is_certain: bool, is
     """Unless it `is_certain` that no episode has the name, this raises only for what looks like a slip."""
     is_metadata = name.startswith(f"{METADATA}/")
     siblings = {known for known in seen if known.startswith(f"{METADATA}/") == is_metadata} - {METADATA}
-    has_dots = any(name.replace("/", ".") in text for text in operation.expressions)
+    has_dots = any(name.replace("/", ".") in text for text in operation.uses.expressions)
     spelt, *valid = (text.replace("/", ".") if has_dots else text for text in (name, *siblings))
     hint = "Name the fields with `image_fields=`." if name == ANY_IMAGE else _suggestion(spelt, valid)
     if is_made_later:
@@ -78,7 +79,7 @@ def refuse(operation: Operation, name: str, seen: Set[str], is_certain: bool, is
             "are given in. For another, write a recipe."
         )
     word = name.partition("/")[0]
-    if word not in seen and any(word in parse(text).unusual_words for text in operation.expressions):
+    if word not in seen and any(word in parse(text).unusual_words for text in operation.uses.expressions):
         rare = "" if is_certain else f" If it is a field that few episodes have, write steps.{word}."
         raise UsageError(
             f"{operation.title}: {not_a_name(word, (known for known in siblings if '/' not in known))}{rare}"
@@ -95,5 +96,5 @@ def refuse(operation: Operation, name: str, seen: Set[str], is_certain: bool, is
         if has_dots and group:
             rare = f"If it is only rare, write {group.replace('/', '.')}[{key!r}]."
             raise UsageError(f"{operation.title}: no episode tried has {spelt}. {hint} {rare}")
-        if not operation.expressions and not group:
+        if not operation.uses.expressions and not group:
             raise UsageError(f"{operation.title}: no episode tried has {spelt}. {hint}")

@@ -61,13 +61,13 @@ class Pass:
         places = block.fact("origin") - self._episodes.start
         self._reached[places] = np.maximum(self._reached[places], position)
 
-    def items(self) -> Iterator[Item]:
+    def items(self, cached: bool = False) -> Iterator[Item]:
         operations = self._loop.operations
         for part in (
             self._episodes.by_listing() if any(operation.only for operation in operations) else [self._episodes]
         ):
             listed_as = part.spans[0].segment.listed_as if part.spans else frozenset()
-            yield from part.read(without_unused(self._options, operations, listed_as))
+            yield from part.read(without_unused(self._options, operations, listed_as), cached)
 
     def results(self, item: Item) -> Iterator[Block]:
         if self._fingerprints:

@@ -1,8 +1,9 @@
-"""What a job reads, and the operations that it applies."""
+"""The one description of a lazy dataset. Flags, recipes, `Episodes` and the transforms all build it."""
 
 import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +15,23 @@ from beam_envlog._model._block import BLOCK_BYTES
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes import _dimensions
 from beam_envlog._system import _files
+from beam_envlog.errors import DataWarning
+from beam_envlog.operations._editing._mapping import MapEpisodes
 from beam_envlog.operations._editing._reordering import Reorder
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Describe, Operation
 
 _LARGEST_RANGE_BYTES = 1 << 30
 _LARGEST_COSTLY_RANGE_BYTES = 64 << 20
 _USUAL_RANGES = 20  # With this many, a kill loses little and workers finish together.
 _MOST_SHARES = 250
+_MOST_WARNINGS = 10
 _HASHED_RANGES = 100  # With this many for each worker, the luckiest and the unluckiest differ by little.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Sources as they stood when they were listed, which of their episodes to read, and the operations to apply."""
+
     episodes: EpisodeRange
     options: ReadOptions
     selection: dict[str, Any]  # These are the arguments that chose the episodes.
@@ -37,6 +43,17 @@ class Plan:
     workers: int | None = None  # Not every runner says how many it has.
     is_hashed: bool = False  # The runner deals ranges to workers by a hash, and not evenly.
 
+    @property
+    def has_reader(self) -> bool:
+        """Whether a function of the user's reads the sources."""
+        return "reader" in self.selection
+
+    def warn(self) -> None:
+        for note in self.notes[:_MOST_WARNINGS]:
+            warnings.warn(note, DataWarning, stacklevel=3)
+        if (extra := len(self.notes) - _MOST_WARNINGS) > 0:
+            warnings.warn(f"There are {extra:,} more warnings like these.", DataWarning, stacklevel=3)
+
     def then(self, *operations: Operation) -> "Plan":
         """A source's own steps, and names that the first steps state, hold for its vectors as they are stored.
 
@@ -44,7 +61,9 @@ class Plan:
         """
         every = (*self.operations, *operations)
         stated = [
-            name for operation in itertools.takewhile(lambda own: own.only_describes, every) for name in operation.names
+            name
+            for operation in itertools.takewhile(lambda own: isinstance(own, Describe), every)
+            for name in operation.uses.names
         ]
         if any(operation.only for operation in every):
             stated = list(self.episodes.meaning.dimension_names)
@@ -68,7 +87,7 @@ class Plan:
     def with_dimension_order(self, names: Mapping[str, Sequence[str]]) -> "Plan":
         if not (old := self._reorder):
             return self.read_in_order(names)
-        new = dataclasses.replace(old, target=old.target.with_dimension_names(names))
+        new = old.replace(target=old.target.with_dimension_names(names))
         return dataclasses.replace(
             self, operations=tuple(new if operation is old else operation for operation in self.operations)
         )
@@ -110,7 +129,7 @@ class Plan:
 
     def _count(self, size: int) -> int:
         is_costly = any(operation.is_costly for operation in self.operations)
-        is_unknown = any(operation.runs_user_code for operation in self.operations)
+        is_unknown = any(isinstance(operation, MapEpisodes) for operation in self.operations)
         block = max((span.segment.block_bytes for span in self.episodes.spans), default=BLOCK_BYTES)
         smallest = block // 4 if is_costly or not self.workers else 2 * block
         count = max(

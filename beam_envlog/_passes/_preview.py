@@ -17,7 +17,8 @@ from beam_envlog._passes._loop import uncounted
 from beam_envlog._passes._pass import refuse_cuts
 from beam_envlog._passes._unused import without_unused
 from beam_envlog.errors import DamageError
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._editing._mapping import MapEpisodes, before_users_code
+from beam_envlog.operations._operation import Filter, Operation, drops_rows, needs_a_pass
 
 SCAN_BYTES = 512 << 20
 SEARCH_BYTES = 256 << 20
@@ -69,11 +70,11 @@ def quietly() -> Iterator[None]:
 
 def try_operations(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> None:
     """Raises for what fails on the first episode. It stops before the user's own code."""
-    own = list(itertools.takewhile(lambda operation: not operation.runs_user_code, operations))
+    own = before_users_code(operations)
     if any(operation.only for operation in own):
         last = len(own)
     else:
-        last = max((n + 1 for n, operation in enumerate(own) if operation.is_tried_on_each_source), default=0)
+        last = max((n + 1 for n, operation in enumerate(own) if _may_suit_only_some(operation)), default=0)
         if own:
             first_result(episodes, options, own)
     parts = [part for _, part in tried_sources(episodes)] if last else []
@@ -81,9 +82,14 @@ def try_operations(episodes: EpisodeRange, options: ReadOptions, operations: Seq
         first_result(part, options, own[:last])
 
 
+def _may_suit_only_some(operation: Operation) -> bool:
+    """Rates, times and what a format can hold differ from source to source."""
+    return drops_rows(operation) or (operation.is_implied and operation.ignores_pictures)
+
+
 def examples(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> list[Block]:
     """What the operations make of the first episode that they keep. Filters are passed over."""
-    editing = [operation for operation in operations if not operation.only_filters]
+    editing = [operation for operation in operations if not isinstance(operation, Filter)]
     with quietly():
         for block in itertools.islice(sample_blocks(episodes, options, SEARCH_BYTES)[0], _TRIAL_BLOCKS):
             for slot in range(min(len(block), _TRIAL_BLOCKS)):
@@ -94,7 +100,7 @@ def examples(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[
 
 def first_result(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> list[Block]:
     """What the operations make of the first episode that passes the filters, without a writer's costly work."""
-    filters = list(itertools.takewhile(lambda operation: operation.only_filters, operations))
+    filters = list(itertools.takewhile(lambda operation: isinstance(operation, Filter), operations))
     others = [
         operation for operation in operations[len(filters) :] if not (operation.is_implied and operation.is_costly)
     ]
@@ -141,7 +147,7 @@ def schemas_by_source(
     episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]
 ) -> list[tuple[str, Schema]]:
     """From one episode of each source, or of some of very many. It gives none where the result cannot be foreseen."""
-    if any(operation.runs_user_code or operation.awaits_side_data for operation in operations):
+    if any(isinstance(operation, MapEpisodes) or needs_a_pass(operation) for operation in operations):
         return []
     results = ((source, first_result(part, options, operations)) for source, part in tried_sources(episodes))
     return [(source, group.schema) for source, blocks in results for group in all_groups(blocks)]

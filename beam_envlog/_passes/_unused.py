@@ -3,9 +3,11 @@
 from collections.abc import Collection, Sequence, Set
 from dataclasses import replace
 
+from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _tree
 from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, METADATA, RECORDED_TIME, TIMESTAMP
+from beam_envlog.operations._converting._fields import DropFields
 from beam_envlog.operations._operation import ANY_IMAGE, Operation
 
 # Operations and facts depend on these without naming them.
@@ -19,15 +21,15 @@ def without_unused(options: ReadOptions, operations: Sequence[Operation], listed
     for operation in (own for own in operations if own.applies_to(listed_as)):
         unused += [
             name
-            for name in operation.removed_fields
+            for name in (operation.fields if isinstance(operation, DropFields) else ())
             if name.startswith("observation/")
             and not _tree.overlaps(name, needed)
             and name not in operation.unconfirmed
         ]
-        if not operation.reads_only_its_names:
+        if operation.uses.anything:
             break
-        needed += operation.names
-    return replace(options, unused=tuple(unused)) if unused else options
+        needed += operation.uses.names
+    return replace(options, unused=(*options.unused, *unused)) if unused else options
 
 
 def only_for(
@@ -38,8 +40,25 @@ def only_for(
     for position in reversed(range(len(operations))):
         if (operation := operations[position].narrowed(needed)) is None:
             continue
-        if not operation.reads_only_its_names or ANY_IMAGE in operation.names:
+        if operation.uses.anything or ANY_IMAGE in operation.uses.names:
             return None, [*operations[: position + 1], *kept]
-        needed.update(operation.names)
+        needed.update(operation.uses.names)
         kept.insert(0, operation)
     return tuple(sorted(needed)), kept
+
+
+def least_for(
+    wanted: Collection[str], episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]
+) -> tuple[ReadOptions, Sequence[Operation]]:
+    """How to get the same episodes and rows with the least work, if only these fields will be looked at.
+
+    Only declared cameras are left unread, and not even those where damage in them would leave an episode out.
+    """
+    fields, needed = only_for(wanted, operations)
+    if fields is None or options.skip_damaged or any(operation.unconfirmed for operation in operations):
+        return options, operations
+    cameras = {
+        _tree.name_of(path) for part in episodes.by_listing() for path in part.spans[0].segment.declared_cameras()
+    }
+    unused = sorted(name for name in cameras if not _tree.overlaps(name, fields))
+    return replace(options, unused=tuple(unused)), needed

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from beam_envlog._formats import _registry
+from beam_envlog._formats._format import Format
 from beam_envlog._formats._manifest import INTENT, JOURNAL, MANIFEST, STAGING, is_manifest, read_checked_manifest
 from beam_envlog._formats._reader import Found
-from beam_envlog._formats._registry import Format
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._system import _files, _stamps
 from beam_envlog._system._files import PathLike
@@ -126,7 +126,7 @@ def _repeats(discovery: Discovery, name: str) -> Iterator[UsageError]:
     ours = [(found.location, found.manifest) for _, found in discovery.found.values() if found.manifest]
     if not ours or len(discovery.found) < 2:
         return
-    has_logs = any(_registry.reader(format_).is_log for format_ in discovery.by_format())
+    has_logs = any(format_.new_reader().is_log for format_ in discovery.by_format())
     places = {_files.shown(found.location) for _, found in discovery.found.values()}
     for folder, manifest in sorted(ours, key=lambda pair: pair[0]):
         output = _files.shown(folder)
@@ -181,10 +181,10 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
         elif MANIFEST in files and is_manifest(folder):
             try:
                 manifest = read_checked_manifest(folder)
+                format_ = _registry.of_manifest(manifest, _files.join(folder, MANIFEST))
             except Error as error:
                 discovery.broken[folder] = error
                 continue
-            format_ = _registry.outputs()[manifest["format"]]
             discovery.found.setdefault(_files.resolved(folder), (format_, Found(folder, manifest=manifest)))
             spoken_for.update(f"{path}/{file['path']}".lstrip("/") for file in manifest["files"])
         elif not _recognise(
@@ -198,7 +198,7 @@ def _recognise(folder: str, files: Mapping[str, FileInfo], discovery: Discovery)
     known, left = len(discovery.found), dict(files)
     for format_ in _marked(tuple(_registry.FORMATS), frozenset(files)):
         try:
-            for found in _registry.reader(format_).recognise(folder, left):
+            for found in format_.new_reader().recognise(folder, left):
                 discovery.found.setdefault(_files.resolved(found.location, discovery.real_folders), (format_, found))
                 if found.location != folder and _files.parent(found.location) == folder:
                     left.pop(_files.basename(found.location), None)
@@ -215,7 +215,7 @@ def _recognise(folder: str, files: Mapping[str, FileInfo], discovery: Discovery)
 
 @functools.lru_cache(maxsize=1)  # The shards of a log all have the same names.
 def _marked(formats: tuple[Format, ...], names: frozenset[str]) -> list[Format]:
-    return [format_ for format_ in formats if any(map(_registry.marker_pattern(format_.markers).match, names))]
+    return [format_ for format_ in formats if any(map(format_.marker_pattern.match, names))]
 
 
 def _describe(names: list[str]) -> str:

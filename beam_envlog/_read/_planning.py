@@ -1,19 +1,19 @@
-"""The frozen list of everything that will be read."""
+"""Lists the episodes of some sources, as a plan."""
 
 import functools
 import itertools
 import uuid
-import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from beam_envlog._formats import _rates, _registry
+from beam_envlog._formats._format import Format
 from beam_envlog._formats._losses import Loss
 from beam_envlog._formats._manifest import MANIFEST, describe_logs
 from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning, Source
 from beam_envlog._formats._reader_function import ReaderArgument, ReaderFunction
-from beam_envlog._formats._registry import Format
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
 from beam_envlog._model import _tree
 from beam_envlog._model._facts import DEFAULT_SPLIT, FINAL_STEPS
@@ -23,89 +23,49 @@ from beam_envlog._read import _side_files
 from beam_envlog._read._discovery import Sources, discover, locations_of, matches
 from beam_envlog._system import _files
 from beam_envlog._system._globs import covers
-from beam_envlog.errors import _SKIP_ADVICE, DamageError, DataWarning, Error, UsageError, _suggestion
+from beam_envlog.errors import _SKIP_ADVICE, DamageError, Error, UsageError, _suggestion
 
-_MOST_WARNINGS = 10
 EpisodeSelection = range | slice | tuple[int | None, int | None] | None
 
 
-@dataclass(frozen=True)
-class Opening:
-    sources: tuple[Source, ...]
-    episodes: EpisodeRange
-    logs: frozenset[str]  # These are the locations of the sources that are logs.
-    roots: tuple[str, ...]
-    notes: tuple[str, ...]
-    final_step: str
-    episode_ends: str | int | None = None
-    reader: ReaderFunction | None = None
+def selected(
+    plan: Plan, options: ReadOptions, episodes: EpisodeSelection = None, split: str | Iterable[str] | None = None
+) -> Plan:
+    """For the episodes that are asked for. Raises if they cannot be read in this way."""
+    for source in plan.sources:
+        if options.alignment == "logged" and not source.is_log:
+            name = _files.shown(source.location)
+            raise UsageError(f"{name}: a dataset keeps the alignment it was written in. Leave `alignment=` out.")
+    indices = _indices(episodes, plan.episodes.stop)
+    chosen = plan.episodes.part(indices.start, indices.stop)
+    if split is not None:
+        known = {span.segment.split or DEFAULT_SPLIT for span in plan.episodes.spans}
+        if unknown := set(_tree.as_names(split)) - known:
+            raise UsageError(f"The sources have no split {min(unknown)!r}. {_suggestion(min(unknown), known)}")
+        spans = (span for span in chosen.spans if (span.segment.split or DEFAULT_SPLIT) in _tree.as_names(split))
+        chosen = EpisodeRange(tuple(spans), chosen.meaning)
+    for segment, first_index, *_ in () if options.skip_damaged else chosen.spans:
+        if isinstance(segment, LostSegment):
+            raise segment.error(first_index)
+    for note in () if options.skip_damaged else plan.notes:
+        if isinstance(note, Loss):
+            raise DamageError(f"{note} {_SKIP_ADVICE}")
+    selection = {
+        "episodes": None if episodes is None else [indices.start, max(indices.start, indices.stop)],
+        "split": None if split is None else sorted(_tree.as_names(split)),
+    }
+    return replace(plan, episodes=chosen, options=options, selection=plan.selection | selection)
 
-    @property
-    def segments(self) -> list[Segment]:
-        return [span.segment for span in self.episodes.spans]
 
-    @property
-    def num_episodes(self) -> int:
-        return self.episodes.stop
-
-    def warn(self) -> None:
-        for note in self.notes[:_MOST_WARNINGS]:
-            warnings.warn(note, DataWarning, stacklevel=3)
-        if (extra := len(self.notes) - _MOST_WARNINGS) > 0:
-            warnings.warn(f"There are {extra:,} more warnings like these.", DataWarning, stacklevel=3)
-
-    def with_listing(self, patterns: Collection[str]) -> "Opening":
-        """Notes in each segment which of these paths or globs of a recipe lead to it."""
-        sources = tuple(_with_listing(source, patterns, self.roots) for source in self.sources)
-        spans = spans_of(segment for source in sources for segment in source.segments)
-        return replace(self, sources=sources, episodes=EpisodeRange(spans, self.episodes.meaning))
-
-    def select(
-        self, options: ReadOptions, episodes: EpisodeSelection = None, split: str | Iterable[str] | None = None
-    ) -> EpisodeRange:
-        """The episodes that are asked for. Raises if they cannot be read in this way."""
-        for source in self.sources:
-            if options.alignment == "logged" and source.location not in self.logs:
-                name = _files.shown(source.location)
-                raise UsageError(f"{name}: a dataset keeps the alignment it was written in. Leave `alignment=` out.")
-        indices = self._indices(episodes)
-        chosen = self.episodes.part(indices.start, indices.stop)
-        if split is not None:
-            known = {segment.split or DEFAULT_SPLIT for segment in self.segments}
-            if unknown := set(_tree.as_names(split)) - known:
-                raise UsageError(f"The sources have no split {min(unknown)!r}. {_suggestion(min(unknown), known)}")
-            spans = (span for span in chosen.spans if (span.segment.split or DEFAULT_SPLIT) in _tree.as_names(split))
-            chosen = EpisodeRange(tuple(spans), chosen.meaning)
-        for segment, first_index, *_ in () if options.skip_damaged else chosen.spans:
-            if isinstance(segment, LostSegment):
-                raise segment.error(first_index)
-        for note in () if options.skip_damaged else self.notes:
-            if isinstance(note, Loss):
-                raise DamageError(f"{note} {_SKIP_ADVICE}")
-        return chosen
-
-    def _indices(self, episodes: EpisodeSelection) -> range:
-        if not isinstance(episodes, range | slice | tuple | None):
-            raise UsageError(f"episodes is a range, a slice or (start, stop), not {episodes!r}.")
-        if isinstance(episodes, range):
-            episodes = slice(episodes.start, episodes.stop, episodes.step)
-        chosen = episodes if isinstance(episodes, slice) else slice(*episodes or (None, None))
-        if chosen.step not in (None, 1):
-            raise UsageError(f"A range of episodes has no step, but this one has {chosen.step}. Use a filter instead.")
-        return range(self.num_episodes)[chosen]
-
-    def job_input(
-        self, options: ReadOptions, episodes: EpisodeSelection = None, split: str | Iterable[str] | None = None
-    ) -> Plan:
-        chosen, indices = self.select(options, episodes, split), self._indices(episodes)
-        selection = {
-            "episodes": None if episodes is None else [indices.start, max(indices.start, indices.stop)],
-            "split": None if split is None else sorted(_tree.as_names(split)),
-            "final_step": self.final_step,
-            **({} if self.episode_ends is None else {"episode_ends": self.episode_ends}),
-            **(self.reader.as_json() if self.reader else {}),
-        }
-        return Plan(chosen, options, selection, self.sources, self.roots, self.notes)
+def _indices(episodes: EpisodeSelection, count: int) -> range:
+    if not isinstance(episodes, range | slice | tuple | None):
+        raise UsageError(f"episodes is a range, a slice or (start, stop), not {episodes!r}.")
+    if isinstance(episodes, range):
+        episodes = slice(episodes.start, episodes.stop, episodes.step)
+    chosen = episodes if isinstance(episodes, slice) else slice(*episodes or (None, None))
+    if chosen.step not in (None, 1):
+        raise UsageError(f"A range of episodes has no step, but this one has {chosen.step}. Use a filter instead.")
+    return range(count)[chosen]
 
 
 def _with_listing(source: Source, patterns: Collection[str], roots: Sequence[str]) -> Source:
@@ -125,16 +85,21 @@ def _with_listing(source: Source, patterns: Collection[str], roots: Sequence[str
 def make_plan(
     sources: Sources,
     final_step: str = "auto",
-    episode_ends: str | int | None = None,
     reader: ReaderArgument | None = None,
     depends: Sequence[str] = (),
-) -> Opening:
-    """`depends` names the files that the reader uses besides those that it is given."""
+    options: Mapping[str, Any] | None = None,
+    listed: Collection[str] = (),
+) -> Plan:
+    """The plan that reads every episode of the sources, and does nothing to them.
+
+    Args:
+        depends: The files that the reader uses besides those that it is given.
+        options: The formats' reading options, by key.
+        listed: The paths and globs to which a recipe gives operations of their own.
+    """
     if final_step not in ("auto", *FINAL_STEPS):
         raise UsageError(f"final_step is 'auto', 'filler' or 'action', not {final_step!r}.")
-    if episode_ends not in (None, "timeouts") and not (type(episode_ends) is int and episode_ends > 0):
-        raise UsageError(f"`episode_ends=` is 'timeouts' or a number of steps, not {episode_ends!r}.")
-    planning = Planning(uuid.uuid4().hex, final_step, [], episode_ends)
+    planning = Planning(uuid.uuid4().hex, final_step, [], options or {})
     function = None if reader is None else ReaderFunction(reader, depends)
     planned, roots = _plan_paths(sources, function, planning) if function else _plan_found(sources, planning)
     planned.sort(key=lambda source: _files.shown(source.location))
@@ -147,20 +112,19 @@ def make_plan(
         if settled and len(settled) == len(planned):
             raise UsageError(f"{notes[0]} Leave `final_step=` out.")
         planning.notes += notes
-    if episode_ends and not any(source.format == "d4rl" for source in planned):
-        raise UsageError("`episode_ends=` is for D4RL files, and no source is one. To cut episodes, use `CutEpisodes`.")
+    for key, (_, format_) in _registry.reading_options().items():
+        if key in planning.options and not any(source.format == format_.name for source in planned):
+            raise UsageError(f"`{key}=` is for the format {format_.name}, and no source has that. Leave it out.")
     meaning = functools.reduce(Legend.union, (source.legend.replace(rows="") for source in planned))
-    formats = (format_ for format_ in _registry.FORMATS if any(format_.name == own.format for own in planned))
-    logs = {format_.name for format_ in formats if _registry.reader(format_).is_log}
-    return Opening(
-        tuple(planned),
+    planned = [_with_listing(source, listed, roots) for source in planned] if listed else planned
+    selection = {"episodes": None, "split": None, "final_step": final_step, **planning.options}
+    return Plan(
         EpisodeRange(spans_of(segment for source in planned for segment in source.segments), meaning),
-        frozenset(source.location for source in planned if source.format in logs),
+        ReadOptions(),
+        selection | (function.as_json() if function else {}),
+        tuple(planned),
         tuple(roots),
         tuple(_shared_once(planning.notes)),
-        final_step,
-        episode_ends,
-        function,
     )
 
 
@@ -170,7 +134,7 @@ def _plan_found(sources: Sources, planning: Planning) -> tuple[list[Source], lis
     if refusals := [*discovery.broken.values(), *discovery.doubts]:
         raise refusals[0]
     planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
-    own_files = {format_.name: _registry.reader(format_).own_files for format_ in discovery.by_format()}
+    own_files = {format_.name: format_.new_reader().own_files for format_ in discovery.by_format()}
     return _side_files.with_side_files(planned, discovery.listing, own_files), discovery.roots
 
 
@@ -184,7 +148,7 @@ def _plan_paths(sources: Sources, function: ReaderFunction, planning: Planning) 
 
 
 def _plan_format(format_: Format, found: list[Found], planning: Planning) -> list[Source]:
-    reader = _registry.reader(format_)
+    reader = format_.new_reader()
 
     def plan_ours(one: Found) -> Source:
         assert one.manifest
@@ -205,7 +169,10 @@ def _plan_format(format_: Format, found: list[Found], planning: Planning) -> lis
     others = [one for one in found if not one.manifest]
     sources = _files.in_parallel(plan_ours, [one for one in found if one.manifest])
     sources += reader.plan_all(others, planning) if others else []
-    return [source._replace(format=format_.name, segments=_numbered(source.segments)) for source in sources]
+    return [
+        source._replace(format=format_.name, is_log=reader.is_log, segments=_numbered(source.segments))
+        for source in sources
+    ]
 
 
 def _numbered(segments: Sequence[Segment]) -> list[Segment]:

@@ -1,14 +1,20 @@
-"""The flags of the commands, by section. Those of steps, formats and sharding are declared beside what they set."""
+"""The flags of the commands, by section. Those of operations, formats and sharding are declared beside what they
+set.
+"""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from beam_envlog._formats import _registry as formats
 from beam_envlog._system._flags import COUNT, NAMES, PRESET, SWITCH, Flag, Kind, choice, dimension_range, number, path
 from beam_envlog._write.layout import _sharding
-from beam_envlog.operations import _registry as steps
+from beam_envlog.operations import _registry as operations
 from beam_envlog.operations._editing._mapping import DEPENDS
 from beam_envlog.operations._user_code import FUNCTION
 
+F = TypeVar("F", bound=Callable[..., Any])
 Sections = dict[str, list[Flag]]  # The keys are the headings in the help.
 
 
@@ -27,11 +33,6 @@ _MOST_ACTIONS = 100_000
 OUTPUT = Flag("--output", path("OUT"), "The folder to write.")
 _JSON = Flag("--json", SWITCH, "Print the result as JSON.")
 _FROM_SPLIT = Flag("--from-split", NAMES, "Read only this split of a dataset, or these.", "split")
-_EPISODE_ENDS = Flag(
-    "--episode-ends",
-    Kind("timeouts|N", lambda text: text if text == "timeouts" else int(text), "timeouts or a number of steps"),
-    "Where D4RL's episodes end, if its flags mislead: at timeouts alone, or also after N steps.",
-)
 _FINAL_STEP = Flag(
     "--final-step",
     choice("auto", "filler", "action"),
@@ -60,7 +61,6 @@ _READING = [
         default="rlds",
     ),
     _FINAL_STEP,
-    _EPISODE_ENDS,
     READER,
     Flag("--skip-damaged", SWITCH, "Leave out the episodes that damage touches, and list them."),
     Flag("--max-episode-steps", COUNT, "Cut longer episodes into pieces."),
@@ -73,11 +73,11 @@ def _preset() -> Flag:
     return replace(PRESET, kind=choice(*(preset.name for preset in presets)), help=described)
 
 
-def _of_steps(for_stats: bool) -> Sections:
-    sections: Sections = {steps.READING.title: list(_READING)}
-    for declared, _ in steps.operation_flags():
+def _of_operations(for_stats: bool) -> Sections:
+    sections: Sections = {operations.READING.title: [*_READING, *of_readers()]}
+    for declared, _ in operations.operation_flags():
         section = declared.place[0]
-        if for_stats and section == steps.CONVERTING and not declared.is_for_stats:
+        if for_stats and section == operations.CONVERTING and not declared.is_for_stats:
             continue
         flag = _preset() if declared.flag is PRESET else declared.flag
         if declared.each and not flag.kind.join:
@@ -86,8 +86,12 @@ def _of_steps(for_stats: bool) -> Sections:
     return sections
 
 
+def of_readers() -> list[Flag]:
+    return [flag for flag, _ in formats.reading_options().values()]
+
+
 def of_writers() -> list[Flag]:
-    return [flag for format_ in formats.FORMATS for flag in format_.options]
+    return [flag for format_ in formats.FORMATS for flag in format_.writing_options]
 
 
 def of_convert() -> Sections:
@@ -103,7 +107,7 @@ def of_convert() -> Sections:
     return {
         "Output": output,
         "Recipes": [_RECIPE, _SAVE_RECIPE, _RUN_CODE],
-        **_of_steps(for_stats=False),
+        **_of_operations(for_stats=False),
         "Writing": writing,
     }
 
@@ -114,14 +118,16 @@ def by_key() -> dict[str, Flag]:
 
 
 def settings() -> dict[str, Flag]:
-    """The flags that hold for a whole job. Each of the others belongs to a step, which has a place in a recipe."""
-    of_steps = {
+    """The flags that hold for a whole job. Each of the others belongs to an operation, which has a place in a
+    recipe.
+    """
+    of_operations = {
         flag.key
-        for declared, _ in steps.operation_flags()
-        if declared.place[0] != steps.READING and declared.flag is not PRESET
+        for declared, _ in operations.operation_flags()
+        if declared.place[0] != operations.READING and declared.flag is not PRESET
         for flag in (declared.flag, *declared.companions)
     }
-    left_out = (of_steps - {flag.key for flag in (*_sharding.FLAGS, DEPENDS)}) | {
+    left_out = (of_operations - {flag.key for flag in (*_sharding.FLAGS, DEPENDS)}) | {
         _RECIPE.key,
         _SAVE_RECIPE.key,
         _RUN_CODE.key,
@@ -140,18 +146,22 @@ def of_stats() -> Sections:
             "--relative", dimensions, "In these dimensions, such as 0:6,7:13, a chunk is relative to its first state."
         ),
     ]
-    return {"Options": [_JSON, report, suspects, _RECIPE, _RUN_CODE], "openpi": openpi, **_of_steps(for_stats=True)}
+    return {
+        "Options": [_JSON, report, suspects, _RECIPE, _RUN_CODE],
+        "openpi": openpi,
+        **_of_operations(for_stats=True),
+    }
 
 
 def of_view() -> Sections:
     ticks = Flag("--ticks", path("FILE"), "Where ticks, tasks and notes are saved. By default ticks.csv.")
     port = Flag("--port", number("N", int, 0, 65535), "The port on this machine. By default any that is free.")
-    return {"Options": [ticks, port, _RECIPE, _RUN_CODE], **_of_steps(for_stats=True)}
+    return {"Options": [ticks, port, _RECIPE, _RUN_CODE], **_of_operations(for_stats=True)}
 
 
 def of_inspect() -> Sections:
     everything = Flag("--all", SWITCH, "Take the types from every episode, not from 512 MB of them.")
-    return {"Options": [_JSON, everything, _FROM_SPLIT, _FINAL_STEP, _EPISODE_ENDS, READER]}
+    return {"Options": [_JSON, everything, _FROM_SPLIT, _FINAL_STEP, *of_readers(), READER]}
 
 
 def of_diff() -> Sections:
@@ -161,7 +171,20 @@ def of_diff() -> Sections:
             _FIELDS,
             _WORKERS,
             _FINAL_STEP,
-            _EPISODE_ENDS,
+            *of_readers(),
             replace(READER, help="Read A with this function."),
         ]
     }
+
+
+def with_reading_options(function: F) -> F:
+    """For a function or class that takes the formats' reading options as `**options`. Its help then lists them."""
+    signature = inspect.signature(function)
+    added = [inspect.Parameter(flag.key, inspect.Parameter.KEYWORD_ONLY, default=None) for flag in of_readers()]
+    shown: Any = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
+    parameters = list(inspect.signature(shown).parameters.values())
+    shown.__signature__ = signature.replace(parameters=[*parameters[:-1], *added])
+    function.__doc__ = "\n    ".join(
+        [inspect.getdoc(function) or "", *(f"{own.key}: {own.help}" for own in of_readers())]
+    )
+    return function

@@ -17,6 +17,7 @@ from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import SWITCH, Flag
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
+from beam_envlog.operations._editing._mapping import MapEpisodes
 
 SOURCES, STEPS, PATH = "sources", "steps", "path"
 # A folder with one of these is a dataset or a download. A dataset of one file, as D4RL's is, has no folder of its own.
@@ -66,7 +67,7 @@ def load(path: PathLike, may_run_code: bool = False) -> Recipe:
 def _code_in(recipe: Recipe) -> list[str]:
     """The functions that it names."""
     names = [recipe.settings["reader"].value] if "reader" in recipe.settings else []
-    for step in (own for own in recipe.written if own.operation_class.runs_user_code):
+    for step in (own for own in recipe.written if own.operation_class is MapEpisodes):
         if isinstance(step, Request):
             names += step.given[step.declared.flag.key].texts
         else:

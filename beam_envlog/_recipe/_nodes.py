@@ -13,7 +13,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _files
 from beam_envlog._system._flags import SWITCH, Flag
-from beam_envlog.errors import UsageError, _suggestion
+from beam_envlog.errors import UsageError
 
 _MOST_BYTES = 1 << 20
 # These hold for the whole recipe. An alias counts each time that it is used, and so does each name between commas.
@@ -174,15 +174,10 @@ class Document:
                 yield name, f"{name.value}={f'[{listed}]' if is_expression else listed}"
 
     def _parsed(self, flag: Flag, text: str, node: Node, what: str) -> Any:
-        kind = flag.kind
-        if kind.choices:
-            if text.lower() not in kind.choices:
-                raise self.error(node, f"{what} cannot be {text!r}. {_suggestion(text.lower(), kind.choices)}")
-            return text.lower()
         try:
-            return kind.parse(text)
-        except (ValueError, KeyError, TypeError):
-            raise self.error(node, f"{what} is {kind.expected}, not {text!r}.") from None
+            return flag.parsed(text)
+        except ValueError as error:
+            raise self.error(node, f"{what} {error}") from None
 
 
 def key_of(name: str) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 from beam_envlog._formats import _manifest
 from beam_envlog._passes._plan import Plan
-from beam_envlog._read._planning import Opening
 from beam_envlog._recipe import _flags
 from beam_envlog._recipe._nodes import MOST_VALUES, StepCount
 from beam_envlog._recipe._recipe import Given, Recipe, Stored
@@ -14,8 +13,8 @@ from beam_envlog._system import _files
 from beam_envlog._system._flags import is_given
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
-from beam_envlog.operations._operation import Operation, argument_as_json, is_digest
-from beam_envlog.operations._user_code import UserFunction
+from beam_envlog.operations._editing._mapping import MapEpisodes
+from beam_envlog.operations._operation import Operation, is_digest
 
 _READ_KEYS = {"split": "from_split"}
 _WRITE_KEYS = {"splits": "split"}
@@ -39,17 +38,17 @@ class _Replay(Recipe):
         read = None if command.settings.keys() & {"reader", "depends"} else self.read
         return _Replay(**vars(super().overridden_by(command)), read=read)
 
-    def job_input(self, plan: Opening) -> Plan:
-        job_input = super().job_input(plan)
+    def plan(self) -> Plan:
+        plan = super().plan()
         if self.read and self.read.get("reader"):
-            _check_code(self.file, "reader", self.read, job_input.selection)
+            _check_code(self.file, "reader", self.read, plan.selection)
         # An append is there to take what the sources have gained.
-        if self.episodes_read not in (None, count := job_input.episodes.count) and not self.flags.append:
+        if self.episodes_read not in (None, count := plan.episodes.count) and not self.flags.append:
             raise UsageError(
                 f"{self.file}: its dataset was made of {self.episodes_read:,} episodes, and its sources now have "
                 f"{count:,}. To take them as they are now, name them in the command too."
             )
-        return job_input
+        return plan
 
 
 def _check_code(place: str, key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -58,10 +57,8 @@ def _check_code(place: str, key: str, then: Mapping[str, Any], now: Mapping[str,
     def checksum(entry: Mapping[str, Any], name: str) -> Any:
         return entry[name]["sha256"] if is_digest(entry.get(name)) else None
 
-    reference, before = then[key]["value"], checksum(then, key)
-    # A function that a program has passed gets its checksum in another way than one that a command has named.
-    is_same = before == checksum(now, key) or before == argument_as_json(UserFunction(reference).loaded())["sha256"]
-    if not is_same or checksum(then, "depends") != checksum(now, "depends"):
+    reference = then[key]["value"]
+    if any(checksum(then, name) != checksum(now, name) for name in (key, "depends")):
         raise UsageError(
             f"{place}: {reference!r}, or a file that it uses, has changed, so this would make another dataset. Restore "
             "it, or ask for that dataset with flags or a recipe of your own."
@@ -116,4 +113,4 @@ def _steps_of(entries: list[Mapping[str, Any]], name: str) -> Iterator[Stored]:
     for number, entry in enumerate(entries, 1):
         operation_class, place = _registry.class_named(entry["step"]), f"{name}, step {number}"
         count.add(entry.get("only"), place)
-        yield (_StoredFunction if operation_class.runs_user_code else Stored)(entry, operation_class, place)
+        yield (_StoredFunction if operation_class is MapEpisodes else Stored)(entry, operation_class, place)

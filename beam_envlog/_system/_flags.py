@@ -1,11 +1,15 @@
 """How a flag is declared, beside the thing that it sets. The command line is built from these declarations."""
 
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from numbers import Real
 from typing import Any
+
+from beam_envlog.errors import UsageError, _suggestion
 
 _MOST_DIMENSIONS = 1 << 16
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -56,11 +60,43 @@ class Flag:
     def argument_names(self) -> tuple[str, ...]:
         return self.argument if isinstance(self.argument, tuple) else (self.argument or self.key,)
 
+    def parsed(self, text: str) -> Any:
+        """Raises ValueError with what follows the flag's name in a sentence."""
+        if self.kind.choices:
+            if text.lower() not in self.kind.choices:
+                raise ValueError(f"cannot be {text!r}. {_suggestion(text.lower(), self.kind.choices)}")
+            return text.lower()
+        try:
+            return self.kind.parse(text)
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"is {self.kind.expected}, not {text!r}.") from None
+
+    def of_python(self, value: Any) -> Any:
+        """As in a recipe, a list repeats the flag and `{a: b}` stands for `a=b`. What has no text is taken as it is."""
+        if self.kind is SWITCH:
+            if not isinstance(value, bool):
+                raise UsageError(f"`{self.key}=` is True or False, not {value!r}.")
+            return value
+        items = list(value) if self.kind.join and isinstance(value, list | tuple) else [value]
+        if self.kind.join and isinstance(value, Mapping):
+            items = [f"{name}={_spelt(own, self.key == 'set')}" for name, own in value.items()]
+        try:
+            values = [self.parsed(str(own)) if isinstance(own, str | Real | os.PathLike) else own for own in items]
+        except ValueError as error:
+            raise UsageError(f"`{self.key}=` {error}") from None
+        return self.kind.join(tuple(values)) if self.kind.join else values[0]
+
     def arguments(self, value: Any) -> dict[str, Any]:
         if not is_given(value):
             return {}
         converted = self.convert(value)
         return dict(zip(self.argument_names, converted if isinstance(self.argument, tuple) else [converted]))
+
+
+def _spelt(value: Any, is_expression: bool) -> str:
+    if isinstance(value, list | tuple) and not is_expression:
+        return ",".join(map(str, value))
+    return value.__name__ if isinstance(value, type) else str(value)
 
 
 def is_given(value: Any) -> bool:

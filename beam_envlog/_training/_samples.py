@@ -31,9 +31,9 @@ class Samples:
         len(samples), samples[123]["action"]
     """
 
-    def __init__(self, job_input: Plan, indices: Array, fields: Fields, resize: ResizeImages | None) -> None:
-        loader = Loader(job_input.episodes, fields)
-        self._job_input, self._indices, self._fields = job_input, indices, fields.each
+    def __init__(self, plan: Plan, indices: Array, fields: Fields, resize: ResizeImages | None) -> None:
+        loader = Loader(plan.episodes, fields)
+        self._plan, self._indices, self._fields = plan, indices, fields.each
         self._gatherer, self._stacker = Gatherer(loader, fields), Stacker(fields.each, resize)
         self._slots = loader.indices.searchsorted(indices)
         self._counts = (loader.lengths - loader.has_filler)[self._slots]
@@ -115,7 +115,7 @@ class Samples:
 
     def _pools(self, weights: Mapping[str, float]) -> list[Pool]:
         pools = []
-        for episodes, weight in _weights.by_source(self._job_input, weights):
+        for episodes, weight in _weights.by_source(self._plan, weights):
             is_own = np.isin(self._indices, episodes.indices()) & (self._counts > 0)
             if not is_own.any():
                 raise UsageError(f"{', '.join(episodes.by_source())}: it has no samples. Give it the weight 0.")

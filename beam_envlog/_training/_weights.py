@@ -22,12 +22,12 @@ def _is_named(path: str, name: str) -> bool:
     return any(end.endswith("/" + name.strip("/")) for end in (slashed, _VERSION.sub("", slashed)))
 
 
-def by_source(job_input: Plan, weights: Mapping[str, float]) -> list[tuple[EpisodeRange, float]]:
+def by_source(plan: Plan, weights: Mapping[str, float]) -> list[tuple[EpisodeRange, float]]:
     if not all(math.isfinite(weight) and weight >= 0 for weight in weights.values()) or not any(weights.values()):
         raise UsageError(f"Weights are numbers from 0 up, and not all 0, unlike {dict(weights)}.")
-    sources = _opened_sources(job_input)
+    sources = _opened_sources(plan)
     if not any(_is_named(path, name) for path in sources for name in weights):
-        sources = _recorded_sources(job_input)
+        sources = _recorded_sources(plan)
     named = {path: max((name for name in weights if _is_named(path, name)), key=len, default=None) for path in sources}
     if unused := weights.keys() - set(named.values()):
         listed = ", ".join(list(sources)[:20])
@@ -36,7 +36,7 @@ def by_source(job_input: Plan, weights: Mapping[str, float]) -> list[tuple[Episo
         raise UsageError(f"The source {unweighted[0]} has no weight. Give it one, or 0 to leave it out.")
     return [
         (
-            job_input.episodes.only(
+            plan.episodes.only(
                 np.concatenate([part for path in named if named[path] == name for part in sources[path]])
             ),
             weight,
@@ -46,19 +46,19 @@ def by_source(job_input: Plan, weights: Mapping[str, float]) -> list[tuple[Episo
     ]
 
 
-def _opened_sources(job_input: Plan) -> dict[str, list[Array]]:
-    owners = {id(segment): _files.shown(source.location) for source in job_input.sources for segment in source.segments}
+def _opened_sources(plan: Plan) -> dict[str, list[Array]]:
+    owners = {id(segment): _files.shown(source.location) for source in plan.sources for segment in source.segments}
     found: dict[str, list[Array]] = {}
-    for span in job_input.episodes.spans:
-        own = job_input.episodes.part(span.indices.start, span.indices.stop)
+    for span in plan.episodes.spans:
+        own = plan.episodes.part(span.indices.start, span.indices.stop)
         found.setdefault(owners[id(span.segment)], []).append(own.indices())
     return found
 
 
-def _recorded_sources(job_input: Plan) -> dict[str, list[Array]]:
+def _recorded_sources(plan: Plan) -> dict[str, list[Array]]:
     """Of a dataset that was merged from several."""
     found: dict[str, list[Array]] = {}
-    for block in job_input.episodes.read(job_input.options):
+    for block in plan.episodes.read(plan.options):
         for source in set(block.values("source")) if isinstance(block, Block) else ():
             assert isinstance(block, Block)
             found.setdefault(source, []).append(block.fact("index")[block.fact("source") == source])

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import MANIFEST, is_inside
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._reader import SideFile
@@ -19,6 +18,7 @@ from beam_envlog._write._job import Job
 from beam_envlog._write.folder import _stale
 from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog.operations._operation import Filter
 
 # These speak of where the data comes from, which no operation makes untrue.
 _PAPERWORK = re.compile(r"(source_)?(readme|licen[cs]e|copying|notice|citations?|authors)(\.\w+)?", re.IGNORECASE)
@@ -35,16 +35,16 @@ class Offer(NamedTuple):
     unchanged_episodes: int | None = None  # It counts them if no operation changes any. A filter may still drop some.
 
 
-def offers(job: Job, job_input: Plan, is_ours: bool) -> Iterator[Offer]:
-    options = job_input.options
-    changes = not is_ours or options.fields or options.max_episode_steps or len(job_input.sources) > 1
+def offers(job: Job, plan: Plan, is_ours: bool) -> Iterator[Offer]:
+    options = plan.options
+    changes = not is_ours or options.fields or options.max_episode_steps or len(plan.sources) > 1
     own = [
         operation
-        for operation in job_input.operations
+        for operation in plan.operations
         if not operation.is_implied and operation not in job.writer.operations()
     ]
-    changes = changes or not all(operation.only_filters for operation in own)
-    for source in job_input.sources:
+    changes = changes or not all(isinstance(operation, Filter) for operation in own)
+    for source in plan.sources:
         count = None if changes else sum(segment.num_episodes for segment in source.segments)
         files = tuple(file for file in source.side_files if not _stale.is_set_aside(file.path))
         yield Offer(_files.shown(source.location), source.format, files, count)
@@ -55,7 +55,7 @@ def earlier_offers(job: Job, earlier: Mapping[str, Any] | None) -> list[Offer]:
     listed = earlier["files"] if earlier else ()
     carried = [file for file in listed if file.get("carried") and not _stale.is_made_from_values(file["path"])]
     files = tuple(SideFile(file["path"], _files.join(job.output, file["path"]), file["size"]) for file in carried)
-    return [Offer(_files.shown(job.output), _registry.outputs()[job.writer.name].name, files)] if files else []
+    return [Offer(_files.shown(job.output), job.writer.format.name, files)] if files else []
 
 
 def carry(
@@ -68,7 +68,7 @@ def carry(
     manifest: dict[str, Any],
 ) -> None:
     """Says in the manifest what it left. `foreign` are other people's files in the output folder."""
-    own_format, chosen = _registry.outputs()[job.writer.name].name, dict[str, list[tuple[Offer, SideFile]]]()
+    own_format, chosen = job.writer.format.name, dict[str, list[tuple[Offer, SideFile]]]()
     left: dict[str, list[str]] = {}
     for offer in offered:
         is_small = len(offer.files) <= _MOST_FILES and sum(file.size for file in offer.files) <= _MOST_BYTES

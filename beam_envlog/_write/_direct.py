@@ -8,6 +8,7 @@ from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._facts import WHOLE
+from beam_envlog._passes import _fitting
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._write import _publishing, _resuming, _stages
@@ -47,22 +48,21 @@ def write_episodes(
     location = _files.locate(path)
     writer, sharding = _registry.writer(format, location, **options), Sharding.of(locals())
     job = Job(location, writer, sharding, overwrite, resume, append).started(detached=False)
-    job_input, is_in_order = episodes.__job_input__() if hasattr(episodes, "__job_input__") else (None, False)
+    plan, order = episodes.__plan__() if hasattr(episodes, "__plan__") else (None, None)
     operations = [] if robot_type is None else [SetRobotType(robot_type)]
-    if job_input and is_in_order:
-        job, provenance, ranges, is_done = _stages.prepare(job, job_input.then(*operations))
+    if plan and order is None:
+        job, provenance, ranges, is_done = _stages.prepare(job, plan.then(*operations))
     else:
-        _folder.check_overlap(location, job_input.folders if job_input else ())
+        _folder.check_overlap(location, plan.folders if plan else ())
         job, provenance, ranges, is_done = _stages.prepare_for_any(job, operations, ())
     try:
         if is_done:
             _stages.tidy(job)
             return _files.join(location, MANIFEST)
         _stages.begin(job, provenance.terms)
-        if job_input and is_in_order:
-            staged = [
-                _stages.stage(job, part, job_input.options, provenance.operations, lambda _: None) for part in ranges
-            ]
+        if plan and order is None:
+            fitted = _fitting.on_all(plan, provenance.operations)
+            staged = [_stages.stage(job, part, plan.options, fitted, lambda _: None) for part in ranges]
         else:
             staged = [_stage_any(job, provenance.operations, episodes)]
         blueprints, tally = _stages.lay_out(job, provenance, staged)

@@ -96,7 +96,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     manifest = {
         "format_version": FORMAT_VERSION,
         "written_by": f"beam_envlog {__version__}",
-        "format": job.writer.name,
+        "format": job.writer.output,
         "job": job.id,
         **_accounting.account(tally, provenance.operations, earlier, provenance.redone or {}),
         "steps": sum(part.steps for part in parts),

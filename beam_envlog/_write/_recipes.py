@@ -11,14 +11,14 @@ from beam_envlog._write._job import Job
 from beam_envlog.operations._operation import Operation, is_digest
 
 
-def describe(job: Job, operations: Sequence[Operation], job_input: Plan | None) -> dict[str, Any]:
+def describe(job: Job, operations: Sequence[Operation], plan: Plan | None) -> dict[str, Any]:
     """`read` is None if the episodes come through code that is not ours."""
     layout = job.sharding.as_json()
     splits = layout.pop("splits")  # An append may lay its files out in another way, but must split as before.
     recipe = {
-        "read": job_input and job_input.options.as_json() | job_input.selection,
+        "read": plan and plan.options.as_json() | plan.selection,
         "steps": [operation.as_json() for operation in operations if not operation.is_implied],
-        "write": {"format": job.writer.name, **job.writer.options(), "splits": splits},
+        "write": {"format": job.writer.output, **job.writer.options(), "splits": splits},
         "layout": layout,
     }
     described: dict[str, Any] = plain(recipe, strict=True)

@@ -48,14 +48,12 @@ class Prepared(NamedTuple):
 
 
 def with_writers_operations(job: Job, operations: Sequence[Operation]) -> tuple[Operation, ...]:
-    return (
-        *operations,
-        *(Implied(operation) if operation in operations else operation for operation in job.writer.operations()),
-    )
+    asked = [own for own in operations if not own.only]
+    return (*operations, *(Implied(own) if own in asked else own for own in job.writer.operations()))
 
 
-def _for_sources(job: Job, job_inputs: Sequence[Plan]) -> Job:
-    meaning = functools.reduce(Legend.union, (own.episodes.meaning for own in job_inputs), Legend(rows=""))
+def _for_sources(job: Job, plans: Sequence[Plan]) -> Job:
+    meaning = functools.reduce(Legend.union, (own.episodes.meaning for own in plans), Legend(rows=""))
     return dataclasses.replace(job, writer=job.writer.for_sources(meaning))
 
 
@@ -63,13 +61,11 @@ def _names_in(job: Job, earlier: dict[str, Any] | None) -> list[_dimensions.Name
     return _dimensions.of_legends([(_files.shown(job.output), schema_of(earlier).legend)] if earlier else [])
 
 
-def _check_sources_fit_together(job: Job, job_input: Plan, earlier: dict[str, Any] | None) -> None:
+def _check_sources_fit_together(job: Job, plan: Plan, earlier: dict[str, Any] | None) -> None:
     """Each source may suit the format while their union does not, which would otherwise show only after the work."""
-    _checking.refuse_unlike_names(job_input, _names_in(job, earlier))
-    if job.writer.refuses_some_schemas and (earlier or len(job_input.sources) > 1):
-        schemas = [
-            own for _, own in _preview.schemas_by_source(job_input.episodes, job_input.options, job_input.operations)
-        ]
+    _checking.refuse_unlike_names(plan, _names_in(job, earlier))
+    if job.writer.refuses_some_schemas and (earlier or len(plan.sources) > 1):
+        schemas = [own for _, own in _preview.schemas_by_source(plan.episodes, plan.options, plan.operations)]
         if schemas:
             old = schema_of(earlier) if earlier and earlier["steps"] else None
             job.writer.check(job.writer.schema_of_all(old, _schema.union_of(schemas)))
@@ -80,30 +76,30 @@ def _takes_fingerprints(job: Job, options: ReadOptions) -> bool:
     return job.append or options.skip_damaged
 
 
-def prepare(job: Job, job_input: Plan) -> Prepared:
+def prepare(job: Job, plan: Plan) -> Prepared:
     """Checks the output and decides what is left to do. It writes nothing."""
-    job = _for_sources(job, [job_input])
-    job_input = dataclasses.replace(job_input, operations=with_writers_operations(job, job_input.operations))
-    job, provenance, folder, earlier = _prepare(job, job_input.operations, [job_input], is_ours=True)
+    job = _for_sources(job, [plan])
+    plan = dataclasses.replace(plan, operations=with_writers_operations(job, plan.operations))
+    job, provenance, folder, earlier = _prepare(job, plan.operations, [plan], is_ours=True)
     if job.extends:
         assert earlier
         ledger = _ledger.decode(job.output, earlier)
-        job_input = _appending.in_earlier_order(job_input, ledger.read_dimensions or {})
-        added = _additions.lacking(job_input, ledger)
+        plan = _appending.in_earlier_order(plan, ledger.read_dimensions or {})
+        added = _additions.lacking(plan, ledger)
     else:
-        added = _additions.everything(job_input, _takes_fingerprints(job, job_input.options))
+        added = _additions.everything(plan, _takes_fingerprints(job, plan.options))
     episodes = added.episodes
-    due = dataclasses.replace(job_input, episodes=episodes)
+    due = dataclasses.replace(plan, episodes=episodes)
     terms = _resuming.terms(job, provenance.recipe, episodes, added.known)
     provenance = provenance._replace(
-        operations=job_input.operations,
+        operations=plan.operations,
         episodes=episodes.count,
         seen=added.seen,
         known=added.known,
         redone=added.redone,
         next_origin=episodes.stop,
         reorderings=due.reorderings(),
-        read_dimensions=job_input.common_legend.dimension_names,
+        read_dimensions=plan.common_legend.dimension_names,
         terms=terms,
     )
     if job.extends and not episodes.count and not provenance.redone:
@@ -111,41 +107,41 @@ def prepare(job: Job, job_input: Plan) -> Prepared:
     if job.resume and earlier and not job.extends and _resuming.has_made(terms, earlier):
         return Prepared(dataclasses.replace(job, extends=earlier["job"]), provenance, is_done=True)
     folder.check()
-    checked = _checking.with_operations_checked(job_input, is_append=bool(job.extends))
+    checked = _checking.checked(plan, is_append=bool(job.extends))
     provenance = provenance._replace(operations=checked.operations)
     _check_sources_fit_together(job, due, earlier if job.extends else None)
     if job.resume and not folder.intents:
         adopted, markers = _resuming.find_work(job, folder, terms)
         job = dataclasses.replace(job, adopted=adopted, kept_markers=markers)
-    ranges = job_input.ranges(_resuming.remaining(episodes, _resuming.kept_ranges(job)))
+    ranges = plan.ranges(_resuming.remaining(episodes, _resuming.kept_ranges(job)))
     return Prepared(job, provenance, ranges)
 
 
-def prepare_for_any(job: Job, operations: Sequence[Operation], job_inputs: Sequence[Plan]) -> Prepared:
+def prepare_for_any(job: Job, operations: Sequence[Operation], plans: Sequence[Plan]) -> Prepared:
     """As `prepare`, for episodes that come through the user's own code."""
     if job.resume:
         raise UsageError(
             "`resume=True` needs episodes that come straight from `ReadEpisodes` or `open_episodes`, through this "
             "package's transforms alone. Use `MapEpisodes` in place of beam.Map."
         )
-    job = _for_sources(job, job_inputs)
-    job, provenance, folder, _ = _prepare(job, with_writers_operations(job, operations), job_inputs, is_ours=False)
+    job = _for_sources(job, plans)
+    job, provenance, folder, _ = _prepare(job, with_writers_operations(job, operations), plans, is_ours=False)
     folder.check()
     return Prepared(
         job,
-        provenance._replace(episodes=sum(job_input.episodes.count for job_input in job_inputs) if job_inputs else None),
+        provenance._replace(episodes=sum(plan.episodes.count for plan in plans) if plans else None),
     )
 
 
 def _prepare(
-    job: Job, operations: Sequence[Operation], job_inputs: Sequence[Plan], is_ours: bool
+    job: Job, operations: Sequence[Operation], plans: Sequence[Plan], is_ours: bool
 ) -> tuple[Job, Provenance, _folder.Folder, dict[str, Any] | None]:
-    own = job_inputs[0] if is_ours else None
-    _folder.check_overlap(job.output, (place for job_input in job_inputs for place in job_input.folders))
+    own = plans[0] if is_ours else None
+    _folder.check_overlap(job.output, (place for plan in plans for place in plan.folders))
     recipe, folder, earlier = _recipes.describe(job, operations, own), _folder.Folder(job), None
     folder.refuse_live_jobs()
     job = dataclasses.replace(job, outlived=tuple(folder.other_jobs))
-    sources = [_files.shown(root) for job_input in job_inputs for root in job_input.roots]
+    sources = [_files.shown(root) for plan in plans for root in plan.roots]
     if job.append:
         _appending.check_recipe(operations, own)
         if earlier := folder.dataset():
@@ -159,20 +155,20 @@ def _prepare(
     elif job.resume:
         earlier = folder.dataset(or_none=True)
     options: dict[str, Any] = {"sources": sources}
-    roots = (root for job_input in job_inputs for root in job_input.roots)
+    roots = (root for plan in plans for root in plan.roots)
     commits = {_files.shown(root): commit for root in roots if (commit := _files.store_of(root).commit_of(root))}
     if commits := (earlier or {}).get("options", {}).get("commits", {}) | commits:
         options["commits"] = commits
-    for job_input in job_inputs:
-        options |= job_input.options.as_json() | {"episodes": [job_input.episodes.start, job_input.episodes.stop]}
+    for plan in plans:
+        options |= plan.options.as_json() | {"episodes": [plan.episodes.start, plan.episodes.stop]}
     provenance = Provenance(
         recipe,
         operations,
         is_ours=is_ours,
-        logs=[log for job_input in job_inputs for log in describe_logs(job_input.sources)],
-        warnings=[note for job_input in job_inputs for note in job_input.notes[:_MOST_NOTES]],
-        offers=[offer for job_input in job_inputs for offer in _carrying.offers(job, job_input, is_ours)],
-        reorderings=[] if is_ours else [text for own in job_inputs for text in own.reorderings()],
+        logs=[log for plan in plans for log in describe_logs(plan.sources)],
+        warnings=[note for plan in plans for note in plan.notes[:_MOST_NOTES]],
+        offers=[offer for plan in plans for offer in _carrying.offers(job, plan, is_ours)],
+        reorderings=[] if is_ours else [text for own in plans for text in own.reorderings()],
         options=options | {"transforms": [operation.title for operation in operations if not operation.is_implied]},
     )
     return job, provenance, folder, earlier

@@ -8,6 +8,7 @@ import numpy as np
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._episode import Episode, block_of
 from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog._system import _limits, _machine
@@ -97,3 +98,8 @@ def within_unit(**values: float) -> None:
     for name, value in values.items():
         if not 0 <= value <= 1:
             raise UsageError(f"{name} must be between 0 and 1, not {value}.")
+
+
+def bare_block() -> Block:
+    """Shows what is wrong with an expression on any data."""
+    return block_of(Episode({"is_first": np.array([True, False])}))

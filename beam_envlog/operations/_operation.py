@@ -1,58 +1,70 @@
-"""An operation of a recipe: an operation with its arguments, as a value."""
+"""The kinds of operation. Each has one method that a new operation must write, besides its `description`.
 
-import dataclasses
+| Kind     | Method      | What it does                                                |
+|----------|-------------|-------------------------------------------------------------|
+| Describe | `described` | Says what the episodes mean, and changes no value.          |
+| Filter   | `keeps`     | Picks episodes, and changes none.                           |
+| Edit     | `edit`      | Changes fields, and keeps every episode and row.            |
+| Reshape  | `reshape`   | Makes other rows, and may cut or drop episodes.             |
+| Survey   | `look`      | Looks at the data first, and is then replaced by `fitted`.  |
+"""
+
 import functools
-import hashlib
 import inspect
-import pickle
-import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from beam_envlog._model import _columns
 from beam_envlog._model._block import Block, group_by_size
-from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode, block_of, episodes_of
+from beam_envlog._model._episode import Episode
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import Legend
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._expressions._expression import parse
-from beam_envlog.operations._user_code import state_of
+from beam_envlog.operations._user_code import describe_function, name_of_function
 
-ANY_IMAGE = (
-    "any field that looks like an image"  # This stands among the names of an operation that chooses its own fields.
-)
+Condition = str | Callable[[Episode], Any]
+# This stands among the names of an operation that chooses its own fields.
+ANY_IMAGE = "any field that looks like an image"
 _WORKING_BYTES = 32 << 20
 
 
-@dataclass(frozen=True)
+class Uses(NamedTuple):
+    """What an operation looks at. A job checks that these exist, and need not read anything else for it."""
+
+    names: tuple[str, ...] = ()
+    expressions: tuple[str, ...] = ()  # In these, names are spelt with dots.
+    metadata: bool = False  # The names may be those of metadata too.
+    anything: bool = False  # What it makes of one field may depend on others, which it does not name.
+
+    @classmethod
+    def of(cls, *conditions: Condition | None, names: Iterable[str] = ()) -> "Uses":
+        texts = tuple(own for own in conditions if isinstance(own, str))
+        mentioned = sorted({name for text in texts for name in parse(text).names})
+        is_open = any(map(callable, conditions)) or any(parse(text).uses_all_steps for text in texts)
+        return cls(tuple(dict.fromkeys([*mentioned, *names])), texts, True, is_open)
+
+
 class Operation:
-    """The class has the name of its transform, and the fields are that transform's arguments.
+    """A value that is never changed once it is made.
+
+    A public one is declared by its class alone. That has the name, the arguments and the docstring of its transform and
+    its plain function, and keeps each argument under its own name, for the manifest.
 
     Attributes:
         only: The path or glob of the sources that it is for, if a recipe gives it to some of them.
         written_at: The file and line of the recipe that asks for it, for messages.
-        unconfirmed: The names that it needs and that the check before the work did not find. The job looks for them.
+        unconfirmed: The names that the check before the work did not find. The job looks for them.
     """
 
-    drops: ClassVar[bool] = False  # It can leave episodes out.
-    only_filters: ClassVar[bool] = False  # It changes nothing in the episodes that it keeps.
-    only_describes: ClassVar[bool] = False  # It changes only the legend.
-    drops_rows: ClassVar[bool] = False  # The rows that it removes are counted.
     is_costly: ClassVar[bool] = False  # It can take long even on little data.
     is_implied: ClassVar[bool] = False  # A writer adds it, so it is no part of what the user asked for.
     ignores_pictures: ClassVar[bool] = False  # It passes them on unseen, and does the same to any few rows.
-    takes_metadata: ClassVar[bool] = False  # Its `names` may be those of metadata too.
-    runs_user_code: ClassVar[bool] = (
-        False  # What it gives cannot be foreseen, so no later operation is tried in advance.
-    )
-    spans_rows: ClassVar[bool] = False  # A row of its result depends on other rows, so it cannot see across a cut.
-    compares_episodes: ClassVar[bool] = False  # It needs a first pass over all episodes: see `keys`.
 
-    only: str | None = dataclasses.field(default=None, kw_only=True)
-    written_at: str = dataclasses.field(default="", kw_only=True, compare=False)
-    unconfirmed: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True, compare=False)
+    only: str | None = None
+    written_at = ""
+    unconfirmed: frozenset[str] = frozenset()
 
     @property
     def description(self) -> str:
@@ -64,121 +76,71 @@ class Operation:
         """The description, with the sources that it is for."""
         return f"{self.description}, in {self.only}" if self.only else self.description
 
+    @property
+    def uses(self) -> Uses:
+        return Uses(anything=True)
+
+    @property
+    def spans_rows(self) -> bool:
+        """Whether a row of its result depends on other rows, so that it cannot see across a cut."""
+        return False
+
     def applies_to(self, listed_as: Set[str]) -> bool:
         """`listed_as` has the paths and globs under which a recipe lists some episodes."""
         return self.only is None or self.only in listed_as
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The fields and metadata that it needs."""
-        return ()
-
-    @property
-    def reads_only_its_names(self) -> bool:
-        """Whether what it makes of each field depends on no field but that one and those in its `names`."""
-        return self.only_describes
-
     def narrowed(self, wanted: Collection[str]) -> "Operation | None":
-        """As far as the operation has an effect on these fields, or on which rows there are. None if it has none."""
+        """As far as it has an effect on these fields, or on which rows there are. None if it has none."""
         return self
 
-    @property
-    def removed_fields(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def expressions(self) -> tuple[str, ...]:
-        """Where its names are spelt with dots."""
-        return ()
-
-    @property
-    def cuts(self) -> bool:
-        """Whether one episode can become several."""
-        return False
-
-    @property
-    def growth(self) -> float:
-        """How many times its decoded input the operation holds in memory, if that is worth bounding."""
-        return 0
-
-    def change(self, block: Block) -> Iterable[Block]:
-        """Does the work, on episodes that all have the same types."""
-        raise NotImplementedError
-
     def apply(self, block: Block) -> Iterator[Block]:
-        for run in block.runs():
-            is_bounded = self.growth and len(run) > 1
-            size = self.growth * _columns.pixel_bytes(run.columns) if is_bounded else 0
-            for portion in portions(run, size / run.num_rows) if is_bounded else [run]:
-                yield from self.change(portion)
-
-    def apply_before(self, block: Block, later: Iterable["Operation"]) -> Iterator[Block]:
-        """As `apply`, for an operation that can save work once it knows which operations its results go through."""
-        return self.apply(block)
-
-    def encodes_pictures(self, fields: tuple[str, ...] | None) -> bool:
-        """Whether it turns the pictures in these fields, or in all, into files or video, one after another."""
-        return False
-
-    def summary(self, legend: Legend) -> Iterable[str]:
-        """Lines for the summary of a conversion whose output has this legend."""
-        return ()
-
-    def keys(self, block: Block) -> Array:
-        """In the first pass, a small record for each episode. What `decide` makes of them all is the side data."""
         raise NotImplementedError
 
-    def decide(self, keys: Iterable[Array]) -> Any:
-        raise NotImplementedError
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other attributes. No argument is checked again, and no file is read again."""
+        return self._of(**self._attributes() | changes)
 
-    @property
-    def awaits_side_data(self) -> bool:
-        """Whether it needs a value that is only computed while the pipeline runs."""
-        return self.compares_episodes
-
-    def bound(self, side_data: Any) -> "Operation":
-        """The operation to apply, once that value is known."""
-        raise NotImplementedError
-
-    @property
-    def is_tried_on_each_source(self) -> bool:
-        """Whether it may suit one source and refuse the next, which should show before any work."""
-        return False
-
-    @property
-    def awaits_examples(self) -> bool:
-        """Whether it must see what the sources hold before the job starts."""
-        return False
-
-    def fitted(self, examples: Iterable[Block]) -> "Operation":
-        """The operation to apply, given some episodes of each source as they reach it."""
-        raise NotImplementedError
-
-    def as_json(self) -> dict[str, Any]:
-        """The step's entry in a manifest."""
-        names = [field.name for field in dataclasses.fields(self) if field.compare and field.name != "only"]
-        return self._entry(**{name: argument_as_json(getattr(self, name)) for name in names})
-
-    def _entry(self, **arguments: Any) -> dict[str, Any]:
-        return {"step": type(self).__name__, **arguments, **({"only": self.only} if self.only else {})}
+    def _attributes(self) -> dict[str, Any]:
+        is_cached = {
+            name: isinstance(getattr(type(self), name, None), functools.cached_property) for name in vars(self)
+        }
+        return {name: value for name, value in vars(self).items() if not is_cached[name]}
 
     @classmethod
-    def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        """The reverse of `as_json`, without the step's name."""
-        for name, value in arguments.items():
-            if is_digest(value):
-                raise UsageError(
-                    f"The manifest has only a checksum of `{cls.__name__}.{name}`, so that step cannot be made again."
-                )
-        restored: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in arguments.items()}
-        return cls(**restored)
+    def _of(cls, **attributes: Any) -> Self:
+        made = cls.__new__(cls)
+        vars(made).update(attributes)
+        return made
+
+    def as_json(self) -> dict[str, Any]:
+        """Its entry in a manifest."""
+        arguments = {name: _argument_as_json(value) for name, value in self._arguments().items()}
+        return {"step": type(self).__name__.lstrip("_"), **arguments, **({"only": self.only} if self.only else {})}
+
+    def _arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+
+    @classmethod
+    def from_json(cls, arguments: Mapping[str, Any]) -> "Operation":
+        """The reverse of `as_json`, without `step` and `only`."""
+        return cls(**{name: stored_value(cls, arguments, name) for name in arguments})
 
 
-@dataclass(frozen=True)
+class Describe(Operation):
+    def described(self, block: Block) -> Legend:
+        raise NotImplementedError
+
+    @property
+    def uses(self) -> Uses:
+        return Uses()
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        for run in block.runs() if self.uses.names else [block]:  # Without names, it need decode nothing.
+            yield run.replace(legend=self.described(run))
+
+
 class Filter(Operation):
-    """An operation that only picks episodes. It decodes no more than it looks at."""
-
-    drops = only_filters = takes_metadata = True
+    """It decodes no more than it looks at."""
 
     def keeps(self, block: Block) -> Any:
         """A bool for each episode."""
@@ -188,23 +150,89 @@ class Filter(Operation):
         return iter(block.filter(self.keeps(block)))
 
 
+class Edit(Operation):
+    def edit(self, block: Block) -> Block:
+        """The block's episodes all have the same types."""
+        raise NotImplementedError
+
+    @property
+    def growth(self) -> float:
+        """How many times its decoded input it holds in memory, if that is worth bounding."""
+        return 0
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        return map(self.edit, _bounded_runs(block, self.growth))
+
+
+class Reshape(Operation):
+    drops_rows: ClassVar[bool] = False  # It only leaves rows out, and those are counted.
+
+    def reshape(self, block: Block) -> Iterable[Block]:
+        """The block's episodes all have the same types."""
+        raise NotImplementedError
+
+    @property
+    def growth(self) -> float:
+        """As that of an `Edit`."""
+        return 0
+
+    @property
+    def spans_rows(self) -> bool:
+        return True
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        return (result for run in _bounded_runs(block, self.growth) for result in self.reshape(run))
+
+
+class Survey(Operation):
+    """It is also of another kind, and acts as that on the few episodes that are tried before it has been fitted."""
+
+    sees_all: ClassVar[bool] = True  # Otherwise an episode of each source will do, and it takes no pass of its own.
+
+    def look(self, block: Block) -> Any:
+        """What it needs to know of these episodes. That may cross a shuffle, and so is small."""
+        raise NotImplementedError
+
+    def fitted(self, findings: Iterable[Any]) -> Operation:
+        """The operation to apply, given all that `look` has found. It holds none of the user's functions."""
+        raise NotImplementedError
+
+    def replacement(self, findings: Iterable[Any]) -> Operation:
+        return self.fitted(findings).replace(only=self.only, written_at=self.written_at, unconfirmed=self.unconfirmed)
+
+
 @dataclass(frozen=True)
 class Implied(Operation):
-    """A writer's own use of an operation that the user has asked for too. It is applied again, and listed only once."""
+    """A writer's own use of an operation that the user has asked for too. It is applied again, and listed once."""
 
-    is_implied = True
+    is_implied = ignores_pictures = True  # The only such operation drops filler.
     operation: Operation
 
     @property
     def description(self) -> str:
         return self.operation.description
 
-    @property
-    def ignores_pictures(self) -> bool:  # type: ignore[override]
-        return self.operation.ignores_pictures
-
     def apply(self, block: Block) -> Iterator[Block]:
         return self.operation.apply(block)
+
+
+def needs_a_pass(operation: Operation) -> bool:
+    return isinstance(operation, Survey) and operation.sees_all
+
+
+def drops_rows(operation: Operation) -> bool:
+    return isinstance(operation, Reshape) and operation.drops_rows
+
+
+def keeps_every_episode(operation: Operation) -> bool:
+    """Whether each episode gives exactly one."""
+    return isinstance(operation, Describe | Edit)
+
+
+def _bounded_runs(block: Block, growth: float) -> Iterator[Block]:
+    for run in block.runs():
+        is_bounded = growth and len(run) > 1
+        yield from portions(run, growth * _columns.pixel_bytes(run.columns) / run.num_rows) if is_bounded else [run]
 
 
 def portions(block: Block, row_bytes: float) -> Iterator[Block]:
@@ -213,24 +241,8 @@ def portions(block: Block, row_bytes: float) -> Iterator[Block]:
         yield block.take(range(start, stop))
 
 
-def results(operation: Operation, episode: Episode) -> list[Episode]:
-    for text in operation.expressions:
-        parse(text).require_words(block_of(episode))
-    return [result for block in operation.apply(block_of(episode)) for result in episodes_of(block)]
-
-
-def result(operation: Operation, episode: Episode) -> Episode:
-    (only,) = results(operation, episode)
-    return only
-
-
-def result_or_none(operation: Operation, episode: Episode) -> Episode | None:
-    return next(iter(results(operation, episode)), None)
-
-
-def name_of_function(function: Callable[..., Any]) -> str:
-    code, name = getattr(function, "__code__", None), getattr(function, "__name__", type(function).__name__)
-    return f"{name} at line {code.co_firstlineno}" if code and name == "<lambda>" else name
+def describe(condition: Condition) -> str:
+    return condition if isinstance(condition, str) else name_of_function(condition)
 
 
 def is_digest(value: Any) -> bool:
@@ -238,35 +250,19 @@ def is_digest(value: Any) -> bool:
     return isinstance(value, dict) and "sha256" in value
 
 
-def undigested(arguments: Mapping[str, Any], name: str, restore: Callable[[Any], Any]) -> dict[str, Any]:
-    """The arguments from a manifest, with the value of one in place of its checksum where the manifest has that."""
-    stored = arguments.get(name)
-    return {**arguments, name: restore(stored["value"])} if stored and "value" in stored else dict(arguments)
+def stored_value(owner: type[Operation], arguments: Mapping[str, Any], name: str) -> Any:
+    """One argument from a manifest."""
+    if is_digest(value := arguments[name]) and value.get("value") is None:
+        raise UsageError(
+            f"The manifest has only a checksum of `{owner.__name__}.{name}`, so that cannot be made again."
+        )
+    value = value["value"] if is_digest(value) else value
+    return tuple(value) if isinstance(value, list) else value
 
 
-def argument_as_json(value: Any) -> Any:
+def _argument_as_json(value: Any) -> Any:
     if callable(value):
-        state = getattr(value, "state", None) if hasattr(value, "fingerprint") else state_of(value)
-        return {"function": name_of_function(value), "sha256": _fingerprint(value), "state": state}
+        return describe_function(value)
     if isinstance(value, Mapping):
-        return {str(key): argument_as_json(item) for key, item in value.items()}
+        return {str(key): _argument_as_json(item) for key, item in value.items()}
     return plain(value, strict=True)
-
-
-def _fingerprint(function: Any) -> str:
-    """Of the function's module and of the values bound to it. What cannot be told is never the same twice."""
-    if known := getattr(function, "fingerprint", None):
-        return str(known)
-    bound: list[Any] = []
-    while isinstance(function, functools.partial):
-        bound, function = [*bound, function.args, function.keywords], function.func
-    try:
-        if inspect.isfunction(function):
-            cells = [cell.cell_contents for cell in function.__closure__ or ()]
-            bound += [function.__defaults__, function.__kwdefaults__, *cells]
-        else:
-            bound.append(function)
-        source = inspect.getsource(inspect.getmodule(function))  # type: ignore[arg-type]
-        return hashlib.sha256(source.encode() + pickle.dumps(bound)).hexdigest()
-    except (OSError, TypeError, ValueError, AttributeError, pickle.PicklingError):
-        return uuid.uuid4().hex

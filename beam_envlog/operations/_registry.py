@@ -5,10 +5,10 @@
     class KeepEvery(Operation): ...
 
 That gives the flag, its help and its place in the order. Messages that name `KeepEvery` name the flag on the command
-line. The fields of the class are the step's entry in a manifest, and `from_manifest` makes the operation of it again.
+line. The fields of the class are the step's entry in a manifest, and `from_json` makes the operation of it again.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -91,29 +91,7 @@ def asked_for(values: Mapping[str, Any]) -> list[tuple[OperationFlag, type[Opera
     return [(flag, operation_class) for flag, operation_class in operation_flags() if flag.is_among(values)]
 
 
-def from_flags(values: Mapping[str, Any]) -> list[Operation]:
-    return [
-        operation_class(**arguments)
-        for flag, operation_class in asked_for(values)
-        for arguments in flag.arguments(values)
-    ]
-
-
 def class_named(name: str) -> type[Operation]:
     if name not in _CLASSES:
         raise UsageError(f"There is no step {name!r}. {_suggestion(name, _CLASSES)} Or upgrade beam_envlog.")
     return _CLASSES[name]
-
-
-def from_manifest(entries: Iterable[Mapping[str, Any]], may_run_code: bool = False) -> list[Operation]:
-    """The reverse of `Operation.as_json`. Datasets are downloaded, so the code that one names runs only if that is
-    asked.
-    """
-    operations = []
-    for entry in entries:
-        arguments = dict(entry)
-        operation_class = class_named(name := arguments.pop("step"))
-        if operation_class.runs_user_code and not may_run_code:
-            raise UsageError(f"The step `{name}` would run code that the manifest names.")
-        operations.append(operation_class.from_json(arguments))
-    return operations

@@ -1,5 +1,6 @@
 """The user's own functions: how they are named, how they travel to workers, and how a change to one is noticed."""
 
+import ast
 import functools
 import hashlib
 import importlib
@@ -7,10 +8,12 @@ import importlib.util
 import inspect
 import linecache
 import os
+import pickle
 import sys
 import sysconfig
 import traceback
 import types
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any
@@ -56,7 +59,6 @@ class UserFunction:
         self._module = module
         self._source: tuple[str, str] | None = None
         self._function: Any = None
-        known = set(sys.modules)
         loaded = self._import(path if reference.rpartition(":")[0].endswith(".py") else None)
         if not callable(getattr(loaded, self._name, None)):
             functions = [name for name, value in vars(loaded).items() if callable(value)]
@@ -66,8 +68,7 @@ class UserFunction:
         file = getattr(loaded, "__file__", None) or ""
         if file.endswith(".py") and not loaded.__package__:
             self._source = file, importlib.util.decode_source(Path(file).read_bytes())
-        self.state = state_of(getattr(loaded, self._name))
-        self.fingerprint = _fingerprint(file, [sys.modules[name] for name in sys.modules.keys() - known])
+        self.fingerprint = _fingerprint(getattr(loaded, self._name), file)
 
     def _import(self, path: Path | None) -> types.ModuleType:
         if self._folder not in sys.path:
@@ -130,23 +131,83 @@ def reference_of(function: Any) -> str | None:
     return f"{module}:{name}" if is_importable else None
 
 
-def _fingerprint(file: str, imported: list[types.ModuleType]) -> str:
-    """Of the function's file, and of those beside or below it that it imports."""
-    folder, digest = Path(file).parent, hashlib.sha256()
-    paths = {Path(file), *(Path(getattr(module, "__file__", None) or "") for module in imported)}
-    for path in sorted(paths):
-        is_own = path.is_relative_to(folder) and "site-packages" not in path.relative_to(folder).parts
-        if is_own and path.is_file():
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+def name_of_function(function: Callable[..., Any]) -> str:
+    code, name = getattr(function, "__code__", None), getattr(function, "__name__", type(function).__name__)
+    return f"{name} at line {code.co_firstlineno}" if code and name == "<lambda>" else name
 
 
-def state_of(function: Any) -> str:
-    digest = hashlib.sha256()
+def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
+    """For a manifest. If its `sha256` and `state` are those of an earlier run, the function does the same."""
+    own = function.fingerprint if isinstance(function, UserFunction) else _fingerprint(function)
+    return {"function": name_of_function(function), **own}
+
+
+def _fingerprint(function: Any, file: str = "") -> dict[str, str]:
+    """Of the text of the user's files behind it, and of the values that it reads. What cannot be told never repeats."""
+    text, state = hashlib.sha256(), hashlib.sha256()
     for piece in _pieces(function, {}, 0):
-        digest.update(piece if isinstance(piece, bytes) else piece.encode(errors="surrogatepass"))
-        digest.update(b"\0")
-    return digest.hexdigest()
+        state.update((piece if isinstance(piece, bytes) else piece.encode(errors="surrogatepass")) + b"\0")
+    try:
+        inner, bound = _unbound(function)
+        state.update(pickle.dumps(bound) if bound else b"")
+        for path in sorted(_files_behind(Path(file or _file_of(inner)), set())):
+            text.update(path.read_bytes())
+    except (OSError, TypeError, ValueError, AttributeError, SyntaxError, pickle.PicklingError):
+        text.update(uuid.uuid4().bytes)
+    return {"sha256": text.hexdigest(), "state": state.hexdigest()}
+
+
+def _unbound(function: Any) -> tuple[Any, list[Any]]:
+    """The function inside any partial, and the values that were bound to it when the program ran."""
+    bound: list[Any] = []
+    while isinstance(function, functools.partial):
+        bound, function = [*bound, function.args, function.keywords], function.func
+    if not inspect.isfunction(function):
+        return function, [*bound, function]
+    if "<" in function.__qualname__:  # The text of a lambda or an inner function does not show its defaults.
+        bound += filter(None, [function.__defaults__, function.__kwdefaults__])
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    return function, [*bound, *(own for own in cells if not isinstance(own, types.FunctionType | types.ModuleType))]
+
+
+def _file_of(function: Any) -> str:
+    """Raises for one without a file, such as that of a notebook."""
+    scope = function.__globals__ if inspect.isfunction(function) else vars(inspect.getmodule(function))
+    return str(scope.get("__file__", ""))
+
+
+def _files_behind(file: Path, found: set[Path]) -> set[Path]:
+    """The file, and those of the user's own modules that it imports, at any depth and also inside functions."""
+    found.add(file)
+    if file.suffix != ".py" or str(file).startswith(_LIBRARIES):
+        return found
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        for path in _imported(node, file) if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            if path not in found:
+                _files_behind(path, found)
+    return found
+
+
+def _imported(node: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Path]:
+    """It imports nothing, as a module may do anything when it is imported."""
+    module, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
+    for parts in (f"{module}.{alias.name}".strip(".").split(".") for alias in node.names):
+        for folder in [file.parents[level - 1]] if level else _folders_with(parts[0], file):
+            paths = (folder.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1))
+            yield from (
+                own for path in paths for own in (path.with_suffix(".py"), path / "__init__.py") if own.is_file()
+            )
+
+
+def _folders_with(name: str, importer: Path) -> list[Path]:
+    """Where a top-level module may lie, unless it is a library."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:
+        spec = None
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else [str(importer)]
+    is_own = name != "beam_envlog" and all(os.path.isabs(own) and not own.startswith(_LIBRARIES) for own in places)
+    return [Path(own).parent for own in places] if is_own else []
 
 
 def _is_users(value: Any) -> bool:

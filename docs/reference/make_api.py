@@ -1,42 +1,28 @@
 """Writes api.md from the docstrings of everything public."""
 
+import importlib
 import inspect
-import pkgutil
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import griffe
 
-ROOT = Path(__file__).parents[2]
 MODULES = ("", ".reader", ".transforms", ".operations", ".pipelines")
 
 
-def load() -> Any:
-    """griffe reads the sources, and wants the three folders nested as they are installed."""
-    with tempfile.TemporaryDirectory() as folder:
-        package, skipped = Path(folder, "beam_envlog"), shutil.ignore_patterns("__pycache__", "*.so", "*.c")
-        shutil.copytree(ROOT / "beam_envlog", package, ignore=skipped)
-        for name in ("transforms", "pipelines"):
-            shutil.copytree(ROOT / name, package / name, ignore=skipped, dirs_exist_ok=True)
-        return griffe.load("beam_envlog", search_paths=[folder], allow_inspection=False, try_relative_path=False)
-
-
-def signature(item: Any) -> str:
-    """It comes from the running code, where the source has only the names of some defaults."""
-    function = item.all_members.get("__init__") if item.is_class else item
+def signature(name: str, item: Any) -> str:
     # Only open_episodes makes Episodes, and only those make Samples.
-    if function is None or not function.is_function or item.name in ("Episodes", "Samples"):
+    function = item.__init__ if isinstance(item, type) else item
+    if not getattr(function, "__module__", "").startswith("beam_envlog") or name in ("Episodes", "Samples"):
         return ""
-    parameters = inspect.signature(pkgutil.resolve_name(item.canonical_path)).parameters.values()
+    parameters = inspect.signature(function).parameters.values()
     return str(inspect.Signature([own.replace(annotation=own.empty) for own in parameters if own.name != "self"]))
 
 
 def text(item: Any) -> Iterator[str]:
-    for section in item.docstring.parse("google", warnings=False) if item.docstring else ():
+    for section in griffe.Docstring(item.__doc__).parse("google", warnings=False) if item.__doc__ else ():
         if isinstance(section.value, str):
             # The formatter takes the indent off an example that is all there is after a docstring's first line.
             yield re.sub(r"\n\n *((?:\w+ = )?[\w.]+(?:\(| \| ).*)(?=\n\n|\Z)", r"\n\n    \1", section.value)
@@ -45,21 +31,22 @@ def text(item: Any) -> Iterator[str]:
 
 
 def describe(name: str, item: Any, level: int) -> Iterator[str]:
-    yield f"{'#' * level} `{name}{signature(item)}`"
+    yield f"{'#' * level} `{name}{signature(name, item)}`"
     yield from text(item)
-    for member in item.members.values() if item.is_class else ():
-        is_called = member.is_function or "property" in member.labels
-        if is_called and not member.name.startswith("_") and member.name != "expand":
-            yield from describe(f"{name}.{member.name}", member, level + 1)
+    for key, member in vars(item).items() if isinstance(item, type) else ():
+        member = member.__func__ if isinstance(member, classmethod) else member
+        is_called = inspect.isfunction(member) or isinstance(member, property)
+        if is_called and not key.startswith("_") and key != "expand":
+            shown = getattr(item, key) if isinstance(vars(item)[key], classmethod) else member
+            yield from describe(f"{name}.{key}", shown, level + 1)
 
 
 def render() -> str:
-    package = load()
     parts = ["# API reference", "Everything that is public in Python. The [commands](commands.md) have a page too."]
-    for module in (package[name[1:]] if name else package for name in MODULES):
-        parts += [f"## {module.path}", *text(module)]
-        for name in (str(name) for name in module.exports if not str(name).startswith("_")):
-            parts += describe(name, module[name], 3)
+    for module in (importlib.import_module(f"beam_envlog{name}") for name in MODULES):
+        parts += [f"## {module.__name__}", *text(module)]
+        for name in (name for name in module.__all__ if not name.startswith("_")):
+            parts += describe(name, getattr(module, name), 3)
     return "\n\n".join(parts) + "\n"
 
 

@@ -10,10 +10,9 @@ from typing import Any
 from beam_envlog._analysis._inspection import Survey
 from beam_envlog._formats import _registry
 from beam_envlog._formats._manifest import STAGING, read_manifest
-from beam_envlog._passes import _checking, _fitting, _preview
+from beam_envlog._passes import _preview
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._passes._plan import Plan
-from beam_envlog._read._planning import Opening
 from beam_envlog._recipe import _flags
 from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system import _files
@@ -76,22 +75,19 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
     locations = [job.output, *recipe.sources]
     cluster = _cluster.choose(beam_options, locations, recipe.runs_user_code)
     plan = recipe.plan()
-    job_input = recipe.job_input(plan)
-    _folder.check_overlap(job.output, job_input.folders)
+    _folder.check_overlap(job.output, plan.folders)
     operation_classes = [
         *(own.operation_class for own in recipe.requests),
         *(type(operation) for operation in job.writer.operations()),
     ]
-    is_plain = not plan.reader and not any(operation_class.is_costly for operation_class in operation_classes)
-    workers = flags.workers or (None if cluster else _local.choose_workers(job_input, is_plain))
+    is_plain = not plan.has_reader and not any(operation_class.is_costly for operation_class in operation_classes)
+    workers = flags.workers or (None if cluster else _local.choose_workers(plan, is_plain))
     slots = None if not cluster else cluster.hashed_slots if flags.dry_run else cluster.slots()
-    job_input = dataclasses.replace(
-        job_input, workers=workers or slots, is_hashed=bool(cluster and cluster.hashed_slots)
-    )
+    plan = dataclasses.replace(plan, workers=workers or slots, is_hashed=bool(cluster and cluster.hashed_slots))
     is_detached = bool(cluster and cluster.is_detached)
     job = job.started(is_detached, has_heartbeat=not is_detached)
     if flags.dry_run:
-        _dry_run(*_prepare(recipe, job, job_input), cluster.runner if cluster else None)
+        _dry_run(*_prepare(recipe, job, plan), cluster.runner if cluster else None)
         save_recipe()
         return
 
@@ -102,19 +98,21 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
                 assert workers
                 may_fork = all(_files.store_of(location).allows_forking for location in locations)
                 # Planning has already loaded a reader, and whatever threads that starts.
-                run = stack.enter_context(_local.LocalRun(workers, may_fork and not plan.reader, recipe.runs_user_code))
-            job_input, prepared = _prepare(recipe, job, job_input)
+                run = stack.enter_context(
+                    _local.LocalRun(workers, may_fork and not plan.has_reader, recipe.runs_user_code)
+                )
+            plan, prepared = _prepare(recipe, job, plan)
             save_recipe()
             if prepared.is_done:
                 _stages.tidy(prepared.job)
                 _console.say(f"Nothing to do: {_files.shown(job.output)} has all of these episodes.")
                 return
             if cluster:
-                cluster.check([job_input], prepared.job)
+                cluster.check([plan], prepared.job)
             if not is_detached:
                 stack.enter_context(_folder.showing_life(prepared.job))
             pipeline = stack.enter_context(cluster.pipeline()) if cluster else run.pipeline(beam_options)
-            result = (cluster or run).run(pipeline, _build(pipeline, job_input, prepared))
+            result = (cluster or run).run(pipeline, _build(pipeline, plan, prepared))
     except BaseException as error:
         if prepared and not prepared.is_done and not (cluster and cluster.may_be_running):
             _abandon(prepared, error)
@@ -129,18 +127,17 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
         _console.say(f"Appended what was new, {counted(prepared.provenance.episodes or 0, 'episode')}. In all:")
     seconds = time.perf_counter() - started
     _summary.summarize(
-        manifest, job_input.operations, job.output, seconds, result, None if cluster else workers, _guesses(plan)
+        manifest, plan.operations, job.output, seconds, result, None if cluster else workers, _guesses(plan)
     )
 
 
-def _prepare(recipe: Recipe, job: Job, job_input: Plan) -> tuple[Plan, Prepared]:
+def _prepare(recipe: Recipe, job: Job, plan: Plan) -> tuple[Plan, Prepared]:
     """Makes the operations, and checks all that can be checked before any work."""
-    job_input = _fitting.with_operations(job_input, recipe.operations())
-    job_input = dataclasses.replace(job_input, options=_checking.checked_fields(job_input.episodes, job_input.options))
-    return job_input, _stages.prepare(job, job_input)
+    plan = recipe.completed(plan)
+    return plan, _stages.prepare(job, plan)
 
 
-def _build(pipeline: Any, job_input: Plan, prepared: Prepared) -> int:
+def _build(pipeline: Any, plan: Plan, prepared: Prepared) -> int:
     """Returns how many episodes are to be read."""
     from beam_envlog.transforms import _passes, _writing
 
@@ -148,7 +145,7 @@ def _build(pipeline: Any, job_input: Plan, prepared: Prepared) -> int:
     if prepared.job.adopted:
         total = prepared.provenance.episodes or 0
         _console.note(f"Resuming: {total - count:,} of {counted(total, 'episode')} are done already.")
-    _writing.write(pipeline, prepared, _passes.flow_of_job(pipeline, job_input))
+    _writing.write(pipeline, prepared, _passes.flow_of_job(pipeline, plan))
     return count
 
 
@@ -168,21 +165,19 @@ def _abandon(prepared: Prepared, error: BaseException) -> None:
         )
 
 
-def _guesses(plan: Opening) -> str:
+def _guesses(plan: Plan) -> str:
     guessed = sorted({source.final_step or "" for source in plan.sources if source.final_step_is_guessed})
     return " and ".join(guessed)
 
 
-def _dry_run(job_input: Plan, prepared: Prepared, runner: str | None) -> None:
+def _dry_run(plan: Plan, prepared: Prepared, runner: str | None) -> None:
     job, ranges, say = prepared.job, prepared.ranges, _console.say
     sharding = ", ".join(f"{key} {value}" for key, value in job.sharding.as_json().items() if value)
-    amounts = (
-        f"{counted(sum(part.count for part in ranges), 'episode')} from {counted(len(job_input.sources), 'source')}"
-    )
+    amounts = f"{counted(sum(part.count for part in ranges), 'episode')} from {counted(len(plan.sources), 'source')}"
     say(f"Read      {amounts}, about {_console.size(sum(part.decoded_bytes for part in ranges))} decoded")
     listed = ", ".join(f"{part.start}:{part.stop}" for part in ranges[:_LISTED_RANGES])
     say(f"Ranges    {listed or 'none'}{', ...' if len(ranges) > _LISTED_RANGES else ''}")
-    say(f"Workers   {runner or f'{job_input.workers} on this machine'}")
+    say(f"Workers   {runner or f'{plan.workers} on this machine'}")
     operations = [
         operation
         for operation in prepared.provenance.operations
@@ -190,14 +185,14 @@ def _dry_run(job_input: Plan, prepared: Prepared, runner: str | None) -> None:
     ]
     for operation in (own for own in operations if not own.is_implied):
         say(f"Apply     {operation.title}")
-    say(f"Write     {job.writer.name} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}")
+    say(f"Write     {job.writer.output} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}")
     for remark in prepared.provenance.reorderings:
         say(f"Note: {remark}")
-    blocks, complete = _preview.sample_blocks(job_input.episodes, job_input.options, _SURVEY_BYTES)
+    blocks, complete = _preview.sample_blocks(plan.episodes, plan.options, _SURVEY_BYTES)
     survey = Survey()
     with _preview.quietly():
         for block in blocks:
-            for result in uncounted(operations, [block], job_input.episodes.listing_of(block)):
+            for result in uncounted(operations, [block], plan.episodes.listing_of(block)):
                 survey.add(result)
     say()
     _inspect.show_schema(survey.schema)

@@ -4,18 +4,18 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from beam_envlog._formats import _registry
-from beam_envlog._read._planning import Opening
+from beam_envlog._passes._plan import Plan
 from beam_envlog._recipe import _flags
 from beam_envlog._recipe._recipe import Given, Recipe, Request
 from beam_envlog._system import _files
 from beam_envlog.operations import _registry as steps
 
-# The flag takes one list, so the new list has the rows of an earlier one too.
+# The new list has the rows of an earlier one too.
 _LEFT_OUT = ("workers", "exclude_ids")
 
 
 def command(
-    sources: Sequence[str], given: Mapping[str, Given], recipe: Recipe, plan: Opening, ticks: str = "exclude.csv"
+    sources: Sequence[str], given: Mapping[str, Given], recipe: Recipe, plan: Plan, ticks: str = "exclude.csv"
 ) -> str:
     """`sources` and `given` are what was typed, and `recipe` may have more from a file."""
     words = [_files.shown(_files.locate(source)) for source in sources] + ["-o", "curated"]
@@ -36,7 +36,7 @@ def _typed_flags(given: Mapping[str, Given], left_out: Sequence[str]) -> Iterato
             yield from [word for text in given[key].texts for word in (flag.name, text)] or [flag.name]
 
 
-def _same_format(plan: Opening) -> list[str]:
+def _same_format(plan: Plan) -> list[str]:
     """Videos stay small only in their own format. Mixed sources, and formats that are only read, get Parquet."""
     outputs = {format_.name: name for name, format_ in _registry.outputs().items()}
     formats = {outputs.get(source.format, "parquet") for source in plan.sources}

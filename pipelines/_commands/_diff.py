@@ -7,10 +7,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from beam_envlog._analysis.difference._matching import Side
+from beam_envlog._formats import _registry
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes import _checking
 from beam_envlog._passes._plan import Plan
-from beam_envlog._read._planning import make_plan
+from beam_envlog._read._discovery import discover
+from beam_envlog._read._planning import make_plan, selected
+from beam_envlog._system._flags import is_given
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._console import counted, say
@@ -21,7 +24,7 @@ _LISTED_IDS, _LISTED_FIELDS, _LISTED_ROWS, _LONGEST_VALUE = 5, 30, 50, 200
 
 def diff(flags: SimpleNamespace) -> bool:
     """Returns whether the two are equal."""
-    a, b = _job_input(flags.a, flags, flags.reader), _job_input(flags.b, flags, None)
+    a, b = _plan(flags.a, flags, flags.reader), _plan(flags.b, flags, None)
     _check_fields(a, b)
     shared = a.episodes.meaning.union(b.episodes.meaning)
     with _computing.computer([a, b], [], flags.workers, flags.beam_options) as computer:
@@ -40,15 +43,16 @@ def diff(flags: SimpleNamespace) -> bool:
     return bool(found["equal"])
 
 
-def _job_input(source: str, flags: SimpleNamespace, reader: str | None) -> Plan:
+def _plan(source: str, flags: SimpleNamespace, reader: str | None) -> Plan:
     """The flags that say how to read a format are for whichever side has that format."""
-    plan = make_plan(source, reader=reader)
-    episode_ends = flags.episode_ends if any(own.format == "d4rl" for own in plan.sources) else None
-    final_step = flags.final_step if any(own.final_step_is_guessed for own in plan.sources) else "auto"
-    if episode_ends or final_step != "auto":
-        plan = make_plan(source, final_step, episode_ends)
+    given = {key: value for key in _registry.reading_options() if is_given(value := getattr(flags, key))}
+    formats = {format_.name for format_ in discover(source).by_format()} if given and not reader else set()
+    options = {key: value for key, value in given.items() if _registry.reading_options()[key][1].name in formats}
+    plan = make_plan(source, reader=reader, options=options)
+    if flags.final_step != "auto" and any(own.final_step_is_guessed for own in plan.sources):
+        plan = make_plan(source, flags.final_step, options=options)
     plan.warn()
-    return plan.job_input(ReadOptions(flags.fields))
+    return selected(plan, ReadOptions(flags.fields))
 
 
 def _check_fields(a: Plan, b: Plan) -> None:
@@ -56,9 +60,9 @@ def _check_fields(a: Plan, b: Plan) -> None:
     for name in a.options.fields or ():
         options = dataclasses.replace(a.options, fields=(name,))
         try:
-            _checking.checked_fields(a.episodes, options)
+            _checking.with_fields_checked(dataclasses.replace(a, options=options))
         except UsageError:
-            _checking.checked_fields(b.episodes, options)
+            _checking.with_fields_checked(dataclasses.replace(b, options=options))
 
 
 def _listed(names: Sequence[str], most: int) -> str:

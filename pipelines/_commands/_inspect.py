@@ -1,12 +1,13 @@
 """The `inspect` command. It does not import Beam."""
 
 import json
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from beam_envlog._analysis import _inspection
 from beam_envlog._model._schema import Schema
-from beam_envlog._read._planning import make_plan
+from beam_envlog._recipe._recipe import Given, Recipe
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._console import counted, say, size
 
@@ -14,10 +15,8 @@ _LISTED_LOGS = 3
 _LONGEST_METADATA = 400
 
 
-def inspect(flags: SimpleNamespace) -> None:
-    found = _inspection.inspect(
-        make_plan(flags.sources, flags.final_step, flags.episode_ends, flags.reader), flags.all, flags.from_split
-    )
+def inspect(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
+    found = _inspection.inspect(Recipe.of_flags(flags.sources, given).whole_plan(), flags.all, flags.from_split)
     for warning in found["warnings"]:
         _console.warn(warning)
     if flags.json:

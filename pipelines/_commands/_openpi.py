@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 
 from beam_envlog._analysis.statistics import _openpi, _scope
@@ -14,7 +14,8 @@ from beam_envlog._passes._plan import Plan
 from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._editing._mapping import MapEpisodes
+from beam_envlog.operations._operation import Filter
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _summing
 
@@ -28,8 +29,8 @@ def write_statistics(flags: SimpleNamespace, recipe: Recipe) -> None:
     if _files.kind(location) == "folder":
         raise UsageError(f"{_files.shown(location)}: this is a folder. Name a file, such as norm_stats.json.")
     chunking = Chunking(flags.horizon or _openpi.USUAL_HORIZON, tuple(sorted(set(flags.relative or ()))))
-    make, prepare = functools.partial(_maker, chunking), functools.partial(_prepared, chunking)
-    statistics = _summing.sum_up(recipe, recipe.plan(), flags.beam_options, make, prepare).accumulator
+    make, prepare = functools.partial(_maker, chunking), functools.partial(_prepared, chunking, recipe)
+    statistics = _summing.sum_up(recipe, flags.beam_options, make, prepare).accumulator
     _files.replace(location, json_bytes(described := statistics.as_json()))
     chunks = f"{_console.counted(statistics.rows, 'chunk')} of {_console.counted(chunking.horizon, 'action')}"
     episodes = _console.counted(statistics.episodes, "episode") + f" of {DEFAULT_SPLIT}" * bool(statistics.left_out)
@@ -38,22 +39,22 @@ def write_statistics(flags: SimpleNamespace, recipe: Recipe) -> None:
         _console.print_json(described)
 
 
-def _maker(chunking: Chunking, job_input: Plan) -> Callable[[], NormStatistics]:
-    return functools.partial(NormStatistics, chunking, _scope.trained_splits(job_input) == [DEFAULT_SPLIT])
+def _maker(chunking: Chunking, plan: Plan) -> Callable[[], NormStatistics]:
+    return functools.partial(NormStatistics, chunking, _scope.trained_splits(plan) == [DEFAULT_SPLIT])
 
 
-def _prepared(chunking: Chunking, job_input: Plan, operations: Sequence[Operation]) -> Plan:
+def _prepared(chunking: Chunking, recipe: Recipe, plan: Plan) -> Plan:
     """It reads no more than the state and the action depend on, and tries them on an episode."""
-    job_input = dataclasses.replace(job_input, options=_checking.checked_fields(job_input.episodes, job_input.options))
+    plan, operations = _checking.with_fields_checked(plan), recipe.operations()
     for wanted in ((*STATES, *ACTIONS), (WHOLE_OBSERVATION, *STATES, *ACTIONS)):
         fields, needed = _unused.only_for(wanted, operations)
-        options = dataclasses.replace(job_input.options, fields=job_input.options.fields or fields)
-        narrow = _fitting.with_operations(dataclasses.replace(job_input, options=options), needed)
+        options = dataclasses.replace(plan.options, fields=plan.options.fields or fields)
+        narrow = _fitting.with_operations(dataclasses.replace(plan, options=options), needed)
         examples = _preview.examples(narrow.episodes, options, narrow.operations)
         if any(map(_openpi.has_named_state, examples)):
             break
-    narrow = _checking.with_operations_checked(narrow)
-    if not any(operation.runs_user_code or operation.only_filters for operation in narrow.operations):
+    narrow = _checking.extended(dataclasses.replace(plan, options=options), needed)
+    if not any(isinstance(operation, MapEpisodes | Filter) for operation in narrow.operations):
         for block in examples:
             _maker(chunking, narrow)().add(block)
     return narrow

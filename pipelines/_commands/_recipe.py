@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from beam_envlog._recipe import _flags
-from beam_envlog._recipe._recipe import Given, Recipe, Request, Stored
+from beam_envlog._recipe._recipe import Given, Recipe
 from beam_envlog._system._flags import Flag
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _registry
@@ -24,8 +24,6 @@ def of_command(sources: Sequence[str], given: Mapping[str, Given]) -> Recipe:
         raise UsageError(f"{cause}. Name a log, a dataset, a folder with such, or a glob.")
     if "depends" in recipe.settings and not recipe.runs_user_code:
         raise UsageError("--depends does nothing without --map or --reader.")
-    if recipe.flags.max_episode_steps:
-        _check_pieces(recipe.requests)
     return recipe
 
 
@@ -40,11 +38,3 @@ def _check_companions(given: Mapping[str, Given]) -> None:
             operations = " or ".join(sorted(declared.spelling for declared in own))
             in_file = " A step of the recipe takes it only there." * ("recipe" in given)
             raise UsageError(f"{companion.name} does nothing without {operations}.{in_file}")
-
-
-def _check_pieces(requests: Sequence[Request | Stored]) -> None:
-    def spelling(request: Request | Stored) -> str:
-        return request.declared.spelling if isinstance(request, Request) else f"`{request.operation_class.__name__}`"
-
-    if comparing := [spelling(own) for own in requests if own.operation_class.compares_episodes]:
-        raise UsageError(f"{comparing[0]} compares whole episodes, and --max-episode-steps cuts them. Use two runs.")

@@ -33,21 +33,18 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")
     if flags.suspects and _files.kind(_files.locate(flags.suspects)) == "folder":
         raise UsageError(f"{flags.suspects}: this is a folder. Name a file, such as suspects.csv.")
-    plan = recipe.plan()
-    job_input, accumulator, dropped = _summing.sum_up(
-        recipe, plan, flags.beam_options, functools.partial(_maker, flags)
-    )
-    is_named = _scope.names_splits([job_input], job_input.operations)
+    plan, accumulator, dropped = _summing.sum_up(recipe, flags.beam_options, functools.partial(_maker, flags))
+    is_named = _scope.names_splits([plan], plan.operations)
     statistics: dict[str, Any] = dict(accumulator.result(is_named, may_scale=flags.json), dropped=dropped)
     if flags.suspects and statistics["compared_episodes"] < statistics["episodes"]:
         raise _too_many_for_suspects(statistics["episodes"])
     if report:
         commands = _curating.command(flags.sources, given, recipe, plan), _curating.view_command(flags.sources, given)
-        page = _report.render(statistics, accumulator.register, job_input, *commands)
+        page = _report.render(statistics, accumulator.register, plan, *commands)
         _files.replace(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
     if flags.suspects:
-        listed = _suspects.as_list(accumulator.register, job_input)
+        listed = _suspects.as_list(accumulator.register, plan)
         _files.replace(_files.locate(flags.suspects), listed.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(_files.locate(flags.suspects))}")
     if flags.json:
@@ -56,13 +53,13 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         _show(statistics)
 
 
-def _maker(flags: SimpleNamespace, job_input: Plan) -> Callable[[], Accumulator]:
+def _maker(flags: SimpleNamespace, plan: Plan) -> Callable[[], Accumulator]:
     """Without steps, the plan already shows what the result would be refused for."""
-    if not job_input.operations:
+    if not plan.operations:
         if flags.json:
-            _scope.trained_splits(job_input)
-        if flags.suspects and job_input.episodes.count > _register.MOST_EPISODES:
-            raise _too_many_for_suspects(job_input.episodes.count)
+            _scope.trained_splits(plan)
+        if flags.suspects and plan.episodes.count > _register.MOST_EPISODES:
+            raise _too_many_for_suspects(plan.episodes.count)
     return Accumulator
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from beam_envlog._formats._manifest import schema_of
 from beam_envlog._system import _files, _machine
 from beam_envlog._system._meter import PHASES
+from beam_envlog.operations._converting._fields import FlattenField
 from beam_envlog.operations._operation import Operation
 from beam_envlog.pipelines._console import counted, say, size, warn
 from beam_envlog.pipelines._flag_names import with_flags
@@ -48,9 +49,9 @@ def summarize(
         say(f"Note: {with_flags(remark)}")
     if guessed:
         say(f"Final steps: {guessed}. If that is wrong, use --final-step.")
-    for operation in operations:
-        for line in operation.summary(schema_of(manifest).legend):
-            say(line)
+    for field in (own.field for own in operations if isinstance(own, FlattenField)):
+        if dimensions := schema_of(manifest).legend.note(field).dimensions:
+            say(f"The dimensions of {field} are: {', '.join(dimensions)}.")
     spent = _seconds_by_phase(result)
     if total := sum(spent.values()):
         say("Time: " + ", ".join(f"{phase} {spent[phase] / total:.0%}" for phase in PHASES) + ".")

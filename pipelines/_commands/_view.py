@@ -17,7 +17,7 @@ from beam_envlog._analysis.viewer import _page
 from beam_envlog._analysis.viewer._catalogue import Catalogue
 from beam_envlog._analysis.viewer._ticks import Ticks
 from beam_envlog._lists._id_files import TICKED
-from beam_envlog._passes import _checking, _fitting
+from beam_envlog._passes import _checking
 from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _files, _installation
 from beam_envlog.errors import UsageError
@@ -36,22 +36,21 @@ def view(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     from beam_envlog.pipelines._viewing import _server
 
     recipe, ticks = _recipe.of_command(flags.sources, given), _open_ticks(flags.ticks or _USUAL_TICKS)
-    plan = recipe.plan()
-    job_input = _checking.checked(_fitting.with_operations(recipe.job_input(plan), recipe.operations()))
+    plan = _checking.checked(recipe.open())
     # The page's command has the file of ticks in place of --exclude-ids, so that file needs those rows too.
-    excluded = _suspects.excluded(job_input) if "exclude_ids" in given else []
+    excluded = _suspects.excluded(plan) if "exclude_ids" in given else []
     if excluded or (flags.ticks and not ticks.exists):
         ticks.change(excluded, {TICKED: "yes"})
     command = _curating.command(flags.sources, given, recipe, plan, ticks.path)
-    page = _page.render(_page.title_of(job_input), command, {"isServed": True, "ticksFile": ticks.path})
+    page = _page.render(_page.title_of(plan), command, {"isServed": True, "ticksFile": ticks.path})
     try:
         listening = socket.create_server((_server.LOOPBACK, flags.port or 0))
     except OSError as error:
         raise UsageError(
             f"Port {flags.port} cannot be used ({os.strerror(error.errno or 0)}). Give --port another."
         ) from None
-    catalogue, token, port = Catalogue(job_input, ticks), secrets.token_urlsafe(24), listening.getsockname()[1]
-    count = recipe.flags.workers or _local.choose_workers(job_input, is_plain=not plan.reader)
+    catalogue, token, port = Catalogue(plan, ticks), secrets.token_urlsafe(24), listening.getsockname()[1]
+    count = recipe.flags.workers or _local.choose_workers(plan, is_plain=not plan.has_reader)
     workers = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _scanner.start_worker)
     threading.Thread(target=_scanner.scan, args=(catalogue, workers), daemon=True).start()
 

@@ -75,7 +75,7 @@ class Cluster:
     def slots(self) -> int | None:
         return self.hashed_slots
 
-    def check(self, job_inputs: Sequence[Plan], job: Job | None = None) -> None:
+    def check(self, plans: Sequence[Plan], job: Job | None = None) -> None:
         """Its workers cannot be asked anything before the job has started."""
 
     @contextlib.contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog.errors import Error
+from beam_envlog.operations._editing._mapping import MapEpisodes
 from beam_envlog.operations._operation import Operation
 from beam_envlog.pipelines._runners import _cluster, _local
 from beam_envlog.pipelines._runners._cluster import Cluster
@@ -25,10 +26,10 @@ class Computer:
     pipeline: Any
     workers: int | None
 
-    def planned(self, job_input: Plan) -> Plan:
+    def planned(self, plan: Plan) -> Plan:
         """With the workers that will share its ranges."""
         is_hashed = isinstance(self.runner, Cluster) and bool(self.runner.hashed_slots)
-        return dataclasses.replace(job_input, workers=self.workers, is_hashed=is_hashed)
+        return dataclasses.replace(plan, workers=self.workers, is_hashed=is_hashed)
 
     def result(self, single: Any, episodes: int) -> Any:
         """Runs the pipeline, which reads this many episodes, and returns the one element of `single`."""
@@ -71,23 +72,23 @@ def _verified(signed: bytes, key: bytes, location: str) -> Any:
 
 @contextlib.contextmanager
 def computer(
-    job_inputs: Sequence[Plan],
+    plans: Sequence[Plan],
     operation_classes: Sequence[type[Operation]],
     workers: int | None,
     beam_options: Sequence[str],
 ) -> Iterator[Computer]:
     """Enter it before the user's code is loaded, as local workers are forked then."""
-    roots = [root for job_input in job_inputs for root in job_input.roots]
-    has_reader = any("reader" in job_input.selection for job_input in job_inputs)
-    runs_user_code = has_reader or any(own.runs_user_code for own in operation_classes)
+    roots = [root for plan in plans for root in plan.roots]
+    has_reader = any(plan.has_reader for plan in plans)
+    runs_user_code = has_reader or MapEpisodes in operation_classes
     if cluster := _cluster.choose(beam_options, roots, runs_user_code):
         slots = cluster.slots()
-        cluster.check(job_inputs)
+        cluster.check(plans)
         with cluster.pipeline() as pipeline:
             yield Computer(cluster, pipeline, workers or slots)
         return
     is_plain = not has_reader and not any(own.is_costly for own in operation_classes)
-    workers = workers or max(_local.choose_workers(job_input, is_plain) for job_input in job_inputs)
+    workers = workers or max(_local.choose_workers(plan, is_plain) for plan in plans)
     may_fork = not has_reader and all(_files.store_of(root).allows_forking for root in roots)
     with _local.LocalRun(workers, may_fork, runs_user_code) as run:
         yield Computer(run, run.pipeline(beam_options), workers)

@@ -32,13 +32,13 @@ def software() -> str:
     return f"{_installation.description()} with Beam {importlib.metadata.version('apache-beam')}"
 
 
-def needs_of(job_inputs: Sequence[Plan], job: Job | None) -> Needs:
-    names = {source.format for job_input in job_inputs for source in job_input.sources}
-    names |= {_registry.outputs()[job.writer.name].name} if job else set()
+def needs_of(plans: Sequence[Plan], job: Job | None) -> Needs:
+    names = {source.format for plan in plans for source in plan.sources}
+    names |= {job.writer.format.name} if job else set()
     modules = {module for format_ in _registry.FORMATS if format_.name in names for module in format_.modules}
     files = []
-    for job_input in job_inputs:
-        parts = list(job_input.episodes.by_source().items())
+    for plan in plans:
+        parts = list(plan.episodes.by_source().items())
         for source, part in parts[:: -(-len(parts) // _MOST_FILES) or 1]:
             files += [(*_file_of(own), f"the source {source}") for own in part.spans[0].segment.stamps[:1]]
     return Needs(software(), sorted(filter(importlib.util.find_spec, modules)), files)

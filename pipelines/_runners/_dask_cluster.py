@@ -69,8 +69,8 @@ class DaskCluster:
             cause = str(error).rstrip(".")
             raise UsageError(f"{self._place}: no Dask scheduler answers ({cause}). Check the address.") from None
 
-    def check(self, job_inputs: Sequence[Plan], job: Job | None = None) -> None:
-        self._needs = _dask_checks.needs_of(job_inputs, job)
+    def check(self, plans: Sequence[Plan], job: Job | None = None) -> None:
+        self._needs = _dask_checks.needs_of(plans, job)
         _dask_checks.check_scheduler(self._client)
         with _dask_checks.with_probe(self._needs, job) as needs:
             self._checked = set(self._client.nthreads())

@@ -39,12 +39,12 @@ _WORKER_BYTES = 500 << 20
 _LEAST_WORK_BYTES = 16 << 20  # Less work than this is done before another worker has started.
 
 
-def choose_workers(job_input: Plan, is_plain: bool) -> int:
+def choose_workers(plan: Plan, is_plain: bool) -> int:
     """What cores and memory allow. Raises if not even one worker could hold the largest episode."""
-    largest, episodes = 0, job_input.episodes
+    largest, episodes = 0, plan.episodes
     for segment, _, start, stop in episodes.spans:
         size, step_bytes = segment.largest_episode_bytes, max(1, segment.decoded_bytes // (segment.num_steps or 1))
-        size = min(size, (job_input.options.max_episode_steps or size) * step_bytes)
+        size = min(size, (plan.options.max_episode_steps or size) * step_bytes)
         if size * COPIES_IN_FLIGHT > _machine.usable_memory() and stop - start == segment.num_episodes:
             raise too_long(f"{_files.shown(segment.location)}: an episode", size, size // step_bytes)
         largest = max(largest, size)

@@ -1,6 +1,5 @@
 """Lists the episodes, and then has worker processes look at each, while the server already answers."""
 
-import functools
 import multiprocessing
 import os
 import signal
@@ -11,10 +10,10 @@ from concurrent.futures import BrokenExecutor, Executor, as_completed
 
 from beam_envlog._analysis.viewer import _scanning
 from beam_envlog._analysis.viewer._catalogue import Catalogue
-from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._model._block import Block
+from beam_envlog._passes import _fitting
 from beam_envlog.errors import Error
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Describe
 from beam_envlog.pipelines._failures import describe
 
 _RANGE_BYTES = 32 << 20
@@ -38,45 +37,31 @@ def start_worker() -> None:
 
 
 def list_episodes(catalogue: Catalogue) -> None:
-    """Where operations may drop or change episodes, or the format has no index, rows appear only once they are looked
-    at.
-    """
-    job_input = catalogue.job_input
+    """After operations that change episodes, or without an index, rows appear only once they are looked at."""
+    plan = catalogue.plan
     changes_rows = (
-        not all(operation.only_describes for operation in job_input.operations) or job_input.options.skip_damaged
+        not all(isinstance(operation, Describe) for operation in plan.operations) or plan.options.skip_damaged
     )
-    for part in () if changes_rows else job_input.episodes.by_source().values():
+    for part in () if changes_rows else plan.episodes.by_source().values():
         try:
-            for item in () if part.spans[0].segment.lists_by_reading else part.read(job_input.options):
+            for item in () if part.spans[0].segment.lists_by_reading else part.read(plan.options):
                 if isinstance(item, Block):
                     catalogue.add_listed(_scanning.listed(item))
         except (Error, OSError) as error:
             catalogue.add_problem(describe(error)[0])
 
 
-def _bound_steps(catalogue: Catalogue, ranges: list[EpisodeRange], workers: Executor) -> list[Operation]:
-    """An operation that compares episodes first gets a pass of its own."""
-    operations: list[Operation] = []
-    for operation in catalogue.job_input.operations:
-        if operation.compares_episodes:
-            keys_of = functools.partial(
-                _scanning.ranking_keys, options=catalogue.job_input.options, operations=operations, operation=operation
-            )
-            operation = operation.bound(
-                operation.decide([keys for own in workers.map(keys_of, ranges) for keys in own])
-            )
-        operations = [*operations, operation]
-    return operations
-
-
 def scan(catalogue: Catalogue, workers: Executor) -> None:
-    episodes, judged_at = catalogue.job_input.episodes, 0.0
+    episodes, judged_at = catalogue.plan.episodes, 0.0
     try:
         list_episodes(catalogue)
         ranges = (
             episodes.split(min(max(episodes.decoded_bytes // _RANGE_BYTES, 8), _MOST_RANGES)) if episodes.count else []
         )
-        operations, options = _bound_steps(catalogue, ranges, workers), catalogue.job_input.options
+        operations, options = (
+            _fitting.on_all(catalogue.plan, catalogue.plan.operations, ranges, workers.map),
+            catalogue.plan.options,
+        )
         counts = {workers.submit(_scanning.scan, part, options, operations): part.count for part in ranges}
         for future in as_completed(counts):
             try:

@@ -32,11 +32,11 @@ def diff(a, b, *flags, status=1):
 
 def in_process(a, b):
     """Both passes without Beam, so that a test can watch what they decode."""
-    job_inputs, digests = [make_plan(own).job_input(ReadOptions()) for own in (a, b)], (Digests(), Digests())
-    for job_input, own in zip(job_inputs, digests):
-        for block in job_input.episodes.read(job_input.options):
+    plans, digests = [make_plan(own) for own in (a, b)], (Digests(), Digests())
+    for plan, own in zip(plans, digests):
+        for block in plan.episodes.read(plan.options):
             own.add(block)
-    known, work = _matching.match([_matching.Side(own, own.episodes.meaning) for own in job_inputs], *digests)
+    known, work = _matching.match([_matching.Side(own, own.episodes.meaning) for own in plans], *digests)
     findings = _comparing.Findings(known)
     for pairs in work:
         findings.merge(_comparing.compare(pairs, ReadOptions(), lambda count: None))

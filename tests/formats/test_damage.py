@@ -246,7 +246,9 @@ def test_a_file_that_cannot_be_reached_is_not_skipped_as_damage(out, monkeypatch
 
 def test_the_quick_plan_of_a_small_shard_is_the_thorough_one():
     with warnings.catch_warnings(action="ignore"):
-        shards = [segment.files for log in LOGS for segment in make_plan(log).segments if segment.files.is_small]
+        shards = [
+            segment.files for log in LOGS for segment, *_ in make_plan(log).episodes.spans if segment.files.is_small
+        ]
     pairs = [(quick, read_index(files)) for files in shards if (quick := read_intact_index(files.fetched()))]
     assert len(pairs) > len(shards) / 2
     for quick, thorough in pairs:

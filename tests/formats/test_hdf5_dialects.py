@@ -90,7 +90,7 @@ def test_liberos_actions_move_to_the_observation_before_them(tmp_path, out):
 
 
 def test_any_rows_of_libero_are_those_of_the_whole_demo(tmp_path):
-    (segment,) = make_plan(path := libero(tmp_path / "a.hdf5")).segments
+    (segment,) = make_plan(path := libero(tmp_path / "a.hdf5")).sources[0].segments
     whole = open_episodes(path)[0].steps
     for start, stop in itertools.combinations(range(6), 2):
         rows = segment.decode_rows(0, start, stop, ReadOptions())

@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import subprocess
@@ -5,17 +6,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import EXAMPLE, manifest, table
+from support import EXAMPLE, convert, manifest, table
 
 from beam_envlog import open_episodes
 from beam_envlog._formats import _registry
 
-LINE = 'Format("toy", ("*.toy",), "toy_format:ToyReader", "toy_format:ToyWriter")'
 EPISODES = [{"action": [1, 2, 3], "reward": [0.0, 0.0, 1.0]}, {"action": [4], "reward": [5.0]}]
 
 
 def cli(*arguments, status=0):
-    code = f"from beam_envlog._formats._registry import *; FORMATS.append({LINE}); "
+    code = (
+        "import toy_format; from beam_envlog._formats import _registry; _registry.FORMATS.append(toy_format.FORMAT); "
+    )
     code += "from beam_envlog.pipelines.cli import main; main()"
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     result = subprocess.run(
@@ -27,7 +29,8 @@ def cli(*arguments, status=0):
 
 @pytest.fixture
 def toys(tmp_path, monkeypatch):
-    monkeypatch.setattr(_registry, "FORMATS", [*_registry.FORMATS, eval(LINE, vars(_registry))])
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.setattr(_registry, "FORMATS", [*_registry.FORMATS, importlib.import_module("toy_format").FORMAT])
     (tmp_path / "toys").mkdir()
     (tmp_path / "toys" / "a.toy").write_text(json.dumps(EPISODES))
     return tmp_path / "toys"
@@ -43,6 +46,19 @@ def test_a_format_is_one_file_and_one_line(toys, tmp_path):
     assert sum(episode.total_reward for episode in open_episodes(tmp_path / "again")) == 11_987
     (toys / "a.toy").write_text(json.dumps([*EPISODES, 7]))
     assert "this is no episode (episode 2)" in cli("verify", toys, status=1)
+
+
+def test_a_reading_option_is_declared_once_for_every_way_in(toys, tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("sources: [toys]\ntoy-scale: 3\n")
+    cli("convert", toys, "-o", tmp_path / "flag", "--toy-scale", 3)
+    cli("convert", "--recipe", recipe, "-o", tmp_path / "recipe")
+    cli("convert", "--recipe", tmp_path / "flag", "-o", tmp_path / "replay")
+    opened = [open_episodes(toys, toy_scale=3), open_episodes(recipe=recipe), open_episodes(recipe=tmp_path / "flag")]
+    convert(toys, tmp_path / "transform", read={"toy_scale": 3})
+    opened += [open_episodes(tmp_path / name) for name in ("flag", "recipe", "replay", "transform")]
+    assert [[episode.total_reward for episode in own] for own in opened] == [[3, 15]] * 7
+    assert "--toy-scale was 3.0" in cli("convert", toys, "-o", tmp_path / "flag", "--append", status=2)
+    assert "--toy-scale is for the format toy" in cli("inspect", EXAMPLE, "--toy-scale", 3, status=2)
 
 
 def test_the_base_skips_damage_and_empty_episodes(toys, out):
@@ -83,5 +99,7 @@ def test_a_format_resumes(toys, out, tmp_path):
 def test_a_format_is_imported_only_when_it_is_met():
     code = f"import beam_envlog, sys; beam_envlog.open_episodes({str(EXAMPLE)!r})[0]; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
-    folders = {name.split(".")[2] for name in modules if name.startswith("beam_envlog._formats.")}
+    folders = {
+        name.split(".")[2] for name in modules if name.startswith("beam_envlog._formats.") and name.count(".") > 2
+    }
     assert {name for name in folders if not name.startswith("_")} == {"envlogger"}

@@ -45,7 +45,7 @@ def robot():
     fields = ["observation/state", "action", "reward", "discount", "language_instruction"]
     episodes, totals = [], Accumulator()
     for episode in open_episodes(ROOT / "examples" / "robot", fields=fields):
-        episodes.append(episode.with_steps(camera=np.zeros((episode.num_steps, 8, 8, 3), np.uint8)))
+        episodes.append(episode.with_steps(camera=np.zeros((episode.num_steps, 8, 8, 3), np.uint8)).replace(fps=50))
         totals.add(block_of(episodes[-1]))
     return episodes, totals.result()
 

@@ -117,13 +117,18 @@ def test_resampling(given, rate, sum_fields, is_recorded, data):
         assert found.total_reward == episode.total_reward == found.steps["reward"].sum()
 
 
+def filling(example):
+    fill = _filling.FillField("force")
+    return fill.fitted([fill.look(block_of(example))])
+
+
 @examples
 @given(neighbours, st.data())
 def test_filling(given, data):
     values = [np.float32([1, 2]), None]
     held = [data.draw(st.lists(st.sampled_from([0, 1]), min_size=e.num_steps, max_size=e.num_steps)) for e in given]
     holed = [e if all(own) else e.with_steps(force=[values[n] for n in own]) for e, own in zip(given, held)]
-    step = _filling.FillField("force").fitted([block_of(Episode({"force": [values[0]]}))])
+    step = filling(Episode({"force": [values[0]]}))
     for found, episode, own in zip(together(step, holed), given, held, strict=True):
         forces = [{"force": [0, 0] if n else [1, 2], "force_is_null": bool(n)} for n in own]
         assert rows_of(found) == [row | force for row, force in zip(rows_of(episode), forces)]
@@ -132,7 +137,7 @@ def test_filling(given, data):
 
 def test_filling_a_field_of_single_numbers_that_is_there_changes_none():
     episode = Episode({"force": np.float32([1, 2, 3])})
-    (found,) = together(_filling.FillField("force").fitted([block_of(episode)]), [episode])
+    (found,) = together(filling(episode), [episode])
     assert (found.steps["force"].tolist(), found.steps["force_is_null"].tolist()) == ([1, 2, 3], [False] * 3)
 
 

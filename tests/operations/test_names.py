@@ -6,7 +6,7 @@ from support import EXAMPLE, cli, convert, expects, lerobot, manifest
 
 from beam_envlog import Episode, UsageError, open_episodes, operations, transforms, write_episodes
 from beam_envlog.operations._editing._mapping import MapEpisodes
-from beam_envlog.operations._operation import results
+from beam_envlog.operations._functions import results
 
 VALUES = {"elbow": 1.0, "wrist": 2.0, "gripper": 3.0}
 JOINTS = tuple(VALUES)

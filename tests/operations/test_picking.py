@@ -17,8 +17,8 @@ from beam_envlog.operations._picking._ranking import DedupeEpisodes, TopEpisodes
 
 
 def ranked(step, given):
-    decision = step.decide(step.keys(block_of(episode)) for episode in given[::-1])
-    return [episode.index for episode in together(step.bound(decision), given)]
+    fitted = step.fitted(step.look(block_of(episode)) for episode in given[::-1])
+    return [episode.index for episode in together(fitted, given)]
 
 
 @examples

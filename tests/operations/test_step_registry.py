@@ -14,10 +14,11 @@ from support import DATA, EXAMPLE, ROOT, cli, lerobot, manifest
 
 from beam_envlog import UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats import _registry as formats
-from beam_envlog._model._episode import block_of, episodes_of
-from beam_envlog._passes._loop import uncounted
+from beam_envlog._recipe import _loading
+from beam_envlog._recipe._recipe import Given, Recipe, Stored, requests_in
 from beam_envlog._write.layout._sharding import ShardingOptions
 from beam_envlog.operations import _registry
+from beam_envlog.pipelines._commands import _convert
 from beam_envlog.pipelines._flag_names import with_flags
 
 FOLDER = Path(__file__).parent
@@ -51,14 +52,10 @@ def test_an_operation_is_one_file(out, tmp_path):
         open_episodes(out)[0].steps["action"], open_episodes(EXAMPLE)[0].steps["action"] * 10 + 2
     )
     replay = f"""
-import json, beam_envlog
-from beam_envlog.operations import _registry
-from beam_envlog.operations import _operation
-steps = _registry.from_manifest(json.load(open({str(out / "manifest.json")!r}))["recipe"]["steps"])
-episode = beam_envlog.open_episodes({str(EXAMPLE)!r})[0]
-for step in steps:
-    episode = _operation.result(step, episode)
-print(episode == beam_envlog.open_episodes({str(out)!r})[0])
+import beam_envlog
+written = beam_envlog.open_episodes({str(out)!r})[0]
+applied = beam_envlog.open_episodes({str(EXAMPLE)!r}).apply(set="action=action * 10").apply(add=2, add_fields="action")
+print(beam_envlog.open_episodes(recipe={str(out)!r})[0] == written == applied[0])
 """
     assert with_toy(replay) == "True\n"
 
@@ -71,11 +68,16 @@ def test_flags_apply_in_the_order_that_the_manual_gives():
     assert len({flag.place for flag, _ in _registry.operation_flags()}) == len(declared)
 
 
+def restored(entries):
+    stored = (Stored(entry, _registry.class_named(entry["step"]), "here") for entry in entries)
+    return [operation for own in stored for operation in own.operations({})]
+
+
 def test_every_step_comes_back_from_its_entry(tmp_path, monkeypatch):
     growing.lay_out_sources(tmp_path, shards=1)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    values = {"ids": "ids.txt", "exclude_ids": "ids.txt", "sample": 0.5, "seed": 3, "where": ["index > 1", "True"]}
+    values = {"ids": "ids.txt", "exclude_ids": ["ids.txt"], "sample": 0.5, "seed": 3, "where": ["index > 1", "True"]}
     values |= {"dedupe": True, "top": "10%", "by": "num_steps", "per": "ending", "end_at": "reward > 1"}
     values |= {"cut_at": "reward > 2", "set": [("a", "1")], "keep_steps": "reward > 0", "every": 2}
     values |= {"sum_fields": ("action",), "map": ["mine.py:same"], "returns_to_go": True, "gamma": 0.5}
@@ -87,13 +89,9 @@ def test_every_step_comes_back_from_its_entry(tmp_path, monkeypatch):
     values |= {"label": [ROOT / "examples/merge/labels.csv"]}
     values |= {"cast": {"c": "f4"}, "images": "jpeg", "jpeg_quality": 80}
     values |= {flag.flag.key: values[flag.flag.key] for flag, _ in _registry.operation_flags()}  # None may be missing.
-    steps = _registry.from_flags(values)
-    entries = json.loads(json.dumps([step.as_json() for step in steps]))
-    with pytest.raises(UsageError, match="would run code"):
-        _registry.from_manifest(entries)
-    again = _registry.from_manifest(entries, may_run_code=True)
-    assert [step.as_json() for step in again] == entries
-    assert [step for step in again if not step.runs_user_code] == [step for step in steps if not step.runs_user_code]
+    requests = requests_in({key: Given(value) for key, value in values.items()})
+    entries = json.loads(json.dumps([own.as_json() for request in requests for own in request.operations({})]))
+    assert [own.as_json() for own in restored(entries)] == entries
 
 
 def test_a_manifest_replays_without_the_files_that_its_flags_named(tmp_path, out, monkeypatch):
@@ -103,18 +101,16 @@ def test_a_manifest_replays_without_the_files_that_its_flags_named(tmp_path, out
         (tmp_path / name).unlink()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    steps = _registry.from_manifest(manifest(out)["recipe"]["steps"], may_run_code=True)
-    blocks = uncounted(steps, map(block_of, open_episodes(tmp_path / "log")))
-    replayed, written = [episode for block in blocks for episode in episodes_of(block)], list(open_episodes(out))
+    replayed, written = list(open_episodes(recipe=out, run_code=True)), list(open_episodes(out))
     assert [episode.replace(index=0) for episode in replayed] == [episode.replace(index=0) for episode in written]
     assert len(written) == 7
 
 
 def test_an_entry_that_holds_too_little_says_so():
     with pytest.raises(UsageError, match=r"only a checksum of `FilterByIds.ids`"):
-        _registry.from_manifest(manifest(DATA / "format-2" / "growing" / "steps")["recipe"]["steps"])
+        restored(manifest(DATA / "format-2" / "growing" / "steps")["recipe"]["steps"])
     with pytest.raises(UsageError, match=r"only a checksum of `FilterEpisodes.condition`"):
-        _registry.from_manifest([transforms.FilterEpisodes(lambda episode: True)._operation.as_json()])
+        restored([transforms.FilterEpisodes(lambda episode: True)._operation.as_json()])
 
 
 @pytest.mark.parametrize(
@@ -129,7 +125,10 @@ def test_an_entry_that_holds_too_little_says_so():
 def test_a_writer_comes_back_from_its_entry(options, out):
     write_episodes(open_episodes(lerobot("v30_image")), out, **options)
     expected = formats.writer(options.pop("format"), str(out), **options)
-    assert formats.writer_from_manifest(manifest(out)["recipe"]["write"], "elsewhere") == expected
+    assert (
+        _convert._make_job(_loading.load(out).overridden_by(Recipe(settings={"output": Given("other")})).flags).writer
+        == expected
+    )
 
 
 def test_every_writer_has_the_declared_arguments_in_its_signature():
@@ -139,7 +138,7 @@ def test_every_writer_has_the_declared_arguments_in_its_signature():
     for writer in (write_episodes, *sinks):
         parameters = inspect.signature(writer).parameters
         assert {name: parameters[name].default for name in shared} == shared
-        assert writer is write_episodes or formats.options_of(writer._format).keys() <= parameters.keys()
+        assert writer is write_episodes or formats.output(writer._format).writer_arguments.keys() <= parameters.keys()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from beam_envlog._system._flags import NAMES, Flag, number
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import changed_columns, rebuilt
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Edit, Uses
 from beam_envlog.operations._registry import EDITING, OperationFlag, register
 
 
@@ -17,7 +17,7 @@ from beam_envlog.operations._registry import EDITING, OperationFlag, register
     )
 )
 @dataclass(frozen=True)
-class AddNumber(Operation):
+class AddNumber(Edit):
     spans_rows = True  # That is not so, but lets a test see the refusal.
     amount: float
     fields: tuple[str, ...] = ("observation",)
@@ -31,8 +31,8 @@ class AddNumber(Operation):
         return f"add {self.amount}"
 
     @property
-    def names(self):
-        return self.fields
+    def uses(self):
+        return Uses(self.fields)
 
-    def change(self, block):
-        yield rebuilt(block, changed_columns(block, self.fields, lambda _, column: column + self.amount))
+    def edit(self, block):
+        return rebuilt(block, changed_columns(block, self.fields, lambda _, column: column + self.amount))

@@ -10,7 +10,7 @@ from support import COMMAND, DATA, EXAMPLE, cli, manifest, recorded, table
 from beam_envlog import Error
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes import _checking, _preview
-from beam_envlog._read._planning import make_plan
+from beam_envlog._read._planning import make_plan, selected
 from beam_envlog._system import _machine
 from beam_envlog.operations._picking._filtering import FilterEpisodes
 from beam_envlog.pipelines._commands import _summary
@@ -178,7 +178,7 @@ def test_workers_follow_cores_and_memory(monkeypatch):
         monkeypatch.setattr(_machine, "usable_cores", lambda: cores)
         monkeypatch.setattr(_machine, "usable_memory", lambda free=False: memory)
         return _local.choose_workers(
-            make_plan(EXAMPLE).job_input(ReadOptions(max_episode_steps=max_steps)), is_plain=False
+            selected(make_plan(EXAMPLE), ReadOptions(max_episode_steps=max_steps)), is_plain=False
         )
 
     assert [choose(8, 64 << 30), choose(8, 2 << 30), choose(8, 1 << 20), choose(8, 10_000, 5)] == [8, 4, 1, 1]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from support import EXAMPLE
 
-from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._read._planning import make_plan
 from beam_envlog._system import _files
 from beam_envlog.pipelines._runners import _cluster, _packaging
@@ -39,9 +38,9 @@ def test_the_package_has_the_extras_and_suits_the_machine(tmp_path):
 
 
 def test_ranges_that_are_dealt_by_a_hash_leave_little_idle():
-    job_input = dataclasses.replace(make_plan(EXAMPLE).job_input(ReadOptions()), workers=8, is_hashed=True)
+    plan = dataclasses.replace(make_plan(EXAMPLE), workers=8, is_hashed=True)
     rng = np.random.default_rng(0)
-    loads = rng.multinomial(job_input._count(20 << 30), [1 / 8] * 8, 200)
+    loads = rng.multinomial(plan._count(20 << 30), [1 / 8] * 8, 200)
     assert np.mean(1 - loads.mean(axis=1) / loads.max(axis=1)) < 0.15
 
 

@@ -58,7 +58,7 @@ def by_row(tree):
 def test_rows_equal_those_of_the_whole_episode(name, fields, tmp_path, monkeypatch):
     source = (READ_ALONE | READ_WHOLE)[name]
     episodes = open_episodes(source(tmp_path / "a.hdf5") if callable(source) else source, fields=fields)
-    job_input, wholes = episodes.__job_input__()[0], [episodes[0], episodes[-1]]
+    plan, wholes = episodes.__plan__()[0], [episodes[0], episodes[-1]]
     if name in READ_ALONE:
         monkeypatch.delattr(EpisodeRange, "read")
     for episode in wholes:
@@ -70,5 +70,5 @@ def test_rows_equal_those_of_the_whole_episode(name, fields, tmp_path, monkeypat
             (length // 3, length),
             (0, length),
         }:
-            found = job_input.episodes.read_rows(episode.index, start, stop, job_input.options)
+            found = plan.episodes.read_rows(episode.index, start, stop, plan.options)
             assert _columns.equal(by_row(found), by_row(_tree.sliced(episode.steps, slice(start, stop))))

@@ -123,7 +123,7 @@ def test_other_ways_to_write_a_recipe_give_the_same(load, tmp_path, text, encodi
 )
 def test_a_mistake_is_named_with_its_line(load, text, message):
     with pytest.raises(UsageError, match=message):
-        load(text).steps()
+        load(text).operations()
 
 
 def test_text_in_an_old_encoding_is_not_guessed_at(load):

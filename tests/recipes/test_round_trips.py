@@ -94,9 +94,7 @@ def folder(tmp_path, monkeypatch):
 
 def described(recipe):
     """As a manifest has it. A function may be named by its module or by its file."""
-    described = _recipes.describe(
-        _convert._make_job(recipe.flags), recipe.operations(), recipe.job_input(recipe.plan())
-    )
+    described = _recipes.describe(_convert._make_job(recipe.flags), recipe.operations(), recipe.plan())
     for step in described["steps"]:
         step.get("function", {}).pop("function", None)
     return described
@@ -117,9 +115,9 @@ def test_any_command_asks_for_the_same_as_its_saved_recipe_and_its_manifest(fold
     saved = folder / "elsewhere" / "saved.yaml"
     saved.write_bytes(_saving.as_yaml(command, str(saved)))
     assert str(folder) not in saved.read_text()
-    stored = _recipes.describe(_convert._make_job(command.flags), command.steps(), command.job_input(command.plan()))
+    stored = _recipes.describe(_convert._make_job(command.flags), command.operations(), command.plan())
     content = {"format_version": 2, "recipe": stored, "options": {"sources": command.sources}}
-    read = command.job_input(command.plan()).episodes.count
+    read = command.plan().episodes.count
     (folder / "manifest.json").write_text(json.dumps(content | {"episodes": {"read": read}}))
 
     monkeypatch.chdir(folder / "elsewhere")

@@ -47,7 +47,7 @@ def test_a_worker_passes_if_it_sees_the_source_and_only_then(kind, tmp_path):
     (folder := tmp_path / "source").mkdir()
     shutil.copytree(COPIED[kind], folder, dirs_exist_ok=True) if kind in COPIED else MADE[kind](folder)
     reader = (lambda path: Episode({"action": [1, 2]})) if kind == "reader" else None
-    needs = _dask_checks.needs_of([open_episodes(folder, reader=reader).__job_input__()[0]], None)
+    needs = _dask_checks.needs_of([open_episodes(folder, reader=reader).__plan__()[0]], None)
     assert _dask_checks.problem(needs) == ""
     files = [path for path in folder.rglob("*") if path.is_file()]
     for path in files:

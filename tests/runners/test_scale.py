@@ -52,17 +52,17 @@ def test_a_shuffle_passes_on_as_little_for_each_episode_at_10_tb_as_at_100_gb():
 
 def many_shards(count):
     """Of 100 MB each."""
-    job_input = open_episodes(EXAMPLE).__job_input__()[0]
-    shard, spans = job_input.episodes.spans[0].segment, []
+    plan = open_episodes(EXAMPLE).__plan__()[0]
+    shard, spans = plan.episodes.spans[0].segment, []
     for number in range(count):
         name = hashlib.sha256(str(number).encode()).hexdigest()[:24]
         folder = f"{shard.log}/{name}"
         stamps = (shard.stamps[0]._replace(location=f"{folder}/steps.riegeli", digest=name[::-1]),)
         own = {"location": folder, "name": name, "stamps": stamps, "files": shard.files._replace(folder=folder)}
         spans.append(Span(dataclasses.replace(shard, num_episodes=1, decoded_bytes=10**8, **own), number, 0, 1))
-    source = job_input.sources[0]._replace(segments=[span.segment for span in spans])
-    episodes = dataclasses.replace(job_input.episodes, spans=tuple(spans))
-    return Episodes(dataclasses.replace(job_input, episodes=episodes, sources=(source,)), range(count))
+    source = plan.sources[0]._replace(segments=[span.segment for span in spans])
+    episodes = dataclasses.replace(plan.episodes, spans=tuple(spans))
+    return Episodes(dataclasses.replace(plan, episodes=episodes, sources=(source,)), range(count))
 
 
 def test_the_graph_of_100_000_shards_is_small(gcs, out, monkeypatch):
@@ -77,6 +77,6 @@ def test_the_graph_of_100_000_shards_is_small(gcs, out, monkeypatch):
     size = pipeline.to_runner_api().ByteSize()
     print(f"a graph of {size:,} bytes")
     assert size < 200_000
-    ranges = pickle.loads(pickle.dumps(parcels(many_shards(50_000).__job_input__()[0].ranges(), pipeline)))
+    ranges = pickle.loads(pickle.dumps(parcels(many_shards(50_000).__plan__()[0].ranges(), pipeline)))
     assert len(pickle.dumps(ranges)) < 1000
     assert sum(parcel.open().count for parcel in ranges.open()) == 50_000

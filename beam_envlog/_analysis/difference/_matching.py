@@ -17,9 +17,9 @@ from beam_envlog._system import _files
 
 
 class Side(NamedTuple):
-    """`job_input` reads dimensions in an order that both sides share, and `meaning` is the side's own."""
+    """`plan` reads dimensions in an order that both sides share, and `meaning` is the side's own."""
 
-    job_input: Plan
+    plan: Plan
     meaning: Legend
 
 
@@ -53,7 +53,7 @@ def match(sides: tuple[Side, Side], a: Digests, b: Digests) -> tuple[dict[str, A
         "added": [own for name, own in zip(in_b, _indices_by_id(b)) if name not in in_a],
         "removed": [name for name in in_a if name not in in_b],
         **_descriptions.differences(a.schema, b.schema, sides[0].meaning, sides[1].meaning),
-        "attributes": _descriptions.attribute_differences(sides[0].job_input.sources, sides[1].job_input.sources),
+        "attributes": _descriptions.attribute_differences(sides[0].plan.sources, sides[1].plan.sources),
     }
     if a.schema and b.schema:  # A schema has one leaf for all of an irregular value, whose parts have digests.
         for key, own in (("only_in_a", a.names - b.names), ("only_in_b", b.names - a.names)):
@@ -63,10 +63,10 @@ def match(sides: tuple[Side, Side], a: Digests, b: Digests) -> tuple[dict[str, A
     def work() -> Iterator[Pairs]:
         if not len(doubtful := indices_in_a[differs.any(axis=1)]):
             return
-        job_input = sides[0].job_input
-        for part in job_input.ranges([job_input.episodes.only(doubtful)]):
+        plan = sides[0].plan
+        for part in plan.ranges([plan.episodes.only(doubtful)]):
             rows = indices_in_a.searchsorted(part.indices())
-            others = sides[1].job_input.episodes.only(indices_in_b[rows])
+            others = sides[1].plan.episodes.only(indices_in_b[rows])
             yield Pairs(part, others, indices_in_b[rows], [ids[row] for row in rows.tolist()], names, differs[rows])
 
     return known, work()
@@ -93,8 +93,8 @@ def _indices_by_id(digests: Digests) -> dict[str, int]:
 def _renaming(sides: tuple[Side, Side], *ids: Collection[str]) -> dict[str, str] | None:
     """A copy under another name has other ids, where those start with its name. This gives both starts."""
     starts = {}
-    for key, (job_input, _), own in zip("ab", sides, ids):
-        starts[key] = f"{_files.basename(job_input.sources[0].location)}/"
-        if len(job_input.sources) > 1 or not own or not all(name.startswith(starts[key]) for name in own):
+    for key, (plan, _), own in zip("ab", sides, ids):
+        starts[key] = f"{_files.basename(plan.sources[0].location)}/"
+        if len(plan.sources) > 1 or not own or not all(name.startswith(starts[key]) for name in own):
             return None
     return starts if starts["a"] != starts["b"] else None

@@ -14,11 +14,11 @@ from beam_envlog._passes._plan import Plan
 from beam_envlog.operations._picking._filtering import FilterByIds
 
 
-def entries_of(job_input: Plan, origins: Iterable[int]) -> dict[int, ListRow]:
+def entries_of(plan: Plan, origins: Iterable[int]) -> dict[int, ListRow]:
     """By origin. One that is read in pieces has no `num_steps`."""
     wanted, found = np.fromiter(origins, np.int64), {}
-    options = replace(job_input.options, checks_pictures=False)
-    for item in job_input.episodes.only(wanted).read(options) if len(wanted) else ():
+    options = replace(plan.options, checks_pictures=False)
+    for item in plan.episodes.only(wanted).read(options) if len(wanted) else ():
         facts = (
             map(item.values, ("origin", "id", "source", "num_steps", "first_step")) if isinstance(item, Block) else ()
         )
@@ -27,11 +27,11 @@ def entries_of(job_input: Plan, origins: Iterable[int]) -> dict[int, ListRow]:
     return found
 
 
-def excluded(job_input: Plan) -> list[ListRow]:
+def excluded(plan: Plan) -> list[ListRow]:
     """Those that the job itself has left out by a list. A list that takes its place must have them too."""
     lists = [
         operation
-        for operation in job_input.operations
+        for operation in plan.operations
         if isinstance(operation, FilterByIds) and operation.exclude and not operation.only
     ]
     return sorted(
@@ -39,12 +39,12 @@ def excluded(job_input: Plan) -> list[ListRow]:
     )
 
 
-def as_list(register: Register, job_input: Plan) -> str:
+def as_list(register: Register, plan: Plan) -> str:
     """All suspects that the register holds, each with its kinds."""
     table, kinds = register.judged()[0], dict[int, dict[str, None]]()
     for kind in KINDS:
         for origin in table["origin"][table[kind]].tolist():
             kinds.setdefault(origin, {})[kind] = None
-    earlier = ([*entry, "excluded before"] for entry in excluded(job_input))
-    rows = ([*entry, " ".join(kinds[origin])] for origin, entry in entries_of(job_input, kinds).items())
+    earlier = ([*entry, "excluded before"] for entry in excluded(plan))
+    rows = ([*entry, " ".join(kinds[origin])] for origin, entry in entries_of(plan, kinds).items())
     return "episode_id,source,num_steps,kinds\n" + _id_files.as_text([*rows, *earlier])

@@ -27,8 +27,8 @@ _MOST_PROBLEMS = 20
 class Catalogue:
     """A row's *place* is its position in the order in which rows became known, and never changes."""
 
-    def __init__(self, job_input: Plan, ticks: Ticks) -> None:
-        self.job_input, self._ticks, self._lock = job_input, ticks, threading.Lock()
+    def __init__(self, plan: Plan, ticks: Ticks) -> None:
+        self.plan, self._ticks, self._lock = plan, ticks, threading.Lock()
         self._keys: list[Key] = []
         self._entries: list[tuple[Any, ...]] = []
         self._places: dict[Key, int] = {}
@@ -37,7 +37,7 @@ class Catalogue:
         self._changes: list[str] = []
         self._accumulator, self._evidence = Accumulator(), dict[int, Any]()
         self._problems: dict[str, None] = {}
-        self._status: dict[str, Any] = {"looked": 0, "total": job_input.episodes.count, "counts": {}, "isDone": False}
+        self._status: dict[str, Any] = {"looked": 0, "total": plan.episodes.count, "counts": {}, "isDone": False}
         self._block = functools.lru_cache(_HELD_EPISODES)(self._read)
 
     def add_listed(self, rows: Rows) -> None:
@@ -94,7 +94,7 @@ class Catalogue:
         changed = [place for place in {*evidence, *self._evidence} if evidence.get(place) != self._evidence.get(place)]
         status: dict[str, Any] = {"counts": {kind: count for kind in KINDS if (count := int(table[kind].sum()))}}
         if is_done:
-            statistics = self._accumulator.result(_scope.names_splits([self.job_input], self.job_input.operations))
+            statistics = self._accumulator.result(_scope.names_splits([self.plan], self.plan.operations))
             remarks = " ".join(_presentation.remarks(statistics))
             status |= {"isDone": True, "headline": _presentation.headline(statistics), "remarks": remarks}
             status["statistics"] = _summary.as_html(statistics)
@@ -119,7 +119,7 @@ class Catalogue:
     def _read(self, place: int) -> Block:
         key = self._keys[place]
         skipped = [self._places[key], *self._twins.get(key, ())].index(place)
-        for number, (_, block) in enumerate(_scanning.read(self.job_input, {key}, cached=True)):
+        for number, (_, block) in enumerate(_scanning.read(self.plan, {key}, cached=True)):
             if number == skipped:
                 return block
         raise UsageError(f"{self._entries[place][0]} cannot be read, as it is damaged or has changed.")

@@ -17,8 +17,8 @@ _POLICY = "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data
 _SCRIPTS = ("elements", "backends", "marks", "table", "plots", "player", "episode", "main")
 
 
-def title_of(job_input: Plan) -> str:
-    return ", ".join(map(_files.basename, job_input.roots[:3])) + " and more" * (len(job_input.roots) > 3)
+def title_of(plan: Plan) -> str:
+    return ", ".join(map(_files.basename, plan.roots[:3])) + " and more" * (len(plan.roots) > 3)
 
 
 def render(

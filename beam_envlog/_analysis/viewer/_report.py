@@ -13,12 +13,12 @@ from beam_envlog._system import _files
 _EPISODES_BYTES = 15_000_000
 
 
-def render(statistics: dict[str, Any], register: Register, job_input: Plan, command: str, view_command: str) -> str:
+def render(statistics: dict[str, Any], register: Register, plan: Plan, command: str, view_command: str) -> str:
     wanted = _scanning.chosen(register)
-    entries = _suspects.entries_of(job_input, (origin for origin, _ in wanted))
+    entries = _suspects.entries_of(plan, (origin for origin, _ in wanted))
     rows: list[dict[str, Any]] = []
     data: dict[str, Any] = {}
-    for key, block in _scanning.read(job_input, wanted):
+    for key, block in _scanning.read(plan, wanted):
         if len(rows) < 2 * len(wanted):  # A user's function can make many of one.
             steps = [own["step"] for own in wanted[key] if "step" in own]
             data[f"episode-{len(rows)}"] = _episodes.details(block, _EPISODES_BYTES // len(wanted), True, steps)
@@ -36,9 +36,9 @@ def render(statistics: dict[str, Any], register: Register, job_input: Plan, comm
         "viewCommand": view_command,
         "ticksFile": "exclude.csv",
         "formulaStart": FORMULA_START,
-        "excluded": _suspects.excluded(job_input),
+        "excluded": _suspects.excluded(plan),
         # The browser keeps the ticks under this name, so they are still there in a later report of the same sources.
-        "name": hashlib.sha256(repr(list(map(_files.shown, job_input.roots))).encode()).hexdigest()[:16],
+        "name": hashlib.sha256(repr(list(map(_files.shown, plan.roots))).encode()).hexdigest()[:16],
     }
     texts = {
         "headline": _presentation.headline(statistics),
@@ -46,6 +46,4 @@ def render(statistics: dict[str, Any], register: Register, job_input: Plan, comm
         "statistics": _summary.as_html(statistics),
     }
     counts = {kind: own["count"] for kind, own in statistics["suspects"].items()}
-    return _page.render(
-        _page.title_of(job_input), command, setup, {"rows": {"rows": rows, "counts": counts}, **data}, texts
-    )
+    return _page.render(_page.title_of(plan), command, setup, {"rows": {"rows": rows, "counts": counts}, **data}, texts)

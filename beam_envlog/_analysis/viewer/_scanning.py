@@ -14,14 +14,13 @@ from beam_envlog._analysis.viewer import _episodes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, ReadOptions
 from beam_envlog._model._block import Block
-from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import WHOLE
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
 from beam_envlog.errors import DataWarning
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Filter, Operation
 
 Key = tuple[int, int]  # This is an episode's origin and its first step.
 ALL_UP_TO = 1000
@@ -44,11 +43,11 @@ def chosen(register: Register) -> dict[Key, list[dict[str, Any]]]:
     return {(int(table["origin"][row]), int(table["first_step"][row])): explain.of_row(row) for row in rows}
 
 
-def read(job_input: Plan, wanted: Collection[Key], cached: bool = False) -> Iterator[tuple[Key, Block]]:
+def read(plan: Plan, wanted: Collection[Key], cached: bool = False) -> Iterator[tuple[Key, Block]]:
     """Each as a block of one, as the recipe leaves it. They have all passed its filters."""
-    operations = [operation for operation in job_input.operations if not operation.only_filters]
-    episodes = job_input.episodes.only(np.array([origin for origin, _ in wanted], np.int64))
-    for item in episodes.read(replace(job_input.options, checks_pictures=False), cached):
+    operations = [operation for operation in plan.operations if not isinstance(operation, Filter)]
+    episodes = plan.episodes.only(np.array([origin for origin, _ in wanted], np.int64))
+    for item in episodes.read(replace(plan.options, checks_pictures=False), cached):
         with warnings.catch_warnings(action="ignore"):  # The pass over all episodes gives them.
             results = uncounted(operations, [item], episodes.listing_of(item)) if isinstance(item, Block) else []
         for block in results:
@@ -100,10 +99,3 @@ def scan(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Oper
                     scanned.rows.append(Rows(keys_of(group), own, _episodes.table_columns(group)))
     scanned.problems.extend({str(note.message) for note in notes if issubclass(note.category, DataWarning)})
     return scanned
-
-
-def ranking_keys(
-    episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation], operation: Operation
-) -> list[Array]:
-    """For an operation that compares episodes, and that follows the `operations`."""
-    return list(map(operation.keys, Pass(episodes.listed_under(operation.only), options, operations, Tally()).blocks()))

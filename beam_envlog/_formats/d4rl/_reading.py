@@ -12,7 +12,7 @@ from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _names, _transit
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._transitions import FOLLOWING
-from beam_envlog._formats.d4rl import _ends
+from beam_envlog._formats.d4rl import EPISODE_ENDS, _ends
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
@@ -120,7 +120,7 @@ class D4rlReader(Reader):
             closes = _hdf5.same_shapes(fields, *_TWINS)
             twins = [(node, fields[_TWINS[1], *n[1:]]) for n, node in fields.items() if closes and n[0] == _TWINS[0]]
             table = _ends.Table(_files.shown(stamp.location), count, terminals, timeouts, twins, allowance.spend)
-            ends = _ends.find(table, planning.episode_ends)
+            ends = _ends.find(table, planning.options.get(EPISODE_ENDS.key))
             fields |= {names: stored[names] for names in _FLAGS if names[0] in ends.kept_flags}
             row_bytes = sum(map(_hdf5.row_bytes, fields.values()))
         called = _names.field_names((names[0] for names in fields), _RENAMED, (*FLAGS, "discount"))

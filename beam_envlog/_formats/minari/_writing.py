@@ -12,7 +12,7 @@ from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _hdf5, _sidecar
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
-from beam_envlog._formats.minari import _layout, _spaces
+from beam_envlog._formats.minari import FORMAT, _layout, _spaces
 from beam_envlog._formats.minari._groups import GroupWriter
 from beam_envlog._formats.minari._layout import DATA_FILE, METADATA_FILE
 from beam_envlog._model._block import Block
@@ -21,7 +21,7 @@ from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import require_rows
 from beam_envlog.operations._converting._rewards import closed
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Operation, Reshape
 
 _SPACES = ("observation", "action")
 _NO_SPACE = {"type": "Dict", "subspaces": {}}
@@ -32,14 +32,14 @@ _PEOPLE = ("author", "author_email")
 
 
 @dataclass(frozen=True)
-class CloseEpisodes(Operation):
-    is_implied = drops = True
+class CloseEpisodes(Reshape):
+    is_implied = True
 
     @property
     def description(self) -> str:
         return "no action with an observation after it"
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def reshape(self, block: Block) -> Iterator[Block]:
         require_rows(block, "A Minari dataset", "rlds")
         for result in closed(block):
             if name := min(_layout.GROUPS.keys() - result.columns.keys(), default=None):
@@ -51,7 +51,7 @@ class CloseEpisodes(Operation):
 
 @dataclass(frozen=True)
 class MinariWriter(Writer):
-    name = "minari"
+    format = FORMAT
     needs_place = one_part = refuses_some_schemas = True
 
     @classmethod

@@ -1,1 +1,5 @@
 """NumPy's archives, as Dreamer, ExORL and OGBench write them. Private."""
+
+from beam_envlog._formats._format import Format
+
+FORMAT = Format("npz", ("*.npz",), ".npz._planning:NpzReader")

@@ -13,7 +13,7 @@ from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import DATA, Part, Place, Writer
-from beam_envlog._formats.parquet import _tables
+from beam_envlog._formats.parquet import FORMAT, _tables
 from beam_envlog._formats.parquet._reading import PartReader
 from beam_envlog._formats.parquet._tables import EPISODES
 from beam_envlog._model import _columns, _tree
@@ -33,7 +33,7 @@ _TABLES = (DATA, EPISODES)
 
 @dataclass(frozen=True)
 class ParquetWriter(Writer):
-    name = "parquet"
+    format = FORMAT
 
     def tables(self, schema: Schema) -> tuple[str, ...]:
         return _TABLES

@@ -12,7 +12,7 @@ from beam_envlog._formats._manifest import json_bytes, structure_of
 from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._writer import DATA, Part, Place, Writer
-from beam_envlog._formats.rlds import _descriptions, _encoding, _features, _mapping, _tfrecord
+from beam_envlog._formats.rlds import FORMAT, _descriptions, _encoding, _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._encoding import Encoder
 from beam_envlog._formats.rlds._mapping import Stored
 from beam_envlog._formats.rlds._planning import DATASET_INFO, FEATURES, FILE_TEMPLATE, METADATA
@@ -28,13 +28,13 @@ from beam_envlog._system._protobuf import prefix
 from beam_envlog.errors import Error, UsageError
 from beam_envlog.operations._converting._rounding import require_harmless_rounding
 from beam_envlog.operations._editing._thinning import DropFiller
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Edit, Operation
 
 _NAME, _VERSION = r"[a-z][a-z0-9_]*", r"(0|[1-9]\d*)\.(0|[1-9]\d*)\.(0|[1-9]\d*)"
 
 
 @dataclass(frozen=True)
-class AddMissingFlags(Operation):
+class AddMissingFlags(Edit):
     """RLDS requires them, and an episode that was made by hand may have none."""
 
     is_implied = True
@@ -47,23 +47,23 @@ class AddMissingFlags(Operation):
         is_made_by_hand = block.legend.rows == "rlds" and not block.fact("source").all()
         return super().apply(block) if is_made_by_hand else iter([block])
 
-    def change(self, block: Block) -> Iterator[Block]:
-        yield block.with_columns(_rows.new_flags(block.bounds, block.fact("ending") == "terminated") | block.columns)
+    def edit(self, block: Block) -> Block:
+        return block.with_columns(_rows.new_flags(block.bounds, block.fact("ending") == "terminated") | block.columns)
 
 
 @dataclass(frozen=True)
-class CheckRounding(Operation):
+class CheckRounding(Edit):
     is_implied = True
 
     @property
     def description(self) -> str:
         return "check the rounding to float32"
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         for path, column in _tree.leaves(block.columns):
             if column.dtype == np.float64:
                 require_harmless_rounding(_tree.name_of(path), column, block.bounds, "The vla preset")
-        yield block
+        return block
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class TFRecordWriter(Writer):
     dataset: str
     version: str
     preset: str | None = None
-    name = "tfrecord"
+    format = FORMAT
 
     @classmethod
     def create(cls, location: str, name: str | None = None, version: str | None = None, **options: Any) -> Self:

@@ -1,1 +1,11 @@
 """The replay buffers of diffusion_policy and UMI, in Zarr. Private."""
+
+from beam_envlog._formats._format import Format
+
+FORMAT = Format(
+    "zarr",
+    (".zarray", "zarr.json", "*.zarr.zip"),
+    ".zarr._planning:ZarrReader",
+    ".zarr._writing:ZarrWriter",
+    modules=("zarr", "imagecodecs"),
+)

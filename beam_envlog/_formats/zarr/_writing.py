@@ -12,6 +12,7 @@ from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats._writer import DATA, PartWriter, Place, Writer
+from beam_envlog._formats.zarr import FORMAT
 from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -108,7 +109,7 @@ class _BufferWriter:
 
 @dataclass(frozen=True)
 class ZarrWriter(Writer):
-    name = "zarr"
+    format = FORMAT
     needs_place = one_part = refuses_some_schemas = True
 
     @classmethod

@@ -26,16 +26,16 @@ class Additions(NamedTuple):
     redone: dict[int, Outcome]  # It has, by origin, the earlier outcome of episodes that were damaged or unfinished.
 
 
-def everything(job_input: Plan, takes_fingerprints: bool) -> Additions:
+def everything(plan: Plan, takes_fingerprints: bool) -> Additions:
     """For a new dataset."""
-    units, known = _units.with_cheap_digests(_units.units_of(job_input)), []
+    units, known = _units.with_cheap_digests(_units.units_of(plan)), []
     for unit in units:
         known.append(_remembered(unit))
         if takes_fingerprints and sum(len(span.indices) for span in unit.spans) == unit.num_episodes:
             origins = np.concatenate([np.arange(span.indices.start, span.indices.stop) for span in unit.spans])
             known[-1] = known[-1]._replace(episodes=_by_episodes.unread_table(unit), origins=origins)
     seen = [Seen.of(_source_of(unit), span) for unit in units for span in unit.spans]
-    return Additions(job_input.episodes, seen, known, {})
+    return Additions(plan.episodes, seen, known, {})
 
 
 def _remembered(unit: Unit) -> Known:
@@ -46,18 +46,18 @@ def _source_of(unit: Unit) -> str:
     return (unit.spans[0].segment.source if unit.may_grow else None) or unit.location
 
 
-def lacking(job_input: Plan, ledger: Ledger) -> Additions:
+def lacking(plan: Plan, ledger: Ledger) -> Additions:
     highest = max((int(Keys.unpack(part.keys).indices.max()) for part in ledger.parts), default=-1)
-    return _Search(job_input, ledger, max(ledger.next_origin, highest + 1)).run()
+    return _Search(plan, ledger, max(ledger.next_origin, highest + 1)).run()
 
 
 class _Search:
     """Gives each episode that is due the next origin, in the order of the sources."""
 
-    def __init__(self, job_input: Plan, ledger: Ledger, origin: int) -> None:
-        self._job_input, self._ledger, self._origin = job_input, ledger, origin
-        self._units = _units.units_of(job_input)
-        self._ancestry = Ancestry(job_input, ledger, self._units)
+    def __init__(self, plan: Plan, ledger: Ledger, origin: int) -> None:
+        self._plan, self._ledger, self._origin = plan, ledger, origin
+        self._units = _units.units_of(plan)
+        self._ancestry = Ancestry(plan, ledger, self._units)
         self._earlier, self._current = self._ancestry.earlier, self._ancestry.current
         self._known, self._spans, self._seen = dict(self._earlier), list[Span](), list[Seen]()
         self._noted: dict[str, Seen] = {}  # These replace the entries of shards that have fingerprints.
@@ -90,7 +90,7 @@ class _Search:
                 self._add_by_episodes(unit, known, is_same, table)
             elif not self._ancestry.is_plain_copy(unit, known, is_same):
                 self._add_by_files(unit, known, is_same, [findings[id(span.segment)] for span in unit.spans])
-        episodes = EpisodeRange(tuple(self._spans), self._job_input.episodes.meaning)
+        episodes = EpisodeRange(tuple(self._spans), self._plan.episodes.meaning)
         seen = [*(own for own in self._seen if own.location not in self._noted), *self._noted.values()]
         return Additions(episodes, seen, list(self._known.values()), self._redone)
 

@@ -18,8 +18,8 @@ _PROBES = 8  # This many episodes of a unit in a new place are read, to see whet
 
 
 class Ancestry:
-    def __init__(self, job_input: Plan, ledger: Ledger, units: Sequence[Unit]) -> None:
-        self._job_input, self._ledger = job_input, ledger
+    def __init__(self, plan: Plan, ledger: Ledger, units: Sequence[Unit]) -> None:
+        self._plan, self._ledger = plan, ledger
         self.earlier = {known.location: known for known in ledger.known}
         self.current = {_files.shown(unit.location) for unit in units}
         self._shards = {seen.location: seen for seen in ledger.seen}
@@ -74,12 +74,12 @@ class Ancestry:
         """A copy has all episodes of its original. One that was moved and then edited has most of them."""
         prints, holders = self.fingerprints
         rows = np.unique(np.linspace(0, unit.num_episodes - 1, _PROBES if len(prints) else 0).astype(np.int64))
-        probes = _by_episodes.fingerprints(self._job_input, unit, rows)
+        probes = _by_episodes.fingerprints(self._plan, unit, rows)
         hits = {n for own in probes for n in holders[prints.searchsorted(own) : prints.searchsorted(own, "right")]}
         if not hits:
             return None, False, None
         table, shared = self.table(unit, None), {}
-        is_reordered = bool(unit.spans[0].segment.legend.reorderings(self._job_input.episodes.meaning))
+        is_reordered = bool(unit.spans[0].segment.legend.reorderings(self._plan.episodes.meaning))
         for number in sorted(hits):
             known = self._ledger.known[number]
             assert known.episodes is not None
@@ -109,5 +109,5 @@ class Ancestry:
         if trusted is not None:
             table[: len(trusted), 0] = trusted[: len(table)]
             rows = np.flatnonzero(table[: len(trusted), 0] == UNKNOWN)
-        table[rows, 0] = _by_episodes.fingerprints(self._job_input, unit, rows)
+        table[rows, 0] = _by_episodes.fingerprints(self._plan, unit, rows)
         return table

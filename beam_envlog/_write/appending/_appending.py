@@ -15,18 +15,18 @@ from beam_envlog._write import _recipes
 from beam_envlog._write._job import Job
 from beam_envlog._write.layout._keys import UNNAMED, Keys
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Operation, needs_a_pass
 
 
-def check_recipe(operations: Sequence[Operation], job_input: Plan | None) -> None:
+def check_recipe(operations: Sequence[Operation], plan: Plan | None) -> None:
     for operation in operations:
-        if operation.compares_episodes:
+        if needs_a_pass(operation):
             raise UsageError(
                 f"`{type(operation).__name__}` compares all episodes, so it cannot go with `append=True`. Append "
                 "without "
                 "it, and apply it to the result."
             )
-    if job_input and (job_input.selection["episodes"] or job_input.episodes.wanted is not None):
+    if plan and (plan.selection["episodes"] or plan.episodes.wanted is not None):
         raise UsageError("`append=True` finds the new episodes itself. Leave `episodes=` out, or filter instead.")
 
 
@@ -60,10 +60,10 @@ def check_intact(job: Job, manifest: Mapping[str, Any], present: Mapping[str, Fi
         )
 
 
-def in_earlier_order(job_input: Plan, before: Mapping[str, Sequence[str]]) -> Plan:
+def in_earlier_order(plan: Plan, before: Mapping[str, Sequence[str]]) -> Plan:
     """Reads vectors in the order in which the earlier runs did, so that operations which go by position do the same."""
-    now = job_input.common_legend.dimension_names
-    return job_input.with_dimension_order(
+    now = plan.common_legend.dimension_names
+    return plan.with_dimension_order(
         {field: names for field, names in before.items() if is_reordering(now.get(field), names)}
     )
 

@@ -34,11 +34,11 @@ def unread_table(unit: Unit) -> Array:
     return np.stack([np.full(unit.num_episodes, UNKNOWN, np.uint64), hash_names(ids_of(unit))], axis=1)
 
 
-def fingerprints(job_input: Plan, unit: Unit, rows: Sequence[int] | Array) -> Array:
+def fingerprints(plan: Plan, unit: Unit, rows: Sequence[int] | Array) -> Array:
     """Of these episodes of the unit, read as the job would read them."""
-    options = without_unused(job_input.options, job_input.operations, unit.spans[0].segment.listed_as)
+    options = without_unused(plan.options, plan.operations, unit.spans[0].segment.listed_as)
     options = replace(options, skip_damaged=True, checks_pictures=options.skip_damaged)
-    whole = EpisodeRange(spans_of(span.segment for span in unit.spans), job_input.episodes.meaning)
+    whole = EpisodeRange(spans_of(span.segment for span in unit.spans), plan.episodes.meaning)
     taken, wanted = Fingerprints(0, unit.num_episodes), np.asarray(rows, np.int64)
     for item in whole.only(wanted).read(options) if len(wanted) else ():
         taken.add(item)

@@ -44,13 +44,13 @@ class Unit(NamedTuple):
         return self._replace(marks={**self.marks, **marks})
 
 
-def units_of(job_input: Plan) -> list[Unit]:
-    owners = {id(segment): source for source in job_input.sources for segment in source.segments}
+def units_of(plan: Plan) -> list[Unit]:
+    owners = {id(segment): source for source in plan.sources for segment in source.segments}
 
     def location(span: Span) -> str:
         return span.segment.location if span.segment.may_grow else owners[id(span.segment)].location
 
-    groups = (list(spans) for _, spans in itertools.groupby(job_input.episodes.spans, location))
+    groups = (list(spans) for _, spans in itertools.groupby(plan.episodes.spans, location))
     return [_unit(location(spans[0]), spans, owners[id(spans[0].segment)]) for spans in groups]
 
 

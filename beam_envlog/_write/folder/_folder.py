@@ -86,8 +86,8 @@ class Folder:
         remains = {
             path
             for name, format_ in _registry.outputs().items()
-            for path in _registry.reader(format_).remains(output, self.files)
-            if not _stale.is_made_from_values(path) or _registry.writer_class(name).claims(path)
+            for path in format_.new_reader().remains(output, self.files)
+            if not _stale.is_made_from_values(path) or _registry.output(name).writer_class().claims(path)
         }
         return remains | {MANIFEST} if remains or is_manifest(output) else set()
 

@@ -88,5 +88,5 @@ def _outermost_link(output: str, path: str, staying: Collection[str]) -> str:
 
 def _inert(path: str) -> str:
     """With a name that no reader takes for a source."""
-    patterns = (_registry.marker_pattern(format_.markers) for format_ in _registry.FORMATS)
+    patterns = (format_.marker_pattern for format_ in _registry.FORMATS)
     return f"{path}.{STALE}" if any(own.match(path.rpartition("/")[2]) for own in patterns) else path

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from beam_envlog._model import _columns, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog._system._flags import NAMES, Flag, pairs
@@ -25,7 +24,11 @@ from beam_envlog.operations._common import (
     rebuilt,
     with_metadata,
 )
-from beam_envlog.operations._operation import Operation, result
+from beam_envlog.operations._operation import (
+    Edit,
+    Operation,
+    Uses,
+)
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
 
 _MOST_NAMED_DIMENSIONS = 1024
@@ -40,105 +43,98 @@ def _listed(mapping: Mapping[str, Any]) -> str:
         Flag("--select", NAMES, "Keep only these fields, after the steps above.", "fields"), (CONVERTING, 100)
     )
 )
-@dataclass(frozen=True)
-class SelectFields(Operation):
-    takes_metadata = True
-    fields: tuple[str, ...]
+class SelectFields(Edit):
+    """Keeps these fields, and the flags `is_first`, `is_last`, `is_terminal` and `step_type`.
 
-    def __post_init__(self) -> None:
+    Metadata stays whole, unless some of it is named.
+
+        SelectFields(["observation/state", "action"])
+    """
+
+    def __init__(self, fields: Names) -> None:
+        self.fields = _tree.as_names(fields)
         if not self.fields:
             raise UsageError("The list of fields is empty. Name at least one.")
-
-    reads_only_its_names = True
 
     @property
     def description(self) -> str:
         return f"select {','.join(self.fields)}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.fields
+    def uses(self) -> Uses:
+        return Uses(self.fields, metadata=True)
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
         within = [name for name in wanted if _tree.is_within(name, self.fields)]
-        return replace(self, fields=(*within, *(name for name in self.fields if _tree.is_within(name, wanted)), *FLAGS))
+        return self.replace(fields=(*within, *(name for name in self.fields if _tree.is_within(name, wanted)), *FLAGS))
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         if names := metadata_names(block, self.fields):
             block = with_metadata(block, lambda tree: _tree.selected(tree, names))
-        yield rebuilt(block, _tree.selected(block.columns, (*self.fields, *FLAGS)))
-
-
-def select_fields(episode: Episode, fields: Names) -> Episode:
-    """Keeps these fields, and the flags `is_first`, `is_last`, `is_terminal` and `step_type`.
-
-    Metadata stays whole, unless some of it is named.
-
-        select_fields(episode, ["observation/state", "action"])
-    """
-    return result(SelectFields(_tree.as_names(fields)), episode)
+        return rebuilt(block, _tree.selected(block.columns, (*self.fields, *FLAGS)))
 
 
 @register(OperationFlag(Flag("--drop", NAMES, "Remove these fields.", "fields"), (CONVERTING, 110)))
-@dataclass(frozen=True)
-class DropFields(Operation):
-    takes_metadata = True
-    fields: tuple[str, ...]
+class DropFields(Edit):
+    """Removes these fields, or metadata named as `metadata/...`.
 
-    reads_only_its_names = True
+    DropFields(["discount"])
+    """
 
-    @property
-    def removed_fields(self) -> tuple[str, ...]:
-        return self.fields
+    def __init__(self, fields: Names) -> None:
+        self.fields = _tree.as_names(fields)
 
     @property
     def description(self) -> str:
         return f"drop {','.join(self.fields)}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.fields
+    def uses(self) -> Uses:
+        return Uses(self.fields, metadata=True)
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
         fields = tuple(name for name in self.fields if _tree.overlaps(name, wanted))
-        return replace(self, fields=fields) if fields else None
+        return self.replace(fields=fields) if fields else None
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         def without(tree: Tree) -> Tree:
             dropped = _tree.chosen_paths(tree, self.fields)
             return _tree.map_paths(lambda path, value: None if path in dropped else value, tree)
 
         block = with_metadata(block, without) if metadata_names(block, self.fields) else block
-        yield rebuilt(block, without(block.columns), block.legend.without_notes(*self.fields))
+        return rebuilt(block, without(block.columns), block.legend.without_notes(*self.fields))
 
 
-def drop_fields(episode: Episode, fields: Names) -> Episode:
-    """Removes these fields, or metadata named as `metadata/...`.
+@register(OperationFlag(Flag("--rename", pairs("OLD=NEW,..."), "Rename fields.", "names"), (CONVERTING, 120)))
+class RenameFields(Edit):
+    """Moves each field, group or `metadata/...` from its old name to its new one. A slash in the new name nests it.
 
-    drop_fields(episode, ["discount"])
+    RenameFields({"observation/state": "proprio"})
     """
-    return result(DropFields(_tree.as_names(fields)), episode)
 
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self.renames = dict(names)
 
-@register(OperationFlag(Flag("--rename", pairs("OLD=NEW,..."), "Rename fields.", "renames"), (CONVERTING, 120)))
-@dataclass(frozen=True)
-class RenameFields(Operation):
-    takes_metadata = reads_only_its_names = True
-    renames: Mapping[str, str]
+    def _arguments(self) -> dict[str, Any]:
+        return {"renames": self.renames}
+
+    @classmethod
+    def from_json(cls, arguments: Mapping[str, Any]) -> Operation:
+        return cls(arguments["renames"])
 
     @property
     def description(self) -> str:
         return f"rename {_listed(self.renames)}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(self.renames)
+    def uses(self) -> Uses:
+        return Uses(tuple(self.renames), metadata=True)
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
         renames = {old: new for old, new in self.renames.items() if any(_tree.overlaps(n, wanted) for n in (old, new))}
-        return replace(self, renames=renames) if renames else None
+        return self.replace(renames=renames) if renames else None
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         of_metadata = {old: self.renames[old] for old in metadata_names(block, self.renames)}
         for old, new in of_metadata.items():
             if not _tree.is_within(new, [METADATA]):
@@ -147,7 +143,7 @@ class RenameFields(Operation):
                 )
         if of_metadata:
             block = with_metadata(block, functools.partial(_renamed, of_metadata))
-        yield rebuilt(block, _renamed(self.renames, block.columns), self._legend(block))
+        return rebuilt(block, _renamed(self.renames, block.columns), self._legend(block))
 
     def _legend(self, block: Block) -> Legend:
         def moved(name: str) -> str:
@@ -175,15 +171,7 @@ def _renamed(renames: Mapping[str, str], tree: Tree) -> Tree:
     return renamed
 
 
-def rename_fields(episode: Episode, names: Mapping[str, str]) -> Episode:
-    """Moves each field, group or `metadata/...` from its old name to its new one. A slash in the new name nests it.
-
-    rename_fields(episode, {"observation/state": "proprio"})
-    """
-    return result(RenameFields(dict(names)), episode)
-
-
-def checked_dtypes(dtypes: Mapping[str, Any]) -> dict[str, str]:
+def _checked_dtypes(dtypes: Mapping[str, Any]) -> dict[str, str]:
     def checked(dtype: Any) -> str:
         try:
             known: np.dtype[Any] = np.dtype(dtype)
@@ -196,21 +184,23 @@ def checked_dtypes(dtypes: Mapping[str, Any]) -> dict[str, str]:
     return {name: checked(dtype) for name, dtype in dtypes.items()}
 
 
-@register(
-    OperationFlag(Flag("--cast", pairs("FIELD=DTYPE,..."), "Cast fields.", "dtypes", checked_dtypes), (CONVERTING, 130))
-)
-@dataclass(frozen=True)
-class CastFields(Operation):
-    takes_metadata = reads_only_its_names = True
-    dtypes: Mapping[str, str]
+@register(OperationFlag(Flag("--cast", pairs("FIELD=DTYPE,..."), "Cast fields.", "dtypes"), (CONVERTING, 130)))
+class CastFields(Edit):
+    """Casts the numbers in each field or group. Floats may round; any other change of value is an error.
+
+    CastFields({"reward": "float32"})
+    """
+
+    def __init__(self, dtypes: Mapping[str, Any]) -> None:
+        self.dtypes = _checked_dtypes(dtypes)
 
     @property
     def description(self) -> str:
         return f"cast {_listed(self.dtypes)}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(self.dtypes)
+    def uses(self) -> Uses:
+        return Uses(tuple(self.dtypes), metadata=True)
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
         return self if any(_tree.overlaps(name, wanted) for name in self.dtypes) else None
@@ -219,7 +209,7 @@ class CastFields(Operation):
     def growth(self) -> float:
         return 4
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         def cast(name: str, column: Array) -> Array:
             nearest = max((group for group in self.dtypes if _tree.is_within(name, [group])), key=len, default=None)
             if nearest is None:
@@ -234,7 +224,7 @@ class CastFields(Operation):
         if metadata_names(block, self.dtypes):
             block = with_metadata(block, functools.partial(_tree.map_paths, cast_value))
         names = _tree.column_names(block.columns)
-        yield rebuilt(
+        return rebuilt(
             block,
             changed_columns(
                 block,
@@ -242,14 +232,6 @@ class CastFields(Operation):
                 lambda path, column: cast(names[path] if names[path] in self.dtypes else _tree.name_of(path), column),
             ),
         )
-
-
-def cast_fields(episode: Episode, dtypes: Mapping[str, Any]) -> Episode:
-    """Casts the numbers in each field or group. Floats may round; any other change of value is an error.
-
-    cast_fields(episode, {"reward": "float32"})
-    """
-    return result(CastFields(checked_dtypes(dtypes)), episode)
 
 
 def _cast(name: str, dtype: np.dtype[Any], values: Array) -> Array:
@@ -274,8 +256,14 @@ def _cast(name: str, dtype: np.dtype[Any], values: Array) -> Array:
     )
 )
 @dataclass(frozen=True)
-class FlattenField(Operation):
-    reads_only_its_names = True
+class FlattenField(Edit):
+    """Joins all numbers of a group into one vector, in the order of the output's columns.
+
+    Writers keep that order as the names of the vector's dimensions.
+
+        FlattenField("observation")
+    """
+
     field: str = "observation"
 
     @property
@@ -283,8 +271,8 @@ class FlattenField(Operation):
         return f"flatten {self.field}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return (self.field,)
+    def uses(self) -> Uses:
+        return Uses((self.field,))
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
         return self if _tree.overlaps(self.field, wanted) else None
@@ -293,30 +281,15 @@ class FlattenField(Operation):
     def growth(self) -> float:
         return 4
 
-    def summary(self, legend: Legend) -> Iterator[str]:
-        if dimensions := legend.note(self.field).dimensions:
-            yield f"The dimensions of {self.field} are: {', '.join(dimensions)}."
-
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         if not (path := _tree.find(block.columns, self.field)):
-            yield block
-            return
+            return block
         group, legend = _tree.get(block.columns, path), block.legend
         vectors = flattened(group, path)
         if not isinstance(group, np.ndarray):
             note = Note(dimensions=dimension_names(group, path, legend))
             legend = legend.without_notes(self.field).with_notes({self.field: note})
-        yield rebuilt(block, _tree.replaced(block.columns, path, vectors), legend)
-
-
-def flatten_field(episode: Episode, field: str = "observation") -> Episode:
-    """Joins all numbers of a group into one vector, in the order of the output's columns.
-
-    Writers keep that order as the names of the vector's dimensions.
-
-        flatten_field(episode, "observation")
-    """
-    return result(FlattenField(field), episode)
+        return rebuilt(block, _tree.replaced(block.columns, path, vectors), legend)
 
 
 def _in_order(tree: Tree, path: Path) -> list[tuple[Path, Array]]:

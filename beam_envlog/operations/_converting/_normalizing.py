@@ -3,16 +3,15 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
+from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import agreed_names, is_reordering
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files
@@ -21,7 +20,13 @@ from beam_envlog._system._flags import NAMES, SWITCH, Flag, choice, path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._common import Names, changed_columns, map_numbers, optional_names, rebuilt
-from beam_envlog.operations._operation import Operation, result, undigested
+from beam_envlog.operations._operation import (
+    Edit,
+    Operation,
+    Survey,
+    Uses,
+    stored_value,
+)
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
 
 _DEFAULT_FIELDS = ("observation", "action")
@@ -53,7 +58,6 @@ def load_statistics(path: PathLike) -> dict[str, Any]:
             path("STATS.json"),
             "Scale by what stats --json printed.",
             "statistics",
-            lambda file: load_statistics(file)["fields"],
         ),
         (CONVERTING, 40),
         [
@@ -63,50 +67,52 @@ def load_statistics(path: PathLike) -> dict[str, Any]:
         ],
     )
 )
-@dataclass(frozen=True)
-class Normalize(Operation):
-    statistics: Mapping[str, Any] | None  # They are by field, and None until a side input supplies them.
-    fields: tuple[str, ...] | None = None
-    method: str = "standard"
-    clip: bool = False
+class Normalize(Edit):
+    """Scales each dimension to mean 0 and deviation 1, or with "quantile" so that q01 is -1 and q99 is 1.
 
-    def __post_init__(self) -> None:
+    `statistics` is what `ComputeStatistics` gives, or a JSON file of that. The fields are by default the observation
+    and the action, and the next observation on the observation's scale. Named dimensions are matched by name. Integers
+    are scaled only if named themselves, as they are mostly pixels or choices. A constant dimension becomes 0. Where q01
+    equals q99 the extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
+
+        Normalize(statistics, method="quantile", clip=True)
+    """
+
+    def __init__(
+        self,
+        statistics: Mapping[str, Any] | PathLike,
+        fields: Names | None = None,
+        method: str = "standard",
+        clip: bool = False,
+    ) -> None:
+        whole = statistics if isinstance(statistics, Mapping) else load_statistics(statistics)
+        self.statistics: Mapping[str, Any] = whole["fields"]
+        self.fields, self.method, self.clip = optional_names(fields), method, clip
         if self.method not in METHODS:
             raise UsageError(f"The method is one of {', '.join(METHODS)}, not {self.method!r}.")
         if self.clip and self.method != "quantile":
             raise UsageError("`clip=True` holds quantile-scaled values to [-1, 1]. Add `Normalize.method='quantile'`.")
-
-    reads_only_its_names = True
 
     @property
     def description(self) -> str:
         return f"normalize {','.join(self.fields or _DEFAULT_FIELDS)} ({self.method}{', clipped' if self.clip else ''})"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.fields or ()
+    def uses(self) -> Uses:
+        return Uses(self.fields or ())
 
-    def as_json(self) -> dict[str, Any]:
-        entry = super().as_json()
-        if (statistics := entry["statistics"]) is not None:
-            digest = hashlib.sha256(json.dumps(statistics, sort_keys=True).encode()).hexdigest()
-            entry["statistics"] = {"sha256": digest, "value": statistics}
-        return entry
+    def _arguments(self) -> dict[str, Any]:
+        statistics = plain(self.statistics, strict=True)
+        digest = hashlib.sha256(json.dumps(statistics, sort_keys=True).encode()).hexdigest()
+        return super()._arguments() | {"statistics": {"sha256": digest, "value": statistics}}
 
     @classmethod
-    def from_json(cls, arguments: Mapping[str, Any]) -> Self:
+    def from_json(cls, arguments: Mapping[str, Any]) -> Operation:
         if arguments.get("statistics") is None:
             raise UsageError("`Normalize` got its statistics while it ran, and the manifest does not have them.")
-        return super().from_json(undigested(arguments, "statistics", dict))
+        return cls(**{**arguments, "statistics": {"fields": stored_value(cls, arguments, "statistics")}})
 
-    @property
-    def awaits_side_data(self) -> bool:
-        return self.statistics is None
-
-    def bound(self, statistics: Mapping[str, Any]) -> "Normalize":
-        return replace(self, statistics=statistics["fields"])
-
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         names, unlabelled = _tree.column_names(block.columns), {}
         is_filler = _rows.marks(block.filler_rows, block.num_rows)
 
@@ -118,7 +124,7 @@ class Normalize(Operation):
             # The next observation must be on the scale of the observation, as a model compares the two.
             is_twin = not self.fields and _tree.is_within(name, [_FOLLOWING])
             twin = name.replace(_FOLLOWING, "observation", 1)
-            described = twin if is_twin and twin in (self.statistics or {}) else name
+            described = twin if is_twin and twin in self.statistics else name
             order = self._order(described, block.legend.note(name).dimensions)
             scaled = map_numbers(functools.partial(self._scale, described, order), _columns.decoded(column))
             if self.method == "quantile" and scaled.dtype != object:
@@ -130,16 +136,12 @@ class Normalize(Operation):
                 )
             return scaled
 
-        columns = (
-            changed_columns(block, self.fields or (*_DEFAULT_FIELDS, _FOLLOWING), change)
-            if self.statistics is not None
-            else block.columns
-        )
-        yield rebuilt(block, _rows.blank_filler(block, columns), block.legend.with_notes(unlabelled))
+        columns = changed_columns(block, self.fields or (*_DEFAULT_FIELDS, _FOLLOWING), change)
+        return rebuilt(block, _rows.blank_filler(block, columns), block.legend.with_notes(unlabelled))
 
     def _order(self, name: str, dimensions: tuple[str, ...] | None) -> list[int] | None:
         """Where the statistics have each dimension of the data, if they name them in another order."""
-        stated = (self.statistics or {}).get(name, {}).get("dimensions")
+        stated = self.statistics.get(name, {}).get("dimensions")
         known = tuple(map(str, stated)) if isinstance(stated, list | tuple) else ()
         if not known or not dimensions or known == dimensions:
             return None
@@ -170,7 +172,7 @@ class Normalize(Operation):
 
     def _centre_and_spread(self, name: str, shape: tuple[int, ...]) -> tuple[Array, Array]:
         try:
-            known = (self.statistics or {})[name]
+            known = self.statistics[name]
             keys = ("mean", "std") if self.method == "standard" else ("q01", "q99")
             first, second = (np.array(known[key], float) for key in keys)
             if not _describes(known.get("type"), first.shape, shape) or first.shape != second.shape:
@@ -190,6 +192,31 @@ class Normalize(Operation):
             raise UsageError(f"The statistics have nothing for {name} of shape {shape}. {_REMEDY}") from None
 
 
+class NormalizeLater(Survey, Edit):
+    """Its one finding is the statistics, which another branch of the pipeline computes."""
+
+    def __init__(self, normalize: Normalize) -> None:
+        self._normalize = normalize
+
+    @property
+    def description(self) -> str:
+        return self._normalize.description
+
+    @property
+    def uses(self) -> Uses:
+        return self._normalize.uses
+
+    def fitted(self, findings: Iterable[Mapping[str, Any]]) -> Operation:
+        (statistics,) = findings
+        return self._normalize.replace(statistics=statistics["fields"])
+
+    def as_json(self) -> dict[str, Any]:
+        return self._normalize.as_json() | {"statistics": None}
+
+    def edit(self, block: Block) -> Block:
+        return block
+
+
 def _describes(label: str | None, summary: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     """Whether statistics of this type and shape fit values of `shape`. A large tensor is summarised by channel."""
     if summary not in (shape, (), shape[-1:]):
@@ -198,22 +225,3 @@ def _describes(label: str | None, summary: tuple[int, ...], shape: tuple[int, ..
     if label is None or (len(shape) == 3 and summary == shape[-1:] and len(sizes) == 3):  # An image may be resized.
         return True
     return len(sizes) == len(shape) and all(size in ("?", str(actual)) for size, actual in zip(sizes, shape))
-
-
-def normalize(
-    episode: Episode,
-    statistics: Mapping[str, Any],
-    fields: Names | None = None,
-    method: str = "standard",
-    clip: bool = False,
-) -> Episode:
-    """Scales each dimension to mean 0 and deviation 1, or with "quantile" so that q01 is -1 and q99 is 1.
-
-    `statistics` is what `ComputeStatistics` gives. The fields are by default the observation and the action, and the
-    next observation on the observation's scale. Named dimensions are matched by name. Integers are scaled only if
-    named themselves, as they are mostly pixels or choices. A constant dimension becomes 0. Where q01 equals q99 the
-    extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
-
-        normalize(episode, statistics, method="quantile", clip=True)
-    """
-    return result(Normalize(statistics["fields"], optional_names(fields), method, clip), episode)

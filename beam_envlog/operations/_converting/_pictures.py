@@ -1,8 +1,6 @@
 """Operations on images."""
 
-import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,6 @@ import numpy as np
 from beam_envlog._model import _columns, _images, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
 from beam_envlog._model._images import DEFAULT_QUALITY, EncodedImage
 from beam_envlog._model._tree import Path
 from beam_envlog._system._flags import NAMES, Flag, Kind, choice, number
@@ -18,13 +15,21 @@ from beam_envlog._system._limits import MAX_IMAGE_SIDE
 from beam_envlog._video._frames import ScaledFrame, VideoFrame
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one, optional_names, rebuilt, require_room
-from beam_envlog.operations._operation import ANY_IMAGE, Operation, portions, result
+from beam_envlog.operations._operation import ANY_IMAGE, Edit, Operation, Uses, portions
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
 
 RESIZE_METHODS = ("bilinear", "nearest")
 _IMAGE_FIELDS = Flag(
     "--image-fields", NAMES, "What --resize and --images take. By default, all that looks like an image.", "fields"
 )
+
+
+class Encoder(Edit):
+    """It turns pictures into files or video, one after another."""
+
+    def encodes(self, fields: tuple[str, ...] | None) -> bool:
+        """Whether it does so to those in these fields, or in all."""
+        return True
 
 
 def _sides(text: str) -> tuple[int, int]:
@@ -82,20 +87,24 @@ def _changed(block: Block, paths: list[Path], change: Callable[[str, Any], Any])
         ],
     )
 )
-@dataclass(frozen=True)
-class ResizeImages(Operation):
-    is_costly = True
-    height: int
-    width: int
-    fields: tuple[str, ...] | None = None
-    method: str | None = None
+class ResizeImages(Edit):
+    """Resizes images `[H, W]` or `[H, W, C]`. Writers store a resized JPEG as JPEG again.
 
-    def __post_init__(self) -> None:
+    `method` is "bilinear", which also smooths when it shrinks, or "nearest", which makes up no values. The first is
+    Pillow's filter, or for lossy video FFmpeg's, in the video's own colour space.
+    By default it is "nearest" for depth and masks: those named so, and those of one channel that are not uint8.
+
+        ResizeImages(224, 224)
+    """
+
+    is_costly = True
+    defers = False  # Video that is only going to be encoded again is scaled then, frame by frame.
+
+    def __init__(self, height: int, width: int, fields: Names | None = None, method: str | None = None) -> None:
+        self.height, self.width, self.fields, self.method = height, width, optional_names(fields), method
         at_least_one(MAX_IMAGE_SIDE, height=self.height, width=self.width)
         if self.method not in (None, *RESIZE_METHODS):
             raise UsageError(f"The method is one of {', '.join(RESIZE_METHODS)}, not {self.method!r}.")
-
-    reads_only_its_names = True
 
     @property
     def description(self) -> str:
@@ -103,31 +112,28 @@ class ResizeImages(Operation):
         return f"resize {','.join(self.fields or ['images'])} to {self.height}x{self.width}{method}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.fields or (ANY_IMAGE,)
+    def uses(self) -> Uses:
+        return Uses(self.fields or (ANY_IMAGE,))
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
         return self if _may_change(self.fields, wanted) else None
 
-    def apply(self, block: Block) -> Iterator[Block]:
-        return self.apply_before(block, ())
-
-    def apply_before(self, block: Block, later: Iterable[Operation]) -> Iterator[Block]:
-        """Video that is only going to be encoded again is scaled then, frame by frame."""
+    def before(self, later: Iterable[Operation]) -> "ResizeImages":
         following = next((operation for operation in later if not operation.ignores_pictures), None)
         is_picture = min(self.height, self.width) >= _images.LEAST_SIDE
-        defers = is_picture and following is not None and following.encodes_pictures(self.fields)
+        return self.replace(defers=is_picture and isinstance(following, Encoder) and following.encodes(self.fields))
+
+    def apply(self, block: Block) -> Iterator[Block]:
         for run in block.runs():
             paths = _pictures(run, self.fields, _images.looks_like_picture)
             row_bytes = 3 * self.height * self.width * len(paths)
             require_room(row_bytes * int(run.lengths.max()), "Resizing")
-            resized = functools.partial(self._resized, defers=defers)
-            yield from (_changed(portion, paths, resized) for portion in portions(run, row_bytes))
+            yield from (_changed(portion, paths, self._resized) for portion in portions(run, row_bytes))
 
-    def _resized(self, name: str, value: Any, defers: bool) -> Any:
+    def _resized(self, name: str, value: Any) -> Any:
         if getattr(value, "shape", ())[:2] == (self.height, self.width):
             return value
-        can_wait = defers and isinstance(value, VideoFrame) and value.can_scale(self.height, self.width)
+        can_wait = self.defers and isinstance(value, VideoFrame) and value.can_scale(self.height, self.width)
         if can_wait and self._is_smooth(name, value):
             return ScaledFrame(value, self.height, self.width)
         resized = self.resized_pixels(name, value)
@@ -164,20 +170,6 @@ class ResizeImages(Operation):
         return (stacked if pixels.dtype.kind == "f" else np.rint(stacked)).astype(pixels.dtype)
 
 
-def resize_images(
-    episode: Episode, height: int, width: int, fields: Names | None = None, method: str | None = None
-) -> Episode:
-    """Resizes images `[H, W]` or `[H, W, C]`. Writers store a resized JPEG as JPEG again.
-
-    `method` is "bilinear", which also smooths when it shrinks, or "nearest", which makes up no values. The first is
-    Pillow's filter, or for lossy video FFmpeg's, in the video's own colour space.
-    By default it is "nearest" for depth and masks: those named so, and those of one channel that are not uint8.
-
-        resize_images(episode, 224, 224)
-    """
-    return result(ResizeImages(height, width, optional_names(fields), method), episode)
-
-
 @register(
     OperationFlag(
         Flag("--images", choice("png", "jpeg"), "Store images as files of this kind.", "encoding"),
@@ -185,14 +177,19 @@ def resize_images(
         [Flag("--jpeg-quality", number("Q", int, 1, 100), f"By default {DEFAULT_QUALITY}.", "quality"), _IMAGE_FIELDS],
     )
 )
-@dataclass(frozen=True)
-class EncodeImages(Operation):
-    is_costly = True
-    encoding: str = "png"
-    fields: tuple[str, ...] | None = None
-    quality: int = DEFAULT_QUALITY
+class EncodeImages(Encoder):
+    """Has writers store images as PNG or JPEG files. `Episode.steps` still gives their pixels.
 
-    def __post_init__(self) -> None:
+    With "jpeg", images that JPEG cannot hold (16 bits, or four channels) become PNG. So do depth and masks, unless
+    they are named themselves.
+
+        EncodeImages("jpeg", quality=90)
+    """
+
+    is_costly = True
+
+    def __init__(self, encoding: str = "png", fields: Names | None = None, quality: int = DEFAULT_QUALITY) -> None:
+        self.encoding, self.fields, self.quality = encoding, optional_names(fields), quality
         if self.encoding not in ("png", "jpeg") or not 1 <= self.quality <= 100:
             given = f"{self.encoding!r} with {self.quality}"
             raise UsageError(f"Images are 'png' or 'jpeg' with a quality of 1 to 100, not {given}.")
@@ -202,18 +199,18 @@ class EncodeImages(Operation):
         return f"encode {','.join(self.fields or ['images'])} as {self.encoding}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.fields or (ANY_IMAGE,)
+    def uses(self) -> Uses:
+        return Uses(self.fields or (ANY_IMAGE,))
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
         return self if _may_change(self.fields, wanted) else None
 
-    def encodes_pictures(self, fields: tuple[str, ...] | None) -> bool:
+    def encodes(self, fields: tuple[str, ...] | None) -> bool:
         return self.fields in (None, fields)
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         paths = _pictures(block, self.fields, lambda _, value: _images.looks_like_image(value))
-        yield _changed(block, paths, self._encoded)
+        return _changed(block, paths, self._encoded)
 
     def _encoded(self, name: str, value: Any) -> EncodedImage:
         is_exact = _images.is_measurement(name, value) and name not in (self.fields or ())
@@ -225,16 +222,3 @@ class EncodeImages(Operation):
         if not isinstance(value, np.ndarray) or not _images.can_encode(value.shape, value.dtype):
             raise UsageError(f"{name} is not uint8 with 1, 3 or 4 channels, or uint16 with one. Name only such images.")
         return _images.encode(value, encoding, self.quality)
-
-
-def encode_images(
-    episode: Episode, encoding: str = "png", fields: Names | None = None, quality: int = DEFAULT_QUALITY
-) -> Episode:
-    """Has writers store images as PNG or JPEG files. `Episode.steps` still gives their pixels.
-
-    With "jpeg", images that JPEG cannot hold (16 bits, or four channels) become PNG. So do depth and masks, unless
-    they are named themselves.
-
-        encode_images(episode, "jpeg", quality=90)
-    """
-    return result(EncodeImages(encoding, optional_names(fields), quality), episode)

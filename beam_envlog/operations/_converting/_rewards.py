@@ -11,7 +11,6 @@ import numpy as np
 from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block, spans
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import FLAGS, Note
 from beam_envlog._model._tree import Path
 from beam_envlog._system._flags import COUNT, PRESET, SWITCH, Flag, number
@@ -20,7 +19,11 @@ from beam_envlog.operations import _counting
 from beam_envlog.operations._common import along_rows, at_least_one, numbers, require_rows, within_unit
 from beam_envlog.operations._converting._fields import RenameFields, dimension_names, flattened
 from beam_envlog.operations._converting._rounding import require_harmless_rounding
-from beam_envlog.operations._operation import Operation, result, result_or_none
+from beam_envlog.operations._operation import (
+    Edit,
+    Reshape,
+    Uses,
+)
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
 
 _GAMMA = Flag("--gamma", number("G", float, 0, 1), "Discount for returns and transitions. By default 1.")
@@ -46,7 +49,7 @@ def _with_room_for(block: Block, *names: str) -> Block:
     """A stored field that has one of these names moves to `source_<name>`."""
     for name in (name for name in names if name in block.columns):
         free = next(own for count in itertools.count(1) if (own := "source_" * count + name) not in block.columns)
-        (block,) = RenameFields({name: free}).change(block)
+        block = RenameFields({name: free}).edit(block)
     return block
 
 
@@ -75,8 +78,18 @@ def closed(block: Block) -> list[Block]:
 
 @register(OperationFlag(Flag("--transitions", COUNT, "Make N-step transitions.", "n"), (CONVERTING, 70), [_GAMMA]))
 @dataclass(frozen=True)
-class ToTransitions(Operation):
-    drops = spans_rows = True
+class ToTransitions(Reshape):
+    """Makes a row for each action, that looks up to `n` steps ahead. An episode with no transition is dropped.
+
+    `reward` is the discounted sum over those steps, `next_observation` is where they lead, and `discount` is the factor
+    for that observation's value, gamma included. `terminated` or `truncated` is set where they reach the episode's end.
+    An unfinished episode counts as truncated. If the final step is an action, a terminated episode repeats its last
+    observation, and any other loses that action, with a warning. A stored field with one of the new names becomes
+    `source_<name>`.
+
+        ToTransitions(n=3, gamma=0.99)
+    """
+
     n: int = 1
     gamma: float = 1.0
 
@@ -88,7 +101,7 @@ class ToTransitions(Operation):
     def description(self) -> str:
         return f"{self.n}-step transitions with gamma {self.gamma}"
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def reshape(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Transitions", "rlds")
         _require_next_rows(block)
         return map(self._transitions, closed(_with_room_for(block, "next_observation", "terminated", "truncated")))
@@ -128,36 +141,32 @@ class ToTransitions(Operation):
         return {"reward": reward, "discount": _as_float(weights, columns.get("discount"))}
 
 
-def to_transitions(episode: Episode, n: int = 1, gamma: float = 1.0) -> Episode | None:
-    """Makes a row for each action, that looks up to `n` steps ahead. An episode with no transition gives None.
-
-    `reward` is the discounted sum over those steps, `next_observation` is where they lead, and `discount` is the factor
-    for that observation's value, gamma included. `terminated` or `truncated` is set where they reach the episode's end.
-    An unfinished episode counts as truncated. If the final step is an action, a terminated episode repeats its last
-    observation, and any other loses that action, with a warning. A stored field with one of the new names becomes
-    `source_<name>`.
-
-        to_transitions(episode, n=3, gamma=0.99)
-    """
-    return result_or_none(ToTransitions(n, gamma), episode)
-
-
 @register(OperationFlag(Flag("--returns-to-go", SWITCH, "Add the field return_to_go."), (CONVERTING, 10), [_GAMMA]))
 @dataclass(frozen=True)
-class AddReturnsToGo(Operation):
-    spans_rows = True
+class AddReturnsToGo(Edit):
+    """Adds `return_to_go`: each row's reward plus all later ones, discounted by gamma and the logged discounts.
+
+    AddReturnsToGo(gamma=0.99)
+    """
+
     gamma: float = 1.0
 
     def __post_init__(self) -> None:
         within_unit(gamma=self.gamma)
 
-    reads_only_its_names = True
+    @property
+    def spans_rows(self) -> bool:
+        return True
 
     @property
     def description(self) -> str:
         return f"returns to go with gamma {self.gamma}"
 
-    def change(self, block: Block) -> Iterator[Block]:
+    @property
+    def uses(self) -> Uses:
+        return Uses()
+
+    def edit(self, block: Block) -> Block:
         require_rows(block, "Returns", "rlds")
         if (is_cut := _rows.cut_short(block)).any():
             raise UsageError(
@@ -171,8 +180,7 @@ class AddReturnsToGo(Operation):
         if "reward" not in columns:
             if remaining.any():
                 raise UsageError("Returns need the field reward. Keep it until they are added.")
-            yield block
-            return
+            return block
 
         def accumulate(path: Path, column: Array) -> Array:
             sums = numbers(path, column, "to be summed").astype(np.float64)
@@ -188,36 +196,33 @@ class AddReturnsToGo(Operation):
         with np.errstate(all="ignore"):
             returns = _tree.map_paths(accumulate, columns["reward"], ("reward",))
         legend = block.legend.replace(action_fields=(*block.legend.action_fields, "return_to_go"))
-        yield block.with_columns(columns | {"return_to_go": returns}, legend)
-
-
-def add_returns_to_go(episode: Episode, gamma: float = 1.0) -> Episode:
-    """Adds `return_to_go`: each row's reward plus all later ones, discounted by gamma and the logged discounts.
-
-    add_returns_to_go(episode, gamma=0.99)
-    """
-    return result(AddReturnsToGo(gamma), episode)
+        return block.with_columns(columns | {"return_to_go": returns}, legend)
 
 
 @register(OperationFlag(PRESET, (CONVERTING, 80), when="rllib"))
 @dataclass(frozen=True)
-class ToRLlib(Operation):
-    drops = spans_rows = True
+class ToRLlib(Reshape):
+    """Makes the rows that RLlib's offline API reads. Steps become one-step transitions, unless they already are some.
+
+    Observations become float32, and dicts of them one vector, because RLlib's default models take nothing else.
+
+        ToRLlib()
+    """
 
     @property
     def description(self) -> str:
         return "transitions for RLlib"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return "action", "reward"
+    def uses(self) -> Uses:
+        return Uses(("action", "reward"), anything=True)
 
     @property
     def growth(self) -> float:
         return 8
 
-    def change(self, block: Block) -> Iterator[Block]:
-        return map(_for_rllib, [block] if block.legend.rows == "transitions" else ToTransitions().change(block))
+    def reshape(self, block: Block) -> Iterator[Block]:
+        return map(_for_rllib, [block] if block.legend.rows == "transitions" else ToTransitions().reshape(block))
 
 
 def _for_rllib(block: Block) -> Block:
@@ -257,13 +262,3 @@ def _for_rllib(block: Block) -> Block:
     }
     notes = {"obs": note("observation"), "new_obs": note("observation"), "actions": note("action")}
     return block.with_rows(rows, block.legend.with_notes(notes).replace(rows="rllib"))
-
-
-def to_rllib(episode: Episode) -> Episode | None:
-    """Makes the rows that RLlib's offline API reads. Steps become one-step transitions, unless they already are some.
-
-    Observations become float32, and dicts of them one vector, because RLlib's default models take nothing else.
-
-        to_rllib(episode)
-    """
-    return result_or_none(ToRLlib(), episode)

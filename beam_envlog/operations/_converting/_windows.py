@@ -15,7 +15,11 @@ from beam_envlog._system._flags import COUNT, NAMES, SWITCH, Flag, choice
 from beam_envlog._system._limits import MAX_STACKED_FRAMES, MAX_WINDOW_ROWS
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one, changed_columns, rebuilt, require_room, require_rows
-from beam_envlog.operations._operation import Operation, result, result_or_none
+from beam_envlog.operations._operation import (
+    Edit,
+    Reshape,
+    Uses,
+)
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
 
 _AXES = {"first": 0, "last": -1}
@@ -32,8 +36,16 @@ _AXES = {"first": 0, "last": -1}
     )
 )
 @dataclass(frozen=True)
-class ToWindows(Operation):
-    drops = is_costly = spans_rows = True
+class ToWindows(Reshape):
+    """Makes a row for each run of `length` rows, `stride` apart (by default, `length`). Leaves are `[W, length, ...]`.
+
+    With `pad`, windows that run past the end are filled with zeros; otherwise they are left out, and an episode that
+    is too short is dropped. The new field `mask` is False on padding.
+
+        ToWindows(8, pad=True)
+    """
+
+    is_costly = True
     length: int
     stride: int | None = None
     pad: bool = False
@@ -50,7 +62,7 @@ class ToWindows(Operation):
     def growth(self) -> float:
         return self.length if self.pad else max(1, self.length / (self.stride or self.length))
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def reshape(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Windows", "rlds", "logged", "transitions")
         return map(self._windows, block.filter(block.lengths >= (1 if self.pad else self.length)))
 
@@ -76,17 +88,6 @@ class ToWindows(Operation):
         return block.with_rows(columns | {"mask": mask}, block.legend.replace(rows="windows"), num_steps=counts)
 
 
-def to_windows(episode: Episode, length: int, stride: int | None = None, pad: bool = False) -> Episode | None:
-    """Makes a row for each run of `length` rows, `stride` apart (by default, `length`). Leaves are `[W, length, ...]`.
-
-    With `pad`, windows that run past the end are filled with zeros; otherwise they are left out, and an episode that
-    is too short gives None. The new field `mask` is False on padding.
-
-        to_windows(episode, 8, pad=True)
-    """
-    return result_or_none(ToWindows(length, stride, pad), episode)
-
-
 @register(
     OperationFlag(
         Flag("--stack-frames", COUNT, "Replace each observation by the last N.", "count"),
@@ -97,14 +98,18 @@ def to_windows(episode: Episode, length: int, stride: int | None = None, pad: bo
         ],
     )
 )
-@dataclass(frozen=True)
-class StackFrames(Operation):
-    is_costly = spans_rows = True
-    count: int
-    fields: tuple[str, ...] = ("observation",)
-    axis: int = 0
+class StackFrames(Edit):
+    """Replaces each value by the last `count` values, oldest first, on a new `axis` (0 or -1).
 
-    def __post_init__(self) -> None:
+    The first step's value stands in for those before the episode began.
+
+        StackFrames(4)
+    """
+
+    is_costly = True
+
+    def __init__(self, count: int, fields: Names = "observation", axis: int = 0) -> None:
+        self.count, self.fields, self.axis = count, _tree.as_names(fields), axis
         at_least_one(MAX_STACKED_FRAMES, count=self.count)
         if self.axis not in (0, -1):
             raise UsageError(f"Frames are stacked on axis 0 or -1, not {self.axis}.")
@@ -114,14 +119,18 @@ class StackFrames(Operation):
         return f"stack {self.count} of {','.join(self.fields)} on axis {self.axis}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.fields
+    def uses(self) -> Uses:
+        return Uses(self.fields)
+
+    @property
+    def spans_rows(self) -> bool:
+        return True
 
     @property
     def growth(self) -> float:
         return self.count
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         require_rows(block, "Stacks of frames", "rlds", "logged")
         require_room(self.count * _columns.pixel_bytes(_tree.selected(block.columns, self.fields)), "Stacking")
         earlier = np.arange(block.num_rows)[:, np.newaxis] + np.arange(1 - self.count, 1)
@@ -134,17 +143,7 @@ class StackFrames(Operation):
         # Names are those of the last axis, which stays where it is only if the new axis comes first.
         moved = [name for name in block.legend.dimension_names if self.axis and _tree.is_within(name, self.fields)]
         legend = block.legend.with_dimension_names(dict.fromkeys(moved, ()))
-        yield rebuilt(block, _rows.blank_filler(block, changed_columns(block, self.fields, stack)), legend)
-
-
-def stack_frames(episode: Episode, count: int, fields: Names = "observation", axis: int = 0) -> Episode:
-    """Replaces each value by the last `count` values, oldest first, on a new `axis` (0 or -1).
-
-    The first step's value stands in for those before the episode began.
-
-        stack_frames(episode, 4)
-    """
-    return result(StackFrames(count, _tree.as_names(fields), axis), episode)
+        return rebuilt(block, _rows.blank_filler(block, changed_columns(block, self.fields, stack)), legend)
 
 
 def to_steps(episode: Episode) -> Iterator[dict[Any, Any]]:

@@ -8,23 +8,33 @@ import numpy as np
 from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode, episodes_of
+from beam_envlog._model._episode import episodes_of
 from beam_envlog._system._flags import EXPRESSION, Flag
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import require_rows
+from beam_envlog.operations._common import bare_block, require_rows
 from beam_envlog.operations._expressions._expression import parse
-from beam_envlog.operations._operation import result, results
-from beam_envlog.operations._picking._filtering import Condition, Conditional, bare_block, describe
+from beam_envlog.operations._operation import (
+    Condition,
+    Reshape,
+    Uses,
+    describe,
+)
 from beam_envlog.operations._registry import EDITING, OperationFlag, register
 
 
 @dataclass(frozen=True)
-class RowCondition(Conditional):
+class RowCondition(Reshape):
     """A step that takes an expression over rows, or a function that gives a bool for each row."""
+
+    condition: Condition
 
     def __post_init__(self) -> None:
         if isinstance(self.condition, str):
             self.marks(bare_block())
+
+    @property
+    def uses(self) -> Uses:
+        return Uses.of(self.condition)
 
     def marks(self, block: Block) -> Array:
         if isinstance(self.condition, str):
@@ -50,6 +60,14 @@ class RowCondition(Conditional):
 )
 @dataclass(frozen=True)
 class CutEpisodes(RowCondition):
+    """Cuts after each row where `condition` holds: an expression over rows, or a function that gives a bool a row.
+
+    In RLDS's alignment every piece is a whole episode. It ends with the observation that its last action led to, and
+    the next piece starts with the same observation, so no transition is lost. `first_only` keeps the first piece alone.
+
+        CutEpisodes("reward > 0")
+    """
+
     first_only: bool = False
 
     @property
@@ -57,14 +75,10 @@ class CutEpisodes(RowCondition):
         return f"{'end' if self.first_only else 'cut'} at {describe(self.condition)}"
 
     @property
-    def spans_rows(self) -> bool:  # type: ignore[override]
+    def spans_rows(self) -> bool:
         return self.first_only or (isinstance(self.condition, str) and parse(self.condition).sees_whole_episode)
 
-    @property
-    def cuts(self) -> bool:
-        return not self.first_only
-
-    def change(self, block: Block) -> Iterator[Block]:
+    def reshape(self, block: Block) -> Iterator[Block]:
         return _cut(block, self.marks(block), self.first_only)
 
 
@@ -76,13 +90,18 @@ class CutEpisodes(RowCondition):
 )
 @dataclass(frozen=True)
 class TerminateEpisodes(RowCondition):
-    spans_rows = True
+    """Ends the episode with the first action on which `condition` holds, and marks it as terminated.
+
+    That action's discount becomes 0. An episode in which the condition never holds stays as it is.
+
+        TerminateEpisodes("reward > 0")
+    """
 
     @property
     def description(self) -> str:
         return f"terminate at {describe(self.condition)}"
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def reshape(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Terminated episodes", "rlds")
         marks = self.marks(block) & ~_rows.marks(block.filler_rows, block.num_rows)
         terminates = np.logical_or.reduceat(marks, block.bounds[:-1])
@@ -125,24 +144,3 @@ def _made_whole(pieces: Block, is_cut: Array, follows_cut: Array) -> Block:
     return ended.replace(
         total_reward=np.where(is_cut, _rows.with_totals(ended).fact("total_reward"), ended.fact("total_reward"))
     )
-
-
-def cut_episode(episode: Episode, condition: Condition, first_only: bool = False) -> list[Episode]:
-    """Cuts after each row where `condition` holds: an expression over rows, or a function that gives a bool a row.
-
-    In RLDS's alignment every piece is a whole episode. It ends with the observation that its last action led to, and
-    the next piece starts with the same observation, so no transition is lost. `first_only` keeps the first piece alone.
-
-        cut_episode(episode, "reward > 0")
-    """
-    return results(CutEpisodes(condition, first_only), episode)
-
-
-def terminate_episode(episode: Episode, condition: Condition) -> Episode:
-    """Ends the episode with the first action on which `condition` holds, and marks it as terminated.
-
-    That action's discount becomes 0. An episode in which the condition never holds stays as it is.
-
-        terminate_episode(episode, "reward > 0")
-    """
-    return result(TerminateEpisodes(condition), episode)

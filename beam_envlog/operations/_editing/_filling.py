@@ -1,22 +1,26 @@
 """Gives zeros to the episodes that lack a field, and a flag that says so."""
 
-import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._model import _columns, _images, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode, block_of
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._legend import Note
 from beam_envlog._system._flags import NAMES, Flag
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import require_room
-from beam_envlog.operations._operation import Operation, result
+from beam_envlog.operations._operation import (
+    Edit,
+    Operation,
+    Survey,
+    Uses,
+)
 from beam_envlog.operations._registry import EDITING, OperationFlag, register
 
 _FLAG_SUFFIX = "_is_null"
@@ -70,55 +74,84 @@ def _blank_like(block: Block, path: _tree.Path, column: Array) -> Blank:
     )
 )
 @dataclass(frozen=True)
-class FillField(Operation):
-    reads_only_its_names = True
+class FillField(Survey, Edit):
+    """Puts zeros where a field or group has no value, and adds a boolean `<name>_is_null` beside each field.
+
+    They are shaped as in the first source that has the field. Pictures become black, and text empty.
+
+        FillField("reward")
+    """
+
+    sees_all = False
     field: str
-    blanks: tuple[Blank, ...] = ()
 
     @property
     def description(self) -> str:
         return f"fill {self.field}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return () if self.blanks else (self.field,)
+    def uses(self) -> Uses:
+        return Uses((self.field,))
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
-        return self if any(_tree.overlaps(name, wanted) for name in (self.field, self.field + _FLAG_SUFFIX)) else None
+        return self if _fills_any(self.field, wanted) else None
 
-    @property
-    def awaits_examples(self) -> bool:
-        return not self.blanks
+    def look(self, block: Block) -> list[Blank]:
+        path = _tree.find(block.columns, self.field)
+        leaves = _tree.leaves(_tree.get(block.columns, path), path) if path else ()
+        return [_blank_like(block, *leaf) for leaf in leaves if not _tree.name_of(leaf[0]).endswith(_FLAG_SUFFIX)]
 
-    def fitted(self, examples: Iterable[Block]) -> Self:
+    def fitted(self, findings: Iterable[list[Blank]]) -> Operation:
         blanks: dict[str, Blank] = {}
-        for block in examples:
-            if path := _tree.find(block.columns, self.field):
-                for own, column in _tree.leaves(_tree.get(block.columns, path), path):
-                    if not _tree.name_of(own).endswith(_FLAG_SUFFIX):
-                        blanks.setdefault(_tree.name_of(own), _blank_like(block, own, column))
-                if isinstance(_tree.get(block.columns, path), np.ndarray):
-                    break
-        return dataclasses.replace(self, blanks=tuple(blanks[name] for name in sorted(blanks)))
-
-    def as_json(self) -> dict[str, Any]:
-        return self._entry(field=self.field, blanks=[blank._asdict() for blank in self.blanks])
+        for found in findings:
+            blanks = {blank.name: blank for blank in found} | blanks
+            if self.field in blanks:  # Only a group can have more members in a later source.
+                break
+        # Without any, the check of names says what is wrong, unless the job itself finds the field.
+        return _FillField(self.field, tuple(blanks[name] for name in sorted(blanks))) if blanks else self
 
     @classmethod
-    def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        stored = (Blank(**own) for own in arguments["blanks"])
+    def from_json(cls, arguments: Mapping[str, Any]) -> Operation:
+        stored = (Blank(**own) for own in arguments.get("blanks", ()))
         blanks = [own._replace(shape=tuple(own.shape), dimensions=tuple(own.dimensions)) for own in stored]
-        return super().from_json({**arguments, "blanks": blanks})
+        return cls(arguments["field"]).fitted([blanks])
 
-    def change(self, block: Block) -> Iterator[Block]:
-        if not (blanks := self.blanks or self.fitted([block]).blanks):
+    def edit(self, block: Block) -> Block:
+        if not (blanks := self.look(block)):
             raise UsageError(
                 f"{self.description}: no episode that was tried has this field, so its shape is not known. Add a "
                 "source that has it, or make it with `SetField`."
             )
-        for blank in blanks:
-            block = _filled(block, blank)
-        yield block
+        return functools.reduce(_filled, blanks, block)
+
+
+@dataclass(frozen=True)
+class _FillField(Edit):
+    """Once the shapes are known."""
+
+    field: str
+    blanks: tuple[Blank, ...]
+
+    @property
+    def description(self) -> str:
+        return FillField(self.field).description
+
+    @property
+    def uses(self) -> Uses:
+        return Uses()
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        return self if _fills_any(self.field, wanted) else None
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"field": self.field, "blanks": [blank._asdict() for blank in self.blanks]}
+
+    def edit(self, block: Block) -> Block:
+        return functools.reduce(_filled, self.blanks, block)
+
+
+def _fills_any(field: str, wanted: Collection[str]) -> bool:
+    return any(_tree.overlaps(name, wanted) for name in (field, field + _FLAG_SUFFIX))
 
 
 def _filled(block: Block, blank: Blank) -> Block:
@@ -141,14 +174,3 @@ def _filled(block: Block, blank: Blank) -> Block:
     if isinstance(earlier := _tree.get(columns, flag), np.ndarray):  # The source is itself the result of a fill.
         is_null = is_null | earlier.reshape(len(earlier), -1).all(axis=1)
     return block.with_columns(_tree.replaced(_tree.replaced(columns, path, column), flag, is_null), legend)
-
-
-def fill_field(episode: Episode, field: str, like: Episode | None = None) -> Episode:
-    """Puts zeros where a field or group has no value, and adds a boolean `<name>_is_null` beside each field.
-
-    `like` is an episode that has the field, for one that lacks it altogether. Pictures become black, and text empty.
-
-        fill_field(episode, "reward")
-    """
-    operation = FillField(field)
-    return result(operation if like is None else operation.fitted([block_of(like)]), episode)

@@ -1,18 +1,23 @@
 """A user's function on each episode, as an operation."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode, block_made_of, episodes_of
 from beam_envlog._model._gathering import joined
 from beam_envlog._system import _files
+from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import Flag, Kind
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._operation import Operation, name_of_function, undigested
+from beam_envlog.operations._operation import (
+    Operation,
+    stored_value,
+)
 from beam_envlog.operations._registry import EDITING, OperationFlag, register
-from beam_envlog.operations._user_code import FUNCTION, UserFunction, reference_of
+from beam_envlog.operations._user_code import FUNCTION, UserFunction, describe_function, name_of_function, reference_of
 
 _HELD_BYTES = 8 << 20
 DEPENDS = Flag(
@@ -40,43 +45,41 @@ def described_files(paths: Sequence[str]) -> dict[str, Any]:
             FUNCTION,
             "Apply your function to each Episode. Repeatable.",
             "function",
-            UserFunction,
+            lambda given: given if callable(given) else UserFunction(given),
         ),
         (EDITING, 90),
         [DEPENDS],
         each=True,
     )
 )
-@dataclass(frozen=True)
 class MapEpisodes(Operation):
-    drops = is_costly = runs_user_code = True
-    function: Callable[[Episode], Any]
-    depends: tuple[str, ...] = ()
+    """Applies a function that gives an episode, several, or None. Unlike beam.Map, it lets a writer resume.
+
+    `depends` names the files that the function reads, so that resuming and appending see if they change.
+
+        MapEpisodes(lambda episode: episode.slice(0, 100))
+    """
+
+    is_costly = True
+
+    def __init__(self, function: Callable[[Episode], Any], *, depends: PathLike | Iterable[PathLike] = ()) -> None:
+        paths = [depends] if isinstance(depends, str | os.PathLike) else depends
+        self.function, self.depends = function, tuple(os.fspath(path) for path in paths)
 
     @property
     def description(self) -> str:
         return f"map {name_of_function(self.function)}"
 
-    @property
-    def cuts(self) -> bool:
-        return True
-
-    def as_json(self) -> dict[str, Any]:
-        entry = super().as_json()
-        if reference := reference_of(self.function):
-            entry["function"]["value"] = reference
-        if entry.pop("depends"):
-            entry["depends"] = described_files(self.depends)
-        return entry
+    def _arguments(self) -> dict[str, Any]:
+        reference = reference_of(self.function)
+        function = describe_function(self.function) | ({"value": reference} if reference else {})
+        return {"function": function} | ({"depends": described_files(self.depends)} if self.depends else {})
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        def restore(reference: str) -> UserFunction:
-            function = UserFunction(reference)
-            function.__name__ = arguments["function"]["function"]  # An append compares the name that was typed.
-            return function
-
-        return super().from_json(undigested(undigested(arguments, "function", restore), "depends", tuple))
+        function = UserFunction(stored_value(cls, arguments, "function"))
+        function.__name__ = arguments["function"]["function"]  # An append compares the name that was typed.
+        return cls(function, depends=stored_value(cls, arguments, "depends") if "depends" in arguments else ())
 
     def apply(self, block: Block) -> Iterator[Block]:
         held: list[Block] = []
@@ -91,3 +94,8 @@ class MapEpisodes(Operation):
                     yield from joined(held)
                     held, size = [], 0
         yield from joined(held)
+
+
+def before_users_code(operations: Iterable[Operation]) -> list[Operation]:
+    """What a user's function gives cannot be foreseen, so only the operations before it are tried in advance."""
+    return list(itertools.takewhile(lambda operation: not isinstance(operation, MapEpisodes), operations))

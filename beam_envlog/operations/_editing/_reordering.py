@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from beam_envlog._model import _naming
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import (
+    Edit,
+    Uses,
+)
 
 
 @dataclass(frozen=True)
-class Reorder(Operation):
+class Reorder(Edit):
     """Later operations may pick dimensions by position, which must then mean the same in every source.
 
     Attributes:
@@ -18,13 +21,17 @@ class Reorder(Operation):
         found: The legend with which each source arrives, for warnings.
     """
 
-    is_implied = reads_only_its_names = True
+    is_implied = True
     target: Legend
     found: tuple[tuple[str, Legend], ...]
 
     @property
     def description(self) -> str:
         return "reorder dimensions"
+
+    @property
+    def uses(self) -> Uses:
+        return Uses()
 
     def apply(self, block: Block) -> Iterator[Block]:
         target = block.legend.with_dimension_names(self.target.dimension_names)

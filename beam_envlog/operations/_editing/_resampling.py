@@ -1,21 +1,22 @@
 """Brings episodes to a lower rate."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from beam_envlog._model import _naming, _rows, _times, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import CLOCK, RATE_IS_STATED, TIMESTAMP
 from beam_envlog._system._flags import Flag, number
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._common import Names, require_rows
 from beam_envlog.operations._editing._folding import SUM_FIELDS, keep_rows, refuse_lost_motion, repeat_rows, summing
-from beam_envlog.operations._operation import Operation, result_or_none
+from beam_envlog.operations._operation import (
+    Reshape,
+    Uses,
+)
 from beam_envlog.operations._registry import EDITING, OperationFlag, register
 
 _ROUNDING = 1e-6  # A row that is this many seconds after a tick counts as on it.
@@ -31,24 +32,30 @@ _MOST_REPEATS = 1000
         [SUM_FIELDS],
     )
 )
-@dataclass(frozen=True)
-class Resample(Operation):
-    drops = drops_rows = spans_rows = reads_only_its_names = is_tried_on_each_source = True
-    rate: float
-    sum_fields: tuple[str, ...] = ()
+class Resample(Reshape):
+    """For each tick at `rate` a second, keeps the last row at or before it. The others fold as for `KeepSteps`.
 
-    def __post_init__(self) -> None:
-        _naming.checked_fps(self.rate)
+    It goes by `source_timestamp` or `timestamp`, in seconds, where those are uneven or the episode has no `fps`.
+    Jitter moves no row to another tick. Across a gap a row repeats, with its reward on the last copy. A slower
+    episode is an error.
+
+        Resample(15)
+    """
+
+    drops_rows = True
+
+    def __init__(self, rate: float, sum_fields: Names = ()) -> None:
+        self.rate, self.sum_fields = _naming.checked_fps(rate), _tree.as_names(sum_fields)
 
     @property
     def description(self) -> str:
         return f"resample to {self.rate:g} Hz{summing(self.sum_fields)}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.sum_fields
+    def uses(self) -> Uses:
+        return Uses(self.sum_fields)
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def reshape(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Fewer steps", "rlds")
         copies = self._ticks_by_row(block)
         refuse_lost_motion(block, copies > 0, self.sum_fields)
@@ -149,15 +156,3 @@ class Resample(Operation):
 
 def _episode_at(block: Block, row: int) -> str:
     return block.episode_name(int(block.bounds.searchsorted(row, "right")) - 1)
-
-
-def resample(episode: Episode, rate: float, sum_fields: Names = ()) -> Episode | None:
-    """For each tick at `rate` a second, keeps the last row at or before it. The others fold as for `keep_steps`.
-
-    It goes by `source_timestamp` or `timestamp`, in seconds, where those are uneven or the episode has no `fps`.
-    Jitter moves no row to another tick. Across a gap a row repeats, with its reward on the last copy. A slower
-    episode is an error.
-
-        resample(episode.replace(fps=50), 15)
-    """
-    return result_or_none(Resample(rate, _tree.as_names(sum_fields)), episode)

@@ -10,17 +10,19 @@ import numpy as np
 from beam_envlog._model import _facts, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
 from beam_envlog._model._tree import Tree
 from beam_envlog._system._flags import Flag, Kind
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import along_rows, numbers
+from beam_envlog.operations._common import along_rows, bare_block, numbers
 from beam_envlog.operations._editing import _retasking
 from beam_envlog.operations._expressions._evaluation import by_position
 from beam_envlog.operations._expressions._expression import Computed, Expression, parse
-from beam_envlog.operations._operation import Operation, result
-from beam_envlog.operations._picking._filtering import bare_block, names_in
+from beam_envlog.operations._operation import (
+    Edit,
+    Operation,
+    Uses,
+)
 from beam_envlog.operations._registry import EDITING, OperationFlag, register
 
 
@@ -73,8 +75,14 @@ def _dots_refused(name: str) -> UsageError:
     )
 )
 @dataclass(frozen=True)
-class SetField(Operation):
-    takes_metadata = True
+class SetField(Edit):
+    """Adds or replaces a field, or with the name `metadata/...` metadata. One value fills every row.
+
+    A name such as `action[:, 6]` or `action[:, 'gripper']` sets only those dimensions.
+
+        SetField("reward", "clip(reward, -1, 1)")
+    """
+
     name: str
     expression: str
 
@@ -88,34 +96,26 @@ class SetField(Operation):
         return _target(self.name)[0]
 
     @property
-    def spans_rows(self) -> bool:  # type: ignore[override]
+    def spans_rows(self) -> bool:
         return parse(self.expression).sees_whole_episode
-
-    @property
-    def reads_only_its_names(self) -> bool:
-        return not parse(self.expression).uses_all_steps
 
     @property
     def description(self) -> str:
         return f"set {self.name}={self.expression}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*names_in(self.expression), *([self._field] if _target(self.name)[1] else [])]))
-
-    @property
-    def expressions(self) -> tuple[str, ...]:
-        return (self.expression,)
+    def uses(self) -> Uses:
+        return Uses.of(self.expression, names=[self._field] if _target(self.name)[1] else [])
 
     def narrowed(self, wanted: Collection[str]) -> Operation | None:
         return self if _tree.overlaps(self._field, wanted) or _tasks.can_hold_task(self._field) else None
 
     def apply(self, block: Block) -> Iterator[Block]:
         is_of_metadata = self._field.startswith(f"{METADATA}/")
-        if not _tasks.can_hold_task(self._field):
-            return iter([self._with_metadata(block)]) if is_of_metadata else super().apply(block)
-        runs = ((run, [self._with_metadata(run)] if is_of_metadata else self.change(run)) for run in block.runs())
-        return (result for run, results in runs for result in _retasking.finished(run, results, self._field))
+        holds_task = _tasks.can_hold_task(self._field)
+        for run in [block] if is_of_metadata and not holds_task else block.runs():
+            results = [self._with_metadata(run)] if is_of_metadata else self._with_field(run)
+            yield from _retasking.finished(run, results, self._field) if holds_task else results
 
     def _with_metadata(self, block: Block) -> Block:
         values = (
@@ -148,7 +148,9 @@ class SetField(Operation):
             self._field, (*legend.action_fields, *FLAGS, "observation")
         ):
             legend = legend.replace(action_fields=(*legend.action_fields, self._field))
-        is_difference = "diff" in parse(self.expression).functions or set(self.names) & set(before.difference_fields)
+        is_difference = "diff" in parse(self.expression).functions or set(self.uses.names) & set(
+            before.difference_fields
+        )
         if is_difference and _tree.is_within(self._field, legend.action_fields):
             legend = legend.replace(difference_fields=(*legend.difference_fields, self._field))
         return legend
@@ -182,7 +184,7 @@ class SetField(Operation):
             ) from None
         return Computed(block, new, block.legend.goes_with_action((self._field,)), {"": note})
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def _with_field(self, block: Block) -> Iterator[Block]:
         for computed in parse(self.expression).columns(block):
             computed = self._within_field(computed) if _target(self.name)[1] else computed
             part = computed.block.replace(legend=self._legend(computed))
@@ -234,13 +236,3 @@ def _refuse_early_terminals(block: Block, columns: Tree) -> None:
             f"In episode {block.ids[slot]}, is_terminal would be set before the last row, where it ends nothing. "
             "`TerminateEpisodes` ends an episode where a condition holds. To keep the rows, give the flag another name."
         )
-
-
-def set_field(episode: Episode, name: str, expression: str) -> Episode:
-    """Adds or replaces a field, or with the name `metadata/...` metadata. One value fills every row.
-
-    A name such as `action[:, 6]` or `action[:, 'gripper']` sets only those dimensions.
-
-        set_field(episode, "reward", "clip(reward, -1, 1)")
-    """
-    return result(SetField(name, expression), episode)

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,56 +12,24 @@ import numpy as np
 from beam_envlog._lists._id_files import ListRow, read_list
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._episode import Episode, block_of, episodes_of
-from beam_envlog._model._identity import stable_fractions
+from beam_envlog._model._episode import episodes_of
+from beam_envlog._model._identity import drawing_names, hash_names, stable_fractions
+from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import EXPRESSION, Flag, number, path
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import within_unit
+from beam_envlog.operations._common import bare_block, within_unit
 from beam_envlog.operations._expressions._expression import parse
-from beam_envlog.operations._operation import Filter, Operation, name_of_function, undigested
+from beam_envlog.operations._operation import (
+    Condition,
+    Filter,
+    Uses,
+    describe,
+    stored_value,
+)
 from beam_envlog.operations._picking._listed import ByListedIds
 from beam_envlog.operations._registry import PICKING, OperationFlag, register
 
-Condition = str | Callable[[Episode], Any]
-_LIST = ("ids", "entries")
 SEED = Flag("--seed", number("S", int), "For --sample and --shuffle. By default 0.", default=0)
-
-
-def bare_block() -> Block:
-    """Shows what is wrong with an expression on any data."""
-    return block_of(Episode({"is_first": np.array([True, False])}))
-
-
-def describe(condition: Condition) -> str:
-    return condition if isinstance(condition, str) else name_of_function(condition)
-
-
-def expressions_in(*conditions: Condition | None) -> tuple[str, ...]:
-    return tuple(condition for condition in conditions if isinstance(condition, str))
-
-
-def names_in(*conditions: Condition | None) -> tuple[str, ...]:
-    return tuple(sorted({name for text in expressions_in(*conditions) for name in parse(text).names}))
-
-
-@dataclass(frozen=True)
-class Conditional(Operation):
-    """An operation that goes by one expression or function."""
-
-    takes_metadata = True
-    condition: Condition
-
-    @property
-    def reads_only_its_names(self) -> bool:
-        return isinstance(self.condition, str) and not parse(self.condition).uses_all_steps
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return names_in(self.condition)
-
-    @property
-    def expressions(self) -> tuple[str, ...]:
-        return expressions_in(self.condition)
 
 
 @register(
@@ -76,18 +45,31 @@ class Conditional(Operation):
     )
 )
 @dataclass(frozen=True)
-class FilterEpisodes(Conditional, Filter):
+class FilterEpisodes(Filter):
+    """Keeps the episodes for which an expression or a function is true.
+
+    Steps are decoded only if the condition looks at them, at `total_reward` or at `ending`.
+
+        FilterEpisodes("total_reward > 0")
+    """
+
+    condition: Condition
+
     def __post_init__(self) -> None:
         if isinstance(self.condition, str):
             self.keeps(bare_block())
 
     @property
-    def spans_rows(self) -> bool:  # type: ignore[override]
+    def spans_rows(self) -> bool:
         return isinstance(self.condition, str) and parse(self.condition).sees_whole_episode
 
     @property
     def description(self) -> str:
         return f"where {describe(self.condition)}"
+
+    @property
+    def uses(self) -> Uses:
+        return Uses.of(self.condition)
 
     def keeps(self, block: Block) -> Array:
         if isinstance(self.condition, str):
@@ -101,15 +83,6 @@ def _as_bool(result: Any) -> bool:
     return bool(result)
 
 
-def matches(episode: Episode, expression: str) -> bool:
-    """Evaluates a filter expression such as `"num_steps > 10 and max(reward) > 0"`.
-
-    matches(episode, "total_reward > 0")
-    """
-    parse(expression).require_words(block_of(episode))
-    return bool(parse(expression).holds_for(block_of(episode))[0])
-
-
 @register(
     OperationFlag(
         Flag("--sample", number("FRACTION", float, 0, 1), "Keep a stable, random part.", "fraction"),
@@ -119,48 +92,51 @@ def matches(episode: Episode, expression: str) -> bool:
 )
 @dataclass(frozen=True)
 class SampleEpisodes(Filter):
+    """Picks about `fraction` of all episodes by their ids. A larger fraction with the same seed keeps them all.
+
+    SampleEpisodes(0.1)
+    """
+
     fraction: float
     seed: int = 0
 
     def __post_init__(self) -> None:
         within_unit(fraction=self.fraction)
 
-    reads_only_its_names = True
-
     @property
     def description(self) -> str:
         return f"sample {self.fraction} with seed {self.seed}"
+
+    @property
+    def uses(self) -> Uses:
+        return Uses()
 
     def keeps(self, block: Block) -> Array:
         return stable_fractions(block, f"sample {self.seed}") < self.fraction
 
 
-def in_sample(episode: Episode, fraction: float, seed: int = 0) -> bool:
-    """Picks about `fraction` of all episodes by their ids. A larger fraction with the same seed keeps them all.
-
-    in_sample(episode, 0.1)
-    """
-    return bool(SampleEpisodes(fraction, seed).keeps(block_of(episode))[0])
-
-
 @register(
     OperationFlag(
-        Flag("--ids", path("FILE"), "Keep these: an id on each line, or a CSV with episode_id.", _LIST, read_list),
+        Flag("--ids", path("FILE"), "Keep these: an id on each line, or a CSV with episode_id.", "ids"),
         (PICKING, 10),
     ),
     OperationFlag(
-        Flag("--exclude-ids", path("FILE"), "Keep all but these.", _LIST, read_list),
+        Flag("--exclude-ids", path("FILE"), "Keep all but these. Repeatable.", "ids"),
         (PICKING, 20),
         fixed={"exclude": True},
+        each=True,
     ),
 )
-@dataclass(frozen=True)
 class FilterByIds(ByListedIds, Filter):
-    ids: frozenset[str]
-    exclude: bool = False
-    entries: frozenset[ListRow] = frozenset()
+    """Keeps the episodes with these ids, or with `exclude` the others. A path is that of a file of ids.
 
-    reads_only_its_names = True
+    FilterByIds(["run/3", "run/8"], exclude=True)
+    """
+
+    def __init__(self, ids: Iterable[str] | PathLike, exclude: bool = False) -> None:
+        is_file = isinstance(ids, str | os.PathLike)
+        self.ids, self.entries = read_list(ids) if is_file else (frozenset(ids), frozenset())  # type: ignore[arg-type]
+        self.exclude = exclude
 
     @property
     def description(self) -> str:
@@ -171,21 +147,52 @@ class FilterByIds(ByListedIds, Filter):
     def listed(self) -> list[ListRow]:
         return [*map(ListRow, sorted(self.ids)), *sorted(self.entries, key=repr)]
 
-    def as_json(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
         def digested(lines: list[str], value: list[Any]) -> dict[str, Any]:
             digest = hashlib.sha256("\n".join(lines).encode(errors="surrogatepass")).hexdigest()
             return {"count": len(lines), "sha256": digest, "value": value}
 
         entries = sorted(map(list, self.entries), key=repr)
         more = {"entries": digested(list(map(repr, entries)), entries)} if entries else {}
-        return self._entry(ids=digested(sorted(self.ids), sorted(self.ids)), exclude=self.exclude, **more)
+        return {"ids": digested(sorted(self.ids), sorted(self.ids)), "exclude": self.exclude, **more}
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        arguments = undigested(arguments, "entries", lambda rows: frozenset(map(ListRow._make, rows)))
-        return super().from_json(undigested(arguments, "ids", frozenset))
+        rows = stored_value(cls, arguments, "entries") if "entries" in arguments else ()
+        made = cls(list(stored_value(cls, arguments, "ids")), arguments["exclude"])
+        return made.replace(entries=frozenset(map(ListRow._make, rows)))
 
     def keeps(self, block: Block) -> Array:
         listed = np.zeros(len(block), bool)
         listed[[slot for slot, _, matches in self.candidates(block) if matches]] = True
         return np.asarray(listed != self.exclude)
+
+
+@register()
+class PickEpisodes(Filter):
+    """Keeps episodes that were chosen earlier, by a ranking or by their positions."""
+
+    def __init__(self, marks: Array, description: str) -> None:
+        self.marks, self._description = np.sort(marks), description
+
+    @staticmethod
+    def marks_of(block: Block) -> Array:
+        """A number for each episode, by which a later pass finds it again."""
+        return hash_names(
+            list(map(repr, zip(block.values("index"), block.ids, drawing_names(block), block.values("source"))))
+        )
+
+    @property
+    def description(self) -> str:
+        return self._description
+
+    @property
+    def uses(self) -> Uses:
+        return Uses()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"episodes": {"count": len(self.marks), "sha256": hashlib.sha256(self.marks.tobytes()).hexdigest()}}
+
+    def keeps(self, block: Block) -> Array:
+        own = self.marks_of(block)
+        return np.asarray(self.marks.searchsorted(own, "right") > self.marks.searchsorted(own))

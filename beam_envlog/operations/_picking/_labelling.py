@@ -4,7 +4,6 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,6 @@ from beam_envlog._lists._id_files import TICKED, ListRow
 from beam_envlog._lists._label_files import Labels, key_of, read_labels
 from beam_envlog._model import _columns, _tasks, _tree
 from beam_envlog._model._block import Block
-from beam_envlog._model._episode import Episode
 from beam_envlog._model._legend import METADATA
 from beam_envlog._model._tasks import TASK
 from beam_envlog._model._tree import Tree
@@ -22,7 +20,10 @@ from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import Flag, path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._editing import _retasking
-from beam_envlog.operations._operation import result, undigested
+from beam_envlog.operations._operation import (
+    Edit,
+    stored_value,
+)
 from beam_envlog.operations._picking._listed import ByListedIds
 from beam_envlog.operations._registry import PICKING, OperationFlag, register
 
@@ -33,18 +34,24 @@ from beam_envlog.operations._registry import PICKING, OperationFlag, register
             "--label",
             path("FILE"),
             "A CSV with episode_id. Its other columns become metadata, and task the task. Repeatable.",
-            "table",
-            read_labels,
+            "labels",
         ),
         (PICKING, 25),
         each=True,
     )
 )
-@dataclass(frozen=True)
-class LabelEpisodes(ByListedIds):
+class LabelEpisodes(ByListedIds, Edit):
+    """Sets metadata, and from a column `task` the task, by the episode's row in a CSV with the column `episode_id`.
+
+    The optional columns `source` and `num_steps` must match too. An empty cell changes nothing.
+
+        LabelEpisodes("examples/merge/labels.csv")
+    """
+
     what_is_listed = "rows of labels"
-    reads_only_its_names = True
-    table: str
+
+    def __init__(self, labels: PathLike) -> None:
+        self.table = read_labels(labels)
 
     @functools.cached_property
     def _labels(self) -> Labels:
@@ -66,13 +73,13 @@ class LabelEpisodes(ByListedIds):
         """The same file may have excluded the episode of a row that is ticked."""
         return TICKED in self._labels.values(row)
 
-    def as_json(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
         digest = hashlib.sha256(self.table.encode()).hexdigest()
-        return self._entry(table={"count": len(self.listed), "sha256": digest, "value": self.table})
+        return {"table": {"count": len(self.listed), "sha256": digest, "value": self.table}}
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        return super().from_json(undigested(arguments, "table", _label_files.checked))
+        return cls._of(table=_label_files.checked(stored_value(cls, arguments, "table")))
 
     def _given(self, block: Block) -> dict[str, list[Any]]:
         """For each key the label of each episode, or None."""
@@ -165,13 +172,3 @@ def _with_task(metadata: Tree, task: str | None, place: str) -> Tree:
     if place != _tasks.IN_METADATA and (found := _tree.find({METADATA: metadata}, place)):
         return _tree.replaced(metadata, found[1:], task)
     return _with_value(metadata, [TASK], task)
-
-
-def label_episode(episode: Episode, labels: PathLike) -> Episode:
-    """Sets metadata, and from a column `task` the task, by the episode's row in a CSV with the column `episode_id`.
-
-    The optional columns `source` and `num_steps` must match too. An empty cell changes nothing.
-
-        label_episode(episode, "examples/merge/labels.csv")
-    """
-    return result(LabelEpisodes(read_labels(labels)), episode)

@@ -1,11 +1,9 @@
 """Matches the rows of a list to episodes, and refuses a list whose rows match none, or too many."""
 
-import dataclasses
 import functools
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +12,7 @@ from beam_envlog._lists._id_files import ListRow, is_heading
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Operation, Uses
 
 _LISTED_IDS = 3
 
@@ -24,7 +22,6 @@ Sighting = tuple[str, str, bytes]
 _MATCH, _NAMESAKE, _ELSEWHERE = "match", "namesake", "elsewhere"
 
 
-@dataclass(frozen=True)
 class ByListedIds(Operation):
     """An id stands for that episode, or for all of its pieces.
 
@@ -35,8 +32,12 @@ class ByListedIds(Operation):
     """
 
     what_is_listed: ClassVar[str] = "listed ids"
-    sighted: frozenset[Sighting] | None = dataclasses.field(default=frozenset(), kw_only=True, compare=False)
-    is_settled: bool = dataclasses.field(default=False, kw_only=True, compare=False)
+    sighted: frozenset[Sighting] | None = frozenset()
+    is_settled = False
+
+    @property
+    def uses(self) -> Uses:
+        return Uses()
 
     @property
     def listed(self) -> Sequence[ListRow]:
@@ -48,8 +49,7 @@ class ByListedIds(Operation):
 
     @functools.cached_property
     def _packed(self) -> bytes:
-        arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return zlib.compress(pickle.dumps(arguments), 1)
+        return zlib.compress(pickle.dumps(self._attributes()), 1)
 
     def __getstate__(self) -> bytes:
         """Beam pickles an operation many times and compresses it slowly, so a long list is packed once."""

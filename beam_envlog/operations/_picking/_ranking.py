@@ -12,57 +12,55 @@ import numpy as np
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import episodes_of
-from beam_envlog._model._identity import drawing_names, hash_names, step_digests
+from beam_envlog._model._identity import hash_names, step_digests
 from beam_envlog._model._json_text import to_json_text
 from beam_envlog._system._flags import EXPRESSION, SWITCH, Flag, Kind
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._common import bare_block
 from beam_envlog.operations._expressions._expression import parse
-from beam_envlog.operations._operation import Filter, Operation
-from beam_envlog.operations._picking._filtering import Condition, bare_block, describe, expressions_in, names_in
+from beam_envlog.operations._operation import (
+    Condition,
+    Filter,
+    Operation,
+    Survey,
+    Uses,
+    describe,
+)
+from beam_envlog.operations._picking._filtering import PickEpisodes
 from beam_envlog.operations._registry import PICKING, OperationFlag, register
 
 _KEY = np.dtype([("episode", "u8"), ("index", "i8"), ("first_step", "i8"), ("group", "V16"), ("score", "f8")])
 
 
-def _episode_hashes(block: Block) -> Array:
-    """Finds an episode again in the second pass."""
-    return hash_names(
-        list(map(repr, zip(block.values("index"), block.ids, drawing_names(block), block.values("source"))))
-    )
+class Ranking(Survey, Filter):
+    """Until it is fitted, it keeps everything."""
 
+    @property
+    def spans_rows(self) -> bool:
+        return True
 
-@dataclass(frozen=True)
-class Ranking(Filter):
-    """Until it is `bound` to the outcome of `decide`, it keeps everything."""
-
-    compares_episodes = spans_rows = True
-
-    def keys(self, block: Block) -> Array:
+    def look(self, block: Block) -> Array:
         keys = np.zeros(len(block), _KEY)
-        keys["episode"], keys["index"] = _episode_hashes(block), block.fact("index")
+        keys["episode"], keys["index"] = PickEpisodes.marks_of(block), block.fact("index")
         keys["first_step"] = block.fact("first_step")
         keys["group"], keys["score"] = self._groups(block), self._scores(block)
         return keys
 
-    def decide(self, parts: Iterable[Array]) -> Array:
-        """The sorted hashes of the episodes to keep."""
-        keys = np.concatenate([np.zeros(0, _KEY), *parts])
+    def fitted(self, findings: Iterable[Array]) -> Operation:
+        keys = np.concatenate([np.zeros(0, _KEY), *findings])
         groups = np.unique(keys["group"], return_inverse=True)[1]
         order = np.lexsort((keys["episode"], keys["first_step"], keys["index"], -keys["score"], groups))
         sizes = np.bincount(groups)
         ranks = np.arange(len(keys)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         kept = ranks < np.repeat(np.array([self._quota(size) for size in sizes.tolist()], np.int64), sizes)
         self._check(keys["score"], kept)
-        chosen = np.sort(keys["episode"][order][kept])
+        chosen = keys["episode"][order][kept]
         if np.isin(keys["episode"][order][~kept], chosen).any():
             raise UsageError("Two episodes have the same index and id, so one cannot be picked. Give each its own.")
-        return chosen
-
-    def bound(self, chosen: Array) -> Operation:
-        return _Chosen(self, chosen, only=self.only, unconfirmed=self.unconfirmed)
+        return PickEpisodes(chosen, self.description)
 
     def keeps(self, block: Block) -> Array:
-        return np.ones(len(self.keys(block)), bool)
+        return np.ones(len(self.look(block)), bool)
 
     def _check(self, scores: Array, kept: Array) -> None:
         """Raises if the scores cannot say which episodes to keep."""
@@ -77,23 +75,14 @@ class Ranking(Filter):
         return 1
 
 
-@dataclass(frozen=True, eq=False)
-class _Chosen(Filter):
-    ranking: Ranking
-    hashes: Array
-
-    @property
-    def description(self) -> str:
-        return self.ranking.description
-
-    def keeps(self, block: Block) -> Array:
-        own = _episode_hashes(block)
-        return np.asarray(self.hashes.searchsorted(own, "right") > self.hashes.searchsorted(own))
-
-
 @register(OperationFlag(Flag("--dedupe", SWITCH, "Of episodes whose steps are equal, keep the first."), (PICKING, 50)))
 @dataclass(frozen=True)
 class DedupeEpisodes(Ranking):
+    """Of episodes whose steps are equal, keeps the one with the lowest index. It reads its input twice.
+
+    DedupeEpisodes()
+    """
+
     @property
     def description(self) -> str:
         return "dedupe"
@@ -114,30 +103,29 @@ class DedupeEpisodes(Ranking):
 )
 @dataclass(frozen=True)
 class TopEpisodes(Ranking):
+    """Keeps the best `amount`, such as 50 or "10%", by an expression or a function, in each group of `per`.
+
+    A share rounds up, and ties go to the lower index. It reads its input twice.
+
+        TopEpisodes("10%", by="total_reward")
+    """
+
     amount: int | str
     by: Condition = "total_reward"
     per: Condition | None = None
 
     def __post_init__(self) -> None:
         self._quota(1)
-        for text in self.expressions:
+        for text in self.uses.expressions:
             parse(text).by_episode(bare_block())
-
-    @property
-    def reads_only_its_names(self) -> bool:
-        return all(isinstance(own, str) and not parse(own).uses_all_steps for own in (self.by, self.per or "0"))
 
     @property
     def description(self) -> str:
         return f"top {self.amount} by {describe(self.by)}{f' per {describe(self.per)}' if self.per else ''}"
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return names_in(self.by, self.per)
-
-    @property
-    def expressions(self) -> tuple[str, ...]:
-        return expressions_in(self.by, self.per)
+    def uses(self) -> Uses:
+        return Uses.of(self.by, self.per)
 
     def _quota(self, size: int) -> int:
         match = re.fullmatch(r"\s*(?:(\d+)|(\d+\.?\d*|\.\d+)\s*%)\s*", str(self.amount))

@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import require_rows
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Edit
 
 _SAME_RATE = 1e-6
 _TOUCH = re.compile(r"tactile|taxel|touch|pressure", re.IGNORECASE)
@@ -48,8 +47,8 @@ class Sources(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Arrange(Operation):
-    is_implied = ignores_pictures = is_tried_on_each_source = True
+class Arrange(Edit):
+    is_implied = ignores_pictures = True
     fps: float | None
     sources: Sources
 
@@ -57,7 +56,7 @@ class Arrange(Operation):
     def description(self) -> str:
         return "name the fields as LeRobot does"
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         require_rows(block, "A LeRobot dataset", "rlds")
         legend, tasks = block.legend, _task_of_each_row(block)
         is_lerobots = legend.note(TIMESTAMP) == CLOCK
@@ -93,7 +92,7 @@ class Arrange(Operation):
             tree = _tree.replaced(tree, paths[key], column)
         result = block.with_columns(*_tables.with_task_table(tree, legend, tasks))
         _features.features_of(Schema(result.type, _types.NONE, result.legend))
-        yield result
+        return result
 
     def _fps(self, block: Block) -> float:
         """LeRobot's rows follow each other at one rate, so any other would make the robot seem faster or slower."""

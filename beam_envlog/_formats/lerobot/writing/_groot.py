@@ -1,7 +1,7 @@
 """What `--preset groot` adds to a LeRobot v2.1 dataset. The facts are from the source of NVIDIA's Isaac-GR00T."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._system._flags import dimension_range
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._operation import Edit
 
 PRESET = "groot"
 VECTORS = {"state": "observation.state", "action": "action"}  # Each modality has the key of its feature.
@@ -54,17 +54,17 @@ def _ranges(groups: Groups, modality: str) -> dict[str, range]:
 
 
 @dataclass(frozen=True)
-class RequireVectors(Operation):
+class RequireVectors(Edit):
     """It runs on the arranged episodes, so that a dataset which GR00T could not use is refused before the work."""
 
-    is_implied = ignores_pictures = is_tried_on_each_source = True
+    is_implied = ignores_pictures = True
     groups: Groups
 
     @property
     def description(self) -> str:
         return "check the state and the action for GR00T"
 
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         features = {own.key: own for own in _features.features_of(Schema(block.type, _types.NONE, block.legend))}
         for modality, key in VECTORS.items():
             feature, name = features.get(key), key.replace(".", "/")
@@ -81,7 +81,7 @@ class RequireVectors(Operation):
                         f"In `groups=`, {group} ends at {dimensions.stop}, and {name} has {feature.shape[0]} "
                         f"dimensions. Where the two differ, give each its own, as state.{group} and action.{group}."
                     )
-        yield block
+        return block
 
 
 def statistics(of_lerobot: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Turns each episode's pictures into a clip, or into files, where the episode is read."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,14 +20,14 @@ from beam_envlog._video._clips import Clip
 from beam_envlog._video._frames import PackedFrame, VideoFrame
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
-from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._converting._pictures import Encoder
 
 _USUAL_FPS = 30
 _EXACT_SECONDS = 1024  # From here on, float32 times are further apart than LeRobot's tolerance.
 
 
 @dataclass(frozen=True)
-class PackPictures(Operation):
+class PackPictures(Encoder):
     is_implied = is_costly = True
     video: str | None
     usual_codec: str = "av1"
@@ -38,10 +37,7 @@ class PackPictures(Operation):
     def description(self) -> str:
         return "encode the videos"
 
-    def encodes_pictures(self, fields: tuple[str, ...] | None) -> bool:
-        return True
-
-    def change(self, block: Block) -> Iterator[Block]:
+    def edit(self, block: Block) -> Block:
         fps = block.legend.fps or _USUAL_FPS  # A clip counts frames, and gets its rate only in its file.
 
         def pack(path: Path, column: Array) -> Array:
@@ -71,7 +67,7 @@ class PackPictures(Operation):
         )
         with _meter.timing("encoding"):
             result = block.with_columns(_tree.map_paths(pack, block.columns))
-        yield result
+        return result
 
     def _clip(self, name: str, frames: Array, fps: float) -> Clip:
         shape, source = frames[0].shape, getattr(frames[0], "clip", None)

@@ -9,7 +9,7 @@ from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
-from beam_envlog._formats.lerobot import _features, _layouts, _optional, _statistics, _tables
+from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _optional, _statistics, _tables
 from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
 from beam_envlog._formats.lerobot.writing import _groot, _info, _joining, _parts
 from beam_envlog._formats.lerobot.writing._arranging import Arrange, Sources, one_rate
@@ -36,7 +36,7 @@ class LeRobotWriter(Writer):
     preset: str | None = None
     groups: _groot.Groups = ()
     sources: Sources = field(default_factory=Sources)
-    name = "lerobot"
+    format = FORMAT
     needs_place = joins_files = refuses_some_schemas = True
     part_bytes = _parts.VIDEO_FILE_BYTES
 
