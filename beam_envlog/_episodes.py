@@ -270,7 +270,7 @@ class Episodes(Sequence[Episode]):
             return self
         stored = Results(dataclasses.replace(plan, operations=()))
         by_split = self._picking.by_split or _splits.are_named_in(
-            [text for own in plan.operations for text in own.uses.expressions]
+            [text for own in plan.operations if isinstance(own, FilterEpisodes) for text in own.uses.expressions]
         )
         return Episodes(stored, stored.origins.searchsorted(self._indices), self._picking._replace(by_split=by_split))
 

@@ -13,7 +13,7 @@ from collections.abc import Collection
 _TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _MENTION = re.compile(
     rf"`(?P<name>\w+)(?P<argument>\.\w+)?"
-    rf"(?:=(?P<value>{_TEXT}|[^`]*)|\((?P<field>{_TEXT}), (?P<to>{_TEXT})\))?`"
+    rf"(?:=(?P<value>{_TEXT}|[^`]*)|\((?P<number>[\d.e+]+)\)|\((?P<field>{_TEXT}), (?P<to>{_TEXT})\))?`"
 )
 _SENTENCE = re.compile(rf"(?:{_MENTION.pattern}|.)+?(?:\. +(?=[A-Z`])|\Z)", re.DOTALL)
 
@@ -56,6 +56,8 @@ def _one_word(text: str) -> str:
 def _as_flag(mention: re.Match[str]) -> str:
     if not (flag := _flag_of(mention)):
         return mention[0]
+    if mention["number"]:
+        return f"{flag} {mention['number']}"
     if mention["field"]:
         return f"{flag} {_one_word('='.join(map(_unquoted, mention.group('field', 'to'))))}"
     return flag if mention["value"] in (None, "", "True") else f"{flag} {_one_word(_unquoted(mention['value']))}"

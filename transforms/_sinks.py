@@ -100,7 +100,7 @@ class WriteEpisodesToTFRecord(WriteEpisodes):
 class WriteEpisodesToLeRobot(WriteEpisodes):
     """Writes a dataset that `LeRobotDataset(name, root=path)` opens, and gives the path of its manifest.
 
-        episodes | WriteEpisodesToLeRobot("out", fps=10, video="lossless")
+        episodes | WriteEpisodesToLeRobot("out", fps=30, video="lossless")
 
     Args:
         fps: Steps a second. By default the source's.

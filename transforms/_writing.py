@@ -10,6 +10,8 @@ from apache_beam.transforms.window import GlobalWindows
 from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model._episode import Episode
+from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._write import _publishing, _stages
@@ -20,6 +22,7 @@ from beam_envlog._write.appending._ledger import Known, Seen
 from beam_envlog._write.folder import _folder
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.staging._staging import EpisodeStager
+from beam_envlog.errors import UsageError
 from beam_envlog.operations._operation import Operation
 from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
 from beam_envlog.transforms._flow import Flow
@@ -70,7 +73,7 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
             (),
         )
     else:
-        stage = _StageFn(job, len(flow.operations))
+        stage = _StageFn(job, len(flow.operations), _has_held_out_splits(flow) and not job.sharding.splits)
         staged, tallies = in_one_window(episodes) | "Stage" >> beam.ParDo(stage).with_output_types(ANY), flow.tallies
     lay_out = functools.partial(
         _lay_out, job, provenance.operations, [flow.positions_of(own.operations) for own in tallies]
@@ -80,6 +83,10 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     published = _shapes.gather(plan, [assembled], "Publish", functools.partial(_publish, job, provenance.operations))
     published.element_type = str
     return published
+
+
+def _has_held_out_splits(flow: Flow) -> bool:
+    return any(span.segment.split not in (None, DEFAULT_SPLIT) for plan in flow.plans for span in plan.episodes.spans)
 
 
 def _manifest_path(job: Job) -> str:
@@ -107,14 +114,19 @@ def _stage(job: Job, episodes: EpisodeRange, options: ReadOptions, operations: S
 
 
 class _StageFn(beam.DoFn):
-    def __init__(self, job: Job, earlier_operations: int) -> None:
-        self._job, self._earlier_operations = job, earlier_operations
+    def __init__(self, job: Job, earlier_operations: int, needs_splits: bool) -> None:
+        self._job, self._earlier_operations, self._needs_splits = job, earlier_operations, needs_splits
 
     def start_bundle(self) -> None:
         _folder.announce(self._job)
         self._stager = EpisodeStager(self._job, self._job.writer.operations(), self._earlier_operations)
 
     def process(self, episode: Any) -> None:
+        if self._needs_splits and isinstance(episode, Episode) and not (episode.split or episode.source):
+            raise UsageError(
+                f"Episode {episode.id} was made anew and has no split, so held-out data could become {DEFAULT_SPLIT}. "
+                "Give it one with .replace(split=...), or use `MapEpisodes`, which passes the split on."
+            )
         self._stager.add(episode)
 
     def finish_bundle(self) -> Iterator[Any]:

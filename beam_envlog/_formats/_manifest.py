@@ -70,11 +70,14 @@ def checksum(manifest: dict[str, Any]) -> str:
 
 
 def read_checked_manifest(folder: str) -> dict[str, Any]:
-    manifest = read_manifest(folder)
+    check_checksum(manifest := read_manifest(folder), folder)
+    return manifest
+
+
+def check_checksum(manifest: dict[str, Any], folder: str) -> None:
     if manifest.get("checksum") != checksum(manifest):
         name = _files.shown(_files.join(folder, MANIFEST))
         raise DamageError(f"{name}: its files or structure have changed since it was written. Restore it from a copy.")
-    return manifest
 
 
 def schema_of(manifest: Mapping[str, Any], structure: Mapping[str, Any] | None = None) -> Schema:

@@ -276,8 +276,12 @@ def view(block: Block, slot: int, stated: frozenset[str] = _NOTHING) -> Episode:
 
 
 def block_made_of(made: Episode, given: Episode) -> Block:
-    """The block of what a function made. If it was built from nothing, it gets the names and rate that still hold."""
+    """The block of what a function made. If it was built from nothing, it gets the split, and the names and rate that
+    hold.
+    """
     block, known = block_of(made), given._block.legend
+    if not made.source:
+        block = block.replace(source=given.source, split=made.split or given.split)
     if made._stated or not (known.fps or known.dimension_names) or block.legend != Legend():
         return block
     legend = Legend().with_value("fps", known.fps).with_dimension_names(known.dimension_names)

@@ -33,6 +33,12 @@ def for_training(found: Iterable[tuple[str, str | None]], is_named: bool = False
     return [DEFAULT_SPLIT]
 
 
+def not_held_out(splits: Collection[str]) -> Collection[str]:
+    """For a dataset that is being written, of which the user cannot name any."""
+    others = [name for name in splits if not _HELD_OUT.fullmatch(name)]
+    return [DEFAULT_SPLIT] if DEFAULT_SPLIT in splits else others or splits
+
+
 def are_named_in(conditions: Collection[str]) -> bool:
     """Whether one of these expressions picks episodes by their split."""
     nodes = (node for text in conditions for node in ast.walk(ast.parse(text.strip(), mode="eval")))

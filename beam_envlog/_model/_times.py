@@ -31,6 +31,9 @@ def contradiction(times: Array, fps: float) -> str | None:
 
     They may be in seconds or a smaller unit. Times that stand still, or that only count the rows, show nothing.
     """
+    if times.dtype.kind == "f" and (is_known := np.isfinite(times)).any() and not is_known.all():
+        rows = np.flatnonzero(is_known)
+        times = np.interp(np.arange(rows[0], rows[-1] + 1), rows, times[rows]).astype(times.dtype)
     gaps = np.diff(times.astype(np.float64) if times.dtype.kind == "f" else times.astype(np.int64))
     if not len(gaps) or not np.isfinite(gaps).all() or not gaps.any() or (gaps == 1).all():
         return None

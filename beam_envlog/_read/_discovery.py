@@ -13,7 +13,15 @@ from typing import Any
 
 from beam_envlog._formats import _registry
 from beam_envlog._formats._format import Format
-from beam_envlog._formats._manifest import INTENT, JOURNAL, MANIFEST, STAGING, is_manifest, read_checked_manifest
+from beam_envlog._formats._manifest import (
+    INTENT,
+    JOURNAL,
+    MANIFEST,
+    STAGING,
+    check_checksum,
+    is_manifest,
+    read_manifest,
+)
 from beam_envlog._formats._reader import Found
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._system import _files, _stamps
@@ -180,8 +188,9 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
             continue
         elif MANIFEST in files and is_manifest(folder):
             try:
-                manifest = read_checked_manifest(folder)
+                manifest = read_manifest(folder)
                 format_ = _registry.of_manifest(manifest, _files.join(folder, MANIFEST))
+                check_checksum(manifest, folder)
             except Error as error:
                 discovery.broken[folder] = error
                 continue

@@ -26,7 +26,7 @@ from beam_envlog.errors import DamageError, JobError, UsageError, _suggestion
 
 _DEEPEST = 16
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, os.PathLike)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def _with_path(reference: str, move: Callable[[str], str]) -> str:
@@ -179,7 +179,7 @@ def _file_of(function: Any) -> str:
 def _files_behind(file: Path, found: set[Path]) -> set[Path]:
     """The file, and those of the user's own modules that it imports, at any depth and also inside functions."""
     found.add(file)
-    if file.suffix != ".py" or str(file).startswith(_LIBRARIES):
+    if file.suffix != ".py" or _is_library(file):
         return found
     for node in ast.walk(ast.parse(file.read_bytes())):
         for path in _imported(node, file) if isinstance(node, ast.Import | ast.ImportFrom) else ():
@@ -206,14 +206,18 @@ def _folders_with(name: str, importer: Path) -> list[Path]:
     except ValueError:
         spec = None
     places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else [str(importer)]
-    is_own = name != "beam_envlog" and all(os.path.isabs(own) and not own.startswith(_LIBRARIES) for own in places)
+    is_own = name != "beam_envlog" and all(os.path.isabs(own) and not _is_library(Path(own)) for own in places)
     return [Path(own).parent for own in places] if is_own else []
+
+
+def _is_library(path: Path) -> bool:
+    return path.is_relative_to(sysconfig.get_path("stdlib")) or not _LIBRARY_FOLDERS.isdisjoint(path.parts)
 
 
 def _is_users(value: Any) -> bool:
     module = inspect.getmodule(value)
     name = getattr(value, "__module__", None) or ""
-    is_library = (getattr(module, "__file__", None) or "").startswith(_LIBRARIES)
+    is_library = _is_library(Path(getattr(module, "__file__", None) or ""))
     return not is_library and name.partition(".")[0] not in ("builtins", "beam_envlog")
 
 

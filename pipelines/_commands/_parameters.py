@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from beam_envlog._system._flags import SWITCH, Flag, Kind, is_given
+from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
 
 if TYPE_CHECKING:
@@ -60,12 +61,17 @@ class DeclaredCommand(click.Command):
 
     def given(self, ctx: click.Context) -> "dict[str, Given]":
         """The flags that were given, by their keys."""
+        from beam_envlog._recipe import _flags
         from beam_envlog._recipe._recipe import Given
         from beam_envlog._system import _files
 
-        typed, given = self.make_parser(ctx).parse_args(list(ctx.meta["arguments"]))[0], {}
+        (typed, _, order), given = self.make_parser(ctx).parse_args(list(ctx.meta["arguments"])), {}
         for option in (own for own in self.params if isinstance(own, _Option) and own.name in typed):
             own, kind = typed[key := option.flag.key], option.flag.kind
+            if order.count(option) > 1 and isinstance(own, str) and key in _flags.by_key().keys() - _flags.settings():
+                raise UsageError(
+                    f"{option.flag.name} is given twice, and takes one value. For two steps, write a recipe."
+                )
             texts = own if isinstance(own, list) else [own] if isinstance(own, str) else []
             if is_given(ctx.params[key]):
                 moved = [kind.moved(text, lambda path: _files.shown(_files.locate(path))) for text in texts]

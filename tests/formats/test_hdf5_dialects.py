@@ -188,13 +188,16 @@ def test_d4rl_is_refused_where_its_flags_leave_the_episodes_open(steps, arrays, 
 def test_episode_ends_says_each_thing_that_flags_may_mean(ends, lengths, tmp_path):
     path = d4rl(tmp_path, ROWS, {"terminals": np.isin(ROWS, [2, 3, 4, 12, 13, 14]), "timeouts": ROWS == 6})
     source = D4rlReader("d4rl").plan(
-        Found(str(path), Stamp.of(str(path), _files.entry(str(path)))), Planning("", episode_ends=ends)
+        Found(str(path), Stamp.of(str(path), _files.entry(str(path)))), Planning("", options={"episode_ends": ends})
     )
     assert source.segments[0].facts(0, len(lengths) + 1)["num_steps"].tolist() == lengths
 
 
 def test_episode_ends_is_refused_where_it_would_do_nothing(out):
-    assert "--episode-ends is for D4RL" in cli("convert", EXAMPLE, "-o", out, "--episode-ends", 5, status=2).stderr
+    assert (
+        "--episode-ends is for the format d4rl"
+        in cli("convert", EXAMPLE, "-o", out, "--episode-ends", 5, status=2).stderr
+    )
 
 
 def test_another_layout_is_named_as_such(tmp_path):

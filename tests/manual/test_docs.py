@@ -45,7 +45,7 @@ def robot():
     fields = ["observation/state", "action", "reward", "discount", "language_instruction"]
     episodes, totals = [], Accumulator()
     for episode in open_episodes(ROOT / "examples" / "robot", fields=fields):
-        episodes.append(episode.with_steps(camera=np.zeros((episode.num_steps, 8, 8, 3), np.uint8)).replace(fps=50))
+        episodes.append(episode.with_steps(camera=np.zeros((episode.num_steps, 8, 8, 3), np.uint8)).replace(fps=30))
         totals.add(block_of(episodes[-1]))
     return episodes, totals.result()
 
@@ -80,7 +80,10 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+                assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings], (
+                    page.name,
+                    anchor,
+                )
 
 
 def test_every_flag_is_in_the_manual():

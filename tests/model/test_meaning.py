@@ -38,7 +38,7 @@ def test_two_rates_are_refused_before_the_work(tmp_path, out):
     cli("convert", slow := edited_copy(tmp_path / "a"), "-o", tmp_path / "b", "--format", "lerobot", "--source-fps", 30)
     call = ("convert", slow, tmp_path / "b", "-o", out, "--format", "lerobot")
     assert "The sources have 10 and 30 frames a second" in cli(*call, status=2).stderr
-    assert "--resample" in cli(*call, "--fps", 30, status=2).stderr
+    assert "would stretch its time" in cli(*call, "--fps", 30, status=2).stderr
     assert not out.exists()
     cli(*call, "--where", "index >= 3")
     assert manifest(out)["meaning"]["fps"] == 30

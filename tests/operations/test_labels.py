@@ -106,7 +106,7 @@ def test_labelling_against_a_version_that_goes_row_by_row(tmp_path_factory, give
     sheet = data.draw(st.dictionaries(st.sampled_from([f"e/{n}" for n in range(6)]), cells)) | {"other": ("x", 1)}
     with open(path := tmp_path_factory.getbasetemp() / "labels.csv", "w", newline="") as file:
         csv.writer(file).writerows([["episode_id", "task", "score"], *([id, *own] for id, own in sheet.items())])
-    for found, episode, place in zip(together(LabelEpisodes(read_labels(path)), given), given, places, strict=True):
+    for found, episode, place in zip(together(LabelEpisodes(path), given), given, places, strict=True):
         task, score = sheet.get(episode.id, ("", ""))
         metadata = episode.metadata | ({"Score": score} if score else {})
         if task and place == "field":

@@ -1,5 +1,9 @@
 """Jobs that would give a plausible and wrong result are made right, or refused."""
 
+import json
+
+import apache_beam as beam
+import h5py
 import numpy as np
 import pytest
 from support import EXAMPLE, cli, convert, expects, manifest
@@ -164,3 +168,74 @@ def test_results_never_replace_a_stored_field():
 def test_a_summary_names_only_the_steps_that_dropped_something(out):
     said = cli("convert", EXAMPLE, "-o", out, "--drop-filler", "--where", "num_steps > 0").stdout
     assert "dropped by: where" not in said and " 0 dropped" not in said
+
+
+def test_an_episode_that_a_function_makes_anew_keeps_its_split(out):
+    def anew(episode):
+        return Episode({"action": episode.steps["action"]}, id=episode.id, index=episode.index)
+
+    source = EXAMPLE.with_name("robot")
+    assert convert(source, out, transforms.MapEpisodes(anew))["splits"].keys() == {"train", "val"}
+    with pytest.raises(Exception, match="has no split"):
+        convert(source, out, beam.Map(anew), overwrite=True)
+
+
+def test_a_list_for_a_source_that_has_moved_is_refused(tmp_path, out):
+    source, listed = stored(tmp_path / "now"), tmp_path / "list.csv"
+    listed.write_text(f"episode_id,source\narm/1,{tmp_path / 'before'}\n")
+    assert "was moved" in cli("convert", source, "-o", out, "--exclude-ids", listed, status=2).stderr
+    stored(tmp_path / "before")
+    assert "2 written" in cli("convert", source, "-o", out, "--exclude-ids", listed).stdout
+
+
+def test_a_repeated_flag_is_applied_twice_or_refused(tmp_path, out):
+    source, flags = stored(tmp_path / "a", count=3), []
+    for number in (0, 2):
+        (tmp_path / f"{number}.txt").write_text(f"arm/{number}")
+        flags += ["--exclude-ids", tmp_path / f"{number}.txt"]
+    assert "given twice" in cli("convert", source, "-o", out, "--every", 2, "--every", 3, status=2).stderr
+    cli("convert", source, "-o", out, *flags)
+    assert [episode.id for episode in open_episodes(out)] == ["arm/1"]
+
+
+def test_integers_never_wrap_around():
+    episode = Episode({"ticks": np.int16([2048, 4000]), "pixel": np.uint8([5, 255])})
+    assert ops.set_field(episode, "x", "ticks * 360 / 4096").steps["x"].tolist() == [180, 351.5625]
+    assert ops.set_field(episode, "x", "(pixel - 128) / 128").steps["x"].tolist() == [-123 / 128, 127 / 128]
+    assert ops.set_field(episode, "x", "255 - pixel").steps["x"].dtype == np.uint8
+
+
+def test_no_reward_is_not_better_than_a_cost(tmp_path):
+    episodes = open_episodes([stored(tmp_path / "a"), stored(tmp_path / "b", reward=-np.ones(6))])
+    for step in ({"top": "50%"}, {"where": "total_reward > -10"}):
+        assert [episode.index for episode in episodes.apply(**step)] == [2, 3]
+
+
+def test_pieces_are_refused_where_their_last_transition_would_be_lost(out):
+    error = cli("convert", EXAMPLE, "-o", out, "--max-episode-steps", 5, "--format", "minari", status=2).stderr
+    assert "cut" in error
+
+
+def test_resets_end_episodes_where_no_timeout_is_ever_set(tmp_path):
+    seen = np.array([10 * episode + step for episode in range(3) for step in range(4)], float)
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file.update(observations=seen, next_observations=seen + 1, actions=seen, rewards=np.ones(12))
+        file.update(terminals=np.zeros(12, bool), timeouts=np.zeros(12, bool))
+    assert [episode.total_reward for episode in open_episodes(tmp_path / "a.hdf5")] == [4, 4, 4]
+
+
+def test_lerobots_statistics_leave_out_a_split_that_is_called_held_out(out):
+    episodes = [arm(n, task=["go"] * 6).replace(split=name) for n, name in enumerate(["training", "validation"])]
+    write_episodes(episodes, out, format="lerobot")
+    assert json.loads((out / "meta/stats.json").read_text())["action"]["max"] == [15.5, 16.5, 17.5]
+
+
+def test_a_time_that_is_no_number_hides_no_other_rate(out):
+    times = np.where(np.arange(30) == 9, np.nan, np.arange(30) / 15)
+    with pytest.raises(UsageError, match="15 steps a second"):
+        write_episodes([arm(rows=30, timestamp=times, task=["go"] * 30)], out, format="lerobot")
+
+
+def test_the_last_discount_follows_is_terminal():
+    episode = Episode.from_rollout([[0.0], [1.0], [2.0]], [1, 1], [1.0, 1.0], terminated=True)
+    assert ops.to_transitions(ops.set_field(episode, "is_terminal", "False")).steps["discount"].tolist() == [1, 1]

@@ -73,7 +73,9 @@ FLAGS = {
     **dict.fromkeys(["--shuffle", "--skip-damaged"], (None,)),
     "--num-shards": (st.just(2),),
 }
-COMMANDS = st.lists(st.one_of([flag(name, *rest) for name, rest in FLAGS.items()]), max_size=8)
+COMMANDS = st.lists(
+    st.one_of([flag(name, *rest) for name, rest in FLAGS.items()]), max_size=8, unique_by=lambda words: words[0]
+)
 
 
 @pytest.fixture

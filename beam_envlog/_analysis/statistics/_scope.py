@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from beam_envlog._model import _splits
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._passes._plan import Plan
-from beam_envlog.operations._operation import Filter, Operation
+from beam_envlog.operations._operation import Operation
+from beam_envlog.operations._picking._filtering import FilterEpisodes
 
 
 def names_splits(plans: Sequence[Plan], operations: Sequence[Operation]) -> bool:
     """Whether a filter picks episodes by their split, or splits were named wherever any but `train` is read."""
-    shared_filters = (operation for operation in operations if isinstance(operation, Filter) and not operation.only)
+    shared_filters = (
+        operation for operation in operations if isinstance(operation, FilterEpisodes) and not operation.only
+    )
     if _splits.are_named_in([text for operation in shared_filters for text in operation.uses.expressions]):
         return True
     unnamed = [own for own in plans if own.selection["split"] is None]

@@ -68,7 +68,7 @@ def _settled_ends(table: Table, terminal: Array, timeout: Array) -> tuple[Array,
     """The rows that end an episode, and a remark if those are not simply the ones with either flag."""
     flagged = np.union1d(terminal, timeout)
     is_held = _marks_a_state(terminal, timeout)
-    if not is_held and (table.timeouts is not None or len(flagged) == table.num_rows):
+    if not is_held and (len(timeout) or len(flagged) == table.num_rows):
         return flagged, ""
     if is_held and _timeouts_alone_end(terminal, timeout, table.num_rows):
         return (
@@ -77,11 +77,14 @@ def _settled_ends(table: Table, terminal: Array, timeout: Array) -> tuple[Array,
         )
     resets = _resets(table)
     # Next observations that were made by shifting the others show no resets, and noisy ones show one in every row.
-    if len(resets) and np.isin(timeout[timeout < table.num_rows - 1], resets).all():
+    is_news = table.timeouts is None or is_held or not np.isin(resets, flagged).all()
+    if len(resets) and is_news and np.isin(timeout[timeout < table.num_rows - 1], resets).all():
         unflagged = len(np.setdiff1d(resets, flagged))
         if 2 * unflagged <= table.num_rows - len(flagged):
             ends = np.union1d(resets, flagged[flagged == table.num_rows - 1] if is_held else flagged)
             return ends, "Episodes end where next_observations is not the observation of the next row."
+    if not is_held and table.timeouts is not None:
+        return flagged, ""
     if not is_held:
         raise UsageError(
             f"{table.name}: it has no timeouts, so nothing shows where an episode ran out of time. Give the "

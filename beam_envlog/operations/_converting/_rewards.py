@@ -67,8 +67,17 @@ def _require_next_rows(block: Block) -> None:
             )
 
 
+def _refuse_pieces(block: Block, cause: str) -> None:
+    if (is_cut := _rows.cut_short(block)).any():
+        raise UsageError(
+            f"{block.ids[int(is_cut.argmax())]} is a piece of a longer episode, so {cause}. Start from episodes that "
+            "`max_episode_steps=` has not cut. `CutEpisodes` makes pieces that are whole episodes."
+        )
+
+
 def closed(block: Block) -> list[Block]:
     """The episodes that have a transition, each ending in the observation that its last action led to."""
+    _refuse_pieces(block, "its last transition would be lost")
     result, lost = _rows.with_closing_rows(block)
     _counting.count(
         lost, "Episodes that lost their last action, as they did not terminate and no observation follows it"
@@ -168,11 +177,7 @@ class AddReturnsToGo(Edit):
 
     def edit(self, block: Block) -> Block:
         require_rows(block, "Returns", "rlds")
-        if (is_cut := _rows.cut_short(block)).any():
-            raise UsageError(
-                f"{block.ids[int(is_cut.argmax())]} is a piece of a longer episode, so its returns would stop at the "
-                "cut. Add them before the episodes are cut with `max_episode_steps=`, in a run of their own."
-            )
+        _refuse_pieces(block, "its returns would stop at the cut")
         block = _with_room_for(block, "return_to_go")
         columns = block.columns
         # This is the number of actions from each row on.

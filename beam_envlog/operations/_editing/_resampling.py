@@ -93,7 +93,7 @@ class Resample(Reshape):
         if not name and not fps:
             raise UsageError(
                 f"{_episode_at(block, 0)} has neither a rate nor a {TIMESTAMP}, so it cannot be resampled. Give its "
-                "rate with `SetFps`."
+                "rate with `SetFps`, or where sources have different ones, with source-fps under its path in a recipe."
             )
         counted = block.positions / (fps or 1)
         if not name:

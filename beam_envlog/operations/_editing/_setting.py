@@ -197,7 +197,7 @@ class SetField(Edit):
                 _refuse_early_terminals(part, columns)
                 ended = part.fact("ending") != "unfinished"
                 endings = _facts.endings_of(_facts.flag_at(columns, self._field, part.last_rows), ended)
-                yield part.with_columns(columns, ending=endings)
+                yield _with_discounts_as_ended(part, part.with_columns(columns, ending=endings))
             else:
                 yield part.with_columns(columns)
 
@@ -224,6 +224,17 @@ def _refuse_loss_on_filler(block: Block, name: str, column: Array, expression: E
             "row, which has no action, so it would be lost. To give it to the action that led there, look a row ahead, "
             "as in shift(is_terminal, 1). To leave that row out, write where(is_last, 0, ...)."
         )
+
+
+def _with_discounts_as_ended(before: Block, block: Block) -> Block:
+    """The last action has the discount 0 exactly where its episode is terminated."""
+    discount, is_terminated = block.columns.get("discount"), block.fact("ending") == "terminated"
+    has_changed = is_terminated != (before.fact("ending") == "terminated")
+    if not isinstance(discount, np.ndarray) or discount.dtype == object or not has_changed.any():
+        return block
+    discount, last_actions = discount.copy(), np.maximum(block.last_rows - block.fact("has_filler"), block.bounds[:-1])
+    discount[last_actions[has_changed]] = along_rows(~is_terminated[has_changed], discount)
+    return block.with_columns(block.columns | {"discount": discount})
 
 
 def _refuse_early_terminals(block: Block, columns: Tree) -> None:

@@ -83,6 +83,8 @@ class Evaluator:
             return Each(self._block.ids)
         if name == "final_step":
             return Each([FINAL_STEPS[has_filler] for has_filler in self._block.values("has_filler")])
+        if name == "total_reward":
+            return Each(_total_rewards(self._block), (name,))
         if name in FACTS:
             return Each(self._block.values(name), (name,))
         return self._steps if name == "steps" else self._look_up(self._steps, name)
@@ -114,6 +116,16 @@ class Evaluator:
         valid = None if valid is None or valid.all() else valid
         note = block.legend.note(_tree.name_of(path))
         return Rows(column, block.bounds, valid, goes_with_action, note.labels, note.dimensions or ())
+
+
+def _total_rewards(block: Block) -> list[float | None]:
+    """An episode without rewards has no total, and so is neither better nor worse than one with costs."""
+    totals = block.values("total_reward")
+    if all(totals) or block.unread_rewards is not None or block.legend.rows == "rllib":
+        return totals
+    has_reward = [_tree.pruned(tree.get("reward")) is not None for tree in block.trees]
+    known = has_reward * len(block) if len(has_reward) == 1 else has_reward
+    return [total if total or has or length == 1 else None for total, has, length in zip(totals, known, block.lengths)]
 
 
 def _dimensions_of(rows: Rows, key: tuple[Any, ...]) -> Rows | None:

@@ -242,6 +242,22 @@ def _items(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else int(np.size(value)) if np.ndim(value) else 1
 
 
+def _without_wrapping(function: Function) -> Function:
+    """Small integers are widened for the arithmetic. They keep their type where it holds every result."""
+
+    def apply(*values: Any) -> Any:
+        typed = [own for own in values if isinstance(own, np.ndarray | np.generic)]
+        if not typed or any(own.dtype.kind not in "iu" for own in typed) or min(own.itemsize for own in typed) == 8:
+            return function(*values)
+        result = function(
+            *(own.astype(np.int64) if any(own is one for one in typed) and own.itemsize < 8 else own for own in values)
+        )
+        narrow = result.astype(np.result_type(*typed)) if result.dtype.kind == "i" else result
+        return narrow if (narrow == result).all() else result
+
+    return apply
+
+
 def _arithmetic(function: Function) -> Function:
     def apply(a: Any, b: Any) -> Any:
         if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
@@ -255,7 +271,7 @@ def _arithmetic(function: Function) -> Function:
             times = next((value for value in (a, b) if isinstance(value, int | np.integer)), 1)
             if sum(map(_items, sequences)) * int(times) > MAX_EXPRESSION_ITEMS:
                 raise ValueError(f"a text or list would pass the limit of {MAX_EXPRESSION_ITEMS:,} items")
-        return function(a, b)
+        return _without_wrapping(function)(a, b)
 
     return _by_row(apply)
 
@@ -317,10 +333,10 @@ OPERATORS: dict[type[ast.AST], Function] = {
     ast.Mult: _arithmetic(operator.mul),
     ast.Pow: _arithmetic(operator.pow),
     ast.Mod: _arithmetic(operator.mod),
-    ast.Sub: _by_row(operator.sub),
+    ast.Sub: _by_row(_without_wrapping(operator.sub)),
     ast.Div: _by_row(np.divide),
     ast.FloorDiv: _by_row(np.floor_divide),
-    ast.USub: _by_row(operator.neg),
+    ast.USub: _by_row(_without_wrapping(operator.neg)),
     ast.UAdd: _by_row(operator.pos),
     ast.Not: negated,
     ast.Eq: _equality(operator.eq),

@@ -188,7 +188,7 @@ class PickEpisodes(Filter):
 
     @property
     def uses(self) -> Uses:
-        return Uses()
+        return Uses(metadata=True)  # It looks for any name that its ranking could not confirm.
 
     def _arguments(self) -> dict[str, Any]:
         return {"episodes": {"count": len(self.marks), "sha256": hashlib.sha256(self.marks.tobytes()).hexdigest()}}

@@ -4,6 +4,7 @@ import functools
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Set
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -108,6 +109,13 @@ class ByListedIds(Operation):
         def is_read(source: str) -> bool:
             return any(ListRow("", source).matches(own, None) for own in sources)
 
+        named = {row.source for row in listed if not is_heading(row.id)}
+        if named and not any(is_read(source) or _exists(source, sources) for source in named):
+            raise UsageError(
+                f"{self.title}: all {self.what_is_listed} are for other sources, such as {min(named)!r}, and those "
+                "are not "
+                "there. If the dataset was moved, correct the column source. If that column holds no paths, rename it."
+            )
         unknown = [
             row
             for row in np.flatnonzero(~is_known).tolist()
@@ -124,6 +132,14 @@ class ByListedIds(Operation):
                 f"{cause} An id starts with the name of its folder or file, which may have changed. Correct or delete "
                 "those rows. If they are for another dataset, name that in a column source."
             )
+
+
+def _exists(source: str, neighbours: Iterable[str]) -> bool:
+    """A row's source is the end of a path, which may start in the current folder or in one above those that are
+    read.
+    """
+    folders = {folder for own in neighbours for folder in Path(own).parents}
+    return "://" in source or any((folder / source).exists() for folder in (Path(), *folders))
 
 
 def of_source(name: str) -> Sighting:

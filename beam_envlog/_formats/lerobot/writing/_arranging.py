@@ -101,14 +101,15 @@ class Arrange(Edit):
         if known and not math.isclose(fps, known[0], rel_tol=_SAME_RATE):
             raise UsageError(
                 f"{block.episode_name(0)} has {known[0]:g} steps a second, so `fps={fps:g}` would stretch its time. "
-                f"`Resample={fps:g}` keeps time. If the source's rate is wrong, correct it with `SetFps={fps:g}`."
+                f"Leave `fps=` out{f', or keep time with `Resample({fps:g})`' * (fps < known[0])}. If the source's own "
+                "rate is wrong, correct it with `SetFps`."
             )
         if name and not block.legend.values(RATE_IS_STATED):
             for slot, times in enumerate(np.split(block.columns[name].reshape(-1), block.bounds[1:-1])):
                 if cause := _times.contradiction(times, fps):
                     raise UsageError(
                         f"{block.episode_name(slot)} would play at {fps:g} steps a second, and its {name} {cause}. "
-                        f"`Resample` keeps time. If the recorded times are wrong, say so with `SetFps={fps:g}`."
+                        f"`Resample` keeps time. If the recorded times are wrong, say so with `SetFps({fps:g})`."
                     )
         return fps
 
@@ -117,7 +118,7 @@ def one_rate(rates: list[float]) -> float:
     if len(rates) > 1:
         raise UsageError(
             f"The sources have {' and '.join(f'{fps:g}' for fps in rates)} frames a second, and a LeRobot dataset has "
-            f"one rate. Bring them to one with `Resample={min(rates):g}`."
+            f"one rate. Bring them to one with `Resample({min(rates):g})`."
         )
     if not rates:
         raise UsageError("A source does not say its frames a second, and LeRobot needs a rate. Give it with `fps=`.")

@@ -53,7 +53,7 @@ class PackPictures(Encoder):
                 whole = max(1, int(fps * 1.002))  # Video at 29.97 can be brought to 30.
                 raise UsageError(
                     f"{block.episode_name(0)} has {fps:g} frames a second. LeRobot's delete_episodes and split_dataset "
-                    f"take that for {int(fps)}, and give rows the wrong frames. Use `Resample={whole}`, or store the "
+                    f"take that for {int(fps)}, and give rows the wrong frames. Use `Resample({whole})`, or store the "
                     "frames as image files with `video='none'`."
                 )
             episodes = np.split(column, block.bounds[1:-1])

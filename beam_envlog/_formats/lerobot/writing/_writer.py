@@ -15,7 +15,7 @@ from beam_envlog._formats.lerobot.writing import _groot, _info, _joining, _parts
 from beam_envlog._formats.lerobot.writing._arranging import Arrange, Sources, one_rate
 from beam_envlog._formats.lerobot.writing._info import Codecs
 from beam_envlog._formats.lerobot.writing._packing import PackPictures
-from beam_envlog._model._facts import DEFAULT_SPLIT
+from beam_envlog._model import _splits
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
@@ -142,7 +142,8 @@ class LeRobotWriter(Writer):
             return _files.ahead(_files.read, staged)
 
         # Training scales by these statistics, so they must know nothing of the episodes that are held out.
-        for content in of_each_part(_parts.TOTALS, [own for own in parts if own.place.split == DEFAULT_SPLIT] or parts):
+        trained = _splits.not_held_out({own.place.split for own in parts})
+        for content in of_each_part(_parts.TOTALS, [own for own in parts if own.place.split in trained]):
             totals.add_bytes(content, (feature.key for feature in features))
         files = {
             _layouts.INFO: json_bytes(info | carried),
