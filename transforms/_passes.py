@@ -9,11 +9,10 @@ import apache_beam as beam
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._passes import _dimensions, _fitting
+from beam_envlog._passes import _fitting
 from beam_envlog._passes._loop import blaming
-from beam_envlog._passes._pass import Pass
+from beam_envlog._passes._pass import Summed
 from beam_envlog._passes._plan import Plan
-from beam_envlog._passes._tally import Tally
 from beam_envlog.operations._operation import Operation, Survey
 from beam_envlog.transforms import _flow, _metrics, _shapes
 from beam_envlog.transforms._flow import Flow
@@ -70,26 +69,12 @@ def fitted(findings: Any, survey: Survey, label: str) -> Any:
     return _shapes.gather(_shapes.one(findings.pipeline, f"{label}Once"), [findings], f"{label}Fit", fit)
 
 
-class Summed:
-    """What an accumulator has made of some ranges, and their tallies. An accumulator has `add` and `merge`."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.accumulator, self.tallies = make(), list[Tally]()
-
-    def merge(self, other: "Summed") -> None:
-        self.accumulator.merge(other.accumulator)
-        self.tallies += other.tallies
-
-
 def summed(pipeline: Any, flow: Flow, make: Callable[[], Any], operations: Sequence[Operation] | None = None) -> Any:
     """Gives one `Summed`, of all episodes of a flow that is ours. `make` gives an empty accumulator."""
 
     def accumulate(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Summed:
-        part, reading = Summed(make), Pass(episodes, options, operations, tally := Tally(episodes.start))
-        for block in reading.blocks(_metrics.advancing("read")):
-            part.accumulator.add(block)
-            _dimensions.note(tally, block)
-        part.tallies.append(reading.finish())
+        part = Summed(make)
+        part.add(episodes, options, operations, _metrics.advancing("read"))
         _metrics.report_tally(part.tallies[0])
         return part
 

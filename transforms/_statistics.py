@@ -10,6 +10,7 @@ from beam_envlog._analysis.statistics import _scope
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._model._gathering import Gatherer
 from beam_envlog._passes import _checking, _tally
+from beam_envlog._passes._pass import Summed
 from beam_envlog.operations._operation import Operation
 from beam_envlog.transforms import _flow, _metrics, _passes, _shapes
 from beam_envlog.transforms._operation import in_one_window
@@ -37,7 +38,7 @@ class ComputeStatistics(beam.PTransform):
         return _shapes.merged(parts, "Merge", Accumulator) | "Describe" >> call(Accumulator.result, is_named, True)
 
 
-def _describe(summed: _passes.Summed, fields: Any, operations: Sequence[Operation], splits_are_named: bool) -> Any:
+def _describe(summed: Summed, fields: Any, operations: Sequence[Operation], splits_are_named: bool) -> Any:
     _checking.after_pass(_tally.total(summed.tallies), fields, operations)
     return summed.accumulator.result(splits_are_named, may_scale=True)
 

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from typing import Any
 
 import numpy as np
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions
 from beam_envlog._model._block import Block
-from beam_envlog._passes import _lists, _names
+from beam_envlog._passes import _dimensions, _lists, _names
 from beam_envlog._passes._fingerprints import Fingerprints
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import DAMAGED, NO_STEPS, READING, WRITTEN, Outcome, Tally
@@ -116,3 +117,27 @@ class Pass:
                 position = int(reached[origin - self._episodes.start])
                 tally.outcomes[origin] = DAMAGED if position == _UNREAD else WRITTEN if position == end else position
         return tally
+
+
+class Summed:
+    """What an accumulator has made of some ranges, and their tallies. An accumulator has `add` and `merge`."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.accumulator, self.tallies = make(), list[Tally]()
+
+    def add(
+        self,
+        episodes: EpisodeRange,
+        options: ReadOptions,
+        operations: Sequence[Operation],
+        on_progress: Callable[[int], None],
+    ) -> None:
+        reading = Pass(episodes, options, operations, tally := Tally(episodes.start))
+        for block in reading.blocks(on_progress):
+            self.accumulator.add(block)
+            _dimensions.note(tally, block)
+        self.tallies.append(reading.finish())
+
+    def merge(self, other: "Summed") -> None:
+        self.accumulator.merge(other.accumulator)
+        self.tallies += other.tallies

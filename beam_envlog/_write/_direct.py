@@ -1,6 +1,7 @@
 """Writes a dataset in this process, without Beam."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats import _registry
@@ -9,10 +10,12 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._facts import WHOLE
 from beam_envlog._passes import _fitting
+from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._write import _publishing, _resuming, _stages
 from beam_envlog._write._job import Job, Staged
+from beam_envlog._write._stages import Prepared
 from beam_envlog._write.folder import _folder
 from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog._write.staging._staging import EpisodeStager
@@ -51,27 +54,42 @@ def write_episodes(
     plan, order = episodes.__plan__() if hasattr(episodes, "__plan__") else (None, None)
     operations = [] if robot_type is None else [SetRobotType(robot_type)]
     if plan and order is None:
-        job, provenance, ranges, is_done = _stages.prepare(job, plan.then(*operations))
+        prepared = _stages.prepare(job, plan.then(*operations))
     else:
         _folder.check_overlap(location, plan.folders if plan else ())
-        job, provenance, ranges, is_done = _stages.prepare_for_any(job, operations, ())
+        prepared = _stages.prepare_for_any(job, operations, ())
     try:
-        if is_done:
-            _stages.tidy(job)
-            return _files.join(location, MANIFEST)
-        _stages.begin(job, provenance.terms)
-        if plan and order is None:
-            fitted = _fitting.on_all(plan, provenance.operations)
-            staged = [_stages.stage(job, part, plan.options, fitted, lambda _: None) for part in ranges]
+        if prepared.is_done:
+            _stages.tidy(prepared.job)
+        elif plan and order is None:
+            run(prepared, plan)
         else:
-            staged = [_stage_any(job, provenance.operations, episodes)]
-        blueprints, tally = _stages.lay_out(job, provenance, staged)
-        batches = (_stages.assemble(job, batch, lambda _: None) for batch in _stages.batches(blueprints))
-        _publishing.publish(job, provenance, [blueprint for batch in batches for blueprint in batch], tally)
+            _stages.begin(prepared.job, None)
+            _finish(prepared, [_stage_any(prepared.job, prepared.provenance.operations, episodes)], _no_progress)
     except BaseException:
-        _resuming.abandon(job)
+        _resuming.abandon(prepared.job)
         raise
     return _files.join(location, MANIFEST)
+
+
+def _no_progress(stage: str, episodes: int) -> None:
+    pass
+
+
+def run(prepared: Prepared, plan: Plan, on_progress: Callable[[str, int], None] = _no_progress) -> None:
+    """Goes through all stages, as a runner would."""
+    job, provenance, ranges, _ = prepared
+    _stages.begin(job, provenance.terms)
+    fitted, reading = _fitting.on_all(plan, provenance.operations), functools.partial(on_progress, "read")
+    _finish(prepared, [_stages.stage(job, part, plan.options, fitted, reading) for part in ranges], on_progress)
+
+
+def _finish(prepared: Prepared, staged: list[Staged], on_progress: Callable[[str, int], None]) -> None:
+    job, provenance, assembling = prepared.job, prepared.provenance, functools.partial(on_progress, "assembled")
+    blueprints, tally = _stages.lay_out(job, provenance, staged)
+    on_progress("to assemble", sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables))
+    batches = (_stages.assemble(job, batch, assembling) for batch in _stages.batches(blueprints))
+    _publishing.publish(job, provenance, [blueprint for batch in batches for blueprint in batch], tally)
 
 
 def _stage_any(job: Job, operations: Sequence[Operation], episodes: Iterable[Episode]) -> Staged:

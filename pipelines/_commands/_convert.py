@@ -17,7 +17,7 @@ from beam_envlog._recipe import _flags
 from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system import _files
 from beam_envlog._system._flags import Flag
-from beam_envlog._write import _resuming, _stages
+from beam_envlog._write import _direct, _resuming, _stages
 from beam_envlog._write._job import Job
 from beam_envlog._write._stages import Prepared
 from beam_envlog._write.folder import _folder
@@ -94,13 +94,12 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
     prepared = None
     try:
         with contextlib.ExitStack() as stack:
-            if not cluster:  # The workers start before the user's code is loaded.
+            # Planning has already loaded a reader, and whatever threads that starts.
+            may_fork = not plan.has_reader and all(_files.store_of(own).allows_forking for own in locations)
+            is_alone = _local.works_alone(workers, beam_options, may_fork, recipe.runs_user_code)
+            if not cluster and not is_alone:  # The workers start before the user's code is loaded.
                 assert workers
-                may_fork = all(_files.store_of(location).allows_forking for location in locations)
-                # Planning has already loaded a reader, and whatever threads that starts.
-                run = stack.enter_context(
-                    _local.LocalRun(workers, may_fork and not plan.has_reader, recipe.runs_user_code)
-                )
+                run = stack.enter_context(_local.LocalRun(workers, may_fork, recipe.runs_user_code))
             plan, prepared = _prepare(recipe, job, plan)
             save_recipe()
             if prepared.is_done:
@@ -111,8 +110,14 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
                 cluster.check([plan], prepared.job)
             if not is_detached:
                 stack.enter_context(_folder.showing_life(prepared.job))
-            pipeline = stack.enter_context(cluster.pipeline()) if cluster else run.pipeline(beam_options)
-            result = (cluster or run).run(pipeline, _build(pipeline, plan, prepared))
+            count = _episodes_left(prepared)
+            if is_alone:
+                with _local.working_alone(count) as (advance, result):
+                    _direct.run(prepared, plan, advance)
+            else:
+                pipeline = stack.enter_context(cluster.pipeline()) if cluster else run.pipeline(beam_options)
+                _build(pipeline, plan, prepared)
+                result = (cluster or run).run(pipeline, count)
     except BaseException as error:
         if prepared and not prepared.is_done and not (cluster and cluster.may_be_running):
             _abandon(prepared, error)
@@ -137,16 +142,18 @@ def _prepare(recipe: Recipe, job: Job, plan: Plan) -> tuple[Plan, Prepared]:
     return plan, _stages.prepare(job, plan)
 
 
-def _build(pipeline: Any, plan: Plan, prepared: Prepared) -> int:
-    """Returns how many episodes are to be read."""
-    from beam_envlog.transforms import _passes, _writing
-
+def _episodes_left(prepared: Prepared) -> int:
     count = sum(part.count for part in prepared.ranges)
     if prepared.job.adopted:
         total = prepared.provenance.episodes or 0
         _console.note(f"Resuming: {total - count:,} of {counted(total, 'episode')} are done already.")
-    _writing.write(pipeline, prepared, _passes.flow_of_job(pipeline, plan))
     return count
+
+
+def _build(pipeline: Any, plan: Plan, prepared: Prepared) -> None:
+    from beam_envlog.transforms import _passes, _writing
+
+    _writing.write(pipeline, prepared, _passes.flow_of_job(pipeline, plan))
 
 
 def _abandon(prepared: Prepared, error: BaseException) -> None:

@@ -1,23 +1,29 @@
 """The `diff` command."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from beam_envlog._analysis.difference import _comparing, _matching
+from beam_envlog._analysis.difference._comparing import Findings
+from beam_envlog._analysis.difference._digests import Digests
 from beam_envlog._analysis.difference._matching import Side
 from beam_envlog._formats import _registry
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._passes import _checking
+from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
+from beam_envlog._passes._tally import Tally
 from beam_envlog._read._discovery import discover
 from beam_envlog._read._planning import make_plan, selected
 from beam_envlog._system._flags import is_given
 from beam_envlog.errors import UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._console import counted, say
-from beam_envlog.pipelines._runners import _computing
+from beam_envlog.pipelines._runners import _computing, _local
 
 _LISTED_IDS, _LISTED_FIELDS, _LISTED_ROWS, _LONGEST_VALUE = 5, 30, 50, 200
 
@@ -28,19 +34,40 @@ def diff(flags: SimpleNamespace) -> bool:
     _check_fields(a, b)
     shared = a.episodes.meaning.union(b.episodes.meaning)
     with _computing.computer([a, b], [], flags.workers, flags.beam_options) as computer:
-        from beam_envlog.transforms import _difference
 
         def side(own: Plan) -> Side:
             # Only the order of dimensions is shared, as labels are compared by their text.
             return Side(computer.planned(own).read_in_order(shared.dimension_names), own.episodes.meaning)
 
-        findings = _difference.findings(computer.pipeline, (side(a), side(b)))
-        found = computer.result(findings, a.episodes.count + b.episodes.count).as_json()
+        sides = side(a), side(b)
+        found = (_on_beam(computer, sides) if computer.runner else _alone(sides)).as_json()
     if flags.json:
         _console.print_json(found)
     else:
         _show(found)
     return bool(found["equal"])
+
+
+def _on_beam(computer: _computing.Computer, sides: tuple[Side, Side]) -> Any:
+    from beam_envlog.transforms import _difference
+
+    return computer.result(
+        _difference.findings(computer.pipeline, sides), sum(own.plan.episodes.count for own in sides)
+    )
+
+
+def _alone(sides: tuple[Side, Side]) -> Findings:
+    with _local.working_alone(sum(own.plan.episodes.count for own in sides)) as (advance, _):
+        digests = Digests(), Digests()
+        for own, (plan, _meaning) in zip(digests, sides):
+            for block in Pass(plan.episodes, plan.options, (), Tally()).blocks(functools.partial(advance, "read")):
+                own.add(block)
+        known, work = _matching.match(sides, *digests)
+        findings = Findings(known)
+        for pairs in work:
+            advance("to compare", len(pairs.ids))
+            findings.merge(_comparing.compare(pairs, sides[0].plan.options, functools.partial(advance, "compared")))
+    return findings
 
 
 def _plan(source: str, flags: SimpleNamespace, reader: str | None) -> Plan:

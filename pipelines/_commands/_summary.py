@@ -76,12 +76,12 @@ def _drops(entries: Sequence[dict[str, Any]], operations: Sequence[Operation]) -
 
 
 def _seconds_by_phase(result: Any) -> dict[str, float]:
+    if isinstance(result, Counter):  # Neither Dask nor a job without Beam has metrics.
+        return {phase: result[f"{phase}_us"] / 1e6 for phase in PHASES}
     from apache_beam.metrics import MetricsFilter
 
     from beam_envlog.transforms._metrics import NAMESPACE
 
-    if isinstance(result, Counter):  # Dask has no metrics, so its workers were asked for their counts.
-        return {phase: result[f"{phase}_us"] / 1e6 for phase in PHASES}
     spent = dict.fromkeys(PHASES, 0.0)
     with contextlib.suppress(Exception):  # The dataset is whole, even if a runner has no metrics to give.
         for counter in result.metrics().query(MetricsFilter().with_namespace(NAMESPACE))["counters"]:

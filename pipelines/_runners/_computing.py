@@ -22,7 +22,7 @@ from beam_envlog.pipelines._runners._dask_cluster import DaskCluster
 
 @dataclasses.dataclass(frozen=True)
 class Computer:
-    runner: _local.LocalRun | Cluster | DaskCluster
+    runner: _local.LocalRun | Cluster | DaskCluster | None  # With None, the command does the work itself.
     pipeline: Any
     workers: int | None
 
@@ -36,6 +36,7 @@ class Computer:
         from beam_envlog.transforms._dask import Answer
         from beam_envlog.transforms._shapes import call
 
+        assert self.runner
         if isinstance(self.runner, DaskCluster):
             single | "Answer" >> call(Answer)
             self.runner.run(self.pipeline, episodes)
@@ -90,5 +91,8 @@ def computer(
     is_plain = not has_reader and not any(own.is_costly for own in operation_classes)
     workers = workers or max(_local.choose_workers(plan, is_plain) for plan in plans)
     may_fork = not has_reader and all(_files.store_of(root).allows_forking for root in roots)
+    if _local.works_alone(workers, beam_options, may_fork, runs_user_code):
+        yield Computer(None, None, workers)
+        return
     with _local.LocalRun(workers, may_fork, runs_user_code) as run:
         yield Computer(run, run.pipeline(beam_options), workers)

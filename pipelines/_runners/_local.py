@@ -14,7 +14,7 @@ import threading
 import types
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import psutil
@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from beam_envlog._formats._segment import too_long
 from beam_envlog._passes._plan import Plan
-from beam_envlog._system import _cache, _files, _machine
+from beam_envlog._system import _cache, _files, _machine, _meter
 from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._write import _resuming
 from beam_envlog.errors import DataWarning, JobError
@@ -51,6 +51,31 @@ def choose_workers(plan: Plan, is_plain: bool) -> int:
     by_memory = _machine.usable_memory(free=True) // (_WORKER_BYTES + COPIES_IN_FLIGHT * largest)
     by_work = episodes.decoded_bytes // _LEAST_WORK_BYTES if is_plain else episodes.count
     return max(1, min(_machine.usable_cores(), by_memory, by_work, episodes.count))
+
+
+def works_alone(workers: int | None, beam_options: Sequence[str], may_fork: bool, runs_user_code: bool) -> bool:
+    """Whether the command does the job itself, which spares it Beam's import and a process.
+
+    The user's code may crash or print, and a store may hang, so jobs with those keep a worker that can be killed.
+    """
+    return workers == 1 and not beam_options and may_fork and not runs_user_code
+
+
+@contextlib.contextmanager
+def working_alone(episodes: int) -> Iterator[tuple[Callable[[str, int], None], Counter[str]]]:
+    """Gives the function that counts the episodes of each stage, and the counts, which at the end have the times
+    too.
+    """
+    counts = Counter[str]()
+    _meter.drain()
+    with progress_bar(episodes) as show:
+
+        def advance(stage: str, amount: int) -> None:
+            counts[stage] += amount
+            show(counts)
+
+        yield advance, counts
+    counts.update({f"{phase}_us": round(seconds * 1e6) for phase, seconds in _meter.drain().items()})
 
 
 def import_beam(is_shared: bool) -> None:

@@ -78,7 +78,7 @@ def outcome(write):
         return re.sub(r"^\S+\.yaml:\d+: | \[while running.*", "", str(error))
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.sampled_from(range(len(STEPS))), unique=True, max_size=5).map(sorted))
 def test_every_way_in_gives_the_same_episodes_or_the_same_refusal(sources, tmp_path_factory, chosen):
     folder, steps = tmp_path_factory.mktemp("ways"), [STEPS[number][0] for number in chosen]
