@@ -1,5 +1,6 @@
 """A command, its saved recipe and the replay of its manifest make the same dataset."""
 
+from hypothesis import assume
 import importlib
 import itertools
 import json
@@ -110,6 +111,8 @@ def test_every_step_is_among_the_commands():
 @given(COMMANDS)
 def test_any_command_asks_for_the_same_as_its_saved_recipe_and_its_manifest(folder, monkeypatch, flags):
     monkeypatch.chdir(folder)
+    names = [word for own in flags for word in own if word.startswith("--")]
+    assume(len(set(names)) == len(names))  # A flag that takes one value is refused if it is repeated.
     words = ["log", "-o", "out", *(word for own in flags for word in own)]
     context = command_line.convert.make_context("convert", words, click.Context(command_line._cli))
     command = _recipe.of_command(context.params["sources"], command_line.convert.given(context))
