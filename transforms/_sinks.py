@@ -11,7 +11,7 @@ from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._write import _stages
 from beam_envlog._write._job import Job
-from beam_envlog._write.layout._sharding import Sharding, ShardingOptions
+from beam_envlog._write._sharding import Sharding, ShardingOptions
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._converting._normalizing import NormalizeLater
 from beam_envlog.transforms import _flow, _writing

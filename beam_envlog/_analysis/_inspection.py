@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from beam_envlog._formats._losses import DroppedStepsError, PartlyLost
 from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
+from beam_envlog._formats._reader import DroppedStepsError, PartlyLost
 from beam_envlog._formats._segment import Damaged, LostSegment, ReadOptions
 from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._block import Block

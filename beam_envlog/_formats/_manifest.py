@@ -1,15 +1,23 @@
 """The manifest: written last, it marks a dataset as whole and says what is in it."""
 
+import base64
+import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from beam_envlog._formats._reader import Source
+from beam_envlog._formats._segment import Segment
 from beam_envlog._model import _types
-from beam_envlog._model._facts import WHOLE
+from beam_envlog._model._columns import Array
+from beam_envlog._model._facts import DEFAULT_SPLIT, WHOLE
 from beam_envlog._model._json_text import plain
-from beam_envlog._model._legend import Legend
+from beam_envlog._model._legend import EPISODE_RATES, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, UsageError
@@ -110,3 +118,29 @@ def first_step_in_format_1(id: str) -> int:
     """Format 1 marked a piece only by the end of its id."""
     _, mark, offset = id.rpartition("#")
     return int(offset) if mark and offset.isascii() and offset.isdigit() and len(offset) < 16 else WHOLE
+
+
+def describe_rates(by_split: Mapping[str, Array]) -> dict[str, Any]:
+    """For a manifest's `meaning`, from the rates of each split's episodes in their order. 0 stands for none."""
+    if len(np.unique(np.concatenate(list(by_split.values())))) < 2:
+        return {}
+    packed = (zlib.compress(rates.astype("<f8").tobytes()) for rates in by_split.values())
+    return {EPISODE_RATES: {split: base64.b64encode(own).decode() for split, own in zip(by_split, packed)}}
+
+
+def with_rates(segments: Sequence[Segment], manifest: Mapping[str, Any]) -> Sequence[Segment]:
+    """Gives each episode its rate, in a dataset whose episodes do not share one."""
+    if not (stored := manifest.get("meaning", {}).get(EPISODE_RATES)):
+        return segments
+    counts, done, result = Counter[str](), Counter[str](), []
+    for segment in segments:
+        counts[segment.split or DEFAULT_SPLIT] += segment.num_episodes
+    unpacked = {
+        split: zlib.decompressobj().decompress(base64.b64decode(stored[split]), 8 * counts[split]) for split in +counts
+    }
+    for segment in segments:
+        split = segment.split or DEFAULT_SPLIT
+        rates = np.frombuffer(unpacked.get(split, b""), "<f8", segment.num_episodes, 8 * done[split])
+        result.append(dataclasses.replace(segment, rates=rates))
+        done[split] += segment.num_episodes
+    return result

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _rates
 from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
 from beam_envlog._model import _columns, _naming, _rows, _tree
@@ -223,7 +222,7 @@ class EpisodeRange:
         blocks = [block] if self.wanted is None else block.filter(np.isin(block.fact("index"), self.wanted))
         if (rates := bundle[0].segment.rates) is not None:
             first = bundle[0].first_index
-            blocks = [run for own in blocks for run in _rates.by_rate(own, rates[own.fact("origin") - first])]
+            blocks = [run for own in blocks for run in _by_rate(own, rates[own.fact("origin") - first])]
         if options.fields is not None:
             select = functools.partial(_tree.selected, names=(*options.fields, *FLAGS))
             blocks = [block.with_fields(select) for block in blocks]
@@ -269,3 +268,9 @@ def _numbers(origins: Array, bundle: list[Span]) -> Array:
 def _check(bundle: list[Span]) -> None:
     for span in bundle:
         span.check()
+
+
+def _by_rate(block: Block, rates: Array) -> Iterator[Block]:
+    """Runs of the block's episodes, each with its own rate. It decodes nothing."""
+    for rate, slots in itertools.groupby(range(len(block)), rates.tolist().__getitem__):
+        yield block.take(list(slots)).replace(legend=block.legend.with_value("fps", rate or None))

@@ -2,15 +2,18 @@
 
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from beam_envlog._formats._segment import Damaged, ReadOptions, Segment
 from beam_envlog._model._legend import Legend
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import FileInfo
-from beam_envlog.errors import DamageError
+from beam_envlog.errors import DamageError, UsageError
+
+_POINTER_START = b"version https://git-lfs"
+_MOST_POINTER_BYTES = 1024
 
 
 class Found(NamedTuple):
@@ -128,3 +131,28 @@ def verdict_on(location: str, plan: Callable[[], Sequence[Source]], planning: Pl
     except DamageError as error:
         problems[str(error)] = True
     return Verdict(_files.shown(location), "dataset", count, [*planning.flaws, *problems])
+
+
+class DroppedStepsError(UsageError):
+    """A log lacks steps within its episodes, and can be read only as it was logged."""
+
+
+class Loss(str):
+    """A plan's note on data that a source should have, and lacks. Only a job that skips damage goes on without it."""
+
+
+@runtime_checkable
+class PartlyLost(Protocol):
+    """A segment that can be read as long as its lost fields are not asked for."""
+
+    def losses(self) -> Iterable[str]:
+        """Names the files, without opening any."""
+
+
+def refuse_pointer(location: str, size: int | None = None) -> None:
+    size = _files.size(location) if size is None else size
+    if len(_POINTER_START) < size < _MOST_POINTER_BYTES and _files.read(location).startswith(_POINTER_START):
+        raise DamageError(
+            f"{_files.shown(location)}: this is a Git LFS pointer, not the file, so the download is incomplete. "
+            "Run git lfs pull, or download it again."
+        )

@@ -7,12 +7,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from beam_envlog._formats import _rates, _registry
+from beam_envlog._formats import _registry
 from beam_envlog._formats._format import Format
-from beam_envlog._formats._losses import Loss
-from beam_envlog._formats._manifest import MANIFEST, describe_logs
+from beam_envlog._formats._manifest import MANIFEST, describe_logs, with_rates
 from beam_envlog._formats._range import EpisodeRange, spans_of
-from beam_envlog._formats._reader import Found, Planning, Source
+from beam_envlog._formats._reader import Found, Loss, Planning, Source
 from beam_envlog._formats._reader_function import ReaderArgument, ReaderFunction
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
 from beam_envlog._model import _tree
@@ -156,7 +155,7 @@ def _plan_format(format_: Format, found: list[Found], planning: Planning) -> lis
             version = f"format {one.manifest['format_version']}"
             source = reader.plan(one, planning)
             if not source.is_edited:
-                source = source._replace(segments=_rates.with_rates(source.segments, one.manifest))
+                source = source._replace(segments=with_rates(source.segments, one.manifest))
             logs = [*one.manifest["logs"], *(describe_logs([source]) if source.is_edited and source.metadata else ())]
             listed = source.listed_files | _side_files.listed_files(one.manifest)
             return source._replace(logs=logs, version=source.version or version, listed_files=listed)

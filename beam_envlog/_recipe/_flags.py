@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from beam_envlog._formats import _registry as formats
 from beam_envlog._system._flags import COUNT, NAMES, PRESET, SWITCH, Flag, Kind, choice, dimension_range, number, path
-from beam_envlog._write.layout import _sharding
+from beam_envlog._write import _sharding
 from beam_envlog.operations import _registry as operations
 from beam_envlog.operations._editing._mapping import DEPENDS
 from beam_envlog.operations._user_code import FUNCTION

@@ -15,8 +15,8 @@ from beam_envlog._formats._reader import SideFile
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog._write._job import Job
+from beam_envlog._write._keys import Keys
 from beam_envlog._write.folder import _stale
-from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog.operations._operation import Filter
 

@@ -15,9 +15,9 @@ from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._write import _publishing, _resuming, _stages
 from beam_envlog._write._job import Job, Staged
+from beam_envlog._write._sharding import Sharding
 from beam_envlog._write._stages import Prepared
 from beam_envlog._write.folder import _folder
-from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog._write.staging._staging import EpisodeStager
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._editing._describing import SetRobotType

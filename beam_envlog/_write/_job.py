@@ -17,7 +17,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
-from beam_envlog._write.layout._sharding import Sharding
+from beam_envlog._write._sharding import Sharding
 from beam_envlog.errors import UsageError
 
 

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _rates
 from beam_envlog._formats._edits import README, changed_files
-from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, structure_of
+from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, describe_rates, structure_of
 from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._formats._writer import table_of
 from beam_envlog._model._columns import Array
@@ -21,10 +20,10 @@ from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write import _carrying, _resuming
 from beam_envlog._write._job import Job
+from beam_envlog._write._keys import Keys
 from beam_envlog._write.appending import _ledger
 from beam_envlog._write.appending._ledger import Ledger, Seen
 from beam_envlog._write.folder import _folder, _stale, _swap
-from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog.errors import DataWarning, Error
 from beam_envlog.operations._counting import as_warnings
@@ -110,7 +109,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "remarks": [*provenance.reorderings, *_dimensions.reorderings(_dimensions.of_tally(tally), schema.legend)],
         "files": files,
         "structure": structure_of(schema),
-        "meaning": schema.legend.to_json() | _rates.described(_rates_by_split(ordered)),
+        "meaning": schema.legend.to_json() | describe_rates(_rates_by_split(ordered)),
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
     cards = [file for file in earlier["files"] if file["path"] == README and README in folder.files] if earlier else []

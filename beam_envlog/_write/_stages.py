@@ -23,11 +23,11 @@ from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._write import _carrying, _recipes, _resuming
 from beam_envlog._write._job import Job, Receipt, Staged
+from beam_envlog._write._keys import Keys
 from beam_envlog._write._publishing import Provenance
 from beam_envlog._write.appending import _additions, _appending, _ledger
 from beam_envlog._write.folder import _folder, _swap
 from beam_envlog._write.layout import _assembly, _layout
-from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.staging._staging import Stager
 from beam_envlog.errors import Error, UsageError

@@ -17,12 +17,11 @@ from beam_envlog._recipe import _flags
 from beam_envlog._recipe._recipe import Recipe
 from beam_envlog._system import _files
 from beam_envlog._system._flags import Flag
-from beam_envlog._write import _direct, _resuming, _stages
+from beam_envlog._write import _direct, _resuming, _sharding, _stages
 from beam_envlog._write._job import Job
+from beam_envlog._write._sharding import Sharding
 from beam_envlog._write._stages import Prepared
 from beam_envlog._write.folder import _folder
-from beam_envlog._write.layout import _sharding
-from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._editing._reordering import Reorder
 from beam_envlog.pipelines import _console

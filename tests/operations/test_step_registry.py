@@ -16,7 +16,7 @@ from beam_envlog import UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats import _registry as formats
 from beam_envlog._recipe import _loading
 from beam_envlog._recipe._recipe import Given, Recipe, Stored, requests_in
-from beam_envlog._write.layout._sharding import ShardingOptions
+from beam_envlog._write._sharding import ShardingOptions
 from beam_envlog.operations import _registry
 from beam_envlog.pipelines._commands import _convert
 from beam_envlog.pipelines._flag_names import with_flags

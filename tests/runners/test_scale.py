@@ -16,9 +16,9 @@ from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._model._episode import block_of
 from beam_envlog._write._job import Job, Receipt
-from beam_envlog._write.layout._keys import Keys
+from beam_envlog._write._keys import Keys
+from beam_envlog._write._sharding import Sharding
 from beam_envlog._write.layout._layout import lay_out
-from beam_envlog._write.layout._sharding import Sharding
 from beam_envlog.transforms._parcel import parcels
 
 SPILL_BYTES, SPILL_EPISODES = 32 << 20, 8

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._losses import refuse_pointer
-from beam_envlog._formats._reader import Found
+from beam_envlog._formats._reader import Found, refuse_pointer
 from beam_envlog._formats._segment import episode_memory_limit, too_long
 from beam_envlog._model import _columns
 from beam_envlog._system import _files, _installation

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._losses import DroppedStepsError
+from beam_envlog._formats._reader import DroppedStepsError
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger._fields import LoggedField, nest_columns
 from beam_envlog._formats.envlogger._index import FIRST, LAST, UNKNOWN, collect_step_types

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._losses import Loss
-from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
+from beam_envlog._formats._reader import Found, Loss, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _index, _small, _specs
 from beam_envlog._formats.envlogger._index import EPISODES, FILES, METADATA, STEPS, ShardFiles

@@ -10,10 +10,11 @@ import numpy as np
 from isal import isal_zlib
 
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._shared import _hdf5, _sidecar
+from beam_envlog._formats._shared import _hdf5
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.minari import _layout, _spaces
 from beam_envlog._formats.minari._layout import INFOS, Stored
+from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _columns, _images, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array

@@ -12,14 +12,15 @@ import numpy as np
 from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import LostSegment, Segment
-from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _sidecar
+from beam_envlog._formats._shared import _hdf5, _hdf5_metadata
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
-from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.minari import _layout
 from beam_envlog._formats.minari._layout import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION, SHORT
 from beam_envlog._formats.minari._reading import Episodes, group_of, metadata_of, path_of
+from beam_envlog._formats.parquet import _sidecar
+from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._model import _columns, _images, _tree
 from beam_envlog._model._legend import ACTION_FIELDS, Legend, Note
 from beam_envlog._model._schema import Schema

@@ -14,9 +14,9 @@ from beam_envlog._formats._segment import WITH_THE_STEPS, Lister, Listing, ReadO
 from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
-from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats.minari import _layout
 from beam_envlog._formats.minari._layout import GROUPS, INFOS, POSITION
+from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._model import _columns, _facts, _images, _rows, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array

@@ -10,11 +10,12 @@ from typing import Any, Self
 
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._shared import _hdf5, _sidecar
+from beam_envlog._formats._shared import _hdf5
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
 from beam_envlog._formats.minari import FORMAT, _layout, _spaces
 from beam_envlog._formats.minari._groups import GroupWriter
 from beam_envlog._formats.minari._layout import DATA_FILE, METADATA_FILE
+from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model._block import Block
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files

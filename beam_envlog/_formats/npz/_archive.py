@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._losses import refuse_pointer
+from beam_envlog._formats._reader import refuse_pointer
 from beam_envlog._formats._segment import ReadOptions, episode_memory_limit, too_long
 from beam_envlog._model import _tree
 from beam_envlog._model._columns import Array

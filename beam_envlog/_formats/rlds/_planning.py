@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats import _manifest
 from beam_envlog._formats._manifest import MANIFEST, is_inside, read_json
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
-from beam_envlog._formats.rlds import _descriptions, _features, _mapping, _tfrecord
+from beam_envlog._formats.rlds import _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._features import STEPS, Feature
 from beam_envlog._formats.rlds._reading import RecordFile
 from beam_envlog._formats.rlds._schemes import FACTS_KEY, ForeignScheme, OwnScheme
-from beam_envlog._model import _facts, _tree
+from beam_envlog._model import _facts, _legend, _tree
 from beam_envlog._model._block import Block
+from beam_envlog._model._legend import Legend, Note
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import FileInfo
@@ -115,7 +116,7 @@ def _plan_foreign(folder: str, features: list[Feature], present: Mapping[str, Fi
     name = _files.shown(folder)
     info = read_json(_files.join(folder, DATASET_INFO)) if DATASET_INFO in present else {}
     listed = _listed_files(folder, info, {path: entry.size for path, entry in present.items()})
-    scheme = ForeignScheme(tuple(features), _descriptions.read_legend(folder, features, info, present), name)
+    scheme = ForeignScheme(tuple(features), _read_legend(folder, features, info, present), name)
     segments = _segments(folder, listed, present, scheme, planning)
     are_blank, are_marked = _look_at_final_rows(segments)
     has_actions = any(feature.key[:2] in ((STEPS, "action"), (STEPS, "reward")) for feature in features)
@@ -228,3 +229,17 @@ def _count(location: str, size: int) -> int:
         except _MalformedError:  # The record is counted, so that reading reports it.
             break
     return count
+
+
+def _read_legend(folder: str, features: Sequence[Feature], info: dict[str, Any], present: Container[str]) -> Legend:
+    """Descriptions, label names, the licence and the citation, from where TFDS keeps them."""
+    notes = {}
+    for feature in features:
+        labels: tuple[str, ...] = ()
+        if feature.classes is not None and feature.labels_file in present:
+            lines = _files.read(_files.join(folder, feature.labels_file)).decode(errors="replace").split("\n")
+            labels = tuple(filter(None, map(str.strip, lines)))
+        path = feature.key[1:] if feature.key[0] == STEPS else (_legend.METADATA, *feature.key)
+        notes[_tree.name_of(path)] = Note(feature.description, labels)
+    licence = (info.get("redistributionInfo") or {}).get("license")
+    return Legend.of(notes, description=info.get("description"), license=licence, citation=info.get("citation"))

@@ -12,14 +12,16 @@ from beam_envlog._formats._manifest import json_bytes, structure_of
 from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._writer import DATA, Part, Place, Writer
-from beam_envlog._formats.rlds import FORMAT, _descriptions, _encoding, _features, _mapping, _tfrecord
+from beam_envlog._formats.rlds import FORMAT, _encoding, _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._encoding import Encoder
-from beam_envlog._formats.rlds._mapping import Stored
+from beam_envlog._formats.rlds._features import Feature
+from beam_envlog._formats.rlds._mapping import Mapping, Stored
 from beam_envlog._formats.rlds._planning import DATASET_INFO, FEATURES, FILE_TEMPLATE, METADATA
 from beam_envlog._formats.rlds._reading import RecordFile
 from beam_envlog._formats.rlds._schemes import FACT_NAMES, FACTS_KEY, OwnScheme
-from beam_envlog._model import _columns, _rows, _tree
+from beam_envlog._model import _columns, _legend, _rows, _tree
 from beam_envlog._model._block import Block
+from beam_envlog._model._legend import Legend, Note
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Tree
 from beam_envlog._system import _files
@@ -148,8 +150,8 @@ class TFRecordWriter(Writer):
             sizes = {"shardLengths": [str(f["episodes"]) for f in own], "numBytes": str(sum(f["size"] for f in own))}
             splits.append({"name": split, "filepathTemplate": FILE_TEMPLATE, **sizes})
         info = {"name": self.dataset, "version": self.version, "fileFormat": "tfrecord", "splits": splits}
-        features, label_files = _descriptions.annotated(mapping, schema.legend)
-        files = {FEATURES: _features.to_json(features), DATASET_INFO: info | _descriptions.dataset_info(schema.legend)}
+        features, label_files = _annotated(mapping, schema.legend)
+        files = {FEATURES: _features.to_json(features), DATASET_INFO: info | _credits(schema.legend)}
         if len(manifest["logs"]) == 1 and isinstance(metadata := manifest["logs"][0]["metadata"], dict) and metadata:
             files[METADATA] = metadata
         return label_files | {path: json_bytes(content) for path, content in files.items()}
@@ -191,3 +193,28 @@ def _encoders(fields: Sequence[Stored], columns: Tree) -> Iterator[Encoder]:
         yield from _encoding.encoders(stored.feature, _mapping.store_column(column, stored))
         if stored.nulls:
             yield from _encoding.encoders(stored.nulls, np.array([value is None for value in column], bool))
+
+
+def _annotated(mapping: Mapping, legend: Legend) -> tuple[list[Feature], dict[str, bytes]]:
+    """The features with their meaning, and the files that name their labels."""
+    notes = {
+        item.feature: legend.note(_tree.name_of((*prefix, *item.path)))
+        for prefix, items in (((), mapping.steps), ((_legend.METADATA,), mapping.metadata))
+        for item in items
+    }
+    features, files = [], {}
+    for feature in mapping.features:
+        note = notes.get(feature, Note())
+        dimensions = f"Dimensions: {', '.join(note.dimensions)}." if note.dimensions else ""
+        feature = feature._replace(description=note.description or dimensions)
+        fits = all(label and label == label.strip() and "\n" not in label for label in note.labels)
+        if note.labels and fits and (feature.dtype, feature.shape) == ("int64", ()):
+            feature = feature._replace(classes=len(note.labels))
+            files[feature.labels_file] = "".join(f"{label}\n" for label in note.labels).encode()
+        features.append(feature)
+    return features, files
+
+
+def _credits(legend: Legend) -> dict[str, Any]:
+    info: dict[str, Any] = {key: text for key in ("description", "citation") if (text := legend.text(key))}
+    return info | ({"redistributionInfo": {"license": legend.text("license")}} if legend.values("license") else {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,6 @@ from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _nam
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._transitions import FOLLOWING
-from beam_envlog._formats.robomimic import _dialects
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
@@ -38,6 +38,9 @@ _ENDS = (("dones",), ("is_terminal",))  # The first of these that a demo has say
 _OBSERVED = ("obs", "robot_states")  # LIBERO records these after the action, and all else before it or with it.
 _FIRST_ACTION = "first_action"
 _SEGMENT_EPISODES = 1024
+_NOT_STATED = (KeyError, TypeError, ValueError, ZeroDivisionError, AttributeError, RecursionError)
+_COMPARED_ROWS = 256
+_ARM_JOINTS = 7
 
 
 class _Layout(NamedTuple):
@@ -264,7 +267,7 @@ class RobomimicReader(Reader):
             }
             allowance.spend(sum(map(_hdf5.bytes_when_read, lists.values())))
             masks = {"/".join(n[1:]): frozenset(np.ravel(_hdf5.read(node)).tolist()) for n, node in lists.items()}
-            stated = _dialects.parsed(_hdf5.attributes(rest.pop(("data",)), allowance.spend))
+            stated = _with_parsed_arguments(_hdf5.attributes(rest.pop(("data",)), allowance.spend))
             entries = [((key,), value) for key, value in stated.items()]
             metadata = _hdf5_metadata.of_dataset(entries, arrays.items(), {("/",): root, **rest}, allowance)
             spend = Allowance(stamp).spend
@@ -274,8 +277,8 @@ class RobomimicReader(Reader):
             ]
             once = _stated_once(sample)
             sample = [_fields_among(demo, once) for demo in sample]
-            is_shifted = any(map(_can_shift, sample)) and _dialects.observes_after_acting(stated, sample[0])
-            layout = _Layout(once, is_shifted, _dialects.libero_instruction(stated))
+            is_shifted = any(map(_can_shift, sample)) and _observes_after_acting(stated, sample[0])
+            layout = _Layout(once, is_shifted, _libero_instruction(stated))
             size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for demo in sample for d in demo.values())
             size += len(sample) * allowance.spend_on_episodes(
                 names, lambda name, own: _Demo(data, name, layout, own.spend).metadata({}, own)
@@ -286,7 +289,7 @@ class RobomimicReader(Reader):
         # The other fields have a row for each action.
         observed = {"observation", *(_OBSERVED if is_shifted else ())}
         extras = {name for demo in sample for name in _called(demo).values()} - {*observed, *ACTION_FIELDS}
-        legend = Legend.of({}, fps=_dialects.rate(metadata)).replace(action_fields=(*ACTION_FIELDS, *sorted(extras)))
+        legend = Legend.of({}, fps=_rate(metadata)).replace(action_fields=(*ACTION_FIELDS, *sorted(extras)))
         splits = {split: masks.pop(split) for split in _SPLITS if split in masks}
 
         def split_of(name: str) -> str | None:
@@ -314,3 +317,43 @@ class RobomimicReader(Reader):
         segments += _hdf5_metadata.misnamed(stamp.location, strays, "data/demo_N")
         final_step = _facts.FINAL_STEPS[closes.pop()] if len(closes) == 1 else None
         return Source(stamp.location, segments, legend, final_step, metadata or None, moved=_moved(layout, stated))
+
+
+def _with_parsed_arguments(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    metadata = dict(attributes)
+    with contextlib.suppress(*_NOT_STATED):
+        metadata["env_args"] = json.loads(metadata["env_args"])
+    return metadata
+
+
+def _rate(metadata: Mapping[str, Any]) -> float | None:
+    with contextlib.suppress(*_NOT_STATED):
+        return float(metadata["env_args"]["env_kwargs"]["control_freq"])
+    with contextlib.suppress(*_NOT_STATED):
+        simulation = metadata["env_args"]["sim_args"]
+        return round(1 / float(simulation["dt"] * simulation["decimation"]), 3)
+    return None
+
+
+def _libero_instruction(metadata: Mapping[str, Any]) -> str | None:
+    """Some files have it in quotes, or in pieces."""
+    with contextlib.suppress(*_NOT_STATED):
+        return "".join(json.loads(metadata["problem_info"])["language_instruction"]).strip('"')
+    return None
+
+
+def _observes_after_acting(metadata: Mapping[str, Any], demo: Mapping[Names, Any]) -> bool:
+    """LIBERO stores beside each action the observation that it led to.
+
+    Some who record it again keep its attributes and store the earlier one. Their joints are then those of `states`.
+    """
+    if _libero_instruction(metadata) is None:
+        return False
+    with contextlib.suppress(*_NOT_STATED, IndexError):
+        stored = demo["obs", "joint_states"], demo["states",]
+        rows = slice(0, min(_COMPARED_ROWS, *map(_hdf5.num_rows, stored)))  # type: ignore[type-var]
+        joints, states = (_hdf5.read(node, rows) for node in stored)
+        simulated = states[:, 1 : 1 + _ARM_JOINTS]  # The simulator's state starts with the time.
+        same_row, next_row = (np.abs(joints[:-1] - own).sum() for own in (simulated[:-1], simulated[1:]))
+        return not 2 * same_row < next_row
+    return True

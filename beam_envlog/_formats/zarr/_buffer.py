@@ -11,7 +11,7 @@ import numpy as np
 
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _names
-from beam_envlog._formats._shared._sidecar import Sidecar
+from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._formats.zarr import _codecs, _gaps, _reading
 from beam_envlog._formats.zarr._reading import Episodes, StoredArray
 from beam_envlog._formats.zarr._store import ARRAY_FILES, CHANGED, IF_MEANT, Chunks, Group, chunk_bytes, short_digest

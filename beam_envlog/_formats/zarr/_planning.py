@@ -5,10 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats import _manifest
-from beam_envlog._formats._losses import refuse_pointer
-from beam_envlog._formats._reader import Found, Planning, Reader, Source
+from beam_envlog._formats._reader import Found, Planning, Reader, Source, refuse_pointer
 from beam_envlog._formats._segment import Segment
-from beam_envlog._formats._shared import _sidecar
+from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._formats.zarr import _buffer, _writing
 from beam_envlog._formats.zarr._buffer import Buffer
 from beam_envlog._formats.zarr._store import ARRAY_FILES, Group

@@ -11,7 +11,7 @@ import numpy as np
 from beam_envlog._formats._locator import Locator, OpenFiles
 from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment, episode_memory_limit, too_long
 from beam_envlog._formats._shared import _transitions
-from beam_envlog._formats._shared._sidecar import Sidecar
+from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._formats.zarr._store import Chunks, Group
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block

@@ -10,8 +10,8 @@ import numpy as np
 
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats._writer import DATA, PartWriter, Place, Writer
+from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._formats.zarr import FORMAT
 from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._block import Block

@@ -12,11 +12,11 @@ from beam_envlog._passes._fingerprints import UNKNOWN
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import DAMAGED, Outcome
 from beam_envlog._system import _files
+from beam_envlog._write._keys import Keys
 from beam_envlog._write.appending import _by_episodes, _by_files, _units
 from beam_envlog._write.appending._ancestry import Ancestry
 from beam_envlog._write.appending._ledger import NOT_READ, Known, Ledger, Seen
 from beam_envlog._write.appending._units import Mark, Unit
-from beam_envlog._write.layout._keys import Keys
 
 
 class Additions(NamedTuple):

@@ -13,7 +13,7 @@ from beam_envlog._system import _files
 from beam_envlog._system.stores._store import FileInfo
 from beam_envlog._write import _recipes
 from beam_envlog._write._job import Job
-from beam_envlog._write.layout._keys import UNNAMED, Keys
+from beam_envlog._write._keys import UNNAMED, Keys
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._operation import Operation, needs_a_pass
 

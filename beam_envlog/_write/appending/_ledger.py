@@ -17,7 +17,7 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import DAMAGED, Outcome, Tally
 from beam_envlog._system import _files
 from beam_envlog._write._job import Receipt
-from beam_envlog._write.layout._keys import Keys
+from beam_envlog._write._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog.errors import DamageError
 

@@ -16,9 +16,9 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Job
+from beam_envlog._write._keys import Keys
 from beam_envlog._write.layout import _identities
 from beam_envlog._write.layout._addresses import Addresses
-from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.staging import _spill
 from beam_envlog._write.staging._staging import arranged

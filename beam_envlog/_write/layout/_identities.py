@@ -5,7 +5,7 @@ import numpy as np
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._write.layout._keys import UNNAMED, Keys, name_hashes
+from beam_envlog._write._keys import UNNAMED, Keys, name_hashes
 
 
 def _starts_of_runs(*columns: Array) -> Array:

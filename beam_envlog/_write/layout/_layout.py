@@ -17,9 +17,9 @@ from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._write._job import Job, Receipt
+from beam_envlog._write._keys import UNNAMED, Keys
 from beam_envlog._write.layout import _identities
 from beam_envlog._write.layout._addresses import AddressBook, Addresses
-from beam_envlog._write.layout._keys import UNNAMED, Keys
 
 _FLAG = _types.Leaf("number", seen=frozenset(["bool"]))
 _EMPTY = Schema(_types.struct(dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)), _types.NONE, Legend())

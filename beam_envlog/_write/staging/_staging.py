@@ -16,8 +16,8 @@ from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Job, Receipt, Staged
+from beam_envlog._write._keys import Keys
 from beam_envlog._write._packing import HEADING
-from beam_envlog._write.layout._keys import Keys
 from beam_envlog._write.staging import _spill
 from beam_envlog.operations._operation import Operation
 

@@ -14,7 +14,6 @@ from beam_envlog._formats._locator import Locator
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _transitions
-from beam_envlog._formats._shared._sidecar import Sidecar
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot.reading import _rows, _stated, _videos
@@ -22,6 +21,7 @@ from beam_envlog._formats.lerobot.reading._dataset import Dataset, Listed, episo
 from beam_envlog._formats.lerobot.reading._meta import about
 from beam_envlog._formats.lerobot.reading._placing_rows import OTHER_EPISODES
 from beam_envlog._formats.lerobot.reading._videos import Videos
+from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array

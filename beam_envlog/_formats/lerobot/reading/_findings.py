@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from beam_envlog._formats._losses import Loss
+from beam_envlog._formats._reader import Loss
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot.reading import _meta
 from beam_envlog._system import _files

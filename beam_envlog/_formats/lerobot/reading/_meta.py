@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats._losses import refuse_pointer
 from beam_envlog._formats._manifest import read_json
+from beam_envlog._formats._reader import refuse_pointer
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import FileInfo, is_access_error

@@ -14,7 +14,6 @@ from beam_envlog._formats._edits import changed_or_damaged
 from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import LostSegment, Segment
-from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats.lerobot import _layouts, _tables
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot.reading import _fields, _findings, _meta, _verifying
@@ -25,6 +24,7 @@ from beam_envlog._formats.lerobot.reading._placing_rows import Placed, place_row
 from beam_envlog._formats.lerobot.reading._placing_videos import VideoSpan, place_videos
 from beam_envlog._formats.lerobot.writing import _groot
 from beam_envlog._formats.lerobot.writing._parts import COLOURS
+from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _tree
 from beam_envlog._model._legend import Legend, Note
 from beam_envlog._system import _files

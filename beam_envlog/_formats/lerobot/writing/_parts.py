@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._shared import _arrow, _sidecar
+from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import Place
 from beam_envlog._formats.lerobot import _features, _layouts, _statistics
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK_INDEX, Feature
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._statistics import QUANTILES, Statistics
+from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._model._columns import Array

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._shared import _sidecar
 from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
 from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _optional, _statistics, _tables
 from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
@@ -15,6 +14,7 @@ from beam_envlog._formats.lerobot.writing import _groot, _info, _joining, _parts
 from beam_envlog._formats.lerobot.writing._arranging import Arrange, Sources, one_rate
 from beam_envlog._formats.lerobot.writing._info import Codecs
 from beam_envlog._formats.lerobot.writing._packing import PackPictures
+from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _splits
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema

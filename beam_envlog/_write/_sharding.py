@@ -13,7 +13,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._identity import stable_fractions
 from beam_envlog._system._flags import COUNT, SIZE, SWITCH, Flag, pairs
-from beam_envlog._write.layout._keys import UNNAMED, Keys
+from beam_envlog._write._keys import UNNAMED, Keys
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._picking._filtering import SEED
 
