@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
+from beam_envlog._formats._abilities import HasCameraFiles, declared_cameras, largest_episode_bytes
 from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
-from beam_envlog._formats._reader import DroppedStepsError, PartlyLost
+from beam_envlog._formats._reader import DroppedStepsError
 from beam_envlog._formats._segment import Damaged, LostSegment, ReadOptions
 from beam_envlog._model import _columns, _tree, _types
 from beam_envlog._model._block import Block
@@ -113,7 +114,7 @@ def _survey(parts: list[EpisodeRange], options: ReadOptions) -> Survey:
     segments, whole = [span.segment for part in parts for span in part.spans], Survey()
     threads = 1
     if any(segment.requests_are_slow for segment in segments):
-        largest = max(segment.largest_episode_bytes for segment in segments)
+        largest = max(map(largest_episode_bytes, segments))
         threads = max(1, min(_STORE_THREADS, _preview.SCAN_BYTES // max(largest, 1)))
         parts = [piece for part in parts for piece in _cut_between_files(part, 4 * threads)]
     for own in _files.in_parallel(of_part, parts, threads):
@@ -127,7 +128,7 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
     episodes, declared = selected(plan, options, split=split).episodes, dict[Path, Leaf]()
     for segment in () if everything else (span.segment for span in episodes.spans):
         if _files.store_of(segment.location).requests_are_rationed:
-            declared |= segment.declared_cameras()
+            declared |= declared_cameras(segment)
     options = dataclasses.replace(options, unused=tuple(map(_tree.name_of, declared)))
     parts = _preview.spread_sample(episodes, episodes.decoded_bytes if everything else _preview.SCAN_BYTES)
     scanned, notes = sum(part.count for part in parts), list(plan.notes)
@@ -192,7 +193,7 @@ def _known_damage(episodes: EpisodeRange, met: Iterable[str]) -> list[str]:
     for segment in (span.segment for span in episodes.spans):
         if isinstance(segment, LostSegment):
             causes[f"{_files.shown(segment.location)}: {segment.cause}"] = None
-        elif isinstance(segment, PartlyLost):
+        elif isinstance(segment, HasCameraFiles):
             causes |= dict.fromkeys(segment.losses())
     named = {cause.partition(": ")[0] for cause in met}
     others = [f"{cause}." for cause in causes if cause.partition(": ")[0] not in named]

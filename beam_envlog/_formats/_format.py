@@ -39,6 +39,10 @@ class Format(NamedTuple):
     modules: tuple[str, ...] = ()  # It may need these, which extras install.
 
     @property
+    def output_name(self) -> str:
+        return self.output or self.name
+
+    @property
     def writer_arguments(self) -> dict[str, Flag]:
         """By their names in Python."""
         presets = [preset.name for preset in self.presets if preset.is_writer_option]

@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator
+from beam_envlog._formats import _decoding
+from beam_envlog._formats._abilities import Locator, LogShard, NumbersEpisodes, RandomAccess, episode_bytes, may_grow
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
 from beam_envlog._model import _columns, _naming, _rows, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block
@@ -39,7 +40,7 @@ class Span(NamedTuple):
         return range(self.first_index + self.start, self.first_index + self.stop)
 
     def episode_bytes(self) -> Array:
-        return self.segment.episode_bytes()[self.start : self.stop]
+        return episode_bytes(self.segment)[self.start : self.stop]
 
     @property
     def decoded_bytes(self) -> float:
@@ -48,7 +49,7 @@ class Span(NamedTuple):
 
     def check(self) -> None:
         for stamp in self.segment.stamps:
-            stamp.check(self.segment.may_grow)
+            stamp.check(may_grow(self.segment))
 
 
 def spans_of(segments: Iterable[Segment]) -> tuple[Span, ...]:
@@ -167,7 +168,7 @@ class EpisodeRange:
         """`cached` is for random access."""
         spans: Iterable[Span] = self.spans
         if not cached and any(span.segment.requests_are_slow for span in self.spans):
-            spans = _files.ahead(lambda span: span._replace(segment=span.segment.fetched()), spans)
+            spans = _files.ahead(_fetched, spans)
         for bundle in _bundles(spans, options):
             for span in bundle:
                 if not span.segment.requests_are_slow:  # Otherwise the check after reading must do.
@@ -191,7 +192,7 @@ class EpisodeRange:
         if segment.legend.is_aligned_with(self.meaning):
             if not segment.requests_are_slow:
                 _check(list(own.spans))
-            columns = segment.read_rows(number, start, stop, first_index, options)
+            columns = _decoding.read_rows(segment, number, start, stop, first_index, options)
         if columns is None:
             whole = dataclasses.replace(options, skip_damaged=False, max_episode_steps=None)
             (block,) = (item for item in own.read(whole, cached=True) if isinstance(item, Block))
@@ -207,9 +208,10 @@ class EpisodeRange:
             segment, legend = span.segment, span.segment.legend
             changed = {*legend.renumberings(self.meaning), *legend.reorderings(self.meaning)}
             own = indices[slice(*indices.searchsorted([span.indices.start, span.indices.stop]))]
+            numbers, unchanged = (own - span.first_index).tolist(), tuple(n for n in names if n not in changed)
             try:
-                found += segment.locators(
-                    (own - span.first_index).tolist(), tuple(n for n in names if n not in changed)
+                found += (
+                    segment.locators(numbers, unchanged) if isinstance(segment, RandomAccess) else [{} for _ in own]
                 )
             finally:
                 span.check()
@@ -228,15 +230,23 @@ class EpisodeRange:
             blocks = [block.with_fields(select) for block in blocks]
         if not block.legend.is_aligned_with(self.meaning):
             blocks = [_naming.aligned(run, self.meaning) for block in blocks for run in block.runs()]
-        limit = None if bundle[0].segment.cuts_episodes else options.max_episode_steps
+        limit = None if isinstance(bundle[0].segment, LogShard) else options.max_episode_steps
         for part in blocks:
             yield from _rows.cut_long(part, limit) if limit else [part]
 
 
+def _fetched(span: Span) -> Span:
+    return span._replace(segment=span.segment.fetched()) if isinstance(span.segment, LogShard) else span
+
+
 def _bundles(spans: Iterable[Span], options: ReadOptions) -> Iterator[list[Span]]:
     """Puts small neighbours together, as the cost of a block hardly depends on its size."""
-    groups = itertools.groupby(spans, lambda span: (span.segment.bundle_key(options), span.segment.listed_as))
-    for (bundle_key, _), group in groups:
+
+    def key(span: Span) -> tuple[Hashable, frozenset[str]]:
+        segment = span.segment
+        return segment.bundle_key(options) if isinstance(segment, LogShard) else None, segment.listed_as
+
+    for (bundle_key, _), group in itertools.groupby(spans, key):
         bundle, size = [], 0
         for span in group:
             bundle.append(span)
@@ -249,18 +259,25 @@ def _bundles(spans: Iterable[Span], options: ReadOptions) -> Iterator[list[Span]
 
 
 def _items(bundle: list[Span], options: ReadOptions, cached: bool) -> Iterable[Item]:
-    if len(bundle) > 1:
+    if len(bundle) > 1 and isinstance(shard := bundle[0].segment, LogShard):
         if not options.skip_damaged:
-            return [bundle[0].segment.read_together(bundle, options)]
+            return [shard.read_together(bundle, options)]
         with contextlib.suppress(DamageError):
-            return [bundle[0].segment.read_together(bundle, options).load()]
-    return (item for s in bundle for item in s.segment.read(s.start, s.stop, s.first_index, options, cached))
+            return [shard.read_together(bundle, options).load()]
+    return (
+        item
+        for segment, first_index, start, stop in bundle
+        for item in _decoding.read_episodes(segment, start, stop, first_index, options, cached)
+    )
 
 
 def _numbers(origins: Array, bundle: list[Span]) -> Array:
     """Only the shards of logs come in bundles, and they have no numbers of their own."""
     if len(bundle) == 1:
-        return bundle[0].segment.numbers_in_source(origins - bundle[0].first_index)
+        segment, numbers = bundle[0].segment, origins - bundle[0].first_index
+        if isinstance(segment, NumbersEpisodes):
+            return segment.numbers_in_source(numbers)
+        return np.asarray(segment.first_in_source + numbers)
     starts, shifts = np.array([(s.indices.start, s.segment.first_in_source - s.first_index) for s in bundle]).T
     return np.asarray(origins + shifts[starts.searchsorted(origins, "right") - 1])
 

@@ -2,10 +2,11 @@
 
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
+from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._segment import Damaged, ReadOptions, Segment
 from beam_envlog._model._legend import Legend
 from beam_envlog._system import _files
@@ -124,7 +125,7 @@ def verdict_on(location: str, plan: Callable[[], Sequence[Source]], planning: Pl
     count, problems = 0, {}
     try:
         for segment in (segment for source in plan() for segment in source.segments):
-            for item in segment.read(0, segment.num_episodes, count, ReadOptions(skip_damaged=True), False):
+            for item in read_episodes(segment, 0, segment.num_episodes, count, ReadOptions(skip_damaged=True)):
                 if isinstance(item, Damaged):
                     problems[item.cause] = True
             count += segment.num_episodes
@@ -139,14 +140,6 @@ class DroppedStepsError(UsageError):
 
 class Loss(str):
     """A plan's note on data that a source should have, and lacks. Only a job that skips damage goes on without it."""
-
-
-@runtime_checkable
-class PartlyLost(Protocol):
-    """A segment that can be read as long as its lost fields are not asked for."""
-
-    def losses(self) -> Iterable[str]:
-        """Names the files, without opening any."""
 
 
 def refuse_pointer(location: str, size: int | None = None) -> None:

@@ -22,7 +22,7 @@ def reading_options() -> dict[str, tuple[Flag, Format]]:
 
 
 def outputs() -> dict[str, Format]:
-    return {format_.output or format_.name: format_ for format_ in FORMATS if format_.writer}
+    return {format_.output_name: format_ for format_ in FORMATS if format_.writer}
 
 
 def preset(name: str | None) -> tuple[str, Preset] | None:

@@ -7,6 +7,7 @@ could not settle without reading everything, `after_pass` settles before any res
 import dataclasses
 from collections.abc import Sequence
 
+from beam_envlog._formats._abilities import declared_cameras
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _tree
@@ -142,7 +143,7 @@ def _declared(episodes: EpisodeRange, operations: Sequence[Operation], position:
     if not isinstance(operations[position], DropFields):
         return set()
     firsts = (part.spans[0].segment for part in episodes.by_listing())
-    paths = (path[:depth] for own in firsts for path in own.declared_cameras() for depth in range(1, len(path) + 1))
+    paths = (path[:depth] for own in firsts for path in declared_cameras(own) for depth in range(1, len(path) + 1))
     touched = [name for operation in operations[:position] for name in operation.uses.names]
     return {name for name in map(_tree.name_of, paths) if not _tree.overlaps(name, touched)}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._abilities import settled_episodes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions
 from beam_envlog._model._block import Block
@@ -113,7 +114,7 @@ class Pass:
         if self._fingerprints:
             tally.fingerprints[self._fingerprints.start] = self._fingerprints.values
         for segment, first_index, start, stop in self._episodes.spans:
-            for origin in range(first_index + max(start, segment.settled_episodes), first_index + stop):
+            for origin in range(first_index + max(start, settled_episodes(segment)), first_index + stop):
                 position = int(reached[origin - self._episodes.start])
                 tally.outcomes[origin] = DAMAGED if position == _UNREAD else WRITTEN if position == end else position
         return tally

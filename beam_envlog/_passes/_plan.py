@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from beam_envlog._formats._abilities import may_grow
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader import Source
 from beam_envlog._formats._segment import ReadOptions
@@ -106,7 +107,7 @@ class Plan:
     def folders(self) -> list[str]:
         """The places that belong to the sources, also those that links lead to."""
         # Where files were named one by one, the rest of their folder is no part of the source.
-        files = {own.location for source in self.sources for own in source.segments if not own.may_grow}
+        files = {own.location for source in self.sources for own in source.segments if not may_grow(own)}
         named = {_files.parent(root) for root in self.roots if root in files}
         return [*self.roots, *(source.location for source in self.sources if source.location not in named)]
 

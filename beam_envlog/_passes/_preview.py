@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
+from beam_envlog._formats._abilities import largest_episode_bytes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _rows
@@ -43,7 +44,7 @@ def spread_sample(episodes: EpisodeRange, budget: int) -> list[EpisodeRange]:
 def safe_piece_steps(episodes: EpisodeRange) -> int | None:
     """A `max_episode_steps` under which a look at the data stays small, or None if no episode is huge."""
     segments = (span.segment for span in episodes.spans)
-    sizes = [s.decoded_bytes // (s.num_steps or 1) for s in segments if s.largest_episode_bytes > SCAN_BYTES]
+    sizes = [s.decoded_bytes // (s.num_steps or 1) for s in segments if largest_episode_bytes(s) > SCAN_BYTES]
     return max(1, SCAN_BYTES // 4 // max(*sizes, 1)) if sizes else None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence, Set
 from dataclasses import replace
 
+from beam_envlog._formats._abilities import declared_cameras
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _tree
@@ -58,7 +59,7 @@ def least_for(
     if fields is None or options.skip_damaged or any(operation.unconfirmed for operation in operations):
         return options, operations
     cameras = {
-        _tree.name_of(path) for part in episodes.by_listing() for path in part.spans[0].segment.declared_cameras()
+        _tree.name_of(path) for part in episodes.by_listing() for path in declared_cameras(part.spans[0].segment)
     }
     unused = sorted(name for name in cameras if not _tree.overlaps(name, fields))
     return replace(options, unused=tuple(unused)), needed

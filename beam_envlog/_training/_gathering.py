@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._locator import OpenFiles
+from beam_envlog._formats._abilities import OpenFiles
 from beam_envlog._model import _tree
 from beam_envlog._model._columns import Array
 from beam_envlog._system import _files

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._abilities import known_lengths
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._formats._segment import Damaged
 from beam_envlog._model import _columns, _tree
@@ -47,10 +48,10 @@ class Loader:
     def _survey(self, spans: list[Span]) -> None:
         """What must be read for the lengths goes into the store, so that it is read only once."""
         segment = spans[0].segment
-        if segment.known_lengths() is not None:
+        if known_lengths(segment) is not None:
             indices = np.concatenate([np.arange(span.indices.start, span.indices.stop) for span in spans])
             lengths = np.concatenate(
-                [np.asarray(span.segment.known_lengths())[span.start : span.stop] for span in spans]
+                [np.asarray(known_lengths(span.segment))[span.start : span.stop] for span in spans]
             )
             is_wanted = np.isin(indices, self.indices)
             self._note(indices[is_wanted], lengths[is_wanted], False)

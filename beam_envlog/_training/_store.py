@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator
+from beam_envlog._formats._abilities import Locator
 from beam_envlog._model._columns import Array
 from beam_envlog._system._cache import Cache
 from beam_envlog._system._scratch import PerProcess, ScratchFile

@@ -12,6 +12,7 @@ import numpy as np
 from beam_envlog._formats._manifest import MANIFEST, is_inside
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._reader import SideFile
+from beam_envlog._formats._writer import KnowsSideFiles
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog._write._job import Job
@@ -80,7 +81,7 @@ def carry(
                 chosen.setdefault(path, []).append((offer, file))
             else:
                 left.setdefault(offer.source, []).append(file.path)
-    for path in job.writer.completed_files:
+    for path in job.writer.completed_files if isinstance(job.writer, KnowsSideFiles) else ():
         outputs.put(path, _completed(job, path, chosen.pop(path, []), blueprints[0], manifest))
     is_copy = bool(chosen) and _is_plain_copy(offered, blueprints)
     for path, candidates in chosen.items():
@@ -128,6 +129,8 @@ def _put(
 
 
 def _still_true(job: Job, path: str, file: SideFile, blueprint: Blueprint, manifest: dict[str, Any]) -> bytes | None:
+    if not isinstance(job.writer, KnowsSideFiles):
+        return None
     content, false = job.writer.still_true(path, functools.partial(_files.read, file.location), blueprint.schema)
     warning = f"{path} is carried without {', '.join(false)}, whose fields are gone or changed."
     if false and warning not in manifest["warnings"]:
@@ -139,6 +142,7 @@ def _completed(
     job: Job, path: str, candidates: Sequence[tuple[Offer, SideFile]], blueprint: Blueprint, manifest: dict[str, Any]
 ) -> bytes:
     """A dataset that is appended to keeps the file that it has."""
+    assert isinstance(job.writer, KnowsSideFiles)
     if own := [file for offer, file in candidates if offer.source == _files.shown(job.output)]:
         return _files.read(own[0].location)
     contents = (_still_true(job, path, file, blueprint, manifest) for _, file in candidates)

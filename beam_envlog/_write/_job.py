@@ -12,7 +12,7 @@ import psutil
 
 from beam_envlog._formats._manifest import STAGING
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._writer import Place, Writer
+from beam_envlog._formats._writer import Place, Writer, WritesDirectly
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import Tally
@@ -50,9 +50,14 @@ class Job:
         )
 
     @property
+    def needs_places(self) -> bool:
+        """Whether the files of a part depend on where it stands, or on the schema of the whole dataset."""
+        return not isinstance(self.writer, WritesDirectly)
+
+    @property
     def spills(self) -> bool:
         """Whether the files can only be laid out once every episode is known."""
-        return self.sharding.regroups or self.writer.needs_place
+        return self.sharding.regroups or self.needs_places
 
     def staging_of(self, job_id: str) -> str:
         return _files.join(self.output, STAGING, job_id)

@@ -11,7 +11,7 @@ import numpy as np
 from beam_envlog._formats._edits import README, changed_files
 from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, describe_rates, structure_of
 from beam_envlog._formats._output import Outputs, StoredFile
-from beam_envlog._formats._writer import table_of
+from beam_envlog._formats._writer import JoinsParts, OnePartPerSplit, table_of
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._passes import _accounting, _dimensions
@@ -79,7 +79,8 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     )
 
     outputs = Outputs(job.new_staged_name)
-    parts = job.writer.joined(job.output, schema, parts, earlier is not None, outputs)
+    if isinstance(job.writer, JoinsParts):
+        parts = job.writer.joined(job.output, schema, parts, earlier is not None, outputs)
     paths = [{key: job.writer.path(key, part.place) for key in part.files} for part in parts]
     stored: dict[str, StoredFile] = {}
     files = []
@@ -95,7 +96,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     manifest = {
         "format_version": FORMAT_VERSION,
         "written_by": f"beam_envlog {__version__}",
-        "format": job.writer.output,
+        "format": job.writer.format.output_name,
         "job": job.id,
         **_accounting.account(tally, provenance.operations, earlier, provenance.redone or {}),
         "steps": sum(part.steps for part in parts),
@@ -197,5 +198,5 @@ def _warnings(
     for split in sorted((job.sharding.splits or {}).keys() - splits.keys()):
         yield f"No episode fell into the split {split}, so it has no files."
     for split, totals in splits.items():
-        if totals["files"] < (job.sharding.num_shards or 0) and not job.writer.one_part:
+        if totals["files"] < (job.sharding.num_shards or 0) and not isinstance(job.writer, OnePartPerSplit):
             yield f"The split {split} has too few episodes for {job.sharding.num_shards} files. Each got its own."

@@ -18,7 +18,7 @@ def describe(job: Job, operations: Sequence[Operation], plan: Plan | None) -> di
     recipe = {
         "read": plan and plan.options.as_json() | plan.selection,
         "steps": [operation.as_json() for operation in operations if not operation.is_implied],
-        "write": {"format": job.writer.output, **job.writer.options(), "splits": splits},
+        "write": {"format": job.writer.format.output_name, **job.writer.options(), "splits": splits},
         "layout": layout,
     }
     described: dict[str, Any] = plain(recipe, strict=True)

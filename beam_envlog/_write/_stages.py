@@ -11,6 +11,7 @@ import numpy as np
 from beam_envlog._formats._manifest import describe_logs, schema_of
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats._writer import RefusesSchemas
 from beam_envlog._model import _schema
 from beam_envlog._model._block import group_by_size
 from beam_envlog._model._columns import Array
@@ -53,6 +54,8 @@ def with_writers_operations(job: Job, operations: Sequence[Operation]) -> tuple[
 
 
 def _for_sources(job: Job, plans: Sequence[Plan]) -> Job:
+    if not isinstance(job.writer, RefusesSchemas):
+        return job
     meaning = functools.reduce(Legend.union, (own.episodes.meaning for own in plans), Legend(rows=""))
     return dataclasses.replace(job, writer=job.writer.for_sources(meaning))
 
@@ -64,7 +67,7 @@ def _names_in(job: Job, earlier: dict[str, Any] | None) -> list[_dimensions.Name
 def _check_sources_fit_together(job: Job, plan: Plan, earlier: dict[str, Any] | None) -> None:
     """Each source may suit the format while their union does not, which would otherwise show only after the work."""
     _checking.refuse_unlike_names(plan, _names_in(job, earlier))
-    if job.writer.refuses_some_schemas and (earlier or len(plan.sources) > 1):
+    if isinstance(job.writer, RefusesSchemas) and (earlier or len(plan.sources) > 1):
         schemas = [own for _, own in _preview.schemas_by_source(plan.episodes, plan.options, plan.operations)]
         if schemas:
             old = schema_of(earlier) if earlier and earlier["steps"] else None

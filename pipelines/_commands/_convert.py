@@ -191,7 +191,9 @@ def _dry_run(plan: Plan, prepared: Prepared, runner: str | None) -> None:
     ]
     for operation in (own for own in operations if not own.is_implied):
         say(f"Apply     {operation.title}")
-    say(f"Write     {job.writer.output} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}")
+    say(
+        f"Write     {job.writer.format.output_name} to {_files.shown(job.output)}{f' ({sharding})' if sharding else ''}"
+    )
     for remark in prepared.provenance.reorderings:
         say(f"Note: {remark}")
     blocks, complete = _preview.sample_blocks(plan.episodes, plan.options, _SURVEY_BYTES)

@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 import pyarrow as pa
 
+from beam_envlog._formats._abilities import largest_episode_bytes
 from beam_envlog._formats._segment import too_long
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _cache, _files, _machine, _meter
@@ -43,7 +44,7 @@ def choose_workers(plan: Plan, is_plain: bool) -> int:
     """What cores and memory allow. Raises if not even one worker could hold the largest episode."""
     largest, episodes = 0, plan.episodes
     for segment, _, start, stop in episodes.spans:
-        size, step_bytes = segment.largest_episode_bytes, max(1, segment.decoded_bytes // (segment.num_steps or 1))
+        size, step_bytes = largest_episode_bytes(segment), max(1, segment.decoded_bytes // (segment.num_steps or 1))
         size = min(size, (plan.options.max_episode_steps or size) * step_bytes)
         if size * COPIES_IN_FLIGHT > _machine.usable_memory() and stop - start == segment.num_episodes:
             raise too_long(f"{_files.shown(segment.location)}: an episode", size, size // step_bytes)

@@ -9,7 +9,7 @@ import pytest
 from support import EXAMPLE, cli
 
 from beam_envlog import DamageError, open_episodes
-from beam_envlog._formats._locator import OpenFiles
+from beam_envlog._formats._abilities import OpenFiles
 from beam_envlog._formats._reader import Found, Planning
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.d4rl._reading import D4rlReader

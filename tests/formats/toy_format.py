@@ -48,7 +48,6 @@ class ToyReader(Reader):
 @dataclass(frozen=True)
 class ToyWriter(Writer):
     format = FORMAT
-    needs_place = True
 
     def open(self, outputs, tables, schema, place):
         return ToyPart(outputs, [])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator, OpenFiles
+from beam_envlog._formats._abilities import Locator, OpenFiles
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._model import _columns

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator
+from beam_envlog._formats._abilities import KnowsSizes, Locator, NumbersEpisodes, RandomAccess, even_sizes
 from beam_envlog._formats._reader import Found, Planning, Source
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
 from beam_envlog._formats._shared import _episode_files, _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
@@ -36,7 +36,7 @@ _TRIED_FILES = 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _EpisodeFile(Segment):
+class _EpisodeFile(KnowsSizes, NumbersEpisodes, RandomAccess):
     num_steps: int
     number: int
     ending: str
@@ -47,6 +47,9 @@ class _EpisodeFile(Segment):
     jpeg_shapes: Mapping[Names, tuple[int, ...]]
     large_cameras: frozenset[Names]
     held_bytes: int  # The large cameras are read a few frames at a time, and so are no part of this.
+
+    def episode_bytes(self) -> Array:
+        return even_sizes(self)
 
     @property
     def largest_episode_bytes(self) -> int:

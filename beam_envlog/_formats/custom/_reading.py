@@ -5,12 +5,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from beam_envlog._formats._abilities import Group, MakesBlocks, even_sizes
 from beam_envlog._formats._reader import Found, Source
 from beam_envlog._formats._reader_function import ReaderFunction
-from beam_envlog._formats._segment import Empty, Item, ReadOptions, Segment, damage
+from beam_envlog._formats._segment import Empty, ReadOptions, Segment, damage
 from beam_envlog._formats._shared import _episode_files
 from beam_envlog._model import _columns, _facts
 from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
 from beam_envlog._system import _cache, _files, _meter
 from beam_envlog._system._stamps import Stamp
@@ -21,7 +23,7 @@ _TRIED_PATHS = 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _OnePath(Segment):
+class _OnePath(MakesBlocks):
     function: ReaderFunction
     id: str
     plan_id: str
@@ -31,9 +33,10 @@ class _OnePath(Segment):
     def episode_id(self, number: int) -> str:
         return self.id
 
-    def read(self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool) -> Iterator[Item]:
-        group = functools.partial(self._episode, first_index, cached)
-        return self.read_groups(group, self.episode_bytes()[start:stop], start, first_index, options)
+    def grouper(
+        self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool
+    ) -> tuple[Group, Array]:
+        return functools.partial(self._episode, first_index, cached), even_sizes(self)[start:stop]
 
     def _episode(self, index: int, cached: bool, start: int, stop: int) -> Iterator[Block | Empty]:
         if (block := _cache.chunks.get(key := (self.plan_id, self.location))) is None:

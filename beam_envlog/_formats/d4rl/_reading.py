@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._abilities import KnowsSizes, RandomAccess
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
-from beam_envlog._formats._segment import ReadOptions, Segment
+from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
@@ -35,16 +36,12 @@ _SEGMENT_EPISODES = 4096  # This keeps each range a small element.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Rows(Segment):
+class _Rows(KnowsSizes, RandomAccess):
     bounds: Array  # These are among the rows of the file.
     endings: Array
     first_number: int
     fields: Mapping[Names, Names]  # It has the path of each dataset with a row for each step.
     closes: bool  # The file has the observation that each action led to.
-
-    @property
-    def largest_episode_bytes(self) -> int:
-        return int(self.episode_bytes().max())
 
     def episode_bytes(self) -> Array:
         return np.asarray(np.diff(self.bounds) * (self.decoded_bytes / (self.bounds[-1] - self.bounds[0])))

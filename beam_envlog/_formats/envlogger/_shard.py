@@ -6,12 +6,14 @@ import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from beam_envlog._formats import _segment
-from beam_envlog._formats._segment import Item, ReadOptions, Segment
+from beam_envlog._formats._abilities import Group, KnowsSizes, LogShard
+from beam_envlog._formats._decoding import loader
+from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _alignment, _index
 from beam_envlog._formats.envlogger._index import METADATA, STEPS, ShardFiles, ShardIndex
 from beam_envlog._formats.envlogger._records import Chunk, RecordReader, UnreadableError
@@ -27,7 +29,7 @@ from beam_envlog.errors import DamageError, _MalformedError
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Shard(Segment):
+class Shard(LogShard, KnowsSizes):
     """A shard as it stood when it was planned. The index is read again wherever the shard is used."""
 
     files: ShardFiles
@@ -41,8 +43,6 @@ class Shard(Segment):
     indexed: int | None  # If its index has faults, this is how many episodes it lists.
     metadata_in_steps: bool
     filler: dict[str, Tree] | None = None
-
-    may_grow = cuts_episodes = True
 
     @property
     def settled_episodes(self) -> int:
@@ -58,7 +58,7 @@ class Shard(Segment):
     def episode_bytes(self) -> Array:
         return np.diff(self.index().bounds) * self.step_bytes
 
-    def fetched(self) -> "Shard":
+    def fetched(self) -> Self:
         if not self.files.is_small or not self.stamps:
             return self
         try:
@@ -79,13 +79,15 @@ class Shard(Segment):
             _cache.indexes.put(key, index, index.nbytes)
         return index
 
-    def read(self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool) -> Iterator[Item]:
+    def grouper(
+        self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool
+    ) -> tuple[Group, Array]:
         reader = ShardReader(self, stop, first_index, options, cached)
         lengths = np.diff(self.index().bounds[start : stop + 1])
         sizes = lengths * self.step_bytes + self.files.size(METADATA) // self.num_episodes
         # An episode that is to be cut is made to look large, so that it gets a group of its own.
         sizes[lengths > (options.max_episode_steps or np.inf)] = self.block_bytes
-        return self.read_groups(reader.group, sizes, start, first_index, options)
+        return reader.group, sizes
 
     def read_rows(self, number: int, start: int, stop: int, first_index: int, options: ReadOptions) -> Tree:
         reader = ShardReader(self, number + 1, first_index, options, cached=True)
@@ -117,7 +119,7 @@ class Shard(Segment):
             return stretches[-1][0].decode(stretches, np.cumsum([0, *lengths[low:high]]), log)
 
         facts = _facts.new_facts(len(ids), index=indices, id=ids, source=log, metadata=metadata, num_steps=lengths)
-        return Block.lazy(facts, Legend(options.alignment), _segment.loader(decode, 0, len(ids)))
+        return Block.lazy(facts, Legend(options.alignment), loader(decode, 0, len(ids)))
 
 
 class ShardReader:
@@ -160,7 +162,7 @@ class ShardReader:
         if (size := min(length, limit) * shard.step_bytes) > _segment.episode_memory_limit():
             raise _segment.too_long(f"{_files.shown(shard.location)}: episode {start}", size, length)
         if length <= limit:
-            yield Block.lazy(facts, self._legend, _segment.loader(self._decode_episodes, start, stop))
+            yield Block.lazy(facts, self._legend, loader(self._decode_episodes, start, stop))
             return
         for offset in range(0, length, limit):
             own = facts | _facts.as_facts(1, {"first_step": offset, "num_steps": min(limit, length - offset)})

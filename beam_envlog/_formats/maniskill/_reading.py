@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator
+from beam_envlog._formats._abilities import Locator, NumbersEpisodes, RandomAccess
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
 from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
@@ -84,7 +84,7 @@ class _Trajectory:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Trajectories(Segment):
+class _Trajectories(NumbersEpisodes, RandomAccess):
     numbers: tuple[int, ...]
     entries: Mapping[int, dict[str, Any]]  # They are from the JSON file, by the trajectory's number.
 

@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator
-from beam_envlog._formats._segment import WITH_THE_STEPS, Lister, Listing, ReadOptions, Segment
+from beam_envlog._formats._abilities import (
+    KeepsState,
+    Lister,
+    Listing,
+    Locator,
+    NumbersEpisodes,
+    RandomAccess,
+    largest_episode_bytes,
+    plain_lister,
+)
+from beam_envlog._formats._segment import WITH_THE_STEPS, ReadOptions
 from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
@@ -41,7 +50,7 @@ class _Room(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Episodes(Segment):
+class Episodes(NumbersEpisodes, KeepsState, RandomAccess):
     source: str
     numbers: Sequence[int]
     jpegs: dict[Names, tuple[int, ...]]  # These fields are stored as files, and have these shapes.
@@ -61,9 +70,9 @@ class Episodes(Segment):
             yield (group_of(root, number) for number in self.numbers[start:stop])
 
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
-        if not self.sidecar and self.largest_episode_bytes < _EAGER_BYTES:
+        if not self.sidecar and largest_episode_bytes(self) < _EAGER_BYTES:
             return functools.partial(self._decode_at_once, options)
-        return super().lister(options, cached)
+        return plain_lister(self, options)
 
     def facts(self, start: int, stop: int) -> dict[str, Any]:
         if self.sidecar:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _hdf5
-from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
+from beam_envlog._formats._writer import DATA, OnePartPerSplit, Part, PartWriter, Place, RefusesSchemas
 from beam_envlog._formats.minari import FORMAT, _layout, _spaces
 from beam_envlog._formats.minari._groups import GroupWriter
 from beam_envlog._formats.minari._layout import DATA_FILE, METADATA_FILE
@@ -51,9 +51,8 @@ class CloseEpisodes(Reshape):
 
 
 @dataclass(frozen=True)
-class MinariWriter(Writer):
+class MinariWriter(RefusesSchemas, OnePartPerSplit):
     format = FORMAT
-    needs_place = one_part = refuses_some_schemas = True
 
     @classmethod
     def create(cls, location: str, **options: Any) -> Self:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._segment import Lister, Listing, LostSegment, ReadOptions, Segment
+from beam_envlog._formats._abilities import KeepsState, Lister, Listing
+from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
 from beam_envlog._formats.npz import _archive, _dreamer
 from beam_envlog._formats.npz._archive import Archive, Header
 from beam_envlog._model import _tree
@@ -113,7 +114,7 @@ def episodes_in(chunks: Sequence[Chunk]) -> list[Recorded]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ChunkedEpisodes(Segment):
+class ChunkedEpisodes(KeepsState):
     episodes: Sequence[Recorded]
 
     def episode_id(self, number: int) -> str:

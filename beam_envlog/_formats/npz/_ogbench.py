@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment
+from beam_envlog._formats._abilities import KeepsState, KnowsSizes, Lister, Listing, RandomAccess
+from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _names, _transitions
 from beam_envlog._formats.npz import _archive
 from beam_envlog._formats.npz._archive import Archive, Header
@@ -29,17 +30,13 @@ def _path_of(name: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FlatFile(Segment):
+class FlatFile(KnowsSizes, KeepsState, RandomAccess):
     opening: str
     fields: Mapping[str, Header]
     paths: Mapping[str, _tree.Path]
     unreadable: tuple[_tree.Path, ...]
     bounds: Array
     is_cut_off: bool  # Its last row has no mark.
-
-    @property
-    def largest_episode_bytes(self) -> int:
-        return int(self.episode_bytes().max())
 
     def episode_bytes(self) -> Array:
         return np.asarray(self.known_lengths() * (self.decoded_bytes / self.bounds[-1]))

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_envlog._formats import _edits, _manifest
+from beam_envlog._formats._abilities import KeepsState, KnowsSizes, Lister, Listing, RandomAccess, even_sizes
+from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
-from beam_envlog._formats._segment import EpisodesDamageError, Lister, Listing, LostSegment, ReadOptions, Segment
+from beam_envlog._formats._segment import EpisodesDamageError, LostSegment, ReadOptions, Segment
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.parquet import _groups, _tables
@@ -117,7 +119,7 @@ class PartReader:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ParquetPart(Segment):
+class ParquetPart(KnowsSizes, KeepsState, RandomAccess):
     episodes: StoredFile
     schema: Schema
     plan_id: str
@@ -127,11 +129,16 @@ class ParquetPart(Segment):
     def _reader(self, options: ReadOptions, cached: bool) -> PartReader:
         return PartReader(self.location, self.episodes, self.schema, options, self.plan_id, cached)
 
+    @property
+    def largest_episode_bytes(self) -> int:
+        """The mean must do, as a plan reads no file of episodes."""
+        return self.decoded_bytes // max(self.num_episodes, 1)
+
     def episode_bytes(self) -> Array:
         try:
             bounds = self._reader(ReadOptions(), True).bounds
         except DamageError:  # Reading will say so, or skip it.
-            return super().episode_bytes()
+            return even_sizes(self)
         return np.diff(bounds) * (self.decoded_bytes / self.num_steps)
 
     def episode_id(self, number: int) -> str:
@@ -228,7 +235,7 @@ def _final_step_in_format_1(parts: list[Segment]) -> str:
     """Filler only if every final row that is looked at is blank."""
     options = ReadOptions(("action",), skip_damaged=True)
     for part in [part for part in parts if part.num_episodes][:: max(1, len(parts) // 4)]:
-        for block in part.read(0, min(part.num_episodes, _MOST_FINAL_ROWS), 0, options, False):
+        for block in read_episodes(part, 0, min(part.num_episodes, _MOST_FINAL_ROWS), 0, options):
             if isinstance(block, Block):
                 ends = block.last_rows[_facts.flag_at(block.columns, "is_last", block.last_rows)]
                 if not _facts.blank_rows(block.columns, ends).all():

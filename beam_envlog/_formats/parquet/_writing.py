@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._shared import _arrow
-from beam_envlog._formats._writer import DATA, Part, Place, Writer
+from beam_envlog._formats._writer import DATA, Part, Place, WritesDirectly
 from beam_envlog._formats.parquet import FORMAT, _tables
 from beam_envlog._formats.parquet._reading import PartReader
 from beam_envlog._formats.parquet._tables import EPISODES
@@ -32,7 +32,7 @@ _TABLES = (DATA, EPISODES)
 
 
 @dataclass(frozen=True)
-class ParquetWriter(Writer):
+class ParquetWriter(WritesDirectly):
     format = FORMAT
 
     def tables(self, schema: Schema) -> tuple[str, ...]:
@@ -47,7 +47,7 @@ class ParquetWriter(Writer):
     def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> "_PartWriter":
         return _PartWriter({table: _TableWriter(outputs.stream(table), table, schema) for table in tables})
 
-    def read_part(self, folder: str, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
+    def read_part(self, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
         reader = PartReader(part.files[DATA].location, part.files[EPISODES], schema, ReadOptions(), None, False)
         return lambda start, stop: [reader.block(start, stop, reader.facts(start, stop), with_steps)]
 

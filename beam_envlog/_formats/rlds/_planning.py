@@ -8,6 +8,8 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats import _manifest
+from beam_envlog._formats._abilities import largest_episode_bytes
+from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._manifest import MANIFEST, is_inside, read_json
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
@@ -170,9 +172,9 @@ def _look_at_final_rows(segments: Sequence[Segment]) -> tuple[list[bool], list[b
     files = files[:: max(1, len(files) // _SAMPLED_FILES)][:_SAMPLED_FILES]
     are_blank, are_marked = [], []
     for file in files:
-        fitting = min(_SAMPLED_EPISODES, _SAMPLED_BYTES // max(file.largest_episode_bytes, 1)) // len(files)
+        fitting = min(_SAMPLED_EPISODES, _SAMPLED_BYTES // max(largest_episode_bytes(file), 1)) // len(files)
         count = min(file.num_episodes, max(1, fitting))
-        for item in file.read(0, count, 0, ReadOptions(("reward",), skip_damaged=True), True):
+        for item in read_episodes(file, 0, count, 0, ReadOptions(("reward",), skip_damaged=True), cached=True):
             for run in item.runs() if isinstance(item, Block) else ():
                 are_blank += _facts.blank_rows(run.columns, run.last_rows).tolist()
                 are_marked += _facts.flag_at(run.columns, "is_last", run.last_rows).tolist()

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import google_crc32c
 import numpy as np
 
-from beam_envlog._formats._locator import Locator, OpenFiles
-from beam_envlog._formats._segment import EpisodesDamageError, Lister, Listing, ReadOptions, Segment
+from beam_envlog._formats._abilities import KeepsState, Lister, Listing, Locator, OpenFiles, RandomAccess
+from beam_envlog._formats._segment import EpisodesDamageError, ReadOptions
 from beam_envlog._formats.rlds import _decoding, _mapping, _tfrecord
 from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._features import Feature
@@ -93,7 +93,7 @@ class _Positions:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class RecordFile(Segment):
+class RecordFile(KeepsState, RandomAccess):
     scheme: OwnScheme | ForeignScheme
     plan_id: str
 

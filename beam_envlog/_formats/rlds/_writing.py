@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._manifest import json_bytes, structure_of
 from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._formats._writer import DATA, Part, Place, Writer
+from beam_envlog._formats._writer import DATA, Part, Place, WritesDirectly
 from beam_envlog._formats.rlds import FORMAT, _encoding, _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._encoding import Encoder
 from beam_envlog._formats.rlds._features import Feature
@@ -69,7 +70,7 @@ class CheckRounding(Edit):
 
 
 @dataclass(frozen=True)
-class TFRecordWriter(Writer):
+class TFRecordWriter(WritesDirectly):
     dataset: str
     version: str
     preset: str | None = None
@@ -109,7 +110,7 @@ class TFRecordWriter(Writer):
     def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> "_PartWriter":
         return _PartWriter(outputs.stream(DATA), self._for_vla)
 
-    def read_part(self, folder: str, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
+    def read_part(self, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], list[Block]]:
         location, size, digest = part.files[DATA]
         file = RecordFile(
             location=location,
@@ -123,7 +124,7 @@ class TFRecordWriter(Writer):
             keeps_indices=True,
         )
         return lambda start, stop: [
-            block.load() for block in file.read(start, stop, 0, ReadOptions(), False) if isinstance(block, Block)
+            block.load() for block in read_episodes(file, start, stop, 0, ReadOptions()) if isinstance(block, Block)
         ]
 
     def _stored(self, schema: Schema) -> Schema:

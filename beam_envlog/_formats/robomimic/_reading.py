@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator
+from beam_envlog._formats._abilities import Locator, NumbersEpisodes, RandomAccess
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
@@ -145,7 +145,7 @@ class _Demo:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Demos(Segment):
+class _Demos(NumbersEpisodes, RandomAccess):
     names: tuple[str, ...]
     masks: dict[str, frozenset[str]]
     layout: _Layout

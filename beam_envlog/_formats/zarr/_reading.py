@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator, OpenFiles
-from beam_envlog._formats._segment import Lister, Listing, ReadOptions, Segment, episode_memory_limit, too_long
+from beam_envlog._formats._abilities import KeepsState, KnowsSizes, Lister, Listing, Locator, OpenFiles, RandomAccess
+from beam_envlog._formats._segment import ReadOptions, episode_memory_limit, too_long
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._formats.zarr._store import Chunks, Group
@@ -70,7 +70,7 @@ class _RowLocator(Locator):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Episodes(Segment):
+class Episodes(KnowsSizes, KeepsState, RandomAccess):
     group: Group
     name: str  # Ids start with this.
     fields: Sequence[StoredArray]
@@ -78,10 +78,6 @@ class Episodes(Segment):
     first_number: int
     metadata: Mapping[str, Array]  # Each has a value for each episode.
     sidecar: Sidecar | None
-
-    @property
-    def largest_episode_bytes(self) -> int:
-        return int(self.episode_bytes().max())
 
     def episode_bytes(self) -> Array:
         return self.sizes_as_read(ReadOptions())

@@ -10,7 +10,7 @@ import numpy as np
 
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._writer import DATA, PartWriter, Place, Writer
+from beam_envlog._formats._writer import DATA, OnePartPerSplit, PartWriter, Place, RefusesSchemas
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._formats.zarr import FORMAT
 from beam_envlog._model import _columns, _tree, _types
@@ -108,9 +108,8 @@ class _BufferWriter:
 
 
 @dataclass(frozen=True)
-class ZarrWriter(Writer):
+class ZarrWriter(RefusesSchemas, OnePartPerSplit):
     format = FORMAT
-    needs_place = one_part = refuses_some_schemas = True
 
     @classmethod
     def create(cls, location: str, **options: Any) -> Self:

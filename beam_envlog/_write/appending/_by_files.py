@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from beam_envlog._formats._abilities import may_grow
 from beam_envlog._formats._segment import Segment
 from beam_envlog._passes._tally import Outcome
 from beam_envlog._system import _files, _stamps
@@ -35,16 +36,16 @@ def find(segments: Sequence[tuple[str, Segment]], entries: Sequence[Seen]) -> tu
         if seen and (seen.stored_bytes, seen.episodes) == (segment.stored_bytes, segment.num_episodes):
             moved = seen._replace(source=_files.shown(source), location=_files.shown(segment.location))
             findings.append(Finding(segment.num_episodes, moved))
-        elif not segment.may_grow and _file_of(segment) in intact:
+        elif not may_grow(segment) and _file_of(segment) in intact:
             findings.append(Finding(segment.num_episodes))
-        elif seen and segment.may_grow:
+        elif seen and may_grow(segment):
             start = min(seen.episodes - len(seen.outcomes), segment.num_episodes)
             findings.append(Finding(start, None, dict(enumerate(seen.outcomes, seen.first_open))))
         elif (
             seen
             or _file_of(segment) in had
             or _files.shown(segment.location) in vacated
-            or (_files.shown(source) in shrunk and not segment.may_grow)
+            or (_files.shown(source) in shrunk and not may_grow(segment))
         ):
             refuse(segment.location)
         else:
@@ -62,7 +63,7 @@ def _starts_with(segment: Segment, seen: Seen) -> bool:
     stamp = segment.stamps[0]
     if stamp.size == seen.size:
         return stamp.digest == seen.digest
-    return segment.may_grow and stamp.size > seen.size and _stamps.digest(stamp.location, seen.size) == seen.digest
+    return may_grow(segment) and stamp.size > seen.size and _stamps.digest(stamp.location, seen.size) == seen.digest
 
 
 def _matches(segments: Sequence[Segment], entries: Sequence[Seen]) -> tuple[dict[int, Seen], list[Seen]]:
@@ -74,7 +75,7 @@ def _matches(segments: Sequence[Segment], entries: Sequence[Seen]) -> tuple[dict
         for place, seen in free.items():
             candidates.setdefault(key(seen.location) if key else seen.digest, []).append(place)
         for number, segment in list(unmatched.items()):
-            if key is None and (segment.may_grow or not segment.stamps):  # A shard's name is in its ids.
+            if key is None and (may_grow(segment) or not segment.stamps):  # A shard's name is in its ids.
                 continue
             for place in candidates.get(key(segment.location) if key else segment.stamps[0].digest, ()):
                 if place in free and _starts_with(segment, free[place]):

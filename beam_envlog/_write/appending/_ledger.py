@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_envlog._formats import _manifest
+from beam_envlog._formats._abilities import settled_episodes
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import Span
 from beam_envlog._formats._writer import Place
@@ -92,10 +93,10 @@ class Seen(NamedTuple):
 
     @classmethod
     def of(cls, source: str, span: Span) -> "Seen":
-        segment = span.segment
+        segment, settled = span.segment, settled_episodes(span.segment)
         size, digest = (segment.stamps[0].size, segment.stamps[0].digest) if segment.stamps else (0, "")
-        counts = segment.stored_bytes, segment.num_episodes, span.first_index + segment.settled_episodes
-        outcomes: list[Outcome] = [""] * (segment.num_episodes - segment.settled_episodes)
+        counts = segment.stored_bytes, segment.num_episodes, span.first_index + settled
+        outcomes: list[Outcome] = [""] * (segment.num_episodes - settled)
         return cls(_files.shown(source), _files.shown(segment.location), size, digest, *counts, outcomes)
 
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from beam_envlog._formats._abilities import may_grow
 from beam_envlog._formats._range import Span
 from beam_envlog._formats._reader import Source
 from beam_envlog._passes._plan import Plan
@@ -33,7 +34,7 @@ class Unit(NamedTuple):
 
     @property
     def may_grow(self) -> bool:
-        return self.spans[0].segment.may_grow
+        return may_grow(self.spans[0].segment)
 
     def name_of(self, file: str) -> str:
         return _files.shown(file).removeprefix(_files.shown(self.location))
@@ -48,7 +49,7 @@ def units_of(plan: Plan) -> list[Unit]:
     owners = {id(segment): source for source in plan.sources for segment in source.segments}
 
     def location(span: Span) -> str:
-        return span.segment.location if span.segment.may_grow else owners[id(span.segment)].location
+        return span.segment.location if may_grow(span.segment) else owners[id(span.segment)].location
 
     groups = (list(spans) for _, spans in itertools.groupby(plan.episodes.spans, location))
     return [_unit(location(spans[0]), spans, owners[id(spans[0].segment)]) for spans in groups]
@@ -58,7 +59,7 @@ def _unit(location: str, spans: list[Span], source: Source) -> Unit:
     stamps: set[Stamp] = {stamp for span in spans for stamp in span.segment.stamps}
     marks = {s.location: Mark(s.size, s.modified, s.digest if s.covers_every_byte else "") for s in sorted(stamps)}
     sampled = sorted(stamp.digest for stamp in stamps if stamp.is_read)
-    if spans[0].segment.may_grow:  # A shard's other files change only along with their sizes.
+    if may_grow(spans[0].segment):  # A shard's other files change only along with their sizes.
         sampled += [str(spans[0].segment.stored_bytes), str(spans[0].segment.num_episodes)]
     else:
         marks |= {file: Mark(*entry) for file, entry in source.other_files}

@@ -2,19 +2,26 @@
 
 import functools
 import itertools
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from beam_envlog._formats._format import Format
+from beam_envlog._formats._manifest import MANIFEST, read_checked_manifest
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._writer import DATA
+from beam_envlog._formats._range import EpisodeRange, spans_of
+from beam_envlog._formats._reader import Found, Planning
+from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats._writer import DATA, Part, WritesDirectly
 from beam_envlog._model import _types
 from beam_envlog._model._block import Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._loop import uncounted
-from beam_envlog._system import _meter
+from beam_envlog._system import _files, _meter
+from beam_envlog._system.stores._store import FileInfo
 from beam_envlog._write._job import Job
 from beam_envlog._write._keys import Keys
 from beam_envlog._write.layout import _identities
@@ -71,15 +78,14 @@ def _read(job: Job, addresses: Addresses, schema: Schema, with_steps: bool) -> I
 
     @functools.lru_cache(maxsize=4)  # Each reader may hold a row group.
     def reader(holder: int) -> Callable[[int, int], Iterable[Block]]:
-        return job.writer.read_part(job.output, *parts[holder], with_steps)
+        return _part_reader(job, *parts[holder], with_steps)
 
     def blocks(holder: int, stretches: list[_Stretch]) -> Iterable[Block]:
         if holder >= len(parts):
             frames = [(own.frame_start, own.frame_end, own.start, own.stop) for own in stretches]
             return _spill.read_frames(spills[holder - len(parts)], frames)
         (stretch,) = stretches
-        read_back = reader(holder)(stretch.start, stretch.stop)
-        return uncounted(job.writer.operations(), read_back) if job.writer.needs_place else read_back
+        return reader(holder)(stretch.start, stretch.stop)
 
     for start, stop in group_by_size(addresses.episodes["decoded_bytes"], _WINDOW_BYTES):
         stretches, order = _stretches(addresses.episodes[start:stop])
@@ -92,9 +98,31 @@ def _read(job: Job, addresses: Addresses, schema: Schema, with_steps: bool) -> I
         yield window
 
 
+def _part_reader(job: Job, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], Iterable[Block]]:
+    if isinstance(job.writer, WritesDirectly):
+        return job.writer.read_part(part, schema, with_steps)
+    # Other writers stage no parts, so this is a published one. It is read as any dataset is, and prepared again.
+    manifest = _files.entry(_files.join(job.output, MANIFEST))
+    episodes, first = _published(job.output, job.writer.format, manifest), part.place.first_episode
+
+    def read(start: int, stop: int) -> Iterable[Block]:
+        items = episodes.part(first + start, first + stop).read(ReadOptions())
+        return uncounted(job.writer.operations(), [item for item in items if isinstance(item, Block)])
+
+    return read
+
+
+@functools.lru_cache(maxsize=1)
+def _published(folder: str, format_: Format, _manifest_entry: FileInfo) -> EpisodeRange:
+    """A dataset is planned once for all of its parts that move, and anew once its manifest has changed."""
+    found = Found(folder, manifest=read_checked_manifest(folder))
+    source = format_.new_reader().plan(found, Planning(uuid.uuid4().hex))
+    return EpisodeRange(spans_of(source.segments), source.legend)
+
+
 def assemble(job: Job, blueprint: Blueprint, windows: Windows, on_progress: Callable[[int], None]) -> Blueprint:
     part, schema, outputs = blueprint.part, blueprint.schema, Outputs(job.new_staged_name)
-    writer = job.writer.open(outputs, blueprint.tables, schema, part.place if job.writer.needs_place else None)
+    writer = job.writer.open(outputs, blueprint.tables, schema, part.place if job.needs_places else None)
     keys, done = Keys.unpack(blueprint.keys), 0
     for blocks in windows:
         own = slice(done, done + sum(map(len, blocks)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._writer import Part, Place, Writer, table_of
+from beam_envlog._formats._writer import JoinsParts, OnePartPerSplit, Part, Place, RefusesSchemas, Writer, table_of
 from beam_envlog._model import _schema, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
@@ -76,7 +76,9 @@ class _Inventory:
         if old and not self.new_receipts:
             return old
         new = _schema.union_of(self.receipts[number].schema for number in self.new_receipts)
-        return self._writer.schema_of_all(old, new).without_idle_notes()
+        if isinstance(self._writer, RefusesSchemas):
+            return self._writer.schema_of_all(old, new).without_idle_notes()
+        return (old.union(new) if old else new).without_idle_notes()
 
     @functools.cached_property
     def final_keys(self) -> Keys:
@@ -113,7 +115,7 @@ def lay_out(
     blueprints: list[Blueprint] = []
     for draft, place in zip(drafts, _places(drafts, inventory.keys.lengths)):
         # Where files were joined, a part can point into those of the parts before it.
-        may_stay = not (job.writer.joins_files and blueprints and blueprints[-1].tables)
+        may_stay = not (isinstance(job.writer, JoinsParts) and blueprints and blueprints[-1].tables)
         blueprints.append(_blueprint(job, inventory, draft.members, place, may_stay))
     return blueprints
 
@@ -130,7 +132,7 @@ def _parts_of(job: Job, inventory: _Inventory, split: str) -> list[Array]:
                 parts.append(members)
             else:
                 parts += _dealt(job, members, inventory.keys.lengths[members], inventory.stored_bytes[members])
-    return [np.concatenate(parts)] if job.writer.one_part else parts
+    return [np.concatenate(parts)] if isinstance(job.writer, OnePartPerSplit) else parts
 
 
 def _blueprint(job: Job, inventory: _Inventory, members: Array, place: Place, may_stay: bool) -> Blueprint:
@@ -139,7 +141,7 @@ def _blueprint(job: Job, inventory: _Inventory, members: Array, place: Place, ma
     is_one_whole_part = receipt.frames is None and len(members) == receipt.episodes and (owners == owners[0]).all()
     files = _right_files(job, receipt, schema, place) if may_stay and is_one_whole_part and not any_renamed else {}
     tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
-    tables = () if files and job.writer.joins_files else tables
+    tables = () if files and isinstance(job.writer, JoinsParts) else tables
     steps, size = int(inventory.keys.lengths[members].sum()), round(inventory.decoded_bytes[members].sum())
     part = Part(place, len(members), steps, size, files, None if tables else receipt.summary)
     keys = inventory.final_keys.take(members).pack()
@@ -193,10 +195,10 @@ def _right_files(job: Job, receipt: Receipt, schema: Schema, place: Place) -> di
     writer, own = job.writer, receipt.schema.without_idle_notes()
 
     def is_right(table: str) -> bool:
-        wanted: Any = writer.signature(table, schema, place if writer.needs_place else None)
-        return bool(wanted == writer.signature(table, own, receipt.place if writer.needs_place else None))
+        wanted: Any = writer.signature(table, schema, place if job.needs_places else None)
+        return bool(wanted == writer.signature(table, own, receipt.place if job.needs_places else None))
 
     right = set(filter(is_right, writer.tables(schema))) if own.legend.is_aligned_with(schema.legend) else set()
-    if writer.needs_place and len(right) < len(writer.tables(schema)):
+    if job.needs_places and len(right) < len(writer.tables(schema)):
         return {}
     return {key: file for key, file in receipt.files.items() if table_of(key) in right}

@@ -105,7 +105,7 @@ class _SpillWriter:
             run, keys = _sorted(self._job, group, schema)
             runs.append((schema, keys, size, _spill.write_frames(output, run)))
         files = {"spill": output.finish()}
-        if self._job.writer.needs_place or self._job.sharding.num_shards:
+        if self._job.needs_places or self._job.sharding.num_shards:
             self._ratio = output.size / sum(size for _, _, size, _ in runs)
         self._ratio = self._ratio or self._measure(blocks)
         for schema, keys, size, frames in runs:

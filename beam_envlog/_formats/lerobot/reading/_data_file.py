@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_envlog._formats._locator import Locator
+from beam_envlog._formats._abilities import HasCameraFiles, KnowsSizes, Locator, NumbersEpisodes, RandomAccess
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._segment import ReadOptions, Segment
+from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX
@@ -42,7 +42,7 @@ class Ours(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DataFile(Segment):
+class DataFile(KnowsSizes, NumbersEpisodes, HasCameraFiles, RandomAccess):
     dataset: Dataset
     episodes: Sequence[Listed]
     ours: Ours | None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._segment import Damaged, LostSegment, ReadOptions, Segment
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot._optional import TOLERANCE
@@ -43,7 +44,7 @@ def problems(folder: str, segments: Sequence[Segment]) -> Iterator[str]:
 def _in_reading(segment: DataFile, number: int, first_index: int) -> list[str]:
     """The damage, or else the claims that reading finds to be wrong. Sound and rotation tags are no fault."""
     with warnings.catch_warnings(record=True, action="always", category=DataWarning) as caught:
-        items = list(segment.read(number, number + 1, first_index, ReadOptions(skip_damaged=True), False))
+        items = list(read_episodes(segment, number, number + 1, first_index, ReadOptions(skip_damaged=True)))
     flaws = [str(warning.message) for warning in caught if warning.category is DataWarning]
     return [item.cause for item in items if isinstance(item, Damaged)] or flaws
 

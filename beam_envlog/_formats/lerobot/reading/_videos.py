@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._locator import Locator, OpenFiles
+from beam_envlog._formats._abilities import Locator, OpenFiles
 from beam_envlog._formats.lerobot._depth import DepthFrame
 from beam_envlog._formats.lerobot.reading._dataset import Dataset, Listed
 from beam_envlog._formats.lerobot.reading._fields import StoredField

@@ -7,7 +7,15 @@ from typing import Any, Self
 
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._writer import DATA, Part, PartWriter, Place, Writer
+from beam_envlog._formats._writer import (
+    DATA,
+    JoinsParts,
+    KnowsSideFiles,
+    Part,
+    PartWriter,
+    Place,
+    RefusesSchemas,
+)
 from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _optional, _statistics, _tables
 from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
 from beam_envlog._formats.lerobot.writing import _groot, _info, _joining, _parts
@@ -29,7 +37,7 @@ _SHOWN_FIELDS = 4
 
 
 @dataclass(frozen=True)
-class LeRobotWriter(Writer):
+class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
     fps: float | None = None
     video: str | None = None
     lerobot_version: str = "3.0"
@@ -37,7 +45,6 @@ class LeRobotWriter(Writer):
     groups: _groot.Groups = ()
     sources: Sources = field(default_factory=Sources)
     format = FORMAT
-    needs_place = joins_files = refuses_some_schemas = True
     part_bytes = _parts.VIDEO_FILE_BYTES
 
     @classmethod
