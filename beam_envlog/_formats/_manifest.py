@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._formats import _upgrading
 from beam_envlog._formats._reader import Source
 from beam_envlog._formats._segment import Segment
 from beam_envlog._model import _types
 from beam_envlog._model._columns import Array
-from beam_envlog._model._facts import DEFAULT_SPLIT, WHOLE
+from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import EPISODE_RATES, Legend
 from beam_envlog._model._schema import Schema
@@ -25,7 +26,6 @@ from beam_envlog.errors import DamageError, UsageError
 MANIFEST = "manifest.json"
 STAGING = ".beam_envlog"
 INTENT = "intent.json"  # This file lies in a job's staging folder while it publishes.
-JOURNAL = "journal.json"  # Releases of format 1 had this in place of the intent.
 FORMAT_VERSION = 2
 _REQUIRED = ("format", "episodes", "files", "structure", "rows", "logs")
 _CHECKED = ("format", "rows", "structure", "features", "files", "meaning", "ledger")
@@ -53,6 +53,11 @@ def is_manifest(folder: str) -> bool:
 
 
 def read_manifest(folder: str) -> dict[str, Any]:
+    return opened(read_stored_manifest(folder), folder)
+
+
+def read_stored_manifest(folder: str) -> dict[str, Any]:
+    """Neither checked nor upgraded, so only its `format` and the paths of its `files` are of use."""
     location = _files.join(folder, MANIFEST)
     manifest = read_json(location)
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
@@ -73,24 +78,22 @@ def too_new(location: str, what: str) -> UsageError:
 
 def checksum(manifest: dict[str, Any]) -> str:
     """Covers the entries that decide what a reader returns. The others are free to annotate."""
-    entries = [manifest.get(key) for key in (_CHECKED[:5] if manifest.get("format_version") == 1 else _CHECKED)]
+    unchecked = _upgrading.unchecked_entries(manifest)
+    entries = [manifest.get(key) for key in _CHECKED if key not in unchecked]
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
 
-def read_checked_manifest(folder: str) -> dict[str, Any]:
-    check_checksum(manifest := read_manifest(folder), folder)
-    return manifest
-
-
-def check_checksum(manifest: dict[str, Any], folder: str) -> None:
-    if manifest.get("checksum") != checksum(manifest):
+def opened(stored: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Holds a manifest against its checksum, and gives it in today's form."""
+    if stored.get("checksum") != checksum(stored):
         name = _files.shown(_files.join(folder, MANIFEST))
         raise DamageError(f"{name}: its files or structure have changed since it was written. Restore it from a copy.")
+    return _upgrading.upgraded(stored)
 
 
 def schema_of(manifest: Mapping[str, Any], structure: Mapping[str, Any] | None = None) -> Schema:
     steps, metadata = (_types.from_json((structure or manifest["structure"])[part]) for part in ("steps", "metadata"))
-    return Schema(steps, metadata, Legend.from_json(manifest["rows"], manifest.get("meaning", {})))
+    return Schema(steps, metadata, Legend.from_json(manifest["rows"], manifest["meaning"]))
 
 
 def structure_of(schema: Schema, exact: bool = False) -> dict[str, Any]:
@@ -114,12 +117,6 @@ def describe_logs(sources: Iterable[Source]) -> list[dict[str, Any]]:
     return logs
 
 
-def first_step_in_format_1(id: str) -> int:
-    """Format 1 marked a piece only by the end of its id."""
-    _, mark, offset = id.rpartition("#")
-    return int(offset) if mark and offset.isascii() and offset.isdigit() and len(offset) < 16 else WHOLE
-
-
 def describe_rates(by_split: Mapping[str, Array]) -> dict[str, Any]:
     """For a manifest's `meaning`, from the rates of each split's episodes in their order. 0 stands for none."""
     if len(np.unique(np.concatenate(list(by_split.values())))) < 2:
@@ -130,7 +127,7 @@ def describe_rates(by_split: Mapping[str, Array]) -> dict[str, Any]:
 
 def with_rates(segments: Sequence[Segment], manifest: Mapping[str, Any]) -> Sequence[Segment]:
     """Gives each episode its rate, in a dataset whose episodes do not share one."""
-    if not (stored := manifest.get("meaning", {}).get(EPISODE_RATES)):
+    if not (stored := manifest["meaning"].get(EPISODE_RATES)):
         return segments
     counts, done, result = Counter[str](), Counter[str](), []
     for segment in segments:

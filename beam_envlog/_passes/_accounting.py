@@ -34,10 +34,9 @@ def _earlier_drops(
     for position, operation in enumerate(operations):
         positions.setdefault(operation.title, []).append(position)
     dropped: Counter[Outcome] = Counter()
-    # Format 2 was first written with a description in place of a position.
     for outcome in redone:
         if outcome not in (WRITTEN, DAMAGED):
-            dropped[positions[outcome][0] if outcome in positions else outcome] -= 1
+            dropped[outcome] -= 1
     for entry in manifest["filters"]:
         name = entry["name"]
         dropped[positions[name].pop(0) if positions.get(name) else name] += entry["dropped"]

@@ -11,17 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from beam_envlog._formats import _registry
+from beam_envlog._formats import _manifest, _registry, _upgrading
 from beam_envlog._formats._format import Format
-from beam_envlog._formats._manifest import (
-    INTENT,
-    JOURNAL,
-    MANIFEST,
-    STAGING,
-    check_checksum,
-    is_manifest,
-    read_manifest,
-)
+from beam_envlog._formats._manifest import INTENT, MANIFEST, STAGING, is_manifest
 from beam_envlog._formats._reader import Found
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._system import _files, _stamps
@@ -169,7 +161,7 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
     folders = dict(sorted(_files.walk(root)))
     for path, files in folders.items():
         above, staging, _ = f"/{path}/".partition(f"/{STAGING}/")
-        if staging and (INTENT in files or JOURNAL in files) and MANIFEST not in folders.get(above[1:], ()):
+        if staging and (INTENT in files or _upgrading.JOURNAL in files) and MANIFEST not in folders.get(above[1:], ()):
             output = _files.join(root, above[1:])
             discovery.broken[output] = UsageError(
                 f"{_files.shown(output)}: a conversion has not finished publishing here. Wait for it, or run it again."
@@ -188,9 +180,9 @@ def _scan_folder(root: str, discovery: Discovery) -> None:
             continue
         elif MANIFEST in files and is_manifest(folder):
             try:
-                manifest = read_manifest(folder)
-                format_ = _registry.of_manifest(manifest, _files.join(folder, MANIFEST))
-                check_checksum(manifest, folder)
+                stored = _manifest.read_stored_manifest(folder)
+                format_ = _registry.of_manifest(stored, _files.join(folder, MANIFEST))
+                manifest = _manifest.opened(stored, folder)
             except Error as error:
                 discovery.broken[folder] = error
                 continue

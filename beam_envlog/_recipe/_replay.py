@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from beam_envlog._formats import _manifest
+from beam_envlog._formats import _manifest, _upgrading
 from beam_envlog._passes._plan import Plan
 from beam_envlog._recipe import _flags
 from beam_envlog._recipe._nodes import MOST_VALUES, StepCount
@@ -77,10 +77,8 @@ def function_of(operation: Stored) -> Any:
 
 def load(location: str) -> Recipe:
     name, manifest = _files.shown(location), _manifest.read_json(location)
-    if "recipe" not in manifest:
-        raise UsageError(f"{name}: an earlier release wrote this, and it does not show how. Write the recipe yourself.")
     try:
-        return _recipe_of(manifest, name)
+        return _recipe_of(_upgrading.upgraded(manifest), name)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         if isinstance(error, UsageError):
             raise
@@ -88,7 +86,8 @@ def load(location: str) -> Recipe:
 
 
 def _recipe_of(manifest: Mapping[str, Any], name: str) -> Recipe:
-    stored = manifest["recipe"]
+    if (stored := manifest.get("recipe")) is None:
+        raise UsageError(f"{name}: an earlier release wrote this, and it does not show how. Write the recipe yourself.")
     if stored["read"] is None:
         raise UsageError(f"{name}: its episodes came through a program's own code. Run that program again.")
     operations = tuple(_steps_of(stored["steps"], name))

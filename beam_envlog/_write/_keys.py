@@ -23,7 +23,7 @@ class Keys(NamedTuple):
     first_steps: Array
     origins: Array
     lengths: Array
-    rates: Array  # Each is its steps a second, or 0. It is NaN in keys that were stored without.
+    rates: Array  # Each is its steps a second, or 0.
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> "Keys":
@@ -57,8 +57,7 @@ class Keys(NamedTuple):
     def unpack(cls, packed: bytes) -> "Keys":
         planes = np.frombuffer((first := zlib.decompressobj()).decompress(packed), np.uint8).reshape(6, 8, -1)
         table = planes.transpose(0, 2, 1).copy().view("<i8")[..., 0]
-        rest = first.unused_data
-        rates = np.frombuffer(zlib.decompress(rest), "<f8").copy() if rest else np.full(table.shape[1], np.nan)
+        rates = np.frombuffer(zlib.decompress(first.unused_data), "<f8").copy()
         return cls._make([*np.cumsum(table[:-1], axis=1), table[-1], rates])
 
 

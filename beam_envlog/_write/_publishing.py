@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from beam_envlog._formats import _upgrading
 from beam_envlog._formats._edits import README, changed_files
 from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, describe_rates, structure_of
 from beam_envlog._formats._output import Outputs, StoredFile
@@ -93,12 +94,13 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
                 counts = dict.fromkeys(counts, 0)  # The first file of a part's table stands for all.
     splits = _splits(ordered)
     logs = [*(earlier["logs"] if earlier else ()), *provenance.logs]
+    redone = _upgrading.with_positions(provenance.redone or {}, provenance.operations)
     manifest = {
         "format_version": FORMAT_VERSION,
         "written_by": f"beam_envlog {__version__}",
         "format": job.writer.format.output_name,
         "job": job.id,
-        **_accounting.account(tally, provenance.operations, earlier, provenance.redone or {}),
+        **_accounting.account(tally, provenance.operations, earlier, redone),
         "steps": sum(part.steps for part in parts),
         "splits": splits,
         "rows": schema.legend.rows,
@@ -114,7 +116,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
     cards = [file for file in earlier["files"] if file["path"] == README and README in folder.files] if earlier else []
-    edited = changed_files(job.output, cards, folder.files) + (earlier or {}).get("edited", [])
+    edited = changed_files(job.output, cards, folder.files) + (earlier["edited"] if earlier else [])
     edited = manifest["edited"] = sorted(folder.files.keys() & edited)
     for path, content in job.writer.describe(job.output, schema, parts, manifest).items():
         outputs.put(path, _files.read(_files.join(job.output, path)) if path in edited else content)

@@ -46,7 +46,7 @@ def _is_for_any(operation: dict[str, Any], sources: Sequence[str]) -> bool:
 
 
 def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
-    """With only the checksum of each large argument, which is all that the first manifests of format 2 have."""
+    """With only the checksum of each large argument. Its value serves a replay, and may be a path that has moved."""
 
     def shortened(argument: Any) -> Any:
         return {key: value for key, value in argument.items() if key != "value"} if is_digest(argument) else argument
@@ -56,22 +56,9 @@ def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
     return recipe | {"read": read, "steps": operations}
 
 
-def as_known_to(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """The new recipe without the states of its functions, if the old one is of a release that kept none."""
-    if any(is_digest(value) and "state" in value for operation in old["steps"] for value in operation.values()):
-        return new
-
-    def shortened(argument: Any) -> Any:
-        return {key: value for key, value in argument.items() if key != "state"} if is_digest(argument) else argument
-
-    return new | {
-        "steps": [{name: shortened(value) for name, value in operation.items()} for operation in new["steps"]]
-    }
-
-
 def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str | None:
     """The first argument or operation that differs, as a clause."""
-    old, new = comparable(old), comparable(as_known_to(old, new))
+    old, new = comparable(old), comparable(new)
     if (old["read"] is None) != (new["read"] is None):
         return "one of the two reads its episodes with `ReadEpisodes` alone, and the other does not"
     for section in ("read", "write") if appending else ("read", "write", "layout"):

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from beam_envlog._formats import _upgrading
 from beam_envlog._formats._manifest import STAGING, is_inside, read_json
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange
@@ -56,18 +57,14 @@ def _every_file(known: Sequence[Known]) -> dict[str, Any]:
 
 
 def has_made(own: dict[str, Any], manifest: dict[str, Any]) -> bool:
-    """Whether a finished dataset is that of this job. The first release of format 2 knew less of its terms."""
-    as_then = own | {
-        "files": None,
-        "recipe": _recipes.as_known_to(manifest.get("recipe") or own["recipe"], own["recipe"]),
-    }
-    return manifest.get("terms") in (digest(own), digest(as_then))
+    """Whether a finished dataset is that of this job."""
+    return manifest.get("terms") in (digest(own), _upgrading.early_digest(own, manifest))
 
 
 def digest(own: dict[str, Any]) -> str:
     """By which a finished dataset is known as that of the same job."""
     recipe = own["recipe"] | {"read": own["recipe"]["read"] | {"skip_damaged": None}}
-    listed = [recipe, own["sources"], own["picks"], *([] if own["files"] is None else [own["files"]])]
+    listed = [recipe, own["sources"], own["picks"], own["files"]]
     return hashlib.sha256(json.dumps(listed, sort_keys=True).encode()).hexdigest()
 
 

@@ -45,7 +45,7 @@ def summarize(
     )
     for name, split in manifest["splits"].items():
         say(f"  {name}: {counted(split['episodes'], 'episode')} in {counted(split['files'], 'file')}")
-    for remark in manifest.get("remarks", ()):
+    for remark in manifest["remarks"]:
         say(f"Note: {with_flags(remark)}")
     if guessed:
         say(f"Final steps: {guessed}. If that is wrong, use --final-step.")

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _edits, _manifest
+from beam_envlog._formats import _edits, _manifest, _upgrading
 from beam_envlog._formats._abilities import KeepsState, KnowsSizes, Lister, Listing, RandomAccess, even_sizes
-from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import EpisodesDamageError, LostSegment, ReadOptions, Segment
@@ -33,7 +32,6 @@ from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError
 
 _PART = re.compile(r"(data|episodes)/[\w-]+/part-\d{5,}-of-\d{5,}\.parquet")
-_MOST_FINAL_ROWS = 64
 _HELD_BYTES = 16 << 20  # A larger file of episodes stays where it is.
 
 
@@ -95,7 +93,7 @@ class PartReader:
         }
         ids, first_steps = stored.pop("episode_id").tolist(), stored.pop("first_step", None)
         if first_steps is None:
-            first_steps = np.array(list(map(_manifest.first_step_in_format_1, ids)))
+            first_steps = np.array(_upgrading.first_steps_of(ids))
         if (first_steps != _facts.WHOLE).any():
             ids = list(map(_facts.whole_id, ids, first_steps.tolist()))
         metadata = self._metadata.rows(start, stop) if _tables.columns_of(EPISODES, self._schema) else None
@@ -124,7 +122,7 @@ class ParquetPart(KnowsSizes, KeepsState, RandomAccess):
     schema: Schema
     plan_id: str
     num_steps: int
-    ends_in_filler: bool = False  # Format 1 did not store the final step.
+    ends_in_filler: bool = False  # This counts only where the table of episodes has no final step.
 
     def _reader(self, options: ReadOptions, cached: bool) -> PartReader:
         return PartReader(self.location, self.episodes, self.schema, options, self.plan_id, cached)
@@ -218,8 +216,8 @@ class ParquetReader(Reader):
         tables = ([file for file in found.manifest["files"] if file.get("table") == name] for name in (DATA, EPISODES))
         parts = _files.in_parallel(plan, zip(*tables, strict=True))
         final_step = found.manifest.get("final_step")
-        if found.manifest["format_version"] == 1 and schema.legend.rows == "rlds":
-            final_step = _final_step_in_format_1(parts) if planning.final_step == "auto" else planning.final_step
+        if final_step == _upgrading.NOT_STORED:
+            final_step = _upgrading.final_step_of(parts) if planning.final_step == "auto" else planning.final_step
             parts = [
                 replace(part, ends_in_filler=final_step == "filler") if isinstance(part, ParquetPart) else part
                 for part in parts
@@ -229,15 +227,3 @@ class ParquetReader(Reader):
     def remains(self, folder: str, files: Mapping[str, FileInfo]) -> set[str]:
         parts = set(filter(_PART.fullmatch, files))
         return parts if {path.partition("/")[0] for path in parts} == {DATA, EPISODES} else set()
-
-
-def _final_step_in_format_1(parts: list[Segment]) -> str:
-    """Filler only if every final row that is looked at is blank."""
-    options = ReadOptions(("action",), skip_damaged=True)
-    for part in [part for part in parts if part.num_episodes][:: max(1, len(parts) // 4)]:
-        for block in read_episodes(part, 0, min(part.num_episodes, _MOST_FINAL_ROWS), 0, options):
-            if isinstance(block, Block):
-                ends = block.last_rows[_facts.flag_at(block.columns, "is_last", block.last_rows)]
-                if not _facts.blank_rows(block.columns, ends).all():
-                    return "action"
-    return "filler"

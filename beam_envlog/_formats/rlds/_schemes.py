@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _manifest
+from beam_envlog._formats import _upgrading
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.rlds import _mapping
 from beam_envlog._formats.rlds._decoding import Example, Examples, check_inflated_size, inflated_bytes
@@ -22,7 +22,7 @@ from beam_envlog._model._tree import Tree
 from beam_envlog._model._types import Type
 from beam_envlog.errors import UsageError, _MalformedError
 
-# An entry that features.json does not declare, and that TFDS therefore ignores. Format 1 has no first step.
+# An entry that features.json does not declare, and that TFDS therefore ignores.
 FACTS_KEY = "beam_envlog/episode"
 FACT_NAMES = ("num_steps", "index", "id", "source", "total_reward", "ending", "has_filler", "first_step")
 
@@ -49,7 +49,7 @@ class OwnScheme:
             entries = json.loads(b"[%s]" % b",".join([example.items(FACTS_KEY)[0] for example in examples]))
             facts: dict[str, Any] = {name: list(values) for name, values in zip(FACT_NAMES, zip(*entries, strict=True))}
             if "first_step" not in facts:
-                facts["first_step"] = list(map(_manifest.first_step_in_format_1, facts["id"]))
+                facts["first_step"] = _upgrading.first_steps_of(facts["id"])
             facts["id"] = list(map(_facts.whole_id, facts["id"], facts["first_step"]))
             facts = _facts.as_facts(len(examples), {name: facts[name] for name in FACT_NAMES})
             if facts["num_steps"].min() < 1 or not set(facts["ending"]) <= set(_facts.ENDINGS):

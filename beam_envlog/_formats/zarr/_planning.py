@@ -64,7 +64,7 @@ def _written_as_split(group: Group) -> dict[str, Mapping[str, Any]]:
     above = _files.parent(group.location)
     if group.archive or not group.location.endswith(".zarr") or not _manifest.is_manifest(above):
         return {}
-    return _buffer.files_in(_manifest.read_checked_manifest(above), _files.basename(group.location))
+    return _buffer.files_in(_manifest.read_manifest(above), _files.basename(group.location))
 
 
 def _plan_ours(folder: str, manifest: Mapping[str, Any], planning: Planning) -> Source:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _edits
+from beam_envlog._formats import _edits, _upgrading
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import is_reordering
 from beam_envlog._passes._plan import Plan
@@ -32,14 +32,14 @@ def check_recipe(operations: Sequence[Operation], plan: Plan | None) -> None:
 
 def check_dataset(job: Job, manifest: Mapping[str, Any], recipe: dict[str, Any], sources: Sequence[str]) -> None:
     name = _files.shown(job.output)
-    if "recipe" not in manifest:
+    if not manifest.get("recipe"):
         raise UsageError(
             f"{name}: an earlier release wrote this dataset, and its manifest cannot show how. "
             "Convert once with `overwrite=True`; from then on `append=True` works."
         )
     # A new source may bring operations of its own, and one that is no longer listed needs none.
     old, new = _recipes.for_sources(manifest["recipe"], sources), _recipes.for_sources(recipe, sources_of(manifest))
-    if cause := _recipes.difference(old, new, appending=True):
+    if cause := _recipes.difference(old, _upgrading.as_known_to(old, new), appending=True):
         raise UsageError(
             f"{name}: this dataset was made in another way, as {cause}. Do as then, or use `overwrite=True`."
         )

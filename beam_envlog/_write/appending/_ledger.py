@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _manifest
+from beam_envlog._formats import _manifest, _upgrading
 from beam_envlog._formats._abilities import settled_episodes
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import Span
@@ -18,7 +18,6 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import DAMAGED, Outcome, Tally
 from beam_envlog._system import _files
 from beam_envlog._write._job import Receipt
-from beam_envlog._write._keys import Keys
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog.errors import DamageError
 
@@ -107,7 +106,7 @@ class Ledger(NamedTuple):
     counts: list[Any]  # These are the totals of the warnings that count something.
     fillers: list[int]  # It counts the episodes that end in an action, and those that end in filler.
     read_dimensions: Mapping[str, Sequence[str]] | None = None  # The sources' vectors were read in this order.
-    known: Sequence[Known] = ()  # The first release of format 2 kept only `seen`.
+    known: Sequence[Known] = ()
 
 
 def encode(blueprints: Sequence[Blueprint], paths: Sequence[Mapping[str, str]], schema: Schema, rest: Ledger) -> str:
@@ -132,16 +131,17 @@ def _inflated(output: str, packed: bytes) -> bytes:
 
 
 def decode(output: str, manifest: Mapping[str, Any]) -> Ledger:
-    described = json.loads(_inflated(output, base64.b64decode(manifest["ledger"])))
+    described = _upgrading.upgraded_ledger(
+        json.loads(_inflated(output, base64.b64decode(manifest["ledger"]))), manifest
+    )
     schema = _manifest.schema_of(manifest, described.pop("structure"))
     stored = {f["path"]: StoredFile(_files.join(output, f["path"]), f["size"], f["sha256"]) for f in manifest["files"]}
     parts = []
     for place, episodes, steps, size, paths, summary, keys in described["parts"]:
         files = {key: stored[path] for key, path in paths.items()}
         counts = episodes, steps, size, sum(file.size for file in files.values())
-        if np.isnan((own := Keys.unpack(keys := base64.b64decode(keys))).rates).any():
-            keys = own._replace(rates=np.full(episodes, schema.legend.fps or 0.0)).pack()
-        parts.append(Receipt(place[0], schema, files, None, keys, *counts, Place(*place), summary))
+        parts.append(Receipt(place[0], schema, files, None, base64.b64decode(keys), *counts, Place(*place), summary))
     seen = [Seen(*entry) for entry in described["seen"]]
-    described["known"] = list(map(Known.from_json, described.get("known", ())))
-    return Ledger(**described | {"parts": [part for part in parts if part.episodes], "seen": seen})
+    described["known"] = list(map(Known.from_json, described["known"]))
+    described["parts"], described["seen"] = [part for part in parts if part.episodes], seen
+    return Ledger(**described)

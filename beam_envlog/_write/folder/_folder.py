@@ -6,17 +6,16 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from beam_envlog._formats import _edits, _registry
+from beam_envlog._formats import _edits, _registry, _upgrading
 from beam_envlog._formats._manifest import (
-    JOURNAL,
     MANIFEST,
     STAGING,
     is_inside,
     is_manifest,
     json_bytes,
-    read_checked_manifest,
     read_json,
     read_manifest,
+    read_stored_manifest,
 )
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._system import _files
@@ -70,9 +69,9 @@ class Folder:
     def dataset(self, or_none: bool = False) -> dict[str, Any] | None:
         """The manifest of the dataset that is here, once any intent has been rolled forward."""
         if self.intents:
-            return dict(next(iter(self.intents.values()))["manifest"])
+            return _upgrading.upgraded(next(iter(self.intents.values()))["manifest"])
         with contextlib.suppress(*[DamageError] if or_none else ()):
-            return read_checked_manifest(self._job.output) if is_manifest(self._job.output) else None
+            return read_manifest(self._job.output) if is_manifest(self._job.output) else None
         return None
 
     def ours(self) -> set[str]:
@@ -80,7 +79,7 @@ class Folder:
         output, listed = self._job.output, self._interrupted()
         if is_manifest(output):
             with contextlib.suppress(DamageError):
-                return listed | {MANIFEST, *(file["path"] for file in read_manifest(output)["files"])}
+                return listed | {MANIFEST, *(file["path"] for file in read_stored_manifest(output)["files"])}
         if listed or not self._visible():
             return listed
         remains = {
@@ -127,7 +126,8 @@ class Folder:
         paths.update(file["path"] for intent in self.intents.values() for file in intent["manifest"]["files"])
         for other in () if MANIFEST in self.files else self.other_jobs:
             with contextlib.suppress(FileNotFoundError):
-                paths.update(filter(is_inside, read_json(_files.join(self._job.staging_of(other), JOURNAL))))
+                journal = _files.join(self._job.staging_of(other), _upgrading.JOURNAL)
+                paths.update(filter(is_inside, read_json(journal)))
         return paths
 
     def _visible(self) -> set[str]:

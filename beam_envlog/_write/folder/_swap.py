@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Container, Iterable
 from typing import Any
 
+from beam_envlog._formats import _upgrading
 from beam_envlog._formats._manifest import INTENT, MANIFEST, is_inside, is_manifest, json_bytes, read_json
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, Error
@@ -41,17 +42,18 @@ def record(
 def read_intent(staging: str) -> dict[str, Any] | None:
     location = _files.join(staging, INTENT)
     try:
-        intent: dict[str, Any] = read_json(location)
+        stored = read_json(location)
     except FileNotFoundError:
         return None
     with contextlib.suppress(KeyError, TypeError, AttributeError):
+        intent = _upgrading.upgraded_intent(stored)
         if all(map(is_inside, paths_in(intent))):
             return intent
     raise DamageError(f"{_files.shown(location)}: entries are missing or wrong. Delete the output folder.")
 
 
 def paths_in(intent: dict[str, Any]) -> list[str]:
-    pairs = (*intent["moves"].items(), *intent.get("asides", {}).items())
+    pairs = (*intent["moves"].items(), *intent["asides"].items())
     listed = (file["path"] for file in intent["manifest"]["files"])
     return [*(path for pair in pairs for path in pair), *intent["deletes"], *listed]
 
@@ -81,7 +83,7 @@ def roll_forward(output: str, staging: str) -> None:
     # Other readers go by the small files that describe a dataset. Those vanish first and come last.
     tables = {file["path"] for file in intent["manifest"]["files"] if "table" in file}
     _files.delete(_files.join(output, MANIFEST))
-    _set_aside(output, intent.get("asides", {}), intent["moves"], due)
+    _set_aside(output, intent["asides"], intent["moves"], due)
     delete_all(output, due.keys() - tables)
     _files.sync_folder(output)
     delete_all(output, intent["deletes"])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_envlog._formats._format import Format
-from beam_envlog._formats._manifest import MANIFEST, read_checked_manifest
+from beam_envlog._formats._manifest import MANIFEST, read_manifest
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Planning
@@ -115,7 +115,7 @@ def _part_reader(job: Job, part: Part, schema: Schema, with_steps: bool) -> Call
 @functools.lru_cache(maxsize=1)
 def _published(folder: str, format_: Format, _manifest_entry: FileInfo) -> EpisodeRange:
     """A dataset is planned once for all of its parts that move, and anew once its manifest has changed."""
-    found = Found(folder, manifest=read_checked_manifest(folder))
+    found = Found(folder, manifest=read_manifest(folder))
     source = format_.new_reader().plan(found, Planning(uuid.uuid4().hex))
     return EpisodeRange(spans_of(source.segments), source.legend)
 

@@ -58,7 +58,7 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
         return cls(fps and float(fps), **options)
 
     def options(self) -> dict[str, Any]:
-        """Without the preset, they are those that earlier releases wrote."""
+        """The preset and its groups are listed only where it is given."""
         options = super().options() | {"groups": dict(self.groups) or None}
         return options if self.preset else {key: options[key] for key in options if key not in ("preset", "groups")}
 

@@ -1,0 +1,52 @@
+"""What earlier releases stored is brought to today's form as it is read."""
+
+import json
+
+import pytest
+from support import DATA, manifest, recorded
+
+from beam_envlog import open_episodes, write_episodes
+from beam_envlog._formats import _upgrading
+from beam_envlog._formats._manifest import read_manifest
+from beam_envlog._write._keys import Keys
+from beam_envlog._write.appending import _ledger
+from beam_envlog._write.folder import _swap
+from beam_envlog.operations._editing._thinning import DropFiller, KeepEvery
+
+
+@pytest.mark.parametrize("release", ["format-1", "format-2", "format-2-last"])
+def test_an_old_manifest_has_todays_entries_and_keeps_its_own(release, out):
+    write_episodes(open_episodes(recorded("plain")), out)
+    stored, found = manifest(DATA / release / "parquet"), read_manifest(str(DATA / release / "parquet"))
+    assert found.keys() == manifest(out).keys()
+    assert {key: found[key] for key in stored} == stored
+    assert read_manifest(str(out)) == manifest(out)
+
+
+@pytest.mark.parametrize(
+    ("release", "passed"), [("format-1", [{}]), ("format-2", [manifest(DATA / "format-2" / "parquet")["meaning"]])]
+)
+def test_a_further_upgrade_gets_what_the_earlier_ones_made(release, passed, monkeypatch):
+    further = _upgrading._Upgrade(2, lambda own: own | {"history": [own["meaning"], *own["edited"]]})
+    monkeypatch.setattr(_upgrading, "_UPGRADES", [*_upgrading._UPGRADES, further])
+    assert read_manifest(str(DATA / release / "parquet"))["history"] == passed
+
+
+@pytest.mark.parametrize(("name", "rate"), [("lerobot", 10), ("parquet", 0)])
+def test_the_episodes_of_an_early_ledger_have_the_rate_of_their_dataset(name, rate):
+    folder = str(DATA / "format-2" / "growing" / name)
+    found = read_manifest(folder)
+    keys = Keys.join([Keys.unpack(part.keys) for part in _ledger.decode(folder, found).parts])
+    assert keys.rates.tolist() == [rate] * found["episodes"]["written"]
+
+
+def test_an_early_outcome_is_that_of_the_first_operation_with_its_title():
+    operations = [DropFiller(), KeepEvery(2), KeepEvery(2)]
+    outcomes = {4: operations[2].title, 5: 2, 6: "damaged"}
+    assert _upgrading.with_positions(outcomes, operations) == {4: 1, 5: 2, 6: "damaged"}
+
+
+def test_an_early_intent_sets_nothing_aside(tmp_path):
+    stored = {"manifest": manifest(DATA / "format-2" / "parquet"), "moves": {}, "deletes": [], "appends": False}
+    (tmp_path / "intent.json").write_text(json.dumps(stored))
+    assert _swap.read_intent(str(tmp_path)) == stored | {"asides": {}}
