@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _decoding
+from beam_envlog._formats import _segment_reading
 from beam_envlog._formats._abilities import Locator, LogShard, NumbersEpisodes, RandomAccess, episode_bytes, may_grow
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
 from beam_envlog._model import _columns, _naming, _rows, _tree
@@ -192,7 +192,7 @@ class EpisodeRange:
         if segment.legend.is_aligned_with(self.meaning):
             if not segment.requests_are_slow:
                 _check(list(own.spans))
-            columns = _decoding.read_rows(segment, number, start, stop, first_index, options)
+            columns = _segment_reading.read_rows(segment, number, start, stop, first_index, options)
         if columns is None:
             whole = dataclasses.replace(options, skip_damaged=False, max_episode_steps=None)
             (block,) = (item for item in own.read(whole, cached=True) if isinstance(item, Block))
@@ -267,7 +267,7 @@ def _items(bundle: list[Span], options: ReadOptions, cached: bool) -> Iterable[I
     return (
         item
         for segment, first_index, start, stop in bundle
-        for item in _decoding.read_episodes(segment, start, stop, first_index, options, cached)
+        for item in _segment_reading.read_episodes(segment, start, stop, first_index, options, cached)
     )
 
 

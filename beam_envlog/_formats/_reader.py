@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._segment import Damaged, ReadOptions, Segment
+from beam_envlog._formats._segment_reading import read_episodes
 from beam_envlog._model._legend import Legend
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import FileInfo

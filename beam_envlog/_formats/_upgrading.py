@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._segment import ReadOptions, Segment
+from beam_envlog._formats._segment_reading import read_episodes
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend

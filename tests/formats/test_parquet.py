@@ -27,7 +27,7 @@ from support import (
 
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.parquet import _writing
-from beam_envlog._formats.parquet._groups import RowGroups
+from beam_envlog._formats.parquet._row_groups import RowGroups
 from beam_envlog._write.staging import _staging
 
 

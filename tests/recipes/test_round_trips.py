@@ -1,6 +1,5 @@
 """A command, its saved recipe and the replay of its manifest make the same dataset."""
 
-from hypothesis import assume
 import importlib
 import itertools
 import json
@@ -9,7 +8,7 @@ import sys
 
 import click
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from support import DATA, EXAMPLE, ROOT, cli, convert, manifest
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from beam_envlog._formats._reader import DroppedStepsError
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._formats.envlogger._fields import LoggedField, nest_columns
 from beam_envlog._formats.envlogger._index import FIRST, LAST, UNKNOWN, collect_step_types
+from beam_envlog._formats.envlogger._nesting import LoggedField, nest_columns
 from beam_envlog._model import _columns, _facts, _rows, _tree
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS

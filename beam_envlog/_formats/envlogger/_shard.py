@@ -12,8 +12,8 @@ import numpy as np
 
 from beam_envlog._formats import _segment
 from beam_envlog._formats._abilities import Group, KnowsSizes, LogShard
-from beam_envlog._formats._decoding import loader
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats._segment_reading import loader
 from beam_envlog._formats.envlogger import _alignment, _index
 from beam_envlog._formats.envlogger._index import METADATA, STEPS, ShardFiles, ShardIndex
 from beam_envlog._formats.envlogger._records import Chunk, RecordReader, UnreadableError

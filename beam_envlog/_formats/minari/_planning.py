@@ -16,8 +16,8 @@ from beam_envlog._formats._shared import _hdf5, _hdf5_metadata
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._writer import DATA
-from beam_envlog._formats.minari import _layout
-from beam_envlog._formats.minari._layout import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION, SHORT
+from beam_envlog._formats.minari import _mapping
+from beam_envlog._formats.minari._mapping import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION, SHORT
 from beam_envlog._formats.minari._reading import Episodes, group_of, metadata_of, path_of
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._formats.parquet._sidecar import Sidecar
@@ -87,7 +87,7 @@ class MinariReader(Reader):
             schema.legend,
             "filler",
             edited or None,
-            version=_layout.VERSION,
+            version=_mapping.VERSION,
             is_edited=bool(edited),
         )
 

@@ -23,8 +23,8 @@ from beam_envlog._formats._segment import WITH_THE_STEPS, ReadOptions
 from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
-from beam_envlog._formats.minari import _layout
-from beam_envlog._formats.minari._layout import GROUPS, INFOS, POSITION
+from beam_envlog._formats.minari import _mapping
+from beam_envlog._formats.minari._mapping import GROUPS, INFOS, POSITION
 from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._model import _columns, _facts, _images, _rows, _tree, _types
 from beam_envlog._model._block import Block
@@ -109,7 +109,7 @@ class Episodes(NumbersEpisodes, KeepsState, RandomAccess):
         """Only observations have them, as those never have gaps, and have a value in the closing row."""
         group, found = group_of(root, number), dict[str, Locator]()
         rows = _length(terminations_of(group))
-        paths = {field.names: field.path for field in _layout.stored_fields(self.steps)} if self.steps else {}
+        paths = {field.names: field.path for field in _mapping.stored_fields(self.steps)} if self.steps else {}
         for names, dataset in _hdf5.datasets(group).items():
             name = _tree.name_of(paths.get(names) or path_of(names))
             is_plain = names in self.jpegs or _hdf5.holds_numbers(dataset)
@@ -218,7 +218,7 @@ def _as_written(
     steps: _types.Type, options: ReadOptions, read: Any, stored: Mapping[Names, Any], discount: Array
 ) -> Any:
     """The fields under the names and in the forms that they had."""
-    fields = {field.path: field for field in _layout.stored_fields(steps) if options.enters(field.path)}
+    fields = {field.path: field for field in _mapping.stored_fields(steps) if options.enters(field.path)}
     is_implied = ("discount",) in fields and fields["discount",].names not in stored
     wanted = (field for path, field in fields.items() if not (is_implied and path == ("discount",)))
     columns = read(names for field in wanted for names in (field.names, field.nulls) if names)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats.minari._layout import GROUPS, POSITION, Stored
+from beam_envlog._formats.minari._mapping import GROUPS, POSITION, Stored
 from beam_envlog._model._columns import Array
 
 Space = dict[str, Any]

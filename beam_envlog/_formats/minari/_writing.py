@@ -12,9 +12,9 @@ from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._formats._writer import DATA, OnePartPerSplit, Part, PartWriter, Place, RefusesSchemas
-from beam_envlog._formats.minari import FORMAT, _layout, _spaces
-from beam_envlog._formats.minari._groups import GroupWriter
-from beam_envlog._formats.minari._layout import DATA_FILE, METADATA_FILE
+from beam_envlog._formats.minari import FORMAT, _mapping, _spaces
+from beam_envlog._formats.minari._episode_groups import GroupWriter
+from beam_envlog._formats.minari._mapping import DATA_FILE, METADATA_FILE
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model._block import Block
 from beam_envlog._model._schema import Schema
@@ -43,10 +43,10 @@ class CloseEpisodes(Reshape):
     def reshape(self, block: Block) -> Iterator[Block]:
         require_rows(block, "A Minari dataset", "rlds")
         for result in closed(block):
-            if name := min(_layout.GROUPS.keys() - result.columns.keys(), default=None):
+            if name := min(_mapping.GROUPS.keys() - result.columns.keys(), default=None):
                 remedy = '`SetField("reward", "0.0")`' if name == "reward" else "`RenameFields`"
                 raise UsageError(f"Minari needs the field {name}, which episode {result.ids[0]} lacks. Use {remedy}.")
-            _layout.stored_fields(result.type)
+            _mapping.stored_fields(result.type)
             yield result
 
 
@@ -63,14 +63,14 @@ class MinariWriter(RefusesSchemas, OnePartPerSplit):
         return (CloseEpisodes(),)
 
     def check(self, schema: Schema) -> None:
-        _layout.stored_fields(schema.steps)
+        _mapping.stored_fields(schema.steps)
 
     def tables(self, schema: Schema) -> tuple[str, ...]:
         self.check(schema)
         return DATA, _sidecar.TABLE
 
     def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
-        return schema.steps, _layout.short_infos(schema.legend), _sidecar.signature(schema)
+        return schema.steps, _mapping.short_infos(schema.legend), _sidecar.signature(schema)
 
     def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> PartWriter:
         return GroupWriter(outputs, schema)
@@ -85,11 +85,11 @@ class MinariWriter(RefusesSchemas, OnePartPerSplit):
     def describe(
         self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]
     ) -> dict[str, bytes]:
-        fields, name = _layout.stored_fields(schema.steps), re.sub(r"[^\w-]", "_", _files.basename(folder))
+        fields, name = _mapping.stored_fields(schema.steps), re.sub(r"[^\w-]", "_", _files.basename(folder))
         described: dict[str, Any] = {
             "data_format": "hdf5",
-            "minari_version": _layout.VERSION,
-            "jpeg_encoding": _layout.uses_jpeg(fields),
+            "minari_version": _mapping.VERSION,
+            "jpeg_encoding": _mapping.uses_jpeg(fields),
         }
         extents = {key: _spaces.joined(part.summary[key] for part in parts) for key in parts[0].summary}
         for key in _SPACES:

@@ -16,8 +16,8 @@ from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import EpisodesDamageError, LostSegment, ReadOptions, Segment
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import DATA
-from beam_envlog._formats.parquet import _groups, _tables
-from beam_envlog._formats.parquet._groups import RowGroups, RowsError
+from beam_envlog._formats.parquet import _row_groups, _tables
+from beam_envlog._formats.parquet._row_groups import RowGroups, RowsError
 from beam_envlog._formats.parquet._tables import EPISODES
 from beam_envlog._model import _block, _columns, _facts, _types
 from beam_envlog._model._block import Block
@@ -58,13 +58,13 @@ class PartReader:
             digest = _files.sha256(location, size) if size > _HELD_BYTES else hashlib.sha256(content).hexdigest()
             if digest != self._episodes.sha256:
                 raise DamageError(f"{_files.shown(location)}: the file fails its checksum")
-            with _groups.opened(location, content) as file:
-                places = _groups.places_of(file, {field.name for field in _tables.EPISODE_FIELDS})
+            with _row_groups.opened(location, content) as file:
+                places = _row_groups.places_of(file, {field.name for field in _tables.EPISODE_FIELDS})
                 table = file.reader.read_all(column_indices=places, use_threads=False).combine_chunks()
             bounds = np.concatenate([[0], np.cumsum(_arrow.to_numpy(table["num_steps"].chunk(0)))])
             return _Contents(table, bounds, content), table.nbytes + bounds.nbytes + len(content)
 
-        found: _Contents = _groups.shared(_cache.chunks, self._opening, (self._episodes.location, "contents"), load)
+        found: _Contents = _row_groups.shared(_cache.chunks, self._opening, (self._episodes.location, "contents"), load)
         return found
 
     @property

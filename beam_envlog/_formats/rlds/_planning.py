@@ -9,10 +9,10 @@ from typing import Any
 
 from beam_envlog._formats import _manifest
 from beam_envlog._formats._abilities import largest_episode_bytes
-from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._manifest import MANIFEST, is_inside, read_json
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
+from beam_envlog._formats._segment_reading import read_episodes
 from beam_envlog._formats.rlds import _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._features import STEPS, Feature

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._manifest import json_bytes, structure_of
 from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._formats._segment_reading import read_episodes
 from beam_envlog._formats._writer import DATA, Part, Place, WritesDirectly
 from beam_envlog._formats.rlds import FORMAT, _encoding, _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._encoding import Encoder

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_envlog._formats.lerobot import _features, _layouts, _tables
+from beam_envlog._formats.lerobot import _features, _layouts, _texts
 from beam_envlog._formats.lerobot._depth import Quantisation
 from beam_envlog._formats.lerobot._features import CAMERAS, ENDS, INDICES, TASK
 from beam_envlog._formats.lerobot._optional import TOLERANCE
@@ -187,10 +187,10 @@ def legend(
     notes, cameras, has_modality = {}, [], _layouts.MODALITY in files
     for key, field in own_fields.items():
         note = _note(key, declared[key], sample, has_modality and field.dtype not in (VIDEO, "image"))
-        subject = _tables.subject_of(key) if "int" in field.dtype or not field.dtype else None
-        if subject and (table := _tables.table_file(subject, _meta.is_v3(info), files)) in files:
+        subject = _texts.subject_of(key) if "int" in field.dtype or not field.dtype else None
+        if subject and (table := _texts.table_file(subject, _meta.is_v3(info), files)) in files:
             with contextlib.suppress(DamageError):  # A table of another form is a file that we do not know.
-                note = note._replace(labels=_tables.as_labels(_meta.read_texts(_files.join(folder, table), subject)))
+                note = note._replace(labels=_texts.as_labels(_meta.read_texts(_files.join(folder, table), subject)))
         notes[_tree.name_of(field.path)] = note
         if field.dtype in (VIDEO, "image") and not key.startswith("observation.images."):
             cameras.append((CAMERAS, key))

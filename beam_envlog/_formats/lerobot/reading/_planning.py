@@ -14,7 +14,7 @@ from beam_envlog._formats._edits import changed_or_damaged
 from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import LostSegment, Segment
-from beam_envlog._formats.lerobot import _layouts, _tables
+from beam_envlog._formats.lerobot import _layouts, _texts
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot.reading import _fields, _findings, _meta, _verifying
 from beam_envlog._formats.lerobot.reading._data_file import DataFile, Ours
@@ -131,7 +131,7 @@ class LeRobotReader(Reader):
         videos = place_videos(placed, cameras, info, fps, files, findings)
         if changes.damaged_videos:
             videos = [_with_damage(spans, changes.damaged_videos) for spans in videos]
-        task_table = _tables.table_file(TASK, _meta.is_v3(info), files)
+        task_table = _texts.table_file(TASK, _meta.is_v3(info), files)
         shapes = {key: _frame_shape(declared[key]) for key in cameras}
         dataset = Dataset(folder, task_table, fps, fields, is_counted, planning.id, shapes, changes.other_videos)
         _verifying.check(dataset, info, placed, splits, findings)
@@ -149,9 +149,9 @@ class LeRobotReader(Reader):
         version = str(info["codebase_version"])
         metadata = {"codebase_version": version, **others} if others else None
         subjects = (
-            _tables.subject_of(key) for key, own in fields.items() if legend.note(_tree.name_of(own.path)).labels
+            _texts.subject_of(key) for key, own in fields.items() if legend.note(_tree.name_of(own.path)).labels
         )
-        tables = frozenset(_tables.table_file(subject, _meta.is_v3(info), files) for subject in subjects if subject)
+        tables = frozenset(_texts.table_file(subject, _meta.is_v3(info), files) for subject in subjects if subject)
         return Source(
             folder, segments, legend, "action", metadata, version=version, is_edited=not manifest, listed_files=tables
         )

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._decoding import read_episodes
 from beam_envlog._formats._segment import Damaged, LostSegment, ReadOptions, Segment
+from beam_envlog._formats._segment_reading import read_episodes
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot._optional import TOLERANCE
 from beam_envlog._formats.lerobot.reading import _meta

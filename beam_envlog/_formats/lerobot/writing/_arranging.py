@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats.lerobot import _features, _optional, _tables
+from beam_envlog._formats.lerobot import _features, _optional, _texts
 from beam_envlog._formats.lerobot._features import CAMERAS, INDICES, TASK
 from beam_envlog._model import _columns, _images, _tasks, _times, _tree, _types
 from beam_envlog._model._block import Block
@@ -90,7 +90,7 @@ class Arrange(Edit):
         tree: dict[Any, Any] = {}
         for key, column in columns.items():
             tree = _tree.replaced(tree, paths[key], column)
-        result = block.with_columns(*_tables.with_task_table(tree, legend, tasks))
+        result = block.with_columns(*_texts.with_task_table(tree, legend, tasks))
         _features.features_of(Schema(result.type, _types.NONE, result.legend))
         return result
 

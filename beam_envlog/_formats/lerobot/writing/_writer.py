@@ -16,12 +16,12 @@ from beam_envlog._formats._writer import (
     Place,
     RefusesSchemas,
 )
-from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _optional, _statistics, _tables
+from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _optional, _statistics, _texts
 from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
 from beam_envlog._formats.lerobot.writing import _groot, _info, _joining, _parts
 from beam_envlog._formats.lerobot.writing._arranging import Arrange, Sources, one_rate
 from beam_envlog._formats.lerobot.writing._info import Codecs
-from beam_envlog._formats.lerobot.writing._packing import PackPictures
+from beam_envlog._formats.lerobot.writing._pictures import PackPictures
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _splits
 from beam_envlog._model._legend import Legend
@@ -156,7 +156,7 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
             _layouts.INFO: json_bytes(info | carried),
             _layouts.STATISTICS: json_bytes(_groot.statistics(totals.to_json()) if self.preset else totals.to_json()),
             _layouts.CARD: _info.render(schema.legend, info).encode(errors="backslashreplace"),
-            **dict(_tables.files(features, schema.legend, is_v3)),
+            **dict(_texts.files(features, schema.legend, is_v3)),
         }
         if is_v3:
             return files

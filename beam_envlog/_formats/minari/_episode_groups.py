@@ -12,8 +12,8 @@ from isal import isal_zlib
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._formats._writer import DATA
-from beam_envlog._formats.minari import _layout, _spaces
-from beam_envlog._formats.minari._layout import INFOS, Stored
+from beam_envlog._formats.minari import _mapping, _spaces
+from beam_envlog._formats.minari._mapping import INFOS, Stored
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _columns, _images, _tree, _types
 from beam_envlog._model._block import Block
@@ -40,7 +40,7 @@ class GroupWriter:
         self._compact.set_layout(self._h5py.h5d.COMPACT)
         self._space = functools.lru_cache(maxsize=4096)(self._h5py.h5s.create_simple)
         self._type = functools.cache(lambda dtype: self._h5py.h5t.py_create(dtype, logical=True))
-        self._count, short = 0, _layout.short_infos(schema.legend)
+        self._count, short = 0, _mapping.short_infos(schema.legend)
         self._short = {path for path, _ in _types.leaf_types(schema.steps) if _tree.name_of(path) in short}
         self._extents: dict[str, _spaces.Extent] = {}
 
@@ -50,8 +50,8 @@ class GroupWriter:
             self._write(blocks, schema)
 
     def _write(self, blocks: Sequence[Block], schema: Schema) -> None:
-        fields = _layout.stored_fields(schema.steps)
-        as_jpeg = _layout.uses_jpeg(fields)
+        fields = _mapping.stored_fields(schema.steps)
+        as_jpeg = _mapping.uses_jpeg(fields)
         for block in blocks:
             columns = [_tree.get(block.columns, field.path) for field in fields]
             self._measure(block, fields, columns)
