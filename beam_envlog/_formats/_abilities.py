@@ -77,7 +77,7 @@ def plain_lister(segment: Segment, options: ReadOptions) -> Lister:
     return lambda start, stop: Listing(segment.facts(start, stop), functools.partial(segment.decode, options=options))
 
 
-Group = Callable[[int, int], Iterable[Block | Empty]]
+RunReader = Callable[[int, int], Iterable[Block | Empty]]
 
 
 class MakesBlocks(Segment):
@@ -85,7 +85,7 @@ class MakesBlocks(Segment):
 
     def grouper(
         self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool
-    ) -> tuple[Group, Array]:
+    ) -> tuple[RunReader, Array]:
         """Begins one pass. It gives a function that reads a run of these episodes, and the size of each."""
         raise NotImplementedError
 

@@ -20,8 +20,8 @@ class Preset(NamedTuple):
 
     name: str
     help: str
-    is_writer_option: bool = True  # Otherwise it only asks for a step.
-    # From the keys of the steps' flags that are given, this gives the values of those that the preset sets too.
+    is_writer_option: bool = True  # Otherwise it only asks for an operation.
+    # From the keys of the operations' flags that are given, this gives the values of those that the preset sets too.
     implied_flags: Callable[[Collection[str]], Mapping[str, Any]] = lambda keys: {}
 
 

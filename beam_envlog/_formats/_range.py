@@ -128,7 +128,7 @@ class EpisodeRange:
         return found
 
     def by_listing(self) -> list["EpisodeRange"]:
-        """Runs of episodes that are of one source, and to which a recipe gives the same steps."""
+        """Runs of episodes that are of one source, and to which a recipe gives the same operations."""
         groups = itertools.groupby(self.spans, lambda span: (span.segment.source_name, span.segment.listed_as))
         runs = (list(spans) for _, spans in groups)
         return [self.part(own[0].indices.start, own[-1].indices.stop) for own in runs]

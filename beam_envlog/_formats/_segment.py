@@ -24,7 +24,7 @@ class ReadOptions:
     skip_damaged: bool = False
     max_episode_steps: int | None = None
     # Those below change no result, and so are no part of a recipe.
-    unused: tuple[str, ...] = ()  # A step will drop these fields before anything looks at them.
+    unused: tuple[str, ...] = ()  # An operation will drop these fields before anything looks at them.
     checks_pictures: bool = True  # With `skip_damaged`, every picture is decoded once to find the damaged ones.
     unconfirmed: frozenset[str] = frozenset()  # The check before the work did not find these of the fields.
     located: tuple[str, ...] = ()  # The locators of these fields will be asked for next.
@@ -124,7 +124,7 @@ class Segment:
     legend: Legend = field(default_factory=Legend)
     first_in_source: int = 0  # The plan fills in how many episodes of its source come before it.
     rates: Array | None = None  # If its episodes have rates of their own, this has each one's, or 0 for none.
-    listed_as: frozenset[str] = frozenset()  # These paths or globs of a recipe lead to it, and have their own steps.
+    listed_as: frozenset[str] = frozenset()  # These paths or globs of a recipe, with operations, lead to it.
     block_bytes: int = BLOCK_BYTES
     keeps_indices: bool = False  # It gives the indices that are stored, as when a staged part is read back.
 

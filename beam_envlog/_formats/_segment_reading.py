@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._formats._abilities import (
-    Group,
     KeepsState,
     KnowsSizes,
     Lister,
     LogShard,
     MakesBlocks,
     RandomAccess,
+    RunReader,
     even_sizes,
     plain_lister,
 )
@@ -85,7 +85,7 @@ def loader(decode: Callable[[int, int], Block], start: int, stop: int) -> Callab
 
 def _grouper(
     segment: Segment, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool
-) -> tuple[Group, Array]:
+) -> tuple[RunReader, Array]:
     sizes: Array = np.zeros(stop - start)
     if stop - start > 1:  # A segment may have to read its index to know them.
         sizes = (segment.sizes_as_read(options) if isinstance(segment, KnowsSizes) else even_sizes(segment))[start:stop]
@@ -139,7 +139,7 @@ def _blaming(first_index: int, start: int, stop: int) -> Iterator[None]:
 
 
 def _salvage(
-    read: Group,
+    read: RunReader,
     check: Callable[[Block], object],
     start: int,
     stop: int,

@@ -29,7 +29,7 @@ def named_drops(dropped: Mapping[Outcome, int], operations: Sequence[Operation])
 def _earlier_drops(
     manifest: Mapping[str, Any], operations: Sequence[Operation], redone: Iterable[Outcome]
 ) -> Counter[Outcome]:
-    """A manifest lists the counts in the order of the operations, each under its step's description."""
+    """A manifest lists the counts in the order of the operations, each under its title."""
     positions: dict[Outcome, list[int]] = {}
     for position, operation in enumerate(operations):
         positions.setdefault(operation.title, []).append(position)

@@ -86,7 +86,7 @@ def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str
                     return f"{_step_name(now, name)} {changed}"
     # The order in which the sources are listed changes nothing.
     orders = [sorted(own, key=lambda kind: kind[1]) for own in kinds]
-    return None if orders[0] == orders[1] else "the steps are in another order"
+    return None if orders[0] == orders[1] else "the operations are in another order"
 
 
 def _kind(operation: dict[str, Any]) -> tuple[str, str]:

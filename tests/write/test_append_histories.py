@@ -249,7 +249,7 @@ def test_with_nothing_new_no_source_is_read_in_full(tmp_path, out, monkeypatch):
     write(path, out, append=True)
     hashed, sha256 = [], _files.sha256
     monkeypatch.setattr(_files, "sha256", lambda *given: hashed.append(given[0]) or sha256(*given))
-    monkeypatch.setattr("beam_envlog._formats.d4rl._reading._Rows.decode", None)
+    monkeypatch.setattr("beam_envlog._formats.d4rl._reading._TableEpisodes.decode", None)
     write(path, out, append=True)
     write(path.rename(tmp_path / "moved.hdf5"), out, append=True)
     assert (hashed, manifest(out)["episodes"]["read"]) == ([], 20_000)

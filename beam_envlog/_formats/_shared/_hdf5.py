@@ -250,7 +250,7 @@ def check_room(dataset: Any, size: int, count: int) -> None:
         raise too_long(f"{name}, with the other fields,", size, max(count, 1))
 
 
-class Fields:
+class FieldReader:
     """Reads the fields of some episodes, and refuses them before their total outgrows the memory."""
 
     def __init__(self) -> None:

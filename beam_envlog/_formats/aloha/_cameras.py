@@ -83,7 +83,7 @@ def jpegs(dataset: Any, names: Names, shape: tuple[int, ...], rows: slice, kind:
     return _columns.object_array([kind(file, shape, "uint8") for file in files])
 
 
-class _Camera:
+class _FrameReader:
     """Reads a few neighbouring frames at a time, and keeps only those."""
 
     def __init__(self, stamp: Stamp, names: Names, dataset: Any) -> None:
@@ -113,7 +113,7 @@ class RawFrame(EncodedImage):
 
     __slots__ = ("_camera", "_row")
 
-    def __init__(self, camera: _Camera, row: int, shape: tuple[int, ...], dtype: str) -> None:
+    def __init__(self, camera: _FrameReader, row: int, shape: tuple[int, ...], dtype: str) -> None:
         super().__init__(b"", shape, dtype)
         self._camera, self._row = camera, row
 
@@ -145,5 +145,5 @@ class RawFrame(EncodedImage):
 
 
 def raw_frames(stamp: Stamp, names: Names, dataset: Any, rows: slice) -> Array:
-    camera, shape, dtype = _Camera(stamp, names, dataset), dataset.shape[1:], dataset.dtype.name
+    camera, shape, dtype = _FrameReader(stamp, names, dataset), dataset.shape[1:], dataset.dtype.name
     return _columns.object_array([RawFrame(camera, row, shape, dtype) for row in range(rows.start, rows.stop)])

@@ -86,7 +86,7 @@ class _EpisodeFile(KnowsSizes, NumbersEpisodes, RandomAccess):
             stored = {names: _hdf5.at(root, names) for names, path in self.fields.items() if options.enters(path)}
             large = {names: stored.pop(names) for names in self.large_cameras & stored.keys()}
             jpegs = {names: stored.pop(names) for names in self.jpeg_shapes.keys() & stored.keys()}
-            fields = _hdf5.Fields()
+            fields = _hdf5.FieldReader()
             fields.reserve(jpegs, lambda _: rows)
             columns = fields.read(stored, lambda _: None if rows == slice(0, self.num_steps) else rows)
             for names, dataset in jpegs.items():

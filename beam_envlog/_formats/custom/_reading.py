@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from beam_envlog._formats._abilities import Group, MakesBlocks, even_sizes
+from beam_envlog._formats._abilities import MakesBlocks, RunReader, even_sizes
 from beam_envlog._formats._reader import Found, Source
 from beam_envlog._formats._reader_function import ReaderFunction
 from beam_envlog._formats._segment import Empty, ReadOptions, Segment, damage
@@ -35,7 +35,7 @@ class _OnePath(MakesBlocks):
 
     def grouper(
         self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool
-    ) -> tuple[Group, Array]:
+    ) -> tuple[RunReader, Array]:
         return functools.partial(self._episode, first_index, cached), even_sizes(self)[start:stop]
 
     def _episode(self, index: int, cached: bool, start: int, stop: int) -> Iterator[Block | Empty]:

@@ -36,7 +36,7 @@ _SEGMENT_EPISODES = 4096  # This keeps each range a small element.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Rows(KnowsSizes, RandomAccess):
+class _TableEpisodes(KnowsSizes, RandomAccess):
     bounds: Array  # These are among the rows of the file.
     endings: Array
     first_number: int
@@ -57,7 +57,7 @@ class _Rows(KnowsSizes, RandomAccess):
         with _hdf5.opened(self.stamps[0]) as root:
             stored, rows = _hdf5.datasets(root), slice(start_row, stop_row)
             wanted = (n for n, path in self.fields.items() if options.enters(path) or (self.closes and n[0] in _TWINS))
-            read = _hdf5.Fields().read({names: stored[names] for names in wanted}, lambda _: rows)
+            read = _hdf5.FieldReader().read({names: stored[names] for names in wanted}, lambda _: rows)
         columns = _tree.nested({self.fields[names]: column for names, column in read.items()})
         if isinstance(reward := columns.get("reward"), np.ndarray) and reward.shape[1:] == (1,):
             columns["reward"] = reward[:, 0]
@@ -129,7 +129,7 @@ class D4rlReader(Reader):
             own = bounds[first : first + _SEGMENT_EPISODES + 1]
             rows = int(own[-1] - own[0])
             segments.append(
-                _Rows(
+                _TableEpisodes(
                     location=stamp.location,
                     stamps=(stamp,),
                     num_episodes=len(own) - 1,

@@ -15,7 +15,7 @@ _MOST_CELLS_PER_VALUE = 64  # This bounds the columns of a group whose keys come
 
 
 @dataclass
-class Form:
+class Variant:
     """The rows in which a field had one form, and its values there."""
 
     name: str  # It is "none", "dict", "tuple", "array" or "other".
@@ -29,7 +29,7 @@ class Form:
         cuts: list[int] = self.rows.searchsorted(self.bounds).tolist()
         return cuts
 
-    def after_first_rows(self, bounds: Array) -> "Form | None":
+    def after_first_rows(self, bounds: Array) -> "Variant | None":
         """Without each episode's first row. The episodes then have these bounds."""
         places = self.rows.searchsorted(firsts := self.bounds[:-1].astype(self.rows.dtype))
         dropped = places[self.rows.take(places, mode="clip") == firsts]
@@ -37,15 +37,15 @@ class Form:
             return None
         values = np.delete(self.values, dropped, axis=0) if len(dropped) and self.values is not None else self.values
         if len(self.rows) - len(dropped) == bounds[-1]:  # This is the usual case, in which it has every row.
-            return Form(self.name, np.arange(bounds[-1], dtype=self.rows.dtype), values, bounds, self.is_ragged)
+            return Variant(self.name, np.arange(bounds[-1], dtype=self.rows.dtype), values, bounds, self.is_ragged)
         rows = np.delete(self.rows, dropped)
-        return Form(self.name, rows - firsts.searchsorted(rows), values, bounds, self.is_ragged)
+        return Variant(self.name, rows - firsts.searchsorted(rows), values, bounds, self.is_ragged)
 
 
 @dataclass
 class LoggedField:
     bounds: Array
-    forms: list[Form] = field(default_factory=list)
+    forms: list[Variant] = field(default_factory=list)
     children: dict[Any, "LoggedField"] = field(default_factory=dict)
 
     def without_first_rows(self) -> "LoggedField":
@@ -58,7 +58,7 @@ class LoggedField:
             bounds, list(forms), {key: own.after_first_rows(bounds) for key, own in self.children.items()}
         )
 
-    def all_forms(self) -> Iterator[Form]:
+    def all_forms(self) -> Iterator[Variant]:
         """The forms that hold values, here and below."""
         yield from (form for form in self.forms if form.values is not None)
         for child in self.children.values():
@@ -89,7 +89,7 @@ class LoggedField:
             return False
         return all(form.values.dtype != object or form.is_ragged for form in forms)
 
-    def _is_promoted(self, forms: list[Form]) -> bool:
+    def _is_promoted(self, forms: list[Variant]) -> bool:
         """Whether its numbers are of several dtypes, all of which each episode has."""
         return (
             all(form.name == "array" and form.values.dtype != object for form in forms)
@@ -135,7 +135,7 @@ class LoggedField:
     def appears_in(self, episode: int) -> bool:
         return any(form.cuts[episode] < form.cuts[episode + 1] for form in self.forms)
 
-    def _numbers(self, forms: list[Form], episode: int) -> Array | None:
+    def _numbers(self, forms: list[Variant], episode: int) -> Array | None:
         """The quick way for numbers of one shape: all there, or of one dtype with gaps."""
         start, stop = self.bounds[episode : episode + 2].tolist()
         spans = [slice(form.cuts[episode], form.cuts[episode + 1]) for form in forms]
@@ -196,7 +196,7 @@ def nest_columns(columns: list[tuple[Any, ...]], bounds: Array) -> dict[Path, Lo
             if shapes.shape[1] > 1:
                 values = _columns.object_array(list(map(np.reshape, values, shapes.tolist())))
         fields[path].forms.append(
-            Form(name, rows, None if values is None else _columns.frozen(values), bounds, shapes is not None)
+            Variant(name, rows, None if values is None else _columns.frozen(values), bounds, shapes is not None)
         )
     for nested in fields.values():
         if len(nested.children) > 1:

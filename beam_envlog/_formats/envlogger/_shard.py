@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from beam_envlog._formats import _segment
-from beam_envlog._formats._abilities import Group, KnowsSizes, LogShard
+from beam_envlog._formats._abilities import KnowsSizes, LogShard, RunReader
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._segment_reading import loader
 from beam_envlog._formats.envlogger import _alignment, _index
@@ -81,7 +81,7 @@ class Shard(LogShard, KnowsSizes):
 
     def grouper(
         self, start: int, stop: int, first_index: int, options: ReadOptions, cached: bool
-    ) -> tuple[Group, Array]:
+    ) -> tuple[RunReader, Array]:
         reader = ShardReader(self, stop, first_index, options, cached)
         lengths = np.diff(self.index().bounds[start : stop + 1])
         sizes = lengths * self.step_bytes + self.files.size(METADATA) // self.num_episodes

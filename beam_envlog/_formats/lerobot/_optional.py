@@ -35,7 +35,7 @@ def with_done(block: Block, columns: dict[str, Array], is_lerobots: bool) -> boo
     columns[DONE] = ends
     if "is_terminal" not in block.columns and "is_last" in block.columns:  # The user has dropped it.
         return False
-    if is_lerobots:  # Without such a column, only a step can have ended an episode so that no other column shows it.
+    if is_lerobots:  # Without such a column, only an operation can end an episode so that no other column shows it.
         return bool(ends.any()) and "next.success" not in columns
     if "reward" in block.columns:
         return True

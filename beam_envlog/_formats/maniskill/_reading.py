@@ -69,7 +69,7 @@ class _Trajectory:
         ]
         return _hdf5_metadata.gathered(stated, self.once, self._nodes, allowance) or None
 
-    def block(self, options: ReadOptions, legend: Legend, fields: _hdf5.Fields) -> Block:
+    def block(self, options: ReadOptions, legend: Legend, fields: _hdf5.FieldReader) -> Block:
         stored = fields.read({n: node for n, node in self.fields.items() if n in _ENDS or options.enters(self.path(n))})
         is_terminated = next((bool(np.any(stored[names][-1])) for names in _ENDS if names in stored), False)
         columns = {
@@ -104,7 +104,7 @@ class _Trajectories(NumbersEpisodes, RandomAccess):
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
         with _hdf5.opened(self.stamps[0]) as root:
-            fields, trajectories = _hdf5.Fields(), (_Trajectory(root, own) for own in self.numbers[start:stop])
+            fields, trajectories = _hdf5.FieldReader(), (_Trajectory(root, own) for own in self.numbers[start:stop])
             return stacked([trajectory.block(options, self.legend, fields) for trajectory in trajectories])
 
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:

@@ -18,7 +18,7 @@ from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._writer import DATA
 from beam_envlog._formats.minari import _mapping
 from beam_envlog._formats.minari._mapping import DATA_FILE, GROUPS, INFOS, METADATA_FILE, POSITION, SHORT
-from beam_envlog._formats.minari._reading import Episodes, group_of, metadata_of, path_of
+from beam_envlog._formats.minari._reading import EpisodeGroups, group_of, metadata_of, path_of
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._model import _columns, _images, _tree
@@ -147,7 +147,7 @@ def _plan_folder(
     legend = schema.legend if schema else _legend(metadata, short)
     runs = (numbers[first : first + _SEGMENT_EPISODES] for first in range(0, len(numbers), _SEGMENT_EPISODES))
     segments: list[Segment] = [
-        Episodes(
+        EpisodeGroups(
             location=location,
             stamps=(stamp,),
             num_episodes=len(own),

@@ -45,12 +45,12 @@ _EAGER_BYTES = 32 << 10  # A smaller episode takes longer to find again than to 
 class _Room(NamedTuple):
     """Holds the episodes of one block to the limits."""
 
-    fields: _hdf5.Fields
+    fields: _hdf5.FieldReader
     allowance: Allowance
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Episodes(NumbersEpisodes, KeepsState, RandomAccess):
+class EpisodeGroups(NumbersEpisodes, KeepsState, RandomAccess):
     source: str
     numbers: Sequence[int]
     jpegs: dict[Names, tuple[int, ...]]  # These fields are stored as files, and have these shapes.
@@ -82,12 +82,12 @@ class Episodes(NumbersEpisodes, KeepsState, RandomAccess):
             return {"num_steps": [_length(terminations_of(group)) for group in groups], "metadata": WITH_THE_STEPS}
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
-        room = _Room(_hdf5.Fields(), Allowance(self.stamps[0]))
+        room = _Room(_hdf5.FieldReader(), Allowance(self.stamps[0]))
         with self._groups(start, stop) as groups:
             return self._block([self._decode(group, terminations_of(group), options, room) for group in groups])
 
     def _decode_at_once(self, options: ReadOptions, start: int, stop: int) -> Listing:
-        lengths, decoded, room = [], list[Any](), _Room(_hdf5.Fields(), Allowance(self.stamps[0]))
+        lengths, decoded, room = [], list[Any](), _Room(_hdf5.FieldReader(), Allowance(self.stamps[0]))
         with self._groups(start, stop) as groups:
             for group in groups:
                 lengths.append(_length(terminations := terminations_of(group)))
@@ -97,7 +97,7 @@ class Episodes(NumbersEpisodes, KeepsState, RandomAccess):
 
     def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> _tree.Tree:
         with self._groups(number, number + 1) as (group,):
-            terminations, room = terminations_of(group), _Room(_hdf5.Fields(), Allowance(self.stamps[0]))
+            terminations, room = terminations_of(group), _Room(_hdf5.FieldReader(), Allowance(self.stamps[0]))
             columns, ending, _ = self._decode(group, terminations, options, room, slice(start, stop))
         return columns | _transitions.flags_of_rows(start, stop, _length(terminations), ending == "terminated")
 

@@ -37,7 +37,7 @@ if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the m
     os.register_at_fork(after_in_child=_unpacked.unlock)
 
 
-class Header(NamedTuple):
+class ArrayHeader(NamedTuple):
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype[Any]
@@ -108,7 +108,7 @@ class Archive:
             self._members[name] = self._zip.open(f"{name}.npy")
         return self._members[name]
 
-    def headers(self) -> dict[str, Header]:
+    def headers(self) -> dict[str, ArrayHeader]:
         found, entries = {}, self._zip.infolist()
         if len(entries) > MAX_FIELDS:
             raise _MalformedError(f"it is past the limit of {MAX_FIELDS:,} arrays")
@@ -122,10 +122,10 @@ class Archive:
                     if header.is_readable and header.start + header.nbytes != entry.file_size:
                         raise _MalformedError(f"{entry.filename} has another size than its shape needs")
                 elif not entry.is_dir():
-                    found.setdefault(entry.filename, Header((), False, np.dtype(object), 0))
+                    found.setdefault(entry.filename, ArrayHeader((), False, np.dtype(object), 0))
         return found
 
-    def read(self, name: str, header: Header, rows: range | None = None) -> Array:
+    def read(self, name: str, header: ArrayHeader, rows: range | None = None) -> Array:
         if rows is None or len(rows) == header.rows:
             # The checksum is checked with the last byte, but not after a seek.
             with self._zip.open(f"{name}.npy") as member:
@@ -136,7 +136,7 @@ class Archive:
         (member := self._member(name)).seek(header.start + rows.start * header.row_bytes)
         return _unpack(member, header, (len(rows), *header.shape[1:]))
 
-    def marks(self, name: str, header: Header) -> Array:
+    def marks(self, name: str, header: ArrayHeader) -> Array:
         """An array that says where episodes start or end."""
         if not header.is_readable or header.dtype.kind in "US" or math.prod(header.shape) != header.rows:
             raise _MalformedError(f"{name} does not have one number in each row")
@@ -144,7 +144,7 @@ class Archive:
             raise _MalformedError(f"{name} is past the limit of {_MOST_MARK_BYTES >> 20} MiB")
         return self.read(name, header).ravel()
 
-    def _checked(self, name: str, header: Header) -> Array | None:
+    def _checked(self, name: str, header: ArrayHeader) -> Array | None:
         """Raises unless the array passes its checksum. Returns all of it, if that fits or is needed anyway."""
         key = self.opening, name
         if (whole := self._held.get(name)) is not None:
@@ -170,7 +170,7 @@ class Archive:
         return whole
 
 
-def _unpack(member: IO[bytes], header: Header, shape: tuple[int, ...]) -> Array:
+def _unpack(member: IO[bytes], header: ArrayHeader, shape: tuple[int, ...]) -> Array:
     content = np.empty(math.prod(shape) * header.dtype.itemsize, np.uint8)
     for start in range(0, len(content), _PIECE_BYTES):
         piece = content[start : start + _PIECE_BYTES]
@@ -178,14 +178,14 @@ def _unpack(member: IO[bytes], header: Header, shape: tuple[int, ...]) -> Array:
     return content.view(header.dtype).reshape(shape, order="F" if header.is_fortran else "C")
 
 
-def _read_header(member: IO[bytes]) -> Header:
+def _read_header(member: IO[bytes]) -> ArrayHeader:
     if np.lib.format.read_magic(member) == (1, 0):
-        return Header(*np.lib.format.read_array_header_1_0(member), member.tell())
+        return ArrayHeader(*np.lib.format.read_array_header_1_0(member), member.tell())
     start, head = member.tell(), io.BytesIO(member.read(_MOST_HEADER_BYTES))  # It may claim gigabytes.
-    return Header(*np.lib.format.read_array_header_2_0(head), start + head.tell())
+    return ArrayHeader(*np.lib.format.read_array_header_2_0(head), start + head.tell())
 
 
-def check_size(location: str, headers: Iterable[Header], rows: int) -> None:
+def check_size(location: str, headers: Iterable[ArrayHeader], rows: int) -> None:
     """Raises unless so many rows of all these arrays fit into memory together."""
     sizes = (own.nbytes if own.is_fortran else rows * own.row_bytes for own in headers)
     if (size := sum(sizes) + rows * _ROW_BYTES) > episode_memory_limit():

@@ -11,7 +11,7 @@ import numpy as np
 from beam_envlog._formats._abilities import KeepsState, Lister, Listing
 from beam_envlog._formats._segment import LostSegment, ReadOptions, Segment
 from beam_envlog._formats.npz import _archive, _dreamer
-from beam_envlog._formats.npz._archive import Archive, Header
+from beam_envlog._formats.npz._archive import Archive, ArrayHeader
 from beam_envlog._model import _tree
 from beam_envlog._model._block import Block, stacked
 from beam_envlog._model._columns import Array
@@ -25,19 +25,19 @@ MOST_EPISODES = 1 << 20  # This limits all the chunks of a folder.
 _SEGMENT_EPISODES = 64
 
 
-class Chunk(NamedTuple):
+class ChunkFile(NamedTuple):
     stamp: Stamp
     opening: str
     id: str
     successor: str
-    fields: Mapping[str, Header]
+    fields: Mapping[str, ArrayHeader]
     unreadable: tuple[_tree.Path, ...]
     rows: int
     firsts: Array  # These are the rows on which an episode starts.
     lasts: Array
 
     @classmethod
-    def of(cls, stamp: Stamp, archive: Archive, headers: Mapping[str, Header]) -> "Chunk":
+    def of(cls, stamp: Stamp, archive: Archive, headers: Mapping[str, ArrayHeader]) -> "ChunkFile":
         name = NAME.fullmatch(_files.basename(stamp.location))
         assert name
         fields = {key: header for key, header in headers.items() if header.is_readable}
@@ -55,15 +55,15 @@ class Chunk(NamedTuple):
         return cls(stamp, archive.opening, name["id"], name["successor"], fields, unreadable, rows, firsts, lasts)
 
 
-class Stretch(NamedTuple):
-    chunk: Chunk
+class ChunkRows(NamedTuple):
+    chunk: ChunkFile
     rows: range
 
 
 class Recorded(NamedTuple):
     """One episode."""
 
-    stretches: list[Stretch]
+    stretches: list[ChunkRows]
 
     @property
     def length(self) -> int:
@@ -87,7 +87,7 @@ def _holds(rows: Array, row: int) -> bool:
     return bool(place < len(rows) and rows[place] == row)
 
 
-def _chains(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+def _chains(chunks: Sequence[ChunkFile]) -> Iterator[list[ChunkFile]]:
     """A chunk that was saved while it filled is there several times, and only the longest counts."""
     by_id = {chunk.id: chunk for chunk in sorted(chunks, key=lambda chunk: chunk.rows)}
     successors = {chunk.successor for chunk in by_id.values()}
@@ -100,7 +100,7 @@ def _chains(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         yield chain
 
 
-def episodes_in(chunks: Sequence[Chunk]) -> list[Recorded]:
+def episodes_in(chunks: Sequence[ChunkFile]) -> list[Recorded]:
     found: list[Recorded] = []
     for chain in _chains(chunks):
         first_of_chain = len(found)
@@ -109,7 +109,7 @@ def episodes_in(chunks: Sequence[Chunk]) -> list[Recorded]:
             for start, stop in itertools.pairwise(sorted({0, *firsts, chunk.rows})):
                 if start in firsts or len(found) == first_of_chain:
                     found.append(Recorded([]))
-                found[-1].stretches.append(Stretch(chunk, range(start, stop)))
+                found[-1].stretches.append(ChunkRows(chunk, range(start, stop)))
     return found
 
 
@@ -123,7 +123,7 @@ class ChunkedEpisodes(KeepsState):
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
         opened: dict[Stamp, Archive] = {}  # Only the latest stays open.
 
-        def read(chunk: Chunk, rows: range, names: Sequence[str]) -> dict[str, Array]:
+        def read(chunk: ChunkFile, rows: range, names: Sequence[str]) -> dict[str, Array]:
             with _archive.naming_damage(chunk.stamp):
                 archive = (None if cached else opened.pop(chunk.stamp, None)) or Archive(chunk.stamp, chunk.opening)
                 arrays = {name: archive.read(name, chunk.fields[name], rows) for name in names}

@@ -9,7 +9,7 @@ import numpy as np
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _episode_files, _names, _transitions
 from beam_envlog._formats.npz import _archive
-from beam_envlog._formats.npz._archive import Archive, Header
+from beam_envlog._formats.npz._archive import Archive, ArrayHeader
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -33,7 +33,7 @@ def is_needed(path: _tree.Path, options: ReadOptions) -> bool:
     return len(path) == 1 or options.enters(path)
 
 
-def unreadable_among(headers: Mapping[str, Header]) -> tuple[_tree.Path, ...]:
+def unreadable_among(headers: Mapping[str, ArrayHeader]) -> tuple[_tree.Path, ...]:
     names = [name for name, header in headers.items() if not header.is_readable]
     return tuple(map(paths_of(headers).__getitem__, names)) if names else ()
 
@@ -79,12 +79,12 @@ def as_block(
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EpisodeFile(Segment):
     num_steps: int
-    fields: Mapping[str, Header]
-    metadata: Mapping[str, Header]
+    fields: Mapping[str, ArrayHeader]
+    metadata: Mapping[str, ArrayHeader]
     unreadable: tuple[_tree.Path, ...]
 
     @classmethod
-    def of(cls, stamp: Stamp, headers: Mapping[str, Header]) -> "EpisodeFile":
+    def of(cls, stamp: Stamp, headers: Mapping[str, ArrayHeader]) -> "EpisodeFile":
         length = headers["reward"].rows or 0
         readable = {name: header for name, header in headers.items() if header.is_readable}
         fields = {name: header for name, header in readable.items() if header.rows == length}

@@ -10,7 +10,7 @@ from beam_envlog._formats._abilities import KeepsState, KnowsSizes, Lister, List
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _names, _transitions
 from beam_envlog._formats.npz import _archive
-from beam_envlog._formats.npz._archive import Archive, Header
+from beam_envlog._formats.npz._archive import Archive, ArrayHeader
 from beam_envlog._model import _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -32,7 +32,7 @@ def _path_of(name: str) -> tuple[str, ...]:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FlatFile(KnowsSizes, KeepsState, RandomAccess):
     opening: str
-    fields: Mapping[str, Header]
+    fields: Mapping[str, ArrayHeader]
     paths: Mapping[str, _tree.Path]
     unreadable: tuple[_tree.Path, ...]
     bounds: Array
@@ -70,7 +70,7 @@ class FlatFile(KnowsSizes, KeepsState, RandomAccess):
         return listing
 
 
-def segments_of(stamp: Stamp, archive: Archive, headers: Mapping[str, Header]) -> Iterator[Segment]:
+def segments_of(stamp: Stamp, archive: Archive, headers: Mapping[str, ArrayHeader]) -> Iterator[Segment]:
     count = headers["terminals"].rows or 0
     fields = {name: header for name, header in headers.items() if header.is_readable}
     if uneven := sorted(name for name in KEYS | fields.keys() if name not in fields or fields[name].rows != count):

@@ -11,7 +11,7 @@ from beam_envlog._formats._shared import _episode_files
 from beam_envlog._formats._shared._episode_files import FolderReader
 from beam_envlog._formats.npz import _archive, _chunks, _dreamer, _ogbench
 from beam_envlog._formats.npz._archive import Archive
-from beam_envlog._formats.npz._chunks import Chunk
+from beam_envlog._formats.npz._chunks import ChunkFile
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import FileInfo
@@ -41,7 +41,7 @@ def _plan_file(location: str, entry: FileInfo) -> _Planned | None:
                 return None
             has_both = headers.keys() >= {"action", "reward"}
             if has_both and _chunks.NAME.fullmatch(_files.basename(location)) and {"is_first", "is_last"} <= {*headers}:
-                return _Planned(Chunk.of(stamp, archive, headers))
+                return _Planned(ChunkFile.of(stamp, archive, headers))
             # Without one of these, nothing shows that its rows are aligned as Dreamer's are.
             if has_both and headers.keys() & {"discount", "is_first"}:
                 return _Planned(_dreamer.EpisodeFile.of(stamp, headers))
@@ -56,7 +56,7 @@ def _without_unreadable(content: Any) -> Any:
     """For `verify`, to which an array that is not read is no damage."""
     if isinstance(content, Source):
         return content._replace(segments=list(map(_without_unreadable, content.segments)))
-    if isinstance(content, Chunk):
+    if isinstance(content, ChunkFile):
         return content._replace(unreadable=())
     return content if isinstance(content, LostSegment) else replace(content, unreadable=())
 
@@ -71,7 +71,7 @@ class NpzReader(FolderReader):
         def plan(name: str) -> Found:
             nonlocal starts
             planned = _plan_file(location := _files.child(folder, name), files[name])
-            if planned and isinstance(chunk := planned.content, Chunk):
+            if planned and isinstance(chunk := planned.content, ChunkFile):
                 starts += max(len(chunk.firsts), len(chunk.lasts))
                 if starts > _chunks.MOST_EPISODES:
                     limit = f"{_chunks.MOST_EPISODES:,} episodes"
@@ -79,7 +79,7 @@ class NpzReader(FolderReader):
             return Found(location, planned)
 
         found = [one for one in _files.in_parallel(plan, names, _episode_files.threads_for(folder)) if one.detail]
-        if not any(isinstance(one.detail.content, Chunk | _dreamer.EpisodeFile) for one in found):
+        if not any(isinstance(one.detail.content, ChunkFile | _dreamer.EpisodeFile) for one in found):
             found = [one for one in found if not one.detail.is_stray]
         if found and all(isinstance(one.detail.content, LostSegment) for one in found) and len(names) == len(files):
             raise DamageError(f"{_files.shown(found[0].location)}: {found[0].detail.content.cause}. Restore the file.")
@@ -95,7 +95,7 @@ class NpzReader(FolderReader):
         sources = [own for own in contents if isinstance(own, Source)]
         segments = [own for own in contents if isinstance(own, Segment)]
         version, moved = "Dreamer", _dreamer.MOVED
-        if chunks := [own for own in contents if isinstance(own, Chunk)]:
+        if chunks := [own for own in contents if isinstance(own, ChunkFile)]:
             segments += _chunks.segments_of(folder, _chunks.episodes_in(chunks))
             version, moved = "DreamerV3", _chunks.MOVED
         if segments:

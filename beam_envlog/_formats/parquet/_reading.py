@@ -35,7 +35,7 @@ _PART = re.compile(r"(data|episodes)/[\w-]+/part-\d{5,}-of-\d{5,}\.parquet")
 _HELD_BYTES = 16 << 20  # A larger file of episodes stays where it is.
 
 
-class _Contents(NamedTuple):
+class _HeldEpisodes(NamedTuple):
     table: Any  # The table of episodes is held without their metadata.
     bounds: Array
     content: bytes
@@ -51,8 +51,8 @@ class PartReader:
         self._opening, self._cached = opening, cached
 
     @fetched_property
-    def contents(self) -> _Contents:
-        def load() -> tuple[_Contents, int]:
+    def contents(self) -> _HeldEpisodes:
+        def load() -> tuple[_HeldEpisodes, int]:
             location, size = self._episodes.location, self._episodes.size
             content = _files.read(location) if size <= _HELD_BYTES else b""
             digest = _files.sha256(location, size) if size > _HELD_BYTES else hashlib.sha256(content).hexdigest()
@@ -62,9 +62,11 @@ class PartReader:
                 places = _row_groups.places_of(file, {field.name for field in _tables.EPISODE_FIELDS})
                 table = file.reader.read_all(column_indices=places, use_threads=False).combine_chunks()
             bounds = np.concatenate([[0], np.cumsum(_arrow.to_numpy(table["num_steps"].chunk(0)))])
-            return _Contents(table, bounds, content), table.nbytes + bounds.nbytes + len(content)
+            return _HeldEpisodes(table, bounds, content), table.nbytes + bounds.nbytes + len(content)
 
-        found: _Contents = _row_groups.shared(_cache.chunks, self._opening, (self._episodes.location, "contents"), load)
+        found: _HeldEpisodes = _row_groups.shared(
+            _cache.chunks, self._opening, (self._episodes.location, "contents"), load
+        )
         return found
 
     @property

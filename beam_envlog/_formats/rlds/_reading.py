@@ -101,14 +101,14 @@ class RecordFile(KeepsState, RandomAccess):
     lists_by_reading = True
 
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
-        return _Reader(self, options, cached).listing
+        return _RecordDecoder(self, options, cached).listing
 
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
-        reader = _Reader(self, ReadOptions(located=names), cached=True)
+        reader = _RecordDecoder(self, ReadOptions(located=names), cached=True)
         return [reader.locators(number) for number in numbers]
 
 
-class _Reader:
+class _RecordDecoder:
     def __init__(self, file: RecordFile, options: ReadOptions, cached: bool) -> None:
         self._file, self._options = file, options
         # Passing over large records on a disk takes only their headers. On a store, that would be a request each.

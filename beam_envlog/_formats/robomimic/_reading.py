@@ -43,7 +43,7 @@ _COMPARED_ROWS = 256
 _ARM_JOINTS = 7
 
 
-class _Layout(NamedTuple):
+class _FileTraits(NamedTuple):
     """What holds for all demos of a file."""
 
     once: frozenset[Names]  # These arrays have no row for each step, and are metadata.
@@ -54,7 +54,7 @@ class _Layout(NamedTuple):
 class _Demo:
     """The datasets of one, by what their rows are."""
 
-    def __init__(self, data: Any, name: str, layout: _Layout, spend: _hdf5.Spend | None = None) -> None:
+    def __init__(self, data: Any, name: str, layout: _FileTraits, spend: _hdf5.Spend | None = None) -> None:
         self._name, self._layout, self._group = name, layout, _hdf5.child(data, name)
         self._nodes = _nodes_of(self._group, name, spend)
         self._fields = _fields_among(_hdf5.datasets_among(self._nodes), layout.once)
@@ -85,7 +85,7 @@ class _Demo:
         if self.is_shifted and self.count:  # No observation was stored before it, so it has no row.
             moved = {names: node for names, node in self._fields.items() if self._moves(names)}
             allowance.spend(sum(map(_hdf5.row_bytes, moved.values())))
-            rows = _hdf5.Fields().read(moved, lambda _: slice(0, 1))
+            rows = _hdf5.FieldReader().read(moved, lambda _: slice(0, 1))
             first = _tree.nested({self._path(names): column for names, column in rows.items()})
             made[_FIRST_ACTION] = _tree.map_leaves(lambda column: column[0], first)
         metadata = _hdf5_metadata.gathered(stated.items(), arrays, self._nodes, allowance, **made)
@@ -108,13 +108,13 @@ class _Demo:
             return shifted if self._moves(names) else slice(start, stop)
 
         wanted = {names: node for names, node in self._fields.items() if options.enters(self._path(names))}
-        columns = _hdf5.Fields().read(wanted, rows_of)
+        columns = _hdf5.FieldReader().read(wanted, rows_of)
         for names in filter(self._moves, columns) if stop == self.count else ():
             columns[names] = _columns.extended(columns[names])[start - stop :]
         tree = _tree.nested({self._path(names): column for names, column in columns.items()})
         return tree | _transitions.flags_of_rows(start, stop, self.length, self._is_terminated())
 
-    def block(self, options: ReadOptions, legend: Legend, fields: _hdf5.Fields) -> Block:
+    def block(self, options: ReadOptions, legend: Legend, fields: _hdf5.FieldReader) -> Block:
         def is_wanted(names: Names) -> bool:
             has_twin = self.closes and names[0] in ("obs", "next_obs")
             twins = [(key, *names[1:]) for key in ("observation", FOLLOWING)] if has_twin else []
@@ -148,7 +148,7 @@ class _Demo:
 class _Demos(NumbersEpisodes, RandomAccess):
     names: tuple[str, ...]
     masks: dict[str, frozenset[str]]
-    layout: _Layout
+    layout: _FileTraits
 
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{self.names[number]}"
@@ -169,7 +169,7 @@ class _Demos(NumbersEpisodes, RandomAccess):
         return {"num_steps": [length for length, _ in found], "metadata": [metadata for _, metadata in found]}
 
     def decode(self, start: int, stop: int, options: ReadOptions) -> Block:
-        fields = _hdf5.Fields()
+        fields = _hdf5.FieldReader()
         with self._demos(range(start, stop)) as demos:
             return stacked([demo.block(options, self.legend, fields) for demo in demos])
 
@@ -242,7 +242,7 @@ def _is_demo(names: Names) -> bool:
     return len(names) == 2 and names[0] == "data" and bool(_DEMO.fullmatch(names[1]))
 
 
-def _moved(layout: _Layout, metadata: Mapping[str, Any]) -> str:
+def _moved(layout: _FileTraits, metadata: Mapping[str, Any]) -> str:
     rows = (
         "LIBERO stores each observation after its action, so the actions, and all that is stored with them, are moved "
         f"up a row. The first is the metadata {_FIRST_ACTION}."
@@ -278,7 +278,7 @@ class RobomimicReader(Reader):
             once = _stated_once(sample)
             sample = [_fields_among(demo, once) for demo in sample]
             is_shifted = any(map(_can_shift, sample)) and _observes_after_acting(stated, sample[0])
-            layout = _Layout(once, is_shifted, _libero_instruction(stated))
+            layout = _FileTraits(once, is_shifted, _libero_instruction(stated))
             size = sum((_hdf5.num_rows(d) or 0) * _hdf5.row_bytes(d) for demo in sample for d in demo.values())
             size += len(sample) * allowance.spend_on_episodes(
                 names, lambda name, own: _Demo(data, name, layout, own.spend).metadata({}, own)

@@ -13,7 +13,7 @@ from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats._shared import _names
 from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._formats.zarr import _codecs, _gaps, _reading
-from beam_envlog._formats.zarr._reading import Episodes, StoredArray
+from beam_envlog._formats.zarr._reading import BufferEpisodes, StoredArray
 from beam_envlog._formats.zarr._store import ARRAY_FILES, CHANGED, IF_MEANT, Chunks, Group, chunk_bytes, short_digest
 from beam_envlog._formats.zarr._writing import ENDS
 from beam_envlog._model import _columns, _rows, _tree
@@ -97,7 +97,7 @@ class Buffer:
 
     def _allow_gaps(self, sizes: Mapping[str, int]) -> None:
         """A writer may leave out a chunk that holds only the fill value, and so may a download that broke off."""
-        places: dict[str, list[_gaps.Place]] = {path: [] for path in self.arrays}
+        places: dict[str, list[_gaps.ChunkPosition]] = {path: [] for path in self.arrays}
         for key in sizes:
             path = key
             while path and path not in places:
@@ -108,7 +108,7 @@ class Buffer:
                 raise _MalformedError(
                     f"the chunk {key} has no .zarray or zarr.json to describe it. Download or copy the buffer again."
                 )
-        search = _gaps.Search()
+        search = _gaps.FillSearch()
         for path, array in self.arrays.items():
             rows = self.num_rows if path.startswith("data/") else MAX_TABLE_ROWS
             if fillable := search.fillable(array, places[path], rows):
@@ -192,7 +192,7 @@ class Buffer:
         for first in range(0, count, _SEGMENT_EPISODES):
             bounds = self._bounds[first : first + _SEGMENT_EPISODES + 1]
             rows = int(bounds[-1] - bounds[0])
-            yield Episodes(
+            yield BufferEpisodes(
                 location=self._group.location,
                 source=source,
                 stamps=self._stamps,
@@ -216,7 +216,7 @@ class Buffer:
             yield LostSegment.of(self._group.location, 1, split, cause, ids=[f"{name}/{count}"], source=source)
 
 
-class _Changes(NamedTuple):
+class _ChunkChanges(NamedTuple):
     digests: Mapping[str, Mapping[str, int]]  # For each array, those of the chunks that no program has written anew.
     edited: frozenset[str]  # These arrays were changed or added.
 
@@ -229,7 +229,7 @@ def files_in(manifest: Mapping[str, Any], folder: str) -> dict[str, Mapping[str,
     return {file["path"].removeprefix(prefix): file for file in own if not file["path"].endswith("/.zgroup")}
 
 
-def _changes_in(group: Group, written: Mapping[str, Mapping[str, Any]], sizes: Mapping[str, int]) -> _Changes:
+def _changes_in(group: Group, written: Mapping[str, Mapping[str, Any]], sizes: Mapping[str, int]) -> _ChunkChanges:
     """`sizes` are those of the files that are there. Chunks are checked when they are read."""
     edited = {
         key.rpartition("/")[0]
@@ -244,7 +244,7 @@ def _changes_in(group: Group, written: Mapping[str, Mapping[str, Any]], sizes: M
             edited.add(path)
         elif name not in ARRAY_FILES:
             digests.setdefault(path, {})[name] = int(file["sha256"][:16], 16)
-    return _Changes(digests, frozenset(edited))
+    return _ChunkChanges(digests, frozenset(edited))
 
 
 def _is_described_anew(group: Group, key: str, file: Mapping[str, Any] | None, size: int | None) -> bool:

@@ -70,7 +70,7 @@ class _RowLocator(Locator):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Episodes(KnowsSizes, KeepsState, RandomAccess):
+class BufferEpisodes(KnowsSizes, KeepsState, RandomAccess):
     group: Group
     name: str  # Ids start with this.
     fields: Sequence[StoredArray]

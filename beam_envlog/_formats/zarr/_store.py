@@ -47,7 +47,7 @@ class Chunks(NamedTuple):
     """What is expected of the chunks of one array."""
 
     digests: Mapping[str, int]  # These are of the chunks that we wrote, by their names.
-    fillable: frozenset[_gaps.Place] = frozenset()  # Here a chunk that is not stored stands for the fill value.
+    fillable: frozenset[_gaps.ChunkPosition] = frozenset()  # Here a chunk that is not stored stands for the fill value.
 
     def check(self, key: str, name: str, content: bytes | None) -> None:
         if name in self.digests:

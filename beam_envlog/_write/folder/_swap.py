@@ -1,7 +1,7 @@
 """Puts a new dataset in the place of an old one, so that a stop at any instant loses neither.
 
 Until the intent is recorded, nothing of the old dataset is touched. From then on the new one is whole among the staged
-files, and whoever comes next rolls the intent forward. Every step can be done twice.
+files, and whoever comes next rolls the intent forward. Every action can be done twice.
 """
 
 import contextlib

@@ -23,7 +23,7 @@ _MOST_COUNTED_FILES = 256  # The rows of more files than this are counted only a
 _MOST_LOST_EPISODES = 1 << 17  # Each takes memory and time to be skipped, and none on the disk.
 
 
-class Rows(NamedTuple):
+class RowRun(NamedTuple):
     """Some neighbouring rows of a data file."""
 
     data: str
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 class Placed(NamedTuple):
     number: int
     claim: Claim
-    rows: Rows
+    rows: RowRun
     damage: str | None = None  # If it has any, `rows.data` is the file to blame.
 
 
@@ -100,7 +100,7 @@ def _as_claimed(claims: Sequence[Claim], info: Mapping[str, Any], data_files: se
             is_right = claim.data not in filled
         if not is_right or claim.number != len(placed):
             return None
-        placed.append(Placed(claim.number, claim, Rows(claim.data, filled[claim.data], claim.length)))
+        placed.append(Placed(claim.number, claim, RowRun(claim.data, filled[claim.data], claim.length)))
         filled[claim.data] += claim.length
         total += claim.length
     uses_all_files = (+filled).keys() <= data_files <= filled.keys()
@@ -128,12 +128,12 @@ class _Scan:
 
     def __init__(self, folder: str, paths: Sequence[str]) -> None:
         self.folder = folder
-        self.paths, self.causes, self.runs = set(paths), dict[str, str](), dict[int, list[Rows]]()
+        self.paths, self.causes, self.runs = set(paths), dict[str, str](), dict[int, list[RowRun]]()
         for found in _files.in_parallel(lambda path: self._scan(folder, path), paths):
             for number, rows in found:
                 self.runs.setdefault(number, []).append(rows)
 
-    def _scan(self, folder: str, path: str) -> list[tuple[int, Rows]]:
+    def _scan(self, folder: str, path: str) -> list[tuple[int, RowRun]]:
         try:
             with _meta.about(location := _files.join(folder, path)):
                 columns = _rows.whole_columns(location, ("episode_index", "frame_index", TIMESTAMP))
@@ -145,9 +145,9 @@ class _Scan:
         edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)] if len(numbers) else []
         # Rows whose clock starts again are several episodes under one number, and settle nothing.
         runs = (run for run in itertools.pairwise(edges) if not (np.diff(clock[slice(*run)]) < 0).any())
-        return [(int(numbers[start]), Rows(path, start, stop - start)) for start, stop in runs]
+        return [(int(numbers[start]), RowRun(path, start, stop - start)) for start, stop in runs]
 
-    def rows_of(self, number: int, claimed: str | None) -> Rows | None:
+    def rows_of(self, number: int, claimed: str | None) -> RowRun | None:
         every = self.runs.get(number, [])
         # A copy in another file does not count while the claimed file is there but cannot be read.
         found = [rows for rows in every if rows.data == claimed] or ([] if claimed in self.causes else every)
@@ -177,21 +177,21 @@ def _as_found(claims: Sequence[Claim], scan: _Scan, findings: Findings) -> list[
     for position, (claim, number) in enumerate(zip(claims, numbers)):
         if number is None or counts[number] > 1:
             cause = "an episode has no number" if number is None else f"episode {number} is listed twice"
-            placed.append(Placed(position if number is None else number, claim, Rows(claim.table, 0, 1), cause))
+            placed.append(Placed(position if number is None else number, claim, RowRun(claim.table, 0, 1), cause))
         elif rows := scan.rows_of(number, claim.data):
             _compare(number, claim, rows, findings)
             placed.append(Placed(number, claim, rows))
         elif claim.length == 0:
-            placed.append(Placed(number, claim, Rows(claim.data or claim.table, 0, 0)))
+            placed.append(Placed(number, claim, RowRun(claim.data or claim.table, 0, 0)))
         else:
             path = claim.data or claim.table
             cause = OTHER_EPISODES if path in scan.paths else "missing. Restore it, or download it again"
             cause = scan.causes.get(path, cause) if claim.data else f"episode {number} has no rows"
-            placed.append(Placed(number, claim, Rows(path, 0, claim.length or 1), cause))
+            placed.append(Placed(number, claim, RowRun(path, 0, claim.length or 1), cause))
     return placed
 
 
-def _compare(number: int, claim: Claim, rows: Rows, findings: Findings) -> None:
+def _compare(number: int, claim: Claim, rows: RowRun, findings: Findings) -> None:
     if claim.length != rows.length:
         text = f"it gives episode {number} the length {claim.length}, and it has {rows.length:,} rows, which are read."
         findings.add(claim.table, text, "length")
@@ -237,5 +237,5 @@ def _of_damaged_tables(
             findings.add(table, f"{cause}. Episode {number} is read by its rows alone.", "damaged")
             placed.append(Placed(number, claim, rows))
         else:
-            placed.append(Placed(number, claim, Rows(table, 0, 1), cause))
+            placed.append(Placed(number, claim, RowRun(table, 0, 1), cause))
     return placed

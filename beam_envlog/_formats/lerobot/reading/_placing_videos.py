@@ -37,7 +37,7 @@ def place_videos(
     if not cameras:
         return [{}] * len(episodes)
     if _meta.is_v3(info):
-        by_camera = {key: _Camera(key, episodes, fps, files, findings).spans() for key in cameras}
+        by_camera = {key: _Timeline(key, episodes, fps, files, findings).spans() for key in cameras}
     else:
         by_camera = {key: _of_single_files(key, episodes, info, files, findings) for key in cameras}
     # Only a wrong template gives two cameras one file, or in v2 two episodes.
@@ -74,7 +74,7 @@ def _of_single_files(
     return spans
 
 
-class _Camera:
+class _Timeline:
     """The episodes of a v3.0 file follow each other without a gap, so each time is stated up to three times."""
 
     def __init__(

@@ -43,7 +43,7 @@ def joined(folder: str, parts: Sequence[Part], fps: float, appends: bool, output
             if _join_videos(files := videos_of(parts, camera), camera, fps, videos):
                 cameras.append(camera)
                 replaced.update(files)
-    table = _parts.Table(outputs, _layouts.numbered(EPISODE_TABLE, 0))
+    table = _parts.TableFile(outputs, _layouts.numbered(EPISODE_TABLE, 0))
     for rows in _episode_rows(folder, parts):
         table.add(_pointed_anew(rows, cameras, fps))
     table.close()

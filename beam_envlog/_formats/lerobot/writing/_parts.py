@@ -35,7 +35,7 @@ VIDEO_FILE_BYTES = 200 << 20
 VIDEO_FILE_SECONDS = 1000
 
 
-class Table:
+class TableFile:
     """A Parquet file whose columns are those of the first rows that it is given."""
 
     def __init__(self, outputs: Outputs, path: str) -> None:
@@ -79,7 +79,7 @@ def _to_arrow(values: Array, feature: Feature) -> Any:
     return _arrow.to_arrow(values, feature.column)
 
 
-class _Camera:
+class _ClipJoiner:
     """Joins clips into files, each of which has the number of its first episode."""
 
     def __init__(self, outputs: Outputs, key: str, version: str, fps: float) -> None:
@@ -122,16 +122,16 @@ class LeRobotPart:
         pictures = {feature.key: {"_type": "Image"} for feature in self._stored if feature.dtype == "image"}
         described = {"huggingface": json.dumps({"info": {"features": pictures}})} if pictures else None
         self._schema = pa.schema([feature.column.field for feature in self._stored], described)
-        self._cameras = {f.key: _Camera(outputs, f.key, version, fps) for f in self._features if f.dtype == VIDEO}
+        self._cameras = {f.key: _ClipJoiner(outputs, f.key, version, fps) for f in self._features if f.dtype == VIDEO}
         self._sidecar, self._totals = _sidecar.open_writer(outputs, schema), _statistics.Totals()
         self._entries = types_of(schema)
-        self._tables: dict[str, Table] = {}
+        self._tables: dict[str, TableFile] = {}
         self._lines = outputs.stream(_layouts.own_file(place.serial, LINES)) if version == "2.1" else None
         self._episode, self._row = place.first_episode, place.first_row
 
-    def _table(self, path: str) -> Table:
+    def _table(self, path: str) -> TableFile:
         if path not in self._tables:
-            self._tables[path] = Table(self._outputs, path)
+            self._tables[path] = TableFile(self._outputs, path)
         return self._tables[path]
 
     def write(self, blocks: Sequence[Block], schema: Schema) -> None:
@@ -238,7 +238,7 @@ class LeRobotPart:
         }
         for slot, (start, length) in enumerate(zip(block.bounds.tolist(), block.lengths.tolist())):
             number = self._episode + slot
-            table = Table(self._outputs, _layouts.numbered(LAYOUTS["2.1"].data, number))
+            table = TableFile(self._outputs, _layouts.numbered(LAYOUTS["2.1"].data, number))
             table.add(data.slice(start, length))
             table.close()
             own = {key: {name: values[slot] for name, values in measures.items()} for key, measures in lists.items()}
