@@ -46,7 +46,7 @@ def _serve():
             importlib.import_module(module)
     for format_ in _registry.FORMATS:
         format_.new_reader()
-    [format_.writer_class() for format_ in _registry.outputs().values()]
+    [_registry.writer_class(name) for name in _registry.outputs()]
     gc.freeze()
     os.fsync = lambda descriptor: None  # as in conftest.py
     for line in sys.stdin:

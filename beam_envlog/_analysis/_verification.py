@@ -52,7 +52,7 @@ def _against_manifest(folder: str, manifest: dict[str, Any]) -> tuple[int, list[
 
     problems = list(filter(None, _files.in_parallel(check, manifest["files"], 8)))
     for path in sorted(present.keys() - {file["path"] for file in manifest["files"]}):
-        if _registry.output(manifest["format"]).writer_class().claims(path) and not path.startswith(STAGING):
+        if _registry.writer_class(manifest["format"]).claims(path) and not path.startswith(STAGING):
             problems.append(f"{_files.shown(_files.join(folder, path))}: not in the manifest, yet readers may load it")
     data = [file for file in manifest["files"] if file.get("table") == DATA]
     if sum(file.get("steps", 0) for file in data) != manifest.get("steps"):

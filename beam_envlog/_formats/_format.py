@@ -6,13 +6,10 @@ import importlib
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from beam_envlog._formats._reader import Reader
 from beam_envlog._system._flags import PRESET, Flag, choice
-
-if TYPE_CHECKING:
-    from beam_envlog._formats._reader import Reader
-    from beam_envlog._formats._writer import Writer
 
 
 class Preset(NamedTuple):
@@ -53,16 +50,13 @@ class Format(NamedTuple):
     def marker_pattern(self) -> re.Pattern[str]:
         return _marker_pattern(self.markers)
 
-    def new_reader(self) -> "Reader":
-        made: Reader = _load(self.reader)(self.name)
+    def new_reader(self) -> Reader:
+        made: Reader = load(self.reader)(self.name)
         return made
 
-    def writer_class(self) -> "type[Writer]":
-        found: type[Writer] = _load(self.writer or "")
-        return found
 
-
-def _load(reference: str) -> Any:
+def load(reference: str) -> Any:
+    """The class that a format names as its reader or writer."""
     module, _, name = reference.partition(":")
     return getattr(importlib.import_module(module, __package__), name)
 

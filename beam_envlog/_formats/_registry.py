@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from beam_envlog._formats import aloha, d4rl, envlogger, lerobot, maniskill, minari, npz, parquet, rlds, robomimic, zarr
-from beam_envlog._formats._format import Format, Preset
+from beam_envlog._formats._format import Format, Preset, load
 from beam_envlog._formats._manifest import too_new
 from beam_envlog._formats._writer import Writer
 from beam_envlog._system._flags import Flag
@@ -44,6 +44,11 @@ def of_manifest(manifest: Mapping[str, Any], location: str) -> Format:
     return format_
 
 
+def writer_class(name: str) -> type[Writer]:
+    found: type[Writer] = load(output(name).writer or "")
+    return found
+
+
 def writer(name: str, location: str, /, **options: Any) -> Writer:
     """Options that are None are not given."""
     flags, given = output(name).writer_arguments, {}
@@ -56,4 +61,4 @@ def writer(name: str, location: str, /, **options: Any) -> Writer:
         given[key], choices = flags[key].convert(value), flags[key].kind.choices
         if choices and given[key] not in choices:
             raise UsageError(f"For {name}, `{key}=` is one of {', '.join(choices)}, not {value!r}.")
-    return output(name).writer_class().create(location, **given)
+    return writer_class(name).create(location, **given)

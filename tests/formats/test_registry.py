@@ -9,7 +9,8 @@ import pytest
 from support import EXAMPLE, convert, manifest, table
 
 from beam_envlog import open_episodes
-from beam_envlog._formats import _registry
+from beam_envlog._formats import _abilities, _registry, _writer
+from beam_envlog._formats._segment import Segment
 
 EPISODES = [{"action": [1, 2, 3], "reward": [0.0, 0.0, 1.0]}, {"action": [4], "reward": [5.0]}]
 
@@ -103,3 +104,21 @@ def test_a_format_is_imported_only_when_it_is_met():
         name.split(".")[2] for name in modules if name.startswith("beam_envlog._formats.") and name.count(".") > 2
     }
     assert {name for name in folders if not name.startswith("_")} == {"envlogger"}
+
+
+def descendants(base):
+    return {own for child in base.__subclasses__() for own in (child, *descendants(child))}
+
+
+@pytest.mark.parametrize(("base", "module"), [(Segment, _abilities), (_writer.Writer, _writer)])
+def test_a_format_subclasses_each_ability_whose_members_it_has(base, module):
+    """Otherwise nothing would call them, and nothing would fail."""
+    for format_ in _registry.FORMATS:
+        format_.new_reader()
+    for name in _registry.outputs():
+        _registry.writer_class(name)
+    abilities = {own for own in descendants(base) if own.__module__ == module.__name__}
+    owners = {name: own for own in abilities for name in vars(own) if not name.startswith("_")}
+    used = [(own, name) for own in descendants(base) - abilities for name in vars(own) if name in owners]
+    assert len(used) > len(abilities)
+    assert [(own, name) for own, name in used if not issubclass(own, owners[name])] == []

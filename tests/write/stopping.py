@@ -99,7 +99,7 @@ old, new, seen = Path(scratch, "old"), Path(scratch, "new"), set()
 for copy, count in ((old, 2), (new, 4)):
     for shard in sorted(LOG.glob("2*"))[:count]:
         shutil.copytree(shard, copy / shard.name)
-_registry.output(to).writer_class()
+_registry.writer_class(to)
 open_episodes(old)
 for kills in (False, True):
     for count in itertools.count():

@@ -86,7 +86,7 @@ class Folder:
             path
             for name, format_ in _registry.outputs().items()
             for path in format_.new_reader().remains(output, self.files)
-            if not _stale.is_made_from_values(path) or _registry.output(name).writer_class().claims(path)
+            if not _stale.is_made_from_values(path) or _registry.writer_class(name).claims(path)
         }
         return remains | {MANIFEST} if remains or is_manifest(output) else set()
 
