@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from beam_envlog._formats._segment import Empty, ReadOptions, Segment
 from beam_envlog._model._block import Block
@@ -167,15 +168,14 @@ class OpenFiles:
     """The files that locators keep open. One that is dropped closes when its last user is done with it."""
 
     def __init__(self) -> None:
-        self._files: dict[Hashable, Any] = {}
+        self._files: LRUCache[Hashable, Any] = LRUCache(_MOST_OPEN_FILES)
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, open_file: Callable[[], T]) -> T:
         with self._lock:
-            file: T = self._files.pop(key) if key in self._files else open_file()
-            self._files[key] = file  # The dict is in the order of the last use.
-            if len(self._files) > _MOST_OPEN_FILES:
-                del self._files[next(iter(self._files))]
+            file: T | None = self._files.get(key)
+            if file is None:
+                file = self._files[key] = open_file()
             return file
 
 

@@ -87,6 +87,9 @@ def matches(location: str) -> list[str]:
 
 def _discover_one(location: str) -> Discovery:
     name, roots, discovery = _files.shown(location), matches(location), Discovery()
+    if _files.path_of(location).rstrip("/").endswith("/**"):  # A folder is searched at any depth anyway.
+        every = set(roots)
+        roots = [root for root in roots if (above := _files.parent(root)) == root or above not in every]
     for part in _files.in_parallel(_scan, roots):
         discovery.add(part)
     if not discovery.found and not discovery.broken:

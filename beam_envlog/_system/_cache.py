@@ -1,49 +1,58 @@
 """Caches that threads may share."""
 
+import operator
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
+from cachetools import LRUCache
+
 T = TypeVar("T")
+_OVERHEAD_BYTES = 4096  # The objects around a value's bytes take about this much.
 
 
 class Cache:
+    """Holds the values that were used last, up to `capacity` bytes. A value that is larger than that is held alone."""
+
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self._capacity = max(capacity, 1)
         self.reset()
 
+    def _empty(self) -> "LRUCache[Hashable, tuple[Any, int]]":
+        return LRUCache(self._capacity, operator.itemgetter(1))
+
     def reset(self) -> None:
-        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._size = 0
-        self._lock = threading.Lock()
+        self._items, self._lock = self._empty(), threading.Lock()
 
     def unlock(self) -> None:
-        self._lock = threading.Lock()
+        """For a fork. If a thread of the parent held the lock, it may have left a change half made."""
+        if self._lock.locked():
+            self.reset()
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
-            if key not in self._items:
+            try:
+                return self._items[key][0]
+            except KeyError:
                 return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
-        size += 4096  # The objects around the bytes take about this much.
         with self._lock:
-            self._size += size - self._items.pop(key, (None, 0))[1]
-            self._items[key] = value, size
-            while self._size > self._capacity and len(self._items) > 1:
-                self._size -= self._items.popitem(last=False)[1][1]
+            try:
+                self._items.pop(key, None)  # Otherwise cachetools would make room for the old value and the new.
+                self._items[key] = value, min(size + _OVERHEAD_BYTES, self._capacity)
+            except BaseException:  # After Ctrl-C, its sizes and its order may no longer fit its values.
+                self._items = self._empty()
+                raise
 
     def clear(self) -> None:
         with self._lock:
-            self._items, self._size = OrderedDict(), 0
+            self._items = self._empty()
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
-            self._size -= self._items.pop(key, (None, 0))[1]
+            self._items.pop(key, None)
 
 
 chunks = Cache(128 << 20)

@@ -27,6 +27,7 @@ PathLike = str | os.PathLike[str]
 _DISK = Disk()
 _BY_SCHEME: dict[str, UriStore] = {"gs": Buckets(), "s3": Buckets(), "hf": Hub()}
 _HASHED_BYTES = 16 << 20
+_SMALL_BYTES = 16 << 20
 
 
 def store_of(location: str) -> Store:
@@ -133,6 +134,11 @@ def list_files(root: str) -> dict[str, FileInfo]:
 def read(location: str, start: int = 0, stop: int | None = None) -> bytes:
     with _meter.timing("reading"):
         return store_of(location).read(location, start, stop)
+
+
+def read_if_small(location: str, size: int, limit: int = _SMALL_BYTES) -> bytes:
+    """All of a small file, which spares a request for each part of it. A larger one gives nothing."""
+    return read(location) if size <= limit else b""
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from beam_envlog.errors import UsageError
+
 T = TypeVar("T")
 
 
@@ -48,6 +50,8 @@ class Address(NamedTuple):
 
 class ScratchFile:
     def __init__(self, address: Address | None = None) -> None:
+        if not hasattr(os, "pwrite"):
+            raise UsageError("Samples need shared files without names, which Windows lacks. Run this under WSL.")
         if address:
             self._name, self._descriptor = address.name, os.open(address.path, os.O_RDWR)
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from beam_envlog._formats._abilities import Locator, OpenFiles
 from beam_envlog._formats._shared import _hdf5
@@ -20,7 +21,7 @@ _MOST_OPEN_DATASETS = 256
 class _OpenFile:
     def __init__(self, stamp: Stamp) -> None:
         self._h5py, self._file = _hdf5.library(), _hdf5.open_file(stamp)
-        self._datasets: dict[Names, tuple[Any, ...]] = {}
+        self._datasets: LRUCache[Names, tuple[Any, ...]] = LRUCache(_MOST_OPEN_DATASETS)
         self._lock = threading.Lock()  # Threads share each dataset's selection, which is slow to make anew.
 
     def row(self, names: Names, number: int) -> Any:
@@ -39,8 +40,6 @@ class _OpenFile:
         found = dataset, dtype, self._h5py.h5t.py_create(dtype), shape, *spaces
         # An open dataset of pixels in chunks would keep megabytes of them.
         if dtype.hasobject or dataset.get_offset() is not None:
-            if len(self._datasets) >= _MOST_OPEN_DATASETS:
-                self._datasets = {}
             self._datasets[names] = found
         return found
 

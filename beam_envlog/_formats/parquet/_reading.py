@@ -32,7 +32,6 @@ from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import DamageError
 
 _PART = re.compile(r"(data|episodes)/[\w-]+/part-\d{5,}-of-\d{5,}\.parquet")
-_HELD_BYTES = 16 << 20  # A larger file of episodes stays where it is.
 
 
 class _HeldEpisodes(NamedTuple):
@@ -54,8 +53,8 @@ class PartReader:
     def contents(self) -> _HeldEpisodes:
         def load() -> tuple[_HeldEpisodes, int]:
             location, size = self._episodes.location, self._episodes.size
-            content = _files.read(location) if size <= _HELD_BYTES else b""
-            digest = _files.sha256(location, size) if size > _HELD_BYTES else hashlib.sha256(content).hexdigest()
+            content = _files.read_if_small(location, size)
+            digest = hashlib.sha256(content).hexdigest() if content else _files.sha256(location, size)
             if digest != self._episodes.sha256:
                 raise DamageError(f"{_files.shown(location)}: the file fails its checksum")
             with _row_groups.opened(location, content) as file:

@@ -8,10 +8,11 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from beam_envlog._system import _globs
 from beam_envlog._system.stores._store import FileInfo, Store
 
 _MOST_LINKS = 40  # Linux follows no more.
@@ -89,8 +90,9 @@ class Disk(Store):
         # A folder that exists is no pattern, although its name may have brackets.
         while fixed < len(parts) - 1 and os.path.isdir("/".join(parts[: fixed + 1])):
             fixed += 1
-        escaped = "/".join([*map(glob.escape, parts[:fixed]), *parts[fixed:]])
-        return sorted(os.path.abspath(path) for path in glob.glob(escaped, recursive=True))
+        base = "/".join([*parts[:fixed], ""])
+        found = _globs.matches(parts[fixed:], _Folder(base)) if os.path.isdir(base) else ()
+        return sorted({os.path.abspath(os.path.join(base, *match)) for match in found})
 
     def similar(self, location: str) -> str | None:
         folder, name = os.path.split(location)
@@ -171,6 +173,30 @@ class Disk(Store):
     def delete_if_empty(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(folder)
+
+
+class _Folder(Mapping[str, Any]):
+    """A folder for `_globs`, which is listed only if a wildcard asks for its names."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._listed: dict[str, os.DirEntry[str]] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        if not self._listed:
+            with contextlib.suppress(OSError), os.scandir(self._path) as scan:  # A shell also passes over such.
+                self._listed = {item.name: item for item in scan}
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> "_Folder | None":
+        path, item = os.path.join(self._path, name), self._listed.get(name)
+        if item is None and not os.path.lexists(path):
+            raise KeyError(name)
+        is_folder = item.is_dir() if item and not item.is_symlink() else os.path.isdir(path)
+        return _Folder(path) if is_folder else None
 
 
 def _descriptor_named_by(location: str) -> int | None:

@@ -9,16 +9,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
-from beam_envlog._system import _cache
 from beam_envlog._system.stores import _hub_client
 from beam_envlog._system.stores._hub_client import File
-from beam_envlog._system.stores._paging import PagedBytes
+from beam_envlog._system.stores._paging import PAGE_BYTES, PagedBytes
 from beam_envlog._system.stores._store import FileInfo, MissingInStoreError
 from beam_envlog._system.stores._uris import URI, UriStore
 from beam_envlog.errors import UsageError
 
 _TYPED = re.compile(r"(datasets/[^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(/.*)?", re.DOTALL)
-_SMALL_BYTES = 1 << 20  # A file up to this size is fetched whole, once.
 _listing_lock = threading.Lock()
 
 
@@ -122,11 +120,10 @@ class Hub(UriStore):
             with open(path, "rb") as file:
                 file.seek(start)
                 return file.read(stop - start)
-        if size > _SMALL_BYTES:
+        if size > PAGE_BYTES:
             return _hub_client.read(*place, start, stop)
-        if (content := _cache.chunks.get(place)) is None:
-            _cache.chunks.put(place, content := _hub_client.read(*place, 0, size), size)
-        return bytes(content[start:stop])
+        pages = PagedBytes(place, size, functools.partial(_hub_client.read, *place), self.read_ahead_bytes)
+        return pages.page(0)[start:stop]  # A small file is fetched whole, once.
 
     def open_for_reading(self, location: str) -> Any:
         import pyarrow as pa

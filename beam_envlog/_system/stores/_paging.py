@@ -6,7 +6,7 @@ from typing import Any
 
 from beam_envlog._system import _cache
 
-_PAGE_BYTES = 1 << 20
+PAGE_BYTES = 1 << 20
 
 
 class PagedBytes(io.RawIOBase):
@@ -31,21 +31,23 @@ class PagedBytes(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         start, stop = self._position, min(self._position + len(buffer), self._size)
-        if stop - start > _PAGE_BYTES:
+        if stop - start > PAGE_BYTES:
             content = self._fetch(start, stop)
         else:
-            pages = map(self._page, range(start - start % _PAGE_BYTES, stop, _PAGE_BYTES))
-            content = b"".join(page[max(start - base, 0) : stop - base] for base, page in pages)
+            bases = range(start - start % PAGE_BYTES, stop, PAGE_BYTES)
+            content = b"".join(self.page(base)[max(start - base, 0) : stop - base] for base in bases)
         memoryview(buffer)[: len(content)] = content
         self._position += len(content)
         return len(content)
 
-    def _page(self, base: int) -> tuple[int, bytes]:
-        if (page := _cache.chunks.get((self._key, base))) is None:
+    def page(self, base: int) -> bytes:
+        page: bytes | None = _cache.chunks.get((self._key, base))
+        if page is None:
             # While the file is read straight through, each request is twice as large as the one before.
-            size = min(2 * len(self._fetched), self._most_ahead) if base == self._fetched.stop else _PAGE_BYTES
-            self._fetched = range(base, min(base + max(size, _PAGE_BYTES), self._size))
+            size = min(2 * len(self._fetched), self._most_ahead) if base == self._fetched.stop else PAGE_BYTES
+            self._fetched = range(base, min(base + max(size, PAGE_BYTES), self._size))
             content = self._fetch(base, self._fetched.stop)
-            for start in reversed(range(0, max(len(content), 1), _PAGE_BYTES)):
-                _cache.chunks.put((self._key, base + start), page := content[start : start + _PAGE_BYTES], len(page))
-        return base, page
+            for start in reversed(range(PAGE_BYTES, len(content), PAGE_BYTES)):
+                _cache.chunks.put((self._key, base + start), later := content[start : start + PAGE_BYTES], len(later))
+            _cache.chunks.put((self._key, base), page := content[:PAGE_BYTES], len(page))
+        return page

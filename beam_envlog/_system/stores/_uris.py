@@ -1,10 +1,11 @@
 """Locations that are URIs. The query of one holds the options of its store."""
 
-import fnmatch
 import glob
 import re
+from typing import Any
 from urllib.parse import quote, unquote
 
+from beam_envlog._system import _globs
 from beam_envlog._system.stores._store import Store
 from beam_envlog.errors import UsageError
 
@@ -47,20 +48,13 @@ class UriStore(Store):
         fixed = next(depth for depth, part in enumerate(parts) if glob.has_magic(part))
         if not fixed:
             raise UsageError(f"{self.shown(pattern)}: a bucket's name cannot be a pattern.")
-        base = self.with_path(pattern, "/".join(parts[:fixed]))
-        paths = (f"{folder}/{name}".lstrip("/") for folder, files in self.walk(base) for name in files)
-        matches = {_match(path.split("/"), parts[fixed:]) for path in paths}
-        found = sorted(match for match in matches if match is not None)
+        base, top = self.with_path(pattern, "/".join(parts[:fixed])), dict[str, Any]()
+        for path, files in self.walk(base):
+            folder = top
+            for name in filter(None, path.split("/")):
+                folder[name] = folder.get(name) or {}  # In a bucket, a file may have the same name as a folder.
+                folder = folder[name]
+            for name in filter(None, files):
+                folder.setdefault(name, None)
+        found = sorted(set(_globs.matches(parts[fixed:], top))) if top else []
         return [self.with_path(pattern, "/".join([*parts[:fixed], *match])) for match in found]
-
-
-def _match(names: list[str], patterns: list[str]) -> tuple[str, ...] | None:
-    """The leading names that the patterns match."""
-    if not patterns:
-        return ()
-    if patterns[0] == "**" and (rest := _match(names, patterns[1:])) is not None:
-        return rest
-    if not names or not names[0] or not fnmatch.fnmatchcase(names[0], patterns[0]):
-        return None
-    rest = _match(names[1:], patterns if patterns[0] == "**" else patterns[1:])
-    return None if rest is None else (names[0], *rest)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -20,7 +19,6 @@ from beam_envlog._system.stores._store import FileInfo, is_access_error
 from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
-_SMALL_TABLE_BYTES = 16 << 20
 _BATCH_ROWS = 2048
 _NOTHING: dict[str, Any] = {}  # All claims without videos or entries share it, and none changes it.
 _KNOWN_ENTRY = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|stats|meta/episodes)/.*")
@@ -99,10 +97,10 @@ def cameras(info: Mapping[str, Any]) -> list[str]:
 @contextlib.contextmanager
 def opened_table(location: str) -> Iterator[Any]:
     """A small one on a store is fetched whole, as each of its row groups would take a request."""
-    with _files.open_for_reading(location) as source:
-        is_fetched = _files.store_of(location).requests_are_slow and source.seek(0, os.SEEK_END) <= _SMALL_TABLE_BYTES
-        source.seek(0)
-        yield pq.ParquetFile(pa.BufferReader(source.read()) if is_fetched else source)
+    is_slow = _files.store_of(location).requests_are_slow
+    content = _files.read_if_small(location, _files.size(location)) if is_slow else b""
+    with pa.BufferReader(content) if content else _files.open_for_reading(location) as source:
+        yield pq.ParquetFile(source)
 
 
 def _read_rows(location: str) -> Iterator[dict[str, Any]]:

@@ -62,11 +62,11 @@ def _stamps_of(files: Iterable[StoredFile]) -> list[Stamp]:
 def _opened(stamps: Iterable[Stamp]) -> Iterator[Any]:
     """One after another, as file objects. A store is asked for several small files at once, and for each only once."""
 
-    def content_of(stamp: Stamp) -> tuple[Stamp, bytes | None]:
-        return stamp, _files.read(stamp.location, 0, stamp.size) if stamp.size <= _SMALL_BYTES else None
+    def content_of(stamp: Stamp) -> tuple[Stamp, bytes]:
+        return stamp, _files.read_if_small(stamp.location, stamp.size, _SMALL_BYTES)
 
     for stamp, content in _files.ahead(content_of, stamps):
-        with _stamps.open_file(stamp) if content is None else io.BytesIO(content) as source:
+        with io.BytesIO(content) if content else _stamps.open_file(stamp) as source:
             yield source
 
 
