@@ -63,7 +63,7 @@ class Flow:
 
     @property
     def side_inputs(self) -> dict[str, Any]:
-        """On Dask there are none, and each task brings their values along."""
+        """On Dask there are none, and each `Work` brings their values along."""
         sides = {number: side for number, side in self.sides.items() if not _dask.is_used_by(side.pipeline)}
         return {f"step_{number}": beam.pvalue.AsSingleton(side) for number, side in sides.items()}
 
@@ -122,26 +122,26 @@ def is_used(collection: Any) -> bool:
 def spread_ranges(
     pipeline: Any, label: str, flow: Flow, ranges: Callable[[], Sequence[EpisodeRange]] | None = None, shares: int = 0
 ) -> Any:
-    """Gives tasks, by default for all of the flow's ranges. Unlike a BoundedSource's splits, they spread anywhere."""
+    """Gives a `Work` for each range, by default of the flow. Unlike a BoundedSource's splits, they spread anywhere."""
     listed = _shapes.one(pipeline, f"{label}Ranges", lambda: parcels((ranges or flow.plan.ranges)(), pipeline))
-    return spread_tasks(listed, label, flow, Parcel.open, shares or flow.plan.shares)
+    return spread_work(listed, label, flow, Parcel.open, shares or flow.plan.shares)
 
 
-def spread_tasks(
+def spread_work(
     single: Any, label: str, flow: Flow, open_ranges: Callable[[Any], Iterable[Parcel[EpisodeRange]]], shares: int
 ) -> Any:
     """`open_ranges` gets the one element of `single`."""
     carried = flow.sides if _dask.is_used_by(single.pipeline) else {}
     names = [f"step_{number}" for number in carried]
 
-    def tasks(element: Any, *values: Iterable[Any]) -> list[Work]:
+    def list_work(element: Any, *values: Iterable[Any]) -> list[Work]:
         sides = {name: value for name, (value,) in zip(names, values)}
         return [Work(parcel, sides) for parcel in open_ranges(element)]
 
     if carried:
-        listed = _shapes.gather(single, list(carried.values()), f"{label}Tasks", tasks, many=True)
+        listed = _shapes.gather(single, list(carried.values()), f"{label}Work", list_work, many=True)
     else:
-        listed = single | f"{label}Tasks" >> _shapes.call(tasks, many=True)
+        listed = single | f"{label}Work" >> _shapes.call(list_work, many=True)
     return _shapes.spread(listed, f"{label}Share", shares)
 
 

@@ -18,21 +18,21 @@ from beam_envlog.transforms import _flow, _metrics, _shapes
 from beam_envlog.transforms._flow import Flow
 from beam_envlog.transforms._shapes import ANY
 
-Work = Callable[[EpisodeRange, ReadOptions, Sequence[Operation]], Any]
+OfRange = Callable[[EpisodeRange, ReadOptions, Sequence[Operation]], Any]
 
 
 class _PassFn(beam.DoFn):
-    def __init__(self, work: Work, options: ReadOptions, operations: Sequence[Operation]) -> None:
-        self._work, self._options, self._operations = work, options, operations
+    def __init__(self, function: OfRange, options: ReadOptions, operations: Sequence[Operation]) -> None:
+        self._function, self._options, self._operations = function, options, operations
 
-    def process(self, task: Any, **sides: Any) -> Iterator[Any]:
-        yield self._work(task.episodes.open(), self._options, task.bound(self._operations, sides))
+    def process(self, work: Any, **sides: Any) -> Iterator[Any]:
+        yield self._function(work.episodes.open(), self._options, work.bound(self._operations, sides))
 
 
-def over(flow: Flow, work: Work, operations: Sequence[Operation] | None = None) -> Any:
-    """A transform from tasks to what `work` gives for each. `operations` may go on beyond the flow's own."""
+def over(flow: Flow, function: OfRange, operations: Sequence[Operation] | None = None) -> Any:
+    """A transform from each `Work` to what `function` gives for it. `operations` may go beyond the flow's own."""
     flow.is_taken = True
-    dofn = _PassFn(work, flow.plans[0].options, flow.operations if operations is None else operations)
+    dofn = _PassFn(function, flow.plans[0].options, flow.operations if operations is None else operations)
     return beam.ParDo(dofn, **flow.side_inputs).with_output_types(ANY)
 
 

@@ -37,7 +37,7 @@ def one(pipeline: Any, label: str, value: Callable[[], Any] = lambda: None) -> A
     """A PCollection of one element, which is decided only when the pipeline is run."""
     transform = beam.ParDo(_GiveFn()).with_output_types(ANY)
     if _dask.is_used_by(pipeline):
-        # Dask pickles each task several times.
+        # Dask pickles each DoFn several times.
         start, value = _dask.start(pipeline, f"{label}Start"), functools.cache(value)
     else:
         start = pipeline | f"{label}Start" >> beam.Impulse()

@@ -149,19 +149,19 @@ def read(pipeline: Any, flow: Flow) -> Any:
     return _flow.attach(episodes, flow)
 
 
-def _opened(task: Work) -> Work:
-    return task._replace(episodes=task.episodes.open())
+def _opened(work: Work) -> Work:
+    return work._replace(episodes=work.episodes.open())
 
 
 class _IndexRestrictions(beam.RestrictionProvider):
-    def initial_restriction(self, task: Any) -> Any:
-        return OffsetRange(task.episodes.start, task.episodes.stop)
+    def initial_restriction(self, work: Any) -> Any:
+        return OffsetRange(work.episodes.start, work.episodes.stop)
 
     def create_tracker(self, restriction: Any) -> Any:
         return OffsetRestrictionTracker(restriction)
 
-    def restriction_size(self, task: Any, restriction: Any) -> float:
-        episodes: EpisodeRange = task.episodes
+    def restriction_size(self, work: Any, restriction: Any) -> float:
+        episodes: EpisodeRange = work.episodes
         return float(restriction.size()) * episodes.decoded_bytes / (episodes.stop - episodes.start)
 
 
@@ -173,10 +173,10 @@ class _ReadFn(beam.DoFn):
         self._options, self._operations = options, operations
         self._key = uuid.uuid4().hex
 
-    def process(self, task: Any, tracker: Any = _TRACKER, **sides: Any) -> Iterator[Any]:
+    def process(self, work: Any, tracker: Any = _TRACKER, **sides: Any) -> Iterator[Any]:
         assigned = tracker.current_restriction()
-        own = task.episodes.part(assigned.start, assigned.stop)
-        reading = Pass(own, self._options, task.bound(self._operations, sides), Tally((self._key, assigned.start)))
+        own = work.episodes.part(assigned.start, assigned.stop)
+        reading = Pass(own, self._options, work.bound(self._operations, sides), Tally((self._key, assigned.start)))
         claimed = assigned.start - 1
         for item in reading.items():
             indices = item.values("origin") if isinstance(item, Block) else [item.episode_index]

@@ -67,7 +67,7 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     tallies: Sequence[_flow.Tallies]
     if flow.is_ours:
         shares = min(len(ranges), flow.plan.then(*job.writer.operations()).shares)
-        spread = _flow.spread_tasks(plan, "Claim", flow, functools.partial(_claim, job), shares)
+        spread = _flow.spread_work(plan, "Claim", flow, functools.partial(_claim, job), shares)
         staged, tallies = (
             spread | "Stage" >> _passes.over(flow, functools.partial(_stage, job), provenance.operations),
             (),
