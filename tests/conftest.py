@@ -1,10 +1,8 @@
 import gc
 import os
 import shutil
-import sys
 
 import pytest
-import quicker_beam
 from support import RECORDED
 
 # Beam's DirectRunner and the cloud clients would otherwise look for outside hosts.
@@ -17,8 +15,6 @@ pytest.register_assert_rewrite("oracle")
 
 
 def pytest_collection_finish():
-    if "apache_beam" in sys.modules:
-        quicker_beam.remember_signatures()
     gc.freeze()
     gc.set_threshold(50_000)
 
@@ -26,6 +22,23 @@ def pytest_collection_finish():
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def single_blocks(monkeypatch):
+    """Makes each episode a block of its own, as large ones are. Gives a list that grows with each block read."""
+    blocks = []
+
+    def one_by_one(sizes, limit, offset):
+        for number in range(offset, offset + len(sizes)):
+            blocks.append(number)
+            yield number, number + 1
+
+    monkeypatch.setattr("beam_envlog._formats._segment_reading.group_by_size", one_by_one)
+    # These two would join small blocks again.
+    monkeypatch.setattr("beam_envlog._formats._range.BLOCK_BYTES", 1)
+    monkeypatch.setattr("beam_envlog._model._gathering.BLOCK_BYTES", 1)
+    return blocks
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import gc
 import importlib
 import json
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -40,7 +39,6 @@ def _serve():
     from beam_envlog.pipelines._runners._local import import_beam
 
     import_beam(is_shared=False)
-    runpy.run_path(str(Path(__file__).with_name("quicker_beam.py")))["remember_signatures"]()
     for module in _IMPORTED_AHEAD:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""Beam's local runner on workers that are already running. All that uses parts of Beam which may change is here."""
+"""Beam's local runner on workers that are already running. It uses parts of Beam that may change."""
 
 import contextlib
 import itertools

@@ -57,16 +57,14 @@ def choose_workers(plan: Plan, is_plain: bool) -> int:
 def works_alone(workers: int | None, beam_options: Sequence[str], may_fork: bool, runs_user_code: bool) -> bool:
     """Whether the command does the job itself, which spares it Beam's import and a process.
 
-    The user's code may crash or print, and a store may hang, so jobs with those keep a worker that can be killed.
+    The user's code may crash or print, and a bucket may hang, so jobs with those keep a worker that can be killed.
     """
     return workers == 1 and not beam_options and may_fork and not runs_user_code
 
 
 @contextlib.contextmanager
 def working_alone(episodes: int) -> Iterator[tuple[Callable[[str, int], None], Counter[str]]]:
-    """Gives the function that counts the episodes of each stage, and the counts, which at the end have the times
-    too.
-    """
+    """Gives the function that counts the episodes of each stage, and the counts. The times join them at the end."""
     counts = Counter[str]()
     _meter.drain()
     with progress_bar(episodes) as show:

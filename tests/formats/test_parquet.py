@@ -85,10 +85,13 @@ def test_json_columns_come_with_a_warning(out):
 
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 @pytest.mark.parametrize("name", named_logs("late_keys", "mixed_numbers", "irregular", "jagged"))
-def test_a_type_that_changes_in_mid_file(name, to, out, monkeypatch):
+def test_a_type_that_changes_in_mid_file(name, to, out, monkeypatch, single_blocks):
     monkeypatch.setattr(_staging, "_PART_FLUSH_BYTES", 1)
-    monkeypatch.setattr("beam_envlog._formats._segment.BLOCK_BYTES", 1)
+    written, add = [], _staging._DirectWriter.write
+    monkeypatch.setattr(_staging._DirectWriter, "write", lambda own, blocks: (written.append(blocks), add(own, blocks)))
     write(recorded(name), out, to=to)
+    assert [sum(map(len, blocks)) for blocks in written] == [1] * len(open_episodes(out))
+    assert len({blocks[0].type for blocks in written}) > 1
     oracle.assert_episodes(list(open_episodes(out)), recorded(name))
 
 

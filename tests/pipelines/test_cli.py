@@ -48,8 +48,10 @@ def test_every_command_reads_datasets(name):
     assert json.loads(cli("stats", DATA / "format-1" / name, "--json").stdout)["steps"] == 33
 
 
-def test_a_piped_run_prints_its_summary_and_nothing_else(out):
-    result = cli("convert", EXAMPLE, "-o", out, "--episodes", "10:", "--where", "num_steps > 100", "--sample", 0.5)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_piped_run_prints_its_summary_and_nothing_else(workers, out):
+    flags = ["--episodes", "10:", "--where", "num_steps > 100", "--sample", 0.5, "--workers", workers]
+    result = cli("convert", EXAMPLE, "-o", out, *flags)
     counts, lines = manifest(out)["episodes"], result.stdout.splitlines()
     assert result.stderr == ""
     assert lines[0] == f"Read 90 episodes: {counts['written']} written, {counts['filtered']} filtered, 0 damaged."
@@ -60,9 +62,11 @@ def test_a_piped_run_prints_its_summary_and_nothing_else(out):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
-def test_a_terminal_gets_a_progress_bar(out):
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_terminal_gets_a_progress_bar(workers, out):
     ours, theirs = os.openpty()
-    with subprocess.Popen([*COMMAND, "convert", EXAMPLE, "-o", out], stderr=theirs, env=os.environ | {"TERM": "xterm"}):
+    command = [*COMMAND, "convert", EXAMPLE, "-o", out, "--workers", workers]
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}):
         os.close(theirs)
         shown = b""
         with contextlib.suppress(OSError):

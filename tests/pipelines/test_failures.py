@@ -130,7 +130,7 @@ def test_a_map_that_misbehaves(out, name, message):
     assert message in line
 
 
-@pytest.mark.parametrize("flags", [[], ["--format", "tfrecord"], ["--shuffle"]])
+@pytest.mark.parametrize("flags", [[], ["--format", "tfrecord"], ["--shuffle"], ["--workers", "2"]])
 def test_a_write_that_the_system_refuses(out, earlier, flags):
     import resource
 
@@ -143,7 +143,7 @@ def test_a_write_that_the_system_refuses(out, earlier, flags):
     assert snapshot(out) == earlier
 
 
-@pytest.mark.parametrize("flags", [[], ["--format", "tfrecord"]])
+@pytest.mark.parametrize("flags", [[], ["--format", "tfrecord"], ["--workers", "2"]])
 def test_a_full_disk(out, flags):
     """On a file system of 100 kB, which exists only in the job's own mount namespace."""
     out.mkdir()

@@ -9,6 +9,7 @@ import pytest
 from services import run
 from support import EXAMPLE, ROOT, table
 
+from beam_envlog._formats._registry import FORMATS
 from beam_envlog.pipelines._runners._packaging import build_sdist
 
 
@@ -27,7 +28,7 @@ def clean(environment):
 
 def assert_converts(programs, out):
     run(programs / "beam-envlog", "convert", EXAMPLE, "-o", out, "--workers", 2, cwd=out.parent)
-    run(programs / "beam-envlog", "stats", out, "--report", out.parent / "page.html", cwd=out.parent)
+    run(programs / "beam-envlog", "stats", out, "--workers", 2, "--report", out.parent / "page.html", cwd=out.parent)
     assert table(out).num_rows == 12_087
 
 
@@ -57,6 +58,7 @@ def test_the_dockerfiles_steps_outside_docker(checkout, clean, tmp_path, out):
         elif instruction == "RUN":
             run("sh", "-c", rest, cwd=folder, env=variables)
     assert variables["BEAM_VERSION"] == version("apache-beam")
+    run(clean / "python", "-c", f"import {', '.join(module for own in FORMATS for module in own.modules)}")
     assert_converts(clean, out)
 
 

@@ -56,13 +56,13 @@ def test_every_command_and_globs(store, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["log", "parquet", "tfrecord"])
-def test_requests_do_not_grow_with_episodes(s3, tmp_path, form, monkeypatch):
-    monkeypatch.setattr("beam_envlog._formats._segment.BLOCK_BYTES", 1)
+def test_requests_do_not_grow_with_episodes(s3, tmp_path, form, single_blocks):
     folder = EXAMPLE if form == "log" else tmp_path / form
     if form != "log":
         convert(EXAMPLE, folder, to=form)
     source, before = s3.upload(folder, f"count/{form}"), s3.requests()
-    assert len(list(open_episodes(source))) == 100
+    single_blocks.clear()
+    assert len(list(open_episodes(source))) == 100 == len(single_blocks)
     assert 0 < s3.requests() - before <= 25
 
 
