@@ -5,7 +5,7 @@
 #
 # Both versions must be those of the machine that submits the job.
 ARG PYTHON_VERSION=3.11
-ARG BEAM_VERSION=2.78.0
+ARG BEAM_VERSION=2.79.0
 
 # The same base as below, so that the compiled core matches its C library. It has a compiler.
 FROM apache/beam_python${PYTHON_VERSION}_sdk:${BEAM_VERSION} AS build
@@ -20,5 +20,5 @@ FROM apache/beam_python${PYTHON_VERSION}_sdk:${BEAM_VERSION}
 ARG BEAM_VERSION
 WORKDIR /opt/beam_envlog
 COPY --from=build /src/wheels wheels
-RUN pip install --no-cache-dir "apache-beam==${BEAM_VERSION}" "$(echo wheels/*.whl)[hdf5,lerobot]" && beam-envlog --version
+RUN pip install --no-cache-dir "apache-beam==${BEAM_VERSION}" "$(echo wheels/*.whl)[hdf5,hub,lerobot,zarr]" && beam-envlog --version
 # The entry point stays Beam's, which runners expect.

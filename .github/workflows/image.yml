@@ -17,5 +17,5 @@ jobs:
       - name: Convert in it, as a user who is not root
         run: |
           run() { docker run --rm --user "$(id -u)" -v "$PWD:/data" --entrypoint beam-envlog beam-envlog "$@"; }
-          run convert /data/examples/cartpole -o /data/out
+          run convert /data/examples/cartpole -o /data/out --workers 2
           run verify /data/out

@@ -22,14 +22,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, macos-latest, windows-latest]
+        # `samples`, and the tests themselves, use calls that Windows lacks.
+        os: [ubuntu-latest, macos-latest]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: pip install -e ".[test]"
+      - run: pip install -c .ci/requirements/tools.txt -e ".[test]"
       - run: pytest -q -n auto
 
   wheels:
@@ -43,7 +44,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: pip install cibuildwheel
+      - run: pip install -c .ci/requirements/tools.txt cibuildwheel
       - run: python -m cibuildwheel --output-dir wheels
       - uses: actions/upload-artifact@v4
         with:
