@@ -1,8 +1,10 @@
 """Output for people. Text from a log is never taken for markup, and never reaches the terminal as control codes."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from beam_envlog.pipelines._flag_names import with_flags
@@ -11,6 +13,8 @@ _warned: set[str] = set()
 _available: set[str] | None = None
 _MOST_WARNINGS = 40
 _LEAST_COLUMN = 14
+# Each has the names of the counts of episodes that are due and done.
+_LATER_STAGES = {"Assembling files": ("to assemble", "assembled"), "Comparing": ("to compare", "compared")}
 
 
 def advise_only(flags: Iterable[str]) -> None:
@@ -80,3 +84,26 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def progress_bar(episodes: int | None) -> Iterator[Callable[[Counter[str]], None]]:
+    if not sys.stderr.isatty():
+        yield lambda counts: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns: Any = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn(), "episodes")
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        reading, later = bar.add_task("Reading", total=episodes), {}
+
+        def show(counts: Counter[str]) -> None:
+            bar.update(reading, completed=min(counts["read"], episodes or counts["read"]))
+            for title, (due, done) in _LATER_STAGES.items():
+                if counts[due]:
+                    if title not in later:
+                        later[title] = bar.add_task(title)
+                    bar.update(later[title], total=counts[due], completed=counts[done])
+
+        yield show

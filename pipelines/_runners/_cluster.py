@@ -2,9 +2,12 @@
 
 import contextlib
 import importlib.util
+import json
 import logging
 import re
 import tempfile
+import urllib.request
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,12 +17,14 @@ from beam_envlog._write._job import Job
 from beam_envlog.errors import JobError, RefusedJobError, UsageError
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._failures import Interrupted
-from beam_envlog.pipelines._runners import _flink, _local
+from beam_envlog.pipelines._runners import _local
 from beam_envlog.pipelines._runners._dask_cluster import DaskCluster
 
 _BRINGS_THE_PACKAGE = ("sdk_container_image", "worker_harness_container_image")
 _ARM_MACHINE = re.compile(r"(t2a|c4a|n4a|a4x)-", re.IGNORECASE)
 _OUR_ERROR = re.compile(r"beam_envlog\.([\w.]*Error): (.*?)(?: \[while running .*)?$", re.MULTILINE)
+_FLINK_TIMEOUT_SECONDS = 5
+_ENDED_ON_FLINK = ("FINISHED", "FAILED", "CANCELED")
 
 
 def choose(
@@ -59,7 +64,7 @@ class Cluster:
         given = options.get_all_options()
         self.template: str | None = given.get("template_location") if self._is_dataflow else None
         self.hashed_slots = max(int(given.get("parallelism") or 1), 1) if "flink" in runner.lower() else None
-        self._flink = _flink.job_of(options) if self.hashed_slots else None
+        self._flink = _flink_job_of(options) if self.hashed_slots else None
         if self._is_dataflow:
             _check_dataflow(given, locations)
         try:
@@ -167,3 +172,50 @@ def _check_dataflow(options: dict[str, Any], locations: Sequence[str]) -> None:
         installed = False
     if not installed:
         raise UsageError("Dataflow needs Beam's Google Cloud clients. Install them: pip install 'apache-beam[gcp]'")
+
+
+class FlinkJob:
+    """It is known by its name, among the jobs that were not there when this was made."""
+
+    def __init__(self, master: str, name: str) -> None:
+        self._url, self.name = (master if "://" in master else f"http://{master}").rstrip("/"), name
+        self._earlier: set[str] = set()
+        with contextlib.suppress(OSError, ValueError):
+            self._earlier = {job["jid"] for job in self._jobs()}
+
+    def _call(self, path: str, method: str = "GET") -> Any:
+        with urllib.request.urlopen(
+            urllib.request.Request(self._url + path, method=method), timeout=_FLINK_TIMEOUT_SECONDS
+        ) as answer:
+            return json.load(answer)
+
+    def _jobs(self) -> list[dict[str, Any]]:
+        jobs = self._call("/jobs/overview")["jobs"]
+        return [job for job in jobs if job["name"] == self.name and job["jid"] not in self._earlier]
+
+    def cancel(self) -> str:
+        """Returns what to tell the user."""
+        try:
+            running = [job["jid"] for job in self._jobs() if job["state"] not in _ENDED_ON_FLINK]
+            for job in running:
+                self._call(f"/jobs/{job}?mode=cancel", "PATCH")
+        except (OSError, ValueError) as error:
+            return f"The Flink job {self.name} could not be cancelled ({error}). Cancel it in Flink's dashboard."
+        return f"Cancelled the Flink job {running[0]}." if running else f"Flink has no running job {self.name} yet."
+
+    def failure(self) -> str:
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            history = self._call(f"/jobs/{self._jobs()[0]['jid']}/exceptions")["exceptionHistory"]
+            return str(history["entries"][0]["stacktrace"])
+        return ""
+
+
+def _flink_job_of(options: Any) -> FlinkJob | None:
+    """Gives the job a name, if it has none. Without a master, Flink runs inside Beam's job server and ends with it."""
+    from apache_beam.options.pipeline_options import FlinkRunnerOptions, GoogleCloudOptions
+
+    master, named = options.view_as(FlinkRunnerOptions).flink_master, options.view_as(GoogleCloudOptions)
+    if not master or master.startswith("["):
+        return None
+    named.job_name = named.job_name or f"beam-envlog-{uuid.uuid4().hex[:12]}"
+    return FlinkJob(master, named.job_name)

@@ -13,9 +13,9 @@ from beam_envlog._system import _files, _installation
 from beam_envlog._write._job import Job
 from beam_envlog.errors import JobError, UsageError
 from beam_envlog.pipelines import _console
+from beam_envlog.pipelines._console import progress_bar
 from beam_envlog.pipelines._failures import as_job_error
 from beam_envlog.pipelines._runners import _dask_checks
-from beam_envlog.pipelines._runners._progress import progress_bar
 
 _POLL_SECONDS, _QUIET_POLL_SECONDS = 1.0, 3.0  # The second is for when no progress is shown.
 _STOPPING_SECONDS = 10

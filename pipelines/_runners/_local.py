@@ -28,9 +28,9 @@ from beam_envlog._system._limits import COPIES_IN_FLIGHT
 from beam_envlog._write import _resuming
 from beam_envlog.errors import DataWarning, JobError
 from beam_envlog.operations._common import at_least_one
+from beam_envlog.pipelines._console import progress_bar
 from beam_envlog.pipelines._failures import as_job_error
 from beam_envlog.pipelines._runners import _worker
-from beam_envlog.pipelines._runners._progress import progress_bar
 
 # A fork inherits Beam, whose import is most of a short run. Only on Linux is it safe.
 _CAN_FORK = sys.platform == "linux"
