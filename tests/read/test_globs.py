@@ -1,9 +1,9 @@
 """A glob means the same on the disk, on a store and in a recipe. A listing in memory stands in for the store."""
 
-from beam_envlog import Episode, open_episodes
 import pytest
 from support import expects
 
+from beam_envlog import Episode, open_episodes
 from beam_envlog._system import _files
 from beam_envlog._system._globs import covers
 from beam_envlog._system.stores._uris import UriStore
