@@ -100,7 +100,7 @@ def test_a_job_is_staged_submitted_and_right(service, gcs, tmp_path):
     ]
     there = cli("convert", *arguments, cwd=tmp_path, env=os.environ | {"STORAGE_EMULATOR_HOST": gcs.endpoint})
     assert "Submitted job job-42" in there.stderr
-    assert there.stdout.splitlines()[:3] == here.stdout.splitlines()[:3]
+    assert there.stdout.partition(" steps (")[0] == here.stdout.partition(" steps (")[0]
     assert rows_by_file(gcs.download("dataflow/out", tmp_path / "there")) == rows_by_file(tmp_path / "here")
     assert any(package["name"].endswith(".whl") for package in jobs[0]["environment"]["workerPools"][0]["packages"])
 

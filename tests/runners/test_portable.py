@@ -72,7 +72,7 @@ def assert_same_as_local(tmp_path, pool_port, *options):
     here = cli("convert", EXAMPLE, "-o", tmp_path / "here", *flags, "--workers", 2)
     assert len(rows_by_file(tmp_path / "here")) == 3
     assert rows_by_file(tmp_path / "there") == rows_by_file(tmp_path / "here")
-    assert there.stdout.splitlines()[:3] == here.stdout.splitlines()[:3]
+    assert there.stdout.partition(" steps (")[0] == here.stdout.partition(" steps (")[0]
     return readers
 
 
