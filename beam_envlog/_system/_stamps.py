@@ -61,7 +61,9 @@ class Stamp(NamedTuple):
             return
         try:
             now = _files.entry(self.location)
-            if now == (self.size, self.modified):
+            # S3's protocol lists a time with its milliseconds, and gives that of a single file in whole seconds.
+            times = (self.modified, self.modified // 1) if store.requests_are_slow else (self.modified,)
+            if now.size == self.size and now.modified in times:
                 return
             fits = now.size == self.size or (may_grow and now.size > self.size)
             cause = None if fits and digest(self.location, self.size) == self.digest else "replaced"
