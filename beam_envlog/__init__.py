@@ -12,12 +12,14 @@ from beam_envlog.errors import DamageError, DataWarning, Error, UsageError
 if TYPE_CHECKING:
     from beam_envlog._episodes import Episodes, open_episodes
     from beam_envlog._model._episode import Episode
+    from beam_envlog._model._groups import DimensionGroup
     from beam_envlog._training._samples import Samples
     from beam_envlog._write._direct import write_episodes
 
 __all__ = [
     "DamageError",
     "DataWarning",
+    "DimensionGroup",
     "Episode",
     "Episodes",
     "Error",
@@ -29,6 +31,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "DimensionGroup": "_model._groups",
     "Episode": "_model._episode",
     "Episodes": "_episodes",
     "Samples": "_training._samples",

@@ -294,7 +294,9 @@ class Episodes(Sequence[Episode]):
 
     def _refuse_unlike_names(self, fields: Collection[str] | None) -> None:
         named = _dimensions.of_legends(self._plan.legends())
-        _dimensions.refuse(entry for entry in named if fields is None or _tree.is_within(entry[0], fields))
+        target = self._plan.common_legend
+        as_read = ((field, note.aligned_to(target.note(field)), source) for field, note, source in named)
+        _dimensions.refuse(entry for entry in as_read if fields is None or _tree.is_within(entry[0], fields))
 
     def _repeats(self) -> dict[int, int]:
         """How often each episode is here, for those that are here more than once."""

@@ -13,7 +13,7 @@ from collections.abc import Collection
 _TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _MENTION = re.compile(
     rf"`(?P<name>\w+)(?P<argument>\.\w+)?"
-    rf"(?:=(?P<value>{_TEXT}|[^`]*)|\((?P<number>[\d.e+]+)\)|\((?P<field>{_TEXT}), (?P<to>{_TEXT})\))?`"
+    rf"(?:=(?P<value>{_TEXT}|[^`]*)|\((?P<number>[\d.e+]+)\)|\((?P<field>{_TEXT})(?:, (?P<to>{_TEXT}))?\))?`"
 )
 _SENTENCE = re.compile(rf"(?:{_MENTION.pattern}|.)+?(?:\. +(?=[A-Z`])|\Z)", re.DOTALL)
 
@@ -59,7 +59,7 @@ def _as_flag(mention: re.Match[str]) -> str:
     if mention["number"]:
         return f"{flag} {mention['number']}"
     if mention["field"]:
-        return f"{flag} {_one_word('='.join(map(_unquoted, mention.group('field', 'to'))))}"
+        return f"{flag} {_one_word('='.join(map(_unquoted, filter(None, mention.group('field', 'to')))))}"
     return flag if mention["value"] in (None, "", "True") else f"{flag} {_one_word(_unquoted(mention['value']))}"
 
 

@@ -1,5 +1,6 @@
 """Beam transforms. Every PCollection between them holds `Episode`s, so `beam.Map` and `beam.Filter` mix in freely."""
 
+from beam_envlog.operations._editing import _rotating
 from beam_envlog.transforms import _importing  # noqa: F401  (before anything else imports Beam)
 from beam_envlog.transforms._operation import Normalizing, ToSteps, transform
 from beam_envlog.transforms._sinks import (
@@ -19,6 +20,7 @@ from beam_envlog.operations._picking import _filtering, _labelling, _ranking
 
 AddReturnsToGo = transform(_rewards.AddReturnsToGo)
 CastFields = transform(_fields.CastFields)
+ConvertRotations = transform(_rotating.ConvertRotations)
 CutEpisodes = transform(_cutting.CutEpisodes)
 DedupeEpisodes = transform(_ranking.DedupeEpisodes)
 DropFields = transform(_fields.DropFields)
@@ -40,8 +42,10 @@ SampleEpisodes = transform(_filtering.SampleEpisodes)
 SelectFields = transform(_fields.SelectFields)
 SetField = transform(_setting.SetField)
 SetFps = transform(_describing.SetFps)
+SetGroups = transform(_describing.SetGroups)
 SetNames = transform(_describing.SetNames)
 SetRobotType = transform(_describing.SetRobotType)
+SetRoles = transform(_describing.SetRoles)
 StackFrames = transform(_windows.StackFrames)
 TerminateEpisodes = transform(_cutting.TerminateEpisodes)
 TopEpisodes = transform(_ranking.TopEpisodes)
@@ -54,6 +58,7 @@ __all__ = [
     "AddReturnsToGo",
     "CastFields",
     "ComputeStatistics",
+    "ConvertRotations",
     "CutEpisodes",
     "DedupeEpisodes",
     "DropFields",
@@ -77,8 +82,10 @@ __all__ = [
     "SelectFields",
     "SetField",
     "SetFps",
+    "SetGroups",
     "SetNames",
     "SetRobotType",
+    "SetRoles",
     "StackFrames",
     "TerminateEpisodes",
     "ToRLlib",

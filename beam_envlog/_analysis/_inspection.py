@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from beam_envlog._formats._abilities import HasCameraFiles, declared_cameras, largest_episode_bytes
@@ -12,7 +12,7 @@ from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader import DroppedStepsError
 from beam_envlog._formats._segment import Damaged, LostSegment, ReadOptions
-from beam_envlog._model import _columns, _tree, _types
+from beam_envlog._model import _columns, _roles, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._model._legend import METADATA, Legend
@@ -36,6 +36,7 @@ class Survey:
     def __init__(self) -> None:
         self.known_schema: Schema | None = None
         self.empty_paths: set[Path] = set()
+        self.roles: _roles.Roles = {}
         self.episodes = self.steps = 0
         self.endings: Counter[str] = Counter()
         self.final_steps: Counter[str] = Counter()
@@ -45,6 +46,7 @@ class Survey:
         for tree in block.trees:
             self.empty_paths.update(_empty_paths(tree))
         for group in block.groups():
+            self.roles = _roles.of(group) | self.roles
             self.known_schema = self.known_schema.union(group.schema) if self.known_schema else group.schema
         self.episodes, self.steps = self.episodes + len(block), self.steps + block.num_rows
         self.endings.update(block.values("ending"))
@@ -54,6 +56,7 @@ class Survey:
         if other.known_schema:
             self.known_schema = self.known_schema.union(other.known_schema) if self.known_schema else other.known_schema
         self.empty_paths |= other.empty_paths
+        self.roles = other.roles | self.roles
         self.episodes, self.steps = self.episodes + other.episodes, self.steps + other.steps
         self.endings.update(other.endings)
         self.final_steps.update(other.final_steps)
@@ -78,7 +81,9 @@ def _empty_paths(tree: Any, path: Path = ()) -> Iterator[Path]:
             yield from _empty_paths(child, (*path, key))
 
 
-def describe_fields(type_: Type, legend: Legend, prefix: Path = ()) -> dict[str, dict[str, Any]]:
+def describe_fields(
+    type_: Type, legend: Legend, prefix: Path = (), roles: Mapping[str, str] | None = None
+) -> dict[str, dict[str, Any]]:
     leaves = list(_types.leaf_types(type_, prefix))
     names = _tree.unique_names(_tree.name_of(path) for path, _ in leaves)
     return {
@@ -87,6 +92,7 @@ def describe_fields(type_: Type, legend: Legend, prefix: Path = ()) -> dict[str,
             "shape": list(leaf.shape),
             "nullable": leaf.nullable,
             **({"encoding": leaf.encoding or "image"} if leaf.kind == "image" else {}),
+            **({"role": roles[name]} if roles and name in roles else {}),
             **legend.note(name).shown(),
         }
         for name, (_, leaf) in zip(names, leaves)
@@ -175,7 +181,7 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
         ],
         "splits": dict(splits),
         "scanned_episodes": min(scanned, episodes.count),
-        "fields": describe_fields(schema.steps, schema.legend),
+        "fields": describe_fields(schema.steps, schema.legend, roles=survey.roles),
         "always_none": survey.always_none,
         "episode_metadata": describe_fields(schema.metadata, schema.legend, (METADATA,)),
         "endings": dict(survey.endings),

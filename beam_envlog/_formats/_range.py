@@ -206,7 +206,7 @@ class EpisodeRange:
         found: list[dict[str, Locator]] = []
         for span in self.part(int(indices[0]), int(indices[-1]) + 1).only(indices).spans:
             segment, legend = span.segment, span.segment.legend
-            changed = {*legend.renumberings(self.meaning), *legend.reorderings(self.meaning)}
+            changed = {*legend.renumberings(self.meaning), *legend.realigned(self.meaning)}
             own = indices[slice(*indices.searchsorted([span.indices.start, span.indices.stop]))]
             numbers, unchanged = (own - span.first_index).tolist(), tuple(n for n in names if n not in changed)
             try:

@@ -12,7 +12,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import Facts
 from beam_envlog._model._lazy_steps import lazy_steps
 from beam_envlog._model._legend import Legend
-from beam_envlog._model._schema import Schema
+from beam_envlog._model._schema import Schema, union_of
 from beam_envlog._model._tree import Tree
 from beam_envlog._model._types import Type
 from beam_envlog.errors import DamageError
@@ -365,7 +365,7 @@ def merge(blocks: Sequence[Block], type_: Type | None = None) -> Block:
     if len(parts) == 1:
         return parts[0]
     facts = {name: np.concatenate([part.fact(name) for part in parts]) for name in _facts.DTYPES}
-    legend = functools.reduce(Legend.union, (block.legend for block in blocks))
+    legend = union_of(Schema(block.type, _types.NONE, block.legend) for block in blocks).legend
     return Block(facts, _columns.concatenate([part.trees[0] for part in parts]), legend)._typed(type_)
 
 

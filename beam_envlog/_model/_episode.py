@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _facts, _naming, _rows, _tasks, _tree
+from beam_envlog._model import _columns, _facts, _group_statements, _groups, _naming, _roles, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS, FINAL_STEPS, WHOLE
 from beam_envlog._model._lazy_steps import encoded_again
-from beam_envlog._model._legend import FLAGS, METADATA, Legend
+from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
 from beam_envlog._model._tree import Tree
 from beam_envlog.errors import UsageError
 
 _NOTHING: frozenset[str] = frozenset()
 _LAST = np.array([-1])
 _COMPARED = ("index", "id", "first_step", "num_steps", "ending", "has_filler", "total_reward", "metadata")
-_REPLACEABLE = ("steps", "metadata", "index", "id", "ending", "split", "final_step", "fps", "names")
+_REPLACEABLE = ("steps", "metadata", "index", "id", "ending", "split", "final_step", "fps", "names", "roles", "groups")
 
 
 class Episode:
@@ -169,6 +169,18 @@ class Episode:
         return {name: own for name, own in named.items() if _tree.find(columns, name)}
 
     @property
+    def roles(self) -> dict[str, str]:
+        """For each field that has one: "state", "action", "camera", or "depth" for a depth map or a mask."""
+        return _roles.of_columns(self._block.legend, _tree.pruned(self._block.episode_columns(self._slot)) or {})
+
+    @property
+    def groups(self) -> dict[str, dict[str, _groups.DimensionGroup]]:
+        """For each vector whose dimensions are in groups, those by their names."""
+        columns = self._block.episode_columns(self._slot)
+        known = ((name, _groups.named(own)) for name, own in self._block.legend.groups.items())
+        return {name: {group.name: group for group in own} for name, own in known if own and _tree.find(columns, name)}
+
+    @property
     def steps(self) -> Any:
         """The fields, nested as logged. Each leaf is a read-only array shaped `[num_steps, ...]`.
 
@@ -185,10 +197,11 @@ class Episode:
     def replace(self, **changes: Any) -> "Episode":
         """Returns a copy with other values for some attributes.
 
-        It takes `steps`, `metadata`, `index`, `id`, `ending`, `final_step`, `split`, `fps` and `names`.
+        It takes `steps`, `metadata`, `index`, `id`, `ending`, `final_step`, `split`, `fps`, `names`, `roles` and
+        `groups`. The last two are as for `SetRoles` and `SetGroups`.
         If the number of rows changes, the flags move to the first and the last. `names` replaces those of all fields.
-        A vector that gets other values loses its names, and an episode that gets other rows than a run of its own
-        loses its rate, unless you give them.
+        A vector that gets other values loses its names and groups, and an episode that gets other rows than a run of
+        its own loses its rate, unless you give them.
         """
         if unknown := changes.keys() - set(_REPLACEABLE):
             raise TypeError(f"replace() takes {', '.join(_REPLACEABLE)}, not {min(unknown)}.")
@@ -220,6 +233,13 @@ class Episode:
         if "names" in changes:
             names = _naming.checked_names(block.columns, changes["names"] or {})
             legend = legend.with_dimension_names(dict.fromkeys(legend.dimension_names, ()) | names)
+        if changes.get("roles"):
+            _naming.require_fields(block.columns, changes["roles"], "a role")
+            legend = _roles.overruled(legend, block.columns, _roles.checked(changes["roles"]))
+        if changes.get("groups"):
+            statements = _group_statements.parsed(_group_statements.as_entries(changes["groups"]))
+            _naming.require_fields(block.columns, _group_statements.fields_of(statements), "groups")
+            legend = _group_statements.applied(legend, block.columns, statements)
         return legend
 
     def _with_columns(self, block: Block, steps: Any) -> Block:
@@ -282,9 +302,10 @@ def block_made_of(made: Episode, given: Episode) -> Block:
     block, known = block_of(made), given._block.legend
     if not made.source:
         block = block.replace(source=given.source, split=made.split or given.split)
-    if made._stated or not (known.fps or known.dimension_names) or block.legend != Legend():
+    if made._stated or not (known.fps or known.notes) or block.legend != Legend():
         return block
-    legend = Legend().with_value("fps", known.fps).with_dimension_names(known.dimension_names)
+    kept = {name: Note(dimensions=own.dimensions, role=own.role, groups=own.groups) for name, own in known.notes}
+    legend = Legend().with_value("fps", known.fps).with_notes(kept)
     return block.replace(legend=_naming.still_true(legend, given._block.episode_columns(given._slot), block.columns))
 
 

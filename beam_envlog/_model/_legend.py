@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from beam_envlog._model import _tree
+from beam_envlog._model import _groups, _tree
 from beam_envlog.errors import UsageError
 
 ACTION_FIELDS = ("action", "reward", "discount")
@@ -36,16 +36,83 @@ class Note(NamedTuple):
     labels: tuple[str, ...] = ()  # These are the names of the numbers 0, 1 and so on.
     dimensions: tuple[str, ...] | None = ()  # These are None where some episodes are known to mean something else.
     details: str = ""  # This is JSON for what only the source's format says of the field, and a copy says again.
+    role: str = ""  # A reader or the user has said this. Otherwise `_roles` decides.
+    groups: _groups.Groups | None = ()  # As with names, these are None where they do not hold for some episodes.
 
     def shown(self) -> dict[str, Any]:
-        """What it says to people."""
-        return {key: value for key, value in self._asdict().items() if value and key != "details"}
+        """What it says to people, but for the role, which needs the other fields."""
+        own = {"description": self.description, "labels": self.labels, "dimensions": self.dimensions}
+        own["groups"] = tuple(map(str, _groups.named(self.groups)))
+        return {key: value for key, value in own.items() if value}
+
+    def order_in(self, target: "Note") -> list[int] | None:
+        """Where each of the target's dimensions is here, if they are in another order."""
+        names, wanted = self.dimensions, target.dimensions
+        if names and wanted and names != wanted and is_reordering(names, wanted):
+            return [names.index(dimension) for dimension in wanted]
+        return None
+
+    def reordered_to(self, target: "Note") -> "Note":
+        if (order := self.order_in(target)) is None:
+            return self
+        return self._replace(dimensions=target.dimensions, groups=_groups.reordered(self.groups, order))
+
+    def forms_in(self, target: "Note") -> dict[str, str]:
+        """The rotations that have another form in the target, once the dimensions are in its order."""
+        if not self.groups or not target.groups or self.groups == target.groups:
+            return {}
+        wanted = _groups.forms_wanted(self.reordered_to(target).groups, target.groups)
+        return {name: other.rotation or "" for name, other in wanted.items()}
+
+    def with_forms(self, forms: Mapping[str, str]) -> "Note":
+        """For the vector whose rotations of these names have those forms."""
+        changed = [own for own in self.groups or () if own.name in forms]
+        if not self.groups or not changed:
+            return self
+        names = {place: [name] for place, name in enumerate(self.dimensions or ())}
+        for group in changed if names else ():
+            old, new = _groups.FORMS[group.rotation or ""], _groups.FORMS[forms[group.name]]
+            own = dict(zip(old, (names.pop(place)[0] for place in group.dimensions)))
+            is_same = group.rotation == forms[group.name] or len(old) == len(new) == 4
+            names[min(group.dimensions)] = [own[part] if is_same else f"{group.name}.{part}" for part in new]
+        dimensions = tuple(name for place in sorted(names) for name in names[place]) or self.dimensions
+        return self._replace(dimensions=dimensions, groups=_groups.with_forms(self.groups, forms), details="")
+
+    def aligned_to(self, target: "Note") -> "Note":
+        """With the target's order of dimensions and forms of rotation. Converted dimensions take its names."""
+        forms = self.forms_in(target)
+        note = self.reordered_to(target).with_forms(forms)
+        if forms and note.dimensions and len(note.dimensions) == len(wanted := target.dimensions or ()):
+            new = {place for group in note.groups or () if group.name in forms for place in group.dimensions}
+            names = (wanted[place] if place in new else name for place, name in enumerate(note.dimensions))
+            return note._replace(dimensions=tuple(names))
+        return note
 
     def union(self, other: "Note") -> "Note":
-        dimensions = agreed_names(self.dimensions, other.dimensions)
-        known = set(self.labels)
-        labels = (*self.labels, *(label for label in dict.fromkeys(other.labels) if label not in known))
-        return Note(self.description or other.description, labels, dimensions, self.details or other.details)
+        other, known = other.aligned_to(self), set(self.labels)
+        return Note(
+            self.description or other.description,
+            (*self.labels, *(label for label in dict.fromkeys(other.labels) if label not in known)),
+            agreed_names(self.dimensions, other.dimensions),
+            self.details or other.details,
+            self.role or other.role,
+            _groups.shared(self.groups, other.groups),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        entries = self._asdict() | {"groups": _groups.to_json(self.groups or ())}
+        return {key: value for key, value in entries.items() if value}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Note":
+        return cls(
+            entry.get("description", ""),
+            tuple(entry.get("labels", ())),
+            tuple(entry.get("dimensions", ())),
+            entry.get("details", ""),
+            entry.get("role", ""),
+            _groups.from_json(entry.get("groups", ())),
+        )
 
 
 # This note marks a timestamp that is LeRobot's own.
@@ -130,6 +197,19 @@ class Legend:
     def dimension_names(self) -> dict[str, tuple[str, ...]]:
         return {name: note.dimensions for name, note in self.notes if note.dimensions}
 
+    @property
+    def groups(self) -> dict[str, _groups.Groups]:
+        return {name: note.groups for name, note in self.notes if note.groups}
+
+    @property
+    def vectors(self) -> dict[str, Note]:
+        """What is known of the dimensions of each field, which all sources of a job must agree on."""
+        known = ((name, note) for name, note in self.notes if note.dimensions or note.groups)
+        return {name: Note(dimensions=note.dimensions or (), groups=note.groups or ()) for name, note in known}
+
+    def with_groups(self, groups: Mapping[str, _groups.Groups | None]) -> "Legend":
+        return self.with_notes({name: self.note(name)._replace(groups=own) for name, own in groups.items()})
+
     def with_value(self, key: str, value: Any) -> "Legend":
         """With this one value for a key of `dataset`, or with none."""
         others = tuple(entry for entry in self.dataset if entry[0] != key)
@@ -138,6 +218,11 @@ class Legend:
     def with_dimension_names(self, names: Mapping[str, Sequence[str] | None]) -> "Legend":
         given = {name: None if own is None else tuple(own) for name, own in names.items()}
         return self.with_notes({name: self.note(name)._replace(dimensions=own) for name, own in given.items()})
+
+    def in_order(self, names: Mapping[str, Sequence[str]]) -> "Legend":
+        """For the vectors with their dimensions in the order of these names."""
+        notes = {name: self.note(name).reordered_to(Note(dimensions=tuple(own))) for name, own in names.items()}
+        return self.with_notes(notes).with_dimension_names(names)
 
     def replace(self, **changes: Any) -> "Legend":
         return dataclasses.replace(self, **changes)
@@ -175,21 +260,17 @@ class Legend:
                 found[name] = [numbers[label] for label in note.labels]
         return found
 
-    def reorderings(self, target: "Legend") -> dict[str, list[int]]:
-        """For each field whose dimensions are in another order in `target`, where each of them is now."""
-        found = {}
-        for name, names in self.dimension_names.items():
-            wanted = target.note(name).dimensions
-            if wanted and wanted != names and is_reordering(names, wanted):
-                found[name] = [names.index(dimension) for dimension in wanted]
-        return found
+    def realigned(self, target: "Legend") -> list[str]:
+        """The fields whose dimensions are in another order in `target`, or whose rotations are in another form."""
+        pairs = ((name, note, target.note(name)) for name, note in self.notes if note.dimensions or note.groups)
+        return [name for name, note, wanted in pairs if note.order_in(wanted) or note.forms_in(wanted)]
 
     def is_aligned_with(self, target: "Legend") -> bool:
         """Whether the same numbers mean the same under both."""
-        return self is target or not (self.renumberings(target) or self.reorderings(target))
+        return self is target or not (self.renumberings(target) or self.realigned(target))
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: {key: value for key, value in note._asdict().items() if value} for name, note in self.notes}
+        fields = {name: note.to_json() for name, note in self.notes}
         lists = {key: list(names) for key, name in _LISTS.items() if (names := getattr(self, name)) or key == "moves"}
         stated = dict.fromkeys([RATE_IS_STATED] if self.values(RATE_IS_STATED) else [], True)
         return self.dataset_json() | stated | lists | {"fields": fields}
@@ -200,15 +281,7 @@ class Legend:
 
     @classmethod
     def from_json(cls, rows: str, described: Mapping[str, Any]) -> "Legend":
-        notes = {
-            name: Note(
-                note.get("description", ""),
-                tuple(note.get("labels", ())),
-                tuple(note.get("dimensions", ())),
-                note.get("details", ""),
-            )
-            for name, note in described.get("fields", {}).items()
-        }
+        notes = {name: Note.from_json(note) for name, note in described.get("fields", {}).items()}
         dataset = tuple(
             (key, value)
             for key, values in described.items()

@@ -3,12 +3,12 @@
 import math
 import numbers
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _rows, _tree
+from beam_envlog._model import _columns, _rotations, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, METADATA, RATE_IS_STATED, Legend
@@ -27,10 +27,15 @@ def width_of(column: Tree) -> int | None:
     return math.prod(column.shape[1:]) if isinstance(column, np.ndarray) and column.dtype != object else None
 
 
+def require_fields(columns: Tree, fields: Iterable[str], what: str) -> None:
+    for field in (field for field in fields if _tree.find(columns, field) is None):
+        raise UsageError(f"There is no field {field} to give {what}. {_suggestion(field, _tree.all_names(columns))}")
+
+
 def checked_names(columns: Tree, names: Mapping[str, Sequence[str]]) -> dict[str, tuple[str, ...]]:
+    require_fields(columns, names, "names")
     for field, own in names.items():
-        if (path := _tree.find(columns, field)) is None:
-            raise UsageError(f"There is no field {field} to give names. {_suggestion(field, _tree.all_names(columns))}")
+        path = _tree.find(columns, field) or ()
         if isinstance(own, str) or not all(isinstance(name, str) for name in own) or len(set(own)) < len(own):
             raise UsageError(f"The names of {field} are a list of different texts, not {own!r}.")
         if len(own) and (width := width_of(_tree.get(columns, path))) != len(own):
@@ -40,7 +45,7 @@ def checked_names(columns: Tree, names: Mapping[str, Sequence[str]]) -> dict[str
 
 
 def still_true(legend: Legend, before: Tree, after: Tree, stated: Collection[str] = ()) -> Legend:
-    """The legend for an episode whose columns were `before`. Names and a rate that may be false become unknown.
+    """The legend for an episode whose columns were `before`. Names, groups and a rate that may be false become unknown.
 
     `stated` has "fps" and "names" if the user has given those, and so answers for them.
     """
@@ -48,15 +53,17 @@ def still_true(legend: Legend, before: Tree, after: Tree, stated: Collection[str
     def pair(path: _tree.Path) -> tuple[Any, Any]:
         return _tree.get(before, path), _tree.get(after, path)
 
-    def has_its_names(field: str) -> bool:
+    def has_its_values(field: str, is_stated: bool = False) -> bool:
         old, new = pair(_tree.find(before, field) or (field,))
         if old is None or new is None:
             return new is None
         if not isinstance(new, np.ndarray) or old.shape[1:] != new.shape[1:]:
             return False
-        return "names" in stated or _has_same_dimensions(old, new)
+        return is_stated or _has_same_dimensions(old, new)
 
-    legend = legend.with_dimension_names({field: None for field in legend.dimension_names if not has_its_names(field)})
+    unnamed = [field for field in legend.dimension_names if not has_its_values(field, "names" in stated)]
+    ungrouped = [field for field in legend.groups if not has_its_values(field)]
+    legend = legend.with_dimension_names(dict.fromkeys(unnamed)).with_groups(dict.fromkeys(ungrouped))
     lengths = {len(column) for _, column in _tree.leaves((before, after))}
     if legend.values("fps") and len(lengths) > 1 and "fps" not in stated:
         pairs = [pair(path) for path, _ in _tree.leaves(after) if path[0] not in FLAGS]
@@ -103,19 +110,27 @@ def _character(number: int) -> str:
 
 def aligned(block: Block, target: Legend) -> Block:
     """The block must share its columns, and `target` must know all of its labels."""
-    numbers, orders = block.legend.renumberings(target), block.legend.reorderings(target)
+    numbers, moved = block.legend.renumberings(target), block.legend.realigned(target)
     labels = {name: note._replace(labels=target.note(name).labels) for name, note in block.legend.notes if note.labels}
-    if not (labels or orders):
+    if not (labels or moved):
         return block
-    names = {name: target.dimension_names[name] for name in orders}
-    legend = block.legend.with_notes(labels).with_dimension_names(names)
-    if not (numbers or orders):
+    legend = block.legend.with_notes(labels)
+    legend = legend.with_notes({name: legend.note(name).aligned_to(target.note(name)) for name in moved})
+    if not (numbers or moved):
         return block.replace(legend=legend)
 
     def change(path: Path, value: Any) -> Any:
         name = _tree.name_of(path)
         value = renumbered(np.array(numbers[name]), value) if name in numbers else value
-        return _reordered(name, orders[name], value) if name in orders else value
+        if name not in moved:
+            return value
+        note, wanted = block.legend.note(name), target.note(name)
+        value = _reordered(name, order, value) if (order := note.order_in(wanted)) else value
+        if forms := note.forms_in(wanted):
+            return _rotations.with_forms(
+                name, value, note.reordered_to(wanted).groups or (), forms, block.bounds, False
+            )
+        return value
 
     columns = _rows.blank_filler(block, _tree.map_paths(change, block.columns))
     metadata = [_tree.map_paths(change, value, (METADATA,)) for value in block.values("metadata")]

@@ -47,7 +47,7 @@ def checked(plan: Plan, is_append: bool = False) -> Plan:
 
 def refuse_unlike_names(plan: Plan, earlier: Sequence[Named] = ()) -> None:
     """For a job that joins its sources, and these. Only the vectors that are left after its operations count."""
-    if earlier or _dimensions.contradiction(_dimensions.of_legends(plan.legends())):
+    if earlier or _dimensions.may_contradict(_dimensions.of_legends(plan.legends())):
         schemas = _preview.schemas_by_source(plan.episodes, plan.options, plan.operations)
         legends = ((name, own.without_idle_notes().legend) for name, own in schemas)
         _dimensions.refuse([*earlier, *_dimensions.of_legends(legends)])

@@ -15,6 +15,7 @@ from beam_envlog._passes._loop import blaming
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
+from beam_envlog.operations._editing._describing import SetGroups
 from beam_envlog.operations._editing._reordering import Reorder
 from beam_envlog.operations._operation import Describe, Operation, Survey, needs_a_pass
 
@@ -24,7 +25,7 @@ Mapper = Callable[[Callable[[EpisodeRange], Any], Sequence[EpisodeRange]], Itera
 def with_operations(plan: Plan, operations: Sequence[Operation]) -> Plan:
     """Fits those for which an episode of each source will do. The others wait for a pass."""
     done, plan = list(plan.operations), plan.then(*operations)
-    start_of_shared = _start_of_shared(operations)
+    start_of_shared = _start_of_shared(operations) or _end_of_statements(plan, len(done))
     for count, operation in enumerate(operations, 1):
         done.append(on_examples(operation, [dataclasses.replace(plan, operations=tuple(done))]))
         if count == start_of_shared:
@@ -76,12 +77,16 @@ def _examples(plan: Plan) -> Iterator[tuple[str, Block]]:
 def _start_of_shared(operations: Sequence[Operation]) -> int:
     """The position after the sources' own operations and any that then name dimensions, or 0 if none has any."""
     position = max((position + 1 for position, operation in enumerate(operations) if operation.only), default=0)
-    while 0 < position < len(operations) and isinstance(operations[position], Describe):
-        position += 1
-    return position
+    rest = itertools.takewhile(lambda own: isinstance(own, Describe), operations[position:])
+    return position and position + len(list(rest))
+
+
+def _end_of_statements(plan: Plan, first: int) -> int:
+    """Where stated groups have kept rotations from being converted as they are read, that is done after them."""
+    stated = list(itertools.takewhile(lambda own: isinstance(own, Describe), plan.operations))[first:]
+    return len(stated) if len(plan.sources) > 1 and any(isinstance(own, SetGroups) for own in stated) else 0
 
 
 def _reorder(plan: Plan) -> Reorder:
-    named = ((source, own.legend.dimension_names) for source, own in _examples(plan))
-    found = tuple(dict.fromkeys((source, Legend().with_dimension_names(names)) for source, names in named))
+    found = tuple(dict.fromkeys((source, Legend().with_notes(own.legend.vectors)) for source, own in _examples(plan)))
     return Reorder(functools.reduce(Legend.union, (legend for _, legend in found), Legend()), found)

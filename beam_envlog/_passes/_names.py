@@ -4,16 +4,23 @@ import difflib
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
-from beam_envlog._model import _images, _tree
+from beam_envlog._model import _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import METADATA
 from beam_envlog.errors import UsageError, _suggestion
 from beam_envlog.operations._converting._fields import DropFields
 from beam_envlog.operations._expressions._expression import not_a_name, parse
-from beam_envlog.operations._operation import ANY_IMAGE, Operation, Uses
+from beam_envlog.operations._operation import ANY_IMAGE, ANY_ROTATION, THE_ACTION, THE_STATE, Operation, Uses
 
 # Every episode has a value for these, which stands for nothing where its source has no such thing.
 _MEANINGS = {"total_reward": "a reward", "split": "a split"}
+_BY_ROLE = {_roles.STATE: THE_STATE, _roles.ACTION: THE_ACTION} | dict.fromkeys(_roles.PICTURES, ANY_IMAGE)
+_HINTS = {
+    ANY_IMAGE: "Name the fields with `image_fields=`.",
+    ANY_ROTATION: "Say which dimensions are one with `SetGroups`.",
+    THE_STATE: "Say which field it is with `SetRoles`.",
+    THE_ACTION: "Say which field it is with `SetRoles`.",
+}
 _MOST_SEEN = 2000  # Beyond this many, other names than those looked for are not kept for suggestions.
 
 
@@ -60,9 +67,11 @@ def _names_in(block: Block, operation: Operation, missing: Set[str]) -> Iterator
     if missing - of_metadata - _MEANINGS.keys() - declared:
         for tree in block.trees:
             yield from _tree.all_names(tree)
-            leaves = _tree.leaves(tree) if ANY_IMAGE in missing else ()
-            if any(_images.looks_like_picture(_tree.name_of(p), _images.first_value(c)) for p, c in leaves):
-                yield ANY_IMAGE
+            if not missing.isdisjoint(_BY_ROLE.values()):
+                yield from (_BY_ROLE[role] for role in _roles.of_columns(block.legend, tree).values())
+            rotated = (name for name, own in block.legend.groups.items() if any(group.is_orientation for group in own))
+            if ANY_ROTATION in missing and any(_tree.find(tree, name) for name in rotated):
+                yield ANY_ROTATION
 
 
 def refuse(operation: Operation, name: str, seen: Set[str], is_certain: bool, is_made_later: bool = False) -> None:
@@ -71,7 +80,7 @@ def refuse(operation: Operation, name: str, seen: Set[str], is_certain: bool, is
     siblings = {known for known in seen if known.startswith(f"{METADATA}/") == is_metadata} - {METADATA}
     has_dots = any(name.replace("/", ".") in text for text in operation.uses.expressions)
     spelt, *valid = (text.replace("/", ".") if has_dots else text for text in (name, *siblings))
-    hint = "Name the fields with `image_fields=`." if name == ANY_IMAGE else _suggestion(spelt, valid)
+    hint = _HINTS.get(name) or _suggestion(spelt, (text for text in valid if text not in _HINTS))
     if is_made_later:
         raise UsageError(
             f"{operation.title}: {spelt} is made by a step that comes later. Flags apply in one order, whatever order "

@@ -12,14 +12,16 @@ from beam_envlog._formats._abilities import may_grow
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader import Source
 from beam_envlog._formats._segment import ReadOptions
+from beam_envlog._model import _tree
 from beam_envlog._model._block import BLOCK_BYTES
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes import _dimensions
 from beam_envlog._system import _files
 from beam_envlog.errors import DataWarning
+from beam_envlog.operations._editing._describing import SetGroups, SetNames
 from beam_envlog.operations._editing._mapping import MapEpisodes
 from beam_envlog.operations._editing._reordering import Reorder
-from beam_envlog.operations._operation import Describe, Operation
+from beam_envlog.operations._operation import THE_ACTION, THE_STATE, Describe, Operation
 
 _LARGEST_RANGE_BYTES = 1 << 30
 _LARGEST_COSTLY_RANGE_BYTES = 64 << 20
@@ -56,24 +58,28 @@ class Plan:
             warnings.warn(f"There are {extra:,} more warnings like these.", DataWarning, stacklevel=3)
 
     def then(self, *operations: Operation) -> "Plan":
-        """A source's own steps, and names that the first steps state, hold for its vectors as they are stored.
+        """A source's own operations, and what the first operations state, hold for its vectors as they are stored.
 
-        So those are not reordered as they are read.
+        So those are not reordered or converted as they are read.
         """
-        every = (*self.operations, *operations)
-        stated = [
-            name
-            for operation in itertools.takewhile(lambda own: isinstance(own, Describe), every)
-            for name in operation.uses.names
-        ]
-        if any(operation.only for operation in every):
-            stated = list(self.episodes.meaning.dimension_names)
-        return dataclasses.replace(self, operations=every).read_in_order(dict.fromkeys(stated, ()))
+        every, meaning = (*self.operations, *operations), self.episodes.meaning
+        first = list(itertools.takewhile(lambda own: isinstance(own, Describe), every))
+        is_apart = any(operation.only for operation in every)
+        named = list(meaning.dimension_names) if is_apart else [own.field for own in first if isinstance(own, SetNames)]
+        said = {name for own in first if isinstance(own, SetGroups) for name in own.uses.names}
+        is_by_role = is_apart or bool(said & {THE_STATE, THE_ACTION})
+        grouped = [name for name in meaning.groups if is_by_role or _tree.is_within(name, said)]
+        if named or grouped:
+            meaning = meaning.with_dimension_names(dict.fromkeys(named, ())).with_groups(dict.fromkeys(grouped, ()))
+            return dataclasses.replace(
+                self, operations=every, episodes=dataclasses.replace(self.episodes, meaning=meaning)
+            )
+        return dataclasses.replace(self, operations=every)
 
     def read_in_order(self, names: Mapping[str, Sequence[str]]) -> "Plan":
         if not names:
             return self
-        meaning = self.episodes.meaning.with_dimension_names(names)
+        meaning = self.episodes.meaning.in_order(names)
         return dataclasses.replace(self, episodes=dataclasses.replace(self.episodes, meaning=meaning))
 
     @property
@@ -88,7 +94,7 @@ class Plan:
     def with_dimension_order(self, names: Mapping[str, Sequence[str]]) -> "Plan":
         if not (old := self._reorder):
             return self.read_in_order(names)
-        new = old.replace(target=old.target.with_dimension_names(names))
+        new = old.replace(target=old.target.in_order(names))
         return dataclasses.replace(
             self, operations=tuple(new if operation is old else operation for operation in self.operations)
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from beam_envlog._formats._segment import Damaged
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import Note
 from beam_envlog.operations._counting import Counts
 
 # What became of an episode: the position of the operation that dropped it, or one of the words below.
@@ -32,8 +33,8 @@ class Tally:
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # Those of episodes still being recorded, by origin.
     fillers: Counter[bool] = field(default_factory=Counter)  # The episodes written, by whether they end in filler.
     shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # A few sources for each field and shape.
-    # It has a few sources for each field and the names of its dimensions.
-    dimensions: dict[tuple[str, tuple[str, ...]], set[str]] = field(default_factory=dict)
+    # It has a few sources for each field and what is known of its dimensions.
+    dimensions: dict[tuple[str, Note], set[str]] = field(default_factory=dict)
     dropped_rows: Counter[int] = field(
         default_factory=Counter
     )  # These are by position, for operations that `drops_rows`.

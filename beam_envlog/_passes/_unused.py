@@ -9,7 +9,7 @@ from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _tree
 from beam_envlog._model._legend import ACTION_FIELDS, FLAGS, METADATA, RECORDED_TIME, TIMESTAMP
 from beam_envlog.operations._converting._fields import DropFields
-from beam_envlog.operations._operation import ANY_IMAGE, Operation
+from beam_envlog.operations._operation import ANY_IMAGE, ANY_ROTATION, THE_ACTION, THE_STATE, Operation
 
 # Operations and facts depend on these without naming them.
 _ALWAYS_NEEDED = (*FLAGS, *ACTION_FIELDS, TIMESTAMP, RECORDED_TIME, METADATA)
@@ -41,9 +41,9 @@ def only_for(
     for position in reversed(range(len(operations))):
         if (operation := operations[position].narrowed(needed)) is None:
             continue
-        if operation.uses.anything or ANY_IMAGE in operation.uses.names:
+        if operation.uses.anything or {ANY_IMAGE, THE_STATE} & set(operation.uses.names):
             return None, [*operations[: position + 1], *kept]
-        needed.update(operation.uses.names)
+        needed.update(set(operation.uses.names) - {ANY_ROTATION, THE_ACTION})
         kept.insert(0, operation)
     return tuple(sorted(needed)), kept
 

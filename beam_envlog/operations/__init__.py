@@ -6,7 +6,7 @@ an episode lacks is passed over, as another episode may have it. Where an episod
 
 from beam_envlog.operations._converting import _fields, _normalizing, _pictures, _rewards, _windows
 from beam_envlog.operations._converting._windows import to_steps
-from beam_envlog.operations._editing import _cutting, _describing, _mapping, _resampling, _setting, _thinning  # noqa: F401  (They register their operations.)
+from beam_envlog.operations._editing import _cutting, _describing, _mapping, _resampling, _rotating, _setting, _thinning  # noqa: F401  (They register their operations.)
 from beam_envlog.operations._functions import (
     fill_field,
     giving_all,
@@ -19,6 +19,7 @@ from beam_envlog.operations._picking import _filtering, _labelling, _ranking  # 
 
 add_returns_to_go = giving_one(_rewards.AddReturnsToGo, "add_returns_to_go")
 cast_fields = giving_one(_fields.CastFields, "cast_fields")
+convert_rotations = giving_one(_rotating.ConvertRotations, "convert_rotations")
 cut_episode = giving_all(_cutting.CutEpisodes, "cut_episode")
 drop_fields = giving_one(_fields.DropFields, "drop_fields")
 drop_filler = giving_one_or_none(_thinning.DropFiller, "drop_filler")
@@ -44,6 +45,7 @@ trim_episode = giving_one_or_none(_thinning.TrimEpisodes, "trim_episode")
 __all__ = [
     "add_returns_to_go",
     "cast_fields",
+    "convert_rotations",
     "cut_episode",
     "drop_fields",
     "drop_filler",

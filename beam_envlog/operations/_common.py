@@ -58,15 +58,6 @@ def map_numbers(function: Callable[[Array], Array], column: Array) -> Array:
     return column if _columns.text_kind(column) else _columns.object_array([apply(value) for value in column])
 
 
-def numbers(path: Path, column: Array, purpose: str) -> Array:
-    column = _columns.decoded(column)
-    if column.dtype == object:
-        raise UsageError(
-            f"{_tree.name_of(path)} must be numbers of one shape in every step {purpose}. Leave it out, or fill it in."
-        )
-    return column
-
-
 def along_rows(values: Array, like: Array) -> Array:
     """A value for each row, shaped to broadcast against `like`."""
     return values.reshape(*values.shape, *[1] * (like.ndim - values.ndim))

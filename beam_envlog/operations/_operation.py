@@ -25,8 +25,9 @@ from beam_envlog.operations._expressions._expression import parse
 from beam_envlog.operations._user_code import describe_function, name_of_function
 
 Condition = str | Callable[[Episode], Any]
-# This stands among the names of an operation that chooses its own fields.
-ANY_IMAGE = "any field that looks like an image"
+# These stand among the names of an operation that chooses its fields by what they are.
+ANY_IMAGE, ANY_ROTATION = "any field that looks like an image", "any rotation"
+THE_STATE, THE_ACTION = "the state", "the action"
 _WORKING_BYTES = 32 << 20
 
 

@@ -67,7 +67,7 @@ def show_schema(schema: Schema) -> None:
 
 
 def _remarks(field: dict[str, Any]) -> str:
-    names = [f"{key} {', '.join(field[key])}" for key in ("labels", "dimensions") if key in field]
+    names = [f"{key} {', '.join(field[key])}" for key in ("labels", "groups", "dimensions") if key in field]
     remarks = ["nullable" if field["nullable"] else "", field.get("encoding"), *names, field.get("description")]
     return _shortened("; ".join(filter(None, remarks)))
 
@@ -78,8 +78,9 @@ def _show_fields(fields: dict[str, dict[str, Any]]) -> None:
             name,
             field["dtype"],
             f"[{', '.join(str('?' if length is None else length) for length in field['shape'])}]",
+            field.get("role", ""),
             _remarks(field),
         ]
         for name, field in fields.items()
     )
-    _console.table(["field", "type", "shape", ""], rows)
+    _console.table(["field", "type", "shape", "role", ""], rows)

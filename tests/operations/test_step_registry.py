@@ -86,6 +86,7 @@ def test_every_step_comes_back_from_its_entry(tmp_path, monkeypatch):
     values |= {"window": 3, "pad": True, "select": ("a",), "drop": ("b",), "rename": {"a": "c"}}
     values |= {"source_fps": 5.0, "names": [("a", ("x", "y"))], "robot_type": "arm", "terminate_at": "reward > 3"}
     values |= {"fill": ("a",), "trim": "reward > 0", "trim_margin": 2, "resample": 7.5}
+    values |= {"role": {"a": "state"}, "source_groups": {"a.turn": "0:3 delta rotvec"}, "rotation": "6d"}
     values |= {"label": [ROOT / "examples/merge/labels.csv"]}
     values |= {"cast": {"c": "f4"}, "images": "jpeg", "jpeg_quality": 80}
     values |= {flag.flag.key: values[flag.flag.key] for flag, _ in _registry.operation_flags()}  # None may be missing.

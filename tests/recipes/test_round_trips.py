@@ -39,6 +39,9 @@ SUM, GAMMA, IMAGES = flag("--sum-fields", NAMES), flag("--gamma", one_of(0, 0.9)
 FLAGS = {
     "--source-fps": (one_of(7.5, 30),),
     "--names": (TEXTS.map("action=a,{}".format),),
+    "--role": (one_of("action=none", "observation/a=STATE,no=camera"),),
+    "--source-groups": (one_of("action.a=0:3 delta rotvec, no=3", "action="),),
+    "--rotation": (one_of("6d", "quat_xyzw"),),
     "--robot-type": (TEXTS,),
     "--ids": (st.just("ids.txt"),),
     "--exclude-ids": (st.just("ids.txt"),),

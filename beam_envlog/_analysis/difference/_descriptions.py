@@ -49,6 +49,7 @@ def _meanings(a: Legend, b: Legend, fields: list[str]) -> Iterator[tuple[str, An
     for name in fields:
         notes = a.note(name), b.note(name)
         yield f"dimensions of {name}", list(notes[0].dimensions or ()) or None, list(notes[1].dimensions or ()) or None
+        yield f"groups of {name}", notes[0].shown().get("groups"), notes[1].shown().get("groups")
         yield f"description of {name}", notes[0].description or None, notes[1].description or None
 
 

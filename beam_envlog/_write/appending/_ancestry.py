@@ -79,7 +79,7 @@ class Ancestry:
         if not hits:
             return None, False, None
         table, shared = self.table(unit, None), {}
-        is_reordered = bool(unit.spans[0].segment.legend.reorderings(self._plan.episodes.meaning))
+        is_reordered = bool(unit.spans[0].segment.legend.realigned(self._plan.episodes.meaning))
         for number in sorted(hits):
             known = self._ledger.known[number]
             assert known.episodes is not None

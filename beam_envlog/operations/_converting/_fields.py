@@ -1,17 +1,16 @@
 """Operations on which fields there are, and on their names and types."""
 
 import functools
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _tasks, _tree
+from beam_envlog._model import _columns, _roles, _tasks, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
+from beam_envlog._model._legend import FLAGS, METADATA, Legend
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog._system._flags import NAMES, Flag, pairs
 from beam_envlog.errors import UsageError
@@ -20,7 +19,6 @@ from beam_envlog.operations._common import (
     changed_columns,
     map_numbers,
     metadata_names,
-    numbers,
     rebuilt,
     with_metadata,
 )
@@ -30,8 +28,6 @@ from beam_envlog.operations._operation import (
     Uses,
 )
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
-
-_MOST_NAMED_DIMENSIONS = 1024
 
 
 def _listed(mapping: Mapping[str, Any]) -> str:
@@ -143,9 +139,10 @@ class RenameFields(Edit):
                 )
         if of_metadata:
             block = with_metadata(block, functools.partial(_renamed, of_metadata))
-        return rebuilt(block, _renamed(self.renames, block.columns), self._legend(block))
+        columns = _renamed(self.renames, block.columns)
+        return rebuilt(block, columns, self._legend(block, columns))
 
-    def _legend(self, block: Block) -> Legend:
+    def _legend(self, block: Block, columns: Tree) -> Legend:
         def moved(name: str) -> str:
             old = max((old for old in self.renames if _tree.is_within(name, [old])), key=len, default=None)
             return name if old is None else self.renames[old] + name[len(old) :]
@@ -154,6 +151,10 @@ class RenameFields(Edit):
         action_fields = [name for name in block.legend.action_fields if name not in (*found, *self.renames.values())]
         action_fields += [self.renames[old] for old in found if _tree.is_within(old, block.legend.action_fields)]
         legend = block.legend.with_notes_moved(moved).replace(action_fields=tuple(action_fields))
+        legend = _roles.stated(
+            legend, {name: "" for name in _roles.USUAL_FIELDS.values() if name in self.renames.values()}
+        )
+        legend = _roles.carried({moved(name): role for name, role in _roles.of(block).items()}, legend, columns)
         return functools.reduce(_tasks.with_task_set, self.renames.values(), legend)
 
 
@@ -285,33 +286,12 @@ class FlattenField(Edit):
         if not (path := _tree.find(block.columns, self.field)):
             return block
         group, legend = _tree.get(block.columns, path), block.legend
-        vectors = flattened(group, path)
+        leaves = _vectors.in_order(group, path)
+        columns = _tree.replaced(block.columns, path, _vectors.joined(leaves))
         if not isinstance(group, np.ndarray):
-            note = Note(dimensions=dimension_names(group, path, legend))
+            roles = {role for name, role in _roles.of(block).items() if _tree.is_within(name, [self.field])}
+            note = _vectors.joined_note(leaves, legend, path)
             legend = legend.without_notes(self.field).with_notes({self.field: note})
-        return rebuilt(block, _tree.replaced(block.columns, path, vectors), legend)
-
-
-def _in_order(tree: Tree, path: Path) -> list[tuple[Path, Array]]:
-    return sorted(_tree.leaves(tree, path), key=lambda leaf: tuple(map(_tree.key_order, leaf[0])))
-
-
-def dimension_names(tree: Tree, path: Path, legend: Legend) -> tuple[str, ...]:
-    widths = {place: math.prod(column[0].shape) for place, column in _in_order(tree, path)}
-    if sum(widths.values()) > _MOST_NAMED_DIMENSIONS:
-        return ()
-    names = []
-    for place, width in widths.items():
-        name, own = _tree.name_of(place[len(path) :]), legend.note(_tree.name_of(place)).dimensions or ()
-        names += [name] if width == 1 else [f"{name}/{part}" for part in (own if len(own) == width else range(width))]
-    return tuple(names)
-
-
-def flattened(tree: Tree, path: Path) -> Array:
-    leaves = _in_order(tree, path)
-    parts = [numbers(place, column, "to be flattened").reshape(len(column), -1) for place, column in leaves]
-    vectors = np.concatenate(parts, axis=1)
-    for (place, _), part in zip(leaves, parts):
-        if vectors.dtype.kind == "f" and part.dtype.kind in "iu" and _columns.float_bits(part) > 64:
-            raise UsageError(f"{_tree.name_of(place)} holds integers that a float would round. Read without it.")
-    return vectors
+            for role in roles - set(_roles.PICTURES):
+                legend = _roles.carried({self.field: role}, legend, columns)
+        return rebuilt(block, columns, legend)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _rows, _tree
+from beam_envlog._model import _columns, _groups, _roles, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
@@ -30,7 +30,6 @@ from beam_envlog.operations._operation import (
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
 
 _DEFAULT_FIELDS = ("observation", "action")
-_FOLLOWING = "next_observation"
 _ROUNDING = 1e-12  # A spread of less than this share of the centre is no spread.
 _FAR_OUTSIDE = 5
 _REMEDY = "Compute them on data like this."
@@ -70,10 +69,10 @@ def load_statistics(path: PathLike) -> dict[str, Any]:
 class Normalize(Edit):
     """Scales each dimension to mean 0 and deviation 1, or with "quantile" so that q01 is -1 and q99 is 1.
 
-    `statistics` is what `ComputeStatistics` gives, or a JSON file of that. The fields are by default the observation
-    and the action, and the next observation on the observation's scale. Named dimensions are matched by name. Integers
-    are scaled only if named themselves, as they are mostly pixels or choices. A constant dimension becomes 0. Where q01
-    equals q99 the extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
+    `statistics` is what `ComputeStatistics` gives, or a JSON file of that. The fields are by default the observation,
+    the state and the action, and the next observation on the observation's scale. Named dimensions are matched by name.
+    Integers are scaled only if named themselves, as they are mostly pixels or choices. A constant dimension becomes 0.
+    Where q01 equals q99 the extremes are used, and `clip` holds quantile-scaled values to [-1, 1].
 
         Normalize(statistics, method="quantile", clip=True)
     """
@@ -120,10 +119,12 @@ class Normalize(Edit):
             name = names[path]
             if name not in (self.fields or ()) and (column.dtype.kind in "biu" or _columns.is_encoded(column)):
                 return column
-            unlabelled[name] = block.legend.note(name)._replace(labels=())
+            note = block.legend.note(name)
+            unlabelled[name] = note._replace(
+                labels=(), groups=note.groups and tuple(own.shifted() for own in note.groups)
+            )
             # The next observation must be on the scale of the observation, as a model compares the two.
-            is_twin = not self.fields and _tree.is_within(name, [_FOLLOWING])
-            twin = name.replace(_FOLLOWING, "observation", 1)
+            is_twin, twin = not self.fields and name.startswith("next_"), name.removeprefix("next_")
             described = twin if is_twin and twin in self.statistics else name
             order = self._order(described, block.legend.note(name).dimensions)
             scaled = map_numbers(functools.partial(self._scale, described, order), _columns.decoded(column))
@@ -136,8 +137,15 @@ class Normalize(Edit):
                 )
             return scaled
 
-        columns = changed_columns(block, self.fields or (*_DEFAULT_FIELDS, _FOLLOWING), change)
-        return rebuilt(block, _rows.blank_filler(block, columns), block.legend.with_notes(unlabelled))
+        chosen = self.fields or (*_DEFAULT_FIELDS, *_roles.fields(_roles.of(block), _roles.STATE, _roles.ACTION))
+        columns = changed_columns(block, self.fields or (*chosen, *(f"next_{name}" for name in chosen)), change)
+        deltas = [
+            name for name in unlabelled if any(own.kind == _groups.DELTA for own in block.legend.groups.get(name, ()))
+        ]
+        legend = block.legend.with_notes(unlabelled).replace(
+            difference_fields=(*block.legend.difference_fields, *deltas)
+        )
+        return rebuilt(block, _rows.blank_filler(block, columns), legend)
 
     def _order(self, name: str, dimensions: tuple[str, ...] | None) -> list[int] | None:
         """Where the statistics have each dimension of the data, if they name them in another order."""

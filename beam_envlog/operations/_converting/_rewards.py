@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _rows, _tree
+from beam_envlog._model import _columns, _roles, _rows, _tree, _vectors
 from beam_envlog._model._block import Block, spans
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, Note
 from beam_envlog._model._tree import Path
+from beam_envlog._model._vectors import numbers
 from beam_envlog._system._flags import COUNT, PRESET, SWITCH, Flag, number
 from beam_envlog.errors import DataWarning, UsageError
 from beam_envlog.operations import _counting
-from beam_envlog.operations._common import along_rows, at_least_one, numbers, require_rows, within_unit
-from beam_envlog.operations._converting._fields import RenameFields, dimension_names, flattened
+from beam_envlog.operations._common import along_rows, at_least_one, require_rows, within_unit
+from beam_envlog.operations._converting._fields import RenameFields
 from beam_envlog.operations._converting._rounding import require_harmless_rounding
 from beam_envlog.operations._operation import (
     Edit,
@@ -51,6 +52,13 @@ def _with_room_for(block: Block, *names: str) -> Block:
         free = next(own for count in itertools.count(1) if (own := "source_" * count + name) not in block.columns)
         block = RenameFields({name: free}).edit(block)
     return block
+
+
+def _observed(block: Block) -> list[str]:
+    """The observation, and the state and the cameras where a source keeps those outside it."""
+    others = _roles.fields(_roles.of(block), _roles.STATE, *_roles.PICTURES)
+    outside = [name for name in others if not name.startswith(("next_", "source_next_"))]
+    return [_roles.OBSERVATION, *(name for name in outside if not _tree.is_within(name, [_roles.OBSERVATION]))]
 
 
 def _require_next_rows(block: Block) -> None:
@@ -94,7 +102,7 @@ class ToTransitions(Reshape):
     for that observation's value, gamma included. `terminated` or `truncated` is set where they reach the episode's end.
     An unfinished episode counts as truncated. If the final step is an action, a terminated episode repeats its last
     observation, and any other loses that action, with a warning. A stored field with one of the new names becomes
-    `source_<name>`.
+    `source_<name>`. A state or camera that lies outside `observation` gets a `next_<name>` too.
 
         ToTransitions(n=3, gamma=0.99)
     """
@@ -113,23 +121,32 @@ class ToTransitions(Reshape):
     def reshape(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Transitions", "rlds")
         _require_next_rows(block)
-        return map(self._transitions, closed(_with_room_for(block, "next_observation", "terminated", "truncated")))
+        observed = _observed(block)
+        block = _with_room_for(
+            block, *{f"next_{name.partition('/')[0]}" for name in observed}, "terminated", "truncated"
+        )
+        return (self._transitions(own, observed) for own in closed(block))
 
-    def _transitions(self, block: Block) -> Block:
+    def _transitions(self, block: Block, observed: list[str]) -> Block:
         counts = block.lengths - 1
         rows, ends = spans(block.bounds[:-1], counts), np.repeat(block.last_rows, counts)
         reached = np.minimum(rows + min(self.n, block.num_rows), ends)
         terminal = np.repeat(block.fact("ending") == "terminated", counts)
         steps = {key: tree for key, tree in block.columns.items() if key not in FLAGS}
         columns = _tree.map_leaves(lambda column: column.take(rows, axis=0), steps)
-        columns["next_observation"] = _tree.map_leaves(lambda c: c.take(reached, axis=0), steps.get("observation"))
+        for key, tree in (_tree.pruned(_tree.selected(steps, observed)) or {}).items():
+            columns[f"next_{key}"] = _tree.map_leaves(lambda column: column.take(reached, axis=0), tree)
         columns["terminated"], columns["truncated"] = (reached == ends) & terminal, (reached == ends) & ~terminal
         if (self.n, self.gamma) != (1, 1):
             columns |= self._sums(columns, reached - rows)
         # Nothing follows a terminal step, whatever discount was logged for it.
         final = np.flatnonzero(columns["terminated"])
         columns["discount"] = _tree.map_leaves(lambda column: _columns.blanked(column, final), columns.get("discount"))
-        notes = {f"next_{name}": note for name, note in block.legend.notes if _tree.is_within(name, ["observation"])}
+        notes = {
+            f"next_{name}": note._replace(role="") if note.role == _roles.STATE else note
+            for name, note in block.legend.notes
+            if _tree.is_within(name, observed)
+        }
         legend = block.legend.with_notes(notes).replace(rows="transitions")
         return block.with_rows(_tree.pruned(columns), legend, num_steps=counts, has_filler=False)
 
@@ -233,11 +250,18 @@ class ToRLlib(Reshape):
 def _for_rllib(block: Block) -> Block:
     columns = block.columns
 
-    def dense(name: str, to_float: bool = True) -> Array:
+    def leaves(name: str) -> _vectors.Leaves:
+        """Without an observation, the state is one."""
+        prefix, state = "next_" * name.startswith("next_"), _roles.fields(_roles.of(block), _roles.STATE)
+        if name not in columns and name.endswith("observation") and state:
+            return _vectors.called(columns, [prefix + own for own in state])
         if name not in columns:
             raise UsageError(f"RLlib needs the field {name}, which episode {block.ids[0]} lacks. Filter it out.")
-        tree = columns[name]
-        values = numbers((name,), tree, "for RLlib") if isinstance(tree, np.ndarray) else flattened(tree, (name,))
+        return _vectors.in_order(columns[name], (name,))
+
+    def dense(name: str, to_float: bool = True) -> Array:
+        tree = columns.get(name)
+        values = numbers((name,), tree, "for RLlib") if isinstance(tree, np.ndarray) else _vectors.joined(leaves(name))
         if not to_float and values.dtype.kind != "f":
             return values
         if _columns.float_bits(values) > 32:
@@ -247,9 +271,9 @@ def _for_rllib(block: Block) -> Block:
         return values.astype(np.float32, copy=False)
 
     def note(name: str) -> Note:
-        if isinstance(columns[name], np.ndarray):
-            return block.legend.note(name)
-        return Note(dimensions=dimension_names(columns[name], (name,), block.legend))
+        if isinstance(columns.get(name), np.ndarray):
+            return block.legend.note(name)._replace(role="")
+        return _vectors.joined_note(leaves(name), block.legend, (name,))
 
     rewards = dense("reward").reshape(block.num_rows, -1)
     if rewards.shape[1] != 1:

@@ -141,8 +141,8 @@ class StackFrames(Edit):
             return np.moveaxis(stacked, 1, -1) if self.axis else stacked
 
         # Names are those of the last axis, which stays where it is only if the new axis comes first.
-        moved = [name for name in block.legend.dimension_names if self.axis and _tree.is_within(name, self.fields)]
-        legend = block.legend.with_dimension_names(dict.fromkeys(moved, ()))
+        moved = [name for name in block.legend.vectors if self.axis and _tree.is_within(name, self.fields)]
+        legend = block.legend.with_dimension_names(dict.fromkeys(moved, ())).with_groups(dict.fromkeys(moved, ()))
         return rebuilt(block, _rows.blank_filler(block, changed_columns(block, self.fields, stack)), legend)
 
 

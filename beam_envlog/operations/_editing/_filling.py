@@ -1,13 +1,14 @@
 """Gives zeros to the episodes that lack a field, and a flag that says so."""
 
 import functools
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._model import _columns, _images, _tree
+from beam_envlog._model import _columns, _groups, _images, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
@@ -37,6 +38,8 @@ class Blank(NamedTuple):
     dimensions: tuple[str, ...] = ()
     details: str = ""
     goes_with_action: bool = False
+    role: str = ""
+    has_groups: bool = False
 
     def column(self, rows: int) -> Array:
         if self.dtype in _TEXTS:
@@ -63,7 +66,8 @@ def _blank_like(block: Block, path: _tree.Path, column: Array) -> Blank:
         raise UsageError(
             f"{name} holds labels, so a zero would mean {note.labels[0]!r}. Leave it out with `DropFields`."
         )
-    return Blank(name, dtype, shape, encoding, note.dimensions or (), note.details, block.legend.goes_with_action(path))
+    meaning = note.dimensions or (), note.details, block.legend.goes_with_action(path), note.role, bool(note.groups)
+    return Blank(name, dtype, shape, encoding, *meaning)
 
 
 @register(
@@ -144,7 +148,9 @@ class _FillField(Edit):
         return self if _fills_any(self.field, wanted) else None
 
     def _arguments(self) -> dict[str, Any]:
-        return {"field": self.field, "blanks": [blank._asdict() for blank in self.blanks]}
+        unsaid = {("role", ""), ("has_groups", False)}
+        blanks = [dict(entry for entry in blank._asdict().items() if entry not in unsaid) for blank in self.blanks]
+        return {"field": self.field, "blanks": blanks}
 
     def edit(self, block: Block) -> Block:
         return functools.reduce(_filled, self.blanks, block)
@@ -162,7 +168,8 @@ def _filled(block: Block, blank: Blank) -> Block:
             raise UsageError(f"{blank.name} cannot be filled, as {_tree.name_of(path[:depth])} is no group. Rename it.")
     if (column := _tree.get(columns, path)) is None:
         column, is_null = blank.column(block.num_rows), np.ones(block.num_rows, bool)
-        legend = legend.with_notes({blank.name: Note(dimensions=blank.dimensions, details=blank.details)})
+        groups = _groups.padding(math.prod(blank.shape) * blank.has_groups)
+        legend = legend.with_notes({blank.name: Note("", (), blank.dimensions, blank.details, blank.role, groups)})
         if blank.goes_with_action and not legend.goes_with_action(path):
             legend = legend.replace(action_fields=(*legend.action_fields, blank.name))
     elif not isinstance(column, np.ndarray):

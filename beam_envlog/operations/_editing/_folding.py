@@ -1,15 +1,17 @@
-"""Folds each dropped row into the kept row before it, so that no reward is lost."""
+"""Folds each dropped row into the kept row before it, so that no reward and no motion is lost."""
 
 import numpy as np
 
 from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._groups import Groups
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path
+from beam_envlog._model._vectors import numbers
 from beam_envlog._system._flags import NAMES, Flag
-from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import numbers, require_rows
+from beam_envlog.operations._common import require_rows
+from beam_envlog.operations._editing import _motion
 
 SUM_FIELDS = Flag("--sum-fields", NAMES, "Fields that add up over dropped rows, as the reward does.")
 
@@ -19,23 +21,19 @@ def summing(fields: tuple[str, ...]) -> str:
     return f", summing {','.join(fields)}" if fields else ""
 
 
-def refuse_lost_motion(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> None:
-    for name in block.legend.difference_fields:
-        is_held = not _tree.is_within(name, ("reward", *sum_fields)) and _tree.find(block.columns, name)
-        if is_held and not (kept | _rows.marks(block.filler_rows, block.num_rows)).all():
-            raise UsageError(
-                f"{name} is a difference between rows, so dropping rows would lose motion. `sum_fields={name!r}` adds "
-                "it up over those. If it must not add up, compute it after the rows are dropped, in a recipe."
-            )
+def keep_rows(block: Block, kept: Array, sum_fields: tuple[str, ...] = (), is_cut: bool = False) -> list[Block]:
+    """Filler always stays. An episode that keeps no action is left out.
 
-
-def keep_rows(block: Block, kept: Array, sum_fields: tuple[str, ...] = ()) -> list[Block]:
-    """Filler always stays. An episode that keeps no action is left out."""
+    Where an episode `is_cut` at its ends, the motion there is cut off with them.
+    """
     require_rows(block, "Fewer steps", "rlds")
+    if not is_cut:
+        _motion.refuse_lost_motion(block, kept, sum_fields)
+    deltas = {} if is_cut else _motion.deltas(block, sum_fields)
     is_filler = _rows.marks(block.filler_rows, block.num_rows)
     acts = np.logical_or.reduceat(kept & ~is_filler, block.bounds[:-1])
     kept = (kept | is_filler)[block.by_row(acts)]
-    return [part if kept.all() else _folded(part, kept, sum_fields) for part in block.filter(acts)]
+    return [part if kept.all() else _folded(part, kept, sum_fields, deltas) for part in block.filter(acts)]
 
 
 def _is_event(legend: Legend, path: Path, column: Array) -> bool:
@@ -45,7 +43,7 @@ def _is_event(legend: Legend, path: Path, column: Array) -> bool:
     return path[:-1] == ("next",) and column.dtype == bool
 
 
-def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
+def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...], deltas: dict[Path, Groups]) -> Block:
     rows = np.flatnonzero(kept)
     result = _rows.gather(block, rows, np.diff(rows.searchsorted(block.bounds)))
     starts = rows.copy()
@@ -54,6 +52,8 @@ def _folded(block: Block, kept: Array, sum_fields: tuple[str, ...]) -> Block:
     summed = _tree.chosen_paths(columns, ("reward", *sum_fields))
 
     def fold(path: Path, own: Array) -> Array:
+        if path in deltas:
+            return _motion.folded(block, path, deltas[path], rows)
         if _is_event(block.legend, path, own):
             return np.asarray(np.maximum.reduceat(_tree.get(columns, path), starts, axis=0))
         if path not in summed and path[0] != "discount":
@@ -76,7 +76,11 @@ def repeat_rows(block: Block, copies: Array, sum_fields: tuple[str, ...]) -> Blo
     early = np.flatnonzero(rows[:-1] == rows[1:])
     summed = _tree.chosen_paths(result.columns, ("reward", *sum_fields))
 
+    deltas = _motion.deltas(block, sum_fields)
+
     def spread(path: Path, column: Array) -> Array:
+        if path in deltas:
+            return _motion.at_rest(path, column, deltas[path], early)
         if path in summed or _is_event(block.legend, path, column):
             return _columns.blanked(column, early)
         if path[0] != "discount":

@@ -17,7 +17,7 @@ class Reorder(Edit):
     """Later operations may pick dimensions by position, which must then mean the same in every source.
 
     Attributes:
-        target: Has the order of the dimensions.
+        target: Has the order of the dimensions, and the forms of the rotations.
         found: The legend with which each source arrives, for warnings.
     """
 
@@ -34,7 +34,7 @@ class Reorder(Edit):
         return Uses()
 
     def apply(self, block: Block) -> Iterator[Block]:
-        target = block.legend.with_dimension_names(self.target.dimension_names)
+        target = block.legend.with_dimension_names(self.target.dimension_names).with_groups(self.target.groups)
         if block.legend.is_aligned_with(target):
             return iter([block])
         return (_naming.aligned(run, target) for run in block.runs())

@@ -12,7 +12,7 @@ from beam_envlog._system._flags import Flag, number
 from beam_envlog.errors import UsageError
 from beam_envlog.operations import _counting
 from beam_envlog.operations._common import Names, require_rows
-from beam_envlog.operations._editing._folding import SUM_FIELDS, keep_rows, refuse_lost_motion, repeat_rows, summing
+from beam_envlog.operations._editing._folding import SUM_FIELDS, keep_rows, repeat_rows, summing
 from beam_envlog.operations._operation import (
     Reshape,
     Uses,
@@ -58,7 +58,6 @@ class Resample(Reshape):
     def reshape(self, block: Block) -> Iterator[Block]:
         require_rows(block, "Fewer steps", "rlds")
         copies = self._ticks_by_row(block)
-        refuse_lost_motion(block, copies > 0, self.sum_fields)
         slower = _times.with_rate_stated(block.replace(legend=block.legend.with_value("fps", float(self.rate))))
         for kept in keep_rows(slower, copies > 0, self.sum_fields):
             if copies.max() > 1:

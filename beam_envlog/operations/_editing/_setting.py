@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _facts, _rows, _tasks, _tree
+from beam_envlog._model import _facts, _groups, _roles, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, METADATA, Legend, Note
 from beam_envlog._model._tree import Tree
+from beam_envlog._model._vectors import numbers
 from beam_envlog._system._flags import Flag, Kind
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._common import along_rows, bare_block, numbers
+from beam_envlog.operations._common import along_rows, bare_block
 from beam_envlog.operations._editing import _retasking
+from beam_envlog.operations._expressions import _following
 from beam_envlog.operations._expressions._evaluation import by_position
 from beam_envlog.operations._expressions._expression import Computed, Expression, parse
 from beam_envlog.operations._operation import (
@@ -143,13 +145,24 @@ class SetField(Edit):
         notes = {self._field + rest: note for rest, note in computed.notes.items()}
         if (old := before.note(self._field)).dimensions and old.dimensions == notes.get(self._field, Note()).dimensions:
             notes[self._field] = notes[self._field]._replace(details=old.details)
-        legend = before.without_notes(self._field).with_notes(notes)
+        legend = before.without_notes(self._field).with_notes(
+            {name: own._replace(role="") for name, own in notes.items()}
+        )
+        # A field that is changed stays what it was. One that is made under a role's usual name becomes all of that
+        # role.
+        if self._field in self.uses.names or self._field not in _roles.USUAL_FIELDS.values():
+            legend = _roles.stated(legend, {self._field: old.role})
         if computed.goes_with_action and not _tree.is_within(
             self._field, (*legend.action_fields, *FLAGS, "observation")
         ):
             legend = legend.replace(action_fields=(*legend.action_fields, self._field))
-        is_difference = "diff" in parse(self.expression).functions or set(self.uses.names) & set(
-            before.difference_fields
+        deltas = {
+            own.name for name in self.uses.names for own in before.groups.get(name, ()) if own.kind == _groups.DELTA
+        }
+        is_difference = (
+            parse(self.expression).has_difference
+            or not set(self.uses.names).isdisjoint(before.difference_fields)
+            or any(own.name in deltas and not own.kind for own in legend.groups.get(self._field, ()))
         )
         if is_difference and _tree.is_within(self._field, legend.action_fields):
             legend = legend.replace(difference_fields=(*legend.difference_fields, self._field))
@@ -182,7 +195,17 @@ class SetField(Edit):
             raise UsageError(
                 f"{self.description}: {self._field} has the shape {list(old.shape[1:])}, and {cause}."
             ) from None
+        if old.ndim == 2:
+            note = note._replace(groups=self._groups_after(note, computed.members, old.shape[1], place))
         return Computed(block, new, block.legend.goes_with_action((self._field,)), {"": note})
+
+    def _groups_after(self, note: Note, new: _groups.Members, width: int, index: Any) -> _groups.Groups:
+        members = list(_groups.members(note.groups, width) or [None] * width)
+        places, expression = np.arange(width)[np.newaxis][index].ravel().tolist(), parse(self.expression)
+        is_from_itself = expression.names == {self._field} and not expression.has_difference
+        for place, member in zip(places, new if len(new) == len(places) else [None] * len(places)):
+            members[place] = _following.after_setting(members[place], member, is_from_itself)
+        return _groups.of_members(members)
 
     def _with_field(self, block: Block) -> Iterator[Block]:
         for computed in parse(self.expression).columns(block):

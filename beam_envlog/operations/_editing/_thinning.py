@@ -12,7 +12,7 @@ from beam_envlog._system._flags import COUNT, EXPRESSION, SWITCH, Flag, number
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import Names, at_least_one
 from beam_envlog.operations._editing._cutting import RowCondition
-from beam_envlog.operations._editing._folding import SUM_FIELDS, keep_rows, refuse_lost_motion, summing
+from beam_envlog.operations._editing._folding import SUM_FIELDS, keep_rows, summing
 from beam_envlog.operations._operation import (
     Condition,
     Reshape,
@@ -33,7 +33,8 @@ class KeepSteps(RowCondition):
     """Keeps the rows where `condition` holds: an expression over rows, or a function that gives a bool a row.
 
     A dropped row is folded into the kept row before it, or at the start into the first kept one: rewards and
-    `sum_fields` add up, and discounts multiply. Filler always stays. An episode with no action left is dropped.
+    `sum_fields` add up, and discounts multiply. Groups of deltas add up, and their rotations compose.
+    Filler always stays. An episode with no action left is dropped.
 
         KeepSteps("norm(action) > 0.001")
     """
@@ -53,7 +54,7 @@ class KeepSteps(RowCondition):
         return Uses.of(self.condition, names=self.sum_fields)
 
     def reshape(self, block: Block) -> Iterable[Block]:
-        refuse_lost_motion(block, kept := self.marks(block), self.sum_fields)
+        kept = self.marks(block)
         # The rows are meant to follow each other at the rate, whatever time lay between them.
         return keep_rows(_times.with_rate_stated(block), kept, self.sum_fields)
 
@@ -82,8 +83,7 @@ class KeepEvery(Reshape):
     def reshape(self, block: Block) -> Iterable[Block]:
         dataset = tuple((key, value / self.n if key == "fps" else value) for key, value in block.legend.dataset)
         slower = block.replace(legend=block.legend.replace(dataset=dataset))
-        refuse_lost_motion(block, kept := block.positions % self.n == 0, self.sum_fields)
-        return keep_rows(slower, kept, self.sum_fields)
+        return keep_rows(slower, block.positions % self.n == 0, self.sum_fields)
 
 
 @register(
@@ -159,7 +159,7 @@ class TrimEpisodes(RowCondition):
         last = np.maximum.reduceat(np.where(holds, positions, -1), starts)
         stops = np.where(last < 0, 0, last + margin + 1)
         kept = (positions >= block.by_row(first - margin)) & (positions < block.by_row(stops))
-        return map(_with_clock_from_zero, keep_rows(block, kept))
+        return map(_with_clock_from_zero, keep_rows(block, kept, is_cut=True))
 
 
 def _with_clock_from_zero(block: Block) -> Block:

@@ -5,18 +5,20 @@ A dot or a bracket only ever looks up a key or a row. No attribute of any Python
 
 import ast
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _tree
+from beam_envlog._model import _groups, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._model._legend import METADATA
 from beam_envlog._model._tree import Path
 from beam_envlog.errors import _suggestion
+from beam_envlog.operations._expressions import _following
 from beam_envlog.operations._expressions._functions import FUNCTIONS, OPERATORS, contains, negated
 from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, row_by_row
 
@@ -55,11 +57,11 @@ class Evaluator:
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 return for_each(lambda *values: values, *map(self.evaluate, items))
             case ast.Call(func=ast.Name(id=name), args=arguments):
-                return FUNCTIONS[name](*map(self.evaluate, arguments))
+                return self._applied(name, arguments)
             case ast.UnaryOp(op=operator, operand=operand):
-                return OPERATORS[type(operator)](self.evaluate(operand))
+                return self._applied(type(operator), [operand])
             case ast.BinOp(left=left, op=operator, right=right):
-                return OPERATORS[type(operator)](self.evaluate(left), self.evaluate(right))
+                return self._applied(type(operator), [left, right])
             case ast.BoolOp(op=operator, values=operands):
                 return _combine(isinstance(operator, ast.And), map(self.evaluate, operands))
             case ast.Compare(left=left, ops=operators, comparators=rest):
@@ -71,6 +73,13 @@ class Evaluator:
                     return self.evaluate(chosen if truth else otherwise)
                 return FUNCTIONS["where"](condition, self.evaluate(chosen), self.evaluate(otherwise))
         raise TypeError(f"{type(node).__name__} is not allowed")
+
+    def _applied(self, operation: str | type[ast.AST], nodes: list[ast.expr]) -> Any:
+        operands = list(map(self.evaluate, nodes))
+        result = (FUNCTIONS[operation] if isinstance(operation, str) else OPERATORS[operation])(*operands)
+        if isinstance(result, Rows):
+            result.members = _following.members_after(operation, operands, result)
+        return result
 
     def _compare(self, operator: ast.AST, a: Any, b: Any) -> Any:
         if isinstance(operator, ast.In | ast.NotIn):
@@ -115,7 +124,10 @@ class Evaluator:
             valid[block.filler_rows] = False
         valid = None if valid is None or valid.all() else valid
         note = block.legend.note(_tree.name_of(path))
-        return Rows(column, block.bounds, valid, goes_with_action, note.labels, note.dimensions or ())
+        rows = Rows(column, block.bounds, valid, goes_with_action, note.labels, note.dimensions or ())
+        if note.groups and rows.values.ndim <= 2:
+            rows.members = _groups.members(note.groups, math.prod(rows.values.shape[1:]))
+        return rows
 
 
 def _total_rewards(block: Block) -> list[float | None]:
@@ -139,6 +151,9 @@ def _dimensions_of(rows: Rows, key: tuple[Any, ...]) -> Rows | None:
         return None
     result = rows.like(values, tuple(np.ravel(picked).tolist()))
     result.is_picked = True
+    if rows.members and values.ndim <= 2:
+        places = np.arange(len(rows.members)).reshape(1, *rows.values.shape[1:])[key]
+        result.members = tuple(rows.members[place] for place in places.ravel().tolist())
     return result
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from beam_envlog._model import _columns, _tree
+from beam_envlog._model import _columns, _groups, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS
@@ -184,6 +184,12 @@ class Expression:
         return {getattr(node.func, "id", "") for node in ast.walk(self._root) if isinstance(node, ast.Call)}
 
     @property
+    def has_difference(self) -> bool:
+        """Whether it subtracts rows from their neighbours."""
+        differences = (node for node in self._nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub))
+        return "diff" in self.functions or any(_is_of_neighbours(node) for node in differences)
+
+    @property
     def uses_all_steps(self) -> bool:
         """Whether it mentions `steps` other than to look up one field."""
         paths = list(filter(None, map(_mentioned, ast.walk(self._root))))
@@ -201,8 +207,8 @@ class Expression:
                 notes = {own[len(name) :]: note for own, note in part.legend.notes if own.startswith(f"{name}/")}
                 yield Computed(part, value.tree, part.legend.goes_with_action(value.path), notes)
             elif isinstance(value, Rows):
-                note = Note(labels=value.labels, dimensions=value.names)
-                yield Computed(part, _with_nulls(value, part), value.goes_with_action, {"": note})
+                note = Note(labels=value.labels, dimensions=value.names, groups=_groups.of_members(value.members))
+                yield Computed(part, _with_nulls(value, part), value.goes_with_action, {"": note}, value.members)
             else:
                 own = value.values if isinstance(value, Each) else [value]
                 column = _columns.from_values([list(item) if isinstance(item, tuple) else item for item in own])
@@ -216,6 +222,7 @@ class Computed(NamedTuple):
     column: Tree
     goes_with_action: bool
     notes: dict[str, Note]  # Each key is what follows the name of the field that is set: nothing, or a path.
+    members: _groups.Members = ()
 
 
 def _with_nulls(rows: Rows, block: Block) -> Array:
@@ -230,6 +237,12 @@ def _with_nulls(rows: Rows, block: Block) -> Array:
 
 def not_a_name(word: str, fields: Iterable[Any]) -> str:
     return f"{word} is not a name here. {_suggestion(word, (*FACTS, *map(str, fields)))} Text needs quotes."
+
+
+def _is_of_neighbours(difference: ast.BinOp) -> bool:
+    sides = [list(ast.walk(side)) for side in (difference.left, difference.right)]
+    fields = [{getattr(node, "id", None) for node in side} - {None, *FUNCTIONS} for side in sides]
+    return fields[0] == fields[1] and any(getattr(node, "id", None) == "shift" for side in sides for node in side)
 
 
 def _picks_rows(key: ast.AST) -> bool:

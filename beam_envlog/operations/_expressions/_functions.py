@@ -213,6 +213,19 @@ def _where_by_row(condition: Any, chosen: Any, otherwise: Any) -> Any:
     return row_by_row(_where, condition, chosen, otherwise)
 
 
+def _in_floats(function: np.ufunc) -> Function:
+    """NumPy would give half precision for small integers, and would take a further argument as the place to write."""
+
+    def apply(*values: Any) -> Any:
+        if len(values) != function.nin:
+            raise TypeError(f"{function.__name__} takes {'two values' if function.nin == 2 else 'one value'}")
+        is_whole = [isinstance(own, np.ndarray | np.generic) and own.dtype.kind in "biu" for own in values]
+        return function(*(own.astype(np.float64) if whole else own for own, whole in zip(values, is_whole)))
+
+    return apply
+
+
+_ELEMENTARY = ("sin", "cos", "arcsin", "arccos", "arctan2", "exp", "log")
 FUNCTIONS: dict[str, Function] = {
     "sum": _reduction(np.sum, 0),
     "any": _reduction(lambda values: bool(values.any()), False, np.logical_or),
@@ -221,6 +234,7 @@ FUNCTIONS: dict[str, Function] = {
     "max": _reduction(np.max, at_once=np.maximum),
     **{name: _reduction(getattr(np, name)) for name in ("mean", "std", "median")},
     **{name: _by_row(getattr(np, name)) for name in ("abs", "sqrt", "isnan", "isfinite", "clip")},
+    **{name: _by_row(_in_floats(getattr(np, name))) for name in _ELEMENTARY},
     "len": functools.partial(for_each, _optional(len, 0)),
     "changes": _with_next(_differs),
     "diff": _with_next(_difference),

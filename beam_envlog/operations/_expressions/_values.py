@@ -9,6 +9,7 @@ import numpy as np
 
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._columns import Array
+from beam_envlog._model._groups import Members
 from beam_envlog._model._legend import is_reordering
 from beam_envlog._model._tree import Path
 from beam_envlog.operations._common import along_rows
@@ -30,6 +31,7 @@ class Rows:
     """
 
     is_picked = False  # The expression has said in which order it wants the dimensions.
+    members: Members = ()  # If any dimension is in a group, this has that of each.
 
     def __init__(
         self,

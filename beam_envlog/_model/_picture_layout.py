@@ -1,0 +1,95 @@
+"""How a field holds its pictures: with channels first or last, alone or stacked, as bytes or as floats."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from beam_envlog._model._columns import Array
+from beam_envlog._model._images import LEAST_SIDE
+
+CHANNELS = (1, 3, 4)
+_MOST_STACKED = 64  # With more channels than this, an array is taken for a map of features.
+
+
+class Layout(NamedTuple):
+    """The axes of one value are `before`, its height, its width and `after`."""
+
+    before: tuple[int, ...]
+    height: int
+    width: int
+    after: tuple[int, ...]
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...]) -> "Layout | None":
+        """The picture lies on the two neighbouring axes that hold the most. It is None with fewer than two."""
+        places = range(max(0, len(shape) - 4), len(shape) - 1)
+        if not places or 0 in shape:
+            return None
+        if len(shape) == 3 and shape[2] in CHANNELS:
+            places = range(1)
+        first = max(places, key=lambda place: (min(shape[place : place + 2]), shape[place] * shape[place + 1], -place))
+        return cls(shape[:first], shape[first], shape[first + 1], shape[first + 2 :])
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it is one picture as image files have it, `[H, W]` or `[H, W, C]`."""
+        return not self.before and self.after in ((), *((size,) for size in CHANNELS))
+
+    @property
+    def is_plausible(self) -> bool:
+        """Whether an array of this shape is likelier to be pictures than a table."""
+        depth = math.prod(self.after) * math.prod(self.before[-1:])
+        least = LEAST_SIDE if self.num_frames == 1 else 2 * LEAST_SIDE
+        return min(self.height, self.width) >= least and (depth <= _MOST_STACKED or self.after[:1] in ((1,), (3,)))
+
+    @property
+    def channels(self) -> int:
+        """Of each frame. Several frames on the axis of the channels, as in `[9, H, W]`, are in colour if they can
+        be.
+        """
+        size = (self.after or self.before[-1:] or (1,))[0]
+        if size in (1, 3) or (size == 4 and self.after == (4,)):
+            return size
+        return 3 if size % 3 == 0 and len(self.after) < 2 else 1
+
+    @property
+    def num_frames(self) -> int:
+        """The frames in one value. The last is the newest."""
+        return math.prod((*self.before, *self.after)) // self.channels
+
+    def frames(self, pixels: Array) -> Array:
+        """One value as `[num_frames, H, W, channels]`."""
+        size, channels = (self.height, self.width), self.channels
+        if not self.after:
+            return np.moveaxis(pixels.reshape(-1, channels, *size), 1, -1)
+        if len(self.after) == 2:  # Whole frames were stacked on a new last axis.
+            stacked = np.moveaxis(pixels.reshape(-1, *size, *self.after), -1, 1)
+        else:
+            stacked = np.moveaxis(pixels.reshape(-1, *size, self.after[0] // channels, channels), 3, 1)
+        if stacked.shape[-1] != channels:
+            stacked = np.moveaxis(stacked, -1, 2)
+        return stacked.reshape(-1, *size, channels)
+
+    def restored(self, frames: Array) -> Array:
+        """The reverse of `frames`, for frames of any height and width."""
+        size = frames.shape[1:3]
+        if not self.after:
+            return np.moveaxis(frames, -1, 1).reshape(*self.before, *size)
+        if len(self.after) == 1:
+            stacked = np.moveaxis(frames.reshape(-1, self.after[0] // self.channels, *size, self.channels), 1, 3)
+        elif self.after[0] == self.channels:
+            stacked = np.moveaxis(frames.reshape(-1, self.after[1], *size, self.channels), 1, -1)
+        else:
+            stacked = frames.reshape(-1, self.after[1], self.after[0], *size).transpose(0, 3, 4, 2, 1)
+        return stacked.reshape(*self.before, *size, *self.after)
+
+
+def white_of(pixels: Any) -> int | None:
+    """The value that is white: 255, or 1 for floats up to 1. It is None for values that are no brightness."""
+    if pixels.dtype == np.uint8:
+        return 255
+    low, high = pixels.min(), pixels.max()
+    if not 0 <= low <= high <= 255:
+        return None
+    return 1 if high <= 1 and pixels.dtype.kind in "fb" else 255
