@@ -30,6 +30,7 @@ from beam_envlog._training import _fields, _sequences, _weights
 from beam_envlog._training._samples import Samples
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._converting._pictures import ResizeImages
+from beam_envlog.operations._editing._describing import SetRoles
 from beam_envlog.operations._operation import Filter
 from beam_envlog.operations._picking._filtering import FilterEpisodes
 
@@ -216,14 +217,23 @@ class Episodes(Sequence[Episode]):
             fields: Fields or groups, each with its offsets from the sample's row. A list of offsets gives a leading
                 axis and a boolean `<name>_is_pad`, which is true where the nearest row stands in for one past either
                 end. One number gives no axis. "task" is the task, wherever the source keeps it.
-            size: Resizes pictures to this height and width, as `resize_images` does.
+            size: Resizes cameras and depth maps to this height and width, as `resize_images` does.
             cache_bytes: How much is kept in memory. By default 96 MiB with pictures, and otherwise 1 GiB.
             uneven: Fields or groups that a source may lack, or have in another shape. A missing value is None, and a
                 batch of unlike values is an array of objects.
         """
-        return self._as_stored()._for_training()._samples(fields, size, cache_bytes, _tree.as_names(uneven))  # noqa: SLF001
+        roles = [own for own in self._results.plan.operations if isinstance(own, SetRoles)]
+        stored = self._as_stored()._for_training()  # noqa: SLF001
+        return stored._samples(fields, size, cache_bytes, _tree.as_names(uneven), roles)  # noqa: SLF001
 
-    def _samples(self, fields: _fields.Request, size: Any, cache_bytes: int | None, uneven: tuple[str, ...]) -> Samples:
+    def _samples(
+        self,
+        fields: _fields.Request,
+        size: Any,
+        cache_bytes: int | None,
+        uneven: tuple[str, ...],
+        roles: list[SetRoles],
+    ) -> Samples:
         chosen, resize = self, None if size is None else _resizing(size)
         if cache_bytes is not None and cache_bytes < 0:
             raise UsageError(f"cache_bytes must be 0 or more, not {cache_bytes}.")
@@ -234,8 +244,8 @@ class Episodes(Sequence[Episode]):
             raise UsageError("A logged row holds the action that led to it. For samples, leave `alignment=` out.")
         if not len(self):
             raise UsageError("There are no episodes to take samples from.")
-        found = _fields.resolve(fields, self._plan.episodes, options, cache_bytes, uneven, resize is not None)
-        if resize and not any(field.is_picture for field in found.each):
+        found = _fields.resolve(fields, self._plan.episodes, options, cache_bytes, uneven, resize is not None, roles)
+        if resize and not any(field.picture for field in found.each):
             raise UsageError("`size=` resizes pictures, and none of the fields is one. Leave it out.")
         if any(field.offsets.any() for field in found.each):
             _require_one_rate([self._plan.episodes])
@@ -260,7 +270,7 @@ class Episodes(Sequence[Episode]):
     def _as_stored(self) -> "Episodes":
         """The same episodes under a plan without operations, as training reads rows straight from the sources."""
         plan = self._results.plan
-        changing = [own.title for own in plan.operations if not isinstance(own, Filter)]
+        changing = [own.title for own in plan.operations if not isinstance(own, Filter | SetRoles)]
         if changing or plan.options.max_episode_steps:
             raise UsageError(
                 f"Training reads episodes as they are stored, and not after: {', '.join(changing) or 'cutting'}. "

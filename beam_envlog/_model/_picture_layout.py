@@ -1,12 +1,13 @@
 """How a field holds its pictures: with channels first or last, alone or stacked, as bytes or as floats."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._model._columns import Array
-from beam_envlog._model._images import LEAST_SIDE
+from beam_envlog._model._images import LEAST_SIDE, EncodedImage
 
 CHANNELS = (1, 3, 4)
 _MOST_STACKED = 64  # With more channels than this, an array is taken for a map of features.
@@ -26,15 +27,24 @@ class Layout(NamedTuple):
         places = range(max(0, len(shape) - 4), len(shape) - 1)
         if not places or 0 in shape:
             return None
-        if len(shape) == 3 and shape[2] in CHANNELS:
-            places = range(1)
-        first = max(places, key=lambda place: (min(shape[place : place + 2]), shape[place] * shape[place + 1], -place))
+        if len(shape) > 2 and shape[-1] in CHANNELS and (len(shape) == 3 or min(shape[-3:-1]) >= LEAST_SIDE):
+            places = range(len(shape) - 3, len(shape) - 2)
+
+        def likelihood(place: int) -> tuple[int, ...]:
+            height, width = shape[place : place + 2]
+            return min(height, width), height == width, height * width, -place
+
+        first = max(places, key=likelihood)
         return cls(shape[:first], shape[first], shape[first + 1], shape[first + 2 :])
 
     @property
     def is_usual(self) -> bool:
         """Whether it is one picture as image files have it, `[H, W]` or `[H, W, C]`."""
         return not self.before and self.after in ((), *((size,) for size in CHANNELS))
+
+    @property
+    def has_channels_last(self) -> bool:
+        return len(self.after) == 1
 
     @property
     def is_plausible(self) -> bool:
@@ -71,6 +81,14 @@ class Layout(NamedTuple):
             stacked = np.moveaxis(stacked, -1, 2)
         return stacked.reshape(-1, *size, channels)
 
+    def newest(self, pixels: Array) -> Array:
+        """The last frame of one value, as `[H, W, channels]`."""
+        return np.atleast_3d(pixels) if self.is_usual else np.asarray(self.frames(pixels)[-1])
+
+    def by_channel(self, numbers: Array) -> Array:
+        """A number for each channel, shaped to broadcast against a value."""
+        return self.restored(np.broadcast_to(numbers, (self.num_frames, 1, 1, self.channels)))
+
     def restored(self, frames: Array) -> Array:
         """The reverse of `frames`, for frames of any height and width."""
         size = frames.shape[1:3]
@@ -83,6 +101,29 @@ class Layout(NamedTuple):
         else:
             stacked = frames.reshape(-1, self.after[1], self.after[0], *size).transpose(0, 3, 4, 2, 1)
         return stacked.reshape(*self.before, *size, *self.after)
+
+
+layout_of = functools.lru_cache(maxsize=1024)(Layout.of)
+
+
+class PictureField(NamedTuple):
+    """A field whose role is camera or depth. `_roles.pictures` gives these."""
+
+    name: str
+    is_depth: bool
+    is_stated: bool  # A reader or the user has said its role, which is otherwise a guess.
+    is_windowed: bool  # Each value has the rows of a window on its first axis.
+
+    def layout(self, value: Any) -> Layout | None:
+        """It is None for a value that holds no picture."""
+        if isinstance(value, EncodedImage):
+            return Layout((), value.shape[0], value.shape[1], value.shape[2:])
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+            return None
+        if not self.is_windowed:
+            return layout_of(value.shape)
+        layout = layout_of(value.shape[1:])
+        return layout and layout._replace(before=(len(value), *layout.before))
 
 
 def white_of(pixels: Any) -> int | None:

@@ -1,6 +1,5 @@
 """Decides what each field is. This is the only code that goes by a field's name or looks for that."""
 
-import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 from beam_envlog._model import _images, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import FLAGS, Legend
-from beam_envlog._model._picture_layout import Layout, white_of
-from beam_envlog._model._tree import Tree
+from beam_envlog._model._picture_layout import PictureField, layout_of, white_of
+from beam_envlog._model._tree import Path, Tree
 from beam_envlog.errors import UsageError, _suggestion
 
 STATE, ACTION, CAMERA, DEPTH = ROLES = ("state", "action", "camera", "depth")
@@ -35,6 +34,8 @@ _MEASUREMENT = re.compile(r"depth|mask|seg(?!ment(?!ation))|disparity|semantic|i
 _TOUCH = re.compile(r"tactile|taxel|touch|pressure", re.IGNORECASE)
 _CAMERA = re.compile(r"im(g|age)|rgb|cam|pixel|frame|video|screen", re.IGNORECASE)
 _GEOMETRY = re.compile(r"point|cloud|pcd|xyz|normal|flow|feat|embed|voxel|position|prob|heat", re.IGNORECASE)
+_NO_POSITION = re.compile(r"vel|speed|acc|effort|torque|force|wrench|current|load|touch|tactile", re.IGNORECASE)
+_TIME = re.compile(r"(.*/)?(source_)?(time|timestamps?)", re.IGNORECASE)
 _GRIPPER = re.compile(r"grip|finger|claw|jaw", re.IGNORECASE)
 
 
@@ -97,6 +98,7 @@ def _states(legend: Legend, vectors: list[str], has_observation: bool) -> list[s
         _first_named(observed, _STATES)
         or list(filter(_WHOLE_STATE.fullmatch, observed))[:1]
         or [name for name in observed if not _NO_STATE.fullmatch(name)]
+        or [name for name in vectors if name == STATE]
     )
 
 
@@ -104,7 +106,7 @@ def picture_role(name: str, value: Any) -> str | None:
     """For a field of which nothing is said. A mask has the role depth, as its values must not be blended either."""
     if not isinstance(value, np.ndarray | _images.EncodedImage) or len(value.shape) < 2:
         return None
-    dtype, layout, is_file = np.dtype(value.dtype), _layout(value.shape), not isinstance(value, np.ndarray)
+    dtype, layout, is_file = np.dtype(value.dtype), layout_of(value.shape), not isinstance(value, np.ndarray)
     if not layout or dtype.kind not in "biuf" or not (is_file or layout.is_plausible):
         return None
     if _MEASUREMENT.search(name) and layout.channels != 4:
@@ -124,7 +126,33 @@ def picture_role(name: str, value: Any) -> str | None:
     return DEPTH if is_one_channel or (is_file and layout.channels == 1) else CAMERA if is_file else None
 
 
-_layout = functools.lru_cache(maxsize=1024)(Layout.of)
+def pictures(legend: Legend, columns: Tree) -> dict[Path, PictureField]:
+    """The cameras and depth maps. Unlike the state, each is what it is whatever other fields are read."""
+    found: dict[Path, PictureField] = {}
+    for path, name in _tree.column_names(columns).items():
+        value, said = _images.first_value(_tree.get(columns, path)), legend.note(name).role
+        if (role := said or picture_role(name, value)) in PICTURES:
+            field = PictureField(name, role == DEPTH, bool(said), legend.rows == "windows")
+            found |= {path: field} if field.layout(value) else {}
+    return found
+
+
+def as_picture(legend: Legend, name: str, value: Any) -> PictureField:
+    """For a field without such a role, which the user has named as pictures."""
+    field = PictureField(name, False, False, legend.rows == "windows")
+    if legend.note(name).role == NONE:
+        raise UsageError(f"{name} has the role {NONE}, and is named in `image_fields=`. Leave one of the two out.")
+    if not (layout := field.layout(value)):
+        raise UsageError(f"{name} is not an image, as it has no height and width. Name only images.")
+    is_named = bool(_MEASUREMENT.search(name)) and layout.channels != 4
+    return field._replace(is_depth=is_named or (layout.channels == 1 and value.dtype != "uint8"))
+
+
+def with_pictures_kept(block: Block, legend: Legend, columns: Tree) -> Legend:
+    """For the block's fields in other shapes, in which its pictures might be taken for something else."""
+    before, now = pictures(block.legend, block.columns), pictures(legend, columns)
+    lost = [own for path, own in before.items() if path not in now or now[path].is_depth != own.is_depth]
+    return stated(legend, {own.name: DEPTH if own.is_depth else CAMERA for own in lost}) if lost else legend
 
 
 def fields(roles: Roles, *wanted: str) -> list[str]:
@@ -194,3 +222,17 @@ def carried(roles: Roles, legend: Legend, columns: Tree) -> Legend:
 def is_gripper(name: str) -> bool:
     """Whether a group or a dimension of this name opens and closes a hand."""
     return bool(_GRIPPER.search(name))
+
+
+def may_be_position(name: str) -> bool:
+    """Whether nothing in this name of a field, a group or a dimension says that it is a speed or a force."""
+    return not _NO_POSITION.search(name)
+
+
+def is_whole_observation(legend: Legend, name: str) -> bool:
+    """Whether it is the state only for being all that was observed, as in Gym, where it holds velocities too."""
+    return name == OBSERVATION and not legend.note(name).role
+
+
+def is_time(name: str) -> bool:
+    return bool(_TIME.fullmatch(name))

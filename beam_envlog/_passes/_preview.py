@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
-from beam_envlog._formats._abilities import largest_episode_bytes
+import numpy as np
+
+from beam_envlog._formats._abilities import declared_cameras, largest_episode_bytes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._model import _rows
+from beam_envlog._model import _images, _roles, _rows, _tree
 from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._facts import WHOLE
 from beam_envlog._model._legend import Legend
@@ -17,9 +19,9 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._passes._pass import refuse_cuts
 from beam_envlog._passes._unused import without_unused
-from beam_envlog.errors import DamageError
+from beam_envlog.errors import DamageError, UsageError
 from beam_envlog.operations._editing._mapping import MapEpisodes, before_users_code
-from beam_envlog.operations._operation import Filter, Operation, drops_rows, needs_a_pass
+from beam_envlog.operations._operation import ANY_IMAGE, Filter, Operation, drops_rows, needs_a_pass
 
 SCAN_BYTES = 512 << 20
 SEARCH_BYTES = 256 << 20
@@ -97,6 +99,35 @@ def examples(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[
                 if results := uncounted(editing, [block.take([slot])], episodes.listing_of(block)):
                     return all_groups(results)
     return []
+
+
+def vector_names(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> set[str]:
+    """The fields on which it depends what the state and the action are, before and after each operation.
+
+    It tries an episode of each source, and leaves cameras unread unless something is computed from them.
+    """
+    editing = [own for own in operations if not isinstance(own, Filter) and ANY_IMAGE not in own.uses.names]
+    computed_from = [name for own in editing if own.uses.expressions for name in own.uses.names]
+    may_need_all = any(own.uses.anything for own in editing)
+    found = set(_roles.USUAL_FIELDS.values())
+
+    def note(blocks: list[Block]) -> list[Block]:
+        for run in (run for block in blocks for run in block.runs()):
+            found.update(_roles.fields(_roles.of(run), _roles.STATE, _roles.ACTION))
+            for path, name in _tree.column_names(run.columns).items():
+                value = _images.first_value(_tree.get(run.columns, path))
+                found.update([name] if isinstance(value, np.ndarray | np.generic) and value.ndim < 2 else [])
+        return blocks
+
+    for _, part in tried_sources(episodes):
+        segment = part.spans[0].segment
+        cameras = () if may_need_all else map(_tree.name_of, declared_cameras(segment))
+        unused = (*options.unused, *(name for name in cameras if not _tree.overlaps(name, computed_from)))
+        blocks = note(examples(part, replace(options, unused=unused), ()))
+        for operation in editing:
+            with quietly(), contextlib.suppress(UsageError):  # It may miss a camera. The job meets any other fault.
+                blocks = note(uncounted([operation], blocks, segment.listed_as)) or blocks
+    return found
 
 
 def first_result(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> list[Block]:

@@ -27,7 +27,7 @@ def without_unused(options: ReadOptions, operations: Sequence[Operation], listed
             and not _tree.overlaps(name, needed)
             and name not in operation.unconfirmed
         ]
-        if operation.uses.anything:
+        if operation.uses.anything or THE_STATE in operation.uses.names:
             break
         needed += operation.uses.names
     return replace(options, unused=(*options.unused, *unused)) if unused else options

@@ -12,13 +12,16 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._shared._transitions import FOLLOWING
-from beam_envlog._model import _columns, _images, _tasks, _tree
+from beam_envlog._model import _columns, _images, _roles, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._picture_layout import PictureField, white_of
 from beam_envlog._model._tasks import TASK
 from beam_envlog._passes import _preview
+from beam_envlog._passes._loop import uncounted
 from beam_envlog._system._limits import MAX_WINDOW_ROWS
 from beam_envlog.errors import DamageError, UsageError, _suggestion
+from beam_envlog.operations._editing._describing import SetRoles
 
 Request = Mapping[str, int | Iterable[int]] | Iterable[str]
 EPISODE_INDEX, STEP_INDEX, PAD_SUFFIX = "episode_index", "step_index", "_is_pad"
@@ -31,7 +34,7 @@ _TRIED_EPISODES = 500
 class AskedField(NamedTuple):
     name: str
     offsets: Array  # A single number, without an axis, gives the samples no axis either.
-    is_picture: bool
+    picture: PictureField | None
     is_kept: bool  # Otherwise it is too large for that, and each sample reads it from its source.
     dtype: np.dtype[Any] | None  # A field of numbers of one shape has the type of a whole row here.
 
@@ -52,6 +55,8 @@ class _Seen(NamedTuple):
     value: Any
     dtype: np.dtype[Any] | None
     row_bytes: int
+    picture: PictureField | None
+    is_plain: bool  # Its role is said to be none.
 
 
 def columns_by_name(run: Block, with_task: bool) -> dict[str, Array]:
@@ -77,10 +82,11 @@ def resolve(
     cache_bytes: int | None,
     uneven: tuple[str, ...],
     resizes: bool,
+    roles: Sequence[SetRoles],
 ) -> Fields:
     asked = _offsets_by_name(request)
-    seen, task_fields = _look(episodes, options, tuple(asked))
-    pictures = {name for name, own in seen.items() if any(_images.looks_like_picture(name, s.value) for s in own)}
+    seen, task_fields = _look(episodes, options, tuple(asked), roles)
+    pictures = {name: picture for name, own in seen.items() if (picture := _picture(own))}
     _check_sources(seen, pictures, uneven, resizes)
     if cache_bytes is None:
         cache_bytes = _CACHE_BYTES_WITH_PICTURES if pictures else _CACHE_BYTES
@@ -94,7 +100,7 @@ def resolve(
     for name, own in seen.items():
         offsets = asked[max((group for group in asked if _is_in(name, group)), key=len)]
         fields.append(
-            AskedField(name, offsets, name in pictures, name not in large, None if name in large else own[0].dtype)
+            AskedField(name, offsets, pictures.get(name), name not in large, None if name in large else own[0].dtype)
         )
     _check_names(fields)
     kept = dataclasses.replace(
@@ -102,6 +108,11 @@ def resolve(
     )
     notes = list(itertools.islice(_advice(seen, slowness, large), 1))
     return Fields(tuple(fields), kept, tuple(asked), cache_bytes, notes)
+
+
+def _picture(seen: Sequence[_Seen]) -> PictureField | None:
+    """What is depth in any source is blended in none."""
+    return max((own.picture for own in seen if own.picture), key=lambda picture: picture.is_depth, default=None)
 
 
 def _is_in(name: str, group: str) -> bool:
@@ -130,7 +141,7 @@ def _offsets(name: str, stated: Any) -> Array:
 
 
 def _look(
-    episodes: EpisodeRange, options: ReadOptions, asked: tuple[str, ...]
+    episodes: EpisodeRange, options: ReadOptions, asked: tuple[str, ...], roles: Sequence[SetRoles]
 ) -> tuple[dict[str, list[_Seen]], list[str]]:
     """What is seen of each field that is asked for, and the other fields that may hold the task."""
     seen: dict[str, list[_Seen]] = {}
@@ -140,13 +151,16 @@ def _look(
     narrow = whole if options.fields else reading(whole, asked)
 
     def note(source: str, blocks: Iterable[Block]) -> None:
-        for run in (run for block in blocks for run in block.runs()):
+        described = (own for block in blocks for own in uncounted(roles, [block], episodes.listing_of(block)))
+        for run in (run for block in described for run in block.runs()):
             task_fields.extend(name for name, _ in _tasks.candidates(run.columns) if TASK in asked)
+            pictures = {own.name: own for own in _roles.pictures(run.legend, run.columns).values()}
             for name, column in columns_by_name(run, TASK in asked).items():
                 if _tree.is_within(name, asked):
                     dtype = None if column.dtype == object else np.dtype((column.dtype, column.shape[1:]))
                     size, value = _columns.size_in_bytes(column) // len(column), _images.first_value(column)
-                    seen.setdefault(name, []).append(_Seen(source, run.values("index")[0], value, dtype, size))
+                    role = pictures.get(name), run.legend.note(name).role == _roles.NONE
+                    seen.setdefault(name, []).append(_Seen(source, run.values("index")[0], value, dtype, size, *role))
 
     def blocks(part: EpisodeRange, own: ReadOptions) -> Iterator[Block]:
         return _preview.sample_blocks(part, own, _SEARCH_BYTES)[0]
@@ -210,9 +224,7 @@ def _advice(
     for name in sorted(large):
         for source, cause in slowness[name].items():
             if cause != "":
-                is_raw = (
-                    cause is None and _images.looks_like_image(value := seen[name][0].value) and not _is_file(value)
-                )
+                is_raw = cause is None and _fits_a_file(seen[name][0])
                 flags = "--images jpeg --format lerobot --video copy" if cause else "--format tfrecord"
                 cause = cause or "it cannot be read without many of its neighbours, and is too large for `cache_bytes=`"
                 yield (
@@ -221,12 +233,14 @@ def _advice(
                 )
 
 
-def _is_file(value: Any) -> bool:
-    return isinstance(value, _images.EncodedImage)
+def _fits_a_file(seen: _Seen) -> bool:
+    """Whether it is a raw picture that a file would give back as it is."""
+    is_raw = seen.picture is not None and isinstance(seen.value, np.ndarray)
+    return is_raw and _images.can_encode(seen.value.shape, seen.value.dtype)
 
 
 def _check_sources(
-    seen: Mapping[str, Sequence[_Seen]], pictures: set[str], uneven: Sequence[str], resizes: bool
+    seen: Mapping[str, Sequence[_Seen]], pictures: Mapping[str, PictureField], uneven: Sequence[str], resizes: bool
 ) -> None:
     """Every source must have each field in one shape, unless it is among the `uneven` ones."""
     for group in uneven:
@@ -234,6 +248,11 @@ def _check_sources(
             raise UsageError(f"`uneven={group!r}` is none of the fields that are asked for. {_suggestion(group, seen)}")
     sources = {own.source for every in seen.values() for own in every} - {""}
     for name, every in seen.items():
+        for own in (own for own in every if own.is_plain and name in pictures and resizes):
+            raise UsageError(
+                f"{own.source}: {name} has the role none, and in another source it holds pictures, which `size=` "
+                "resizes. Convert them to one role."
+            )
         if _tree.is_within(name, uneven):
             continue
         having = {own.source for own in every}
@@ -243,13 +262,36 @@ def _check_sources(
                 f"sources have, or give `uneven={name!r}` to get None where it is missing."
             )
         if name in pictures:
-            shapes = {own.value.shape[2 * resizes :]: own.source for own in every if hasattr(own.value, "shape")}
+            _check_brightness(pictures[name], every)
+            shapes = {
+                _axes(pictures[name], own.value, resizes): own.source for own in every if hasattr(own.value, "shape")
+            }
         else:
             shapes = {own.dtype.shape: own.source for own in every if own.dtype}
         if len(shapes) > 1:
-            listed = ", ".join(f"{list(shape)} in {source}" for shape, source in shapes.items())
+            listed = ", ".join(f"[{', '.join(map(str, shape))}] in {source}" for shape, source in shapes.items())
             remedy = "Give `size=`" if name in pictures and not resizes else "Convert them to one shape"
             raise UsageError(
                 f"{name} has the {'channels' if name in pictures and resizes else 'shapes'} {listed}. {remedy}, or "
                 f"give `uneven={name!r}` to get batches of objects."
             )
+
+
+def _axes(picture: PictureField, value: Any, resizes: bool) -> tuple[int | str, ...]:
+    """Those that must be alike in all sources."""
+    if not resizes or not (layout := picture.layout(value)):
+        return tuple(value.shape)
+    return (*layout.before, "H", "W", *layout.after) if layout.before else layout.after
+
+
+def _check_brightness(picture: PictureField, seen: Sequence[_Seen]) -> None:
+    """A batch would hold both as floats. A black frame says nothing of its scale."""
+    whites = {
+        255 if own.value.dtype == "uint8" else white_of(own.value): own.source
+        for own in seen
+        if own.picture and (own.value.dtype == "uint8" or (isinstance(own.value, np.ndarray) and own.value.any()))
+    }
+    if not picture.is_depth and 1 in whites and 255 in whites:
+        raise UsageError(
+            f"{picture.name} goes up to 1 in {whites[1]}, and up to 255 in {whites[255]}. Convert them to one scale."
+        )

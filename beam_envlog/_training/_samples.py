@@ -123,7 +123,7 @@ class Samples:
         return pools
 
     def _batches_in_a_task(self, batch_size: int) -> int:
-        if any(not field.is_kept or field.is_picture for field in self._fields):
+        if any(not field.is_kept or field.picture for field in self._fields):
             return 1
         size = sum(
             (field.dtype.itemsize if field.dtype else _OBJECT_BYTES) * field.offsets.size for field in self._fields

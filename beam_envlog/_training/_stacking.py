@@ -38,9 +38,14 @@ class Stacker:
 
     def _needs_resizing(self, name: str, values: Array) -> bool:
         """Raw pictures that fit the cache come as one array, in their stored size."""
-        if not self._resize or not (field := self._fields.get(name)) or not field.is_picture:
+        if not self._resize or not (field := self._fields.get(name)) or not field.picture:
             return False
-        return values.shape[1 + field.offsets.ndim :][:2] != (self._resize.height, self._resize.width)
+        value = values[(0,) * (1 + field.offsets.ndim)]
+        return bool(self._shape(field, value) != value.shape)
+
+    def _shape(self, field: AskedField, value: Any) -> tuple[int, ...]:
+        """That of the value in a sample."""
+        return self._resize.shape_of(field.picture, value) if self._resize and field.picture else value.shape
 
     def _windows(self, name: str, values: Array | list[Sequence[Any]]) -> Any:
         """For each sample, its values at the field's offsets."""
@@ -53,7 +58,7 @@ class Stacker:
             return _copy(value) if is_shared else value
         if (regular := self._regular(field, window)) is not None:
             return regular
-        if isinstance(window, np.ndarray) and not field.is_picture:
+        if isinstance(window, np.ndarray) and not field.picture:
             return _copy(window)
         return _stacked([_copy(self._pixels(field, value)) for value in window])
 
@@ -64,10 +69,9 @@ class Stacker:
 
     def _regular(self, field: AskedField, values: Sequence[Any]) -> Array | None:
         """One array of a large field's values, if they will all have one shape and type."""
-        if field.is_kept and not field.is_picture:
+        if field.is_kept and not field.picture:
             return None
-        sides = (self._resize.height, self._resize.width) if self._resize and field.is_picture else ()
-        kinds = {(*sides, *v.shape[len(sides) :], np.dtype(v.dtype)) if hasattr(v, "dtype") else None for v in values}
+        kinds = {(*self._shape(field, v), np.dtype(v.dtype)) if hasattr(v, "dtype") else None for v in values}
         if len(kinds) > 1 or (kind := kinds.pop()) is None:
             return None
         stack, places = np.empty((len(values), *kind[:-1]), kind[-1]), dict[int, int]()
@@ -78,9 +82,8 @@ class Stacker:
         return stack
 
     def _pixels(self, field: AskedField, value: Any) -> Any:
-        resize = self._resize if field.is_picture and value is not None else None
-        if resize and getattr(value, "shape", ())[:2] != (resize.height, resize.width):
-            return resize.resized_pixels(field.name, value)
+        if self._resize and field.picture and value is not None and self._shape(field, value) != value.shape:
+            return self._resize.resized_pixels(field.picture, value)
         return _images.pixels_of(value)
 
 

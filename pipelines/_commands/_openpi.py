@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 
 from beam_envlog._analysis.statistics import _openpi, _scope
-from beam_envlog._analysis.statistics._openpi import ACTIONS, STATES, WHOLE_OBSERVATION, Chunking, NormStatistics
+from beam_envlog._analysis.statistics._openpi import Chunking, NormStatistics
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._passes import _checking, _fitting, _preview, _unused
@@ -35,6 +35,8 @@ def write_statistics(flags: SimpleNamespace, recipe: Recipe) -> None:
     chunks = f"{_console.counted(statistics.rows, 'chunk')} of {_console.counted(chunking.horizon, 'action')}"
     episodes = _console.counted(statistics.episodes, "episode") + f" of {DEFAULT_SPLIT}" * bool(statistics.left_out)
     _console.note(f"Wrote {_files.shown(location)}, from {chunks} in {episodes}.")
+    for state, action in sorted(statistics.labels):
+        _console.note(f"The state is {state}, and the action is {action}.")
     if flags.json:
         _console.print_json(described)
 
@@ -44,15 +46,12 @@ def _maker(chunking: Chunking, plan: Plan) -> Callable[[], NormStatistics]:
 
 
 def _prepared(chunking: Chunking, recipe: Recipe, plan: Plan) -> Plan:
-    """It reads no more than the state and the action depend on, and tries them on an episode."""
+    """It reads only vectors and what they depend on, and tries them on an episode."""
     plan, operations = _checking.with_fields_checked(plan), recipe.operations()
-    for wanted in ((*STATES, *ACTIONS), (WHOLE_OBSERVATION, *STATES, *ACTIONS)):
-        fields, needed = _unused.only_for(wanted, operations)
-        options = dataclasses.replace(plan.options, fields=plan.options.fields or fields)
-        narrow = _fitting.with_operations(dataclasses.replace(plan, options=options), needed)
-        examples = _preview.examples(narrow.episodes, options, narrow.operations)
-        if any(map(_openpi.has_named_state, examples)):
-            break
+    fields, needed = _unused.only_for(_preview.vector_names(plan.episodes, plan.options, operations), operations)
+    options = dataclasses.replace(plan.options, fields=plan.options.fields or fields)
+    narrow = _fitting.with_operations(dataclasses.replace(plan, options=options), needed)
+    examples = _preview.examples(narrow.episodes, options, narrow.operations)
     narrow = _checking.extended(dataclasses.replace(plan, options=options), needed)
     if not any(isinstance(operation, MapEpisodes | Filter) for operation in narrow.operations):
         for block in examples:

@@ -117,3 +117,26 @@ def test_dimensions_in_two_orders_are_not_subtracted(tmp_path):
     write_episodes([episode.replace(names={"action": list("abc"), "observation/state": list("bac")})], tmp_path / "in")
     result = cli("stats", tmp_path / "in", "--openpi", tmp_path / "n.json", "--relative", "0:2", status=2)
     assert "Dimension 0 is a in action and b in observation/state" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "columns", "said"),
+    [
+        ([], [1, 2, 3, 0], "observation/arm (0:3) + observation/hand (3:4)"),
+        (["--role", "observation/arm=state"], [1, 2, 3], "observation/arm"),
+        (
+            ["--set", "observation/all=observation.hand"],
+            [0, 1, 2, 3, 0],
+            "observation/all (0:1) + observation/arm (1:4) + observation/hand (4:5)",
+        ),
+    ],
+)
+def test_the_state_and_the_action_go_by_role(flags, columns, said, tmp_path):
+    state, actions = (episode := walk(0, 9)).steps["observation"]["state"], episode.steps["action"]
+    seen = {"hand": state[:, 0], "arm": state[:, 1:], "time": np.arange(9.0), "image": np.zeros((9, 8, 8, 3), "u1")}
+    write_episodes([Episode({"observation": seen, "command": actions})], tmp_path / "in")
+    flags = [*flags, "--role", "command=action", "--relative", "0:2", "--json"]
+    result = cli("stats", tmp_path / "in", "--openpi", tmp_path / "n.json", *flags)
+    wanted = episode.with_steps(observation={"state": state[:, columns]})
+    assert_same(json.loads(result.stdout), by_definition([wanted], 50, (0, 1)))
+    assert f"The state is {said}, and the action is command." in result.stderr

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from analysis import teleoperated
 from analysis.faults import PLANTED, demo, with_faults
 from PIL import Image, ImageDraw
 from support import COMMAND, EXAMPLE, PUBLIC, cli, expects, lerobot, minari, needs_public, rlds
@@ -174,3 +175,27 @@ def test_a_frozen_camera_is_found_while_h264_changes_its_quantiser(out):
     evidence = stats(out)["suspects"]["frozen_camera"]["evidence"]
     # A frame between key frames is coarser than they are, so the run may start a step late.
     assert [own["step"] for own in evidence] in ([12, 17, 20], [12, 18, 20])
+
+
+@pytest.mark.parametrize(
+    ("roles", "groups", "kinds"),
+    [
+        ({}, "", ["joint_jump", "stuck_joint"]),
+        ({"observation/arm": "none"}, "", []),
+        ({}, "observation/arm.all=0:3 velocity", []),
+        ({}, "action.move=0:3 delta", ["joint_jump"]),
+    ],
+)
+def test_joints_go_by_roles_and_kinds(roles, groups, kinds):
+    def renamed(number):
+        steps = teleoperated.episode(number, (2, 8)).steps
+        state = steps["observation"]["state"]
+        episode = Episode({"observation": {"arm": state[:, :3], "grip": state[:, 3:]}, "command": steps["action"]})
+        episode = episode.replace(roles={"command": "action"} | roles, names={"observation/arm": list("abc")})
+        return episode.replace(groups=groups) if groups else episode
+
+    found = accumulated(map(renamed, (0, 1, 3))).result()["suspects"]
+    places = {
+        kind: [(own["field"], own["dimension"], own["step"]) for own in found[kind]["evidence"]] for kind in found
+    }
+    assert places == {kind: [("observation/arm", *teleoperated.PLANTED[kind][2:])] for kind in kinds}

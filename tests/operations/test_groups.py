@@ -262,3 +262,20 @@ def test_elementary_functions():
     np.testing.assert_array_equal(result, np.arctan2([1.0, 2.0], 3))
     with pytest.raises(UsageError, match="takes one value"):
         operations.set_field(episode, "y", "sin(x, x)")
+
+
+@pytest.mark.parametrize("cache_bytes", [None, 0])
+@pytest.mark.parametrize("to", ["parquet", "tfrecord"])
+def test_samples_have_rotations_in_the_first_sources_form(to, cache_bytes, tmp_path):
+    (a, of_a), (b, of_b) = posed("rotvec", filler=True), posed("quat_wxyz", seed=1, filler=True, id="b")
+    write_episodes([a], tmp_path / "a", format=to)
+    write_episodes([b], tmp_path / "b", format=to)
+    episodes = open_episodes([tmp_path / "a", tmp_path / "b"])
+    samples = episodes.samples({"action": [0, 1]}, cache_bytes=cache_bytes)
+    wanted = np.concatenate([of_a.as_matrix(), of_b.as_matrix()])
+    np.testing.assert_allclose(matrices([own["action"][0] for own in samples], "rotvec"), wanted, atol=1e-6)
+    np.testing.assert_allclose(
+        matrices(episodes[1:].samples({"action": [0, 1]})[0]["action"], "rotvec"), wanted[8:10], atol=1e-6
+    )
+    batch = next(episodes[1:].sample_batches(1, 9, epochs=1))
+    np.testing.assert_allclose(matrices(batch["action"][0, :8], "rotvec"), wanted[8:], atol=1e-6)

@@ -4,21 +4,23 @@ import base64
 import copy
 import functools
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from beam_envlog._analysis.statistics import _cameras, _symptoms
-from beam_envlog._analysis.statistics._cameras import Prints
+from beam_envlog._analysis.statistics._cameras import Display, Prints
 from beam_envlog._analysis.statistics._groups import Groups, Values
 from beam_envlog._analysis.statistics._register import Register
-from beam_envlog._model import _columns, _images, _naming, _rows, _splits, _tree, _types
+from beam_envlog._model import _columns, _images, _naming, _roles, _rows, _splits, _tree, _types
 from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._legend import FLAGS, Legend
 from beam_envlog._model._numbers import Numbers, dimensions_of
+from beam_envlog._model._picture_layout import PictureField
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
@@ -28,6 +30,7 @@ from beam_envlog.errors import UsageError
 _FRAMES_PER_FIELD = 6
 _THUMBNAIL_SIDE = 256
 _EXACT_EPISODES = 1 << 17
+_TRANSPOSED_VALUES = 1 << 22
 _TRAINED = {None, "", DEFAULT_SPLIT}
 
 
@@ -78,21 +81,25 @@ class Accumulator:
         self.returns.add(block.fact("total_reward"))
         self.lengths.add(block.lengths)
         prints: dict[Path, Prints] = {}
+        pictures = _roles.pictures(legend.replace(rows="rlds"), columns)  # The columns hold no windows any more.
         for path, column in _tree.leaves(columns):
             name, own = _tree.name_of(path), column[~filler] if legend.goes_with_action(path) else column
-            if legend.rows != "windows":
-                self._pick_frames(path, column, block)
-            if legend.rows != "windows" and own is column and _is_camera(column):
-                prints[path] = self._add_camera(numbers, path, column, block.bounds[:-1])
+            picture = pictures.get(path)
+            if picture and legend.rows != "windows":
+                self._pick_frames(path, Display(picture, column), block)
+            if picture and legend.rows != "windows" and own is column and _may_freeze(picture, column):
+                prints[path] = self._add_camera(numbers, path, picture, column, block.bounds[:-1])
             else:
-                self._add_column(numbers, path, own)
+                self._add_column(numbers, path, picture, own)
                 self.values.add_column(name, own, legend.note(name).labels)
         self.register.add(block, _symptoms.examine(block, prints))
         self.values.add_metadata(block)
         for groups in self.groups.values():
             groups.add(block)
 
-    def _add_camera(self, numbers: dict[Path, Numbers], path: Path, column: Array, starts: Array) -> Prints:
+    def _add_camera(
+        self, numbers: dict[Path, Numbers], path: Path, picture: PictureField, column: Array, starts: Array
+    ) -> Prints:
         """Files are decoded once, and one at a time."""
 
         def add_counts(counts: Array) -> None:
@@ -100,7 +107,9 @@ class Accumulator:
             numbers[path] = numbers.get(path, Numbers((3,))).merged(own)
 
         self.present[path] += len(column)
-        return _cameras.look_at(column, starts, functools.partial(_add_numbers, numbers, path), add_counts)
+        layout, add_pixels = picture.layout(column[0]), functools.partial(_add_numbers, numbers, path, picture)
+        assert layout
+        return _cameras.look_at(column, layout, starts, add_pixels, add_counts)
 
     def _merge_meaning(self, type_: Type, legend: Legend) -> None:
         schema = Schema(type_, _types.NONE, legend)
@@ -110,37 +119,35 @@ class Accumulator:
             )
         self.type, self.legend = schema.steps, schema.legend
 
-    def _add_column(self, numbers: dict[Path, Numbers], path: Path, column: Array) -> None:
+    def _add_column(
+        self, numbers: dict[Path, Numbers], path: Path, picture: PictureField | None, column: Array
+    ) -> None:
         if column.dtype != object:
             self.present[path] += len(column)
-            _add_numbers(numbers, path, column)
+            _add_numbers(numbers, path, picture, column)
             return
         present = [value for value in column if value is not None]
         self.present[path] += len(present)
         by_shape: dict[tuple[int, ...], list[Array]] = {}
         for value in present:
             if isinstance(value, EncodedImage):  # Images are decoded one at a time, as pixels take far more memory.
-                _add_numbers(numbers, path, value.pixels()[np.newaxis])
+                _add_numbers(numbers, path, picture, value.pixels()[np.newaxis])
             elif isinstance(value, np.generic | np.ndarray):
                 for part in _columns.numbers_in(value) if value.dtype == object else [np.asarray(value)]:
                     by_shape.setdefault(part.shape, []).append(part)
         for parts in by_shape.values():
-            _add_numbers(numbers, path, np.stack(parts))
+            _add_numbers(numbers, path, picture, np.stack(parts))
 
-    def _pick_frames(self, path: Path, column: Array, block: Block) -> None:
+    def _pick_frames(self, path: Path, display: Display, block: Block) -> None:
         """Keeps the middle frames of the episodes that draw the lowest lots, whichever worker reads them."""
-        name = _tree.name_of(path)
-        if not _images.looks_like_picture(name, _images.first_value(column)):
-            return
         lots = (block.fact("index") * 2654435761 % 2**32).tolist()
         frames = self.frames.get(path, [])
         for slot in np.argsort(lots)[:_FRAMES_PER_FIELD].tolist():
             step = int(block.lengths[slot]) // 2
-            value = column[block.bounds[slot] + step]
-            if _images.looks_like_picture(name, value) and (
-                len(frames) < _FRAMES_PER_FIELD or lots[slot] < frames[-1][0]
-            ):
-                frame = lots[slot], int(block.fact("index")[slot]), step, _thumbnail(value)
+            row = int(block.bounds[slot]) + step
+            if display.has_picture(row) and (len(frames) < _FRAMES_PER_FIELD or lots[slot] < frames[-1][0]):
+                png = _images.encode(display.pixels(row, _THUMBNAIL_SIDE)).data
+                frame = lots[slot], int(block.fact("index")[slot]), step, png
                 frames = self.frames[path] = sorted([*frames, frame])[:_FRAMES_PER_FIELD]
 
     def merge(self, other: "Accumulator") -> None:
@@ -218,13 +225,21 @@ class Accumulator:
         }
 
 
-def _add_numbers(numbers: dict[Path, Numbers], path: Path, values: Array) -> None:
-    if values.size:
-        shape = dimensions_of(values.shape[1:])
-        known = numbers.setdefault(path, Numbers(shape))
-        if known.shape not in (shape, ()):
-            known = numbers[path] = known.merged(Numbers(()))
-        known.add(values)
+def _add_numbers(numbers: dict[Path, Numbers], path: Path, picture: PictureField | None, values: Array) -> None:
+    if not values.size:
+        return
+    shape, layout = dimensions_of(values.shape[1:]), picture.layout(values[0]) if picture else None
+    parts: Iterable[Array] = [values]
+    if layout and not layout.is_usual and not (layout.has_channels_last and shape):
+        # Each part is a copy with its channels last, so only a few rows are taken at a time.
+        rows = max(1, _TRANSPOSED_VALUES // values[0].size)
+        starts, shape = range(0, len(values), rows), (layout.channels,)
+        parts = (np.concatenate(list(map(layout.frames, values[start : start + rows]))) for start in starts)
+    known = numbers.setdefault(path, Numbers(shape))
+    if known.shape not in (shape, ()):
+        known = numbers[path] = known.merged(Numbers(()))
+    for part in parts:
+        known.add(part)
 
 
 def _merge_numbers(numbers: dict[Path, Numbers], others: dict[Path, Numbers]) -> None:
@@ -240,9 +255,10 @@ def _unwindowed(column: Array, mask: Array) -> Array:
     return _columns.object_array(rows + [None] * (int(mask.sum()) - len(rows)))
 
 
-def _is_camera(column: Array) -> bool:
-    """Pictures of whole numbers in every row. Those of floats are searched for NaN like any other field."""
-    return _images.looks_like_image(column[0]) and column[0].dtype != "float32" and _columns.is_regular(column)
+def _may_freeze(picture: PictureField, column: Array) -> bool:
+    """Whether it has a picture in every row, and is a camera, or depth in whole numbers as a sensor gives it."""
+    is_sensed = _columns.is_regular(column) and np.dtype(column[0].dtype).kind == "u"
+    return is_sensed or (column.dtype != object and not picture.is_depth)
 
 
 def _constant(field: dict[str, Any]) -> list[str]:
@@ -252,7 +268,3 @@ def _constant(field: dict[str, Any]) -> list[str]:
     low, high = np.array(field["min"], float), np.array(field["max"], float)
     names = field.get("dimensions") if low.ndim == 1 and len(field.get("dimensions", ())) == len(low) else None
     return [names[place[0]] if names else str(place.tolist()) for place in np.argwhere(low == high)]
-
-
-def _thumbnail(value: Any) -> bytes:
-    return _images.encode(_cameras.displayable(_images.pixels_of(value), _THUMBNAIL_SIDE)).data

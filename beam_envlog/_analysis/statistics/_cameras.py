@@ -9,6 +9,7 @@ from isal import isal_zlib
 
 from beam_envlog._model import _images
 from beam_envlog._model._columns import Array
+from beam_envlog._model._picture_layout import Layout, PictureField, white_of
 
 _CELLS = 20  # Frames of lossy video are compared by the means of about this many cells along their longer side.
 _CODEC_NOISE = 3  # A codec moves the mean of a cell by up to this many levels when it is given the same frame again.
@@ -16,6 +17,8 @@ _CODEC_NOISE = 3  # A codec moves the mean of a cell by up to this many levels w
 _EDGE_NOISE, _MEAN_NOISE = 10, 0.25
 _BLANK_NOISE = 4
 _STACKED_FRAMES = 8
+_FRAMES_FOR_WHITE = 16
+_DARKEST_MASK = 32
 
 
 class Prints(NamedTuple):
@@ -27,7 +30,11 @@ class Prints(NamedTuple):
 
 
 def look_at(
-    column: Array, starts: Array, add_pixels: Callable[[Array], None], add_counts: Callable[[Array], None]
+    column: Array,
+    layout: Layout,
+    starts: Array,
+    add_pixels: Callable[[Array], None],
+    add_counts: Callable[[Array], None],
 ) -> Prints:
     """`starts` are the episodes' first rows. Of lossy video, the callbacks get only a sample of each frame's pixels."""
     if getattr(column[0], "is_lossy_video", False):
@@ -38,10 +45,11 @@ def look_at(
     for pixels in map(_images.pixels_of, column):
         if column.dtype == object:
             add_pixels(pixels[np.newaxis])
-        is_blank = (pixels[::8, ::8] == pixels[0, 0]).all() and (pixels == pixels[0, 0]).all()
-        found.append((_checksum(pixels), is_blank))
-    checksums, blanks = np.array(found, np.int64).T
-    is_new = np.diff(checksums, prepend=-1) != 0
+        frame, checksum = layout.newest(pixels), _checksum(pixels)
+        is_blank = (frame[::8, ::8] == frame[0, 0]).all() and (frame == frame[0, 0]).all()
+        found.append((checksum, _checksum(frame) if layout.num_frames > 1 else checksum, is_blank))
+    checksums, of_newest, blanks = np.array(found, np.int64).T
+    is_new = np.diff(of_newest, prepend=-1) != 0
     is_new[starts] = True
     return Prints(checksums, blanks.astype(bool), is_new)
 
@@ -95,14 +103,32 @@ def _checksum(pixels: Array) -> int:
     return isal_zlib.crc32(np.ascontiguousarray(pixels).data)
 
 
-def displayable(pixels: Array, side: int) -> Array:
-    """At most this large, in 8 bits, and grey or RGB."""
-    step = -(-max(pixels.shape[:2]) // side)
-    pixels = np.atleast_3d(pixels[::step, ::step])
-    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
-    if pixels.dtype != np.uint8 or (
-        pixels.ndim == 2 and 0 < pixels.max() < 32
-    ):  # Depth or a mask would look black as it is.
-        pixels = np.nan_to_num(pixels.astype(float), posinf=0, neginf=0)
-        pixels = ((pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))).astype(np.uint8)
-    return np.ascontiguousarray(pixels)
+class Display:
+    """Shows the values of one column."""
+
+    def __init__(self, field: PictureField, column: Array) -> None:
+        self.field, self.column = field, column
+        # One dark frame of floats would not show whether white is 1 or 255.
+        some = column[:: -(-len(column) // _FRAMES_FOR_WHITE)]
+        floats = (value for value in some if isinstance(value, np.ndarray) and value.dtype.kind == "f")
+        self._white = 255 if not field.is_depth and 255 in map(white_of, floats) else 1
+
+    def has_picture(self, row: int) -> bool:
+        return self.field.layout(self.column[row]) is not None
+
+    def pixels(self, row: int, side: int) -> Array:
+        """Its newest frame, at most this large, in 8 bits, and grey or RGB."""
+        layout = self.field.layout(self.column[row])
+        assert layout
+        step = -(-max(layout.height, layout.width) // side)
+        pixels = layout.newest(_images.pixels_of(self.column[row]))[::step, ::step]
+        pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
+        is_dark_mask = self.field.is_depth and pixels.ndim == 2 and 0 < pixels.max() < _DARKEST_MASK
+        if pixels.dtype == np.uint8 and not is_dark_mask:
+            return np.ascontiguousarray(pixels)
+        values = np.nan_to_num(pixels.astype(float), posinf=0, neginf=0)
+        if not self.field.is_depth and (white := white_of(values)):
+            values = np.rint(values * (255 / max(white, self._white)))
+        else:  # Depth, a mask or a normalised camera would look black as it is.
+            values = (values - values.min()) * (255 / (np.ptp(values) or 1))
+        return np.ascontiguousarray(values, np.uint8)

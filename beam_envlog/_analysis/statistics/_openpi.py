@@ -1,12 +1,11 @@
 """openpi's norm_stats.json: statistics of the state, and of the chunks of actions that its trainer cuts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._model import _tree
+from beam_envlog._model import _roles, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
@@ -15,8 +14,6 @@ from beam_envlog._model._numbers import Numbers
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import require_rows
 
-STATES, ACTIONS = ("observation/state", "state"), ("action", "actions")
-WHOLE_OBSERVATION = "observation"  # This is the state where it is one vector.
 USUAL_HORIZON = 50
 _EXACT_VALUES = 1 << 16  # Up to this many values in a dimension, its quantiles are exact.
 _SENT_VALUES = 1 << 12
@@ -30,12 +27,21 @@ class Chunking:
     relative: tuple[int, ...] = ()
 
 
+class _Vector(NamedTuple):
+    """All fields of one role, side by side."""
+
+    label: str
+    names: tuple[str, ...]
+    values: Array  # It has no filler rows.
+
+
 class NormStatistics:
     def __init__(self, chunking: Chunking, only_train: bool = False) -> None:
         self._chunking, self._only_train = chunking, only_train
         self.left_out = 0  # This many episodes were of other splits.
         self._numbers: dict[str, Numbers] = {}
         self.episodes = self.rows = 0
+        self.labels: set[tuple[str, str]] = set()  # Each says what was taken as the state and as the action.
 
     def add(self, block: Block) -> None:
         require_rows(block, "openpi's statistics", "rlds")
@@ -46,9 +52,11 @@ class NormStatistics:
         for run in (run for kept in block.filter(is_kept) for run in kept.runs()):
             is_real = np.ones(run.num_rows, bool)
             is_real[run.filler_rows] = False
-            state_field, action_field = _field(run, (*STATES, WHOLE_OBSERVATION)), _field(run, ACTIONS)
-            state, actions = _vectors(run, state_field, is_real), _vectors(run, action_field, is_real)
-            self._check_relative(run, state_field, action_field, min(state.shape[1], actions.shape[1]))
+            roles = _roles.of(run)
+            of_state, of_action = (_vector(run, roles, role, is_real) for role in (_roles.STATE, _roles.ACTION))
+            self._check_relative(of_state, of_action)
+            self.labels.add((of_state.label, of_action.label))
+            state, actions = of_state.values, of_action.values
             self.episodes += len(run)
             if len(state):
                 lengths = run.lengths - run.fact("has_filler")
@@ -56,20 +64,20 @@ class NormStatistics:
                 self._add_chunks(state, actions, np.repeat(np.cumsum(lengths) - 1, lengths))
                 self.rows += len(state)
 
-    def _check_relative(self, run: Block, state_field: str, action_field: str, width: int) -> None:
+    def _check_relative(self, state: _Vector, action: _Vector) -> None:
         if not (relative := self._chunking.relative):
             return
-        if max(relative) >= width:
+        if max(relative) >= (width := min(state.values.shape[1], action.values.shape[1])):
             raise UsageError(
-                f"--relative has the dimension {max(relative)}, and {state_field} and {action_field} have only "
+                f"--relative has the dimension {max(relative)}, and {state.label} and {action.label} have only "
                 f"0:{width} in common. Name those alone."
             )
-        of_state, of_action = (run.legend.note(name).dimensions for name in (state_field, action_field))
+        of_state, of_action = state.names, action.names
         if of_state and of_action and is_reordering(of_state, of_action):
             for place in (place for place in relative if of_state[place] != of_action[place]):
                 raise UsageError(
-                    f"Dimension {place} is {of_action[place]} in {action_field} and {of_state[place]} in "
-                    f"{state_field}, and openpi subtracts by position. Give both one order with `SetField`, here and "
+                    f"Dimension {place} is {of_action[place]} in {action.label} and {of_state[place]} in "
+                    f"{state.label}, and openpi subtracts by position. Give both one order with `SetField`, here and "
                     "in the dataset."
                 )
 
@@ -129,6 +137,7 @@ class NormStatistics:
             self._of(key, numbers.shape[0]).merged(numbers)
         self.episodes, self.rows = self.episodes + other.episodes, self.rows + other.rows
         self.left_out += other.left_out
+        self.labels |= other.labels
 
     def as_json(self) -> dict[str, Any]:
         if not self.rows and self.left_out:
@@ -143,29 +152,27 @@ class NormStatistics:
         return {"norm_stats": found}
 
 
-def has_named_state(block: Block) -> bool:
-    return any(_tree.find(block.columns, name) for name in STATES)
-
-
-def _field(run: Block, names: Sequence[str]) -> str:
-    for name in names:
-        if (path := _tree.find(run.columns, name)) and isinstance(_tree.get(run.columns, path), np.ndarray):
-            return name
-    raise UsageError(
-        f"openpi needs one vector called {' or '.join(names)}, and episode {run.ids[0]} has none. Make it with "
-        f"`SetField({names[0]!r}, 'concat(...)')`."
-    )
-
-
-def _vectors(run: Block, name: str, is_real: Array) -> Array:
-    column = _tree.get(run.columns, _tree.find(run.columns, name) or ())
-    if column.dtype == object or column.ndim > 2:
-        raise UsageError(f"{name} is not one vector of numbers in each row of episode {run.ids[0]}. Use `SetField`.")
-    vectors = np.asarray(column[is_real], np.float64).reshape(-1, column[0].size)
-    if not np.isfinite(vectors).all():
-        row = np.flatnonzero(is_real)[np.isfinite(vectors).all(axis=1).argmin()]
+def _vector(run: Block, roles: _roles.Roles, role: str, is_real: Array) -> _Vector:
+    """Several fields are joined as LeRobot output joins them."""
+    if not (leaves := _vectors.called(run.columns, _roles.fields(roles, role))):
         raise UsageError(
-            f"{name} has a NaN or an infinity in episode {run.ids[run.bounds.searchsorted(row, 'right') - 1]}, which "
-            "would spoil training. List such episodes with stats --suspects, and leave them out."
+            f"openpi needs the {role}, and episode {run.ids[0]} has none. Say which fields it is with `SetRoles`, or "
+            f"make one vector called {_roles.USUAL_FIELDS[role]} with `SetField`."
         )
-    return vectors
+    spans, names, width = [], list[str](), 0
+    for path, column in leaves:
+        name = _tree.name_of(path)
+        if column.dtype == object or (column.ndim > 2 and len(leaves) == 1):
+            raise UsageError(
+                f"{name} is not one vector of numbers in each row of episode {run.ids[0]}. Use `SetField`."
+            )
+        if len(rows := np.flatnonzero(is_real & ~np.isfinite(column).reshape(len(column), -1).all(axis=1))):
+            raise UsageError(
+                f"{name} has a NaN or an infinity in episode {run.ids[run.bounds.searchsorted(rows[0], 'right') - 1]}, "
+                "which would spoil training. List such episodes with stats --suspects, and leave them out."
+            )
+        spans.append(f"{name} ({width}:{width + column[0].size})" if len(leaves) > 1 else name)
+        names += run.legend.note(name).dimensions or ()
+        width += column[0].size
+    values = np.asarray(_vectors.joined(leaves)[is_real], np.float64)
+    return _Vector(" + ".join(spans), tuple(names) if len(names) == width else (), values)

@@ -48,7 +48,8 @@ class Register:
         evidence = np.full(len(block), None, object)  # A suspect has a dict by kind here.
         for slot in np.flatnonzero(np.logical_or.reduce(list(marks.values()))).tolist():
             evidence[slot] = {kind: own[slot] for kind, own in symptoms.evidence.items() if own[slot]}
-        self._hold([facts | marks | {"digest": symptoms.digests, "motion": symptoms.motions, "evidence": evidence}])
+        motion = {"motion": symptoms.motions, "motion_field": symptoms.motion_fields}
+        self._hold([facts | marks | motion | {"digest": symptoms.digests, "evidence": evidence}])
 
     def merge(self, other: "Register") -> None:
         self.counts.update(other.counts)
@@ -138,11 +139,11 @@ class Explainer:
             original = table["id"][table["original"][row]]
             return Evidence(f"it has the same steps as {original}", repeats=original)
         if kind == "motionless" and table["motion"][row] < 0:
-            return Evidence("its action is zero at every step", "action")
+            return Evidence("its action is zero at every step", table["motion_field"][row])
         if kind == "motionless":
             usual = max(self._middle("motion")[1], 0)
-            sizes = f"{table['motion'][row]:.3g}, and those of the median episode over {usual:.3g}"
-            return Evidence(f"its observations range over {sizes}", "observation")
+            sizes = f"{table['motion'][row]:.3g}, and that of the median episode over {usual:.3g}"
+            return Evidence(f"its state ranges over {sizes}", table["motion_field"][row])
         if kind == "outlying_length":
             low, _, high = self._middle("num_steps")
             return Evidence(f"it has {table['num_steps'][row]:,} steps, and most have {low:,} to {high:,}")

@@ -9,7 +9,7 @@ import numpy as np
 from beam_envlog._analysis.statistics import _teleoperation
 from beam_envlog._analysis.statistics._cameras import Prints
 from beam_envlog._analysis.statistics._evidence import Evidence, place_name
-from beam_envlog._model import _columns, _identity, _rows, _tasks, _tree
+from beam_envlog._model import _columns, _identity, _roles, _rows, _tasks, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path
@@ -32,19 +32,26 @@ Faults = Iterator[tuple[str, int, Evidence]]  # Each is a kind of suspect, and t
 class Symptoms(NamedTuple):
     evidence: dict[str, Array]  # For each kind of suspect, it has an `Evidence` or None for each episode.
     digests: Array  # These are equal for episodes with equal steps.
-    motions: Array  # Each says how far an episode's observations range, or is NaN. It is -1 where no action is taken.
+    motions: Array  # Each says how far an episode's state ranges, or is NaN. It is -1 where no action is taken.
+    motion_fields: Array  # Each names the field that shows an episode's motion.
 
 
 def examine(block: Block, prints: dict[Path, Prints]) -> Symptoms:
-    others = {path: column for path, column in _tree.leaves(block.columns) if path not in prints}
+    roles = _roles.of(block)
+    states, actions = (
+        _vectors.called(block.columns, _roles.fields(roles, own)) for own in (_roles.STATE, _roles.ACTION)
+    )
+    searched = {path: own for path, own in _tree.leaves(block.columns) if path not in prints or own.dtype.kind == "f"}
     evidence = {kind: np.full(len(block), None, object) for kind in _KINDS}
-    faults = [_non_finite_values(block, others), _teleoperation.examine(block, others), _incomplete(block)]
+    faults = [_non_finite_values(block, searched), _teleoperation.examine(block, states, actions), _incomplete(block)]
     faults += [_camera_faults(block, _tree.name_of(path), own) for path, own in prints.items()]
     for kind, slot, found in itertools.chain(*faults):
         evidence[kind][slot] = evidence[kind][slot] or found
     light = _tree.map_paths(lambda path, column: prints[path].checksums if path in prints else column, block.columns)
     digests = np.frombuffer(b"".join(_identity.step_digests(block.with_rows(light))), "<u8")[::2]
-    return Symptoms(evidence, digests, _motions(block, others))
+    motions = _motions(block, states, actions)
+    names = np.array([_tree.name_of(own[0][0]) if own else None for own in (states, actions)], object)
+    return Symptoms(evidence, digests, motions, names[(motions < 0).astype(int)])
 
 
 def _non_finite_values(block: Block, columns: dict[Path, Array]) -> Faults:
@@ -101,18 +108,18 @@ def _non_finite(column: Array) -> Array | None:
     )
 
 
-def _motions(block: Block, columns: dict[Path, Array]) -> Array:
-    """A vector of actions that is all zeros counts too, as an observation may hold a clock."""
+def _motions(block: Block, states: _vectors.Leaves, action_fields: _vectors.Leaves) -> Array:
+    """A vector of actions that is all zeros counts too, as a state may hold a clock."""
     starts, spans = block.bounds[:-1], []
     with np.errstate(all="ignore"):
-        for path, column in columns.items():
-            if path[0] == "observation" and column.dtype != object and column.size:
+        for _, column in states:
+            if column.dtype != object and column.size:
                 low, high = (
                     extreme.reduceat(column, starts).reshape(len(block), -1) for extreme in (np.minimum, np.maximum)
                 )
                 spans.append(np.square(high.astype(float) - low).sum(axis=1))
         motions = np.sqrt(np.sum(spans, axis=0)) if spans else np.full(len(block), np.nan)
-    actions = [column for path, column in columns.items() if path[0] == "action" and column.dtype.kind == "f"]
+    actions = [column for _, column in action_fields if column.dtype.kind == "f"]
     if sum(column[0].size for column in actions) > 1:
         is_idle = np.logical_and.reduce(list(map(_columns.is_zero, actions))) | _rows.marks(
             block.filler_rows, block.num_rows

@@ -1,20 +1,18 @@
 """What spoils teleoperated data: a jump in a joint, a joint that ignores its command, and a gap in recorded time."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from beam_envlog._analysis.statistics._evidence import Evidence, place_name
-from beam_envlog._model import _tree
+from beam_envlog._model import _groups, _roles, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 
-_JOINTS = re.compile(r"(.*/)?(state|(\w+_)?(qpos|joints?|joint_(pos|positions?|states?|angles?)))", re.IGNORECASE)
-_TIME = re.compile(r"(.*/)?(source_)?(time|timestamps?)", re.IGNORECASE)
-_NO_POSITION = re.compile(r"vel|speed|acc|effort|torque|force|current|load", re.IGNORECASE)
-_GRIPPER = re.compile(r"grip|finger|hand|jaw|thumb|claw", re.IGNORECASE)
+_HAND = re.compile(r"hand|thumb", re.IGNORECASE)  # A dimension that is called so may be stopped by what it holds.
 _MOST_JOINTS = 128
 _LEAST_ROWS = 20
 _JUMP = 8  # A jump is this many times the joint's third largest step, and that of the median joint.
@@ -24,45 +22,69 @@ _GAP = 2.5  # A gap is this many times the median time between steps.
 
 
 class Joints(NamedTuple):
-    """The positions in one episode, as `[rows, joints]`."""
+    """One field of the state or of the action. Its `values` are `[rows, joints]`."""
 
     field: str
     names: Sequence[str]
+    members: Sequence[tuple[str, int] | None]  # Each is the name of a joint's group, and its place in that.
+    is_position: Array
+    is_gripper: Array
+    start: int  # This many dimensions of its role are in earlier fields.
     values: Array
 
     def name_of(self, joint: int) -> str:
         return place_name(self.field, joint, self.values.shape[1:], self.names)
 
-    def matching(self, pattern: re.Pattern[str]) -> Array:
-        return np.array([bool(pattern.search(name)) for name in self.names] or [False] * self.values.shape[1])
+    def of_rows(self, rows: slice) -> "Joints":
+        return self._replace(values=self.values[rows].astype(float))
 
 
-def examine(block: Block, columns: Mapping[_tree.Path, Array]) -> Iterator[tuple[str, int, Evidence]]:
+def _joints(block: Block, leaves: _vectors.Leaves) -> Iterator[Joints]:
+    """The vectors of floats that may hold positions. A kind that a group states counts for more than any name."""
+    for place, (path, column) in enumerate(leaves):
+        if column.dtype.kind != "f" or column.ndim != 2 or column.shape[1] > _MOST_JOINTS:
+            continue
+        field, width = _tree.name_of(path), column.shape[1]
+        note = block.legend.note(field)
+        names = note.dimensions if note.dimensions and len(note.dimensions) == width else ()
+        members = _groups.members(note.groups, width) or [None] * width
+        is_mixed = _roles.is_whole_observation(block.legend, field)
+        is_position, is_gripper = np.zeros((2, width), bool)
+        for joint, member in enumerate(members):
+            name, kind = names[joint] if names else "", member[0].kind if member else None
+            words = f"{path[-1]} {member[0].name if member else ''} {name}"
+            is_position[joint] = kind == _groups.ABSOLUTE if kind else not is_mixed and _roles.may_be_position(words)
+            is_gripper[joint] = _roles.is_gripper(words) or bool(_HAND.search(name))
+        if is_position.any():
+            places = [(member[0].name, member[1]) if member and member[0].name else None for member in members]
+            yield Joints(field, names, places, is_position, is_gripper, _width(leaves[:place]), column)
+
+
+def _width(leaves: _vectors.Leaves) -> int:
+    return sum(math.prod(column.shape[1:]) for _, column in leaves)
+
+
+def examine(
+    block: Block, state_fields: _vectors.Leaves, action_fields: _vectors.Leaves
+) -> Iterator[tuple[str, int, Evidence]]:
     """Gives the kind and the slot of each fault."""
-    numbers = {_tree.name_of(path): own for path, own in columns.items() if own.dtype.kind in "fiu"}
-    vectors = {name: own for name, own in numbers.items() if own.dtype.kind == "f" and own.ndim == 2}
-    # The state of a simulator or of a scene is no robot's joints.
-    is_robots = {name: name.count("/") <= 1 or name.startswith("observation/") for name in vectors}
-    joints = [
-        name
-        for name, own in vectors.items()
-        if _JOINTS.fullmatch(name) and is_robots[name] and own.shape[1] <= _MOST_JOINTS
-    ]
-    times = [name for name, own in numbers.items() if _TIME.fullmatch(name) and own[:1].size == 1]
-    for slot in range(len(block)) if (joints or times) and block.legend.rows == "rlds" else ():
+    if block.legend.rows != "rlds":
+        return
+    numbers = {_tree.name_of(path): own for path, own in _tree.leaves(block.columns) if own.dtype.kind in "fiu"}
+    times = [name for name, own in numbers.items() if _roles.is_time(name) and own[:1].size == 1]
+    states = list(_joints(block, state_fields))
+    actions, are_as_wide = (
+        list(_joints(block, action_fields if states else ())),
+        _width(state_fields) == _width(action_fields),
+    )
+    commands = [[(action, _pairs(state, action, are_as_wide)) for action in actions] for state in states]
+    for slot in range(len(block)) if states or times else ():
         rows = slice(block.bounds[slot], block.bounds[slot + 1] - block.fact("has_filler")[slot])
-
-        def of_episode(name: str, rows: slice = rows) -> Joints:
-            names = block.legend.note(name).dimensions or ()
-            return Joints(
-                name, names if len(names) == vectors[name].shape[1] else (), vectors[name][rows].astype(float)
-            )
-
         found = [("time_gap", _time_gap(name, numbers[name][rows].ravel())) for name in times]
-        for state in map(of_episode, joints) if rows.stop - rows.start >= _LEAST_ROWS else ():
-            if np.isfinite(state.values).all():
+        for whole, paired in zip(states, commands) if rows.stop - rows.start >= _LEAST_ROWS else ():
+            if np.isfinite((state := whole.of_rows(rows)).values).all():
                 found.append(("joint_jump", _jump(state)))
-                found.append(("stuck_joint", _stuck(state, of_episode("action")) if "action" in vectors else None))
+                found += [("stuck_joint", _stuck(state, own.of_rows(rows), pairs)) for own, pairs in paired if pairs]
         yield from ((kind, slot, evidence) for kind, evidence in found if evidence)
 
 
@@ -87,10 +109,10 @@ def _jump(joints: Joints) -> Evidence | None:
     steps[flips & ((flips & (steps > 0.2)).sum(axis=1, keepdims=True) > 1)] = 0
     third, _, largest = np.sort(steps, axis=0)[-3:]  # A glitch leads away and back, and so takes the first two.
     # A switch, such as a gripper that is open or shut, changes only now and then.
-    moves = (np.count_nonzero(steps, axis=0) > len(steps) / 4) & ~joints.matching(_NO_POSITION)
+    moves = (np.count_nonzero(steps, axis=0) > len(steps) / 4) & joints.is_position
     if not moves.any():
         return None
-    ratios = np.where(moves & ~joints.matching(_GRIPPER), largest / np.maximum(third, np.median(third[moves])), 0)
+    ratios = np.where(moves & ~joints.is_gripper, largest / np.maximum(third, np.median(third[moves])), 0)
     if ratios[joint := int(ratios.argmax())] < _JUMP:
         return None
     step = int(np.argmax(steps[:, joint] > largest[joint] / 2)) + 1
@@ -98,17 +120,23 @@ def _jump(joints: Joints) -> Evidence | None:
     return Evidence(f"{joints.name_of(joint)} jumps {sizes}", joints.field, joint, step)
 
 
-def _pairs(state: Joints, action: Joints) -> list[tuple[int, int]]:
-    """Each joint with the dimension of the action that is its command."""
+def _pairs(state: Joints, action: Joints, are_as_wide: bool) -> list[tuple[int, int]]:
+    """Each joint with the dimension of the action that is its command: by name, by group, or else by position."""
+    width, action_width = state.values.shape[1], action.values.shape[1]
     if shared := [name for name in state.names if name in action.names]:
-        return [(state.names.index(name), action.names.index(name)) for name in shared]
-    return (
-        [(joint, joint) for joint in range(state.values.shape[1])] if state.values.shape == action.values.shape else []
-    )
+        pairs = [(state.names.index(name), action.names.index(name)) for name in shared]
+    elif members := [member for member in state.members if member and member in action.members]:
+        pairs = [(state.members.index(member), action.members.index(member)) for member in members]
+    elif are_as_wide or width == action_width:
+        shift = (state.start - action.start) * are_as_wide
+        pairs = [(joint, joint + shift) for joint in range(width) if 0 <= joint + shift < action_width]
+    else:
+        pairs = []
+    return [(joint, command) for joint, command in pairs if state.is_position[joint] and action.is_position[command]]
 
 
-def _stuck(state: Joints, action: Joints) -> Evidence | None:
-    if not (pairs := _pairs(state, action)) or not np.isfinite(action.values).all():
+def _stuck(state: Joints, action: Joints, pairs: Sequence[tuple[int, int]]) -> Evidence | None:
+    if not np.isfinite(action.values).all():
         return None
     positions, commands = state.values[:, [a for a, _ in pairs]], action.values[:, [b for _, b in pairs]]
     spans = np.ptp(commands, axis=0)
@@ -116,7 +144,7 @@ def _stuck(state: Joints, action: Joints) -> Evidence | None:
     follows &= np.ptp(positions, axis=0) > spans / 2
     if not follows.any() or 2 * follows.sum() < np.count_nonzero(spans) - 1:  # The actions are no positions.
         return None
-    least_move, grippers = np.maximum(spans, np.median(spans[follows])) / 4, state.matching(_GRIPPER)
+    least_move, grippers = np.maximum(spans, np.median(spans[follows])) / 4, state.is_gripper
     is_still = np.abs(np.diff(positions, axis=0)) <= spans / 2000
     for place in np.flatnonzero((is_still.sum(axis=0) >= _LEAST_STUCK_ROWS) & (spans > least_move)).tolist():
         joint, edges = pairs[place][0], np.flatnonzero(np.diff(is_still[:, place], prepend=False, append=False))

@@ -131,5 +131,5 @@ class Catalogue:
     def frames(self, place: int, start: int, stop: int) -> bytes:
         """For each camera in turn, the file of each step after four bytes with its length."""
         cameras = _pictures.cameras_of(self._block(place)).values()
-        files = (_pictures.served_file(value) for column in cameras for value in column[start:stop])
+        files = (_pictures.served_file(own, row) for own in cameras for row in range(len(own.column))[start:stop])
         return b"".join(len(file).to_bytes(4, "little") + file for file in files)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._analysis.viewer import _pictures
-from beam_envlog._model import _columns, _images, _rows, _tasks, _tree
+from beam_envlog._model import _columns, _images, _roles, _rows, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
@@ -20,7 +20,6 @@ _LEAST_BUCKETS = 2
 _MOST_PREVIEWED_CAMERAS = 6
 _LEAST_FIELD_BYTES = 200
 _LONGEST_TEXT, _LONGEST_TASK, _MOST_TEXTS = 500, 120, 8
-_FIRST = {"action": 0, "observation": 1, "reward": 2}
 _LISTED_FACTS = {"index": "index", "steps": "num_steps", "split": "split", "source": "source"}
 
 
@@ -89,7 +88,13 @@ def details(block: Block, budget: int, has_previews: bool, wanted_steps: Sequenc
     names = {path: name for path, name in _tree.column_names(block.columns).items() if name not in cameras}
     numeric = {path: own for path in names if path[0] not in FLAGS and (own := _numbers(block, path)) is not None}
     share = (budget - len(json.dumps(found))) // (3 if cameras and has_previews else 1)
-    plotted = sorted(numeric, key=lambda path: _FIRST.get(path[0], len(_FIRST)))[: max(1, share // _LEAST_FIELD_BYTES)]
+    roles = _roles.of(block)
+
+    def rank(path: _tree.Path) -> tuple[bool, ...]:
+        role = roles.get(names[path])
+        return role != _roles.ACTION, role != _roles.STATE, path[0] != "reward"
+
+    plotted = sorted(numeric, key=rank)[: max(1, share // _LEAST_FIELD_BYTES)]
     numbers = sum(min(numeric[path][0][0].size, MOST_LINES) for path in plotted)
     found["fields"] = []
     for path in plotted:

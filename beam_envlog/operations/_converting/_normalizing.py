@@ -13,6 +13,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import agreed_names, is_reordering
+from beam_envlog._model._picture_layout import Layout, layout_of
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
@@ -114,6 +115,7 @@ class Normalize(Edit):
     def edit(self, block: Block) -> Block:
         names, unlabelled = _tree.column_names(block.columns), {}
         is_filler = _rows.marks(block.filler_rows, block.num_rows)
+        pictures = _roles.pictures(block.legend, block.columns)
 
         def change(path: Path, column: Array) -> Array:
             name = names[path]
@@ -127,7 +129,8 @@ class Normalize(Edit):
             is_twin, twin = not self.fields and name.startswith("next_"), name.removeprefix("next_")
             described = twin if is_twin and twin in self.statistics else name
             order = self._order(described, block.legend.note(name).dimensions)
-            scaled = map_numbers(functools.partial(self._scale, described, order), _columns.decoded(column))
+            scale = functools.partial(self._scale, described, order, path in pictures)
+            scaled = map_numbers(scale, _columns.decoded(column))
             if self.method == "quantile" and scaled.dtype != object:
                 real = scaled[~is_filler] if block.legend.goes_with_action(path) else scaled
                 _counting.count(
@@ -162,10 +165,10 @@ class Normalize(Edit):
             f"{', '.join(dimensions)}. {_REMEDY} If the positions mean the same, say so with `SetNames`."
         )
 
-    def _scale(self, name: str, order: list[int] | None, values: Array) -> Array:
+    def _scale(self, name: str, order: list[int] | None, is_picture: bool, values: Array) -> Array:
         if values.dtype.kind != "f" and name not in (self.fields or ()):
             return values
-        centre, spread = self._centre_and_spread(name, values.shape[1:])
+        centre, spread = self._centre_and_spread(name, values.shape[1:], is_picture)
         if order and centre.shape[-1:] == (len(order),):
             centre, spread = centre[..., order], spread[..., order]
         unknown = np.isnan(centre) | np.isnan(spread)
@@ -178,22 +181,23 @@ class Normalize(Edit):
         scaled = np.clip(scaled, -1, 1) if self.clip else scaled
         return np.asarray(scaled, np.float64 if values.dtype == np.float64 else np.float32)
 
-    def _centre_and_spread(self, name: str, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def _centre_and_spread(self, name: str, shape: tuple[int, ...], is_picture: bool) -> tuple[Array, Array]:
         try:
             known = self.statistics[name]
             keys = ("mean", "std") if self.method == "standard" else ("q01", "q99")
             first, second = (np.array(known[key], float) for key in keys)
-            if not _describes(known.get("type"), first.shape, shape) or first.shape != second.shape:
+            layout = _by_inner_channels(known.get("type"), first.shape, shape, is_picture)
+            if not (layout or _describes(known.get("type"), first.shape, shape)) or first.shape != second.shape:
                 held = known.get("type", f"shape {list(first.shape)}")
                 raise UsageError(f"The statistics of {name} are of {held}, and it has shape {list(shape)}. {_REMEDY}")
-            if self.method == "standard":
-                return first, second
-            is_rare = first == second  # A gripper that seldom moves has equal quantiles.
-            low, high = (
-                np.where(is_rare, np.array(known.get(key, first), float), value)
-                for key, value in (("min", first), ("max", second))
-            )
-            return (low + high) / 2, (high - low) / 2
+            if self.method == "quantile":
+                is_rare = first == second  # A gripper that seldom moves has equal quantiles.
+                low, high = (
+                    np.where(is_rare, np.array(known.get(key, first), float), value)
+                    for key, value in (("min", first), ("max", second))
+                )
+                first, second = (low + high) / 2, (high - low) / 2
+            return (layout.by_channel(first), layout.by_channel(second)) if layout else (first, second)
         except UsageError:
             raise
         except (KeyError, TypeError, ValueError):
@@ -225,11 +229,26 @@ class NormalizeLater(Survey, Edit):
         return block
 
 
+def _sizes(label: str | None) -> list[str]:
+    return label.partition("[")[2].rstrip("]").split(", ") if label and "[" in label else []
+
+
+def _by_inner_channels(
+    label: str | None, summary: tuple[int, ...], shape: tuple[int, ...], is_picture: bool
+) -> Layout | None:
+    """The layout of values of `shape`, if the statistics are by channel and the channels are not their last axis."""
+    layout = layout_of(shape) if len(shape) > 2 else None
+    if not layout or layout.has_channels_last or summary != (layout.channels,):
+        return None
+    fits = label is None or len(_sizes(label)) == len(shape)
+    return layout if fits and (is_picture or summary != shape[-1:]) else None
+
+
 def _describes(label: str | None, summary: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     """Whether statistics of this type and shape fit values of `shape`. A large tensor is summarised by channel."""
     if summary not in (shape, (), shape[-1:]):
         return False
-    sizes = label.partition("[")[2].rstrip("]").split(", ") if label and "[" in label else []
+    sizes = _sizes(label)
     if label is None or (len(shape) == 3 and summary == shape[-1:] and len(sizes) == 3):  # An image may be resized.
         return True
     return len(sizes) == len(shape) and all(size in ("?", str(actual)) for size, actual in zip(sizes, shape))

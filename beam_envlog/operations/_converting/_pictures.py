@@ -1,14 +1,16 @@
 """Operations on images."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _images, _tree
+from beam_envlog._model import _columns, _images, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import DEFAULT_QUALITY, EncodedImage
+from beam_envlog._model._picture_layout import Layout, PictureField, white_of
 from beam_envlog._model._tree import Path
 from beam_envlog._system._flags import NAMES, Flag, Kind, choice, number
 from beam_envlog._system._limits import MAX_IMAGE_SIDE
@@ -19,8 +21,9 @@ from beam_envlog.operations._operation import ANY_IMAGE, Edit, Operation, Uses, 
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
 
 RESIZE_METHODS = ("bilinear", "nearest")
+_MOST_FOR_FRACTIONS = 2  # Floats that stay below this have 1 for white, even if some overshoot it.
 _IMAGE_FIELDS = Flag(
-    "--image-fields", NAMES, "What --resize and --images take. By default, all that looks like an image.", "fields"
+    "--image-fields", NAMES, "What --resize and --images take. By default, all cameras and depth maps.", "fields"
 )
 
 
@@ -37,34 +40,58 @@ def _sides(text: str) -> tuple[int, int]:
     return height, width
 
 
-def _may_change(fields: tuple[str, ...] | None, wanted: Collection[str]) -> bool:
-    """Without names, an operation chooses pictures, and the fields that are always numbers hold none."""
-    if fields:
-        return any(_tree.overlaps(name, wanted) for name in fields)
-    return any(name.startswith("observation") and name != "observation/state" for name in wanted)
+class _OnPictures(Edit):
+    """It takes each of its `fields` that is named itself, and the cameras and depth maps in those groups or
+    anywhere.
+    """
+
+    is_costly = True
+    fields: tuple[str, ...] | None
+    wanted: tuple[str, ...] | None = None  # If it has been narrowed, only these fields will be looked at.
+
+    @property
+    def uses(self) -> Uses:
+        return Uses(self.fields or ((ANY_IMAGE,) if self.wanted is None else ()))
+
+    def narrowed(self, wanted: Collection[str]) -> Operation | None:
+        if self.fields and not any(_tree.overlaps(name, wanted) for name in self.fields):
+            return None
+        return self.replace(wanted=tuple(sorted(wanted)))
+
+    def _pictures(self, block: Block) -> dict[Path, PictureField]:
+        by_role, found = _roles.pictures(block.legend, block.columns), {}
+        for path, name in _tree.column_names(block.columns).items():
+            if self.wanted is not None and not _tree.is_within(name, self.wanted):
+                continue
+            if path in by_role and (self.fields is None or _tree.is_within(name, self.fields)):
+                found[path] = by_role[path]
+            elif name in (self.fields or ()):
+                value = _images.first_value(_tree.get(block.columns, path))
+                found |= {} if value is None else {path: _roles.as_picture(block.legend, name, value)}
+        return found
 
 
-def _pictures(block: Block, named: tuple[str, ...] | None, looks_right: Callable[[str, Any], bool]) -> list[Path]:
-    """Each field that is named itself, and whatever looks right in the named groups or anywhere."""
-    return [
-        path
-        for path, name in _tree.column_names(block.columns).items()
-        if name in (named or ())
-        or (
-            (named is None or _tree.is_within(name, named))
-            and looks_right(name, _images.first_value(_tree.get(block.columns, path)))
-        )
-    ]
-
-
-def _changed(block: Block, paths: list[Path], change: Callable[[str, Any], Any]) -> Block:
+def _changed(block: Block, pictures: Mapping[Path, PictureField], change: Callable[[PictureField, Any], Any]) -> Block:
     def apply(path: Path, column: Array) -> Array:
-        if path not in paths:
+        if path not in pictures:
             return column
-        name = _tree.name_of(path)
-        return _columns.object_array([None if value is None else change(name, value) for value in column])
+        return _columns.object_array([None if value is None else change(pictures[path], value) for value in column])
 
-    return rebuilt(block, _tree.map_paths(apply, block.columns))
+    return rebuilt(block, _tree.map_paths(apply, block.columns)) if pictures else block
+
+
+def _layout(field: PictureField, value: Any) -> Layout:
+    if not (layout := field.layout(value)):
+        raise UsageError(f"{field.name} is not an image in every row. Name only images in `image_fields=`.")
+    return layout
+
+
+def _as_bytes(pixels: Array) -> Array | None:
+    """The same values as uint8, if that holds them."""
+    if white_of(pixels) is None:
+        return None
+    whole = pixels.astype(np.uint8)
+    return whole if (whole == pixels).all() else None
 
 
 @register(
@@ -87,17 +114,16 @@ def _changed(block: Block, paths: list[Path], change: Callable[[str, Any], Any])
         ],
     )
 )
-class ResizeImages(Edit):
-    """Resizes images `[H, W]` or `[H, W, C]`. Writers store a resized JPEG as JPEG again.
+class ResizeImages(_OnPictures):
+    """Resizes cameras and depth maps. They keep their type, and their axes of channels and of stacked frames.
 
     `method` is "bilinear", which also smooths when it shrinks, or "nearest", which makes up no values. The first is
-    Pillow's filter, or for lossy video FFmpeg's, in the video's own colour space.
-    By default it is "nearest" for depth and masks: those named so, and those of one channel that are not uint8.
+    Pillow's filter, or for lossy video FFmpeg's, in the video's own colour space. By default it is "nearest" for depth
+    and masks, and always so where the source or `SetRoles` says that role. Writers store a camera's JPEG as JPEG again.
 
         ResizeImages(224, 224)
     """
 
-    is_costly = True
     defers = False  # Video that is only going to be encoded again is scaled then, frame by frame.
 
     def __init__(self, height: int, width: int, fields: Names | None = None, method: str | None = None) -> None:
@@ -111,13 +137,6 @@ class ResizeImages(Edit):
         method = f" ({self.method})" if self.method else ""
         return f"resize {','.join(self.fields or ['images'])} to {self.height}x{self.width}{method}"
 
-    @property
-    def uses(self) -> Uses:
-        return Uses(self.fields or (ANY_IMAGE,))
-
-    def narrowed(self, wanted: Collection[str]) -> Operation | None:
-        return self if _may_change(self.fields, wanted) else None
-
     def before(self, later: Iterable[Operation]) -> "ResizeImages":
         following = next((operation for operation in later if not operation.ignores_pictures), None)
         is_picture = min(self.height, self.width) >= _images.LEAST_SIDE
@@ -125,35 +144,57 @@ class ResizeImages(Edit):
 
     def apply(self, block: Block) -> Iterator[Block]:
         for run in block.runs():
-            paths = _pictures(run, self.fields, _images.looks_like_picture)
-            row_bytes = 3 * self.height * self.width * len(paths)
+            pictures = self._pictures(run)
+            values = [(own, _images.first_value(_tree.get(run.columns, path))) for path, own in pictures.items()]
+            row_bytes = sum(math.prod(self.shape_of(own, one)) * np.dtype(one.dtype).itemsize for own, one in values)
             require_room(row_bytes * int(run.lengths.max()), "Resizing")
-            yield from (_changed(portion, paths, self._resized) for portion in portions(run, row_bytes))
+            for portion in portions(run, row_bytes) if pictures else [run]:
+                result = _changed(portion, pictures, self._resized)
+                if pictures and min(self.height, self.width) >= _images.LEAST_SIDE:  # Smaller ones become tables.
+                    result = result.replace(legend=_roles.with_pictures_kept(portion, result.legend, result.columns))
+                yield result
 
-    def _resized(self, name: str, value: Any) -> Any:
-        if getattr(value, "shape", ())[:2] == (self.height, self.width):
+    def shape_of(self, field: PictureField, value: Any) -> tuple[int, ...]:
+        """The one that the value has once it is resized."""
+        layout = _layout(field, value)
+        return (*layout.before, self.height, self.width, *layout.after)
+
+    def _resized(self, field: PictureField, value: Any) -> Any:
+        if self.shape_of(field, value) == value.shape:
             return value
         can_wait = self.defers and isinstance(value, VideoFrame) and value.can_scale(self.height, self.width)
-        if can_wait and self._is_smooth(name, value):
+        if can_wait and self._is_smooth(field):
             return ScaledFrame(value, self.height, self.width)
-        resized = self.resized_pixels(name, value)
-        return _images.FutureJpeg(resized) if getattr(value, "encoding", "") == "jpeg" else resized
+        resized = self.resized_pixels(field, value)
+        stays_jpeg = getattr(value, "encoding", "") == "jpeg" and not field.is_depth
+        return _images.FutureJpeg(resized) if stays_jpeg else resized
 
-    def _is_smooth(self, name: str, value: Any) -> bool:
-        return self.method == "bilinear" if self.method else not _images.is_measurement(name, value)
+    def _is_smooth(self, field: PictureField) -> bool:
+        if field.is_depth:
+            return self.method == "bilinear" and not field.is_stated
+        return self.method != "nearest"
 
-    def resized_pixels(self, name: str, value: Any) -> Array:
-        is_smooth = self._is_smooth(name, value)
+    def resized_pixels(self, field: PictureField, value: Any) -> Array:
+        is_smooth, layout = self._is_smooth(field), _layout(field, value)
         scaled = value.scaled(self.height, self.width, True) if is_smooth and isinstance(value, EncodedImage) else None
         if scaled is not None:
             return scaled
-        pixels = _images.pixels_of(value)
-        if not isinstance(pixels, np.ndarray) or pixels.ndim not in (2, 3) or pixels.dtype == object:
-            raise UsageError(f"{name} is not an image of shape [H, W] or [H, W, C]. Name only images.")
-        if is_smooth:
-            return self._blended(pixels)
-        sizes = zip(pixels.shape, (self.height, self.width))
-        return np.asarray(pixels[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sizes))])
+        pixels: Array = _images.pixels_of(value)
+        dtype = pixels.dtype
+        if not is_smooth:
+            sizes = (layout.height, self.height), (layout.width, self.width)
+            for axis, (old, new) in enumerate(sizes, len(layout.before)):
+                pixels = pixels.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
+            return pixels
+        # Floats that hold bytes stay whole, so that they can still be stored as files without loss.
+        holds_levels = dtype.kind == "f" and not field.is_depth and pixels.max() > 1
+        if holds_levels and (whole := _as_bytes(pixels)) is not None:
+            pixels = whole
+        if layout.is_usual:
+            return self._blended(pixels).astype(dtype, copy=False)
+        frames = layout.frames(pixels)
+        blended = [np.atleast_3d(self._blended(own)) for own in (frames[..., 0] if layout.channels == 1 else frames)]
+        return np.ascontiguousarray(layout.restored(np.stack(blended)), dtype)
 
     def _blended(self, pixels: Array) -> Array:
         from PIL import Image
@@ -162,7 +203,7 @@ class ResizeImages(Edit):
             return np.asarray(Image.fromarray(plane).resize((self.width, self.height), Image.Resampling.BILINEAR))
 
         if pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,)):
-            return resized(pixels)
+            return resized(np.ascontiguousarray(pixels))
         # The channels are resized apart, so that none acts as alpha.
         planes = np.moveaxis(np.atleast_3d(pixels).astype(np.float32), 2, 0)
         stacked = np.stack([resized(plane) for plane in planes], axis=2)
@@ -177,16 +218,16 @@ class ResizeImages(Edit):
         [Flag("--jpeg-quality", number("Q", int, 1, 100), f"By default {DEFAULT_QUALITY}.", "quality"), _IMAGE_FIELDS],
     )
 )
-class EncodeImages(Encoder):
-    """Has writers store images as PNG or JPEG files. `Episode.steps` still gives their pixels.
+class EncodeImages(_OnPictures, Encoder):
+    """Has writers store cameras and depth maps as PNG or JPEG files. `Episode.steps` still gives their pixels.
 
-    With "jpeg", images that JPEG cannot hold (16 bits, or four channels) become PNG. So do depth and masks, unless
-    they are named themselves.
+    A file has its channels last, and floats from 0 to 255 become its bytes. A camera that no file holds is refused,
+    such as a stack of frames or floats up to 1. Such depth stays numbers. With "jpeg", images that JPEG cannot hold (16
+    bits, or four channels) become PNG. So do depth and masks, unless their role is a guess and they are named
+    themselves.
 
         EncodeImages("jpeg", quality=90)
     """
-
-    is_costly = True
 
     def __init__(self, encoding: str = "png", fields: Names | None = None, quality: int = DEFAULT_QUALITY) -> None:
         self.encoding, self.fields, self.quality = encoding, optional_names(fields), quality
@@ -198,27 +239,61 @@ class EncodeImages(Encoder):
     def description(self) -> str:
         return f"encode {','.join(self.fields or ['images'])} as {self.encoding}"
 
-    @property
-    def uses(self) -> Uses:
-        return Uses(self.fields or (ANY_IMAGE,))
-
-    def narrowed(self, wanted: Collection[str]) -> Operation | None:
-        return self if _may_change(self.fields, wanted) else None
-
     def encodes(self, fields: tuple[str, ...] | None) -> bool:
         return self.fields in (None, fields)
 
     def edit(self, block: Block) -> Block:
-        paths = _pictures(block, self.fields, lambda _, value: _images.looks_like_image(value))
-        return _changed(block, paths, self._encoded)
+        stored = {}
+        for path, field in self._pictures(block).items():
+            column = _tree.get(block.columns, path)
+            first = _images.first_value(column)
+            is_file = _layout(field, first).is_usual and _images.can_encode(first.shape, np.dtype(first.dtype))
+            if is_file or not field.is_depth or field.name in (self.fields or ()):
+                _refuse_fractions(field, column)
+                stored[path] = field
+        return _changed(block, stored, self._encoded)
 
-    def _encoded(self, name: str, value: Any) -> EncodedImage:
-        is_exact = _images.is_measurement(name, value) and name not in (self.fields or ())
-        fits = hasattr(value, "shape") and _images.can_encode(value.shape, np.dtype(value.dtype), self.encoding)
-        encoding = self.encoding if fits and not is_exact else "png"
-        if type(value) is EncodedImage and (value.encoding == self.encoding or not fits or is_exact):
+    def _encoded(self, field: PictureField, value: Any) -> EncodedImage:
+        is_exact = field.is_depth and (field.is_stated or field.name not in (self.fields or ()))
+
+        def encoding_of(image: Any) -> str | None:
+            fits = _images.can_encode(image.shape, np.dtype(image.dtype), self.encoding)
+            return self.encoding if fits and not is_exact else None
+
+        if type(value) is EncodedImage and encoding_of(value) in (None, value.encoding):
             return value
-        value = _images.pixels_of(value)
-        if not isinstance(value, np.ndarray) or not _images.can_encode(value.shape, value.dtype):
-            raise UsageError(f"{name} is not uint8 with 1, 3 or 4 channels, or uint16 with one. Name only such images.")
-        return _images.encode(value, encoding, self.quality)
+        pixels = self._as_in_a_file(field, _images.pixels_of(value))
+        return _images.encode(pixels, encoding_of(pixels) or "png", self.quality)
+
+    def _as_in_a_file(self, field: PictureField, pixels: Array) -> Array:
+        layout, others = _layout(field, pixels), "name only other fields in `image_fields=`"
+        if layout.num_frames > 1 or field.is_windowed:
+            raise UsageError(
+                f"{field.name} has stacks of frames, of shape {list(pixels.shape)}, and a file holds one frame. Stack "
+                f"them as you load them, or {others}."
+            )
+        frame = pixels if layout.is_usual else np.ascontiguousarray(layout.newest(pixels))
+        if _images.can_encode(frame.shape, frame.dtype):
+            return frame
+        may_round = self.encoding == "jpeg" and frame.dtype.kind == "f" and layout.channels != 4
+        whole = None if field.is_depth else _as_bytes(np.rint(frame) if may_round else frame)
+        if whole is None:
+            raise UsageError(
+                f"{field.name} is {frame.dtype} from {frame.min():g} to {frame.max():g}, and a file holds whole "
+                "numbers "
+                f"up to 255, or one channel of uint16. Make it so with `SetField`, or {others}."
+            )
+        return whole
+
+
+def _refuse_fractions(field: PictureField, column: Array) -> None:
+    """As bytes, they would be black, or 255 times as large. One dark frame does not show that, so all rows are
+    asked.
+    """
+    floats = (value for value in column if isinstance(value, np.ndarray) and value.dtype.kind == "f")
+    if not field.is_depth and 0 < max((value.max() for value in floats), default=0) < _MOST_FOR_FRACTIONS:
+        scaled = f"({field.name.replace('/', '.')} * 255 + 0.5) // 1"
+        raise UsageError(
+            f"{field.name} has floats up to 1, and a file holds whole numbers up to 255. Scale it with "
+            f"`SetField({field.name!r}, {scaled!r})`, or name only other fields in `image_fields=`."
+        )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _rows, _tree
+from beam_envlog._model import _columns, _roles, _rows, _tree
 from beam_envlog._model._block import Block, spans
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, place_of
@@ -84,8 +84,9 @@ class ToWindows(Reshape):
             return np.asarray((column if mask.all() else _columns.extended(column))[rows])
 
         columns = _tree.map_leaves(gather, block.columns)
+        legend = _roles.with_pictures_kept(block, block.legend.replace(rows="windows"), columns)
         # `has_filler` stays, and now says that the row inside a window which has `is_last` is filler.
-        return block.with_rows(columns | {"mask": mask}, block.legend.replace(rows="windows"), num_steps=counts)
+        return block.with_rows(columns | {"mask": mask}, legend, num_steps=counts)
 
 
 @register(
@@ -143,7 +144,8 @@ class StackFrames(Edit):
         # Names are those of the last axis, which stays where it is only if the new axis comes first.
         moved = [name for name in block.legend.vectors if self.axis and _tree.is_within(name, self.fields)]
         legend = block.legend.with_dimension_names(dict.fromkeys(moved, ())).with_groups(dict.fromkeys(moved, ()))
-        return rebuilt(block, _rows.blank_filler(block, changed_columns(block, self.fields, stack)), legend)
+        columns = _rows.blank_filler(block, changed_columns(block, self.fields, stack))
+        return rebuilt(block, columns, _roles.with_pictures_kept(block, legend, columns))
 
 
 def to_steps(episode: Episode) -> Iterator[dict[Any, Any]]:
