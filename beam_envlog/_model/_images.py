@@ -3,7 +3,6 @@
 import hashlib
 import io
 import math
-import re
 import struct
 from typing import Any
 
@@ -17,7 +16,6 @@ DEFAULT_QUALITY = 95
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 _PNG_UP_FILTER = 2
-_MEASUREMENT = re.compile(r"depth|mask|seg(?!ment(?!ation))|disparity|semantic|instance|label", re.IGNORECASE)
 _MOST_SIDE = 4096  # Larger pictures gain nothing, and go through Pillow's check of their size.
 _START, _BASELINE_FRAME = b"\xff\xd8", 0xC0
 # These are tables, comments and the segments of applications. Each says how long it is.
@@ -203,30 +201,6 @@ def thinned(value: Any) -> npt.NDArray[Any]:
         if (scaled := value.scaled(height, width, is_smooth=False)) is not None:
             return scaled
     return np.asarray(pixels_of(value)[::step, ::step])
-
-
-def looks_like_image(value: Any) -> bool:
-    if not isinstance(value, np.ndarray):
-        return isinstance(value, EncodedImage)
-    return can_encode(value.shape, value.dtype) and min(value.shape[:2]) >= LEAST_SIDE
-
-
-def is_measurement(name: str, value: Any) -> bool:
-    """Whether this is a depth map or a mask, whose values must not be blended or compressed with loss."""
-    if not isinstance(value, np.ndarray | EncodedImage) or len(value.shape) not in (2, 3) or value.dtype == "O":
-        return False
-    if _MEASUREMENT.search(name):
-        return value.shape[2:] in ((), (1,), (3,))
-    return value.shape[2:] in ((), (1,)) and value.dtype != "uint8"
-
-
-def looks_like_picture(name: str, value: Any) -> bool:
-    """An image, or a depth map or mask of any type. A matrix without a channel needs a telling name."""
-    if looks_like_image(value):
-        return True
-    if not is_measurement(name, value) or min(value.shape[:2]) < LEAST_SIDE:
-        return False
-    return len(value.shape) == 3 or bool(_MEASUREMENT.search(name))
 
 
 def first_value(column: npt.NDArray[Any]) -> Any:

@@ -29,7 +29,11 @@ def form_of(name: str, column: Array, legend: Legend) -> str:
     value, details = _images.first_value(column), _features.details_of(legend.note(name))
     if details.get("depth") and details["depth"] == str(getattr(value, "dtype", "")):
         return "depth"
-    if not _images.looks_like_image(value) or value.dtype != "uint8":
+    if getattr(value, "dtype", None) != "uint8" or not isinstance(value, np.ndarray | _images.EncodedImage):
+        return "array"
+    if isinstance(value, np.ndarray) and not (
+        _images.can_encode(value.shape, value.dtype) and min(value.shape[:2]) >= _images.LEAST_SIDE
+    ):
         return "array"
     is_sensor = details.get("is_array") or (_TOUCH.search(name) and value.shape[2:] != (3,))
     return "array" if is_sensor and isinstance(value, np.ndarray) else "picture"

@@ -9,7 +9,7 @@ from beam_envlog._formats.lerobot import _statistics
 from beam_envlog._formats.lerobot._depth import StoredTiff
 from beam_envlog._formats.lerobot.reading import _stated
 from beam_envlog._formats.lerobot.writing._arranging import form_of
-from beam_envlog._model import _columns, _images, _tree
+from beam_envlog._model import _columns, _images, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
@@ -46,7 +46,7 @@ class PackPictures(Encoder):
                 return column
             if form == "depth":
                 return _columns.object_array(list(map(StoredTiff.of_value, column)))
-            is_exact = first.shape[2:] not in ((), (1,), (3,)) or _images.is_measurement(name, first)
+            is_exact = first.shape[2:] not in ((), (1,), (3,)) or _roles.picture_role(name, first) == _roles.DEPTH
             if self.video == "none" or (is_exact and not isinstance(first, VideoFrame)):
                 return _columns.object_array([_as_file(value) for value in column])
             if not float(fps).is_integer():
