@@ -107,7 +107,7 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
         video: "av1", "h264", "lossless", "copy" or "none". By default videos are copied, and other frames become av1.
         lerobot_version: "3.0" or "2.1". By default 3.0, unless the preset needs 2.1.
         preset: "groot" writes v2.1, with the modality.json and the statistics that GR00T reads.
-        groups: For that preset, such as `{"arm": "0:6", "gripper": "6:7"}`. By default the source's.
+        groups: For that preset, such as `{"arm": "0:6 delta", "gripper": "6:7"}`. By default the episodes' own.
 
     The other arguments are those of `WriteEpisodesToParquet`.
     """
@@ -117,7 +117,7 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
     video: str | None = None
     lerobot_version: str | None = None
     preset: str | None = None
-    groups: Mapping[str, str | tuple[int, int]] | None = None
+    groups: str | Mapping[str, str | tuple[int, int]] | None = None
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -111,8 +111,10 @@ class RefusesSchemas(Writer):
         """Raises if the format cannot hold episodes of this schema, which its `operations` have prepared."""
         raise NotImplementedError
 
-    def for_sources(self, meaning: Legend) -> Self:
-        """The writer for a job whose sources have this meaning, taken together."""
+    def for_sources(self, meaning: Legend, earlier: Schema | None) -> Self:
+        """The writer for a job whose sources together have this meaning, and that may append to an `earlier`
+        dataset.
+        """
         return self
 
     def schema_of_all(self, old: Schema | None, new: Schema) -> Schema:
@@ -135,20 +137,18 @@ class JoinsParts(Writer):
 class KnowsSideFiles(Writer):
     """It understands some of its sources' side files, and so can carry them along even where the episodes change."""
 
-    def still_true(self, path: str, content: Callable[[], bytes], schema: Schema) -> tuple[bytes | None, list[str]]:
-        """What holds of a source's side file once its episodes have changed, and the names of the entries that do not.
-
-        It gives None for a file that the format does not understand.
-        """
+    @property
+    def known_files(self) -> Mapping[str, bool]:
+        """The path of each, and whether it is written even where no source has it."""
         raise NotImplementedError
 
-    @property
-    def completed_files(self) -> tuple[str, ...]:
-        """The side files that it writes itself, from whatever the sources have at these paths."""
-        return ()
+    def rewritten(
+        self, path: str, of_sources: Sequence[bytes], earlier: bytes | None, schema: Schema, manifest: dict[str, Any]
+    ) -> bytes | None:
+        """The file as it holds for the written episodes, or None. `earlier` is that of a dataset that is appended to.
 
-    def completed(self, path: str, of_sources: Sequence[bytes], schema: Schema, warnings: list[str]) -> bytes:
-        """`of_sources` has what is `still_true` of each source's file."""
+        It says in the manifest what it has left out.
+        """
         raise NotImplementedError
 
 

@@ -30,6 +30,7 @@ _NO_STATE = re.compile(
     re.IGNORECASE,
 )
 _NOT_OBSERVED = re.compile(r"next($|[/_])|source_|new_obs|(custom_data|infos?|return_to_go|step_type)($|/)")
+_NEXT = re.compile(r"next($|[/_])|new_obs")
 _MEASUREMENT = re.compile(r"depth|mask|seg(?!ment(?!ation))|disparity|semantic|instance|label", re.IGNORECASE)
 _TOUCH = re.compile(r"tactile|taxel|touch|pressure", re.IGNORECASE)
 _CAMERA = re.compile(r"im(g|age)|rgb|cam|pixel|frame|video|screen", re.IGNORECASE)
@@ -217,6 +218,11 @@ def carried(roles: Roles, legend: Legend, columns: Tree) -> Legend:
         if name not in usual and now.get(name) != role and (role, now.get(name)) != (CAMERA, DEPTH)
     }
     return stated(legend, {name: role for name, role in roles.items() if role in lost and name not in usual})
+
+
+def is_of_next_step(name: str) -> bool:
+    """Whether the field shows what a row's action led to, which a policy must not be given."""
+    return bool(_NEXT.match(name))
 
 
 def is_gripper(name: str) -> bool:

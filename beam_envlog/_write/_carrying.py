@@ -1,6 +1,5 @@
 """Carries the sources' side files into a dataset of the same format, and names those that stay behind."""
 
-import functools
 import re
 import shutil
 from collections import Counter
@@ -81,11 +80,14 @@ def carry(
                 chosen.setdefault(path, []).append((offer, file))
             else:
                 left.setdefault(offer.source, []).append(file.path)
-    for path in job.writer.completed_files if isinstance(job.writer, KnowsSideFiles) else ():
-        outputs.put(path, _completed(job, path, chosen.pop(path, []), blueprints[0], manifest))
     is_copy = bool(chosen) and _is_plain_copy(offered, blueprints)
+    for path, is_needed in job.writer.known_files.items() if isinstance(job.writer, KnowsSideFiles) else ():
+        is_due = is_needed or (path in chosen and not is_copy)
+        if is_due and (content := _rewritten(job, path, chosen.get(path, []), blueprints[0], manifest)) is not None:
+            outputs.put(path, content)
+            chosen.pop(path, None)
     for path, candidates in chosen.items():
-        if not _put(job, path, [file for _, file in candidates], is_copy, blueprints[0], outputs, manifest):
+        if not _put(path, [file for _, file in candidates], is_copy, outputs):
             for offer, file in candidates:
                 left.setdefault(offer.source, []).append(file.path)
     for source, paths in left.items():
@@ -106,47 +108,25 @@ def _is_plain_copy(offered: Sequence[Offer], blueprints: Sequence[Blueprint]) ->
     return len(counts) == 1 and np.array_equal(origins, np.arange(counts.pop()))
 
 
-def _put(
-    job: Job,
-    path: str,
-    files: Sequence[SideFile],
-    is_copy: bool,
-    blueprint: Blueprint,
-    outputs: Outputs,
-    manifest: dict[str, Any],
-) -> bool:
+def _put(path: str, files: Sequence[SideFile], is_copy: bool, outputs: Outputs) -> bool:
     """Returns whether the file is carried. `files` are those that the sources have at this path."""
+    if not is_copy and not _PAPERWORK.fullmatch(path):
+        return False
     if not is_copy and len(files) > 1 and len({_files.sha256(file.location, file.size) for file in files}) > 1:
         return False
-    if is_copy or _PAPERWORK.fullmatch(path):
-        with _files.open_for_reading(files[-1].location) as source:
-            shutil.copyfileobj(source, output := outputs.stream(path), 1 << 20)
-        output.finish()
-        return True
-    if (content := _still_true(job, path, files[0], blueprint, manifest)) is not None:
-        outputs.put(path, content)
-    return content is not None
+    with _files.open_for_reading(files[-1].location) as source:
+        shutil.copyfileobj(source, output := outputs.stream(path), 1 << 20)
+    output.finish()
+    return True
 
 
-def _still_true(job: Job, path: str, file: SideFile, blueprint: Blueprint, manifest: dict[str, Any]) -> bytes | None:
-    if not isinstance(job.writer, KnowsSideFiles):
-        return None
-    content, false = job.writer.still_true(path, functools.partial(_files.read, file.location), blueprint.schema)
-    warning = f"{path} is carried without {', '.join(false)}, whose fields are gone or changed."
-    if false and warning not in manifest["warnings"]:
-        manifest["warnings"].append(warning)
-    return content
-
-
-def _completed(
+def _rewritten(
     job: Job, path: str, candidates: Sequence[tuple[Offer, SideFile]], blueprint: Blueprint, manifest: dict[str, Any]
-) -> bytes:
-    """A dataset that is appended to keeps the file that it has."""
+) -> bytes | None:
     assert isinstance(job.writer, KnowsSideFiles)
-    if own := [file for offer, file in candidates if offer.source == _files.shown(job.output)]:
-        return _files.read(own[0].location)
-    contents = (_still_true(job, path, file, blueprint, manifest) for _, file in candidates)
-    return job.writer.completed(path, list(filter(None, contents)), blueprint.schema, manifest["warnings"])
+    contents = {offer.source: _files.read(file.location) for offer, file in candidates}
+    earlier = contents.pop(_files.shown(job.output), None)
+    return job.writer.rewritten(path, list(contents.values()), earlier, blueprint.schema, manifest)
 
 
 def _listed(paths: Iterable[str]) -> str:

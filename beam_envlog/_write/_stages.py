@@ -57,7 +57,9 @@ def _for_sources(job: Job, plans: Sequence[Plan]) -> Job:
     if not isinstance(job.writer, RefusesSchemas):
         return job
     meaning = functools.reduce(Legend.union, (own.episodes.meaning for own in plans), Legend(rows=""))
-    return dataclasses.replace(job, writer=job.writer.for_sources(meaning))
+    earlier = _folder.Folder(job).dataset() if job.append else None
+    schema = schema_of(earlier) if earlier and earlier.get("steps") else None
+    return dataclasses.replace(job, writer=job.writer.for_sources(meaning, schema))
 
 
 def _names_in(job: Job, earlier: dict[str, Any] | None) -> list[_dimensions.Named]:

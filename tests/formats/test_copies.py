@@ -199,9 +199,11 @@ def test_modality_json_loses_the_entries_that_no_longer_hold(tmp_path, out):
     (source / "README.md").write_text("Recorded by us.")
     assert "warning" not in copy(source, out, "--where", "index > 1")
     assert (load(out / "meta/modality.json"), (out / "SOURCE_README.md").read_text()) == (MODALITY, "Recorded by us.")
-    said = copy(source, out, "--overwrite", "--set", "action=action[:, ::-1]", "--drop", "observation/images")
+    said = copy(source, out, "--overwrite", "--set", "action=1.0", "--drop", "observation/images")
     assert "without action.all, video.top" in said
     assert load(out / "meta/modality.json") == MODALITY | {"action": {}, "video": {}}
+    copy(source, out, "--overwrite", "--set", "observation/state=observation.state[:, ::-1]")
+    assert load(out / "meta/modality.json") == MODALITY | {"state": {"arm": {"start": 1, "end": 2}}}
 
 
 def test_an_append_keeps_what_was_carried_and_no_one_elses_file_is_replaced(tmp_path, out):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import PUBLIC, cli, convert, needs_public
 
-from beam_envlog import DamageError, DataWarning, UsageError, open_episodes, transforms
+from beam_envlog import DamageError, UsageError, open_episodes, transforms
 
 
 def write_d4rl(path, **changes):
@@ -117,8 +117,8 @@ def test_robomimic_orders_by_number_and_reads_masks(tmp_path, out):
     assert [
         episode.steps["action"].tolist() for episode in open_episodes(tmp_path, fields="action", split="valid")
     ] == [[2, 3, 4, 0]]
-    with pytest.warns(DataWarning, match=r"SetField\('observation/state', 'concat\(observation.x\)'\)"):
-        written = convert(tmp_path / "lift.hdf5", out, transforms.SetField("task", "'lift'"), to="lerobot")
+    written = convert(tmp_path / "lift.hdf5", out, transforms.SetField("task", "'lift'"), to="lerobot")
+    assert all(np.array_equal(*map(e.steps["observation"].get, ("state", "x"))) for e in open_episodes(out))
     assert (written["steps"], written["meaning"]["fps"]) == (7, 20)
 
 

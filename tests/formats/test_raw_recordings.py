@@ -105,9 +105,8 @@ def test_alohas_jpegs_pass_through_unchanged(cameras, tmp_path):
         episodes.samples({"observation/images/top": 0})[2]["observation/images/top"],
         field(episodes[0], "observation/images/top")[2],
     )
-    with pytest.warns(DataWarning, match="observation.state"):
-        tasked = [episode.replace(metadata={"task": "walk"}) for episode in episodes]
-        write_episodes(tasked, tmp_path / "lerobot", format="lerobot", fps=50, video="copy")
+    tasked = [episode.replace(metadata={"task": "walk"}) for episode in episodes]
+    write_episodes(tasked, tmp_path / "lerobot", format="lerobot", fps=50, video="copy")
     write_episodes(episodes, tmp_path / "rlds", format="tfrecord")
     for name in ("raw", "lerobot", "rlds"):
         column = block_of(open_episodes(tmp_path / name)[0]).columns["observation"]["images"]["top"]

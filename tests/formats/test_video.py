@@ -80,9 +80,11 @@ def test_what_would_fail_in_lerobot_is_said_with_a_flag(tmp_path, out):
     source = build(tmp_path / "source")
     call = ("convert", source, "-o", out, "--format", "lerobot", "--set", "observation/note='x'")
     assert "Use --resample 2," in cli(*call, "--every", 4, status=2).stderr
-    said = cli(*call, "--rename", "action=action/arm,observation/state=observation/q").stderr
-    remedies = ['--set "observation/state=concat(observation.q)"', '--set "action=concat(action.arm)"']
-    assert [text for text in remedies if text not in said] == []
+    renamed = "--rename", "action=action/arm,observation/state=observation/q"
+    said = cli(*call, *renamed, "--role", "action=none,observation/state=none").stderr
+    assert [text for text in ("--role observation/q=state", "--role action/arm=action") if text not in said] == []
+    assert "To train there" not in cli(*call, *renamed, "--overwrite").stderr
+    assert load(out / "meta/info.json")["features"].keys() >= {"observation.state", "action", "action.arm"}
     assert "source_observation.note" in load(out / "meta/info.json")["features"]
 
 

@@ -1,7 +1,8 @@
 """LeRobot datasets, v3.0 and v2.1. Private."""
 
 from beam_envlog._formats._format import Format, Preset
-from beam_envlog._system._flags import Flag, choice, number, pairs
+from beam_envlog._system._flags import Flag, choice, number
+from beam_envlog.operations._editing._describing import GROUPS
 
 FORMAT = Format(
     "lerobot",
@@ -23,8 +24,8 @@ FORMAT = Format(
         ),
         Flag(
             "--groups",
-            pairs("NAME=A:B,...", example="arm=0:6,gripper=6:7"),
-            "GR00T's groups of the state's and the action's dimensions. By default the source's.",
+            GROUPS,
+            "GR00T's groups of the written state and action, as in --source-groups. By default the episodes' own.",
         ),
     ),
     presets=(Preset("groot", "LeRobot v2.1 with GR00T's modality.json."),),

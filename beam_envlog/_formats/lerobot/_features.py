@@ -11,6 +11,7 @@ import pyarrow as pa
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._model import _tree, _types
 from beam_envlog._model._legend import TIMESTAMP, Note
+from beam_envlog._model._roles import ACTION, STATE
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Leaf
@@ -23,6 +24,8 @@ CAMERAS = "cameras"  # Under this key, a legend lists the pictures that keep a n
 # Under this key, a legend lists the metadata that stood in the list of episodes, and goes there again.
 ENTRIES = "episode_entries"
 ENDS = ("next.done", "next.success", "next.truncated")
+VECTORS = {STATE: "observation.state", ACTION: "action"}  # Each role has the key of the one feature that holds it.
+IMAGES = "observation.images"
 _REWARD = "next.reward"
 _MOST_DIMENSIONS = 5
 
@@ -69,6 +72,10 @@ class Feature(NamedTuple):
 
 def details_of(note: Note) -> dict[str, Any]:
     return dict(json.loads(note.details).get("lerobot", {})) if note.details else {}
+
+
+def with_details(note: Note, **more: Any) -> Note:
+    return note._replace(details=as_details(details_of(note) | more))
 
 
 def as_details(details: Mapping[str, Any]) -> str:

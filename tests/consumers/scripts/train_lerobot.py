@@ -11,22 +11,7 @@ import datasets
 from lerobot.datasets.dataset_tools import delete_episodes, merge_datasets
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from lerobot.datasets.streaming_dataset import StreamingLeRobotDataset
-
-TRAINING = [
-    "--policy.type=act",
-    "--policy.device=cpu",
-    "--policy.pretrained_backbone_weights=null",
-    "--policy.push_to_hub=false",
-    "--policy.chunk_size=4",
-    "--policy.n_action_steps=4",
-    "--policy.dim_model=64",
-    "--policy.dim_feedforward=64",
-    "--wandb.enable=false",
-    "--steps=3",
-    "--batch_size=2",
-    "--num_workers=0",
-    "--log_freq=1",
-]
+from train_act import TRAINING
 
 
 def rows_of(dataset):

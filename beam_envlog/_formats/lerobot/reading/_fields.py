@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -11,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_envlog._formats.lerobot import _features, _layouts, _texts
+from beam_envlog._formats.lerobot import _features, _layouts, _modality, _texts
 from beam_envlog._formats.lerobot._depth import Quantisation
-from beam_envlog._formats.lerobot._features import CAMERAS, ENDS, INDICES, TASK
+from beam_envlog._formats.lerobot._features import ENDS, IMAGES, INDICES, TASK
 from beam_envlog._formats.lerobot._optional import TOLERANCE
 from beam_envlog._formats.lerobot.reading import _meta, _rows
 from beam_envlog._formats.lerobot.reading._findings import Findings
@@ -148,7 +147,7 @@ def _without_extensions(type_: Any) -> Any:
     return getattr(type_, "storage_type", type_)
 
 
-def _note(key: str, feature: Mapping[str, Any], sample: Sample | None, is_in_modality: bool) -> Note:
+def _note(key: str, feature: Mapping[str, Any], sample: Sample | None) -> Note:
     """Its details are what a copy needs in order to describe the feature as this dataset does."""
     is_picture, shape = feature["dtype"] in (VIDEO, "image"), feature.get("shape")
     dimensions = () if is_picture else _dimension_names(feature)
@@ -158,7 +157,7 @@ def _note(key: str, feature: Mapping[str, Any], sample: Sample | None, is_in_mod
     info = {
         name: value for name, value in _described(feature).items() if not (is_picture and _MADE_ANEW.fullmatch(name))
     }
-    details: dict[str, Any] = {"others": others, "info": info, "is_in_modality": is_in_modality}
+    details: dict[str, Any] = {"others": others, "info": info}
     if not is_picture and feature.get("names") and feature["names"] != list(dimensions):
         details["names"] = [shape, list(dimensions), feature["names"]]
     if _is_depth(feature):
@@ -184,25 +183,22 @@ def legend(
     files: Mapping[str, FileInfo],
 ) -> Legend:
     """Of someone else's dataset, and without its rate."""
-    notes, cameras, has_modality = {}, [], _layouts.MODALITY in files
+    notes = {}
     for key, field in own_fields.items():
-        note = _note(key, declared[key], sample, has_modality and field.dtype not in (VIDEO, "image"))
+        note = _note(key, declared[key], sample)
         subject = _texts.subject_of(key) if "int" in field.dtype or not field.dtype else None
         if subject and (table := _texts.table_file(subject, _meta.is_v3(info), files)) in files:
             with contextlib.suppress(DamageError):  # A table of another form is a file that we do not know.
                 note = note._replace(labels=_texts.as_labels(_meta.read_texts(_files.join(folder, table), subject)))
         notes[_tree.name_of(field.path)] = note
-        if field.dtype in (VIDEO, "image") and not key.startswith("observation.images."):
-            cameras.append((CAMERAS, key))
     size = min(files[_layouts.CARD].size, _CARD_BYTES) if _layouts.CARD in files else 0
     card = _files.read(_files.join(folder, _layouts.CARD), 0, size).decode("utf-8-sig", "replace") if size else ""
     licence = re.search(r"""\A---\s(?:(?!---).*\n)*?license: *["']?([\w.-]+)""", card)
     citation = re.search(r"```bibtex\s+(@.*?)\s*```", card, re.DOTALL)
     robot = info.get("robot_type")
-    made = Legend.of(
+    return Legend.of(
         notes, robot_type=robot and str(robot), license=licence and licence[1], citation=citation and citation[1]
     )
-    return made.replace(dataset=(*made.dataset, *cameras))
 
 
 def with_clock(known: Legend, own_fields: Mapping[str, StoredField], fps: float) -> Legend:
@@ -210,17 +206,20 @@ def with_clock(known: Legend, own_fields: Mapping[str, StoredField], fps: float)
     return known.with_notes({TIMESTAMP: CLOCK}).with_value("fps", fps).replace(event_fields=events)
 
 
+def modality(folder: str, files: Mapping[str, FileInfo]) -> dict[str, Any]:
+    """GR00T's file, if there is one that can be understood."""
+    content = _files.read(_files.join(folder, _layouts.MODALITY)) if _layouts.MODALITY in files else b"{}"
+    return _modality.parsed(content) or {}
+
+
 def unused_cameras(
-    folder: str, info: Mapping[str, Any], files: Mapping[str, FileInfo], findings: Findings
+    info: Mapping[str, Any], of_groot: Mapping[str, Any], files: Mapping[str, FileInfo], findings: Findings
 ) -> list[str]:
     """Those that have no file, and that GR00T's modality.json does not use. Any other without files is damage."""
-    absent = [key for key in _meta.cameras(info) if not any(f"/{key}/" in path for path in files)]
-    if not absent or _layouts.MODALITY not in files:
+    if of_groot.get("video") is None:
         return []
-    used = set(absent)
-    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-        videos = json.loads(_files.read(_files.join(folder, _layouts.MODALITY)))["video"]
-        used = {own.get("original_key", f"observation.images.{name}") for name, own in videos.items()}
+    absent = [key for key in _meta.cameras(info) if not any(f"/{key}/" in path for path in files)]
+    used = {own.get("original_key") or f"{IMAGES}.{name}" for name, own in (of_groot["video"] or {}).items()}
     unused = [key for key in absent if key not in used]
     for key in unused:
         findings.add(_layouts.INFO, f"it declares the camera {key}, which has no videos and is left out.")

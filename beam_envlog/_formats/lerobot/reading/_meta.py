@@ -81,6 +81,11 @@ def read_info(folder: str) -> dict[str, Any]:
         version = str(info["codebase_version"])
         if not re.fullmatch(r"v?(2\.[01]|3\.0)", version):
             raise unread_version(folder, version)
+        if (storage := info.get("storage_format") or "lerobot") != "lerobot":
+            raise UsageError(
+                f"{_files.shown(folder)}: this LeRobot dataset has the storage_format {storage!r}, and only LeRobot's "
+                "usual Parquet and MP4 files are read. Name the dataset that it was made from."
+            )
         if not all(isinstance(feature["dtype"], str) for feature in info["features"].values()):
             raise _MalformedError("its features are wrong")
     return info

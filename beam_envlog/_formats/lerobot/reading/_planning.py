@@ -16,13 +16,12 @@ from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdic
 from beam_envlog._formats._segment import LostSegment, Segment
 from beam_envlog._formats.lerobot import _layouts, _texts
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK, TASK_INDEX
-from beam_envlog._formats.lerobot.reading import _fields, _findings, _meta, _verifying
+from beam_envlog._formats.lerobot.reading import _fields, _findings, _meaning, _meta, _verifying
 from beam_envlog._formats.lerobot.reading._data_file import DataFile, Ours
 from beam_envlog._formats.lerobot.reading._dataset import Dataset, Listed, episode_id
 from beam_envlog._formats.lerobot.reading._findings import Findings
 from beam_envlog._formats.lerobot.reading._placing_rows import Placed, place_rows
 from beam_envlog._formats.lerobot.reading._placing_videos import VideoSpan, place_videos
-from beam_envlog._formats.lerobot.writing import _groot
 from beam_envlog._formats.lerobot.writing._parts import COLOURS
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _tree
@@ -117,10 +116,11 @@ class LeRobotReader(Reader):
             fields, splits = _fields.fields(declared, written), _meta.read_splits(info)
             if written:
                 legend = written.legend.without_notes(TASK_INDEX)
-                legend = _groot.with_vectors_marked(legend) if _layouts.MODALITY in files else legend
             else:
                 legend = _fields.legend(folder, info, declared, fields, sample, files)
-        for key in _fields.unused_cameras(folder, info, files, findings):
+        of_groot = _fields.modality(folder, files)
+        legend = _meaning.described(legend, declared, fields, of_groot)
+        for key in _fields.unused_cameras(info, of_groot, files, findings):
             legend = legend.with_notes({_tree.name_of(fields.pop(key).path): Note("It has no videos.")})
         entries = dict.fromkeys((ENTRIES, key) for episode in placed for key in episode.claim.entries)
         known_entries = frozenset(legend.values(ENTRIES))

@@ -8,7 +8,7 @@ import numpy as np
 from beam_envlog._formats.lerobot import _statistics
 from beam_envlog._formats.lerobot._depth import StoredTiff
 from beam_envlog._formats.lerobot.reading import _stated
-from beam_envlog._formats.lerobot.writing._arranging import form_of
+from beam_envlog._formats.lerobot.writing._cameras import form_of
 from beam_envlog._model import _columns, _images, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -39,14 +39,15 @@ class PackPictures(Encoder):
 
     def edit(self, block: Block) -> Block:
         fps = block.legend.fps or _USUAL_FPS  # A clip counts frames, and gets its rate only in its file.
+        roles = _roles.of(block)
 
         def pack(path: Path, column: Array) -> Array:
             name, first = _tree.name_of(path), column[0]
-            if (form := form_of(name, column, block.legend)) == "array":
+            if (form := form_of(roles.get(name), column, block.legend.note(name))) == "array":
                 return column
             if form == "depth":
                 return _columns.object_array(list(map(StoredTiff.of_value, column)))
-            is_exact = first.shape[2:] not in ((), (1,), (3,)) or _roles.picture_role(name, first) == _roles.DEPTH
+            is_exact = first.shape[2:] not in ((), (1,), (3,)) or roles[name] == _roles.DEPTH
             if self.video == "none" or (is_exact and not isinstance(first, VideoFrame)):
                 return _columns.object_array([_as_file(value) for value in column])
             if not float(fps).is_integer():
@@ -57,7 +58,8 @@ class PackPictures(Encoder):
                     "frames as image files with `video='none'`."
                 )
             episodes = np.split(column, block.bounds[1:-1])
-            clips = ((self._clip(name, frames, fps), len(frames)) for frames in episodes)
+            packer = dataclasses.replace(self, video="lossless") if is_exact and self.video != "copy" else self
+            clips = ((packer._clip(name, frames, fps), len(frames)) for frames in episodes)  # noqa: SLF001
             return np.concatenate([_frames.column_of(PackedFrame, c, np.arange(n), first.shape) for c, n in clips])
 
         _counting.count(

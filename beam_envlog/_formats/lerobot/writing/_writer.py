@@ -1,7 +1,7 @@
 """The LeRobot output format."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -16,14 +16,15 @@ from beam_envlog._formats._writer import (
     Place,
     RefusesSchemas,
 )
-from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _optional, _statistics, _texts
+from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _modality, _optional, _statistics, _texts
 from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
-from beam_envlog._formats.lerobot.writing import _groot, _info, _joining, _parts
+from beam_envlog._formats.lerobot.writing import _groot, _grouping, _info, _joining, _parts, _vectors
 from beam_envlog._formats.lerobot.writing._arranging import Arrange, Sources, one_rate
 from beam_envlog._formats.lerobot.writing._info import Codecs
 from beam_envlog._formats.lerobot.writing._pictures import PackPictures
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _splits
+from beam_envlog._model._groups import Groups
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
@@ -33,7 +34,6 @@ from beam_envlog.operations._editing._thinning import DropFiller
 from beam_envlog.operations._operation import Operation
 
 _FPS_RANGE = (0.001, 1000)  # At a faster rate, frames would be nearer than ten times LeRobot's tolerance.
-_SHOWN_FIELDS = 4
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,10 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
     video: str | None = None
     lerobot_version: str = "3.0"
     preset: str | None = None
-    groups: _groot.Groups = ()
+    groups: _grouping.Said = ()
     sources: Sources = field(default_factory=Sources)
+    known_vectors: frozenset[str] = frozenset()  # These were joined before this job.
+    earlier_groups: tuple[tuple[str, Groups], ...] | None = None  # The dataset that is appended to has these.
     format = FORMAT
     part_bytes = _parts.VIDEO_FILE_BYTES
 
@@ -62,13 +64,20 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
         options = super().options() | {"groups": dict(self.groups) or None}
         return options if self.preset else {key: options[key] for key in options if key not in ("preset", "groups")}
 
-    def for_sources(self, meaning: Legend) -> Self:
-        return replace(self, sources=Sources.of(meaning))
+    def for_sources(self, meaning: Legend, earlier: Schema | None) -> Self:
+        joined = (_features.key_of([name]) for name, note in meaning.notes if "joined" in _features.details_of(note))
+        return replace(
+            self,
+            sources=Sources.of(meaning, earlier),
+            known_vectors=frozenset(joined),
+            earlier_groups=tuple(earlier.legend.groups.items()) if earlier else None,
+        )
 
     def operations(self) -> Sequence[Operation]:
-        arranging = DropFiller(), Arrange(self.fps, self.sources)
+        arranging = DropFiller(), Arrange(self.fps, self.sources, needs_vectors=bool(self.preset))
         if self.preset:  # Not every one of GR00T's video decoders reads AV1.
-            return *arranging, _groot.RequireVectors(self.groups), PackPictures(self.video, usual_codec="h264")
+            grouping = [_grouping.StateGroups(self.groups)] if self.groups else []
+            return *arranging, _groot.RequireVectors(), *grouping, PackPictures(self.video, usual_codec="h264")
         return *arranging, PackPictures(self.video, needs_quantiles=self.lerobot_version == "3.0")
 
     def _rate(self, schema: Schema) -> float:
@@ -76,7 +85,9 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
         return one_rate(schema.legend.values("fps")) if schema.legend.note(TASK_INDEX).labels else self.fps or 1.0
 
     def schema_of_all(self, old: Schema | None, new: Schema) -> Schema:
-        return _optional.settled(old, new)
+        return _optional.settled(
+            old, new._replace(legend=_groot.with_groups_of(old.legend, new.legend)) if old else new
+        )
 
     def check(self, schema: Schema) -> None:
         _features.features_of(schema)
@@ -114,17 +125,19 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
             return list(parts)
         return _joining.joined(folder, parts, self._rate(schema), appends, outputs)
 
-    def still_true(self, path: str, content: Callable[[], bytes], schema: Schema) -> tuple[bytes | None, list[str]]:
-        if path != _layouts.MODALITY:
-            return None, []
-        return _groot.still_true(content(), _features.features_of(schema))
-
     @property
-    def completed_files(self) -> tuple[str, ...]:
-        return (_layouts.MODALITY,) if self.preset else ()
+    def known_files(self) -> Mapping[str, bool]:
+        return {_layouts.MODALITY: bool(self.preset)}
 
-    def completed(self, path: str, of_sources: Sequence[bytes], schema: Schema, warnings: list[str]) -> bytes:
-        return json_bytes(_groot.modality(_features.features_of(schema), self.groups, of_sources, warnings))
+    def rewritten(
+        self, path: str, of_sources: Sequence[bytes], earlier: bytes | None, schema: Schema, manifest: dict[str, Any]
+    ) -> bytes | None:
+        if earlier is not None and self.earlier_groups == tuple(schema.legend.groups.items()):
+            return earlier  # It may have been edited, and the new episodes make none of it untrue.
+        stated = [own for own in map(_modality.parsed, [earlier] if earlier else of_sources) if own is not None]
+        if not stated and not self.preset:
+            return None
+        return json_bytes(_groot.modality(schema, stated, bool(self.preset), manifest["warnings"], manifest["remarks"]))
 
     def describe(
         self, folder: str, schema: Schema, parts: Sequence[Part], manifest: dict[str, Any]
@@ -139,7 +152,12 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
                 f"The sources do not agree on {', '.join(disputed)} in {_layouts.INFO}, so only the manifest has that."
             )
         if parts[0].episodes:
-            manifest["warnings"] += [*about_videos(codecs), *about_training(features)]
+            manifest["warnings"] += [*about_videos(codecs), *_vectors.about_training(features)]
+        joins = _vectors.remarks(features, schema.legend)
+        manifest["remarks"] += [
+            *(text for key, text in joins if key not in self.known_vectors),
+            *about_stacks(features),
+        ]
         if self.preset and any(codec == "av1" for own in codecs.values() for codec, _ in own):
             manifest["remarks"].append("GR00T's decord backend cannot read AV1. Use its torchcodec, or `video='h264'`.")
         info, totals = _info.describe(schema, parts, codecs, self.lerobot_version, rate), _statistics.Totals()
@@ -171,26 +189,12 @@ def _for_groot(options: dict[str, Any]) -> dict[str, Any]:
         )
     if options.get("video") == "none":
         raise UsageError("GR00T reads cameras only from videos. Leave `video='none'` out.")
-    return options | {"lerobot_version": "2.1", "groups": _groot.checked_groups(options.get("groups", ()))}
+    return options | {"lerobot_version": "2.1", "groups": _grouping.checked(options.get("groups", ()))}
 
 
-def about_training(features: Sequence[Feature]) -> Iterator[str]:
-    """The fields are named as in the dataset that was written, so each flag is for converting that once more."""
-    keys = {feature.key for feature in features}
-    for key, group in (("observation.state", "observation"), ("action", "action")):
-        if key not in keys and (group == "action" or any(other.startswith(group) for other in keys)):
-            yield (
-                f"LeRobot's policies need one vector called {key}, and this dataset has none. "
-                f"{_remedy(key, group, features)}"
-            )
-
-
-def _remedy(key: str, group: str, features: Sequence[Feature]) -> str:
-    vectors = [
-        f.key for f in features if f.key.startswith(f"{group}.") and f.leaf.kind == "number" and len(f.shape) < 2
-    ]
-    listed = ", ".join([*vectors[:_SHOWN_FIELDS], *["..."] * (len(vectors) > _SHOWN_FIELDS or not vectors)])
-    return f"To train there, make it with `SetField({key.replace('.', '/')!r}, {f'concat({listed})'!r})`."
+def about_stacks(features: Sequence[Feature]) -> Iterator[str]:
+    for key in dict.fromkeys(filter(None, (feature.details.get("stacked_with") for feature in features))):
+        yield f"LeRobot has no stacks, so {key} has the newest frame, {key}_before_1 the one before, and so on."
 
 
 def about_videos(codecs: Codecs) -> Iterator[str]:

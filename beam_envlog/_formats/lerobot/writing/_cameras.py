@@ -1,0 +1,80 @@
+"""Brings a camera's frames to the one form that LeRobot has: bytes, with the channels last, one frame a row."""
+
+import numpy as np
+
+from beam_envlog._formats.lerobot import _features
+from beam_envlog._model import _columns, _images
+from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._images import EncodedImage
+from beam_envlog._model._legend import Note
+from beam_envlog._model._picture_layout import Layout, white_of
+from beam_envlog._model._roles import CAMERA, DEPTH
+from beam_envlog.errors import UsageError
+from beam_envlog.operations import _counting
+
+_MOST_STACKED = 16
+_SLACK = 1e-3  # Arithmetic leaves a float this share of white outside its range.
+_LEAST_BRIGHT = 2  # Fractions that stay below this, and pass 1, are on neither scale.
+_EXACT = 0.13  # A byte that was stored as a float16 between 0 and 1 is off by up to half of this.
+
+
+def form_of(role: str | None, column: Array, note: Note) -> str:
+    """It is "picture" for what becomes video or 8-bit files, "depth" for LeRobot's depth maps, or else "array"."""
+    value, details = _images.first_value(column), _features.details_of(note)
+    if role == DEPTH and details.get("depth") == str(value.dtype) != "uint8":
+        return "depth"
+    if details.get("is_array") and isinstance(value, np.ndarray) and note.role != CAMERA:
+        return "array"
+    return "picture" if role == CAMERA or (role == DEPTH and is_ready(value)) else "array"
+
+
+def is_ready(value: Array | EncodedImage) -> bool:
+    """Whether an 8-bit file can hold it as it is."""
+    if getattr(value, "dtype", None) != "uint8" or not (layout := Layout.of(value.shape)):
+        return False
+    return layout.is_usual or (isinstance(value, EncodedImage) and value.shape[2:] == (2,))
+
+
+def frames_of(name: str, column: Array, block: Block) -> dict[str, Array]:
+    """By the ending of each one's key. The newest of stacked frames has none, and the others get features too."""
+    if is_ready(_images.first_value(column)):
+        return {"": column}
+    column = _columns.decoded(column, name)
+    if column.dtype == object and np.ndim(_images.first_value(column)) > 1:
+        return {"": column}  # It has gaps or several sizes, and is refused for that.
+    if column.dtype == object or not (layout := Layout.of(column.shape[1:])):
+        raise UsageError(f"{name} has the role camera, and holds no pictures. Give it the role none with `SetRoles`.")
+    if (count := layout.num_frames) > _MOST_STACKED:
+        raise UsageError(
+            f"{name} has {count} frames in each step, and LeRobot has no stacks. Take the newest with `SetField`, or "
+            "keep all as numbers by giving it the role none with `SetRoles`."
+        )
+    pixels = column if column.dtype == np.uint8 else _as_bytes(name, column, block)
+    frames = layout.frames(pixels).reshape(len(column), count, layout.height, layout.width, layout.channels)
+    return {f"_before_{age}" if age else "": frames[:, -1 - age] for age in range(count)}
+
+
+def _as_bytes(name: str, column: Array, block: Block) -> Array:
+    pixels, rounded = np.empty(column.shape, np.uint8), 0
+    for slot, (start, stop) in enumerate(zip(block.bounds.tolist(), block.bounds[1:].tolist())):
+        low, high = float(column[start:stop].min()), float(column[start:stop].max())
+        near = 1 if high <= 1 + _SLACK else 255
+        ends = np.array([0 if -near * _SLACK <= low < 0 else low, near if 0 < high - near <= near * _SLACK else high])
+        if not (white := white_of(ends)) or 1 + _SLACK < high < _LEAST_BRIGHT:
+            raise UsageError(
+                f"{block.episode_name(slot)} has values from {low:g} to {high:g} in the camera {name}, and brightness "
+                "runs from 0 to 1 or to 255. Scale them with `SetField`, or keep them as numbers by giving it the "
+                "role none or depth with `SetRoles`."
+            )
+        scale = np.float32(255 / white if column.dtype.kind in "fb" else 1)
+        for row in range(start, stop):  # A whole episode of floats would take several times the memory.
+            exact = (column[row] * scale).clip(0, 255)
+            pixels[row] = np.rint(exact)
+            rounded += bool(np.abs(exact - pixels[row]).max() > _EXACT)
+    _counting.count(
+        rounded,
+        f"Frames of {name} whose floats were rounded to 256 levels, which is lossy",
+        "With the role none, from `SetRoles`, they stay numbers.",
+    )
+    return pixels
