@@ -6,7 +6,7 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -312,9 +312,12 @@ def attributes(node: Any, spend: Spend, passed_over: frozenset[str] = frozenset(
     return values
 
 
-def same_shapes(stored: Mapping[Names, Any], first: str, second: str) -> bool:
-    """Whether two groups, or two datasets, have the same fields with the same shapes."""
-    left, right = ({n[1:]: node.shape for n, node in stored.items() if n[0] == name} for name in (first, second))
+def same_shapes(stored: Mapping[Names, Any], first: str, second: str, encoded: Container[Names] = ()) -> bool:
+    """Whether two groups, or two datasets, have the same fields with the same shapes, but for the padding of files."""
+    left, right = (
+        {n[1:]: node.shape[:1] if n in encoded else node.shape for n, node in stored.items() if n[0] == name}
+        for name in (first, second)
+    )
     return bool(left) and left == right
 
 

@@ -11,8 +11,8 @@ from cachetools import LRUCache
 from beam_envlog._formats._abilities import Locator, OpenFiles
 from beam_envlog._formats._shared import _hdf5
 from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._hdf5_pictures import PictureFormat
 from beam_envlog._model import _columns
-from beam_envlog._model._images import EncodedImage
 from beam_envlog._system._stamps import Stamp
 
 _MOST_OPEN_DATASETS = 256
@@ -50,8 +50,7 @@ class RowLocator(Locator):
     names: Names  # They lead from the root to the dataset.
     count: int  # It has this many rows.
     closing: Names | None = None  # The last row of this dataset follows them. Without one, filler does.
-    jpeg_shape: tuple[int, ...] | None = None  # Each row is a file with a picture of this shape.
-    jpeg_type: type[EncodedImage] = EncodedImage
+    picture: PictureFormat | None = None  # Each row is a file with such a picture.
     first: int = 0  # This many stored rows come before those that it gives.
 
     def fetch(self, rows: Sequence[int], files: OpenFiles) -> Sequence[Any]:
@@ -63,12 +62,8 @@ class RowLocator(Locator):
     def _value(self, file: _OpenFile, row: int) -> Any:
         is_stored = row < self.count
         value = file.row(self.names if is_stored else self.closing or self.names, self.first + min(row, self.count - 1))
-        if self.jpeg_shape:
-            value = self.jpeg_type(_as_bytes(value).rstrip(b"\0"), self.jpeg_shape, "uint8")
+        if self.picture:
+            value = self.picture.picture(value)
         elif not value.dtype.isnative:
             value = value.astype(value.dtype.newbyteorder("="))
         return value if is_stored or self.closing else _columns.zero_like(value)
-
-
-def _as_bytes(value: Any) -> bytes:
-    return value.tobytes() if isinstance(value, np.ndarray) else bytes(value)

@@ -37,6 +37,8 @@ def repeats(columns: Mapping[str, Tree], bounds: Array) -> Array:
     same = np.ones(bounds[-1], bool)
     for path, column in _tree.leaves(columns["observation"]):
         before, after = _tree.get(columns[FOLLOWING], path)[:-1], column[1:]
+        if _columns.is_encoded(column):
+            before, after = (_columns.object_array([own.stored_digest() for own in side]) for side in (before, after))
         equal = (before == after) | ((before != before) & (after != after))
         same[:-1] &= equal.all(axis=tuple(range(1, equal.ndim)))
     same[bounds[1:] - 1] = True

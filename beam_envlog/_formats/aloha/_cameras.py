@@ -1,4 +1,4 @@
-"""The cameras of an episode: padded JPEG files, or raw frames that are too many to hold at once."""
+"""The cameras of an episode: files with swapped colours, or raw frames that are too many to hold at once."""
 
 import hashlib
 from typing import Any
@@ -11,28 +11,9 @@ from beam_envlog._model import _columns, _images
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._system._stamps import Stamp
-from beam_envlog.errors import DamageError, _MalformedError
 
-_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _LARGE_FRAME_BYTES = 128 << 10  # Smaller raw frames are an ordinary column.
 _LEAST_ROWS_READ = 8
-
-
-def _file_in(row: Any) -> bytes:
-    """A JPEG file ends in a byte that is not zero, so all zeros at the end are padding."""
-    return (row.tobytes() if isinstance(row, np.ndarray) else bytes(row)).rstrip(b"\0")
-
-
-def _rows(dataset: Any, rows: slice) -> Any:
-    count = rows.stop - (rows.start or 0)
-    _hdf5.check_room(dataset, count * _hdf5.row_bytes(dataset), count)
-    return _hdf5.library().Dataset(dataset, readonly=True)[rows]
-
-
-def holds_jpegs(dataset: Any) -> bool:
-    rank, dtype = len(dataset.shape or ()), dataset.dtype
-    may_hold = (rank == 2 and dtype == np.uint8) or (rank == 1 and dtype.kind in "SO")
-    return may_hold and dataset.shape[0] > 0 and _file_in(_rows(dataset, slice(1))[0]).startswith(_JPEG_START)
 
 
 def holds_large_frames(dataset: Any) -> bool:
@@ -40,15 +21,8 @@ def holds_large_frames(dataset: Any) -> bool:
     return is_image and _hdf5.row_bytes(dataset) >= _LARGE_FRAME_BYTES
 
 
-def jpeg_shape(dataset: Any) -> tuple[int, ...]:
-    try:
-        return _images.wrap(_file_in(_rows(dataset, slice(1))[0]), (None, None, None), "uint8").shape
-    except DamageError:
-        raise _MalformedError("the first picture of a camera is no JPEG file that can be read") from None
-
-
-class SwappedJpeg(EncodedImage):
-    """A JPEG that has red and blue in each other's place. As a file, it is a PNG of the true pixels."""
+class SwappedPicture(EncodedImage):
+    """One that has red and blue in each other's place. As a file, it is a PNG of the true pixels."""
 
     __slots__ = ()
 
@@ -72,15 +46,6 @@ class SwappedJpeg(EncodedImage):
         from PIL import Image
 
         return Image.merge("RGB", super().picture().split()[::-1])
-
-
-def jpegs(dataset: Any, names: Names, shape: tuple[int, ...], rows: slice, kind: type[EncodedImage]) -> Array:
-    files = list(map(_file_in, _rows(dataset, rows)))
-    for row, file in enumerate(files, rows.start):
-        # Some encoders leave a few bytes after the end.
-        if not file.startswith(_JPEG_START) or _JPEG_END not in file[-64:]:
-            raise _MalformedError(f"row {row} of {'/'.join(names)} is no whole JPEG file")
-    return _columns.object_array([kind(file, shape, "uint8") for file in files])
 
 
 class _FrameReader:

@@ -1,5 +1,6 @@
 """Reads D4RL files. One table has the rows of all episodes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 from beam_envlog._formats._abilities import KnowsSizes, RandomAccess
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _names, _transitions
+from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_text, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
+from beam_envlog._formats._shared._hdf5_fields import Coding
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
 from beam_envlog._formats._shared._transitions import FOLLOWING
 from beam_envlog._formats.d4rl import EPISODE_ENDS, _ends
@@ -42,6 +44,9 @@ class _TableEpisodes(KnowsSizes, RandomAccess):
     first_number: int
     fields: Mapping[Names, Names]  # It has the path of each dataset with a row for each step.
     closes: bool  # The file has the observation that each action led to.
+    coding: Coding
+    instruction: str | None
+    instruction_fields: tuple[Names, ...]
 
     def episode_bytes(self) -> Array:
         return np.asarray(np.diff(self.bounds) * (self.decoded_bytes / (self.bounds[-1] - self.bounds[0])))
@@ -51,13 +56,19 @@ class _TableEpisodes(KnowsSizes, RandomAccess):
 
     def facts(self, start: int, stop: int) -> dict[str, Any]:
         lengths = np.diff(self.bounds[start : stop + 1]) + self.closes
-        return {"num_steps": lengths, "ending": self.endings[start:stop], "has_filler": self.closes}
+        facts = {"num_steps": lengths, "ending": self.endings[start:stop], "has_filler": self.closes}
+        if self.instruction or self.instruction_fields:
+            with _hdf5.opened(self.stamps[0]) as root:
+                fields = {names: _hdf5.at(root, names) for names in self.instruction_fields}
+                spans = itertools.starmap(slice, itertools.pairwise(self.bounds[start : stop + 1].tolist()))
+                facts["metadata"] = [_hdf5_text.with_instruction({}, fields, self.instruction, rows) for rows in spans]
+        return facts
 
     def _columns(self, start_row: int, stop_row: int, options: ReadOptions) -> dict[str, Any]:
         with _hdf5.opened(self.stamps[0]) as root:
             stored, rows = _hdf5.datasets(root), slice(start_row, stop_row)
             wanted = (n for n, path in self.fields.items() if options.enters(path) or (self.closes and n[0] in _TWINS))
-            read = _hdf5.FieldReader().read({names: stored[names] for names in wanted}, lambda _: rows)
+            read = self.coding.read(_hdf5.FieldReader(), {names: stored[names] for names in wanted}, lambda _: rows)
         columns = _tree.nested({self.fields[names]: column for names, column in read.items()})
         if isinstance(reward := columns.get("reward"), np.ndarray) and reward.shape[1:] == (1,):
             columns["reward"] = reward[:, 0]
@@ -104,6 +115,7 @@ class D4rlReader(Reader):
             if count > MAX_TABLE_ROWS:
                 raise _MalformedError(f"it claims {count:,} rows, and the limit is {MAX_TABLE_ROWS:,}")
             fields = {n: d for n, d in stored.items() if n[0] != "metadata" and _hdf5.num_rows(d) == count}
+            fields = {names: node for names, node in fields.items() if not _hdf5_text.is_one_instruction(names, node)}
             required = {*_RENAMED, "timeouts"} - {"infos"}
             if uneven := [names for names in stored if names not in fields and names[0] in required]:
                 raise _MalformedError(
@@ -114,16 +126,21 @@ class D4rlReader(Reader):
             others = [(names[names[0] == "metadata" and len(names) > 1 :], stored[names]) for names in rest]
             metadata = _hdf5_metadata.of_dataset((), others, {("/",): root, **nodes}, allowance)
             terminals, timeouts = (fields.pop(names, None) for names in _FLAGS)
-            closes = _hdf5.same_shapes(fields, *_TWINS)
-            twins = [(node, fields[_TWINS[1], *n[1:]]) for n, node in fields.items() if closes and n[0] == _TWINS[0]]
+            coding = Coding.of(fields)
+            instruction_fields = tuple(n for n, node in fields.items() if _hdf5_text.is_unusually_named(n, node))
+            closes = _hdf5.same_shapes(fields, *_TWINS, coding.pictures)
+            compared = (names for names in fields if closes and names[0] == _TWINS[0] and not coding.has(names))
+            twins = [(fields[names], fields[_TWINS[1], *names[1:]]) for names in compared]
             table = _ends.Table(_files.shown(stamp.location), count, terminals, timeouts, twins, allowance.spend)
             ends = _ends.find(table, planning.options.get(EPISODE_ENDS.key))
             fields |= {names: stored[names] for names in _FLAGS if names[0] in ends.kept_flags}
             row_bytes = sum(map(_hdf5.row_bytes, fields.values()))
+            row_bytes = max(row_bytes, stamp.size // count) if coding.pictures else row_bytes
         called = _names.field_names((names[0] for names in fields), _RENAMED, (*FLAGS, "discount"))
         paths = {names: (called[names[0]], *names[1:]) for names in fields}
         extras = sorted(set(called.values()) - {"observation", *ACTION_FIELDS})
         legend = Legend(action_fields=(*ACTION_FIELDS, *extras))  # The other fields have a row for each action.
+        instruction = _hdf5_text.instruction_in(metadata)
         segments, bounds, endings = [], ends.bounds, ends.endings
         for first in range(0, len(endings), _SEGMENT_EPISODES):
             own = bounds[first : first + _SEGMENT_EPISODES + 1]
@@ -141,6 +158,9 @@ class D4rlReader(Reader):
                     first_number=first,
                     fields=paths,
                     closes=closes,
+                    coding=coding,
+                    instruction=instruction,
+                    instruction_fields=instruction_fields,
                     legend=legend,
                 )
             )

@@ -23,6 +23,7 @@ from beam_envlog._formats._segment import WITH_THE_STEPS, ReadOptions
 from beam_envlog._formats._shared import _hdf5, _hdf5_metadata, _hdf5_rows, _names, _transitions
 from beam_envlog._formats._shared._hdf5 import Names
 from beam_envlog._formats._shared._hdf5_metadata import Allowance
+from beam_envlog._formats._shared._hdf5_pictures import PictureFormat
 from beam_envlog._formats.minari import _mapping
 from beam_envlog._formats.minari._mapping import GROUPS, INFOS, POSITION
 from beam_envlog._formats.parquet._sidecar import Sidecar
@@ -115,7 +116,8 @@ class EpisodeGroups(NumbersEpisodes, KeepsState, RandomAccess):
             is_plain = names in self.jpegs or _hdf5.holds_numbers(dataset)
             if name in wanted and names[0] == GROUPS["observation"] and is_plain and _hdf5.num_rows(dataset) == rows:
                 place = (f"episode_{number}", *names)
-                found[name] = _hdf5_rows.RowLocator(self.stamps[0], place, rows, jpeg_shape=self.jpegs.get(names))
+                picture = PictureFormat(self.jpegs[names]) if names in self.jpegs else None
+                found[name] = _hdf5_rows.RowLocator(self.stamps[0], place, rows, picture=picture)
         return found
 
     def _decode(
