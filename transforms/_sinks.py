@@ -139,6 +139,7 @@ class WriteEpisodesToZarr(WriteEpisodes):
         episodes | WriteEpisodesToZarr("buffer.zarr")
 
     The arguments are those of `WriteEpisodesToParquet`. Each split is one buffer, whatever they say of shards.
+    A path that ends in .zip becomes one zip file, as UMI needs. That holds the manifest, and its own path is given.
     """
 
     _format = "zarr"

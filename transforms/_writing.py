@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._passes._tally import Tally
-from beam_envlog._system import _files
 from beam_envlog._write import _publishing, _stages
 from beam_envlog._write._job import Job, Staged
 from beam_envlog._write._publishing import Provenance
@@ -90,7 +88,7 @@ def _has_held_out_splits(flow: Flow) -> bool:
 
 
 def _manifest_path(job: Job) -> str:
-    return _files.join(job.output, MANIFEST).encode(errors="backslashreplace").decode()  # Beam wants valid Unicode
+    return job.manifest_location.encode(errors="backslashreplace").decode()  # Beam wants valid Unicode
 
 
 def _tidy(_: Any, job: Job) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from beam_envlog._formats import _edits, _registry
-from beam_envlog._formats._manifest import MANIFEST, STAGING
+from beam_envlog._formats._manifest import MANIFEST, STAGING, is_zip
 from beam_envlog._formats._reader import Planning, Verdict, verdict_on
 from beam_envlog._formats._writer import DATA
 from beam_envlog._read._discovery import Sources, discover
@@ -29,9 +29,9 @@ def _verdicts(paths: Sources, reader: str | None) -> Iterator[Verdict]:
         yield Verdict(_files.shown(location), "dataset", 0, [str(error)])
     for format_, found in discovery.by_format().items():
         found.sort(key=lambda one: one.location)
-        yield from format_.new_reader().verify([one for one in found if not one.manifest])
+        yield from format_.new_reader().verify([one for one in found if not one.manifest or is_zip(one.location)])
         for folder, _, manifest in found:
-            if manifest:
+            if manifest and not is_zip(folder):
                 yield Verdict(_files.shown(folder), "dataset", *_against_manifest(folder, manifest))
 
 

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import hashlib
 import json
+import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +21,8 @@ from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import EPISODE_RATES, Legend
 from beam_envlog._model._schema import Schema
-from beam_envlog._system import _files
+from beam_envlog._system import _files, _stamps
+from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, UsageError
 
 MANIFEST = "manifest.json"
@@ -28,6 +30,9 @@ STAGING = ".beam_envlog"
 INTENT = "intent.json"  # This file lies in a job's staging folder while it publishes.
 FORMAT_VERSION = 2
 _REQUIRED = ("format", "episodes", "files", "structure", "rows", "logs")
+_SIGNATURE = b'"written_by": "beam_envlog'
+# The manifest is the first member of a zip file, and is not compressed, so the file's start shows that it is ours.
+_ZIP_HEAD_BYTES, _ZIP_NAME_START = 256, 30
 _CHECKED = ("format", "rows", "structure", "features", "files", "meaning", "ledger")
 
 
@@ -42,24 +47,46 @@ def json_bytes(value: Any) -> bytes:
     return json.dumps(value, indent=1).encode() + b"\n"
 
 
+def is_named_zip(location: str) -> bool:
+    return _files.basename(location).lower().endswith(".zip")
+
+
+def is_zip(location: str) -> bool:
+    """Such a file stands for a dataset's folder wherever a manifest is read."""
+    return is_named_zip(location) and _files.kind(location) == "file"
+
+
 def is_manifest(folder: str) -> bool:
     """Whether the folder's manifest.json is one of ours, whole or not."""
+    if is_zip(folder):
+        head = _files.read(folder, 0, _ZIP_HEAD_BYTES) if _files.size(folder) > _ZIP_HEAD_BYTES else b""
+        return head.startswith(MANIFEST.encode(), _ZIP_NAME_START) and _SIGNATURE in head
     try:
         content = _files.read(_files.join(folder, MANIFEST))
     except (FileNotFoundError, IsADirectoryError):
         return False
     keys = ("format_version", "checksum", *_REQUIRED)
-    return b'"written_by": "beam_envlog' in content or all(f'"{key}"'.encode() in content for key in keys)
+    return _SIGNATURE in content or all(f'"{key}"'.encode() in content for key in keys)
 
 
 def read_manifest(folder: str) -> dict[str, Any]:
     return opened(read_stored_manifest(folder), folder)
 
 
+def manifest_json(folder: str) -> Any:
+    if not is_zip(folder):
+        return read_json(_files.join(folder, MANIFEST))
+    try:
+        with _stamps.open_file(Stamp.unread(folder, _files.entry(folder))) as file:
+            return json.loads(zipfile.ZipFile(file).read(MANIFEST))  # type: ignore[call-overload]
+    except (zipfile.BadZipFile, KeyError, ValueError, EOFError, RuntimeError) as error:
+        raise DamageError(f"{_files.shown(folder)}: it is damaged ({error}). Restore it from a copy.") from None
+
+
 def read_stored_manifest(folder: str) -> dict[str, Any]:
     """Neither checked nor upgraded, so only its `format` and the paths of its `files` are of use."""
     location = _files.join(folder, MANIFEST)
-    manifest = read_json(location)
+    manifest = manifest_json(folder)
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise too_new(location, f"format version {version}")

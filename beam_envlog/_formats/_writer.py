@@ -126,6 +126,10 @@ class OnePartPerSplit(Writer):
     """A split cannot be spread over several parts, however large it is."""
 
 
+class FitsInZip(Writer):
+    """Its readers also open one split as a zip file, which an output that is called *.zip becomes."""
+
+
 class JoinsParts(Writer):
     """It joins the files of neighbouring parts, so a published part may have no file of its own for a table."""
 

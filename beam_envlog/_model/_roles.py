@@ -90,17 +90,22 @@ def _states(legend: Legend, vectors: list[str], has_observation: bool) -> list[s
     if has_observation:
         observed = [name for name in vectors if _tree.is_within(name, [OBSERVATION])]
     else:
-        observed = [
-            name
-            for name in vectors
-            if not (_tree.is_within(name, (*FLAGS, *legend.action_fields)) or _NOT_OBSERVED.match(name))
-        ]
+        observed = [name for name in vectors if may_be_observed(legend, name)]
     return (
         _first_named(observed, _STATES)
         or list(filter(_WHOLE_STATE.fullmatch, observed))[:1]
-        or [name for name in observed if not _NO_STATE.fullmatch(name)]
+        or [name for name in observed if may_be_state(name)]
         or [name for name in vectors if name == STATE]
     )
+
+
+def may_be_observed(legend: Legend, name: str) -> bool:
+    """For a field outside the observation. It is not if it goes with the action, is an info, or is of another row."""
+    return not (_tree.is_within(name, (*FLAGS, *legend.action_fields)) or _NOT_OBSERVED.match(name))
+
+
+def may_be_state(name: str) -> bool:
+    return not _NO_STATE.fullmatch(name)
 
 
 def picture_role(name: str, value: Any) -> str | None:

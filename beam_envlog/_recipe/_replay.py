@@ -66,6 +66,8 @@ def _check_code(place: str, key: str, then: Mapping[str, Any], now: Mapping[str,
 
 
 def is_manifest(location: str) -> bool:
+    if _manifest.is_zip(location):
+        return _manifest.is_manifest(location)
     return b'"format_version"' in (start := _files.read(location, 0, 4096)) and start.lstrip().startswith(b"{")
 
 
@@ -76,7 +78,8 @@ def function_of(operation: Stored) -> Any:
 
 
 def load(location: str) -> Recipe:
-    name, manifest = _files.shown(location), _manifest.read_json(location)
+    read = _manifest.manifest_json if _manifest.is_zip(location) else _manifest.read_json
+    name, manifest = _files.shown(location), read(location)
     try:
         return _recipe_of(_upgrading.upgraded(manifest), name)
     except (KeyError, TypeError, ValueError, AttributeError) as error:

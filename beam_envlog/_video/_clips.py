@@ -214,12 +214,16 @@ def from_packets(stream: Any, packets: Sequence[Any]) -> Clip:
     return Clip(_one_packet_file(stream, contents[0], bool(is_key[0])), *_joined(contents), frames, is_key, form)
 
 
-def whole(stream: Any) -> Clip:
-    """All frames of a stream that has just been opened."""
+def all_packets(stream: Any) -> list[Any]:
+    """Of a stream that has just been opened."""
     packets = [packet for packet in stream.container.demux(stream) if packet.size]
     if not packets or any(packet.is_corrupt or packet.pts is None for packet in packets):
         raise _MalformedError("the video is too short, or cut off")
-    return from_packets(stream, packets)
+    return packets
+
+
+def whole(stream: Any) -> Clip:
+    return from_packets(stream, all_packets(stream))
 
 
 def cut(stream: Any, times: Array, fps: float) -> tuple[Clip, Array, float]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats import _registry
-from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._facts import WHOLE
@@ -69,7 +68,7 @@ def write_episodes(
     except BaseException:
         _resuming.abandon(prepared.job)
         raise
-    return _files.join(location, MANIFEST)
+    return job.manifest_location
 
 
 def _no_progress(stage: str, episodes: int) -> None:

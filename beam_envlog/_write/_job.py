@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from beam_envlog._formats._manifest import STAGING
+from beam_envlog._formats._manifest import MANIFEST, STAGING, is_named_zip
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._writer import Place, Writer, WritesDirectly
+from beam_envlog._formats._writer import FitsInZip, Place, Writer, WritesDirectly
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import Tally
@@ -41,6 +41,32 @@ class Job:
             raise UsageError(f"{_files.shown(self.output)}: the Hub is only read. Write to a folder, and upload that.")
         if self.overwrite and self.append:
             raise UsageError("`append=True` keeps the earlier dataset and `overwrite=True` replaces it. Give one.")
+        if self.is_zip and not isinstance(self.writer, FitsInZip):
+            raise UsageError(
+                f"{_files.shown(self.output)}: {self.writer.format.output_name} is written as a folder, and not as a "
+                "zip file. Choose a name without .zip, or `format='zarr'`."
+            )
+        if self.is_zip and self.append:
+            raise UsageError(
+                f"{_files.shown(self.output)}: a zip file is written whole, so it cannot go with `append=True`. Use "
+                "`overwrite=True`, or append to a folder and convert that."
+            )
+
+    @property
+    def is_zip(self) -> bool:
+        return is_named_zip(self.output)
+
+    @property
+    def folder(self) -> str:
+        """Where the job works. For a zip file, that is a hidden folder beside it."""
+        if not self.is_zip:
+            return self.output
+        return _files.child(_files.parent(self.output), f".{_files.basename(self.output)}.work")
+
+    @property
+    def manifest_location(self) -> str:
+        """A zip file holds its manifest, and is taken for it."""
+        return self.output if self.is_zip else _files.join(self.output, MANIFEST)
 
     def started(self, detached: bool, has_heartbeat: bool = False) -> "Job":
         """A `detached` job can outlive this process."""
@@ -60,7 +86,7 @@ class Job:
         return self.sharding.regroups or self.needs_places
 
     def staging_of(self, job_id: str) -> str:
-        return _files.join(self.output, STAGING, job_id)
+        return _files.join(self.folder, STAGING, job_id)
 
     @property
     def staging(self) -> str:

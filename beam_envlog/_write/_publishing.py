@@ -24,7 +24,7 @@ from beam_envlog._write._job import Job
 from beam_envlog._write._keys import Keys
 from beam_envlog._write.appending import _ledger
 from beam_envlog._write.appending._ledger import Ledger, Seen
-from beam_envlog._write.folder import _folder, _stale, _swap
+from beam_envlog._write.folder import _folder, _stale, _swap, _zip
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog.errors import DataWarning, Error
 from beam_envlog.operations._counting import as_warnings
@@ -65,7 +65,7 @@ def publish(job: Job, provenance: Provenance, blueprints: Iterable[Blueprint], t
 
 
 def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Blueprint], tally: Tally) -> list[str]:
-    """Returns the new warnings."""
+    """Returns the new warnings. A zip file needs no intent, and is published at once."""
     folder = _folder.Folder(job)
     ordered = [blueprint for _, blueprint in sorted({b.part.place.serial: b for b in blueprints}.items())]
     parts, schema = [blueprint.part for blueprint in ordered], ordered[0].schema
@@ -133,7 +133,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     if in_the_way := (stored.keys() & folder.files.keys()) - ours - stale:
         name = _files.shown(_files.join(job.output, min(in_the_way)))
         raise Error(f"{name}: someone else's file is in the way. Move it, and use `resume=True`.")
-    places = {path: _files.relative(file.location, job.output) for path, file in stored.items()}
+    places = {path: _files.relative(file.location, job.folder) for path, file in stored.items()}
     deletes = {path for path in ours - stored.keys() - set(places.values()) if not path.startswith(STAGING)} - {
         MANIFEST
     }
@@ -141,7 +141,13 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     asides = _stale.places(job.output, stale | folder.stale_though_listed(stored), folder.files, {*stored, *ours})
     manifest["remarks"] += _stale.remarks(asides)
     manifest["checksum"] = checksum(manifest)
-    _swap.record(job.staging, manifest, moves, deletes - asides.keys(), asides, bool(earlier))
+    if job.is_zip:
+        _zip.require_one_split(job, splits)
+        packed = _zip.packed(job, manifest, stored)
+        _folder.require_claim(job)
+        _zip.put_in_place(job, packed)
+    else:
+        _swap.record(job.staging, manifest, moves, deletes - asides.keys(), asides, bool(earlier))
     return list(manifest["warnings"][len(provenance.warnings) :])
 
 

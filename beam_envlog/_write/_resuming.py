@@ -114,7 +114,7 @@ def _relocated(work: Staged | Blueprint, move: Callable[[str], str]) -> Staged |
 
 
 def _save(job: Job, kind: str, name: str, work: Staged | Blueprint) -> None:
-    content = _packer().to_bytes(_relocated(work, lambda location: _files.relative(location, job.output)))
+    content = _packer().to_bytes(_relocated(work, lambda location: _files.relative(location, job.folder)))
     _files.sync_folder(job.staging)
     _files.write_atomically(
         _files.join(job.staging, kind, name), HEADING + hashlib.sha256(content).digest() + content, job.staging
@@ -130,7 +130,7 @@ def _load(job: Job, location: str) -> Any:
     def located(path: str) -> str:
         if not is_inside(path) or not (path.startswith(f"{STAGING}/") or (job.extends and isinstance(work, Blueprint))):
             raise DamageError(f"{_files.shown(location)} names a file that no job has staged here")
-        return _files.join(job.output, path)
+        return _files.join(job.folder, path)
 
     try:
         work = _packer().unpack(content[32:])
@@ -144,7 +144,7 @@ def _load(job: Job, location: str) -> Any:
 
 
 def _check(job: Job, file: StoredFile) -> None:
-    if not _files.contains(_files.resolved(job.output), _files.resolved(file.location)):
+    if not _files.contains(_files.resolved(job.folder), _files.resolved(file.location)):
         raise DamageError(f"{_files.shown(file.location)} is a link that leads out of the folder")
     if _files.kind(file.location) is None:
         raise DamageError(f"{_files.shown(file.location)} is missing")

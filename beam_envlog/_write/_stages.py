@@ -15,7 +15,7 @@ from beam_envlog._formats._writer import RefusesSchemas
 from beam_envlog._model import _schema
 from beam_envlog._model._block import group_by_size
 from beam_envlog._model._columns import Array
-from beam_envlog._model._facts import WHOLE
+from beam_envlog._model._facts import DEFAULT_SPLIT, WHOLE
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes import _accounting, _checking, _dimensions, _preview, _tally
 from beam_envlog._passes._pass import Pass
@@ -27,7 +27,7 @@ from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write._keys import Keys
 from beam_envlog._write._publishing import Provenance
 from beam_envlog._write.appending import _additions, _appending, _ledger
-from beam_envlog._write.folder import _folder, _swap
+from beam_envlog._write.folder import _folder, _swap, _zip
 from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.staging._staging import Stager
@@ -143,6 +143,9 @@ def _prepare(
 ) -> tuple[Job, Provenance, _folder.Folder, dict[str, Any] | None]:
     own = plans[0] if is_ours else None
     _folder.check_overlap(job.output, (place for plan in plans for place in plan.folders))
+    if job.is_zip:
+        read = (span.segment.split or DEFAULT_SPLIT for span in own.episodes.spans) if own else ()
+        _zip.require_one_split(job, job.sharding.splits or read)
     recipe, folder, earlier = _recipes.describe(job, operations, own), _folder.Folder(job), None
     folder.refuse_live_jobs()
     job = dataclasses.replace(job, outlived=tuple(folder.other_jobs))

@@ -156,7 +156,7 @@ def _build(pipeline: Any, plan: Plan, prepared: Prepared) -> None:
 
 
 def _abandon(prepared: Prepared, error: BaseException) -> None:
-    staging = _files.shown(_files.join(prepared.job.output, STAGING))
+    staging = _files.shown(_files.join(prepared.job.folder, STAGING))
     try:
         kept = _resuming.abandon(prepared.job)
     except OSError:  # The store may be what failed.

@@ -60,13 +60,13 @@ def with_probe(needs: Needs, job: Job | None) -> Iterator[Needs]:
     if job is None:
         yield needs
         return
-    is_new, probe = not _files.kind(job.output), _files.join(job.output, STAGING, f"probe-{uuid.uuid4().hex}")
+    is_new, probe = not _files.kind(job.folder), _files.join(job.folder, STAGING, f"probe-{uuid.uuid4().hex}")
     _files.write(probe, b"probe")
     try:
         yield needs._replace(files=[*needs.files, (probe, 5, f"the output {_files.shown(job.output)}")])
     finally:
         _files.delete(probe)
-        for folder in (_files.parent(probe), *[job.output] * is_new):
+        for folder in (_files.parent(probe), *[job.folder] * is_new):
             _files.delete_if_empty(folder)
 
 

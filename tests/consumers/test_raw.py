@@ -12,7 +12,9 @@ from beam_envlog._model import _tree
 
 @expects("")
 @pytest.mark.parametrize("source", [EXAMPLE, lerobot("v30_video")])
-def test_zarr_2_gives_every_value(source, out):
+@pytest.mark.parametrize("name", ["a.zarr", "a.zarr.zip"])
+def test_zarr_2_gives_every_value(source, name, tmp_path):
+    out = tmp_path / name
     cli("convert", source, "-o", out, "--format", "zarr")
     answer, episodes = ask("zarr2", "use_zarr.py", out), list(map(operations.drop_filler, open_episodes(source)))
     assert answer["version"].startswith("2.18")

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._formats.minari._mapping import GROUPS, POSITION, Stored
+from beam_envlog._model import _roles, _tree
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import Legend
+from beam_envlog._model._picture_layout import white_of
 
 Space = dict[str, Any]
 Extent = list[Any]  # An extent is the least and the greatest values, or for text the lengths and then the characters.
@@ -35,7 +38,12 @@ def joined(extents: Iterable[Extent]) -> Extent:
 
 
 def describe(
-    name: str, fields: Sequence[Stored], extents: Mapping[str, Extent], logs: Sequence[Mapping[str, Any]], as_jpeg: bool
+    name: str,
+    fields: Sequence[Stored],
+    extents: Mapping[str, Extent],
+    logs: Sequence[Mapping[str, Any]],
+    as_jpeg: bool,
+    legend: Legend,
 ) -> Space:
     """The space of "observation" or "action"."""
     stated = [_stated(log, name) for log in logs]
@@ -45,7 +53,7 @@ def describe(
             extent = extents["/".join(field.names)]
             own = [] if as_jpeg and field.is_image else [_at(space, field.names[1:]) for space in stated]
             leaves[field.names[1:]] = next((space for space in own if _fits(space, field, extent)), None) or _measured(
-                field, extent
+                field, extent, legend
             )
     return _nested(leaves)
 
@@ -66,12 +74,21 @@ def _box(field: Stored, low: Any, high: Any) -> Space:
     return {"type": "Box", "dtype": dtype.name, "shape": list(shape), "low": low, "high": high}
 
 
-def _measured(field: Stored, extent: Extent) -> Space:
+def _white(field: Stored, extent: Extent, legend: Legend) -> int | None:
+    """That of a camera, by whose bounds trainers know a space of pictures. Its brightest frame stands for all."""
+    name, dtype, shape = _tree.name_of(field.path), field.leaf.dtype, tuple(size or 0 for size in field.leaf.shape)
+    if len(shape) < 2 or 0 in shape:
+        return None
+    role = legend.note(name).role or _roles.picture_role(name, np.broadcast_to(np.array(extent[1], dtype), shape))
+    return white_of(np.array(extent, dtype)) if role == _roles.CAMERA else None
+
+
+def _measured(field: Stored, extent: Extent, legend: Legend) -> Space:
     low, high, *characters = extent
     if characters:
         return {"type": "Text", "min_length": low, "max_length": high, "charset": characters[0]}
-    if field.is_image:
-        return _box(field, 0, 255)
+    if white := 255 if field.is_image else _white(field, extent, legend):
+        return _box(field, 0, white)
     kind = field.leaf.dtype.kind
     if kind in "iu" and not field.leaf.shape and high - min(low, 0) < _MOST_CHOICES:
         return {"type": "Discrete", "dtype": "int64", "start": min(low, 0), "n": high - min(low, 0) + 1}

@@ -11,6 +11,7 @@ from typing import Any, Self
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _hdf5
+from beam_envlog._formats._shared._observation import GatherObservation, refuse_earlier_layout
 from beam_envlog._formats._writer import DATA, OnePartPerSplit, Part, PartWriter, Place, RefusesSchemas
 from beam_envlog._formats.minari import FORMAT, _mapping, _spaces
 from beam_envlog._formats.minari._episode_groups import GroupWriter
@@ -60,7 +61,12 @@ class MinariWriter(RefusesSchemas, OnePartPerSplit):
         return cls(**options)
 
     def operations(self) -> Sequence[Operation]:
-        return (CloseEpisodes(),)
+        return GatherObservation(prefers_plain_vector=True), CloseEpisodes()
+
+    def schema_of_all(self, old: Schema | None, new: Schema) -> Schema:
+        if old:
+            refuse_earlier_layout(old, new)
+        return super().schema_of_all(old, new)
 
     def check(self, schema: Schema) -> None:
         _mapping.stored_fields(schema.steps)
@@ -94,7 +100,7 @@ class MinariWriter(RefusesSchemas, OnePartPerSplit):
         extents = {key: _spaces.joined(part.summary[key] for part in parts) for key in parts[0].summary}
         for key in _SPACES:
             space = (
-                _spaces.describe(key, fields, extents, manifest["logs"], described["jpeg_encoding"])
+                _spaces.describe(key, fields, extents, manifest["logs"], described["jpeg_encoding"], schema.legend)
                 if extents
                 else _NO_SPACE
             )

@@ -175,5 +175,6 @@ def _whole_segments(folder: str, episodes: Sequence[Recorded]) -> Iterator[Segme
             num_steps=sum(episode.length for episode in own),
             stored_bytes=sum(chunk.stamp.size * len(rows) // chunk.rows for chunk, rows in stretches),
             decoded_bytes=sum(len(rows) * h.row_bytes for chunk, rows in stretches for h in chunk.fields.values()),
+            legend=_dreamer.legend_of({name: h for chunk, _ in stretches for name, h in chunk.fields.items()}),
             episodes=own,
         )

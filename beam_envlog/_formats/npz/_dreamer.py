@@ -1,5 +1,7 @@
 """Dreamer's episodes, and ExORL's. A row holds the reward that led to its observation, and often that action too."""
 
+import functools
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,7 @@ from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _episode_files, _names, _transitions
 from beam_envlog._formats.npz import _archive
 from beam_envlog._formats.npz._archive import Archive, ArrayHeader
-from beam_envlog._model import _columns, _facts, _tree
+from beam_envlog._model import _columns, _facts, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import ACTION_FIELDS, Legend
@@ -18,13 +20,43 @@ from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import _MalformedError
 
 FLAGS = ("is_first", "is_last", "is_terminal")
-MOVED = "action, reward and discount are each moved up a row, to that on which the action was taken."
+MOVED = "action, reward, discount and any logprob are each moved up a row, to that on which the action was taken."
+# The policy gives these along with its action, so they are stored in the same row as that.
+_OF_THE_POLICY = re.compile(r"(action_|policy_)?(log_?probs?|logp|logits|entropy)|(action|policy)_(probs?|mean|std)")
+# These are the simulator's own state, what is logged of it, the replay's counters and the agent's memory.
+_NOT_SEEN = re.compile(
+    r"physics|log[_/](?!.*(image|frame|video)).+|stepid|consec|reset|(dyn/)?(deter|stoch)|(dyn|enc|dec)/.+"
+)
 _MOST_METADATA_BYTES = 64 << 20  # This limits all the arrays of a file that have no row for each step.
 
 
+def goes_with_action(name: str) -> bool:
+    return name in ACTION_FIELDS or bool(_OF_THE_POLICY.fullmatch(name))
+
+
 def paths_of(names: Iterable[str]) -> dict[str, _tree.Path]:
-    wanted = {name: (name,) if name in (*ACTION_FIELDS, *FLAGS) else _archive.path_of(name) for name in sorted(names)}
+    wanted = {n: (n,) if goes_with_action(n) or n in FLAGS else _archive.path_of(n) for n in sorted(names)}
     return _names.free_paths(wanted)
+
+
+def legend_of(fields: Mapping[str, ArrayHeader]) -> Legend:
+    return _legend(tuple((name, len(header.shape) < 3) for name, header in sorted(fields.items())))
+
+
+@functools.lru_cache(maxsize=16)  # The files of a folder mostly have the same arrays.
+def _legend(are_vectors: tuple[tuple[str, bool], ...]) -> Legend:
+    """Where an array is called observation, as in ExORL, the policy has seen no other vector."""
+    vectors = dict(are_vectors)
+    paths = paths_of(vectors)
+    unseen = [
+        _tree.name_of(paths[name])
+        for name, is_vector in are_vectors
+        if len(paths[name]) > 1
+        and name != _roles.OBSERVATION
+        and (_NOT_SEEN.fullmatch(name) or (is_vector and _roles.OBSERVATION in vectors))
+    ]
+    legend = Legend(action_fields=(*ACTION_FIELDS, *filter(_OF_THE_POLICY.fullmatch, vectors)))
+    return _roles.with_state(legend, (), unseen)
 
 
 def is_needed(path: _tree.Path, options: ReadOptions) -> bool:
@@ -61,11 +93,12 @@ def as_block(
     implied = {"is_first": last[::-1], "is_last": last & is_whole, "is_terminal": last & is_terminated}
     columns: dict[_tree.Path, Array] = {}
     for name, array in arrays.items():
-        if name in ACTION_FIELDS:
-            column = array[:, 0] if name != "action" and array.shape[1:] == (1,) else array
+        if goes_with_action(name):
+            column = array[:, 0] if name in ("reward", "discount") and array.shape[1:] == (1,) else array
             columns[name,] = _columns.extended(column[1:] if name in moved else column[:-1])
-            # Where the recording stops, the last action is one whose step was never finished.
-            is_dummy = name == "discount" or (name not in moved and not is_whole)
+            # Where the recording stops, the last action is one whose step was never finished. What the policy gives
+            # in any last row is of an action that was not taken.
+            is_dummy = name == "discount" or (name not in moved and not (is_whole and name == "action"))
             if not is_dummy and not _is_blank(column[:1] if name in moved else column[-1:]):
                 columns[f"source_{name}",] = array
         elif name not in FLAGS:
@@ -100,6 +133,7 @@ class EpisodeFile(Segment):
         return cls(
             **_episode_files.segment_fields(stamp, length),
             decoded_bytes=max(1, sum(header.nbytes for header in fields.values())),
+            legend=legend_of(fields),
             fields=fields,
             metadata=once,
             unreadable=unreadable_among(headers),
@@ -136,4 +170,4 @@ class EpisodeFile(Segment):
                     "action was taken from. To say that, load it with `reader=`"
                 )
         is_whole = "is_last" not in arrays or not _is_blank(arrays["is_last"][-1:])
-        return as_block(arrays, paths, ACTION_FIELDS, is_whole, self.legend)
+        return as_block(arrays, paths, self.legend.action_fields, is_whole, self.legend)

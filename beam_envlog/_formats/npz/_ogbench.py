@@ -11,9 +11,10 @@ from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._shared import _names, _transitions
 from beam_envlog._formats.npz import _archive
 from beam_envlog._formats.npz._archive import Archive, ArrayHeader
-from beam_envlog._model import _facts, _tree
+from beam_envlog._model import _facts, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import Legend
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import _MalformedError
@@ -83,6 +84,12 @@ def segments_of(stamp: Stamp, archive: Archive, headers: Mapping[str, ArrayHeade
         del fields["terminals"]
     paths = _names.free_paths({name: _path_of(name) for name in headers})
     bounds = np.unique(np.concatenate([[0], ends, [count]]))
+    # All else, such as qpos and qvel, is the simulator's own state.
+    unseen = (
+        _tree.name_of(paths[name])
+        for name in fields.keys() - {"observations", "actions"}
+        if len(fields[name].shape) < 3
+    )
     yield FlatFile(
         location=stamp.location,
         stamps=(stamp,),
@@ -91,6 +98,7 @@ def segments_of(stamp: Stamp, archive: Archive, headers: Mapping[str, ArrayHeade
         stored_bytes=stamp.size,
         decoded_bytes=sum(header.nbytes for header in fields.values()),
         split="val" if _files.basename(stamp.location).lower().endswith("-val.npz") else None,
+        legend=_roles.with_state(Legend(), (), unseen),
         opening=archive.opening,
         fields=fields,
         paths=paths,

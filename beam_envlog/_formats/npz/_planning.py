@@ -1,5 +1,6 @@
 """Tells the kinds of .npz file apart, by the names of their arrays."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from beam_envlog._formats._shared._episode_files import FolderReader
 from beam_envlog._formats.npz import _archive, _chunks, _dreamer, _ogbench
 from beam_envlog._formats.npz._archive import Archive
 from beam_envlog._formats.npz._chunks import ChunkFile
+from beam_envlog._model._legend import Legend
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._system.stores._store import FileInfo
@@ -35,7 +37,9 @@ def _plan_file(location: str, entry: FileInfo) -> _Planned | None:
             headers = (archive := Archive(stamp)).headers()
             if headers.keys() >= _ogbench.KEYS and not headers.keys() & _ogbench.FOREIGN_KEYS:
                 segments = list(_ogbench.segments_of(stamp, archive, headers))
-                source = Source(location, segments, final_step="action", version="OGBench", moved=_ogbench.MOVED)
+                source = Source(
+                    location, segments, segments[0].legend, final_step="action", version="OGBench", moved=_ogbench.MOVED
+                )
                 return _Planned(source)
             if not headers.keys() & {"action", "reward"}:
                 return None
@@ -99,5 +103,6 @@ class NpzReader(FolderReader):
             segments += _chunks.segments_of(folder, _chunks.episodes_in(chunks))
             version, moved = "DreamerV3", _chunks.MOVED
         if segments:
-            sources.append(Source(folder, segments, final_step="filler", version=version, moved=moved))
+            legend = functools.reduce(Legend.union, dict.fromkeys(segment.legend for segment in segments))
+            sources.append(Source(folder, segments, legend, final_step="filler", version=version, moved=moved))
         return sources

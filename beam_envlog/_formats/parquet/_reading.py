@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -41,20 +41,30 @@ class _HeldEpisodes(NamedTuple):
 
 
 class PartReader:
-    """Reads one file of steps with its file of episodes. `opening` and `cached` are as for `RowGroups`."""
+    """Reads one file of steps with its file of episodes. `opening` and `cached` are as for `RowGroups`.
+
+    `unpack` gives the file of episodes, if that lies in an archive.
+    """
 
     def __init__(
-        self, data: str, episodes: StoredFile, schema: Schema, options: ReadOptions, opening: str | None, cached: bool
+        self,
+        data: str,
+        episodes: StoredFile,
+        schema: Schema,
+        options: ReadOptions,
+        opening: str | None,
+        cached: bool,
+        unpack: Callable[[], bytes] | None = None,
     ) -> None:
         self._data, self._episodes, self._schema, self._options = data, episodes, schema, options
-        self._opening, self._cached = opening, cached
+        self._opening, self._cached, self._unpack = opening, cached, unpack
 
     @fetched_property
     def contents(self) -> _HeldEpisodes:
         def load() -> tuple[_HeldEpisodes, int]:
             location, size = self._episodes.location, self._episodes.size
-            content = _files.read_if_small(location, size)
-            digest = hashlib.sha256(content).hexdigest() if content else _files.sha256(location, size)
+            content = self._unpack() if self._unpack else _files.read_if_small(location, size)
+            digest = hashlib.sha256(content).hexdigest() if content or self._unpack else _files.sha256(location, size)
             if digest != self._episodes.sha256:
                 raise DamageError(f"{_files.shown(location)}: the file fails its checksum")
             with _row_groups.opened(location, content) as file:

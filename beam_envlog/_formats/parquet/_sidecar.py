@@ -1,6 +1,7 @@
 """Ids, endings and metadata for formats that have no place for them: a Parquet table of episodes beside each part."""
 
-from collections.abc import Hashable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from beam_envlog._formats import _manifest
@@ -34,20 +35,31 @@ class Sidecar(NamedTuple):
     split: str
     episodes: int
     plan_id: str
+    unpack: Callable[[], bytes] | None
 
     def facts(self, start: int, stop: int) -> Facts:
         schema = Schema(_types.NONE, self.metadata, Legend())
-        reader = PartReader(self.file.location, self.file, schema, ReadOptions(), self.plan_id, True)
+        reader = PartReader(self.file.location, self.file, schema, ReadOptions(), self.plan_id, True, self.unpack)
         try:
             return reader.facts(start, stop)
         except FileNotFoundError:
             raise DamageError(f"{_files.shown(self.file.location)}: missing. Restore it from a copy") from None
 
 
-def listed(folder: str, manifest: Mapping[str, Any], plan_id: str) -> list[Sidecar]:
+def listed(
+    folder: str, manifest: Mapping[str, Any], plan_id: str, unpack: Callable[[str], bytes] | None = None
+) -> list[Sidecar]:
+    """For a dataset in an archive, `unpack` gives the file at a path."""
     metadata = _manifest.schema_of(manifest).metadata
     return [
-        Sidecar(stored_file(folder, file), metadata, file["split"], file["episodes"], plan_id)
+        Sidecar(
+            stored_file(folder, file),
+            metadata,
+            file["split"],
+            file["episodes"],
+            plan_id,
+            functools.partial(unpack, file["path"]) if unpack else None,
+        )
         for file in manifest["files"]
         if file.get("table") == TABLE
     ]

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from beam_envlog._formats.rlds._cameras import is_channel_first
 from beam_envlog._formats.rlds._features import STEPS, Feature, Key
-from beam_envlog._model import _columns, _images, _tree, _types
+from beam_envlog._model import _columns, _images, _roles, _tree, _types
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import JsonText, to_json_text
 from beam_envlog._model._schema import Schema
@@ -26,6 +27,11 @@ class Stored(NamedTuple):
     leaf: Leaf
     feature: Feature
     nulls: Feature | None  # A nullable field has this mask beside it.
+
+    @property
+    def moves_channels(self) -> bool:
+        """Whether the field has its channels first, and its images have them last."""
+        return self.feature.kind == "image" and self.leaf.kind == "number" and self.feature.shape != self.leaf.shape
 
 
 class Mapping(NamedTuple):
@@ -71,7 +77,9 @@ def plan_mapping(schema: Schema, for_vla: bool) -> Mapping:
             Stored(
                 path,
                 leaf,
-                _feature(key, leaf, for_vla)._replace(depth=depth),
+                _feature(key, leaf, for_vla, schema.legend.note(_tree.name_of(path)).role if depth else "")._replace(
+                    depth=depth
+                ),
                 Feature(names.beside(key, "_is_null"), "tensor", "bool", depth=depth) if leaf.nullable else None,
             )
             for key, (path, leaf) in zip(keys, leaves)
@@ -108,7 +116,8 @@ class _Names:
         return (*group, joined[len(prefix) :])
 
 
-def _feature(key: Key, leaf: Leaf, for_vla: bool) -> Feature:
+def _feature(key: Key, leaf: Leaf, for_vla: bool, role: str) -> Feature:
+    """`role` is one that has been stated."""
     ragged = None in leaf.shape
     if leaf.kind == "json" or leaf.jagged or (ragged and leaf.kind in ("text", "bytes")):
         return Feature(key, "text", "string")
@@ -121,7 +130,10 @@ def _feature(key: Key, leaf: Leaf, for_vla: bool) -> Feature:
     if ragged:  # TFDS cannot decode raw uint32 or uint64
         return Feature(key, "tensor", "int64" if dtype in ("uint32", "uint64") else dtype, leaf.shape, "bytes")
     sizes = [size or 0 for size in leaf.shape]
-    if len(sizes) == 3 and min(sizes[:2]) >= _images.LEAST_SIDE and _images.can_encode(leaf.shape, leaf.dtype):
+    if role == _roles.CAMERA and dtype == "uint8" and is_channel_first(leaf.shape):
+        return Feature(key, "image", dtype, (*leaf.shape[1:], leaf.shape[0]), "png")
+    is_picture = role in _roles.PICTURES if role else min(sizes[:2], default=0) >= _images.LEAST_SIDE
+    if len(sizes) == 3 and is_picture and _images.can_encode(leaf.shape, leaf.dtype):
         return Feature(key, "image", dtype, leaf.shape, "png")
     if 0 in sizes or (dtype == "float64" and leaf.bits > 32):  # TFDS would round these to float32
         return Feature(key, "tensor", dtype, leaf.shape, "bytes")
@@ -140,7 +152,8 @@ def store_column(column: Array, stored: Stored) -> Array:
     if leaf.kind == "image" or None in leaf.shape or (leaf.kind != "number" and not leaf.nullable):
         return column
     with np.errstate(over="ignore"):
-        return np.array(column.tolist(), leaf.dtype) if leaf.nullable else column.astype(leaf.dtype, copy=False)
+        column = np.array(column.tolist(), leaf.dtype) if leaf.nullable else column.astype(leaf.dtype, copy=False)
+    return np.moveaxis(column, 1, -1) if stored.moves_channels else column
 
 
 def _blank(leaf: Leaf, feature: Feature) -> Any:
@@ -165,7 +178,8 @@ def restore_column(column: Array, nulls: Array | None, stored: Stored) -> Array:
             [_images.EncodedImage(image.data, image.shape[:rank], image.dtype) for image in present]
         )
     elif feature.kind == "image":
-        present = np.stack([image.pixels() for image in present]) if len(present) else present
+        frames = [np.moveaxis(image.pixels(), -1, 0) if stored.moves_channels else image.pixels() for image in present]
+        present = np.ascontiguousarray(np.stack(frames)) if frames else present
     elif leaf.kind == "number" and feature.dtype != leaf.dtype.name:
         present = _columns.object_array([value.astype(leaf.dtype) for value in present])
     if nulls is None:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from beam_envlog._formats import _manifest
 from beam_envlog._formats._abilities import largest_episode_bytes
 from beam_envlog._formats._manifest import MANIFEST, is_inside, read_json
@@ -18,8 +20,9 @@ from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._features import STEPS, Feature
 from beam_envlog._formats.rlds._reading import RecordFile
 from beam_envlog._formats.rlds._schemes import FACTS_KEY, ForeignScheme, OwnScheme
-from beam_envlog._model import _facts, _legend, _tree
+from beam_envlog._model import _facts, _legend, _roles, _tree
 from beam_envlog._model._block import Block
+from beam_envlog._model._images import LEAST_SIDE, EncodedImage
 from beam_envlog._model._legend import Legend, Note
 from beam_envlog._system import _files
 from beam_envlog._system._stamps import Stamp
@@ -242,6 +245,16 @@ def _read_legend(folder: str, features: Sequence[Feature], info: dict[str, Any],
             lines = _files.read(_files.join(folder, feature.labels_file)).decode(errors="replace").split("\n")
             labels = tuple(filter(None, map(str.strip, lines)))
         path = feature.key[1:] if feature.key[0] == STEPS else (_legend.METADATA, *feature.key)
-        notes[_tree.name_of(path)] = Note(feature.description, labels)
+        notes[_tree.name_of(path)] = Note(feature.description, labels, role=_role_of(feature, _tree.name_of(path)))
     licence = (info.get("redistributionInfo") or {}).get("license")
     return Legend.of(notes, description=info.get("description"), license=licence, citation=info.get("citation"))
+
+
+def _role_of(feature: Feature, name: str) -> str:
+    """An Image feature is a camera or depth. That is stated where its pixels alone would not show it."""
+    if feature.kind != "image" or feature.key[0] != STEPS or feature.depth > 1:
+        return ""
+    shape = tuple(size or unknown for size, unknown in zip(feature.shape, (LEAST_SIDE, LEAST_SIDE, 3)))
+    role = _roles.picture_role(name, EncodedImage(b"", shape, feature.dtype))
+    pixels = np.broadcast_to(np.zeros((), feature.dtype), shape)
+    return role if role and role != _roles.picture_role(name, pixels) else ""

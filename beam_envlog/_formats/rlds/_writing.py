@@ -12,8 +12,9 @@ from beam_envlog._formats._manifest import json_bytes, structure_of
 from beam_envlog._formats._output import Output, Outputs
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._segment_reading import read_episodes
-from beam_envlog._formats._writer import DATA, Part, Place, WritesDirectly
-from beam_envlog._formats.rlds import FORMAT, _encoding, _features, _mapping, _tfrecord
+from beam_envlog._formats._shared._observation import GatherObservation, refuse_earlier_layout
+from beam_envlog._formats._writer import DATA, Part, Place, RefusesSchemas, WritesDirectly
+from beam_envlog._formats.rlds import FORMAT, _cameras, _encoding, _features, _mapping, _tfrecord
 from beam_envlog._formats.rlds._encoding import Encoder
 from beam_envlog._formats.rlds._features import Feature
 from beam_envlog._formats.rlds._mapping import Mapping, Stored
@@ -70,7 +71,7 @@ class CheckRounding(Edit):
 
 
 @dataclass(frozen=True)
-class TFRecordWriter(WritesDirectly):
+class TFRecordWriter(WritesDirectly, RefusesSchemas):
     dataset: str
     version: str
     preset: str | None = None
@@ -100,7 +101,20 @@ class TFRecordWriter(WritesDirectly):
         )
 
     def operations(self) -> Sequence[Operation]:
-        return (AddMissingFlags(), DropFiller(), CheckRounding()) if self._for_vla else (AddMissingFlags(),)
+        arranging = (GatherObservation(), _cameras.PrepareCameras(self._for_vla))
+        if self._for_vla:
+            return AddMissingFlags(), DropFiller(), *arranging, CheckRounding()
+        return AddMissingFlags(), *arranging
+
+    def check(self, schema: Schema) -> None:
+        if self._for_vla:
+            _cameras.require_images(schema)
+
+    def schema_of_all(self, old: Schema | None, new: Schema) -> Schema:
+        if old:
+            refuse_earlier_layout(old, new)
+        self.check(schema := super().schema_of_all(old, new))
+        return schema
 
     def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
         mapping = _mapping.plan_mapping(schema, self._for_vla)

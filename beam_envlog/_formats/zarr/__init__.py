@@ -4,7 +4,7 @@ from beam_envlog._formats._format import Format
 
 FORMAT = Format(
     "zarr",
-    (".zarray", "zarr.json", "*.zarr.zip"),
+    (".zarray", "zarr.json", "*.zip"),
     ".zarr._planning:ZarrReader",
     ".zarr._writing:ZarrWriter",
     modules=("zarr", "imagecodecs"),

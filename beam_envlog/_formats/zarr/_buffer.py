@@ -1,5 +1,7 @@
 """What the metadata of one replay buffer says, held against its files."""
 
+import contextlib
+import functools
 import itertools
 import json
 import math
@@ -15,16 +17,18 @@ from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._formats.zarr import _codecs, _gaps, _reading
 from beam_envlog._formats.zarr._reading import BufferEpisodes, StoredArray
 from beam_envlog._formats.zarr._store import ARRAY_FILES, CHANGED, IF_MEANT, Chunks, Group, chunk_bytes, short_digest
+from beam_envlog._formats.zarr._videos import Videos
 from beam_envlog._formats.zarr._writing import ENDS
 from beam_envlog._model import _columns, _rows, _tree
 from beam_envlog._model._columns import Array
-from beam_envlog._model._legend import FLAGS, Legend
+from beam_envlog._model._legend import FLAGS, TIMESTAMP, Legend
 from beam_envlog._system import _files
 from beam_envlog._system._limits import MAX_CHUNK_BYTES, MAX_FIELDS, MAX_TABLE_ROWS
 from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, _MalformedError
 
 _SEGMENT_EPISODES = 4096
+_FILMED_SEGMENT_EPISODES = 16  # Each reading looks whether any video of its segment has changed.
 _MOST_FLAG_BYTES = 64 << 20  # A larger array of flags is not compared with ours, and is kept beside them.
 # Each of these limits holds for all of a buffer.
 _MOST_JSON_BYTES = 16 << 20
@@ -43,8 +47,8 @@ class Buffer:
             self._described, attributes = self._read_json(sizes)
             self._chunks = {path: Chunks(digests.get(path, {})) for path in self._described}
             self.arrays = {path: self._open(path) for path in self._described}
-            self._bounds = self._read_bounds()
-            self.num_rows = int(self._bounds[-1])
+            self.bounds = self._read_bounds()
+            self.num_rows = int(self.bounds[-1])
             self._field_keys = [key for key, array in self.arrays.items() if key.startswith("data/") and array.shape]
             if self.num_rows and not self._field_keys:
                 raise _MalformedError("it has episode_ends, and no array under data/. Download or copy it again.")
@@ -117,7 +121,7 @@ class Buffer:
 
     def _read_meta(self, attributes: dict[str, dict[str, Any]]) -> None:
         others = self.arrays.keys() - {ENDS, *self._field_keys}
-        arrays, count = {path: self.arrays[path] for path in sorted(others)}, len(self._bounds) - 1
+        arrays, count = {path: self.arrays[path] for path in sorted(others)}, len(self.bounds) - 1
         shapes = (
             (min(count, _SEGMENT_EPISODES), *own.shape[1:]) if own.shape[:1] == (count,) else own.shape
             for own in arrays.values()
@@ -143,6 +147,26 @@ class Buffer:
             taken.add(free := _names.free_name(name, taken) if name in self.metadata else name)
             self.metadata[free] = value
 
+    @functools.cached_property
+    def field_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row of each array under data/."""
+        return {key.removeprefix("data/"): tuple(self.arrays[key].shape[1:]) for key in self._field_keys}
+
+    def first_rows(self, name: str, count: int) -> Array | None:
+        """It is None unless they are numbers that can be read. Reading the episodes will name any damage."""
+        array = self.arrays[key := f"data/{name}"]
+        with contextlib.suppress(DamageError), self._group.naming_damage(key):
+            return np.asarray(array[:count], np.float64) if array.dtype.kind in "iuf" else None
+        return None
+
+    @functools.cached_property
+    def times(self) -> Array | None:
+        """The time of each row, if the buffer has that."""
+        if self.field_shapes.get(TIMESTAMP) not in ((), (1,)) or self.num_rows * 8 > _MOST_META_BYTES:
+            return None
+        times = self.first_rows(TIMESTAMP, self.num_rows)
+        return times.ravel() if times is not None and len(times) == self.num_rows else None
+
     def _is_our_flag(self, key: str) -> bool:
         """Whether this array says just what the flag of its name will."""
         array = self.arrays[key]
@@ -152,7 +176,7 @@ class Buffer:
             return False
         try:
             with self._group.naming_damage(key):
-                stored, bounds = array[: self.num_rows], np.unique(self._bounds)
+                stored, bounds = array[: self.num_rows], np.unique(self.bounds)
         except DamageError:  # Reading its episodes will say so.
             return False
         return np.array_equal(stored, _rows.new_flags(bounds, stored[bounds[1:] - 1] != 0)[key.removeprefix("data/")])
@@ -185,21 +209,25 @@ class Buffer:
         legend: Legend = Legend(),  # noqa: B008
         split: str | None = None,
         sidecar: Sidecar | None = None,
+        videos: Videos | None = None,
     ) -> Iterator[Segment]:
         """A dataset of ours has `paths`, which say how its arrays were nested."""
-        fields, count = self._fields(paths), len(self._bounds) - 1
+        fields, count = self._fields(paths), len(self.bounds) - 1
         name = _files.basename(self._group.location).removesuffix(".zip")
-        for first in range(0, count, _SEGMENT_EPISODES):
-            bounds = self._bounds[first : first + _SEGMENT_EPISODES + 1]
-            rows = int(bounds[-1] - bounds[0])
+        step, cameras = (_FILMED_SEGMENT_EPISODES, videos.cameras.values()) if videos else (_SEGMENT_EPISODES, [])
+        row_bytes = sum(field.row_bytes for field in fields) + sum(camera.row_bytes for camera in cameras)
+        for first in range(0, count, step):
+            bounds, own_videos = self.bounds[first : first + step + 1], videos and videos.part(first, first + step)
+            rows, filmed = int(bounds[-1] - bounds[0]), tuple(own_videos.files.values()) if own_videos else ()
             yield BufferEpisodes(
                 location=self._group.location,
                 source=source,
-                stamps=self._stamps,
+                stamps=(*self._stamps, *filmed),
                 num_episodes=len(bounds) - 1,
                 num_steps=rows,
-                stored_bytes=sum(stamp.size for stamp in self._stamps) * rows // max(self.num_rows, 1),
-                decoded_bytes=max(1, rows * sum(field.row_bytes for field in fields)),
+                stored_bytes=sum(stamp.size for stamp in self._stamps) * rows // max(self.num_rows, 1)
+                + sum(stamp.size for stamp in filmed),
+                decoded_bytes=max(1, rows * row_bytes),
                 split=split,
                 legend=legend,
                 group=self._group,
@@ -207,8 +235,9 @@ class Buffer:
                 fields=fields,
                 bounds=bounds,
                 first_number=first,
-                metadata={key: own[first : first + _SEGMENT_EPISODES] for key, own in self._by_episode.items()},
+                metadata={key: own[first : first + step] for key, own in self._by_episode.items()},
                 sidecar=sidecar,
+                videos=own_videos,
             )
         longest = max(self._field_keys, key=lambda key: self.arrays[key].shape[0], default=None)
         if longest and (spare := self.arrays[longest].shape[0] - self.num_rows) > 0:

@@ -8,7 +8,7 @@ from beam_envlog._formats import _manifest
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, refuse_pointer
 from beam_envlog._formats._segment import Segment
 from beam_envlog._formats.parquet import _sidecar
-from beam_envlog._formats.zarr import _buffer, _writing
+from beam_envlog._formats.zarr import FORMAT, _buffer, _recorders, _videos, _writing
 from beam_envlog._formats.zarr._buffer import Buffer
 from beam_envlog._formats.zarr._store import ARRAY_FILES, Group
 from beam_envlog._formats.zarr._writing import ENDS
@@ -21,6 +21,8 @@ from beam_envlog._system.stores._store import FileInfo
 from beam_envlog.errors import UsageError
 
 _ENDS_IN_ZIP = re.compile(rf"((?:[^/]+/)?){ENDS}/(?:\.zarray|zarr\.json)")
+_VIDEO_IN_ZIP = re.compile(rf"(.*/)?{_videos.FOLDER}/\d+/[^/]+\.mp4")
+_CACHE = re.compile(r"[0-9a-f]{32}\.zarr\.zip")
 _LASTING = ("description", "license", "citation", "robot_type")  # No edit of the values makes these untrue.
 
 
@@ -30,19 +32,27 @@ class ZarrReader(Reader):
     def recognise(self, folder: str, files: Mapping[str, FileInfo]) -> Sequence[Found]:
         if _files.path_of(folder).replace("\\", "/").endswith(f"/{ENDS}") and not files.keys().isdisjoint(ARRAY_FILES):
             return [Found(root := _files.parent(_files.parent(folder)), [Group(root)])]
-        found = []
-        for name in sorted(name for name in files if name.lower().endswith(".zarr.zip") and name[:2] != "._"):
-            group = Group(location := _files.child(folder, name), Stamp.of(location, files[name]))
-            refuse_pointer(location, files[name].size)
-            with group.naming_damage():
-                prefixes = sorted({match[1] for match in map(_ENDS_IN_ZIP.fullmatch, group.sizes()) if match})
-            if prefixes:
-                found.append(Found(location, [group._replace(prefix=prefix) for prefix in prefixes]))
-        return found
+        names = sorted(name for name in files if name.lower().endswith(".zip") and name[:2] != "._")
+        return [found for name in names if (found := _in_zip(_files.child(folder, name), files[name]))]
+
+    def plan_all(self, found: Sequence[Found], planning: Planning) -> list[Source]:
+        locations = {one.location for one in found}
+        caches = [
+            one
+            for one in found
+            if _CACHE.fullmatch(_files.basename(one.location))
+            and _files.child(_files.parent(one.location), _videos.RECORDED_BUFFER) in locations
+        ]
+        planning.notes += [
+            f"{_files.shown(one.location)}: it is left out, as it is diffusion_policy's copy of the recording beside "
+            "it."
+            for one in caches
+        ]
+        return super().plan_all([one for one in found if one not in caches], planning)
 
     def plan(self, found: Found, planning: Planning) -> Source:
         if found.manifest:
-            return _plan_ours(found.location, found.manifest, planning)
+            return _plan_ours(found.detail or Group(found.location), found.manifest, planning)
         if len(found.detail) > 1:
             raise UsageError(
                 f"{_files.shown(found.location)}: it holds {len(found.detail)} replay buffers. Unpack it, and name "
@@ -52,11 +62,32 @@ class ZarrReader(Reader):
         if not buffer.num_rows:
             planning.flaws.append(f"{_files.shown(found.location)}: it holds no steps")
         version = f"format {buffer.arrays[ENDS].metadata.zarr_format}"
-        segments = list(buffer.segments(found.location))
+        videos = _videos.beside(found.location, buffer.bounds, buffer.times, buffer.field_shapes)
+        legend = _recorders.legend_of(buffer, has_videos=videos is not None)
+        segments = list(buffer.segments(found.location, legend=legend, videos=videos))
         moved = "Each array under data/ is a field of that name. No row is moved."
-        return Source(
-            found.location, segments, Legend(), "action", buffer.metadata or None, version=version, moved=moved
+        if videos:
+            moved += f" Each row has the frames of its time in {_videos.FOLDER}/."
+        return Source(found.location, segments, legend, "action", buffer.metadata or None, version=version, moved=moved)
+
+
+def _in_zip(location: str, entry: FileInfo) -> Found | None:
+    """Other people's zip files count only as *.zarr.zip, since a download often lies beside what it was unpacked to."""
+    is_ours = _manifest.is_manifest(location)
+    if not is_ours and not location.lower().endswith(".zarr.zip"):
+        return None
+    group = Group(location, Stamp.of(location, entry))
+    if is_ours and (manifest := _manifest.read_manifest(location))["format"] == FORMAT.name:
+        return Found(location, group, manifest)
+    refuse_pointer(location, entry.size)
+    with group.naming_damage():
+        members = group.sizes()
+    prefixes = sorted({match[1] for match in map(_ENDS_IN_ZIP.fullmatch, members) if match})
+    if prefixes and any(map(_VIDEO_IN_ZIP.fullmatch, members)):
+        raise UsageError(
+            f"{_files.shown(location)}: its cameras are videos, which are not read in a zip file. Unpack it."
         )
+    return Found(location, [group._replace(prefix=prefix) for prefix in prefixes]) if prefixes else None
 
 
 def _written_as_split(group: Group) -> dict[str, Mapping[str, Any]]:
@@ -67,12 +98,13 @@ def _written_as_split(group: Group) -> dict[str, Mapping[str, Any]]:
     return _buffer.files_in(_manifest.read_manifest(above), _files.basename(group.location))
 
 
-def _plan_ours(folder: str, manifest: Mapping[str, Any], planning: Planning) -> Source:
-    schema, buffers = _manifest.schema_of(manifest), []
+def _plan_ours(root: Group, manifest: Mapping[str, Any], planning: Planning) -> Source:
+    folder, schema, buffers = root.location, _manifest.schema_of(manifest), []
     paths = {f"data/{name}": path for name, (path, _) in _writing.arrays_of(schema).items()}
-    for sidecar in _sidecar.listed(folder, manifest, planning.id):
+    for sidecar in _sidecar.listed(folder, manifest, planning.id, root.unpack if root.archive else None):
         name = _writing.group_of(sidecar.split, len(manifest["splits"]) == 1)
-        buffers.append((Buffer(Group(_files.join(folder, name)), _buffer.files_in(manifest, name)), sidecar))
+        group = root._replace(prefix=f"{name}/".lstrip("/")) if root.archive else Group(_files.join(folder, name))
+        buffers.append((Buffer(group, _buffer.files_in(manifest, name)), sidecar))
     edited = {key for buffer, _ in buffers for key in buffer.edited}
     legend = _legend_after_edit(schema, [paths[key] for key in edited & paths.keys()]) if edited else schema.legend
     segments, metadata = list[Segment](), dict[str, Any]()
@@ -82,6 +114,7 @@ def _plan_ours(folder: str, manifest: Mapping[str, Any], planning: Planning) -> 
                 f"{buffer.name}: another program has changed {', '.join(sorted(buffer.edited))}, so the buffer is "
                 "read as it is now, without the ids, endings and metadata that were written with it."
             )
+            planning.flaws.append(planning.notes[-1])
         segments += buffer.segments(folder, paths, legend, sidecar.split, None if buffer.edited else sidecar)
         metadata |= {sidecar.split: buffer.metadata} if buffer.metadata and len(buffers) > 1 else buffer.metadata
     return Source(folder, segments, legend, "action", metadata or None, is_edited=bool(edited or metadata))

@@ -2,21 +2,33 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._abilities import KeepsState, KnowsSizes, Lister, Listing, Locator, OpenFiles, RandomAccess
+from beam_envlog._formats._abilities import (
+    HasCameraFiles,
+    KeepsState,
+    KnowsSizes,
+    Lister,
+    Listing,
+    Locator,
+    OpenFiles,
+    RandomAccess,
+)
 from beam_envlog._formats._segment import ReadOptions, episode_memory_limit, too_long
 from beam_envlog._formats._shared import _transitions
 from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._formats.zarr._store import Chunks, Group
+from beam_envlog._formats.zarr._videos import Camera, Videos
 from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._types import Leaf
 from beam_envlog._system import _cache, _files
+from beam_envlog._video._frames import VIDEO
 from beam_envlog.errors import _MalformedError
 
 _SLOW_CHUNK_BYTES = 16 << 20
@@ -70,7 +82,7 @@ class _RowLocator(Locator):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class BufferEpisodes(KnowsSizes, KeepsState, RandomAccess):
+class BufferEpisodes(KnowsSizes, KeepsState, HasCameraFiles, RandomAccess):
     group: Group
     name: str  # Ids start with this.
     fields: Sequence[StoredArray]
@@ -78,12 +90,34 @@ class BufferEpisodes(KnowsSizes, KeepsState, RandomAccess):
     first_number: int
     metadata: Mapping[str, Array]  # Each has a value for each episode.
     sidecar: Sidecar | None
+    videos: Videos | None
+
+    def _cameras(self, options: ReadOptions) -> dict[str, Camera]:
+        cameras = self.videos.cameras if self.videos else {}
+        return {name: camera for name, camera in cameras.items() if options.enters((name,))}
+
+    def declared_cameras(self) -> dict[_tree.Path, Leaf]:
+        return {
+            (name,): Leaf("image", camera.shape, frozenset(["uint8"]), encoding=VIDEO)
+            for name, camera in self._cameras(ReadOptions()).items()
+        }
+
+    def losses(self) -> Iterable[str]:
+        return self.videos.losses() if self.videos else ()
+
+    @property
+    def largest_episode_bytes(self) -> int:
+        """Videos count as they are stored, since only those who need the pixels decode them."""
+        lengths, filmed = self.known_lengths(), self.videos.files.values() if self.videos else ()
+        row_bytes = sum(own.row_bytes for own in self.fields) + sum(own.size for own in filmed) / max(lengths.sum(), 1)
+        return int(lengths.max() * max(1, row_bytes))
 
     def episode_bytes(self) -> Array:
         return self.sizes_as_read(ReadOptions())
 
     def sizes_as_read(self, options: ReadOptions) -> Array:
-        return self.known_lengths() * max(1, sum(own.row_bytes for own in self.fields if options.enters(own.path)))
+        arrays = sum(own.row_bytes for own in self.fields if options.enters(own.path))
+        return self.known_lengths() * max(1, arrays + sum(own.row_bytes for own in self._cameras(options).values()))
 
     def known_lengths(self) -> Array:
         return np.diff(self.bounds)
@@ -120,6 +154,8 @@ class BufferEpisodes(KnowsSizes, KeepsState, RandomAccess):
             if (size := (rows.stop - rows.start) * bytes_of_row) > episode_memory_limit():
                 raise too_long(f"{_files.shown(self.location)}: an episode", size, rows.stop - rows.start)
             columns = {own.path: read_rows(self.group, own, opened(place), rows) for place, own in wanted.items()}
+            if self.videos:
+                columns |= {(name,): self.videos.column(start, stop, name) for name in self._cameras(options)}
             if self.sidecar:
                 endings = self.facts(start, stop)["ending"]
             else:
@@ -133,7 +169,10 @@ class BufferEpisodes(KnowsSizes, KeepsState, RandomAccess):
 
     def locators(self, numbers: Sequence[int], names: tuple[str, ...]) -> list[dict[str, Locator]]:
         wanted = {name: field for field in self.fields if (name := _tree.name_of(field.path)) in names}
-        return [
-            {name: _RowLocator(self.group, field, int(self.bounds[number])) for name, field in wanted.items()}
-            for number in numbers
-        ]
+        found: list[dict[str, Locator]] = []
+        for number in numbers:
+            found.append({name: _RowLocator(self.group, own, int(self.bounds[number])) for name, own in wanted.items()})
+            for name in names:
+                if self.videos and name in self.videos.cameras and (locator := self.videos.locator(number, name)):
+                    found[-1][name] = locator
+        return found

@@ -100,6 +100,13 @@ class Group(NamedTuple):
         except (KeyError, FileNotFoundError, NotADirectoryError):
             return None
 
+    def unpack(self, key: str) -> bytes:
+        """A file that must be there."""
+        with self.naming_damage(key):
+            if (content := self.read(key)) is None:
+                raise _MalformedError("missing. Restore it from a copy")
+            return content
+
     def array(self, path: str, described: dict[str, Any], chunks: Chunks) -> Any:
         """It is made from the metadata that is checked here, so zarr reads no other."""
         zarr = library()

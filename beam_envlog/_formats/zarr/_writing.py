@@ -10,7 +10,7 @@ import numpy as np
 
 from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._writer import DATA, OnePartPerSplit, PartWriter, Place, RefusesSchemas
+from beam_envlog._formats._writer import DATA, FitsInZip, OnePartPerSplit, PartWriter, Place, RefusesSchemas
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._formats.zarr import FORMAT
 from beam_envlog._model import _columns, _tree, _types
@@ -108,7 +108,7 @@ class _BufferWriter:
 
 
 @dataclass(frozen=True)
-class ZarrWriter(RefusesSchemas, OnePartPerSplit):
+class ZarrWriter(RefusesSchemas, OnePartPerSplit, FitsInZip):
     format = FORMAT
 
     @classmethod

@@ -21,7 +21,7 @@ from beam_envlog._formats._output import StoredFile
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import FileInfo
 from beam_envlog._write._job import Job
-from beam_envlog._write.folder import _liveness, _stale, _swap
+from beam_envlog._write.folder import _liveness, _stale, _swap, _zip
 from beam_envlog.errors import DamageError, Error, UsageError
 
 _CLAIM, _TAKEN = "claim.json", "taken"
@@ -43,9 +43,9 @@ class Folder:
 
     def __init__(self, job: Job) -> None:
         self._job, self._name = job, _files.shown(job.output)
-        if _files.kind(job.output) == "file":
+        if _files.kind(job.folder) == "file":
             raise UsageError(f"{self._name}: this is a file, and the output is a folder. Choose another path.")
-        self.files: Mapping[str, FileInfo] = _files.list_files(job.output)
+        self.files: Mapping[str, FileInfo] = _files.list_files(job.folder)
         self.other_jobs: dict[str, float] = {}  # Each has the time at which it last wrote anything.
         for path, entry in self.files.items():
             parts = path.split("/")
@@ -58,9 +58,9 @@ class Folder:
 
     def _refuse_links(self, folders: Iterable[str]) -> None:
         """What an earlier job has left is moved and deleted, and anyone may have put it here."""
-        output = _files.resolved(self._job.output)
+        output = _files.resolved(self._job.folder)
         for folder in sorted(folders):
-            if not _files.contains(output, _files.resolved(_files.join(self._job.output, folder))):
+            if not _files.contains(output, _files.resolved(_files.join(self._job.folder, folder))):
                 raise UsageError(
                     f"{self._name}: an unfinished job has left work in {folder}, where a link leads out of the folder. "
                     "Remove the link, or use another folder."
@@ -76,7 +76,7 @@ class Folder:
 
     def ours(self) -> set[str]:
         """The files that this package has written, and so may delete."""
-        output, listed = self._job.output, self._interrupted()
+        output, listed = self._job.folder, self._interrupted()
         if is_manifest(output):
             with contextlib.suppress(DamageError):
                 return listed | {MANIFEST, *(file["path"] for file in read_stored_manifest(output)["files"])}
@@ -138,6 +138,9 @@ class Folder:
         """Raises if the job may not write here."""
         job, visible = self._job, self._visible()
         self.refuse_live_jobs()
+        if job.is_zip:
+            _zip.check(job)
+            return
         # What was being published is the leftover of a failed job, unless it holds an earlier dataset as well.
         replaceable = self._interrupted() | ({MANIFEST} if _swap.published_job(job.output) in self.intents else set())
         in_use = visible if any(intent["appends"] for intent in self.intents.values()) else visible - replaceable
@@ -201,11 +204,11 @@ def claim(job: Job) -> None:
     for other in folder.other_jobs:
         _files.delete(_files.join(job.staging_of(other), _CLAIM))
     for other in folder.intents:
-        _swap.roll_forward(job.output, job.staging_of(other))
+        _swap.roll_forward(job.folder, job.staging_of(other))
     if job.extends not in (None, _swap.published_job(job.output)):
         raise Error(f"{_files.shown(job.output)}: the dataset has changed since this job was planned. Run it again.")
     if MANIFEST not in folder.files and not folder.intents and not job.overwrite:
-        _swap.delete_all(job.output, folder.ours())
+        _swap.delete_all(job.folder, folder.ours())
     for other in folder.other_jobs.keys() - set(job.adopted):
         release(job, other)
 
@@ -214,6 +217,8 @@ def release(job: Job, job_id: str | None = None) -> None:
     """Removes the job's staging folder, or that of another."""
     _files.delete_tree(job.staging_of(job_id or job.id))
     _files.delete_if_empty(_files.parent(job.staging))
+    if job.is_zip:
+        _files.delete_if_empty(job.folder)
 
 
 def release_all(job: Job) -> None:

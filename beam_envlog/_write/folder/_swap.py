@@ -9,7 +9,15 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from beam_envlog._formats import _upgrading
-from beam_envlog._formats._manifest import INTENT, MANIFEST, is_inside, is_manifest, json_bytes, read_json
+from beam_envlog._formats._manifest import (
+    INTENT,
+    MANIFEST,
+    is_inside,
+    is_manifest,
+    json_bytes,
+    manifest_json,
+    read_json,
+)
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, Error
 
@@ -60,7 +68,7 @@ def paths_in(intent: dict[str, Any]) -> list[str]:
 
 def published_job(output: str) -> str | None:
     with contextlib.suppress(DamageError, AttributeError):
-        return read_json(_files.join(output, MANIFEST)).get("job") if is_manifest(output) else None
+        return manifest_json(output).get("job") if is_manifest(output) else None
     return None
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._abilities import Locator, OpenFiles
+from beam_envlog._formats._abilities import Locator
+from beam_envlog._formats._shared._video_rows import VideoLocator, template_for
 from beam_envlog._formats.lerobot._depth import DepthFrame
 from beam_envlog._formats.lerobot.reading._dataset import Dataset, Listed
 from beam_envlog._formats.lerobot.reading._fields import StoredField
@@ -18,16 +18,12 @@ from beam_envlog._formats.lerobot.reading._meta import about
 from beam_envlog._formats.lerobot.reading._placing_videos import VideoSpan
 from beam_envlog._model import _tree
 from beam_envlog._model._columns import Array
-from beam_envlog._model._images import EncodedImage
-from beam_envlog._system import _cache, _files, _meter, _stamps
+from beam_envlog._system import _files, _meter, _stamps
 from beam_envlog._system._stamps import Stamp
 from beam_envlog._video import _clips, _index
 from beam_envlog._video._clips import Clip, Form
 from beam_envlog._video._frames import VideoFrame
-from beam_envlog._video._index import Index, Stretch
 from beam_envlog.errors import DamageError, DataWarning, _MalformedError
-
-_MOST_PACKETS_FOR_A_FRAME = 8
 
 
 def _shape(field: StoredField, form: Form) -> Any:
@@ -41,41 +37,20 @@ def frames_of(field: StoredField, clip: Clip, numbers: Sequence[int]) -> list[Vi
     return [VideoFrame(clip, number, shape) for number in numbers]
 
 
-def template_for(index: Index, file: Any) -> Clip:
-    """A clip of one packet, which says how to decode this file and all others of its kind."""
-    template: Clip | None = _cache.indexes.get(("template", index.description))
-    if template is None:
-        with _clips.open_video(file) as stream:
-            template = _clips.from_packets(stream, [next(stream.container.demux(stream))])
-        _cache.indexes.put(("template", index.description), template, 2 * len(template.sample))
-    return template
-
-
 @dataclass(frozen=True)
-class FrameLocator(Locator):
-    stamp: Stamp
+class FrameLocator(VideoLocator):
     field: StoredField
-    stretch: Stretch  # Its frames are those of the episode's rows.
 
     @property
-    def slowness(self) -> str:  # type: ignore[override]
-        count = self.stretch.packets_for_a_frame
-        is_slow = count > _MOST_PACKETS_FOR_A_FRAME
-        return f"its video has few key frames, so about {count:.0f} frames are decoded for one" if is_slow else ""
+    def shape(self) -> Any:
+        return _shape(self.field, self.stretch.form)
 
-    def fetch(self, rows: Sequence[int], files: OpenFiles) -> Sequence[Any]:
-        location, form = self.stamp.location, self.stretch.form
-        read = functools.partial(_files.read, location)
-        self.stamp.check_if_cheap()
-        try:
-            if form.codec == "mjpeg" and not self.field.depth:
-                return [
-                    EncodedImage(file, _shape(self.field, form), "uint8") for file in self.stretch.files(rows, read)
-                ]
-            excerpts = self.stretch.excerpts(rows, read, _files.shown(location))
-            return [frame for clip, numbers in excerpts for frame in frames_of(self.field, clip, numbers)]
-        except _MalformedError as error:
-            raise DamageError(f"{_files.shown(location)}: {error}") from None
+    @property
+    def holds_jpegs(self) -> bool:
+        return super().holds_jpegs and not self.field.depth
+
+    def frames_of(self, clip: Clip, numbers: Sequence[int]) -> list[VideoFrame]:
+        return frames_of(self.field, clip, numbers)
 
 
 class _LeftOutWarning(DataWarning):
@@ -172,7 +147,7 @@ class Videos:
                     template = template_for(index, file)
                     frames = (self._frames_in_file(key, *pair, index) for pair in own)
                     stretches = (_index.Stretch.of(index, numbers, template) for numbers in frames)
-                    found = [FrameLocator(stamp, field, stretch) for stretch in stretches]
+                    found = [FrameLocator(stamp, stretch, field) for stretch in stretches]
             yield from found
 
     def _frames_in_file(self, key: str, episode: Listed, times: Array, index: _index.Index) -> Array:
