@@ -133,4 +133,5 @@ def white_of(pixels: Any) -> int | None:
     low, high = pixels.min(), pixels.max()
     if not 0 <= low <= high <= 255:
         return None
-    return 1 if high <= 1 and pixels.dtype.kind in "fb" else 255
+    # Resampling overshoots a little, and no picture of 256 levels is that dark.
+    return 1 if high <= 1.25 and pixels.dtype.kind in "fb" else 255
