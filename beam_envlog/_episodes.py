@@ -13,7 +13,7 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader_function import ReaderArgument
 from beam_envlog._formats._segment import Damaged, Empty, blocks_with_warnings
-from beam_envlog._model import _facts, _splits, _tree
+from beam_envlog._model import _episode_keys, _facts, _splits, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of, view
@@ -189,7 +189,7 @@ class Episodes(Sequence[Episode]):
         """
         from beam_envlog._formats.parquet._tables import episode_table
 
-        parts = [block.facts | {"origin": positions} for positions, block in self._blocks()]
+        parts = [_episode_keys.settled(block).facts | {"origin": positions} for positions, block in self._blocks()]
         facts = {
             name: np.concatenate([np.zeros(0, dtype), *(part[name] for part in parts)])
             for name, dtype in _facts.DTYPES.items()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _segment_reading
+from beam_envlog._formats import _keying, _segment_reading
 from beam_envlog._formats._abilities import Locator, LogShard, NumbersEpisodes, RandomAccess, episode_bytes, may_grow
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
 from beam_envlog._model import _columns, _naming, _rows, _tree
@@ -220,7 +220,9 @@ class EpisodeRange:
     def _finished(self, block: Block, bundle: list[Span], options: ReadOptions) -> Iterator[Block]:
         """Does what is the same for every format."""
         block = block.replace(range_start=self.start, number=_numbers(block.fact("origin"), bundle))
-        block = block.guarded(functools.partial(_check, bundle))
+        block = block.guarded(functools.partial(_check, bundle)).with_keys(
+            functools.partial(_keying.keyed, bundle, options)
+        )
         blocks = [block] if self.wanted is None else block.filter(np.isin(block.fact("index"), self.wanted))
         if (rates := bundle[0].segment.rates) is not None:
             first = bundle[0].first_index

@@ -78,7 +78,8 @@ class Block:
         return self._load is None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Block, (self.facts, self.load()._columns, self.legend, self._unread_rewards), self._known_type()
+        facts = self.facts | {"key": _facts.taken_keys(self.fact("key"))}
+        return Block, (facts, self.load()._columns, self.legend, self._unread_rewards), self._known_type()
 
     def _known_type(self) -> dict[str, Type] | None:
         return {"type": self.type} if "type" in vars(self) else None
@@ -252,6 +253,19 @@ class Block:
             return Block(whole._facts, trees if len(trees) > 1 else trees[0], self.legend, whole.row_rewards())
 
         return Block.lazy(self._facts, self.legend, load, self.range_start)
+
+    def with_keys(self, keyed: "Callable[[Block], Block]") -> "Block":
+        """Unless its source has stored them. `keyed` gets the episodes once they are decoded, and adds their keys."""
+        if "key" in self._facts and all(type(key) is str and key for key in self.values("key")):
+            return self
+        facts = {name: values for name, values in self._facts.items() if name != "key"}
+
+        def load(slots: Array) -> Block:
+            decoded, own = self._fetch(slots).load(), {name: values[slots] for name, values in facts.items()}
+            return keyed(Block(decoded._facts | own, decoded._columns, self.legend, decoded._unread_rewards))
+
+        lazy = Block.lazy(facts, self.legend, load, self.range_start)
+        return lazy.load() if self.is_loaded else lazy
 
     def guarded(self, on_failure: Callable[[], None]) -> "Block":
         """If decoding fails later, `on_failure` may raise an error that says more."""

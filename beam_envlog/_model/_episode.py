@@ -8,7 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _facts, _group_statements, _groups, _naming, _roles, _rows, _tasks, _tree
+from beam_envlog._model import (
+    _columns,
+    _episode_keys,
+    _facts,
+    _group_statements,
+    _groups,
+    _naming,
+    _roles,
+    _rows,
+    _tasks,
+    _tree,
+)
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS, FINAL_STEPS, WHOLE
@@ -120,6 +131,15 @@ class Episode:
     def id(self) -> str:
         """`<shard folder>/<number in that shard>`. A piece of a cut episode adds `#<its first step>`."""
         return self._block.ids[self._slot]
+
+    @property
+    def key(self) -> str:
+        """A hash of the numbers that it had when it was first read, without pictures, text, times and counters.
+
+        It is the same under any path, name and task, and stays through every operation and output.
+        """
+        key = self._fact("key")
+        return key[0]()[key[1]] if isinstance(key, tuple) else key or _episode_keys.keys_of(block_of(self))[0]
 
     @property
     def source(self) -> str:
@@ -271,7 +291,8 @@ class Episode:
 
     def __reduce__(self) -> tuple[Any, ...]:
         block = block_of(self)
-        return _restore, (list(map(self._fact, _facts.DTYPES)), block.trees[0], block.legend, block.unread_rewards)
+        facts = [self.key if name == "key" and self._fact(name) else self._fact(name) for name in _facts.DTYPES]
+        return _restore, (facts, block.trees[0], block.legend, block.unread_rewards)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Episode):
@@ -301,7 +322,7 @@ def block_made_of(made: Episode, given: Episode) -> Block:
     """
     block, known = block_of(made), given._block.legend
     if not made.source:
-        block = block.replace(source=given.source, split=made.split or given.split)
+        block = block.replace(source=given.source, split=made.split or given.split, key=[given._fact("key")])
     if made._stated or not (known.fps or known.notes) or block.legend != Legend():
         return block
     kept = {name: Note(dimensions=own.dimensions, role=own.role, groups=own.groups) for name, own in known.notes}

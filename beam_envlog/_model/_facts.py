@@ -20,6 +20,7 @@ DTYPES: dict[str, Any] = {
     "index": np.int64,
     "id": object,  # A piece has the id of the uncut episode.
     "first_step": np.int64,
+    "key": object,  # This is a text, which is empty without a key, or a function and a place in the list that it gives.
     "is_named": bool,  # Without a name, its id is only a default.
     "origin": np.int64,  # This is the index of the source episode behind it, whatever a user's function does.
     "source": object,
@@ -31,7 +32,7 @@ DTYPES: dict[str, Any] = {
     "has_filler": bool,
     "number": np.int64,  # This is its number in its own source.
 }
-_DEFAULTS = {"first_step": WHOLE, "is_named": True, "source": "", "split": None, "metadata": None}
+_DEFAULTS = {"first_step": WHOLE, "key": "", "is_named": True, "source": "", "split": None, "metadata": None}
 _COPY_SUFFIX = re.compile(r"~([2-9]|[1-9][0-9]{1,8})\Z")
 
 
@@ -49,6 +50,11 @@ def as_facts(count: int, given: Mapping[str, Any]) -> Facts:
 def new_facts(count: int, **given: Any) -> Facts:
     """`total_reward`, `ending` and `has_filler` may be left for decoding to supply."""
     return as_facts(count, _DEFAULTS | {"origin": given["index"], "number": given["index"]} | given)
+
+
+def taken_keys(keys: Array) -> Array:
+    """With texts in place of the keys that were still to be taken."""
+    return np.fromiter((key if type(key) is str else key[0]()[key[1]] for key in keys.tolist()), object, len(keys))
 
 
 def full_id(id: str, first_step: int) -> str:

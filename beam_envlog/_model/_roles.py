@@ -1,5 +1,7 @@
 """Decides what each field is. This is the only code that goes by a field's name or looks for that."""
 
+import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -37,6 +39,14 @@ _CAMERA = re.compile(r"im(g|age)|rgb|cam|pixel|frame|video|screen", re.IGNORECAS
 _GEOMETRY = re.compile(r"point|cloud|pcd|xyz|normal|flow|feat|embed|voxel|position|prob|heat", re.IGNORECASE)
 _NO_POSITION = re.compile(r"vel|speed|acc|effort|torque|force|wrench|current|load|touch|tactile", re.IGNORECASE)
 _TIME = re.compile(r"(.*/)?(source_)?(time|timestamps?)", re.IGNORECASE)
+# These two decide what an episode's key is made of, and so must never change.
+_BOOKKEEPING = re.compile(
+    r"(.*[/_.])?(t|time|times|(time)?stamps?|time_?steps?|clock|secs?|nsecs?|index|indices|idx|id|ids|counter|seq|steps?|"
+    r"episode|frame|step_type|is_first|is_last|is_terminal|is_null)(_(s|ms|us|ns|count|number|num))?"
+    r"|(.*[/_.])?((time)?stamps?|task|instruction|language|embeddings?)([/_.].*)?",
+    re.IGNORECASE,
+)
+_LEAST_PICTURE_SIDE = 8
 _GRIPPER = re.compile(r"grip|finger|claw|jaw", re.IGNORECASE)
 
 
@@ -247,3 +257,15 @@ def is_whole_observation(legend: Legend, name: str) -> bool:
 
 def is_time(name: str) -> bool:
     return bool(_TIME.fullmatch(name))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_bookkeeping(name: str) -> bool:
+    """Whether a field is a time, a counter, a flag or a form of the task, which a copy of an episode may have
+    changed.
+    """
+    return bool(_BOOKKEEPING.fullmatch(name))
+
+
+def has_shape_of_picture(shape: tuple[int, ...]) -> bool:
+    return any(min(sides) >= _LEAST_PICTURE_SIDE for sides in itertools.pairwise(shape))

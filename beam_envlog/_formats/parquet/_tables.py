@@ -28,6 +28,7 @@ EPISODE_FIELDS = [
     pa.field("ending", pa.string()),
     pa.field("final_step", pa.string()),
     pa.field("first_step", pa.int64()),
+    pa.field("key", pa.string()),
 ]
 
 
@@ -65,7 +66,13 @@ def fact_columns(block: Block) -> list[Array]:
     """In the order of `EPISODE_FIELDS`."""
     facts = (block.fact(field.name) for field in EPISODE_FIELDS[2:6])
     final_steps = np.array(FINAL_STEPS, object)[block.fact("has_filler").astype(int)]
-    return [block.fact("index"), _columns.object_array(block.ids), *facts, final_steps, block.fact("first_step")]
+    return [
+        block.fact("index"),
+        _columns.object_array(block.ids),
+        *facts,
+        final_steps,
+        *map(block.fact, ("first_step", "key")),
+    ]
 
 
 def episode_table(block: Block) -> Any:

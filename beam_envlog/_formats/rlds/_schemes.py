@@ -24,7 +24,7 @@ from beam_envlog.errors import UsageError, _MalformedError
 
 # An entry that features.json does not declare, and that TFDS therefore ignores.
 FACTS_KEY = "beam_envlog/episode"
-FACT_NAMES = ("num_steps", "index", "id", "source", "total_reward", "ending", "has_filler", "first_step")
+FACT_NAMES = ("num_steps", "index", "id", "source", "total_reward", "ending", "has_filler", "first_step", "key")
 
 
 def _joined(examples: Sequence[Example], lengths: Array) -> Example:
@@ -51,7 +51,7 @@ class OwnScheme:
             if "first_step" not in facts:
                 facts["first_step"] = _upgrading.first_steps_of(facts["id"])
             facts["id"] = list(map(_facts.whole_id, facts["id"], facts["first_step"]))
-            facts = _facts.as_facts(len(examples), {name: facts[name] for name in FACT_NAMES})
+            facts = _facts.as_facts(len(examples), {name: facts[name] for name in FACT_NAMES if name in facts})
             if facts["num_steps"].min() < 1 or not set(facts["ending"]) <= set(_facts.ENDINGS):
                 raise ValueError
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from beam_envlog._formats._output import Output, Outputs
-from beam_envlog._model import _naming, _schema, _tree, _types
+from beam_envlog._model import _episode_keys, _naming, _schema, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
@@ -142,7 +142,7 @@ class Stager:
             self._range_start = block.range_start
             if not self._job.spills:  # Another worker may hold the episodes in between.
                 self.finish()
-        block.load()
+        block = _episode_keys.settled(block.load())
         with _meter.timing("encoding"):
             for split, own in self._job.sharding.by_split(block):
                 groups = [group.compacted() for group in own.groups()]
@@ -200,5 +200,5 @@ class EpisodeStager:
 
     def _stage(self, blocks: list[Block]) -> None:
         for block in blocks:
-            for result in self._loop.run(self._prepare(block)):
+            for result in self._loop.run(_episode_keys.settled(self._prepare(block))):
                 self._stager.add(result)
