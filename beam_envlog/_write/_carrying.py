@@ -15,7 +15,7 @@ from beam_envlog._formats._writer import KnowsSideFiles
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog._write._job import Job
-from beam_envlog._write._keys import Keys
+from beam_envlog._write._roster import Roster
 from beam_envlog._write.folder import _stale
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog.operations._operation import Filter
@@ -104,7 +104,7 @@ def carry(
 def _is_plain_copy(offered: Sequence[Offer], blueprints: Sequence[Blueprint]) -> bool:
     """Whether all episodes of one source are there, in their order, so that whatever was said of them still holds."""
     counts = {offer.unchanged_episodes for offer in offered if offer.unchanged_episodes is not None}
-    origins = Keys.join([Keys.unpack(blueprint.keys) for blueprint in blueprints]).origins
+    origins = Roster.join([Roster.unpack(blueprint.roster) for blueprint in blueprints]).origins
     return len(counts) == 1 and np.array_equal(origins, np.arange(counts.pop()))
 
 

@@ -104,7 +104,7 @@ class Receipt(NamedTuple):
     schema: Schema
     files: dict[str, StoredFile]  # These are the files of a part, or the one spill file.
     frames: Array | None  # A spill has each frame's first episode and position, then the ends of both.
-    keys: bytes
+    roster: bytes
     episodes: int
     steps: int
     decoded_bytes: int

@@ -21,7 +21,7 @@ from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write import _carrying, _resuming
 from beam_envlog._write._job import Job
-from beam_envlog._write._keys import Keys
+from beam_envlog._write._roster import Roster
 from beam_envlog._write.appending import _ledger
 from beam_envlog._write.appending._ledger import Ledger, Seen
 from beam_envlog._write.folder import _folder, _stale, _swap, _zip
@@ -176,7 +176,7 @@ def _entry(path: str, file: StoredFile) -> dict[str, Any]:
 
 def _rates_by_split(blueprints: Sequence[Blueprint]) -> dict[str, Array]:
     by_split = itertools.groupby(blueprints, lambda blueprint: blueprint.part.place.split)
-    return {split: np.concatenate([Keys.unpack(one.keys).rates for one in own]) for split, own in by_split}
+    return {split: np.concatenate([Roster.unpack(one.roster).rates for one in own]) for split, own in by_split}
 
 
 def _splits(blueprints: Sequence[Blueprint]) -> dict[str, dict[str, int]]:

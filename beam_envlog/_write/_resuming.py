@@ -110,7 +110,7 @@ def _relocated(work: Staged | Blueprint, move: Callable[[str], str]) -> Staged |
 
     if isinstance(work, Staged):
         return work._replace(receipts=[receipt._replace(files=moved(receipt.files)) for receipt in work.receipts])
-    return Blueprint(work.part._replace(files=moved(work.part.files)), work.schema, work.keys, ())
+    return Blueprint(work.part._replace(files=moved(work.part.files)), work.schema, work.roster, ())
 
 
 def _save(job: Job, kind: str, name: str, work: Staged | Blueprint) -> None:
@@ -177,7 +177,7 @@ def _blueprint_name(blueprint: Blueprint) -> str:
     parts, others = (addresses.parts, [addresses.as_bytes()]) if addresses else ((), [])
     digests = [sorted(file.sha256 for file in part.files.values()) for part, _ in parts]
     described = repr((blueprint.part.place, digests)).encode()
-    return hashlib.sha256(b"".join([described, blueprint.keys, *others])).hexdigest()
+    return hashlib.sha256(b"".join([described, blueprint.roster, *others])).hexdigest()
 
 
 def keep_part(job: Job, blueprint: Blueprint, assembled: Blueprint) -> None:

@@ -13,7 +13,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._identity import stable_fractions
 from beam_envlog._system._flags import COUNT, SIZE, SWITCH, Flag, pairs
-from beam_envlog._write._keys import UNNAMED, Keys
+from beam_envlog._write._roster import UNNAMED, Roster
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._picking._filtering import SEED
 
@@ -80,14 +80,14 @@ class Sharding(ShardingOptions):
             part = block if len(names) == 1 else block.take([slot for slot, split in enumerate(own) if split == name])
             yield checked_split_name(name), part
 
-    def order(self, keys: Keys) -> Array:
+    def order(self, roster: Roster) -> Array:
         """The permutation that puts episodes in their final order. Any subset keeps its relative order."""
         if not self.shuffle:
-            return np.lexsort(keys.ranks)
+            return np.lexsort(roster.ranks)
         seed = _scramble(np.array([self.seed % 2**64], np.uint64))
-        names = np.where(keys.copies == UNNAMED, keys.names, 0).astype(np.uint64)
-        draws = _scramble(seed ^ keys.indices.astype(np.uint64) ^ names)
-        return np.lexsort((*keys.ranks, _scramble(draws ^ np.maximum(keys.first_steps, 0).astype(np.uint64))))
+        names = np.where(roster.copies == UNNAMED, roster.names, 0).astype(np.uint64)
+        draws = _scramble(seed ^ roster.indices.astype(np.uint64) ^ names)
+        return np.lexsort((*roster.ranks, _scramble(draws ^ np.maximum(roster.first_steps, 0).astype(np.uint64))))
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"splits": self.splits and dict(self.splits)}

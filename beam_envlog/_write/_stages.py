@@ -24,8 +24,8 @@ from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._write import _carrying, _recipes, _resuming
 from beam_envlog._write._job import Job, Receipt, Staged
-from beam_envlog._write._keys import Keys
 from beam_envlog._write._publishing import Provenance
+from beam_envlog._write._roster import Roster
 from beam_envlog._write.appending import _additions, _appending, _ledger
 from beam_envlog._write.folder import _folder, _swap, _zip
 from beam_envlog._write.layout import _assembly, _layout
@@ -251,34 +251,34 @@ def lay_out(
     _dimensions.refuse([*_names_in(job, earlier), *_dimensions.of_tally(tally)])
     old = _ledger.decode(job.output, earlier).parts if earlier else []
 
-    old_keys = _keys_of(old)
+    old_roster = _roster_of(old)
     # An episode that was still being recorded at the last run gives way to its longer self.
-    is_replaced = np.isin(old_keys.origins, list(provenance.redone or ()))
+    is_replaced = np.isin(old_roster.origins, list(provenance.redone or ()))
     is_repeat = np.zeros(sum(receipt.episodes for receipt in new), bool)
     if not provenance.is_ours:
-        new_keys = _keys_of(new)
-        is_repeat = _appending.already_there(old_keys, new_keys)
-        _count_arrivals(tally, provenance, new_keys, is_repeat)
+        new_roster = _roster_of(new)
+        is_repeat = _appending.already_there(old_roster, new_roster)
+        _count_arrivals(tally, provenance, new_roster, is_repeat)
         if earlier and not tally.written:
             return [], tally
     return _layout.lay_out(job, new, old, left_out=np.concatenate([is_replaced, is_repeat])), tally
 
 
-def _keys_of(receipts: Sequence[Receipt]) -> Keys:
-    return Keys.join([Keys.unpack(receipt.keys) for receipt in receipts])
+def _roster_of(receipts: Sequence[Receipt]) -> Roster:
+    return Roster.join([Roster.unpack(receipt.roster) for receipt in receipts])
 
 
-def _count_arrivals(tally: Tally, provenance: Provenance, keys: Keys, is_repeat: Array) -> None:
+def _count_arrivals(tally: Tally, provenance: Provenance, roster: Roster, is_repeat: Array) -> None:
     """The user's own transforms keep no counts, so those follow from what was read and what has arrived."""
     is_read_known = provenance.episodes is not None
-    arrived, repeats = (_count_episodes(keys.take(marks), is_read_known) for marks in (~is_repeat, is_repeat))
+    arrived, repeats = (_count_episodes(roster.take(marks), is_read_known) for marks in (~is_repeat, is_repeat))
     _accounting.with_other_transforms(tally, provenance.episodes and provenance.episodes - repeats, arrived)
 
 
-def _count_episodes(keys: Keys, copies_count_once: bool) -> int:
+def _count_episodes(roster: Roster, copies_count_once: bool) -> int:
     """The pieces of an episode always count once."""
-    identities = np.stack([keys.indices, keys.names, keys.copies])
-    counts_alone = (keys.first_steps == WHOLE) & (not copies_count_once)
+    identities = np.stack([roster.indices, roster.names, roster.copies])
+    counts_alone = (roster.first_steps == WHOLE) & (not copies_count_once)
     return int(counts_alone.sum() + np.unique(identities[:, ~counts_alone], axis=1).shape[1])
 
 

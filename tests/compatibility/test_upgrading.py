@@ -8,7 +8,7 @@ from support import DATA, manifest, recorded
 from beam_envlog import open_episodes, write_episodes
 from beam_envlog._formats import _upgrading
 from beam_envlog._formats._manifest import read_manifest
-from beam_envlog._write._keys import Keys
+from beam_envlog._write._roster import Roster
 from beam_envlog._write.appending import _ledger
 from beam_envlog._write.folder import _swap
 from beam_envlog.operations._editing._thinning import DropFiller, KeepEvery
@@ -36,8 +36,8 @@ def test_a_further_upgrade_gets_what_the_earlier_ones_made(release, passed, monk
 def test_the_episodes_of_an_early_ledger_have_the_rate_of_their_dataset(name, rate):
     folder = str(DATA / "format-2" / "growing" / name)
     found = read_manifest(folder)
-    keys = Keys.join([Keys.unpack(part.keys) for part in _ledger.decode(folder, found).parts])
-    assert keys.rates.tolist() == [rate] * found["episodes"]["written"]
+    roster = Roster.join([Roster.unpack(part.roster) for part in _ledger.decode(folder, found).parts])
+    assert roster.rates.tolist() == [rate] * found["episodes"]["written"]
 
 
 def test_an_early_outcome_is_that_of_the_first_operation_with_its_title():

@@ -16,7 +16,7 @@ from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._model._episode import block_of
 from beam_envlog._write._job import Job, Receipt
-from beam_envlog._write._keys import Keys
+from beam_envlog._write._roster import Roster
 from beam_envlog._write._sharding import Sharding
 from beam_envlog._write.layout._layout import lay_out
 from beam_envlog.transforms._parcel import parcels
@@ -29,15 +29,15 @@ def bytes_for_each_episode(total):
     job = Job("gs://bucket/datasets/out", _registry.writer("parquet", "out"), Sharding(shuffle=True)).started(True)
     count, schema = total // SPILL_BYTES * SPILL_EPISODES, block_of(open_episodes(EXAMPLE)[0]).schema
     indices, ones = np.arange(count), np.ones(count, np.int64)
-    keys = Keys(indices, indices * 7919, ones, -ones, indices, 100 * ones)
-    order = job.sharding.order(keys)
+    roster = Roster(indices, indices * 7919, ones, -ones, indices, 100 * ones)
+    order = job.sharding.order(roster)
     order = order[np.argsort(order // SPILL_EPISODES, kind="stable")]
     frames = np.arange(SPILL_EPISODES + 1)[:, np.newaxis] * [1, SPILL_BYTES // SPILL_EPISODES]
     counts = SPILL_EPISODES, 100 * SPILL_EPISODES, SPILL_BYTES, SPILL_BYTES
     receipts = []
     for own in order.reshape(-1, SPILL_EPISODES):
         file = StoredFile(name := job.new_staged_name(), SPILL_BYTES, hashlib.sha256(name.encode()).hexdigest())
-        receipts.append(Receipt("train", schema, {"spill": file}, frames.copy(), keys.take(own).pack(), *counts))
+        receipts.append(Receipt("train", schema, {"spill": file}, frames.copy(), roster.take(own).pack(), *counts))
     blueprints = lay_out(job, receipts)
     assert sum(blueprint.part.episodes for blueprint in blueprints) == count
     return [sum(map(len, map(pickle.dumps, items))) / count for items in ([receipts], blueprints)]

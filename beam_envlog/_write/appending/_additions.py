@@ -12,7 +12,7 @@ from beam_envlog._passes._fingerprints import UNKNOWN
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import DAMAGED, Outcome
 from beam_envlog._system import _files
-from beam_envlog._write._keys import Keys
+from beam_envlog._write._roster import Roster
 from beam_envlog._write.appending import _by_episodes, _by_files, _units
 from beam_envlog._write.appending._ancestry import Ancestry
 from beam_envlog._write.appending._ledger import NOT_READ, Known, Ledger, Seen
@@ -47,7 +47,7 @@ def _source_of(unit: Unit) -> str:
 
 
 def lacking(plan: Plan, ledger: Ledger) -> Additions:
-    highest = max((int(Keys.unpack(part.keys).indices.max()) for part in ledger.parts), default=-1)
+    highest = max((int(Roster.unpack(part.roster).indices.max()) for part in ledger.parts), default=-1)
     return _Search(plan, ledger, max(ledger.next_origin, highest + 1)).run()
 
 

@@ -13,7 +13,7 @@ from beam_envlog._system import _files
 from beam_envlog._system.stores._store import FileInfo
 from beam_envlog._write import _recipes
 from beam_envlog._write._job import Job
-from beam_envlog._write._keys import UNNAMED, Keys
+from beam_envlog._write._roster import UNNAMED, Roster
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._operation import Operation, needs_a_pass
 
@@ -68,7 +68,7 @@ def in_earlier_order(plan: Plan, before: Mapping[str, Sequence[str]]) -> Plan:
     )
 
 
-def already_there(old: Keys, new: Keys) -> Array:
+def already_there(old: Roster, new: Roster) -> Array:
     """Which of some episodes that came through the user's code the dataset has, going by their ids."""
     known = set(zip(old.names.tolist(), old.copies.tolist(), old.first_steps.tolist()))
     ids = zip(new.names.tolist(), new.copies.tolist(), new.first_steps.tolist())

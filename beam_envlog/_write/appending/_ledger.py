@@ -1,4 +1,4 @@
-"""What a manifest keeps for appending: the keys of each part, and what was read of each source."""
+"""What a manifest keeps for appending: the roster of each part, and what was read of each source."""
 
 import base64
 import json
@@ -111,7 +111,7 @@ class Ledger(NamedTuple):
 
 def encode(blueprints: Sequence[Blueprint], paths: Sequence[Mapping[str, str]], schema: Schema, rest: Ledger) -> str:
     parts = [
-        [*blueprint.part[:4], own, blueprint.part.summary, base64.b64encode(blueprint.keys).decode()]
+        [*blueprint.part[:4], own, blueprint.part.summary, base64.b64encode(blueprint.roster).decode()]
         for blueprint, own in zip(blueprints, paths)
     ]
     described = rest._asdict() | {"parts": parts, "structure": _manifest.structure_of(schema, exact=True)}
@@ -137,10 +137,10 @@ def decode(output: str, manifest: Mapping[str, Any]) -> Ledger:
     schema = _manifest.schema_of(manifest, described.pop("structure"))
     stored = {f["path"]: StoredFile(_files.join(output, f["path"]), f["size"], f["sha256"]) for f in manifest["files"]}
     parts = []
-    for place, episodes, steps, size, paths, summary, keys in described["parts"]:
+    for place, episodes, steps, size, paths, summary, roster in described["parts"]:
         files = {key: stored[path] for key, path in paths.items()}
         counts = episodes, steps, size, sum(file.size for file in files.values())
-        parts.append(Receipt(place[0], schema, files, None, base64.b64decode(keys), *counts, Place(*place), summary))
+        parts.append(Receipt(place[0], schema, files, None, base64.b64decode(roster), *counts, Place(*place), summary))
     seen = [Seen(*entry) for entry in described["seen"]]
     described["known"] = list(map(Known.from_json, described["known"]))
     described["parts"], described["seen"] = [part for part in parts if part.episodes], seen

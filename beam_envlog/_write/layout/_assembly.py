@@ -23,7 +23,7 @@ from beam_envlog._passes._loop import uncounted
 from beam_envlog._system import _files, _meter
 from beam_envlog._system.stores._store import FileInfo
 from beam_envlog._write._job import Job
-from beam_envlog._write._keys import Keys
+from beam_envlog._write._roster import Roster
 from beam_envlog._write.layout import _identities
 from beam_envlog._write.layout._addresses import Addresses
 from beam_envlog._write.layout._layout import Blueprint
@@ -123,18 +123,18 @@ def _published(folder: str, format_: Format, _manifest_entry: FileInfo) -> Episo
 def assemble(job: Job, blueprint: Blueprint, windows: Windows, on_progress: Callable[[int], None]) -> Blueprint:
     part, schema, outputs = blueprint.part, blueprint.schema, Outputs(job.new_staged_name)
     writer = job.writer.open(outputs, blueprint.tables, schema, part.place if job.needs_places else None)
-    keys, done = Keys.unpack(blueprint.keys), 0
+    roster, done = Roster.unpack(blueprint.roster), 0
     for blocks in windows:
         own = slice(done, done + sum(map(len, blocks)))
         with _meter.timing("encoding"):
             unnamed = None if blueprint.unnamed is None else blueprint.unnamed[own]
-            writer.write(list(_under_final_keys(blocks, keys.take(own), unnamed)), schema)
+            writer.write(list(_under_final_roster(blocks, roster.take(own), unnamed)), schema)
         on_progress(own.stop - own.start)
         done = own.stop
     with _meter.timing("encoding"):
         summary = writer.close()
         return Blueprint(
-            part._replace(files=part.files | outputs.finish(), summary=summary), schema, blueprint.keys, ()
+            part._replace(files=part.files | outputs.finish(), summary=summary), schema, blueprint.roster, ()
         )
 
 
@@ -142,12 +142,12 @@ def _shared(block: Block) -> Iterable[Block]:
     return [block] if len(block.trees) == 1 else block.runs()
 
 
-def _under_final_keys(blocks: list[Block], keys: Keys, unnamed: Array | None) -> Iterator[Block]:
+def _under_final_roster(blocks: list[Block], roster: Roster, unnamed: Array | None) -> Iterator[Block]:
     for block, end in zip(blocks, np.cumsum(list(map(len, blocks)))):
         own = slice(end - len(block), end)
         if unnamed is not None:
-            yield _identities.renamed(block.replace(is_named=~unnamed[own]), keys.indices[own], keys.copies[own])
-        elif np.array_equal(block.fact("index"), keys.indices[own]):
+            yield _identities.renamed(block.replace(is_named=~unnamed[own]), roster.indices[own], roster.copies[own])
+        elif np.array_equal(block.fact("index"), roster.indices[own]):
             yield block
         else:  # A format's reader numbers the episodes of a published part anew.
-            yield block.replace(index=keys.indices[own])
+            yield block.replace(index=roster.indices[own])

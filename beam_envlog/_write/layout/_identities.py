@@ -5,7 +5,7 @@ import numpy as np
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._write._keys import UNNAMED, Keys, name_hashes
+from beam_envlog._write._roster import UNNAMED, Roster, name_hashes
 
 
 def _starts_of_runs(*columns: Array) -> Array:
@@ -22,35 +22,37 @@ def _equal_rows_before(*columns: Array) -> Array:
     return np.asarray(places - np.maximum.accumulate(np.where(_starts_of_runs(*columns), places, 0)))
 
 
-def distinct(keys: Keys, taken: Keys) -> Keys:
-    """The keys with the indices and copies to store. `taken` are those of the episodes that the dataset has already.
+def distinct(roster: Roster, taken: Roster) -> Roster:
+    """The roster with the indices and copies to store. `taken` is that of the episodes that the dataset has already.
 
     For example, two episodes that both have the index 4 and the id `run/4` become 4 `run/4` and 5 `run/4~2`.
     """
-    if not len(taken.names) and _is_distinct(keys):
-        return keys
-    episodes, episode_of_key = _uncut_episodes(keys)
+    if not len(taken.names) and _is_distinct(roster):
+        return roster
+    episodes, episode_of_entry = _uncut_episodes(roster)
     indices = _rising_indices(episodes.indices, taken.indices)
     names, is_unnamed = episodes.names.copy(), episodes.copies == UNNAMED
     names[is_unnamed] = name_hashes(list(map(str, indices[is_unnamed].tolist())))
     copies = _free_copies(names, np.maximum(episodes.copies, 1), episodes.first_steps != _facts.WHOLE, taken)
-    return keys._replace(indices=indices[episode_of_key], names=names[episode_of_key], copies=copies[episode_of_key])
+    return roster._replace(
+        indices=indices[episode_of_entry], names=names[episode_of_entry], copies=copies[episode_of_entry]
+    )
 
 
-def _uncut_episodes(keys: Keys) -> tuple[Keys, Array]:
-    """One key for each uncut episode, in index order, and for each given key the number of its episode.
+def _uncut_episodes(roster: Roster) -> tuple[Roster, Array]:
+    """One entry for each uncut episode, in index order, and for each given entry the number of its episode.
 
-    The pieces of an episode go together. Keys that are equal in every way belong to different episodes.
+    The pieces of an episode go together. Entries that are equal in every way belong to different episodes.
     """
-    order = np.lexsort(keys.ranks)
+    order = np.lexsort(roster.ranks)
     repetition = np.empty(len(order), np.int64)
-    repetition[order] = _equal_rows_before(*(values[order] for values in keys.ranks))
-    identity = (repetition, keys.first_steps != _facts.WHOLE, keys.copies, keys.names, keys.indices)
+    repetition[order] = _equal_rows_before(*(values[order] for values in roster.ranks))
+    identity = (repetition, roster.first_steps != _facts.WHOLE, roster.copies, roster.names, roster.indices)
     order = np.lexsort(identity)
     starts_episode = _starts_of_runs(*(values[order] for values in identity))
-    episode_of_key = np.empty(len(order), np.int64)
-    episode_of_key[order] = np.cumsum(starts_episode) - 1
-    return keys.take(order[starts_episode]), episode_of_key
+    episode_of_entry = np.empty(len(order), np.int64)
+    episode_of_entry[order] = np.cumsum(starts_episode) - 1
+    return roster.take(order[starts_episode]), episode_of_entry
 
 
 def _rising_indices(indices: Array, taken: Array) -> Array:
@@ -60,14 +62,14 @@ def _rising_indices(indices: Array, taken: Array) -> Array:
     return np.asarray(np.maximum(np.maximum.accumulate(indices - places), least) + places)
 
 
-def _is_distinct(keys: Keys) -> bool:
+def _is_distinct(roster: Roster) -> bool:
     """The usual case, which is far quicker to tell than to sort for."""
-    if not (keys.copies == 1).all() or not (keys.first_steps == _facts.WHOLE).all():
+    if not (roster.copies == 1).all() or not (roster.first_steps == _facts.WHOLE).all():
         return False
-    return all(_starts_of_runs(np.sort(values)).all() for values in (keys.indices, keys.names))
+    return all(_starts_of_runs(np.sort(values)).all() for values in (roster.indices, roster.names))
 
 
-def _free_copies(names: Array, copies: Array, is_piece: Array, taken: Keys) -> Array:
+def _free_copies(names: Array, copies: Array, is_piece: Array, taken: Roster) -> Array:
     """The first to have an id keeps it. The others count on from the highest suffix that it has anywhere."""
     num_taken = len(taken.names)
     names, copies = np.concatenate([taken.names, names]), np.concatenate([taken.copies, copies])

@@ -17,7 +17,7 @@ from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._write._job import Job, Receipt
-from beam_envlog._write._keys import UNNAMED, Keys
+from beam_envlog._write._roster import UNNAMED, Roster
 from beam_envlog._write.layout import _identities
 from beam_envlog._write.layout._addresses import AddressBook, Addresses
 
@@ -30,7 +30,7 @@ class Blueprint(NamedTuple):
 
     part: Part
     schema: Schema
-    keys: bytes
+    roster: bytes
     tables: tuple[str, ...]
     addresses: Addresses | None = None
     unnamed: Array | None = None  # If any episode is renamed, this marks those whose id follows their index.
@@ -48,21 +48,21 @@ class _Inventory:
 
     def __init__(self, writer: Writer, old: Sequence[Receipt], new: Sequence[Receipt], left_out: Array | None) -> None:
         self._writer, self.receipts = writer, [*old, *new]
-        self.keys_by_receipt = [Keys.unpack(receipt.keys) for receipt in self.receipts]
-        self.keys = Keys.join(self.keys_by_receipt)
+        self.rosters = [Roster.unpack(receipt.roster) for receipt in self.receipts]
+        self.roster = Roster.join(self.rosters)
         counts = np.array([receipt.episodes for receipt in self.receipts], np.int64)
         self._bounds = np.concatenate([[0], np.cumsum(counts)])
         self.owners = np.repeat(np.arange(len(self.receipts)), counts)
         self.stays = np.ones(len(self.owners), bool) if left_out is None else ~left_out
         self.old_receipts = range(len(old))
-        self.new_receipts = sorted(range(len(old), len(counts)), key=lambda n: self.keys_by_receipt[n].rank(0))
+        self.new_receipts = sorted(range(len(old), len(counts)), key=lambda n: self.rosters[n].rank(0))
         self.decoded_bytes = self._by_episode([receipt.decoded_bytes for receipt in self.receipts])
         self.stored_bytes = self._by_episode([receipt.stored_bytes for receipt in self.receipts])
 
     def _by_episode(self, sizes: Sequence[float]) -> Array:
         """Shares out each receipt's bytes by the lengths of its episodes."""
         row_bytes = np.array([size / max(receipt.steps, 1) for receipt, size in zip(self.receipts, sizes)])
-        return np.asarray(self.keys.lengths * row_bytes[self.owners])
+        return np.asarray(self.roster.lengths * row_bytes[self.owners])
 
     def members(self, numbers: Sequence[int]) -> Array:
         """The episodes of these receipts that stay."""
@@ -81,18 +81,18 @@ class _Inventory:
         return (old.union(new) if old else new).without_idle_notes()
 
     @functools.cached_property
-    def final_keys(self) -> Keys:
+    def final_roster(self) -> Roster:
         """With indices and ids under which no new episode collides with another, old or new."""
         is_new = self.owners >= len(self.old_receipts)
         added, kept = self.stays & is_new, self.stays & ~is_new
-        final = Keys(*(values.copy() for values in self.keys))
-        for values, decided in zip(final, _identities.distinct(self.keys.take(added), self.keys.take(kept))):
+        final = Roster(*(values.copy() for values in self.roster))
+        for values, decided in zip(final, _identities.distinct(self.roster.take(added), self.roster.take(kept))):
             values[added] = decided
         return final
 
     @functools.cached_property
     def is_renamed(self) -> Array:
-        final, staged = self.final_keys, self.keys
+        final, staged = self.final_roster, self.roster
         return np.asarray((final.indices != staged.indices) | (final.copies != np.maximum(staged.copies, 1)))
 
     @functools.cached_property
@@ -107,13 +107,13 @@ def lay_out(
     inventory = _Inventory(job.writer, old, new, left_out)
     if not inventory.stays.any():
         part = Part(Place(DEFAULT_SPLIT, 0, 1, 0, 0, 0), 0, 0, 0, {})
-        return [Blueprint(part, _EMPTY, Keys.join([]).pack(), job.writer.tables(_EMPTY))]
+        return [Blueprint(part, _EMPTY, Roster.join([]).pack(), job.writer.tables(_EMPTY))]
     splits = sorted({receipt.split for receipt in inventory.receipts})
     drafts = [
         _Draft(split, members) for split in splits for members in _parts_of(job, inventory, split) if len(members)
     ]
     blueprints: list[Blueprint] = []
-    for draft, place in zip(drafts, _places(drafts, inventory.keys.lengths)):
+    for draft, place in zip(drafts, _places(drafts, inventory.roster.lengths)):
         # Where files were joined, a part can point into those of the parts before it.
         may_stay = not (isinstance(job.writer, JoinsParts) and blueprints and blueprints[-1].tables)
         blueprints.append(_blueprint(job, inventory, draft.members, place, may_stay))
@@ -125,13 +125,13 @@ def _parts_of(job: Job, inventory: _Inventory, split: str) -> list[Array]:
     receipts = inventory.receipts
     parts = [inventory.members([number]) for number in inventory.old_receipts if receipts[number].split == split]
     if new := [number for number in inventory.new_receipts if receipts[number].split == split]:
-        for group in [new] if job.spills else _overlapping(new, inventory.keys_by_receipt):
+        for group in [new] if job.spills else _overlapping(new, inventory.rosters):
             members = inventory.members(sorted(group))
-            members = members[job.sharding.order(inventory.keys.take(members))]
+            members = members[job.sharding.order(inventory.roster.take(members))]
             if len(group) == 1 and receipts[group[0]].frames is None:
                 parts.append(members)
             else:
-                parts += _dealt(job, members, inventory.keys.lengths[members], inventory.stored_bytes[members])
+                parts += _dealt(job, members, inventory.roster.lengths[members], inventory.stored_bytes[members])
     return [np.concatenate(parts)] if isinstance(job.writer, OnePartPerSplit) else parts
 
 
@@ -142,24 +142,24 @@ def _blueprint(job: Job, inventory: _Inventory, members: Array, place: Place, ma
     files = _right_files(job, receipt, schema, place) if may_stay and is_one_whole_part and not any_renamed else {}
     tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
     tables = () if files and isinstance(job.writer, JoinsParts) else tables
-    steps, size = int(inventory.keys.lengths[members].sum()), round(inventory.decoded_bytes[members].sum())
+    steps, size = int(inventory.roster.lengths[members].sum()), round(inventory.decoded_bytes[members].sum())
     part = Part(place, len(members), steps, size, files, None if tables else receipt.summary)
-    keys = inventory.final_keys.take(members).pack()
+    roster = inventory.final_roster.take(members).pack()
     if not tables:
-        return Blueprint(part, schema, keys, tables)
-    unnamed = inventory.keys.copies[members] == UNNAMED if any_renamed else None
-    return Blueprint(part, schema, keys, tables, inventory.address_book.look_up(members, part), unnamed)
+        return Blueprint(part, schema, roster, tables)
+    unnamed = inventory.roster.copies[members] == UNNAMED if any_renamed else None
+    return Blueprint(part, schema, roster, tables, inventory.address_book.look_up(members, part), unnamed)
 
 
-def _overlapping(numbers: list[int], all_keys: list[Keys]) -> list[list[int]]:
+def _overlapping(numbers: list[int], rosters: list[Roster]) -> list[list[int]]:
     """Groups the parts, in order, so that no two groups interleave. Usually each part is a group of its own."""
     groups: list[list[int]] = []
     reach: tuple[int, ...] = ()
     for number in numbers:
-        if all_keys[number].rank(0) > reach:
+        if rosters[number].rank(0) > reach:
             groups.append([])
         groups[-1].append(number)
-        reach = max(reach, all_keys[number].rank(-1))
+        reach = max(reach, rosters[number].rank(-1))
     return groups
 
 

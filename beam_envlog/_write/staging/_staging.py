@@ -16,8 +16,8 @@ from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
 from beam_envlog._write._job import Job, Receipt, Staged
-from beam_envlog._write._keys import Keys
 from beam_envlog._write._packing import HEADING
+from beam_envlog._write._roster import Roster
 from beam_envlog._write.staging import _spill
 from beam_envlog.operations._operation import Operation
 
@@ -39,10 +39,10 @@ def arranged(blocks: Sequence[Block], order: Array, schema: Schema) -> list[Bloc
     return [block.reorder(np.array([slot])).conformed(schema.steps) for block, slot in map(singles.__getitem__, order)]
 
 
-def _sorted(job: Job, blocks: Sequence[Block], schema: Schema) -> tuple[list[Block], Keys]:
-    keys = Keys.of(blocks)
-    order = job.sharding.order(keys)
-    return arranged(blocks, order, schema), keys.take(order)
+def _sorted(job: Job, blocks: Sequence[Block], schema: Schema) -> tuple[list[Block], Roster]:
+    roster = Roster.of(blocks)
+    order = job.sharding.order(roster)
+    return arranged(blocks, order, schema), roster.take(order)
 
 
 class _DirectWriter:
@@ -51,38 +51,40 @@ class _DirectWriter:
     def __init__(self, job: Job, split: str) -> None:
         self._job, self._split = job, split
         self._schema: Schema | None = None
-        self._keys: list[Keys] = []  # These are the keys of the part that is open.
+        self._rosters: list[Roster] = []  # These are of the part that is open.
         self._receipts: list[Receipt] = []
 
     def write(self, blocks: list[Block]) -> None:
         schema = _schema.union_of(filter(None, [self._schema, *(block.schema for block in blocks)]))
         size, writer = sum(block.nbytes for block in blocks), self._job.writer
-        blocks, keys = _sorted(self._job, blocks, schema)
-        if self._keys and (self._outputs.size >= writer.part_bytes or not self._continues(schema, keys)):
+        blocks, roster = _sorted(self._job, blocks, schema)
+        if self._rosters and (self._outputs.size >= writer.part_bytes or not self._continues(schema, roster)):
             self.finish()
-        if not self._keys:
+        if not self._rosters:
             self._outputs: Outputs = Outputs(self._job.new_staged_name)
             self._part, self._decoded_bytes = writer.open(self._outputs, writer.tables(schema), schema, None), 0
         self._part.write(blocks, schema)
         self._schema = schema
-        self._keys.append(keys)
+        self._rosters.append(roster)
         self._decoded_bytes += size
 
-    def _continues(self, schema: Schema, keys: Keys) -> bool:
+    def _continues(self, schema: Schema, roster: Roster) -> bool:
         assert self._schema
         writer = self._job.writer
-        return self._keys[-1].rank(-1) <= keys.rank(0) and all(
+        return self._rosters[-1].rank(-1) <= roster.rank(0) and all(
             writer.signature(table, schema, None) == writer.signature(table, self._schema, None)
             for table in writer.tables(schema)
         )
 
     def finish(self) -> list[Receipt]:
-        if self._keys:
+        if self._rosters:
             assert self._schema
-            summary, keys = self._part.close(), Keys.join(self._keys)
-            counts = len(keys.lengths), int(keys.lengths.sum()), self._decoded_bytes, self._outputs.size
-            files, self._keys = self._outputs.finish(), []
-            self._receipts.append(Receipt(self._split, self._schema, files, None, keys.pack(), *counts, None, summary))
+            summary, roster = self._part.close(), Roster.join(self._rosters)
+            counts = len(roster.lengths), int(roster.lengths.sum()), self._decoded_bytes, self._outputs.size
+            files, self._rosters = self._outputs.finish(), []
+            self._receipts.append(
+                Receipt(self._split, self._schema, files, None, roster.pack(), *counts, None, summary)
+            )
         return self._receipts
 
 
@@ -102,15 +104,15 @@ class _SpillWriter:
         output.write(HEADING)
         for group in groups.values():
             schema, size = _schema.union_of(block.schema for block in group), sum(block.nbytes for block in group)
-            run, keys = _sorted(self._job, group, schema)
-            runs.append((schema, keys, size, _spill.write_frames(output, run)))
+            run, roster = _sorted(self._job, group, schema)
+            runs.append((schema, roster, size, _spill.write_frames(output, run)))
         files = {"spill": output.finish()}
         if self._job.needs_places or self._job.sharding.num_shards:
             self._ratio = output.size / sum(size for _, _, size, _ in runs)
         self._ratio = self._ratio or self._measure(blocks)
-        for schema, keys, size, frames in runs:
-            counts = len(keys.lengths), int(keys.lengths.sum()), size, size * self._ratio
-            self._receipts.append(Receipt(self._split, schema, files, frames, keys.pack(), *counts))
+        for schema, roster, size, frames in runs:
+            counts = len(roster.lengths), int(roster.lengths.sum()), size, size * self._ratio
+            self._receipts.append(Receipt(self._split, schema, files, frames, roster.pack(), *counts))
 
     def _measure(self, blocks: list[Block]) -> float:
         """Stored bytes per decoded byte, from a sample that is encoded and thrown away."""

@@ -16,7 +16,7 @@ UNNAMED = 0  # This stands for the copy of an episode whose id follows its index
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Keys(NamedTuple):
+class Roster(NamedTuple):
     indices: Array
     names: Array  # Each is a hash of the uncut id, without a suffix such as ~2.
     copies: Array  # Each is the number in that suffix, or 1.
@@ -26,17 +26,17 @@ class Keys(NamedTuple):
     rates: Array  # Each is its steps a second, or 0.
 
     @classmethod
-    def of(cls, blocks: Sequence[Block]) -> "Keys":
-        return cls.join(list(map(_keys_of, blocks)))
+    def of(cls, blocks: Sequence[Block]) -> "Roster":
+        return cls.join(list(map(_roster_of, blocks)))
 
     @classmethod
-    def join(cls, parts: Sequence["Keys"]) -> "Keys":
+    def join(cls, parts: Sequence["Roster"]) -> "Roster":
         return (
             cls(*map(np.concatenate, zip(*parts))) if parts else cls._make([*np.zeros((6, 0), np.int64), np.zeros(0)])
         )
 
-    def take(self, places: Array | slice) -> "Keys":
-        return Keys(*(values[places] for values in self))
+    def take(self, places: Array | slice) -> "Roster":
+        return Roster(*(values[places] for values in self))
 
     @property
     def ranks(self) -> tuple[Array, ...]:
@@ -54,7 +54,7 @@ class Keys(NamedTuple):
         return zlib.compress(planes.tobytes(), 1) + zlib.compress(self.rates.astype("<f8").tobytes())
 
     @classmethod
-    def unpack(cls, packed: bytes) -> "Keys":
+    def unpack(cls, packed: bytes) -> "Roster":
         planes = np.frombuffer((first := zlib.decompressobj()).decompress(packed), np.uint8).reshape(6, 8, -1)
         table = planes.transpose(0, 2, 1).copy().view("<i8")[..., 0]
         rates = np.frombuffer(zlib.decompress(first.unused_data), "<f8").copy()
@@ -89,7 +89,7 @@ def _stem_hash(stem: str) -> int:
     return int(hash_names([stem])[0])
 
 
-def _keys_of(block: Block) -> Keys:
+def _roster_of(block: Block) -> Roster:
     ids, copies = block.values("id"), np.ones(len(block), np.int64)
     if "~" in "".join(ids):
         ids, numbers = map(list, zip(*map(_facts.split_copy, ids)))
@@ -99,6 +99,6 @@ def _keys_of(block: Block) -> Keys:
     if len(alike := np.flatnonzero(~is_named & (block.fact("index") == 0))):  # Only their steps can order them.
         names[alike] = hash_names(drawing_names(block.take(alike))).view(np.int64)
     rates = np.full(len(block), block.legend.fps or 0.0)
-    return Keys(
+    return Roster(
         block.fact("index"), names, copies, block.fact("first_step"), block.fact("origin"), block.lengths, rates
     )
