@@ -46,7 +46,7 @@ def remarks(features: Sequence[Feature], legend: Legend) -> Iterator[tuple[str, 
         if len(fields) > 1:
             yield feature.key, f"{feature.key} joins {listed}, in this order. Each is also a feature of its own."
         elif fields:
-            yield feature.key, f"{feature.key} is {next(iter(fields))}, which is also a feature of its own."
+            yield feature.key, f"{feature.key} is made of {next(iter(fields))}, which is also a feature of its own."
 
 
 def about_training(features: Sequence[Feature]) -> Iterator[str]:
