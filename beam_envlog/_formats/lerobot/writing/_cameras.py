@@ -15,7 +15,7 @@ from beam_envlog.operations import _counting
 
 _MOST_STACKED = 16
 _SLACK = 1e-3  # Arithmetic leaves a float this share of white outside its range.
-_LEAST_BRIGHT = 2  # Fractions that stay below this, and pass 1, are on neither scale.
+_LEAST_BRIGHT = 2  # Fractions that stay below this, and are well over 1, are on neither scale.
 _EXACT = 0.13  # A byte that was stored as a float16 between 0 and 1 is off by up to half of this.
 
 
@@ -61,7 +61,7 @@ def _as_bytes(name: str, column: Array, block: Block) -> Array:
         low, high = float(column[start:stop].min()), float(column[start:stop].max())
         near = 1 if high <= 1 + _SLACK else 255
         ends = np.array([0 if -near * _SLACK <= low < 0 else low, near if 0 < high - near <= near * _SLACK else high])
-        if not (white := white_of(ends)) or 1 + _SLACK < high < _LEAST_BRIGHT:
+        if not (white := white_of(ends)) or (white == 255 and 1 < high < _LEAST_BRIGHT):
             raise UsageError(
                 f"{block.episode_name(slot)} has values from {low:g} to {high:g} in the camera {name}, and brightness "
                 "runs from 0 to 1 or to 255. Scale them with `SetField`, or keep them as numbers by giving it the "
@@ -69,8 +69,8 @@ def _as_bytes(name: str, column: Array, block: Block) -> Array:
             )
         scale = np.float32(255 / white if column.dtype.kind in "fb" else 1)
         for row in range(start, stop):  # A whole episode of floats would take several times the memory.
-            exact = (column[row] * scale).clip(0, 255)
-            pixels[row] = np.rint(exact)
+            exact = column[row] * scale
+            pixels[row] = np.rint(exact.clip(0, 255))
             rounded += bool(np.abs(exact - pixels[row]).max() > _EXACT)
     _counting.count(
         rounded,
