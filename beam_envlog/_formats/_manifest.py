@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _upgrading
+from beam_envlog._formats import _manifest_paths, _upgrading
 from beam_envlog._formats._reader import Source
 from beam_envlog._formats._segment import Segment
 from beam_envlog._model import _types
@@ -28,7 +28,7 @@ from beam_envlog.errors import DamageError, UsageError
 MANIFEST = "manifest.json"
 STAGING = ".beam_envlog"
 INTENT = "intent.json"  # This file lies in a job's staging folder while it publishes.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _REQUIRED = ("format", "episodes", "files", "structure", "rows", "logs")
 _SIGNATURE = b'"written_by": "beam_envlog'
 # The manifest is the first member of a zip file, and is not compressed, so the file's start shows that it is ours.
@@ -111,11 +111,11 @@ def checksum(manifest: dict[str, Any]) -> str:
 
 
 def opened(stored: dict[str, Any], folder: str) -> dict[str, Any]:
-    """Holds a manifest against its checksum, and gives it in today's form."""
+    """Holds a manifest against its checksum, and gives it in today's form, with locations in place of stored paths."""
     if stored.get("checksum") != checksum(stored):
         name = _files.shown(_files.join(folder, MANIFEST))
         raise DamageError(f"{name}: its files or structure have changed since it was written. Restore it from a copy.")
-    return _upgrading.upgraded(stored)
+    return _manifest_paths.restored(_upgrading.upgraded(stored), folder)
 
 
 def schema_of(manifest: Mapping[str, Any], structure: Mapping[str, Any] | None = None) -> Schema:

@@ -33,7 +33,7 @@ from beam_envlog._model import _columns, _facts, _tree
 from beam_envlog._model._block import Block, group_by_size, stacked
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Tree
-from beam_envlog._system import _files, _meter
+from beam_envlog._system import _files, _meter, _stored_paths
 from beam_envlog.errors import _SKIP_ADVICE, DamageError
 
 _SPARSE = 16  # Where fewer than one episode in this many is wanted, each is decoded alone.
@@ -121,8 +121,11 @@ def _with_usual_facts(
     given = {"source": segment.source_name, **known, "split": segment.split}
     if not segment.keeps_indices:
         given["index"] = given["origin"] = np.arange(start, stop) + first_index
-        if isinstance(stored := given["source"], np.ndarray):  # An episode that was made in Python has none.
-            given["source"] = np.where(stored == "", segment.source_name, stored)
+        if isinstance(given["source"], np.ndarray):  # An episode that was made in Python has none.
+            dataset = segment.source_name
+            given["source"] = _facts.mapped(
+                given["source"], lambda own: _stored_paths.restored(own, dataset) or dataset
+            )
     if "id" not in given:
         given["id"] = list(map(segment.episode_id, range(start, stop)))
     facts = _facts.new_facts(stop - start, **given)

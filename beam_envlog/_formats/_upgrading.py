@@ -6,8 +6,11 @@ functions further down make up for that where it is needed.
 """
 
 import base64
+import contextlib
 import hashlib
+import itertools
 import json
+import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -55,6 +58,19 @@ def _ledger_of_format_2(ledger: Json, manifest: Mapping[str, Any]) -> Json:
     return {"read_dimensions": None, "known": []} | ledger | {"parts": parts}
 
 
+def _functions_of_format_2(manifest: Json) -> Json:
+    """It called a user's function by its whole path, also in the titles of operations."""
+    with contextlib.suppress(KeyError, TypeError, AttributeError):  # These entries are free to annotate.
+        names = [own["function"]["function"] for own in manifest["recipe"]["steps"] if own["step"] == "MapEpisodes"]
+        if paths := sorted((name for name in names if os.path.dirname(name)), key=len, reverse=True):
+            text = json.dumps({key: manifest[key] for key in ("recipe", "filters", "options")})
+            for path, start in itertools.product(paths, ('"function": "', '"map ')):
+                whole, short = (start + json.dumps(name)[1:-1] for name in (path, os.path.basename(path)))
+                text = text.replace(whole, short)
+            return manifest | dict(json.loads(text))
+    return manifest
+
+
 class _Upgrade(NamedTuple):
     """One change of form. It gets what the upgrades before it have made."""
 
@@ -67,6 +83,7 @@ class _Upgrade(NamedTuple):
 _UPGRADES = [
     _Upgrade(1, _manifest_of_format_1, unchecked=("meaning", "ledger")),
     _Upgrade(2, _manifest_of_format_2, _ledger_of_format_2),
+    _Upgrade(2, _functions_of_format_2),
 ]
 
 

@@ -1,7 +1,7 @@
 """What is known of each episode besides its rows, and the facts that follow from the rows."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,13 @@ def as_facts(count: int, given: Mapping[str, Any]) -> Facts:
 def new_facts(count: int, **given: Any) -> Facts:
     """`total_reward`, `ending` and `has_filler` may be left for decoding to supply."""
     return as_facts(count, _DEFAULTS | {"origin": given["index"], "number": given["index"]} | given)
+
+
+def mapped(texts: Array, change: Callable[[str], str]) -> Array:
+    """For a fact that many episodes share. Each distinct text is changed once."""
+    listed = texts.tolist()
+    changed = {text: change(text) for text in set(listed)}
+    return np.fromiter(map(changed.__getitem__, listed), object, len(listed))
 
 
 def taken_keys(keys: Array) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from beam_envlog._formats import _manifest, _upgrading
+from beam_envlog._formats import _manifest, _manifest_paths, _upgrading
 from beam_envlog._passes._plan import Plan
 from beam_envlog._recipe import _flags
 from beam_envlog._recipe._nodes import MOST_VALUES, StepCount
@@ -80,8 +80,9 @@ def function_of(operation: Stored) -> Any:
 def load(location: str) -> Recipe:
     read = _manifest.manifest_json if _manifest.is_zip(location) else _manifest.read_json
     name, manifest = _files.shown(location), read(location)
+    output = location if _manifest.is_zip(location) else _files.parent(location)
     try:
-        return _recipe_of(_upgrading.upgraded(manifest), name)
+        return _recipe_of(_manifest_paths.restored(_upgrading.upgraded(manifest), output), name)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         if isinstance(error, UsageError):
             raise

@@ -13,10 +13,12 @@ import psutil
 from beam_envlog._formats._manifest import MANIFEST, STAGING, is_named_zip
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._writer import FitsInZip, Place, Writer, WritesDirectly
+from beam_envlog._model import _facts
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
 from beam_envlog._passes._tally import Tally
-from beam_envlog._system import _files
+from beam_envlog._system import _files, _stored_paths
 from beam_envlog._write._sharding import Sharding
 from beam_envlog.errors import UsageError
 
@@ -84,6 +86,14 @@ class Job:
     def spills(self) -> bool:
         """Whether the files can only be laid out once every episode is known."""
         return self.sharding.regroups or self.needs_places
+
+    def with_stored_sources(self, block: Block) -> Block:
+        """As the output keeps them. An episode whose source is the output itself keeps none."""
+
+        def stored(source: str) -> str:
+            return "" if source == _files.shown(self.output) else _stored_paths.stored(source, self.output)
+
+        return block.replace(source=_facts.mapped(block.fact("source"), stored))
 
     def staging_of(self, job_id: str) -> str:
         return _files.join(self.folder, STAGING, job_id)

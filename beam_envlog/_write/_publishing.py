@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _upgrading
+from beam_envlog._formats import _manifest_paths, _upgrading
 from beam_envlog._formats._edits import README, changed_files
 from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, describe_rates, structure_of
 from beam_envlog._formats._output import Outputs, StoredFile
@@ -140,6 +140,8 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     moves = {path: place for path, place in places.items() if place != path}
     asides = _stale.places(job.output, stale | folder.stale_though_listed(stored), folder.files, {*stored, *ours})
     manifest["remarks"] += _stale.remarks(asides)
+    notes = list(manifest["warnings"][len(provenance.warnings) :])
+    manifest = _manifest_paths.stored(manifest, job.output)
     manifest["checksum"] = checksum(manifest)
     if job.is_zip:
         _zip.require_one_split(job, splits)
@@ -148,7 +150,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         _zip.put_in_place(job, packed)
     else:
         _swap.record(job.staging, manifest, moves, deletes - asides.keys(), asides, bool(earlier))
-    return list(manifest["warnings"][len(provenance.warnings) :])
+    return notes
 
 
 def _next_ledger(provenance: Provenance, tally: Tally, before: Ledger) -> Ledger:

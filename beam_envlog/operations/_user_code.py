@@ -45,7 +45,7 @@ class UserFunction:
     """Travels to workers by name, with the text of its module in case they do not have that file."""
 
     def __init__(self, reference: str, flag: str = "--map") -> None:
-        self.reference = self.__name__ = reference
+        self.reference, self.__name__ = reference, os.path.basename(reference)  # A manifest has the name.
         self._flag = flag
         module, _, self._name = reference.rpartition(":")
         if not module or not self._name:

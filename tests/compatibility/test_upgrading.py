@@ -6,7 +6,7 @@ import pytest
 from support import DATA, manifest, recorded
 
 from beam_envlog import open_episodes, write_episodes
-from beam_envlog._formats import _upgrading
+from beam_envlog._formats import _manifest_paths, _upgrading
 from beam_envlog._formats._manifest import read_manifest
 from beam_envlog._write._roster import Roster
 from beam_envlog._write.appending import _ledger
@@ -20,7 +20,7 @@ def test_an_old_manifest_has_todays_entries_and_keeps_its_own(release, out):
     stored, found = manifest(DATA / release / "parquet"), read_manifest(str(DATA / release / "parquet"))
     assert found.keys() == manifest(out).keys()
     assert {key: found[key] for key in stored} == stored
-    assert read_manifest(str(out)) == manifest(out)
+    assert _manifest_paths.stored(read_manifest(str(out)), str(out)) == manifest(out)
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_row_groups_are_sized_by_bytes(out, monkeypatch):
 
 def test_the_manifest(out):
     found = write(EXAMPLE, out, beam.Filter(lambda e: e.index % 2), read={"episodes": range(10, 30)})
-    assert found["format_version"] == 2
+    assert found["format_version"] == 3
     assert found["episodes"] == {"read": 20, "written": 10, "filtered": 10, "damaged": 0}
     assert found["steps"] == table(out).num_rows
     assert table(out, "episodes")["episode_index"].to_pylist() == list(range(11, 30, 2))

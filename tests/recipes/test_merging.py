@@ -155,7 +155,7 @@ def test_an_append_takes_a_new_source_with_its_own_steps_and_keeps_the_order_of_
         "SetField",
         "KeepSteps",
     ]
-    assert written["options"]["sources"] == [str(tmp_path / "bob"), str(tmp_path / "adam")]
+    assert written["options"]["sources"] == ["../bob", "../adam"]
 
 
 def test_a_finished_recipe_resumes_with_nothing_to_do(tmp_path):

@@ -127,6 +127,7 @@ def assemble(job: Job, blueprint: Blueprint, windows: Windows, on_progress: Call
     for blocks in windows:
         own = slice(done, done + sum(map(len, blocks)))
         with _meter.timing("encoding"):
+            blocks = list(map(job.with_stored_sources, blocks))
             unnamed = None if blueprint.unnamed is None else blueprint.unnamed[own]
             writer.write(list(_under_final_roster(blocks, roster.take(own), unnamed)), schema)
         on_progress(own.stop - own.start)

@@ -149,6 +149,7 @@ class Stager:
             for split, own in self._job.sharding.by_split(block):
                 groups = [group.compacted() for group in own.groups()]
                 self._note(groups)
+                groups = list(map(self._job.with_stored_sources, groups))
                 self._pending.setdefault(split, []).extend(groups)
                 self._sizes[split] = self._sizes.get(split, 0) + sum(g.nbytes + _BYTES_PER_BLOCK for g in groups)
                 if self._sizes[split] >= self._limit:
