@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_envlog._model import _groups, _roles, _tree, _vectors
-from beam_envlog._model._groups import ABSOLUTE, FORMS, KINDS, SMALL_ANGLE_FORMS, VELOCITY, DimensionGroup
+from beam_envlog._model._groups import ABSOLUTE, DELTA, FORMS, KINDS, SMALL_ANGLE_FORMS, VELOCITY, DimensionGroup
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._roles import ACTION, STATE
 from beam_envlog._model._tree import Tree
@@ -107,6 +107,15 @@ def applied(legend: Legend, columns: Tree, statements: Sequence[Statement]) -> L
                 known = (*new.get(name, ()), *_groups.named(legend.note(name).groups))
                 if all(set(own.dimensions).isdisjoint(part.dimensions) for own in known):
                     new.setdefault(name, []).append(part)
+    for name, groups in new.items():
+        summed = {own.dimensions for own in legend.groups.get(name, ()) if own.kind == DELTA}
+        for group in groups if name in legend.held_fields else ():
+            if group.kind == DELTA and group.dimensions not in summed:
+                raise UsageError(
+                    f"{name} has {group}, and rows were dropped before that was said, so their motion is lost. Say it "
+                    "of "
+                    "the source, with `SetGroups`."
+                )
     legend = legend.with_groups({name: _overlaid(legend.note(name).groups, own) for name, own in new.items()})
     settled = [name for name, own in new.items() if all(group.kind for group in own)]
     return legend.replace(difference_fields=tuple(name for name in legend.difference_fields if name not in settled))

@@ -30,6 +30,7 @@ class DimensionGroup(NamedTuple):
         kind: "absolute", "delta" for a change from this row to the next, "velocity", or None if that is not known.
         rotation: "quat_xyzw", "quat_wxyz", "rotvec", "euler_xyz", "matrix", "6d", or None for anything else.
         angle_scale: The true angle of a rotation over the stored one, for a controller that scales its commands.
+        is_formless: Whether it is a rotation whose form or unit is not known, and which therefore cannot be converted.
     """
 
     name: str
@@ -37,6 +38,7 @@ class DimensionGroup(NamedTuple):
     kind: str | None = None
     rotation: str | None = None
     angle_scale: float = 1.0
+    is_formless: bool = False
 
     def __str__(self) -> str:
         first, *_ = self.dimensions
@@ -105,7 +107,8 @@ def of_members(each: Sequence[Member]) -> Groups:
 
 def _placed(group: DimensionGroup, places: Mapping[int, int]) -> DimensionGroup:
     if not group.rotation or len(places) < len(group.dimensions):
-        return group.without_rotation()._replace(dimensions=tuple(sorted(places.values())))
+        whole = group if len(places) == len(group.dimensions) else group.without_rotation()
+        return whole._replace(dimensions=tuple(sorted(places.values())))
     placed = group._replace(dimensions=tuple(places[part] for part in range(len(places))))
     if group.rotation in QUATERNIONS and not placed.is_a_run:
         other = QUATERNIONS[1 - QUATERNIONS.index(group.rotation)]
@@ -143,19 +146,21 @@ def with_forms(groups: Groups, forms: Mapping[str, str]) -> Groups:
     return of_members(each)
 
 
+def contradicts(group: DimensionGroup, other: DimensionGroup) -> bool:
+    """Whether the two say different things of the same numbers."""
+    forms = ((own.dimensions, own.rotation, own.angle_scale) for own in (group, other))
+    return not set(group.dimensions).isdisjoint(other.dimensions) and bool(
+        (group.kind and other.kind and group.kind != other.kind)
+        or (group.rotation and other.rotation and len(set(forms)) > 1)
+    )
+
+
 def conflict(groups: Groups | None, others: Groups | None) -> tuple[DimensionGroup, DimensionGroup] | None:
     """Two groups, one of each side, that show that the same numbers mean different things."""
     names, other_names = ({group.name for group in named(side)} for side in (groups, others))
     for group, other in itertools.product(named(groups), named(others)):
-        if set(group.dimensions) & set(other.dimensions) and (
-            (group.kind and other.kind and group.kind != other.kind)
-            or (
-                group.rotation
-                and other.rotation
-                and (group.dimensions, group.rotation) != (other.dimensions, other.rotation)
-            )
-            or (group.name != other.name and group.name in other_names and other.name in names)
-        ):
+        are_swapped = group.name != other.name and group.name in other_names and other.name in names
+        if contradicts(group, other) or (are_swapped and set(group.dimensions) & set(other.dimensions)):
             return group, other
     return None
 

@@ -26,6 +26,7 @@ _LISTS = {
     "events": "event_fields",
     "tasks": "task_fields",
     "differences": "difference_fields",
+    "held": "held_fields",
 }
 
 
@@ -38,6 +39,7 @@ class Note(NamedTuple):
     details: str = ""  # This is JSON for what only the source's format says of the field, and a copy says again.
     role: str = ""  # A reader or the user has said this. Otherwise `_roles` decides.
     groups: _groups.Groups | None = ()  # As with names, these are None where they do not hold for some episodes.
+    is_grey_stack: bool = False  # What looks like the channels of one picture is several grey frames.
 
     def shown(self) -> dict[str, Any]:
         """What it says to people, but for the role, which needs the other fields."""
@@ -97,6 +99,7 @@ class Note(NamedTuple):
             self.details or other.details,
             self.role or other.role,
             _groups.shared(self.groups, other.groups),
+            self.is_grey_stack or other.is_grey_stack,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -112,6 +115,7 @@ class Note(NamedTuple):
             entry.get("details", ""),
             entry.get("role", ""),
             _groups.from_json(entry.get("groups", ())),
+            entry.get("is_grey_stack", False),
         )
 
 
@@ -162,6 +166,7 @@ class Legend:
         event_fields: Flags for what a row's action led to. Where rows are folded into one, any of them sets it.
         task_fields: The fields or metadata that have been set as the task, the latest first.
         difference_fields: Action fields that were computed as the difference to the next row.
+        held_fields: Actions of no known kind that kept their values where rows were dropped, as deltas must not.
     """
 
     rows: str = "rlds"
@@ -171,6 +176,7 @@ class Legend:
     event_fields: tuple[str, ...] = ()
     task_fields: tuple[str, ...] = ()
     difference_fields: tuple[str, ...] = ()
+    held_fields: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, notes: Mapping[str, Note], **dataset: Any) -> "Legend":
@@ -233,7 +239,7 @@ class Legend:
 
     def with_notes_moved(self, move: Callable[[str], str | None]) -> "Legend":
         moved = {new: note for name, note in self.notes if (new := move(name)) is not None}
-        kinds = ("event_fields", "task_fields", "difference_fields")
+        kinds = ("event_fields", "task_fields", "difference_fields", "held_fields")
         lists = {kind: tuple(filter(None, map(move, getattr(self, kind)))) for kind in kinds}
         return self.replace(notes=(), **lists).with_notes(moved)
 

@@ -20,9 +20,10 @@ class Layout(NamedTuple):
     height: int
     width: int
     after: tuple[int, ...]
+    is_grey: bool = False  # Each frame is known to have one channel, whatever the shape suggests.
 
     @classmethod
-    def of(cls, shape: tuple[int, ...]) -> "Layout | None":
+    def of(cls, shape: tuple[int, ...], is_grey: bool = False) -> "Layout | None":
         """The picture lies on the two neighbouring axes that hold the most. It is None with fewer than two."""
         places = range(max(0, len(shape) - 4), len(shape) - 1)
         if not places or 0 in shape:
@@ -35,12 +36,12 @@ class Layout(NamedTuple):
             return min(height, width), height == width, height * width, -place
 
         first = max(places, key=likelihood)
-        return cls(shape[:first], shape[first], shape[first + 1], shape[first + 2 :])
+        return cls(shape[:first], shape[first], shape[first + 1], shape[first + 2 :], is_grey)
 
     @property
     def is_usual(self) -> bool:
         """Whether it is one picture as image files have it, `[H, W]` or `[H, W, C]`."""
-        return not self.before and self.after in ((), *((size,) for size in CHANNELS))
+        return not self.before and not self.is_grey and self.after in ((), *((size,) for size in CHANNELS))
 
     @property
     def has_channels_last(self) -> bool:
@@ -58,7 +59,7 @@ class Layout(NamedTuple):
         """Of each frame. Several frames on the axis of the channels, as in `[9, H, W]`, are in colour if they can
         be.
         """
-        size = (self.after or self.before[-1:] or (1,))[0]
+        size = 1 if self.is_grey else (self.after or self.before[-1:] or (1,))[0]
         if size in (1, 3) or (size == 4 and self.after == (4,)):
             return size
         return 3 if size % 3 == 0 and len(self.after) < 2 else 1
@@ -113,6 +114,7 @@ class PictureField(NamedTuple):
     is_depth: bool
     is_stated: bool  # A reader or the user has said its role, which is otherwise a guess.
     is_windowed: bool  # Each value has the rows of a window on its first axis.
+    is_grey: bool = False
 
     def layout(self, value: Any) -> Layout | None:
         """It is None for a value that holds no picture."""
@@ -120,10 +122,8 @@ class PictureField(NamedTuple):
             return Layout((), value.shape[0], value.shape[1], value.shape[2:])
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
             return None
-        if not self.is_windowed:
-            return layout_of(value.shape)
-        layout = layout_of(value.shape[1:])
-        return layout and layout._replace(before=(len(value), *layout.before))
+        layout = layout_of(value.shape[self.is_windowed :], self.is_grey)
+        return layout._replace(before=(len(value), *layout.before)) if layout and self.is_windowed else layout
 
 
 def white_of(pixels: Any) -> int | None:

@@ -148,7 +148,9 @@ def pictures(legend: Legend, columns: Tree) -> dict[Path, PictureField]:
     for path, name in _tree.column_names(columns).items():
         value, said = _images.first_value(_tree.get(columns, path)), legend.note(name).role
         if (role := said or picture_role(name, value)) in PICTURES:
-            field = PictureField(name, role == DEPTH, bool(said), legend.rows == "windows")
+            field = PictureField(
+                name, role == DEPTH, bool(said), legend.rows == "windows", legend.note(name).is_grey_stack
+            )
             found |= {path: field} if field.layout(value) else {}
     return found
 

@@ -10,6 +10,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._groups import FORMS, QUATERNIONS, SMALL_ANGLE_FORMS, DimensionGroup, Groups
 from beam_envlog.errors import UsageError
 
+_MOST_RADIANS = 20  # An angle that was unwrapped may pass a few turns.
 _TOLERANCE = 0.05  # A quaternion or a matrix may be this far from a true one, as rounded or filtered ones are.
 
 
@@ -27,6 +28,8 @@ def decoded(values: Array, form: str) -> Any:
         if (error := np.abs(np.linalg.norm(values, axis=1) - 1)).max(initial=0) > _TOLERANCE:
             raise ValueError(f"has the length {np.linalg.norm(values[error.argmax()]):.3g}, and a quaternion has 1")
         return Rotation.from_quat(_in_order(values, form, "quat_xyzw"))
+    if form in SMALL_ANGLE_FORMS and (angle := np.abs(values).max(initial=0)) > _MOST_RADIANS:
+        raise ValueError(f"has an angle of {angle:.4g}, which looks like degrees, and must be radians")
     if form == "rotvec":
         return Rotation.from_rotvec(values)
     if form == "euler_xyz":
@@ -117,7 +120,10 @@ def with_forms(
 
 
 def wrong_form(name: str, group: DimensionGroup, error: ValueError) -> UsageError:
-    return UsageError(f"In {name}, {group} {error}. Say what those numbers are with `SetGroups`.")
+    return UsageError(
+        f"In {name}, {group} {error}. Say what those numbers are with `SetGroups`, which in a recipe may follow a "
+        "`SetField`."
+    )
 
 
 def composed(values: Array, group: DimensionGroup, starts: Array, counts: Array) -> Array:

@@ -65,6 +65,7 @@ def after_pass(
 ) -> None:
     """`tally` is that of all episodes, or in an append of the new ones, which need not have every name."""
     _dimensions.refuse(_dimensions.of_tally(tally))
+    _dimensions.refuse_unlike_cameras(tally)
     if fields and not is_append:
         _refuse_unseen(_names.Reading(tuple(fields)), frozenset(fields), tally.seen_names.get(READING))
     for position, operation in enumerate(operations):

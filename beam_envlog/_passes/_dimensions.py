@@ -4,9 +4,12 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from beam_envlog._model import _groups, _tree
+import numpy as np
+
+from beam_envlog._model import _groups, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend, Note
+from beam_envlog._model._picture_layout import white_of
 from beam_envlog._passes._tally import Tally
 from beam_envlog.errors import UsageError
 
@@ -24,9 +27,29 @@ def of_tally(tally: Tally) -> list[Named]:
 
 
 def note(tally: Tally, block: Block) -> None:
+    _note_white(tally, block)
     for entry in block.legend.vectors.items():
         if entry not in tally.dimensions and any(_tree.find(tree, entry[0]) for tree in block.trees):
             tally.dimensions[entry] = {block.values("source")[0]}
+
+
+def _note_white(tally: Tally, block: Block) -> None:
+    """By the first frame. One that holds only 0 and 1 shows nothing."""
+    for tree in block.trees if any(column.ndim > 2 for _, column in _tree.leaves(tuple(block.trees))) else ():
+        for path, field in _roles.pictures(block.legend, tree).items():
+            frame = _tree.get(tree, path)[0]
+            white = white_of(frame) if isinstance(frame, np.ndarray) and not field.is_depth else None
+            if white == 255 or (white and (frame % 1).any()):
+                tally.whites.setdefault((field.name, white), set()).add(block.values("source")[0])
+
+
+def refuse_unlike_cameras(tally: Tally) -> None:
+    for (name, white), sources in tally.whites.items():
+        if white == 1 and (others := tally.whites.get((name, 255), set()) - sources):
+            raise UsageError(
+                f"The camera {name} runs from 0 to 1 in {min(sources)}, and to 255 in {min(others)}. Bring them to one "
+                "scale with `SetField`, in a recipe."
+            )
 
 
 def _sorted(seen: Iterable[Named]) -> list[Named]:
@@ -56,6 +79,9 @@ def _unlike_groups(seen: Iterable[Named]) -> str | None:
                 remedy = "Give each source dimensions of its own with `SetField`, in a recipe."
                 if found[0].rotation != found[1].rotation and found[0].kind == found[1].kind:
                     remedy = "Bring them to one form with `ConvertRotations`."
+                elif found[0].angle_scale != found[1].angle_scale and found[0].kind == found[1].kind:
+                    scales = " and ".join(f"{own.angle_scale:g}" for own in found)
+                    remedy = f"Their angles are scaled by {scales}. Bring each to radians with `SetField`."
                 return (
                     f"{field} has the group {found[0]} in {source or 'some episodes'}, and {found[1]} in "
                     f"{other_source or 'others'}, so its numbers cannot be joined. {remedy} To join them all the same, "

@@ -69,7 +69,11 @@ def _names_in(block: Block, operation: Operation, missing: Set[str]) -> Iterator
             yield from _tree.all_names(tree)
             if not missing.isdisjoint(_BY_ROLE.values()):
                 yield from (_BY_ROLE[role] for role in _roles.of_columns(block.legend, tree).values())
-            rotated = (name for name, own in block.legend.groups.items() if any(group.is_orientation for group in own))
+            rotated = (
+                name
+                for name, own in block.legend.groups.items()
+                if any(group.is_orientation or group.is_formless for group in own)
+            )
             if ANY_ROTATION in missing and any(_tree.find(tree, name) for name in rotated):
                 yield ANY_ROTATION
 

@@ -129,7 +129,7 @@ def test_transitions_have_what_follows_a_state_outside_the_observation():
 def test_frames_come_back_in_their_layout(before, after):
     values = RANDOM.integers(0, 256, (*before, 20, 30, *after))
     layout = Layout.of(values.shape)
-    assert layout == (before, 20, 30, after)
+    assert layout == (before, 20, 30, after, False)
     frames = layout.frames(values)
     assert frames.shape == (layout.num_frames, 20, 30, layout.channels)
     np.testing.assert_array_equal(layout.restored(frames), values)
@@ -142,3 +142,25 @@ def test_the_newest_frame_of_a_stack_is_the_last():
     first = frames.transpose(0, 3, 1, 2)
     for stack in (frames, first, np.concatenate(first), np.concatenate(frames, -1), np.stack(frames, -1)):
         np.testing.assert_array_equal(Layout.of(stack.shape).frames(stack), frames)
+
+
+@pytest.mark.parametrize(
+    ("axis", "options"), [(0, {"format": "lerobot", "video": "none"}), (-1, {"format": "tfrecord", "preset": "vla"})]
+)
+def test_three_grey_frames_are_no_colour_picture(out, axis, options):
+    frames = pixels(16, 24)
+    episode = Episode(
+        {"observation": {"eye": frames, "state": numbers(2)}, "action": numbers(2)}, metadata={"task": "t"}
+    )
+    write_episodes([operations.stack_frames(episode.replace(fps=10), 3, "observation/eye", axis)], out, **options)
+    seen = open_episodes(out)[0].steps["observation"]
+    seen = seen.get("images", seen)
+    for age, name in enumerate(("eye", "eye_before_1", "eye_before_2")):
+        np.testing.assert_array_equal(np.atleast_3d(seen[name][2])[..., 0], frames[2 - age])
+
+
+def test_cameras_of_two_scales_are_not_merged(tmp_path, out):
+    for name, scale in (("a", 1), ("b", 255)):
+        write_episodes([Episode({"img": pixels(8, 8, 3) / scale}, id=name)], tmp_path / name)
+    with pytest.raises(UsageError, match=r"from 0 to 1 in .*b, and to 255 in .*a"):
+        write_episodes(open_episodes([tmp_path / "a", tmp_path / "b"]), out)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
-from support import cli, manifest
+from support import ROOT, cli, manifest
 
 from beam_envlog import DataWarning, Episode, UsageError, open_episodes, operations, write_episodes
 
@@ -98,11 +98,41 @@ def test_a_gripper_never_adds_up_and_trimming_moves_nothing():
     np.testing.assert_array_equal(held.steps["action"], action[::2])
 
 
-def test_scaled_commands_compose_as_the_robot_turns():
-    episode, turns = posed("rotvec", "delta")
-    doubled = operations.set_field(episode, "action", "action * 2")
-    wanted = (turns[1::2] * turns[::2]).as_rotvec() * 2
-    np.testing.assert_allclose(operations.keep_every(doubled, 2).steps["action"][:, 3:6], wanted, atol=1e-9)
+def test_angles_in_another_unit_lose_their_form_unless_a_controller_gave_it():
+    halved = operations.set_field(posed("rotvec", "delta")[0], "action", "action * 0.5")
+    with pytest.raises(UsageError, match="would lose motion"):
+        operations.keep_every(halved, 2)
+    with pytest.raises(UsageError, match="form or unit is not known"):
+        operations.convert_rotations(halved, "6d")
+    commanded = open_episodes(ROOT / "examples/mix/raw/lift.hdf5")[0]
+    radians = operations.set_field(commanded, "action", "where(abs(action) < 0.01, 0, action) * 0.5")
+    turns = Rotation.from_rotvec(radians.steps["action"][:, 3:6].copy())
+    wanted = (turns[1::2] * turns[::2]).as_rotvec()
+    np.testing.assert_allclose(operations.keep_every(radians, 2).steps["action"][:, 3:6], wanted, atol=1e-6)
+
+
+def test_degrees_are_refused():
+    episode = Episode({"action": [[0.0, 90, 180]]}).replace(groups="turn=0:3 euler_xyz")
+    with pytest.raises(UsageError, match="looks like degrees"):
+        operations.convert_rotations(episode, "6d")
+
+
+def test_deltas_cannot_be_declared_once_their_rows_are_gone():
+    thinned = operations.keep_every(posed("rotvec")[0].replace(groups="action="), 2)
+    with pytest.raises(UsageError, match="their motion is lost"):
+        thinned.replace(groups="action.move=0:3 delta")
+
+
+def test_names_follow_the_components_of_a_rotation():
+    episode = Episode({"q": [[0.0, 0, 0, 1]]}).replace(names={"q": list("xyzw")}, groups="q.turn=0:4 quat_xyzw")
+    result = operations.set_field(episode, "q[:, 0:4]", "q[:, [3, 0, 1, 2]]")
+    assert (result.names["q"], said(result, "q")) == (tuple("wxyz"), "turn=0:4 quat_wxyz")
+
+
+def test_statistics_of_another_form_are_refused():
+    statistics = {"fields": {"action": {"mean": [0] * 8, "std": [1] * 8, "groups": ["turn=3:7 absolute quat_xyzw"]}}}
+    with pytest.raises(UsageError, match="are of quat_xyzw, and the data has quat_wxyz"):
+        operations.normalize(posed("quat_wxyz")[0], statistics, "action")
 
 
 def test_a_row_that_repeats_moves_once():
@@ -279,3 +309,15 @@ def test_samples_have_rotations_in_the_first_sources_form(to, cache_bytes, tmp_p
     )
     batch = next(episodes[1:].sample_batches(1, 9, epochs=1))
     np.testing.assert_allclose(matrices(batch["action"][0, :8], "rotvec"), wanted[8:], atol=1e-6)
+
+
+def test_a_rotation_is_not_converted_in_only_one_source(tmp_path):
+    episode, _ = posed("quat_xyzw")
+    with pytest.raises(UsageError, match=r"no groups in .*source1"):
+        open_episodes(sources(tmp_path, episode, episode.replace(groups="action="))).apply(rotation="quat_wxyz")
+
+
+def test_groups_for_groot_cannot_contradict_the_source(out):
+    lift = open_episodes(ROOT / "examples/mix/raw/lift.hdf5").apply(set="task='lift'")
+    with pytest.raises(UsageError, match="It converts nothing"):
+        write_episodes(lift, out, format="lerobot", preset="groot", groups="state.hand=3:7 absolute quat_wxyz")

@@ -23,6 +23,7 @@ class Part(NamedTuple):
     kind: str | None = None
     rotation: str | None = None
     angle_scale: float = 1.0
+    is_formless: bool = False
 
 
 def laid_out(parts: Iterable[Part], width: int | None) -> Groups:
@@ -33,7 +34,7 @@ def laid_out(parts: Iterable[Part], width: int | None) -> Groups:
             return ()
         if part.name and part.width:
             places = tuple(range(start, start + part.width))
-            groups.append(DimensionGroup(part.name, places, part.kind, part.rotation, part.angle_scale))
+            groups.append(DimensionGroup(part.name, places, *part[2:]))
         start += part.width
     return tuple(groups) if start == width else ()
 

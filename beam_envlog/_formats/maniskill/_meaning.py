@@ -23,8 +23,8 @@ _ARMS = {
     "joint_delta_pos_vel": [Part("arm", _PANDA_JOINTS, DELTA), Part("arm_velocity", _PANDA_JOINTS, VELOCITY)],
     "ee_delta_pos": [Part("eef_position", 3, DELTA)],
     # The angles are about moving axes, which none of our forms is, and their scale is not in the file.
-    "ee_delta_pose": [Part("eef_position", 3, DELTA), Part("eef_rotation", 3, DELTA)],
-    "ee_pose": [Part("eef_position", 3, ABSOLUTE), Part("eef_rotation", 3, ABSOLUTE)],
+    "ee_delta_pose": [Part("eef_position", 3, DELTA), Part("eef_rotation", 3, DELTA, is_formless=True)],
+    "ee_pose": [Part("eef_position", 3, ABSOLUTE), Part("eef_rotation", 3, ABSOLUTE, is_formless=True)],
 }
 
 

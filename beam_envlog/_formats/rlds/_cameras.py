@@ -44,22 +44,27 @@ class PrepareCameras(Edit):
 
     def apply(self, block: Block) -> Iterator[Block]:
         values = (_images.first_value(column) for _, column in _tree.leaves(tuple(block.trees)))
-        has_any = block.legend.rows in ("rlds", "transitions") and any(map(_may_be_unusual, values))
+        is_unusual = any(map(_may_be_unusual, values)) or any(note.is_grey_stack for _, note in block.legend.notes)
+        has_any = block.legend.rows in ("rlds", "transitions") and is_unusual
         return super().apply(block) if has_any else iter([block])
 
     def edit(self, block: Block) -> Block:
         columns, roles, cameras = block.columns, _roles.of(block), list[str]()
         for path, name in _tree.column_names(block.columns).items():
             column = _tree.get(columns, path)
-            if roles.get(name) != _roles.CAMERA or not _may_be_unusual(first := _images.first_value(column)):
+            first, is_grey = _images.first_value(column), block.legend.note(name).is_grey_stack
+            if roles.get(name) != _roles.CAMERA or not (_may_be_unusual(first) or is_grey):
                 continue
             if self.for_vla:
-                columns, paths = _with_frames(columns, path, _frames(name, column))
+                columns, paths = _with_frames(columns, path, _frames(name, column, is_grey))
                 cameras += map(_tree.name_of, paths)
             else:
                 columns = _tree.replaced(columns, path, _as_bytes_if_exact(column))
                 cameras += [name] * is_channel_first(first.shape)
-        return block.with_columns(columns, _roles.stated(block.legend, dict.fromkeys(cameras, _roles.CAMERA)))
+        split = {name: block.legend.note(name)._replace(is_grey_stack=False) for name in cameras if self.for_vla}
+        return block.with_columns(
+            columns, _roles.stated(block.legend.with_notes(split), dict.fromkeys(cameras, _roles.CAMERA))
+        )
 
 
 def _as_bytes_if_exact(column: Array) -> Array:
@@ -69,7 +74,7 @@ def _as_bytes_if_exact(column: Array) -> Array:
     return as_bytes if np.array_equal(as_bytes, column) else column
 
 
-def _frames(name: str, column: Array) -> list[Array]:
+def _frames(name: str, column: Array, is_grey: bool) -> list[Array]:
     """A column of bytes `[H, W, C]` for each frame of a stack, the newest first."""
     values = [_images.pixels_of(value) for value in column]
     present = [value for value in values if value is not None]
@@ -89,7 +94,7 @@ def _frames(name: str, column: Array) -> list[Array]:
             value = np.rint(levels).clip(0, 255).astype(np.uint8)
             is_rounded = np.abs(levels - value).max() > _ROUNDING
             _counting.count(int(is_rounded), f"Rows of {name} that the vla preset rounded to 8 bits")
-        layout = Layout.of(value.shape)
+        layout = Layout.of(value.shape, is_grey)
         assert layout
         return layout.frames(value)
 

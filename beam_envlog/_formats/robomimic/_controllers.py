@@ -67,9 +67,12 @@ class _Robot(NamedTuple):
         if name in ("JOINT_POSITION", "JOINT_VELOCITY", "JOINT_TORQUE"):
             return [Part(f"{prefix}arm", self._num_joints(num_arms), kind)]
         kind = ABSOLUTE if self.evidence.holds_poses else kind
-        position, rotation = Part(f"{prefix}eef_position", 3, kind), Part(f"{prefix}eef_rotation", 3, kind)
+        position, rotation = (
+            Part(f"{prefix}eef_position", 3, kind),
+            Part(f"{prefix}eef_rotation", 3, kind, is_formless=True),
+        )
         if name == "OSC_POSE" and (scale := _angle_scale(config) if kind == DELTA else 1.0):
-            rotation = rotation._replace(rotation="rotvec", angle_scale=scale)
+            rotation = rotation._replace(rotation="rotvec", angle_scale=scale, is_formless=False)
         return {"OSC_POSITION": [position], "OSC_POSE": [position, rotation], "IK_POSE": [position, rotation]}[name]
 
     def _num_joints(self, num_arms: int) -> int:

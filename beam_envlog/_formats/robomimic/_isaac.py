@@ -38,7 +38,7 @@ def groups(widths: Widths, environment: str, version: Any) -> dict[str, Groups]:
     form = _quaternion_form(version)
     found = {name: laid_out(_parts(name, width, environment, form), width) for name, width in widths.items() if form}
     if "IK-Rel" in environment:  # The file does not say how the rotation is scaled, so it has no form.
-        hand = [Part("eef_position", 3, DELTA), Part("eef_rotation", 3, DELTA)]
+        hand = [Part("eef_position", 3, DELTA), Part("eef_rotation", 3, DELTA, is_formless=True)]
     elif "IK-Abs" in environment and form:
         hand = pose("eef", form)
     else:

@@ -12,7 +12,7 @@ from beam_envlog._model import _columns, _groups, _roles, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
-from beam_envlog._model._legend import agreed_names, is_reordering
+from beam_envlog._model._legend import Note, agreed_names, is_reordering
 from beam_envlog._model._picture_layout import Layout, layout_of
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _files
@@ -128,6 +128,7 @@ class Normalize(Edit):
             # The next observation must be on the scale of the observation, as a model compares the two.
             is_twin, twin = not self.fields and name.startswith("next_"), name.removeprefix("next_")
             described = twin if is_twin and twin in self.statistics else name
+            self._require_same_rotations(described, block.legend.note(name))
             order = self._order(described, block.legend.note(name).dimensions)
             scale = functools.partial(self._scale, described, order, path in pictures)
             scaled = map_numbers(scale, _columns.decoded(column))
@@ -149,6 +150,23 @@ class Normalize(Edit):
             difference_fields=(*block.legend.difference_fields, *deltas)
         )
         return rebuilt(block, _rows.blank_filler(block, columns), legend)
+
+    def _require_same_rotations(self, name: str, note: Note) -> None:
+        """Where they are named alike, the dimensions are matched by name."""
+        described = self.statistics.get(name, {})
+        sides = (described.get("groups", ()), note.shown().get("groups", ()))
+        then, now = (
+            sorted(text.split()[-1] for text in map(str, side) if text.split()[-1] in _groups.FORMS) for side in sides
+        )
+        if (
+            then
+            and now
+            and then != now
+            and not is_reordering(tuple(described.get("dimensions", ())) or None, note.dimensions)
+        ):
+            raise UsageError(
+                f"The statistics of {name} are of {', '.join(then)}, and the data has {', '.join(now)}. {_REMEDY}"
+            )
 
     def _order(self, name: str, dimensions: tuple[str, ...] | None) -> list[int] | None:
         """Where the statistics have each dimension of the data, if they name them in another order."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _roles, _rows, _tree
+from beam_envlog._model import _columns, _images, _roles, _rows, _tree
 from beam_envlog._model._block import Block, spans
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, place_of
@@ -145,6 +145,10 @@ class StackFrames(Edit):
         moved = [name for name in block.legend.vectors if self.axis and _tree.is_within(name, self.fields)]
         legend = block.legend.with_dimension_names(dict.fromkeys(moved, ())).with_groups(dict.fromkeys(moved, ()))
         columns = _rows.blank_filler(block, changed_columns(block, self.fields, stack))
+        for path, own in _roles.pictures(block.legend, block.columns).items():
+            is_grey = len(getattr(_images.first_value(_tree.get(block.columns, path)), "shape", ())) == 2
+            if is_grey and self.count > 1 and _tree.is_within(own.name, self.fields):
+                legend = legend.with_notes({own.name: legend.note(own.name)._replace(is_grey_stack=True)})
         return rebuilt(block, columns, _roles.with_pictures_kept(block, legend, columns))
 
 

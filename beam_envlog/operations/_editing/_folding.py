@@ -29,6 +29,9 @@ def keep_rows(block: Block, kept: Array, sum_fields: tuple[str, ...] = (), is_cu
     require_rows(block, "Fewer steps", "rlds")
     if not is_cut:
         _motion.refuse_lost_motion(block, kept, sum_fields)
+        if not (kept | _rows.marks(block.filler_rows, block.num_rows)).all():
+            held = dict.fromkeys([*block.legend.held_fields, *_motion.held(block, sum_fields)])
+            block = block.replace(legend=block.legend.replace(held_fields=tuple(held)))
     deltas = {} if is_cut else _motion.deltas(block, sum_fields)
     is_filler = _rows.marks(block.filler_rows, block.num_rows)
     acts = np.logical_or.reduceat(kept & ~is_filler, block.bounds[:-1])

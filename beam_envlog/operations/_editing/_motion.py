@@ -86,8 +86,11 @@ def refuse_lost_motion(block: Block, kept: Array, sum_fields: tuple[str, ...]) -
         is_vector = path and isinstance(_tree.get(block.columns, path), np.ndarray)
         if path and not _tree.is_within(name, summed) and (not is_vector or _without_kind(block, path)):
             raise UsageError(
-                f"{name} is a difference between rows, so dropping rows would lose motion. `sum_fields={name!r}` adds "
-                "it up over those. If it must not add up, compute it after the rows are dropped, in a recipe."
+                f"{name} was computed from changes between rows, so dropping rows would lose motion unless they add "
+                "up. "
+                "In a recipe, say what its dimensions now are with `SetGroups`, after the step that makes it. If all "
+                "are "
+                f"changes of position, `sum_fields={name!r}` adds them up."
             )
     states = [
         column for _, column in _vectors.called(block.columns, _roles.fields(roles, _roles.STATE)) if _is_floats(column)
@@ -104,6 +107,15 @@ def refuse_lost_motion(block: Block, kept: Array, sum_fields: tuple[str, ...]) -
                 f"dropped rows, and velocities keep their value. Say which, as in `SetGroups({span + ' delta'!r})` or "
                 f"`SetGroups({span + ' velocity'!r})`, and name any rotation and gripper too."
             )
+
+
+def held(block: Block, sum_fields: tuple[str, ...]) -> list[str]:
+    """The actions of which some dimensions keep their value only because nothing says what they are."""
+    actions = _vectors.called(block.columns, _roles.fields(_roles.of(block), _roles.ACTION))
+    unknown = (
+        _tree.name_of(path) for path, column in actions if _is_floats(column) and _without_kind(block, path, True)
+    )
+    return [name for name in unknown if not _tree.is_within(name, sum_fields)]
 
 
 def _is_floats(column: Array) -> bool:

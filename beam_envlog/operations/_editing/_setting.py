@@ -197,6 +197,12 @@ class SetField(Edit):
             ) from None
         if old.ndim == 2:
             note = note._replace(groups=self._groups_after(note, computed.members, old.shape[1], place))
+            # The components of a rotation that are put into another order take their names along.
+            names, given = np.array([note.dimensions or ()], object), computed.notes.get("", Note()).dimensions or ()
+            is_rotation = computed.members and all(own and own[0].rotation for own in computed.members)
+            if is_rotation and names.size and sorted(given) == sorted(names[place].ravel()):
+                names[place] = given
+                note = note._replace(dimensions=tuple(names[0]))
         return Computed(block, new, block.legend.goes_with_action((self._field,)), {"": note})
 
     def _groups_after(self, note: Note, new: _groups.Members, width: int, index: Any) -> _groups.Groups:

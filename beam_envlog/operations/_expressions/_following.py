@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._model import _groups
-from beam_envlog._model._groups import ABSOLUTE, SMALL_ANGLE_FORMS, DimensionGroup, Member, Members
+from beam_envlog._model._groups import ABSOLUTE, DELTA, SMALL_ANGLE_FORMS, DimensionGroup, Member, Members
 from beam_envlog.operations._expressions._values import Each, Rows, is_written_list
 
 
@@ -35,7 +35,11 @@ def members_after(operation: str | type[ast.AST], operands: Sequence[Any], resul
         return like.members
     others = [own for own in operands if own is not like]
     constants = _constants([-1] if operation is ast.USub else others, len(like.members))
-    if operation == "clip" and like is operands[0]:
+    choices = operands[1:] if operation == "where" else ()  # A dead band chooses between a value and zero.
+    is_chosen = any(own is like for own in choices) and all(
+        own is like or (type(own) in (int, float) and not own) for own in choices
+    )
+    if is_chosen or (operation == "clip" and like is operands[0]):
         return _each(like, lambda group, _: group if group.rotation in SMALL_ANGLE_FORMS else group.without_rotation())
     if constants and (operation in (ast.Mult, ast.USub) or (operation is ast.Div and like is operands[0])):
         return _each(like, lambda group, place: _scaled(group, constants[place], operation is ast.Div))
@@ -72,8 +76,13 @@ def _scaled(group: DimensionGroup, number: float, is_divisor: bool) -> Dimension
         return group.unknown()
     if not group.rotation or abs(number) == 1:
         return group
-    if group.rotation != "rotvec":
+    if group.rotation not in SMALL_ANGLE_FORMS:
         return group.without_rotation()
+    if group.rotation != "rotvec" or group.angle_scale == 1:
+        # The angles may have been brought to radians, or away from them.
+        return (group.unknown() if group.kind == DELTA else group.without_rotation())._replace(
+            is_formless=group.is_orientation
+        )
     scale = group.angle_scale * abs(number) if is_divisor else group.angle_scale / abs(number)
     return group._replace(angle_scale=round(scale, 12))
 

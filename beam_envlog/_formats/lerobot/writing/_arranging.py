@@ -130,7 +130,9 @@ class Arrange(Edit):
             key = _picture_key(path, key, role, cameras)
             frames = _cameras.frames_of(name, column, block) if role == CAMERA else {"": column}
             for ending, own in frames.items():
-                own_note = _features.with_details(Note(), stacked_with=key) if ending else note
+                own_note = (
+                    _features.with_details(Note(), stacked_with=key) if ending else note._replace(is_grey_stack=False)
+                )
                 fields.append(_Field(key + ending, name, path, own, role, own_note))
         return fields
 

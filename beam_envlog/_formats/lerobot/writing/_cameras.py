@@ -38,12 +38,13 @@ def is_ready(value: Array | EncodedImage) -> bool:
 
 def frames_of(name: str, column: Array, block: Block) -> dict[str, Array]:
     """By the ending of each one's key. The newest of stacked frames has none, and the others get features too."""
-    if is_ready(_images.first_value(column)):
+    is_grey = block.legend.note(name).is_grey_stack
+    if is_ready(_images.first_value(column)) and not is_grey:
         return {"": column}
     column = _columns.decoded(column, name)
     if column.dtype == object and np.ndim(_images.first_value(column)) > 1:
         return {"": column}  # It has gaps or several sizes, and is refused for that.
-    if column.dtype == object or not (layout := Layout.of(column.shape[1:])):
+    if column.dtype == object or not (layout := Layout.of(column.shape[1:], is_grey)):
         raise UsageError(f"{name} has the role camera, and holds no pictures. Give it the role none with `SetRoles`.")
     if (count := layout.num_frames) > _MOST_STACKED:
         raise UsageError(

@@ -1,5 +1,6 @@
 """`groups=`, which says the groups of the vectors as they are written."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +57,15 @@ class StateGroups(Edit):
             return block.replace(legend=legend)
         legend = _with_parts_followed(legend, _group_statements.applied(legend, columns, of_fields), columns)
         others = [own for own in statements if own not in of_fields]
-        return block.replace(legend=_group_statements.applied(legend, columns, others))
+        legend = _group_statements.applied(legend, columns, others)
+        for name in USUAL_FIELDS.values():
+            for known, said in itertools.product(block.legend.groups.get(name, ()), legend.groups.get(name, ())):
+                if _groups.contradicts(known, said):
+                    raise UsageError(
+                        f"`groups=` says that {name} has {said}, and it has {known}. It converts nothing: use "
+                        "`ConvertRotations` for another form, or `SetGroups` if the source is wrong."
+                    )
+        return block.replace(legend=legend)
 
 
 def _width(columns: Tree, name: str) -> int:
