@@ -34,6 +34,7 @@ from beam_envlog.operations._editing._describing import SetRoles
 from beam_envlog.operations._operation import Filter
 from beam_envlog.operations._picking._filtering import FilterEpisodes
 
+_LISTED_IDS = 3
 _LIKE_RATES = 1.01  # Rates within this factor, such as 29.97 and 30, are one rate.
 
 
@@ -163,23 +164,40 @@ class Episodes(Sequence[Episode]):
 
     @functools.cached_property
     def _by_id(self) -> dict[str, list[int]]:
+        return self._positions_by(lambda block: block.ids)
+
+    @functools.cached_property
+    def _by_key(self) -> dict[str, list[int]]:
+        return self._positions_by(_episode_keys.keys_of)
+
+    def _positions_by(self, names_of: Callable[[Block], list[str]]) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
         for positions, block in self._blocks():
-            for name, position in zip(block.ids, positions.tolist()):
+            for name, position in zip(names_of(block), positions.tolist()):
                 found.setdefault(name, []).append(position)
         return found
 
     def by_id(self, id: str) -> Episode:
-        """The episode with this id. The first call lists all ids, and decodes no steps.
+        """The episode with this id, this end of an id, such as `pick/0` for `day2/pick/0`, or this key.
 
-        episodes.by_id(episodes[3].id) == episodes[3]
+        The first call lists all ids, and decodes no steps. The first with a key decodes them, unless they store keys.
+
+            episodes.by_id(episodes[3].id) == episodes[3]
         """
-        positions = self._by_id.get(id, [])
+        is_key = id not in self._by_id and bool(_episode_keys.PATTERN.fullmatch(id))
+        ends = (position for name, own in self._by_id.items() if name.endswith(f"/{id}") for position in own)
+        positions = self._by_key.get(id.lower(), []) if is_key else self._by_id.get(id) or sorted(ends)
+        if not positions and is_key:
+            raise _NoSuchIdError(f"No episode has the key {id!r}. It was deleted, or its numbers have changed.")
         if not positions:
             raise _NoSuchIdError(f"No episode has the id {id!r}. {_suggestion(id, list(self._by_id)[:10_000])}")
-        if len(positions) > 1:
+        if len(positions) > 1 and id in self._by_id:
             indices = self._results.origins[positions].tolist()
             raise UsageError(f"The episodes {indices} of different sources have the id {id!r}. Open one source.")
+        if len(matched := set(positions)) > 1:
+            names = [name for name, own in self._by_id.items() if not matched.isdisjoint(own)]
+            examples = ", ".join(names[:_LISTED_IDS])
+            raise UsageError(f"{id!r} matches {len(matched):,} episodes, such as {examples}. Give the whole id of one.")
         return view(self._block_at(positions[0]), 0)
 
     def table(self) -> Any:

@@ -9,7 +9,7 @@ import apache_beam as beam
 
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._passes import _fitting
+from beam_envlog._passes import _fitting, _lists
 from beam_envlog._passes._loop import blaming
 from beam_envlog._passes._pass import Summed
 from beam_envlog._passes._plan import Plan
@@ -39,6 +39,7 @@ def over(flow: Flow, function: OfRange, operations: Sequence[Operation] | None =
 def with_operation(pipeline: Any, flow: Flow, operation: Operation, findings: Any = None) -> Flow:
     """A survey first gets a pass of its own, unless it has its `findings` from elsewhere."""
     side, label = None, f"Survey{len(flow.operations)}"
+    operation = _lists.located(operation, flow.plan) if flow.is_ours else operation
     if isinstance(survey := operation, Survey) and survey.sees_all:
 
         def look(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> list[Any]:

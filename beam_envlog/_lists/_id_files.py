@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from beam_envlog._model import _episode_keys
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog.errors import UsageError
@@ -23,12 +24,14 @@ FORMULA_START = (
 _NEEDS_GUARD = re.compile(f"^{FORMULA_START}")
 _FORMULA_GUARD = re.compile(f"^'{FORMULA_START}")  # We and spreadsheets mark a cell as text in this way.
 _SOURCE, _STEPS = re.compile(r"source:?", re.IGNORECASE), re.compile(r"num[ _-]?steps:?", re.IGNORECASE)
+_KEY = re.compile(r"(episode[ _-]?)?keys?:?", re.IGNORECASE)
 _FENCED = re.compile(r"```\w*(\r?\n.*\n)```\s*", re.DOTALL)  # A list that is copied from a chat comes like this.
 _SEPARATORS = (",", ";", "\t", "|")
 _SPACES = [space for space in map(chr, range(0x3001)) if space.isspace() and space not in "\r\n"]
-_FORMS = "Give an id on each line, or a CSV with the column episode_id."
+_FORMS = "Give an id or a key on each line, or a CSV with the column episode_id or key."
 _MOST_TITLE_LINES = 20
 TICKED = "ticked"
+HEADINGS = ("episode_id", "source", "num_steps", "key")  # Every list that we write starts with these.
 _TICKS = dict.fromkeys(("yes", "y", "x", "true", "1", "1.0"), True) | dict.fromkeys(
     ("", "no", "n", "false", "0", "0.0"), False
 )
@@ -40,6 +43,16 @@ class ListRow(NamedTuple):
     id: str
     source: str = ""  # This is the end of a path.
     num_steps: int | None = None
+    key: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.id or self.key
+
+    @property
+    def stored(self) -> list[str | int | None]:
+        """For a manifest. A row without a key is as earlier releases stored it, so that their recipes compare equal."""
+        return list(self if self.key else self[:-1])
 
     @property
     def source_end(self) -> str:
@@ -52,8 +65,21 @@ class ListRow(NamedTuple):
         return self.num_steps is None or num_steps in (None, self.num_steps)
 
 
-def entries_of(ids: Iterable[str], sources: Iterable[str], counts: Iterable[int | None]) -> list[ListRow]:
-    return list(map(ListRow._make, zip(ids, sources, counts)))
+def entries_of(
+    ids: Iterable[str], sources: Iterable[str], counts: Iterable[int | None], keys: Iterable[str] | None = None
+) -> list[ListRow]:
+    return list(map(ListRow._make, zip(ids, sources, counts, keys or itertools.repeat(""))))
+
+
+def is_key(text: str) -> bool:
+    return bool(_episode_keys.PATTERN.fullmatch(text))
+
+
+def ids_and_entries(rows: Iterable[ListRow]) -> tuple[frozenset[str], frozenset[ListRow]]:
+    """The plain ids, and the other rows. A cell that may be a repeated header counts among those."""
+    every = set(rows)
+    ids = frozenset(row.id for row in every if row == ListRow(row.id) and not is_heading(row.id))
+    return ids, frozenset(every - set(map(ListRow, ids)))
 
 
 def is_heading(id: str) -> bool:
@@ -95,7 +121,7 @@ class Table(NamedTuple):
 
 def _is_ticked(cell: str, entry: ListRow) -> bool:
     if (word := cell.strip().lower()) not in _TICKS:
-        raise ValueError(f"{TICKED} of {entry.id} is {cell[:60]!r}, and neither yes nor no")
+        raise ValueError(f"{TICKED} of {entry.name} is {cell[:60]!r}, and neither yes nor no")
     return _TICKS[word]
 
 
@@ -117,20 +143,23 @@ def _text_of(path: PathLike, what: str, remedy: str) -> Iterator[str]:
 
 
 def read_list(path: PathLike) -> tuple[frozenset[str], frozenset[ListRow]]:
-    """The plain ids, and the entries. A cell that may be a repeated header counts among the entries."""
+    """As `ids_and_entries` gives them."""
     with _text_of(path, "ids", _FORMS) as text:
         lines = [line for line in map(str.strip, text.splitlines()) if line.strip('",;\t| ')]
-        entries = table.entries if (table := _table(text)) else map(ListRow, _single_ids(lines))
+        entries = table.entries if (table := _table(text)) else map(_of_line, _single_ids(lines))
         ticks = table.ticks() if table else None
         if table:
             _check_ids(table)
-        rows = {row for row in (entries if ticks is None else itertools.compress(entries, ticks)) if row.id}
-    ids = frozenset(row.id for row in rows if row == ListRow(row.id) and not is_heading(row.id))
-    return ids, frozenset(rows - set(map(ListRow, ids)))
+        rows = entries if ticks is None else itertools.compress(entries, ticks)
+        return ids_and_entries(row for row in rows if row.name)
+
+
+def _of_line(text: str) -> ListRow:
+    return ListRow("", key=text.lower()) if is_key(text) else ListRow(text)
 
 
 def read_table(path: PathLike, what: str) -> Table:
-    with _text_of(path, what, "Save it as a CSV with the column episode_id.") as text:
+    with _text_of(path, what, "Save it as a CSV with the column episode_id or key.") as text:
         if not text.strip():  # The viewer takes this for a file of ticks in which nothing is ticked yet.
             return Table(",", [], [TICKED], [[]])
         if not (table := _table(text)):
@@ -141,8 +170,8 @@ def read_table(path: PathLike, what: str) -> Table:
 
 
 def _check_ids(table: Table) -> None:
-    """A row without an id says something of an episode, and not of which."""
-    for row in (row for row, entry in enumerate(table.entries) if not entry.id):
+    """A row without an id or a key says something of an episode, and not of which."""
+    for row in (row for row, entry in enumerate(table.entries) if not entry.name):
         entry, others = table.entries[row], zip(table.headings, table.columns)
         cells = [own[row] for name, own in others if name.lower() != TICKED or _is_ticked(own[row], entry)]
         if said := next(filter(str.strip, [*cells, entry.source, str(entry.num_steps or "")]), None):
@@ -200,13 +229,13 @@ def _is_row(cells: Sequence[str], place: int, width: int, forms: set[str]) -> bo
     return not forms.isdisjoint(_forms([id])) or (len(cells) == width and len(id.split()) == 1)
 
 
-def _heading(text: str) -> tuple[int, str, int] | None:
-    """The header's line, its separator, and the place of the ids in it."""
+def _heading(text: str, pattern: re.Pattern[str]) -> tuple[int, str, int] | None:
+    """The header's line, its separator, and the place of the ids or keys in it."""
     filled = [(number, line) for number, line in enumerate(text.splitlines()) if line.strip()]
     for number, line in filled[:_MOST_TITLE_LINES]:
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
             (cells,) = csv.reader(_unpadded(line, separator), delimiter=separator, skipinitialspace=True)
-            if named := [(len(cell), place) for place, cell in enumerate(cells) if is_heading(cell.strip())]:
+            if named := [(len(cell), place) for place, cell in enumerate(cells) if pattern.fullmatch(cell.strip())]:
                 # The column episode_id counts before the column id.
                 places = [place for size, place in named if size == max(named)[0]]
                 if len(places) > 1:
@@ -216,7 +245,10 @@ def _heading(text: str) -> tuple[int, str, int] | None:
 
 
 def _table(text: str) -> Table | None:
-    if not (heading := _heading(text)):
+    of_ids = _heading(text, _HEADING)
+    # Without any key below it, that word may be an id.
+    may_list_keys = not of_ids and (_episode_keys.PATTERN.search(text) or len(text.strip().splitlines()) == 1)
+    if not (heading := _heading(text, _KEY) if may_list_keys else of_ids):
         return None
     number, separator, place = heading
     lines = text.splitlines(keepends=True)
@@ -224,21 +256,34 @@ def _table(text: str) -> Table | None:
     optional = (
         next((n for n, cell in enumerate(header) if own.fullmatch(cell.strip())), None) for own in (_SOURCE, _STEPS)
     )
-    places, width = [place, *optional], max(map(len, (header, *rows)))
-    if len(header) > 1:  # Two files may have been pasted together.
+    places, width = [place if of_ids else None, *optional], max(map(len, (header, *rows)))
+    if len(header) > 1 or not of_ids:  # Two files may have been pasted together.
         rows = [row for row in rows if row != header]
     columns: list[Sequence[str]] = list(itertools.zip_longest(*rows, fillvalue=""))
     columns += [[""] * len(rows)] * (width - len(columns))
     if "'" in text:
         columns = [[_FORMULA_GUARD.sub("", cell) for cell in column] for column in columns]
-    ids, sources, steps = ([""] * len(rows) if n is None else columns[n] for n in places)
-    counts = [_count(cell, name) if cell else None for cell, name in zip(map(str.strip, steps), ids)]
+    places.append(_place_of_keys(header, columns, is_needed=not of_ids))
+    ids, sources, steps, keys = ([""] * len(rows) if n is None else columns[n] for n in places)
+    keys = [key.strip().lower() for key in keys]
+    counts = [_count(cell, id or key) if cell else None for cell, id, key in zip(map(str.strip, steps), ids, keys)]
     above = [cells[place] for line in lines[:number] if place < len(cells := line.split(separator))]
-    if above and not _forms(above).isdisjoint(_forms(ids)):
+    if above and (not _forms(above).isdisjoint(_forms(ids)) or any(is_key(cell.strip()) for cell in above)):
         raise ValueError(f"it has ids above its header in line {number + 1}. Move the header to the top")
     others = [n for n in range(width) if n not in places]
     headings = [_FORMULA_GUARD.sub("", header[n]).strip() if n < len(header) else "" for n in others]
-    return Table(separator, entries_of(ids, sources, counts), headings, [columns[n] for n in others])
+    return Table(separator, entries_of(ids, sources, counts, keys), headings, [columns[n] for n in others])
+
+
+def _place_of_keys(header: Sequence[str], columns: Sequence[Sequence[str]], is_needed: bool) -> int | None:
+    """A column of that name with nothing like a key in it is the user's own, such as a label."""
+    for place in (place for place, heading in enumerate(header) if _KEY.fullmatch(heading.strip())):
+        filled = list(filter(None, map(str.strip, columns[place])))
+        if not (others := [cell for cell in filled if not is_key(cell)]):
+            return place
+        if is_needed or len(others) < len(filled):
+            raise ValueError(f"{others[0][:60]!r} is no key, which is k and 16 letters or digits")
+    return None
 
 
 def _count(text: str, name: str) -> int:

@@ -49,16 +49,18 @@ def read_labels(path: PathLike) -> str:
         labels = Labels(entries, labels.columns | {TICKED: [tick or None for tick in ticks]}).take(labelled)
     elif all(column.count(None) == len(column) for column in labels.columns.values()):
         raise UsageError(f"{name}: it holds no labels. Beside episode_id, give it a column such as task or success.")
-    if len({entry.id for entry in labels.entries}) < len(labels.entries):
+    if len({entry.name for entry in labels.entries}) < len(labels.entries):
         labels = _with_repeats_joined(labels, name)
     return as_text(labels)
 
 
 def as_text(labels: Labels) -> str:
     """One text is quick to copy, compare and store, however many rows there are. Their order does not change it."""
-    names = [f"{id}\0{source}\0{num_steps}" for id, source, num_steps in labels.entries]
+    names = [f"{id}\0{source}\0{num_steps}\0{key}" for id, source, num_steps, key in labels.entries]
     entries, columns = labels.take(sorted(range(len(names)), key=names.__getitem__))
     stated: dict[str, Any] = {field: list(map(operator.attrgetter(field), entries)) for field in ListRow._fields}
+    if not any(stated["key"]):  # The text is then that of earlier releases, whose recipes must compare equal.
+        del stated["key"]
     stated["labels"] = {key: column for key, column in columns.items() if column.count(None) < len(column)}
     return json.dumps(stated, sort_keys=True, separators=(",", ":"))
 
@@ -66,7 +68,7 @@ def as_text(labels: Labels) -> str:
 @functools.lru_cache(maxsize=2)  # Beam makes several copies of a step in each process.
 def from_text(text: str) -> Labels:
     stated = json.loads(text)
-    return Labels(entries_of(*(stated[field] for field in ListRow._fields)), stated["labels"])
+    return Labels(entries_of(stated["id"], stated["source"], stated["num_steps"], stated.get("key")), stated["labels"])
 
 
 def checked(text: str) -> str:
@@ -78,7 +80,7 @@ def checked(text: str) -> str:
 
 
 def _without_blank_rows(table: Table) -> Table:
-    has_id = [bool(entry.id) for entry in table.entries]
+    has_id = [bool(entry.name) for entry in table.entries]
     if all(has_id):
         return table
     columns: list[Sequence[str]] = [list(itertools.compress(column, has_id)) for column in table.columns]
@@ -124,29 +126,30 @@ def _with_repeats_joined(labels: Labels, name: str) -> Labels:
     joined: dict[ListRow, dict[str, Any]] = {}
     for row, entry in enumerate(labels.entries):
         known, values = joined.setdefault(entry, {}), labels.values(row)
-        _check_agreement(name, entry, known, values)
+        check_agreement(name, entry, known, values)
         known |= values
     _check_overlaps(name, joined)
     return Labels(list(joined), {key: [values.get(key) for values in joined.values()] for key in labels.columns})
 
 
-def _check_agreement(name: str, entry: ListRow, some: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+def check_agreement(name: str, entry: ListRow, some: Mapping[str, Any], others: Mapping[str, Any]) -> None:
     for key in some.keys() & others.keys():
         if some[key] != others[key]:
             raise UsageError(
-                f"{name}: two rows for {entry.id} disagree, as its {key} is {some[key]!r} and {others[key]!r}. Remove "
+                f"{name}: two rows for {entry.name} disagree, as its {key} is {some[key]!r} and {others[key]!r}. "
+                "Remove "
                 "one, or tell their episodes apart in a column source."
             )
 
 
 def _check_overlaps(name: str, labels: Mapping[ListRow, Mapping[str, Any]]) -> None:
     """A row that gives less of the source's path can mean the same episode as one that gives more."""
-    by_place: dict[tuple[str, str], list[ListRow]] = {}
+    by_place: dict[tuple[str, str, str], list[ListRow]] = {}
     for entry in labels:
-        by_place.setdefault((entry.id, entry.source), []).append(entry)
+        by_place.setdefault((entry.id, entry.key, entry.source), []).append(entry)
     for entry, values in labels.items():
         parts = entry.source.split("/")
         for end in {"/".join(parts[start:]) for start in range(len(parts) + 1)}:
-            for other in by_place.get((entry.id, end), ()):
+            for other in by_place.get((entry.id, entry.key, end), ()):
                 if other is not entry and other.matches(entry.source, entry.num_steps):
-                    _check_agreement(name, entry, values, labels[other])
+                    check_agreement(name, entry, values, labels[other])

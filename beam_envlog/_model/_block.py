@@ -90,6 +90,10 @@ class Block:
     def fact(self, name: str) -> Array:
         return (self if name in self._facts else self.load())._facts[name]
 
+    def knows(self, name: str) -> bool:
+        """Whether it has this fact without decoding any more."""
+        return name in self._facts
+
     @property
     def facts(self) -> Facts:
         return {name: self.fact(name) for name in _facts.DTYPES}

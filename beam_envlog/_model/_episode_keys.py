@@ -6,6 +6,7 @@ Outputs store keys, so what is hashed here, and in which order, must never chang
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path, Tree
 
 PREFIX = "k"  # With a letter before its digits, no spreadsheet takes a key for a number.
+PATTERN = re.compile(rf"{PREFIX}[0-9a-f]{{16}}", re.IGNORECASE)
 _TABLE_BYTES = 1 << 20  # The rows are brought side by side this much at a time, which stays in the cache.
 
 

@@ -17,6 +17,15 @@ def hash_names(names: list[str], salt: str = "") -> Array:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
+def with_folders(id: str, source: str) -> list[str]:
+    """The parts of an id, after all the folders above it. Any end of these names the episode too."""
+    parts, folders = id.split("/"), source.replace("\\", "/").rstrip("/").split("/")
+    for shared in range(min(len(parts), len(folders)), 0, -1):
+        if folders[-shared:] == parts[:shared]:
+            return folders[:-shared] + parts
+    return folders + parts
+
+
 def drawing_names(block: Block) -> list[str]:
     """What pieces and copies of an episode share. One without a name of its own goes by its steps."""
     names = [_facts.split_copy(name)[0] if "~" in name else name for name in block.values("id")]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from beam_envlog._model import _columns, _facts, _tree
+from beam_envlog._model import _columns, _episode_keys, _facts, _tree
 from beam_envlog._model._block import Block, spans
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path, Tree
@@ -80,6 +80,8 @@ def with_totals(block: Block) -> Block:
 
 def pieces(block: Block, slots: Array, starts: Array, stops: Array, is_cut: Array | None = None) -> Block:
     """Rows `starts` to `stops` of the episodes in `slots`, unchanged. Those that `is_cut` short have no ending."""
+    if not all(block.values("key")):  # An episode that was made in Python needs its key now, for its pieces to share.
+        block = _episode_keys.settled(block)
     is_end = stops == block.lengths[slots] if is_cut is None else ~is_cut
     is_whole, first_steps = is_end & (starts == 0), block.fact("first_step")[slots]
     cut = gather(

@@ -152,7 +152,8 @@ def _episodes_left(prepared: Prepared) -> int:
 def _build(pipeline: Any, plan: Plan, prepared: Prepared) -> None:
     from beam_envlog.transforms import _passes, _writing
 
-    _writing.write(pipeline, prepared, _passes.flow_of_job(pipeline, plan))
+    checked = dataclasses.replace(plan, operations=tuple(prepared.provenance.operations[: len(plan.operations)]))
+    _writing.write(pipeline, prepared, _passes.flow_of_job(pipeline, checked))
 
 
 def _abandon(prepared: Prepared, error: BaseException) -> None:

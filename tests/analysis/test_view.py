@@ -116,7 +116,10 @@ def test_it_shows_what_the_steps_leave_and_marks_the_source_episodes(tmp_path, o
         )
         ask(f"{address}marks", {"places": [0], "cells": {"ticked": "yes"}})
     whole = open_episodes(EXAMPLE).by_id(rows[0]["name"])
-    assert read_list(tmp_path / "new.csv") == ({first.id}, {ListRow(whole.id, str(EXAMPLE), whole.num_steps)})
+    assert read_list(tmp_path / "new.csv") == (
+        {first.id},
+        {ListRow(whole.id, str(EXAMPLE), whole.num_steps, whole.key)},
+    )
 
 
 def test_a_file_of_ticks_may_be_edited_by_hand(tmp_path):

@@ -93,7 +93,9 @@ def test_the_reports_command_and_the_suspects_drop_duplicates_and_keep_their_ori
     flags = ("--where", "number < 4", "--every=2")
     cli("stats", "in", *flags, "--report", "page.html", "--suspects", "exclude.csv", cwd=tmp_path)
     rows = list(csv.reader((tmp_path / "exclude.csv").read_text().splitlines()))
-    assert rows[1:] == [[f"arm/{n}", f"{tmp_path}/in/bob/arm", str(LENGTHS[n]), "duplicate"] for n in range(4)]
+    bob, source = open_episodes(tmp_path / "in")[len(LENGTHS) :], f"{tmp_path}/in/bob/arm"
+    assert rows[0] == ["episode_id", "source", "num_steps", "key", "kinds"]
+    assert rows[1:] == [[bob[n].id, source, str(LENGTHS[n]), bob[n].key, "duplicate"] for n in range(4)]
     command = shlex.split(
         html.unescape(re.search(r'id="command"[^>]*>(.*?)</pre>', (tmp_path / "page.html").read_text())[1])
     )

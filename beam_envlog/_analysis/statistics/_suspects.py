@@ -6,25 +6,24 @@ from dataclasses import replace
 import numpy as np
 
 from beam_envlog._analysis.statistics._register import KINDS, Register
-from beam_envlog._lists import _id_files
+from beam_envlog._lists import _id_files, _locating
 from beam_envlog._lists._id_files import ListRow
 from beam_envlog._model._block import Block
-from beam_envlog._model._facts import WHOLE
+from beam_envlog._passes import _lists
 from beam_envlog._passes._plan import Plan
 from beam_envlog.operations._picking._filtering import FilterByIds
 
 
 def entries_of(plan: Plan, origins: Iterable[int]) -> dict[int, ListRow]:
     """By origin. One that is read in pieces has no `num_steps`."""
-    wanted, found = np.fromiter(origins, np.int64), {}
-    options = replace(plan.options, checks_pictures=False)
-    for item in plan.episodes.only(wanted).read(options) if len(wanted) else ():
-        facts = (
-            map(item.values, ("origin", "id", "source", "num_steps", "first_step")) if isinstance(item, Block) else ()
-        )
-        for origin, name, source, length, first_step in zip(*facts):
-            found[origin] = ListRow(name, source, length if first_step == WHOLE else None)
-    return found
+    wanted = np.fromiter(origins, np.int64)
+    found = _lists.with_keys(plan.episodes.only(wanted), plan.options)
+    # The job may have left out a field that cannot be read, and without which there is no key.
+    rest = plan.episodes.only(np.setdiff1d(wanted, list(found)))
+    for item in rest.read(replace(plan.options, checks_pictures=False)):
+        if isinstance(item, Block):
+            found |= zip(item.values("origin"), _locating.rows_of(item))
+    return dict(sorted(found.items()))
 
 
 def excluded(plan: Plan) -> list[ListRow]:
@@ -47,4 +46,4 @@ def as_list(register: Register, plan: Plan) -> str:
             kinds.setdefault(origin, {})[kind] = None
     earlier = ([*entry, "excluded before"] for entry in excluded(plan))
     rows = ([*entry, " ".join(kinds[origin])] for origin, entry in entries_of(plan, kinds).items())
-    return "episode_id,source,num_steps,kinds\n" + _id_files.as_text([*rows, *earlier])
+    return _id_files.as_heading([*_id_files.HEADINGS, "kinds"]) + _id_files.as_text([*rows, *earlier])

@@ -16,6 +16,7 @@ from beam_envlog._analysis.viewer._scanning import Key, Rows, Scanned
 from beam_envlog._analysis.viewer._ticks import Ticks
 from beam_envlog._lists._id_files import ListRow
 from beam_envlog._model._block import Block
+from beam_envlog._passes import _lists
 from beam_envlog._passes._plan import Plan
 from beam_envlog.errors import UsageError
 
@@ -29,8 +30,9 @@ class Catalogue:
 
     def __init__(self, plan: Plan, ticks: Ticks) -> None:
         self.plan, self._ticks, self._lock = plan, ticks, threading.Lock()
+        ticks.locate_with(_lists.Listing([plan]).locate)
         self._keys: list[Key] = []
-        self._entries: list[tuple[Any, ...]] = []
+        self._entries: list[ListRow] = []
         self._places: dict[Key, int] = {}
         self._twins: dict[Key, list[int]] = {}  # A user's function may make further episodes with the same key.
         self._scanned: Counter[Key] = Counter()
@@ -57,9 +59,10 @@ class Catalogue:
         for problem in scanned.problems:
             self.add_problem(problem)
 
-    def _place_of(self, key: Key, entry: tuple[Any, ...]) -> int:
+    def _place_of(self, key: Key, entry: ListRow) -> int:
         self._scanned[key] += 1
         if key in self._places and self._scanned[key] == 1:
+            self._entries[self._places[key]] = entry  # It now has its key.
             return self._places[key]
         if self._places.setdefault(key, len(self._keys)) != len(self._keys):
             self._twins.setdefault(key, []).append(len(self._keys))
@@ -72,10 +75,10 @@ class Catalogue:
         short = {key: own if own.count(own[0]) < len(own) else {"all": own[0]} for key, own in columns.items()}
         self._changes.append(_page.as_json({"places": list(places), "columns": short}))
         if "name" in columns:
-            self._send_marks([place for place in places if self._ticks.lists(self._entries[place][0])])
+            self._send_marks([place for place in places if self._ticks.lists(self._entries[place])])
 
     def _send_marks(self, places: Sequence[int]) -> None:
-        if marks := [self._ticks.marks_of(ListRow(*self._entries[place])) for place in places]:
+        if marks := [self._ticks.marks_of(self._entries[place]) for place in places]:
             self._change(places, {key: [own[key] for own in marks] for key in marks[0]})
 
     def add_problem(self, text: str) -> None:
@@ -112,9 +115,14 @@ class Catalogue:
     def mark(self, places: Sequence[int], cells: Mapping[str, str]) -> None:
         """The pieces of an episode are marked together."""
         with self._lock:
+            lacking = np.array([self._keys[place][0] for place in places if not self._entries[place].key], np.int64)
+            taken = _lists.with_keys(self.plan.episodes.only(lacking), self.plan.options)
+            for place in places:  # A row can be marked before it has been looked at.
+                self._entries[place] = taken.get(self._keys[place][0], self._entries[place])
             entries = {self._entries[place] for place in places}
-            self._ticks.change([ListRow(*entry) for entry in sorted(entries, key=repr)], cells)
-            self._send_marks([place for place, entry in enumerate(self._entries) if entry in entries])
+            self._ticks.change(sorted(entries, key=repr), cells)
+            ids, marked = {entry.id for entry in entries}, {entry.key for entry in entries} - {""}
+            self._send_marks([place for place, own in enumerate(self._entries) if own.id in ids or own.key in marked])
 
     def _read(self, place: int) -> Block:
         key = self._keys[place]
@@ -122,7 +130,7 @@ class Catalogue:
         for number, (_, block) in enumerate(_scanning.read(self.plan, {key}, cached=True)):
             if number == skipped:
                 return block
-        raise UsageError(f"{self._entries[place][0]} cannot be read, as it is damaged or has changed.")
+        raise UsageError(f"{self._entries[place].id} cannot be read, as it is damaged or has changed.")
 
     def details(self, place: int) -> str:
         steps = [own["step"] for own in self._evidence.get(place, ()) if "step" in own]

@@ -13,8 +13,10 @@ from beam_envlog._analysis.statistics._register import KINDS, Explainer, Registe
 from beam_envlog._analysis.viewer import _episodes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, ReadOptions
+from beam_envlog._lists._id_files import ListRow
+from beam_envlog._lists._locating import rows_of
+from beam_envlog._model import _episode_keys
 from beam_envlog._model._block import Block
-from beam_envlog._model._facts import WHOLE
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
@@ -64,7 +66,7 @@ class Rows(NamedTuple):
     """Some rows of the table."""
 
     keys: list[Key]
-    entries: list[tuple[Any, ...]]  # Each has the fields of the `Entry` for the source episode behind the row.
+    entries: list[ListRow]  # Each names the source episode behind the row.
     columns: dict[str, list[Any]]
 
 
@@ -74,28 +76,25 @@ class Scanned(NamedTuple):
     problems: list[str]
 
 
-def entries_of(block: Block) -> list[tuple[Any, ...]]:
-    """Of episodes as they were read. One that is read in pieces has no `num_steps`."""
-    lengths = block.values("num_steps") if (block.fact("first_step") == WHOLE).all() else [None] * len(block)
-    return list(zip(block.values("id"), block.values("source"), lengths))
-
-
 def listed(block: Block) -> Rows:
-    """It decodes nothing."""
-    return Rows(keys_of(block), entries_of(block), _episodes.listed_columns(block))
+    """It decodes nothing, so the entries have no keys yet."""
+    return Rows(keys_of(block), rows_of(block), _episodes.listed_columns(block))
 
 
 def scan(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Scanned:
     scanned, reading = Scanned([], Accumulator(), []), Pass(episodes, options, operations, Tally())
     with warnings.catch_warnings(record=True, action="always") as notes:
         for item in reading.items():
-            entries = dict(zip(item.values("origin"), entries_of(item))) if isinstance(item, Block) else {}
+            entries = dict(zip(item.values("origin"), rows_of(item))) if isinstance(item, Block) else {}
             if isinstance(item, Damaged):
                 scanned.problems.append(f"{item.episode_id} is damaged: {item.cause}")
             for block in reading.results(item):
                 scanned.accumulator.add(block)
                 for group in block.groups():
-                    own = [entries[origin] for origin in group.values("origin")]
+                    own = [
+                        entries[origin]._replace(key=key)
+                        for origin, key in zip(group.values("origin"), _episode_keys.keys_of(group))
+                    ]
                     scanned.rows.append(Rows(keys_of(group), own, _episodes.table_columns(group)))
     scanned.problems.extend({str(note.message) for note in notes if issubclass(note.category, DataWarning)})
     return scanned

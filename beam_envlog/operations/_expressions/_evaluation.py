@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _groups, _tree
+from beam_envlog._model import _episode_keys, _groups, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
@@ -22,7 +22,19 @@ from beam_envlog.operations._expressions import _following
 from beam_envlog.operations._expressions._functions import FUNCTIONS, OPERATORS, contains, negated
 from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, row_by_row
 
-FACTS = ("index", "number", "id", "num_steps", "total_reward", "ending", "final_step", "source", "split", METADATA)
+FACTS = (
+    "index",
+    "number",
+    "id",
+    "key",
+    "num_steps",
+    "total_reward",
+    "ending",
+    "final_step",
+    "source",
+    "split",
+    METADATA,
+)
 
 
 class MixedTypesError(Exception):
@@ -90,6 +102,8 @@ class Evaluator:
     def _name(self, name: str) -> Any:
         if name == "id":
             return Each(self._block.ids)
+        if name == "key":
+            return Each(_episode_keys.keys_of(self._block))
         if name == "final_step":
             return Each([FINAL_STEPS[has_filler] for has_filler in self._block.values("has_filler")])
         if name == "total_reward":

@@ -3,13 +3,13 @@
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from beam_envlog._lists._id_files import ListRow, read_list
+from beam_envlog._lists._id_files import ListRow, is_key, read_list
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import episodes_of
@@ -117,7 +117,7 @@ class SampleEpisodes(Filter):
 
 @register(
     OperationFlag(
-        Flag("--ids", path("FILE"), "Keep these: an id on each line, or a CSV with episode_id.", "ids"),
+        Flag("--ids", path("FILE"), "Keep these: an id or a key on each line, or a CSV with episode_id or key.", "ids"),
         (PICKING, 10),
     ),
     OperationFlag(
@@ -128,14 +128,17 @@ class SampleEpisodes(Filter):
     ),
 )
 class FilterByIds(ByListedIds, Filter):
-    """Keeps the episodes with these ids, or with `exclude` the others. A path is that of a file of ids.
+    """Keeps the episodes with these ids or keys, or with `exclude` the others. A path is that of a file of them.
 
     FilterByIds(["run/3", "run/8"], exclude=True)
     """
 
     def __init__(self, ids: Iterable[str] | PathLike, exclude: bool = False) -> None:
-        is_file = isinstance(ids, str | os.PathLike)
-        self.ids, self.entries = read_list(ids) if is_file else (frozenset(ids), frozenset())  # type: ignore[arg-type]
+        if isinstance(ids, str | os.PathLike):
+            self.ids, self.entries = read_list(ids)
+        else:
+            keys = set(filter(is_key, given := frozenset(ids)))
+            self.ids, self.entries = given - keys, frozenset(ListRow("", key=key.lower()) for key in keys)
         self.exclude = exclude
 
     @property
@@ -152,15 +155,19 @@ class FilterByIds(ByListedIds, Filter):
             digest = hashlib.sha256("\n".join(lines).encode(errors="surrogatepass")).hexdigest()
             return {"count": len(lines), "sha256": digest, "value": value}
 
-        entries = sorted(map(list, self.entries), key=repr)
+        entries = sorted((entry.stored for entry in self.entries), key=repr)
         more = {"entries": digested(list(map(repr, entries)), entries)} if entries else {}
         return {"ids": digested(sorted(self.ids), sorted(self.ids)), "exclude": self.exclude, **more}
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
         rows = stored_value(cls, arguments, "entries") if "entries" in arguments else ()
-        made = cls(list(stored_value(cls, arguments, "ids")), arguments["exclude"])
-        return made.replace(entries=frozenset(map(ListRow._make, rows)))
+        ids, entries = frozenset(stored_value(cls, arguments, "ids")), frozenset(ListRow(*row) for row in rows)
+        return cls._of(ids=ids, entries=entries, exclude=arguments["exclude"])
+
+    def own_effect(self, block: Block) -> list[Hashable]:
+        """Whether each is dropped."""
+        return list((~self.keeps(block)).tolist())
 
     def keeps(self, block: Block) -> Array:
         listed = np.zeros(len(block), bool)

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from beam_envlog._lists import _label_files
 from beam_envlog._lists._id_files import TICKED, ListRow
 from beam_envlog._lists._label_files import Labels, key_of, read_labels
+from beam_envlog._lists._locating import piece_of
 from beam_envlog._model import _columns, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import METADATA
@@ -24,7 +25,7 @@ from beam_envlog.operations._operation import (
     Edit,
     stored_value,
 )
-from beam_envlog.operations._picking._listed import ByListedIds
+from beam_envlog.operations._picking._listed import ByListedIds, Sighting, matches_by_source
 from beam_envlog.operations._registry import PICKING, OperationFlag, register
 
 
@@ -33,7 +34,7 @@ from beam_envlog.operations._registry import PICKING, OperationFlag, register
         Flag(
             "--label",
             path("FILE"),
-            "A CSV with episode_id. Its other columns become metadata, and task the task. Repeatable.",
+            "A CSV with episode_id or key. Its other columns become metadata, and task the task. Repeatable.",
             "labels",
         ),
         (PICKING, 25),
@@ -43,7 +44,8 @@ from beam_envlog.operations._registry import PICKING, OperationFlag, register
 class LabelEpisodes(ByListedIds, Edit):
     """Sets metadata, and from a column `task` the task, by the episode's row in a CSV with the column `episode_id`.
 
-    The optional columns `source` and `num_steps` must match too. An empty cell changes nothing.
+    The optional columns `source` and `num_steps` must match too, unless a column `key` decides. An empty cell changes
+    nothing.
 
         LabelEpisodes("examples/merge/labels.csv")
     """
@@ -58,12 +60,12 @@ class LabelEpisodes(ByListedIds, Edit):
         return _label_files.from_text(self.table)
 
     @property
-    def _keys(self) -> list[str]:
+    def _names(self) -> list[str]:
         return sorted(self._labels.columns.keys() - {TICKED})
 
     @property
     def description(self) -> str:
-        return f"label with {','.join(self._keys) or 'nothing'}"
+        return f"label with {','.join(self._names) or 'nothing'}"
 
     @property
     def listed(self) -> list[ListRow]:
@@ -84,13 +86,32 @@ class LabelEpisodes(ByListedIds, Edit):
     def _given(self, block: Block) -> dict[str, list[Any]]:
         """For each key the label of each episode, or None."""
         matched = [(slot, row) for slot, row, matches in self.candidates(block) if matches]
-        given: dict[str, list[Any]] = {key: [None] * len(block) for key in self._keys}
+        matched.sort(key=lambda pair: bool(piece_of(self.listed[pair[1]].id)))  # A piece's own row has the last word.
+        given: dict[str, list[Any]] = {key: [None] * len(block) for key in self._names}
         for key, values in given.items():
             column = self._labels.columns[key]
             for slot, row in matched:
                 if column[row] is not None:
                     values[slot] = column[row]
         return given
+
+    def own_effect(self, block: Block) -> list[Hashable]:
+        """The labels of each. They are given as text, as 1 and True would otherwise be equal."""
+        given = self._given(block).items()
+        return [
+            tuple((key, repr(own[slot])) for key, own in given if own[slot] is not None) for slot in range(len(block))
+        ]
+
+    def refuse_shared_ids(self, sightings: Set[Sighting]) -> None:
+        """Rows that look unlike may turn out to mean one episode, and must then agree."""
+        super().refuse_shared_ids(sightings)
+        for pairs in matches_by_source(sightings).values():
+            origins, counts = np.unique(pairs[:, 1], return_counts=True)
+            given: dict[tuple[int, str], dict[str, Any]] = {}
+            for row, origin in pairs[np.isin(pairs[:, 1], origins[counts > 1])].tolist():
+                known, values = given.setdefault((origin, piece_of(self.listed[row].id)), {}), self._labels.values(row)
+                _label_files.check_agreement(self.title, self.listed[row], known, values)
+                known |= values
 
     def apply(self, block: Block) -> Iterator[Block]:
         given = self._given(block)
@@ -100,7 +121,7 @@ class LabelEpisodes(ByListedIds, Edit):
                 block = _with_names_for_numbers(block, name)
         for key, values in given.items():
             block = block.replace(metadata=_with_values(block.values("metadata"), key.split("/"), values))
-        if TASK not in self._keys or not (any(tasks) or any(note.labels for _, note in block.legend.notes)):
+        if TASK not in self._names or not (any(tasks) or any(note.labels for _, note in block.legend.notes)):
             return iter([block])
         remaining = iter(tasks)
         runs = (run for whole in block.runs() for run in _by_place_of_task(whole))

@@ -3,27 +3,30 @@ const STORAGE_KEY = `beam-envlog ${setup.name}`;
 const baseCommand = byId("command").textContent;
 const marks = { hasFile: !setup.isServed, saving: Promise.resolve(), inBrowser: {} };
 
+// Reports of earlier releases kept their marks without the episode's key.
+const keptMarks = (row) => marks.inBrowser[JSON.stringify(row.entry)] ?? marks.inBrowser[JSON.stringify(row.entry.slice(0, 3))];
+
 function restoreMarks() {
   try {
     marks.inBrowser = JSON.parse(localStorage.getItem(STORAGE_KEY)) ?? {};
   } catch {
     showProblem("This browser keeps no ticks. Download the list before you leave the page.");
   }
-  for (const row of rows) Object.assign(row, { ticked: false, newTask: "", note: "" }, marks.inBrowser[JSON.stringify(row.entry)]);
+  for (const row of rows) Object.assign(row, { ticked: false, newTask: "", note: "" }, keptMarks(row));
 }
 
 function keepInBrowser(chosen, values) {
   restoreMarks(); // Another tab may have changed them.
   for (const row of chosen) {
     const key = JSON.stringify(row.entry); // The pieces of an episode share it.
-    marks.inBrowser[key] = { ...marks.inBrowser[key], ...values };
+    marks.inBrowser[key] = { ...keptMarks(row), ...values };
   }
   try {
     localStorage.setItem(STORAGE_KEY, JSON.stringify(marks.inBrowser));
   } catch {
     showProblem("This browser keeps no ticks. Download the list before you leave the page.");
   }
-  for (const row of rows) Object.assign(row, marks.inBrowser[JSON.stringify(row.entry)]);
+  for (const row of rows) Object.assign(row, keptMarks(row));
 }
 
 async function saveOnServer(chosen, { ticked, newTask, note }) {
@@ -65,7 +68,7 @@ function download() {
   const line = (entry, { ticked, newTask = "", note = "" }) => [...entry, ticked ? "yes" : "no", newTask, note].map(cell).join(",");
   const marked = rows.filter((row) => row.ticked || row.newTask || row.note).map((row) => line(row.entry, row));
   const lines = new Set([...marked, ...setup.excluded.map((entry) => line(entry, { ticked: true }))]);
-  const file = new Blob([["episode_id,source,num_steps,ticked,task,note", ...lines, ""].join("\n")], { type: "text/csv" });
+  const file = new Blob([["episode_id,source,num_steps,key,ticked,task,note", ...lines, ""].join("\n")], { type: "text/csv" });
   make("a", { href: URL.createObjectURL(file), download: setup.ticksFile }).click();
 }
 
