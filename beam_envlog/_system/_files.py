@@ -200,6 +200,15 @@ def move(source: str, target: str, size: int = 0) -> None:
     store_of(source).move(source, target, size)
 
 
+def copy(source: str, target: str, size: int) -> None:
+    """Within one store. Neither file may be changed afterwards, as a disk may give them the same bytes."""
+    store_of(source).copy(source, target, size)
+
+
+def touch(location: str) -> None:
+    store_of(location).touch(location)
+
+
 def delete(location: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         store_of(location).delete(location)

@@ -25,6 +25,7 @@ from beam_envlog._write._roster import Roster
 from beam_envlog._write.appending import _ledger
 from beam_envlog._write.appending._ledger import Ledger, Seen
 from beam_envlog._write.folder import _folder, _stale, _swap, _zip
+from beam_envlog._write.layout import _former
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog.errors import DataWarning, Error
 from beam_envlog.operations._counting import as_warnings
@@ -75,9 +76,8 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
             "job again, and report this if it repeats."
         )
     earlier = folder.dataset() if job.extends else None
-    ledger = _next_ledger(
-        provenance, tally, _ledger.decode(job.output, earlier) if earlier else Ledger([], [], 0, [], [0, 0])
-    )
+    before = _ledger.decode(job.output, earlier) if earlier else Ledger([], [], 0, [], [0, 0])
+    ledger = _next_ledger(provenance, tally, before)
 
     outputs = Outputs(job.new_staged_name)
     if isinstance(job.writer, JoinsParts):
@@ -115,6 +115,8 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "meaning": schema.legend.to_json() | describe_rates(_rates_by_split(ordered)),
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
+    if earlier:
+        manifest |= _former.entries(job, earlier, before.parts, [blueprint.roster for blueprint in ordered])
     cards = [file for file in earlier["files"] if file["path"] == README and README in folder.files] if earlier else []
     edited = changed_files(job.output, cards, folder.files) + (earlier["edited"] if earlier else [])
     edited = manifest["edited"] = sorted(folder.files.keys() & edited)

@@ -102,12 +102,15 @@ class Buckets(UriStore):
     def writes_atomically(self, size: int) -> bool:
         return size <= _LARGEST_WHOLE_UPLOAD
 
-    def move(self, source: str, target: str, size: int) -> None:
+    def copy(self, source: str, target: str, size: int) -> None:
         if size < _LARGEST_SERVER_COPY:
             self._ask(source, lambda system, path: system.copy_file(path, self.path_of(target)), copies=True)
         else:
             with self.naming(source), self.open_for_reading(source) as old, self.create(target) as new:
                 shutil.copyfileobj(old, new, self.read_ahead_bytes)
+
+    def move(self, source: str, target: str, size: int) -> None:
+        self.copy(source, target, size)
         with contextlib.suppress(FileNotFoundError):
             self.delete(source)
 

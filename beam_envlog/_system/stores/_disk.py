@@ -164,6 +164,18 @@ class Disk(Store):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.replace(source, target)
 
+    def copy(self, source: str, target: str, size: int) -> None:
+        try:
+            os.link(source, target)
+        except OSError:  # Not every file system has links.
+            with open(source, "rb") as old, self.create(target) as new:
+                shutil.copyfileobj(old, new, self.read_ahead_bytes)
+                self.sync_file(new)
+
+    def touch(self, location: str) -> None:
+        with contextlib.suppress(PermissionError):  # In a shared folder, a colleague may own the file.
+            os.utime(location)
+
     def delete(self, location: str) -> None:
         os.remove(location)
 

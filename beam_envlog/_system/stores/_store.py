@@ -139,6 +139,12 @@ class Store:
     def move(self, source: str, target: str, size: int) -> None:
         raise NotImplementedError
 
+    def copy(self, source: str, target: str, size: int) -> None:
+        raise NotImplementedError
+
+    def touch(self, location: str) -> None:
+        """Sets a file's time to now, on a store where moving it would not."""
+
     def delete(self, location: str) -> None:
         raise NotImplementedError
 

@@ -5,6 +5,7 @@ files, and whoever comes next rolls the intent forward. Every action can be done
 """
 
 import contextlib
+import uuid
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from beam_envlog._formats import _upgrading
 from beam_envlog._formats._manifest import (
     INTENT,
     MANIFEST,
+    STAGING,
     is_inside,
     is_manifest,
     json_bytes,
@@ -35,6 +37,7 @@ def record(
     `asides` has, for each file that the new dataset makes untrue, the path where it is to be kept.
     """
     if read_intent(staging) is None:  # An attempt that came first may have begun to move its own files.
+        moves = _without_chains(staging, moves, {file["path"]: file["size"] for file in manifest["files"]})
         _files.sync_folder(staging)
         _files.sync_folder(_files.parent(staging))
         intent = {
@@ -45,6 +48,24 @@ def record(
             "appends": appends,
         }
         _files.write_atomically(_files.join(staging, INTENT), json_bytes(intent), staging)
+
+
+def _without_chains(staging: str, moves: dict[str, str], sizes: dict[str, int]) -> dict[str, str]:
+    """A published file that moves, and whose path another takes, gets a twin among the staged files.
+
+    Otherwise a second attempt could not tell which of the two lies at that path.
+    """
+    output, published = _files.parent(_files.parent(staging)), [p for p in moves if not moves[p].startswith(STAGING)]
+    twins = {path: _files.join(staging, uuid.uuid4().hex) for path in published if moves[path] in moves}
+
+    def prepare(path: str) -> None:
+        # Uploaders and caches take a file that is older than their last visit to its path for the one they have seen.
+        _files.touch(source := _files.join(output, moves[path]))
+        if path in twins:
+            _files.copy(source, twins[path], sizes[path])
+
+    _files.in_parallel(prepare, published, _threads(output))
+    return moves | {path: _files.relative(twin, output) for path, twin in twins.items()}
 
 
 def read_intent(staging: str) -> dict[str, Any] | None:

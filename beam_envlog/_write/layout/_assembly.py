@@ -2,31 +2,23 @@
 
 import functools
 import itertools
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats._format import Format
-from beam_envlog._formats._manifest import MANIFEST, read_manifest
 from beam_envlog._formats._output import Outputs
-from beam_envlog._formats._range import EpisodeRange, spans_of
-from beam_envlog._formats._reader import Found, Planning
-from beam_envlog._formats._segment import ReadOptions
-from beam_envlog._formats._writer import DATA, Part, WritesDirectly
+from beam_envlog._formats._writer import DATA
 from beam_envlog._model import _types
 from beam_envlog._model._block import Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
-from beam_envlog._passes._loop import uncounted
-from beam_envlog._system import _files, _meter
-from beam_envlog._system.stores._store import FileInfo
+from beam_envlog._system import _meter
 from beam_envlog._write._job import Job
 from beam_envlog._write._roster import Roster
-from beam_envlog._write.layout import _identities
+from beam_envlog._write.layout import _identities, _patches, _published
 from beam_envlog._write.layout._addresses import Addresses
-from beam_envlog._write.layout._layout import Blueprint
+from beam_envlog._write.layout._layout import Blueprint, Renaming
 from beam_envlog._write.staging import _spill
 from beam_envlog._write.staging._staging import arranged
 
@@ -57,7 +49,7 @@ class _Stretch(NamedTuple):
 def _stretches(wanted: Array) -> tuple[list[_Stretch], Array]:
     """The stretches that cover some addresses, and where each address lies among all episodes of those stretches.
 
-    A holder is in final order, so the episodes that are wanted of one frame are all but neighbours.
+    A holder is mostly in final order, so the episodes that are wanted of one frame are all but neighbours.
     """
     order = np.lexsort((wanted["slot"], wanted["frame_start"], wanted["holder"]))
     ordered = wanted[order]
@@ -78,7 +70,7 @@ def _read(job: Job, addresses: Addresses, schema: Schema, with_steps: bool) -> I
 
     @functools.lru_cache(maxsize=4)  # Each reader may hold a row group.
     def reader(holder: int) -> Callable[[int, int], Iterable[Block]]:
-        return _part_reader(job, *parts[holder], with_steps)
+        return _published.reader(job, *parts[holder], with_steps)
 
     def blocks(holder: int, stretches: list[_Stretch]) -> Iterable[Block]:
         if holder >= len(parts):
@@ -93,43 +85,47 @@ def _read(job: Job, addresses: Addresses, schema: Schema, with_steps: bool) -> I
             by_holder = itertools.groupby(stretches, lambda stretch: stretch.holder)
             read = [block for holder, own in by_holder for block in blocks(holder, list(own))]
         with _meter.timing("encoding"):
-            window = arranged([run for block in read for run in _shared(block)], order, needed)
+            window = arranged([run for block in read for run in _shared(block)], order, _with_labels_of(read, needed))
         del read
         yield window
 
 
-def _part_reader(job: Job, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], Iterable[Block]]:
-    if isinstance(job.writer, WritesDirectly):
-        return job.writer.read_part(part, schema, with_steps)
-    # Other writers stage no parts, so this is a published one. It is read as any dataset is, and prepared again.
-    manifest = _files.entry(_files.join(job.output, MANIFEST))
-    episodes, first = _published(job.output, job.writer.format, manifest), part.place.first_episode
-
-    def read(start: int, stop: int) -> Iterable[Block]:
-        items = episodes.part(first + start, first + stop).read(ReadOptions())
-        return uncounted(job.writer.operations(), [item for item in items if isinstance(item, Block)])
-
-    return read
+def _with_labels_of(blocks: Sequence[Block], schema: Schema) -> Schema:
+    """Episodes that are about to be left out or patched may have labels that the dataset loses. Those come last."""
+    legend = schema.legend
+    for own in {id(block.legend): block.legend for block in blocks}.values():
+        for name, note in own.notes:
+            if note.labels and not set(known := legend.note(name).labels).issuperset(note.labels):
+                labels = tuple(dict.fromkeys([*known, *note.labels]))
+                legend = legend.with_notes({name: legend.note(name)._replace(labels=labels)})
+    return schema._replace(legend=legend)
 
 
-@functools.lru_cache(maxsize=1)
-def _published(folder: str, format_: Format, _manifest_entry: FileInfo) -> EpisodeRange:
-    """A dataset is planned once for all of its parts that move, and anew once its manifest has changed."""
-    found = Found(folder, manifest=read_manifest(folder))
-    source = format_.new_reader().plan(found, Planning(uuid.uuid4().hex))
-    return EpisodeRange(spans_of(source.segments), source.legend)
+def _patched(job: Job, blueprint: Blueprint, windows: Windows) -> Windows:
+    if (patching := blueprint.patching) is None:
+        yield from windows
+        return
+    schema, first = _patches.without(blueprint.schema, patching.unchanged), 0
+    for blocks in windows:
+        window = []
+        for block in blocks:
+            own = slice(*patching.slots.searchsorted([first, first + len(block)]))
+            addresses = patching.addresses._replace(episodes=patching.addresses.episodes[own])
+            patches = [patch for read in _read(job, addresses, schema, True) for patch in read]
+            slots, first = patching.slots[own] - first, first + len(block)
+            window.append(_patches.applied(block, slots, merge(patches, schema.steps)) if patches else block)
+        yield window
 
 
 def assemble(job: Job, blueprint: Blueprint, windows: Windows, on_progress: Callable[[int], None]) -> Blueprint:
     part, schema, outputs = blueprint.part, blueprint.schema, Outputs(job.new_staged_name)
     writer = job.writer.open(outputs, blueprint.tables, schema, part.place if job.needs_places else None)
     roster, done = Roster.unpack(blueprint.roster), 0
-    for blocks in windows:
+    for blocks in _patched(job, blueprint, windows):
         own = slice(done, done + sum(map(len, blocks)))
         with _meter.timing("encoding"):
             blocks = list(map(job.with_stored_sources, blocks))
-            unnamed = None if blueprint.unnamed is None else blueprint.unnamed[own]
-            writer.write(list(_under_final_roster(blocks, roster.take(own), unnamed)), schema)
+            writer.write(list(_under_final_roster(blocks, roster, blueprint.renaming, done)), schema)
         on_progress(own.stop - own.start)
         done = own.stop
     with _meter.timing("encoding"):
@@ -143,11 +139,13 @@ def _shared(block: Block) -> Iterable[Block]:
     return [block] if len(block.trees) == 1 else block.runs()
 
 
-def _under_final_roster(blocks: list[Block], roster: Roster, unnamed: Array | None) -> Iterator[Block]:
-    for block, end in zip(blocks, np.cumsum(list(map(len, blocks)))):
+def _under_final_roster(blocks: list[Block], roster: Roster, renaming: Renaming | None, first: int) -> Iterator[Block]:
+    for block, end in zip(blocks, first + np.cumsum(list(map(len, blocks)))):
         own = slice(end - len(block), end)
-        if unnamed is not None:
-            yield _identities.renamed(block.replace(is_named=~unnamed[own]), roster.indices[own], roster.copies[own])
+        if renaming:
+            ids = [renaming.ids.get(slot, name) for slot, name in enumerate(block.values("id"), own.start)]
+            named = block.replace(id=ids, is_named=~renaming.unnamed[own])
+            yield _identities.renamed(named, roster.indices[own], roster.copies[own])
         elif np.array_equal(block.fact("index"), roster.indices[own]):
             yield block
         else:  # A format's reader numbers the episodes of a published part anew.

@@ -29,7 +29,7 @@ def distinct(roster: Roster, taken: Roster) -> Roster:
     """
     if not len(taken.names) and _is_distinct(roster):
         return roster
-    episodes, episode_of_entry = _uncut_episodes(roster)
+    episodes, episode_of_entry = uncut_episodes(roster)
     indices = _rising_indices(episodes.indices, taken.indices)
     names, is_unnamed = episodes.names.copy(), episodes.copies == UNNAMED
     names[is_unnamed] = name_hashes(list(map(str, indices[is_unnamed].tolist())))
@@ -39,7 +39,7 @@ def distinct(roster: Roster, taken: Roster) -> Roster:
     )
 
 
-def _uncut_episodes(roster: Roster) -> tuple[Roster, Array]:
+def uncut_episodes(roster: Roster) -> tuple[Roster, Array]:
     """One entry for each uncut episode, in index order, and for each given entry the number of its episode.
 
     The pieces of an episode go together. Entries that are equal in every way belong to different episodes.

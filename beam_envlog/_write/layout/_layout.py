@@ -1,28 +1,41 @@
 """The second stage: from the receipts alone, the schema and what goes into each file."""
 
-import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._writer import JoinsParts, OnePartPerSplit, Part, Place, RefusesSchemas, Writer, table_of
-from beam_envlog._model import _schema, _types
+from beam_envlog._formats._writer import JoinsParts, OnePartPerSplit, Part, Place, table_of
+from beam_envlog._model import _types
+from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
+from beam_envlog._model._tree import Path
 from beam_envlog._write._job import Job, Receipt
 from beam_envlog._write._roster import UNNAMED, Roster
-from beam_envlog._write.layout import _identities
-from beam_envlog._write.layout._addresses import AddressBook, Addresses
+from beam_envlog._write.layout._addresses import Addresses
+from beam_envlog._write.layout._inventory import Inventory
+from beam_envlog._write.layout._patches import NO_PATCH
 
 _FLAG = _types.Leaf("number", seen=frozenset(["bool"]))
 _EMPTY = Schema(_types.struct(dict.fromkeys(("is_first", "is_last", "is_terminal"), _FLAG)), _types.NONE, Legend())
+
+
+class Renaming(NamedTuple):
+    unnamed: Array  # This marks the episodes whose id follows their index.
+    ids: dict[int, str]  # By their slots, successors have the ids of the episodes that they replace.
+
+
+class Patching(NamedTuple):
+    slots: Array
+    addresses: Addresses  # These lead to the patches for the episodes in those slots.
+    unchanged: frozenset[Path]
 
 
 class Blueprint(NamedTuple):
@@ -33,7 +46,8 @@ class Blueprint(NamedTuple):
     roster: bytes
     tables: tuple[str, ...]
     addresses: Addresses | None = None
-    unnamed: Array | None = None  # If any episode is renamed, this marks those whose id follows their index.
+    renaming: Renaming | None = None  # It has one if any episode gets another index or id than it was staged with.
+    patching: Patching | None = None
 
 
 class _Draft(NamedTuple):
@@ -43,75 +57,29 @@ class _Draft(NamedTuple):
     members: Array
 
 
-class _Inventory:
-    """The episodes of all receipts, numbered through: first those of the old parts, and then the new ones."""
-
-    def __init__(self, writer: Writer, old: Sequence[Receipt], new: Sequence[Receipt], left_out: Array | None) -> None:
-        self._writer, self.receipts = writer, [*old, *new]
-        self.rosters = [Roster.unpack(receipt.roster) for receipt in self.receipts]
-        self.roster = Roster.join(self.rosters)
-        counts = np.array([receipt.episodes for receipt in self.receipts], np.int64)
-        self._bounds = np.concatenate([[0], np.cumsum(counts)])
-        self.owners = np.repeat(np.arange(len(self.receipts)), counts)
-        self.stays = np.ones(len(self.owners), bool) if left_out is None else ~left_out
-        self.old_receipts = range(len(old))
-        self.new_receipts = sorted(range(len(old), len(counts)), key=lambda n: self.rosters[n].rank(0))
-        self.decoded_bytes = self._by_episode([receipt.decoded_bytes for receipt in self.receipts])
-        self.stored_bytes = self._by_episode([receipt.stored_bytes for receipt in self.receipts])
-
-    def _by_episode(self, sizes: Sequence[float]) -> Array:
-        """Shares out each receipt's bytes by the lengths of its episodes."""
-        row_bytes = np.array([size / max(receipt.steps, 1) for receipt, size in zip(self.receipts, sizes)])
-        return np.asarray(self.roster.lengths * row_bytes[self.owners])
-
-    def members(self, numbers: Sequence[int]) -> Array:
-        """The episodes of these receipts that stay."""
-        members = np.concatenate([np.arange(self._bounds[number], self._bounds[number + 1]) for number in numbers])
-        return np.asarray(members[self.stays[members]])
-
-    @functools.cached_property
-    def schema(self) -> Schema:
-        """The old parts come first, so that their labels keep their numbers."""
-        old = self.receipts[0].schema if self.old_receipts else None
-        if old and not self.new_receipts:
-            return old
-        new = _schema.union_of(self.receipts[number].schema for number in self.new_receipts)
-        if isinstance(self._writer, RefusesSchemas):
-            return self._writer.schema_of_all(old, new).without_idle_notes()
-        return (old.union(new) if old else new).without_idle_notes()
-
-    @functools.cached_property
-    def final_roster(self) -> Roster:
-        """With indices and ids under which no new episode collides with another, old or new."""
-        is_new = self.owners >= len(self.old_receipts)
-        added, kept = self.stays & is_new, self.stays & ~is_new
-        final = Roster(*(values.copy() for values in self.roster))
-        for values, decided in zip(final, _identities.distinct(self.roster.take(added), self.roster.take(kept))):
-            values[added] = decided
-        return final
-
-    @functools.cached_property
-    def is_renamed(self) -> Array:
-        final, staged = self.final_roster, self.roster
-        return np.asarray((final.indices != staged.indices) | (final.copies != np.maximum(staged.copies, 1)))
-
-    @functools.cached_property
-    def address_book(self) -> AddressBook:
-        return AddressBook(self.receipts, self.owners, self.decoded_bytes)
-
-
 def lay_out(
-    job: Job, new: Sequence[Receipt], old: Sequence[Receipt] = (), left_out: Array | None = None
+    job: Job,
+    new: Sequence[Receipt],
+    old: Sequence[Receipt] = (),
+    left_out: Array | None = None,
+    patches: Iterable[Block] = (),
+    successors: Mapping[int, int] | None = None,
 ) -> list[Blueprint]:
-    """`old` are the parts of a dataset that is appended to. `left_out` has a bool for each episode, old then new."""
-    inventory = _Inventory(job.writer, old, new, left_out)
+    """The final parts. The other arguments are for a dataset that is updated.
+
+    Args:
+        old: Its parts.
+        left_out: A bool for each episode, old then new. The id of an old one goes to no other episode, ever.
+        patches: Old episodes for which `_patches.as_patch` gives a patch. They keep their place, id, index, split and
+            pictures.
+        successors: For the origin of a new episode, that of the one which it replaces, and whose id and split it
+            takes. That one is left out, if an earlier run has not removed it.
+    """
+    inventory = Inventory(job, old, new, left_out, patches, successors)
     if not inventory.stays.any():
         part = Part(Place(DEFAULT_SPLIT, 0, 1, 0, 0, 0), 0, 0, 0, {})
         return [Blueprint(part, _EMPTY, Roster.join([]).pack(), job.writer.tables(_EMPTY))]
-    splits = sorted({receipt.split for receipt in inventory.receipts})
-    drafts = [
-        _Draft(split, members) for split in splits for members in _parts_of(job, inventory, split) if len(members)
-    ]
+    drafts = [_Draft(split, own) for split in inventory.splits for own in _parts_of(job, inventory, split) if len(own)]
     blueprints: list[Blueprint] = []
     for draft, place in zip(drafts, _places(drafts, inventory.roster.lengths)):
         # Where files were joined, a part can point into those of the parts before it.
@@ -120,35 +88,44 @@ def lay_out(
     return blueprints
 
 
-def _parts_of(job: Job, inventory: _Inventory, split: str) -> list[Array]:
+def _parts_of(job: Job, inventory: Inventory, split: str) -> list[Array]:
     """The members of each final part of a split. Old parts stay as they are, and so do new ones where they can."""
     receipts = inventory.receipts
-    parts = [inventory.members([number]) for number in inventory.old_receipts if receipts[number].split == split]
-    if new := [number for number in inventory.new_receipts if receipts[number].split == split]:
+    parts = [inventory.members([number], split) for number in inventory.old_receipts]
+    if new := [number for number in inventory.new_receipts if len(inventory.members([number], split))]:
         for group in [new] if job.spills else _overlapping(new, inventory.rosters):
-            members = inventory.members(sorted(group))
+            members = inventory.members(sorted(group), split)
             members = members[job.sharding.order(inventory.roster.take(members))]
             if len(group) == 1 and receipts[group[0]].frames is None:
                 parts.append(members)
             else:
                 parts += _dealt(job, members, inventory.roster.lengths[members], inventory.stored_bytes[members])
-    return [np.concatenate(parts)] if isinstance(job.writer, OnePartPerSplit) else parts
+    return [np.concatenate(parts)] if parts and isinstance(job.writer, OnePartPerSplit) else parts
 
 
-def _blueprint(job: Job, inventory: _Inventory, members: Array, place: Place, may_stay: bool) -> Blueprint:
+def _blueprint(job: Job, inventory: Inventory, members: Array, place: Place, may_stay: bool) -> Blueprint:
     schema, owners, any_renamed = inventory.schema, inventory.owners[members], inventory.is_renamed[members].any()
-    receipt = inventory.receipts[owners[0]]
+    receipt, slots = inventory.receipts[owners[0]], np.flatnonzero(inventory.patch_numbers[members] != NO_PATCH)
     is_one_whole_part = receipt.frames is None and len(members) == receipt.episodes and (owners == owners[0]).all()
-    files = _right_files(job, receipt, schema, place) if may_stay and is_one_whole_part and not any_renamed else {}
+    may_stay = may_stay and is_one_whole_part and not any_renamed and not len(slots)
+    files = _right_files(job, receipt, schema, place) if may_stay else {}
     tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
     tables = () if files and isinstance(job.writer, JoinsParts) else tables
     steps, size = int(inventory.roster.lengths[members].sum()), round(inventory.decoded_bytes[members].sum())
     part = Part(place, len(members), steps, size, files, None if tables else receipt.summary)
-    roster = inventory.final_roster.take(members).pack()
+    blueprint = Blueprint(part, schema, inventory.final_roster.take(members).pack(), tables)
     if not tables:
-        return Blueprint(part, schema, roster, tables)
-    unnamed = inventory.roster.copies[members] == UNNAMED if any_renamed else None
-    return Blueprint(part, schema, roster, tables, inventory.address_book.look_up(members, part), unnamed)
+        return blueprint
+    if len(slots):
+        addresses = inventory.patches.address_book.look_up(inventory.patch_numbers[members[slots]], part)
+        blueprint = blueprint._replace(patching=Patching(slots, addresses, inventory.patches.unchanged))
+    if any_renamed:
+        before = map(inventory.predecessors.get, members.tolist() if inventory.predecessors else ())
+        ids = {slot: episode.id for slot, episode in enumerate(before) if episode}
+        unnamed = inventory.roster.copies[members] == UNNAMED
+        unnamed[list(ids)] = False
+        blueprint = blueprint._replace(renaming=Renaming(unnamed, ids))
+    return blueprint._replace(addresses=inventory.address_book.look_up(members, part))
 
 
 def _overlapping(numbers: list[int], rosters: list[Roster]) -> list[list[int]]:
