@@ -1,6 +1,8 @@
 """Where a manifest has paths. They are stored relative to the output, and are locations again once it is read."""
 
+import contextlib
 import functools
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,8 +54,19 @@ def _with_texts(manifest: Json, change: Change) -> Json:
     def if_about_sources(text: str) -> str:
         return change(text) if "source" in text else text
 
-    manifest = _changed(manifest, [*_MESSAGES, (*_OF_A_STEP, "entries"), (*_OF_A_STEP, "table")], change)
-    return _changed(manifest, [(*_OF_A_STEP, _EACH)], if_about_sources)
+    def in_labels(table: str) -> str:
+        """It keeps each source as the end of a path, without a slash at its start."""
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+            stated = json.loads(table)
+            changed = {end: change(f"/{end}").lstrip("/") for end in set(stated["source"])}
+            if list(changed) != list(changed.values()):
+                stated["source"] = [changed[end] for end in stated["source"]]
+                return json.dumps(stated, sort_keys=True, separators=(",", ":"))
+        return table
+
+    manifest = _changed(manifest, [*_MESSAGES, (*_OF_A_STEP, "entries")], change)
+    manifest = _changed(manifest, [(*_OF_A_STEP, "table", "value")], in_labels)
+    return _changed(manifest, [(*_OF_A_STEP, name) for name in ("condition", "by", "per")], if_about_sources)
 
 
 def _changed(manifest: Json, routes: Sequence[Sequence[str]], change: Change) -> Json:

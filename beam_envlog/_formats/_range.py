@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import numpy as np
 from beam_envlog._formats import _keying, _segment_reading
 from beam_envlog._formats._abilities import Locator, LogShard, NumbersEpisodes, RandomAccess, episode_bytes, may_grow
 from beam_envlog._formats._segment import Item, ReadOptions, Segment
-from beam_envlog._model import _columns, _naming, _rows, _tree
+from beam_envlog._model import _columns, _facts, _naming, _rows, _tree
 from beam_envlog._model._block import BLOCK_BYTES, Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, Legend
@@ -174,7 +175,7 @@ class EpisodeRange:
                 if not span.segment.requests_are_slow:  # Otherwise the check after reading must do.
                     span.check()
             try:
-                for item in _items(bundle, options, cached):
+                for item in _with_parents(_items(bundle, options, cached), bundle):
                     if isinstance(item, Block):
                         yield from self._finished(item, bundle, options)
                     elif self.wanted is None or item.episode_index in self.wanted:
@@ -271,6 +272,19 @@ def _items(bundle: list[Span], options: ReadOptions, cached: bool) -> Iterable[I
         for segment, first_index, start, stop in bundle
         for item in _segment_reading.read_episodes(segment, start, stop, first_index, options, cached)
     )
+
+
+def _with_parents(items: Iterable[Item], bundle: list[Span]) -> Iterable[Item]:
+    """A bundle is of one source, so a stem has the same folders throughout."""
+    by_stem = {stem: own for span in bundle for stem, own in (span.segment.id_parents or {}).items()}
+
+    def named(item: Item) -> Item:
+        if not isinstance(item, Block):
+            return item._replace(episode_id=by_stem.get(_facts.stem_of(item.episode_id), "") + item.episode_id)
+        parents = [by_stem.get(_facts.stem_of(id), "") for id in item.values("id")]
+        return item.replace(id=list(map(operator.add, parents, item.values("id"))), id_parents=parents)
+
+    return map(named, items) if by_stem else items
 
 
 def _numbers(origins: Array, bundle: list[Span]) -> Array:

@@ -125,6 +125,7 @@ class Segment:
     first_in_source: int = 0  # The plan fills in how many episodes of its source come before it.
     rates: Array | None = None  # If its episodes have rates of their own, this has each one's, or 0 for none.
     listed_as: frozenset[str] = frozenset()  # These paths or globs of a recipe, with operations, lead to it.
+    id_parents: Mapping[str, str] | None = None  # The plan puts these folders before the ids with these stems.
     block_bytes: int = BLOCK_BYTES
     keeps_indices: bool = False  # It gives the indices that are stored, as when a staged part is read back.
 
@@ -147,6 +148,10 @@ class Segment:
 
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.location)}/{number}"
+
+    def stored_ids(self) -> Sequence[str] | None:
+        """For a dataset of ours, whose ids are not those of `episode_id`. It leaves out any that it cannot list."""
+        return None
 
     def facts(self, start: int, stop: int) -> Mapping[str, Any]:
         """The episodes' `num_steps`, and any other facts that are known without decoding, as `as_facts` takes them."""

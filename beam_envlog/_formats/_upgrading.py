@@ -12,15 +12,17 @@ import itertools
 import json
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._formats._segment import ReadOptions, Segment
 from beam_envlog._formats._segment_reading import read_episodes
-from beam_envlog._model import _facts
+from beam_envlog._model import _facts, _identity
 from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
+from beam_envlog._model._episode_keys import PREFIX
 from beam_envlog._model._legend import Legend
 from beam_envlog.operations._operation import Operation, is_digest
 
@@ -121,6 +123,16 @@ def first_steps_of(ids: Sequence[str]) -> list[int]:
     return [
         int(end) if mark and end.isascii() and end.isdigit() and len(end) < 16 else _facts.WHOLE for mark, end in ends
     ]
+
+
+def keys_of_pieces(ids: Sequence[str], sources: Iterable[str], first_steps: Iterable[int]) -> Array:
+    """Before format 3 no key was stored. A whole episode gets none here, and so one of its numbers as it is read.
+
+    The pieces of an episode must share theirs, and may lie in any file, so they get one of their id and source.
+    """
+    hashes = _identity.hash_names([f"{source}\0{id}" for id, source in zip(ids, sources)], "key").tolist()
+    keys = ("" if first == _facts.WHOLE else f"{PREFIX}{own:016x}" for own, first in zip(hashes, first_steps))
+    return np.fromiter(keys, object, len(ids))
 
 
 def final_step_of(parts: Sequence[Segment]) -> str:

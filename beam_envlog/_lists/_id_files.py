@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from beam_envlog._model import _episode_keys
-from beam_envlog._system import _files
+from beam_envlog._system import _files, _stored_paths
 from beam_envlog._system._files import PathLike
 from beam_envlog.errors import UsageError
 
@@ -56,7 +56,8 @@ class ListRow(NamedTuple):
 
     @property
     def source_end(self) -> str:
-        return self.source.replace("\\", "/").removeprefix("./").strip("/")
+        """The source may have been copied from an output's table of episodes, where it is relative to that output."""
+        return _stored_paths.known_end(self.source.replace("\\", "/")).strip("/")
 
     def matches(self, source: str, num_steps: int | None) -> bool:
         """A piece of an episode has no `num_steps` to compare."""

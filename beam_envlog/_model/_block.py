@@ -111,6 +111,11 @@ class Block:
             return self.values("id")
         return list(map(_facts.full_id, self.values("id"), self.values("first_step")))
 
+    @property
+    def plain_ids(self) -> list[str]:
+        """The uncut ids as each source would give them if it were read alone."""
+        return list(map(str.removeprefix, self.values("id"), self.values("id_parents")))
+
     def episode_name(self, slot: int) -> str:
         """For the start of a message."""
         source = self.values("source")[slot]
@@ -266,7 +271,10 @@ class Block:
 
         def load(slots: Array) -> Block:
             decoded, own = self._fetch(slots).load(), {name: values[slots] for name, values in facts.items()}
-            return keyed(Block(decoded._facts | own, decoded._columns, self.legend, decoded._unread_rewards))
+            new = keyed(Block(decoded._facts | own, decoded._columns, self.legend, decoded._unread_rewards))
+            if "key" not in self._facts or not self.fact("key")[slots].any():
+                return new
+            return new.replace(key=[old or key for old, key in zip(self.fact("key")[slots], new.values("key"))])
 
         lazy = Block.lazy(facts, self.legend, load, self.range_start)
         return lazy.load() if self.is_loaded else lazy

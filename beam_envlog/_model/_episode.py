@@ -129,7 +129,10 @@ class Episode:
 
     @property
     def id(self) -> str:
-        """`<shard folder>/<number in that shard>`. A piece of a cut episode adds `#<its first step>`."""
+        """`<shard folder>/<number in that shard>`. A piece of a cut episode adds `#<its first step>`.
+
+        Where sources would give equal ids, those start with the folders that tell them apart.
+        """
         return self._block.ids[self._slot]
 
     @property
@@ -143,7 +146,7 @@ class Episode:
 
     @property
     def source(self) -> str:
-        """The log that the episode came from."""
+        """The log or dataset that the episode first came from. If Python made it, that is the one it was written to."""
         return str(self._fact("source"))
 
     @property

@@ -19,6 +19,7 @@ WHOLE = -1  # This is the first step of an episode that is no piece.
 DTYPES: dict[str, Any] = {
     "index": np.int64,
     "id": object,  # A piece has the id of the uncut episode.
+    "id_parents": object,  # Its id starts with these folders, which tell it from that of another source.
     "first_step": np.int64,
     "key": object,  # This is a text, which is empty without a key, or a function and a place in the list that it gives.
     "is_named": bool,  # Without a name, its id is only a default.
@@ -32,7 +33,15 @@ DTYPES: dict[str, Any] = {
     "has_filler": bool,
     "number": np.int64,  # This is its number in its own source.
 }
-_DEFAULTS = {"first_step": WHOLE, "key": "", "is_named": True, "source": "", "split": None, "metadata": None}
+_DEFAULTS = {
+    "id_parents": "",
+    "first_step": WHOLE,
+    "key": "",
+    "is_named": True,
+    "source": "",
+    "split": None,
+    "metadata": None,
+}
 _COPY_SUFFIX = re.compile(r"~([2-9]|[1-9][0-9]{1,8})\Z")
 
 
@@ -71,6 +80,11 @@ def full_id(id: str, first_step: int) -> str:
 def whole_id(full: str, first_step: int) -> str:
     """The reverse of `full_id`."""
     return full if first_step == WHOLE else full.removesuffix(f"#{first_step}")
+
+
+def stem_of(id: str) -> str:
+    """An id up to and with its last slash."""
+    return id[: id.rfind("/") + 1]
 
 
 def split_copy(id: str) -> tuple[str, int]:

@@ -28,7 +28,7 @@ def with_folders(id: str, source: str) -> list[str]:
 
 def drawing_names(block: Block) -> list[str]:
     """What pieces and copies of an episode share. One without a name of its own goes by its steps."""
-    names = [_facts.split_copy(name)[0] if "~" in name else name for name in block.values("id")]
+    names = [_facts.split_copy(name)[0] if "~" in name else name for name in block.plain_ids]
     if len(unnamed := np.flatnonzero(~block.fact("is_named"))):
         for slot, digest in zip(unnamed.tolist(), step_digests(block.take(unnamed))):
             names[slot] = digest.hex()

@@ -18,7 +18,7 @@ from beam_envlog._model import _tree
 from beam_envlog._model._facts import DEFAULT_SPLIT, FINAL_STEPS
 from beam_envlog._model._legend import Legend
 from beam_envlog._passes._plan import Plan
-from beam_envlog._read import _side_files
+from beam_envlog._read import _naming, _side_files
 from beam_envlog._read._discovery import Sources, discover, locations_of, matches
 from beam_envlog._system import _files
 from beam_envlog._system._globs import covers
@@ -134,7 +134,8 @@ def _plan_found(sources: Sources, planning: Planning) -> tuple[list[Source], lis
         raise refusals[0]
     planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
     own_files = {format_.name: format_.new_reader().own_files for format_ in discovery.by_format()}
-    return _side_files.with_side_files(planned, discovery.listing, own_files), discovery.roots
+    planned = _side_files.with_side_files(planned, discovery.listing, own_files)
+    return _naming.told_apart(planned), discovery.roots
 
 
 def _plan_paths(sources: Sources, function: ReaderFunction, planning: Planning) -> tuple[list[Source], list[str]]:

@@ -61,6 +61,11 @@ def restored(path: str, output: str) -> str:
     return place
 
 
+def known_end(path: str) -> str:
+    """The end of a stored path, with which its location ends too. Any other path stays as it is."""
+    return re.sub(rf"^(\.{{1,3}}/)+(.*{_MASK.pattern}/)?", "", path) if path.startswith(".") else path
+
+
 class TextStorer:
     """Brings the paths in messages to their stored form. `known` locations are found even if they hold spaces."""
 

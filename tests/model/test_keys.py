@@ -1,12 +1,16 @@
+import os
 import pickle
 import re
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import xxhash
-from support import EXAMPLE, cli, lerobot
+import zarr
+from support import DATA, EXAMPLE, cli, expects, lerobot, recorded
 
 from beam_envlog import Episode, open_episodes, write_episodes
+from beam_envlog._formats.rlds import _tfrecord
 
 STEPS = {"observation": {"state": np.arange(6, dtype="f4").reshape(3, 2)}, "action": np.array([1, 2, 3])}
 
@@ -55,3 +59,42 @@ def test_every_output_carries_the_keys(out, format_):
     )
     write_episodes(changed, out, format=format_)
     assert keys(open_episodes(out)) == keys(episodes)
+
+
+@pytest.mark.parametrize("format_", ["parquet", "tfrecord"])
+def test_earlier_outputs_get_keys_of_their_numbers_and_their_pieces_share_one(format_):
+    assert keys(open_episodes(DATA / "format-2-last" / format_)) == keys(open_episodes(recorded("jagged")))
+    pieces = open_episodes(DATA / "format-1" / f"{format_}-pieces")
+    by_episode = {(piece.id.partition("#")[0], piece.key) for piece in pieces}
+    assert len(by_episode) == len(set(keys(pieces))) == 5 < len(pieces)
+
+
+def edit_lerobot(output):
+    path = next(output.glob("data/*/*.parquet"))
+    table = pq.ParquetFile(path).read()
+    place = table.schema.get_field_index("action")
+    pq.write_table(table.set_column(place, table.field(place), table["action"].take([1, 0, 2])), path)
+
+
+def edit_zarr(output):
+    zarr.open_group(output, mode="r+")["data/action"][:2] = [[2.5, 2.5], [1.5, 1.5]]
+
+
+def edit_tfrecord(output):
+    path = next(output.glob("*.tfrecord-*"))
+    old, new = (np.repeat(np.array(values, "<f4"), 2).tobytes() for values in ([1.5, 2.5], [2.5, 1.5]))
+    path.write_bytes(b"".join(_tfrecord.frame(path.read_bytes()[12:-4].replace(old, new))))
+    os.utime(path, (later := path.stat().st_mtime + 5, later))
+
+
+@expects("another program has changed")
+@pytest.mark.parametrize("edit", [edit_lerobot, edit_zarr, edit_tfrecord])
+def test_an_edit_by_another_tool_leaves_no_stale_key(edit, out):
+    steps = STEPS | {"action": np.repeat(np.array([[1.5], [2.5], [3.5]], "f4"), 2, axis=1)}
+    episode = Episode(steps, final_step="action", metadata={"task": "go"}).replace(fps=10)
+    write_episodes([episode], out, format=edit.__name__.removeprefix("edit_"))
+    assert keys(open_episodes(out)) == [episode.key]
+    edit(out)
+    (edited,) = open_episodes(out)
+    assert edited.steps["action"][:, 0].tolist() == [2.5, 1.5, 3.5]
+    assert edited.key == Episode(dict(edited.steps)).key != episode.key

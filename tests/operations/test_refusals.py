@@ -65,7 +65,7 @@ def test_merged_episodes_keep_their_own_rates(to, tmp_path, out):
     sources = [stored(tmp_path / name, fps=fps, reward=np.ones(6)) for name, fps in (("a", 30), ("b", 10), ("c", None))]
     write_episodes(open_episodes(sources), out, format=to, shuffle=True)
     rates = {episode.id: episode.fps for episode in open_episodes(out)}
-    assert rates == {f"arm/{n}{copy}": fps for copy, fps in (("", 30), ("~2", 10), ("~3", None)) for n in (0, 1)}
+    assert rates == {f"{name}/arm/{n}": fps for name, fps in (("a", 30), ("b", 10), ("c", None)) for n in (0, 1)}
 
 
 def test_lerobot_never_stretches_time(tmp_path, out):

@@ -62,6 +62,9 @@ class EpisodeGroups(NumbersEpisodes, KeepsState, RandomAccess):
     def episode_id(self, number: int) -> str:
         return f"{_files.basename(self.source)}/{self.numbers[number]}"
 
+    def stored_ids(self) -> list[str] | None:
+        return self.sidecar.ids(self.numbers[0], self.num_episodes) if self.sidecar else None
+
     def numbers_in_source(self, numbers: Array) -> Array:
         return np.array([self.numbers[number] for number in numbers.tolist()], np.int64)
 

@@ -107,6 +107,8 @@ class PartReader:
             first_steps = np.array(_upgrading.first_steps_of(ids))
         if (first_steps != _facts.WHOLE).any():
             ids = list(map(_facts.whole_id, ids, first_steps.tolist()))
+            if "key" not in stored:
+                stored["key"] = _upgrading.keys_of_pieces(ids, stored["source"], first_steps)
         metadata = self._metadata.rows(start, stop) if _tables.columns_of(EPISODES, self._schema) else None
         return _facts.new_facts(
             stop - start,
@@ -117,6 +119,12 @@ class PartReader:
             **({"has_filler": stored.pop("final_step") == "filler"} if "final_step" in stored else {}),
             **stored,
         )
+
+    def ids(self, start: int, stop: int) -> list[str]:
+        """It gives none from a damaged file, which reading will report, or skip."""
+        with contextlib.suppress(DamageError, FileNotFoundError):
+            return list(self.contents.table["episode_id"].slice(start, stop - start).to_pylist())
+        return []
 
     def rows(self, number: int, start: int, stop: int) -> Tree:
         first = int(self.bounds[number])
@@ -154,6 +162,9 @@ class ParquetPart(KnowsSizes, KeepsState, RandomAccess):
         with contextlib.suppress(DamageError):
             return str(self._reader(ReadOptions(), True).contents.table["episode_id"][number])
         return super().episode_id(number)
+
+    def stored_ids(self) -> list[str]:
+        return self._reader(ReadOptions(), True).ids(0, self.num_episodes)
 
     @contextlib.contextmanager
     def _locating_damage(self, reader: PartReader | None = None) -> Iterator[None]:

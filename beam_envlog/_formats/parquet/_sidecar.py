@@ -37,11 +37,16 @@ class Sidecar(NamedTuple):
     plan_id: str
     unpack: Callable[[], bytes] | None
 
-    def facts(self, start: int, stop: int) -> Facts:
+    def _reader(self) -> PartReader:
         schema = Schema(_types.NONE, self.metadata, Legend())
-        reader = PartReader(self.file.location, self.file, schema, ReadOptions(), self.plan_id, True, self.unpack)
+        return PartReader(self.file.location, self.file, schema, ReadOptions(), self.plan_id, True, self.unpack)
+
+    def ids(self, start: int, count: int) -> list[str]:
+        return self._reader().ids(start, start + count)
+
+    def facts(self, start: int, stop: int) -> Facts:
         try:
-            return reader.facts(start, stop)
+            return self._reader().facts(start, stop)
         except FileNotFoundError:
             raise DamageError(f"{_files.shown(self.file.location)}: missing. Restore it from a copy") from None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats import _manifest
+from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._abilities import largest_episode_bytes
 from beam_envlog._formats._manifest import MANIFEST, is_inside, read_json
 from beam_envlog._formats._reader import Found, Planning, Reader, Source
@@ -35,6 +35,7 @@ _RECORD_FILE = re.compile(r"(?P<name>\w+)-(?P<split>[\w-]+)\.tfrecord-\d+(?P<tot
 _READ_KEYS = ("splits", "fileFormat", "description", "citation")
 _LARGEST_CHECKED_RECORD = 256 << 20
 _LEAST_RECORD_BYTES = 16
+_MOST_LISTED_BYTES = 256 << 20  # A larger dataset whose manifest lacks the ids is not read just to compare them.
 _MOST_LOST_EPISODES = 1 << 20  # Each takes memory and time to be skipped, and none on the disk.
 _SAMPLED_FILES, _SAMPLED_EPISODES, _SAMPLED_BYTES = 8, 256, 16 << 20
 
@@ -76,8 +77,33 @@ class RldsReader(Reader):
             return _plan_foreign(folder, features, present, planning)
         schema = _manifest.schema_of(manifest)
         scheme = OwnScheme(schema, _mapping.from_json(manifest["features"], schema, features))
-        segments = _segments(folder, [file for file in manifest["files"] if "table" in file], present, scheme, planning)
+        listed = [file for file in manifest["files"] if "table" in file]
+        changed = set(_edits.changed_files(folder, listed, present, is_quick=True))
+        is_small = sum(file["size"] for file in listed) <= _MOST_LISTED_BYTES
+
+        def as_ours(segment: Segment, file: dict[str, Any]) -> Segment:
+            if not isinstance(segment, RecordFile):
+                return segment
+            is_edited = file["path"] in changed and _is_sound(segment)
+            return dataclasses.replace(
+                segment,
+                scheme=dataclasses.replace(scheme, trusts_keys=not is_edited),
+                packed_ids=None if is_edited else file.get("ids"),
+                may_list_by_reading=is_small,
+            )
+
+        segments = list(map(as_ours, _segments(folder, listed, present, scheme, planning), listed))
         return Source(folder, segments, schema.legend, manifest.get("final_step"))
+
+
+def _is_sound(file: RecordFile) -> bool:
+    """Whether a file that has changed passes its own checks, and so was edited and not damaged."""
+    window, position = _files.Window(file.location, file.stored_bytes), 0
+    with contextlib.suppress(_MalformedError):
+        for _ in range(file.num_episodes):
+            _tfrecord.read_record(window, position, position := _tfrecord.record_end(window, position))
+        return True
+    return False
 
 
 def _segments(

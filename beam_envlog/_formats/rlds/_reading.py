@@ -1,5 +1,6 @@
 """Reads the episodes in one TFRecord file, or single pictures of them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ import numpy as np
 
 from beam_envlog._formats._abilities import KeepsState, Lister, Listing, Locator, OpenFiles, RandomAccess
 from beam_envlog._formats._segment import EpisodesDamageError, ReadOptions
+from beam_envlog._formats._segment_reading import read_episodes
 from beam_envlog._formats.rlds import _decoding, _mapping, _tfrecord
 from beam_envlog._formats.rlds._decoding import Example
 from beam_envlog._formats.rlds._features import Feature
 from beam_envlog._formats.rlds._mapping import Stored
-from beam_envlog._formats.rlds._schemes import ForeignScheme, OwnScheme
+from beam_envlog._formats.rlds._schemes import ForeignScheme, OwnScheme, unpacked_ids
 from beam_envlog._model import _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -96,9 +98,21 @@ class _Positions:
 class RecordFile(KeepsState, RandomAccess):
     scheme: OwnScheme | ForeignScheme
     plan_id: str
+    packed_ids: str | None = None  # The manifest has these, unless an earlier release wrote it.
+    may_list_by_reading: bool = False
 
     least_episode_bytes = 2048  # That is what the objects around a parsed record take.
     lists_by_reading = True
+
+    def stored_ids(self) -> list[str] | None:
+        if not isinstance(self.scheme, OwnScheme):
+            return None
+        if self.packed_ids or not self.may_list_by_reading:
+            return unpacked_ids(self.packed_ids or "", self.num_episodes)
+        with contextlib.suppress(DamageError):  # Reading will say so, or skip it.
+            items = read_episodes(self, 0, self.num_episodes, 0, ReadOptions())
+            return [id for item in items if isinstance(item, Block) for id in item.values("id")]
+        return []
 
     def lister(self, options: ReadOptions, cached: bool) -> Lister:
         return _RecordDecoder(self, options, cached).listing

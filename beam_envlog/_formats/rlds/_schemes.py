@@ -1,7 +1,10 @@
 """What Examples mean as episodes: in a dataset of ours, which restores everything, or in anyone's."""
 
+import base64
+import contextlib
 import json
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +28,19 @@ from beam_envlog.errors import UsageError, _MalformedError
 # An entry that features.json does not declare, and that TFDS therefore ignores.
 FACTS_KEY = "beam_envlog/episode"
 FACT_NAMES = ("num_steps", "index", "id", "source", "total_reward", "ending", "has_filler", "first_step", "key")
+_MOST_ID_BYTES = 4096
+
+
+def packed_ids(ids: Iterable[str]) -> str:
+    """For the manifest. Without it, only reading every record would show which ids a file has."""
+    return base64.b64encode(zlib.compress(json.dumps(sorted(set(ids))).encode())).decode()
+
+
+def unpacked_ids(packed: str, count: int) -> list[str]:
+    with contextlib.suppress(ValueError, TypeError, zlib.error):
+        content = zlib.decompressobj().decompress(base64.b64decode(packed), count * _MOST_ID_BYTES)
+        return list(map(str, json.loads(content)))
+    return []
 
 
 def _joined(examples: Sequence[Example], lengths: Array) -> Example:
@@ -35,6 +51,7 @@ def _joined(examples: Sequence[Example], lengths: Array) -> Example:
 class OwnScheme:
     schema: Schema
     mapping: Mapping
+    trusts_keys: bool = True  # Another program may have changed the numbers, and left our entry as it was.
 
     @property
     def legend(self) -> Legend:
@@ -51,7 +68,9 @@ class OwnScheme:
             if "first_step" not in facts:
                 facts["first_step"] = _upgrading.first_steps_of(facts["id"])
             facts["id"] = list(map(_facts.whole_id, facts["id"], facts["first_step"]))
-            facts = _facts.as_facts(len(examples), {name: facts[name] for name in FACT_NAMES if name in facts})
+            if "key" not in facts or not self.trusts_keys:
+                facts["key"] = _upgrading.keys_of_pieces(facts["id"], facts["source"], facts["first_step"])
+            facts = _facts.as_facts(len(examples), {name: facts[name] for name in FACT_NAMES})
             if facts["num_steps"].min() < 1 or not set(facts["ending"]) <= set(_facts.ENDINGS):
                 raise ValueError
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError):

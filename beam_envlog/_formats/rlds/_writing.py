@@ -20,7 +20,7 @@ from beam_envlog._formats.rlds._features import Feature
 from beam_envlog._formats.rlds._mapping import Mapping, Stored
 from beam_envlog._formats.rlds._planning import DATASET_INFO, FEATURES, FILE_TEMPLATE, METADATA
 from beam_envlog._formats.rlds._reading import RecordFile
-from beam_envlog._formats.rlds._schemes import FACT_NAMES, FACTS_KEY, OwnScheme
+from beam_envlog._formats.rlds._schemes import FACT_NAMES, FACTS_KEY, OwnScheme, packed_ids
 from beam_envlog._model import _columns, _legend, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend, Note
@@ -159,6 +159,8 @@ class TFRecordWriter(WritesDirectly, RefusesSchemas):
         rounded = [name for name, leaf in schema.leaves() if leaf.dtype == float and leaf.bits > 32]
         if self._for_vla and rounded:
             manifest["warnings"].append(f"The vla preset rounded to float32: {', '.join(rounded)}.")
+        for file, part in zip(manifest["files"], parts, strict=True):
+            file["ids"] = part.summary
         splits = []
         for split in manifest["splits"]:
             own = [file for file in manifest["files"] if file["split"] == split]
@@ -174,11 +176,12 @@ class TFRecordWriter(WritesDirectly, RefusesSchemas):
 
 class _PartWriter:
     def __init__(self, output: Output, for_vla: bool) -> None:
-        self._output, self._for_vla = output, for_vla
+        self._output, self._for_vla, self._ids = output, for_vla, list[str]()
 
     def write(self, blocks: Sequence[Block], schema: Schema) -> None:
         mapping = _mapping.plan_mapping(schema, self._for_vla)
         for block in blocks:
+            self._ids += block.values("id")
             by_step = list(_encoders(mapping.steps, block.columns))
             by_episode = list(_encoders(mapping.metadata, block.metadata_columns(schema.metadata)))
             for feature, values in zip(mapping.identity, (block.fact("index"), _columns.object_array(block.ids))):
@@ -198,8 +201,8 @@ class _PartWriter:
                 for piece in _tfrecord.frame(b"".join([prefix(1, size), *pieces])):
                     self._output.write(piece)
 
-    def close(self) -> None:
-        pass
+    def close(self) -> str:
+        return packed_ids(self._ids)
 
 
 def _encoders(fields: Sequence[Stored], columns: Tree) -> Iterator[Encoder]:

@@ -125,6 +125,9 @@ class BufferEpisodes(KnowsSizes, KeepsState, HasCameraFiles, RandomAccess):
     def episode_id(self, number: int) -> str:
         return f"{self.name}/{self.first_number + number}"
 
+    def stored_ids(self) -> list[str] | None:
+        return self.sidecar.ids(self.first_number, self.num_episodes) if self.sidecar else None
+
     def facts(self, start: int, stop: int) -> Mapping[str, Any]:
         if self.sidecar:
             self._check_rewards(self.sidecar.plan_id, int(self.bounds[start]), int(self.bounds[stop]))

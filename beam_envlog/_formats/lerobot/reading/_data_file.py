@@ -91,6 +91,9 @@ class DataFile(KnowsSizes, NumbersEpisodes, HasCameraFiles, RandomAccess):
     def episode_id(self, number: int) -> str:
         return episode_id(self.dataset.folder, self.episodes[number])
 
+    def stored_ids(self) -> list[str] | None:
+        return self.ours.sidecar.ids(self.ours.first, self.num_episodes) if self.ours else None
+
     def numbers_in_source(self, numbers: Array) -> Array:
         return np.array([self.episodes[number].number for number in numbers.tolist()], np.int64)
 
