@@ -1,5 +1,6 @@
 """Holds output against what was handed to the logger, step by step. It shares no code with the package."""
 
+import re
 import base64
 import json
 import math
@@ -151,6 +152,7 @@ def assert_tables(data, episodes, log, alignment="rlds"):
         | {"final_step": "filler" if alignment == "rlds" else "action", "first_step": -1}
         for index, steps in enumerate(wanted)
     ]
-    found, json_names = table_rows(episodes.drop_columns(["episode_id", "source", "total_reward"]))
+    found, json_names = table_rows(episodes.drop_columns(["episode_id", "source", "total_reward", "key"]))
     assert_rows(found, facts, json_names)
+    assert all(re.fullmatch("k[0-9a-f]{16}", key) for key in episodes["key"].to_pylist())
     np.testing.assert_allclose(episodes["total_reward"], list(map(total_reward, wanted)), atol=1e-9)

@@ -73,11 +73,11 @@ def edit_lerobot(output):
     path = next(output.glob("data/*/*.parquet"))
     table = pq.ParquetFile(path).read()
     place = table.schema.get_field_index("action")
-    pq.write_table(table.set_column(place, table.field(place), table["action"].take([1, 0, 2])), path)
+    pq.write_table(table.set_column(place, table.field(place), table["action"].take([1, 0, *range(2, 99)])), path)
 
 
 def edit_zarr(output):
-    zarr.open_group(output, mode="r+")["data/action"][:2] = [[2.5, 2.5], [1.5, 1.5]]
+    zarr.open_group(output, mode="r+")["data/action"][:] = [[2.5, 2.5], *[[1.5, 1.5]] * 98]
 
 
 def edit_tfrecord(output):
@@ -90,11 +90,12 @@ def edit_tfrecord(output):
 @expects("another program has changed")
 @pytest.mark.parametrize("edit", [edit_lerobot, edit_zarr, edit_tfrecord])
 def test_an_edit_by_another_tool_leaves_no_stale_key(edit, out):
-    steps = STEPS | {"action": np.repeat(np.array([[1.5], [2.5], [3.5]], "f4"), 2, axis=1)}
+    values = np.repeat(np.arange(1.5, 100, dtype="f4")[:, None], 2, axis=1)
+    steps = {"observation": {"state": -values}, "action": values}
     episode = Episode(steps, final_step="action", metadata={"task": "go"}).replace(fps=10)
     write_episodes([episode], out, format=edit.__name__.removeprefix("edit_"))
     assert keys(open_episodes(out)) == [episode.key]
     edit(out)
     (edited,) = open_episodes(out)
-    assert edited.steps["action"][:, 0].tolist() == [2.5, 1.5, 3.5]
+    assert edited.steps["action"][:2, 0].tolist() == [2.5, 1.5]
     assert edited.key == Episode(dict(edited.steps)).key != episode.key
