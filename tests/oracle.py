@@ -1,6 +1,5 @@
 """Holds output against what was handed to the logger, step by step. It shares no code with the package."""
 
-import re
 import base64
 import json
 import math

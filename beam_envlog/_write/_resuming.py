@@ -6,12 +6,12 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from beam_envlog._formats import _upgrading
+from beam_envlog._formats import _manifest_paths, _upgrading
 from beam_envlog._formats._manifest import STAGING, is_inside, read_json
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._writer import Part
-from beam_envlog._system import _files, _installation, _stamps
+from beam_envlog._system import _files, _installation, _stamps, _stored_paths
 from beam_envlog._version import __version__
 from beam_envlog._write import _recipes
 from beam_envlog._write._job import Job, Receipt, Staged
@@ -45,7 +45,7 @@ def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange, known: Seque
         for segment, first_index, start, stop in episodes.spans
     }
     wanted = None if episodes.wanted is None else hashlib.sha256(episodes.wanted.tobytes()).hexdigest()
-    place = {"version": __version__, "output": _files.resolved(job.output), "extends": job.extends, "picks": wanted}
+    place = {"version": __version__, "output": job.output, "extends": job.extends, "picks": wanted}
     rest = {"code": _installation.code_digest(), "recipe": _recipes.comparable(recipe), "sources": sources}
     return place | rest | {"files": _every_file(known)}
 
@@ -56,20 +56,40 @@ def _every_file(known: Sequence[Known]) -> dict[str, Any]:
     return {name: [size, digest or modified] for name, size, modified, digest in files}
 
 
+def _stored(own: dict[str, Any]) -> dict[str, Any]:
+    """With paths that stay the same when the sources and the output are moved together."""
+    kept = {key: value for key, value in own.items() if key != "output"}
+    return _manifest_paths.stored(_with_names(kept, _stored_paths.stored, own["output"]), own["output"])
+
+
+def _restored(stored: dict[str, Any], output: str) -> dict[str, Any]:
+    return _manifest_paths.restored(_with_names(stored, _stored_paths.restored, output), output)
+
+
+def _with_names(own: dict[str, Any], change: Callable[[str, str], str], output: str) -> dict[str, Any]:
+    listed = {key: own.get(key, {}) for key in ("sources", "files")}
+    return own | {key: {change(name, output): value for name, value in files.items()} for key, files in listed.items()}
+
+
 def has_made(own: dict[str, Any], manifest: dict[str, Any]) -> bool:
     """Whether a finished dataset is that of this job."""
-    return manifest.get("terms") in (digest(own), _upgrading.early_digest(own, manifest))
+    return manifest.get("terms") in (digest(own), _digest(own), _upgrading.early_digest(own, manifest))
 
 
 def digest(own: dict[str, Any]) -> str:
     """By which a finished dataset is known as that of the same job."""
+    return _digest(_stored(own))
+
+
+def _digest(own: dict[str, Any]) -> str:
+    """Format 2 took this of the absolute paths."""
     recipe = own["recipe"] | {"read": own["recipe"]["read"] | {"skip_damaged": None}}
     listed = [recipe, own["sources"], own["picks"], own["files"]]
     return hashlib.sha256(json.dumps(listed, sort_keys=True).encode()).hexdigest()
 
 
 def record_terms(job: Job, own: dict[str, Any]) -> None:
-    _files.write_atomically(_files.join(job.staging, _TERMS), json.dumps(own).encode(), job.staging)
+    _files.write_atomically(_files.join(job.staging, _TERMS), json.dumps(_stored(own)).encode(), job.staging)
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
@@ -84,7 +104,6 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
         if names:
             return f"the source {min(names)} {change}"
     causes = {
-        "output": "the output was moved",
         "extends": "`append=True` or the earlier dataset differs",
         "picks": "other episodes are chosen",
     }
@@ -213,7 +232,7 @@ def find_work(job: Job, folder: _folder.Folder, own: dict[str, Any]) -> tuple[tu
     markers = _markers(job, job_ids, _RANGES)
     try:
         for other in job_ids:
-            if cause := _difference(read_json(_files.join(job.staging_of(other), _TERMS)), own):
+            if cause := _difference(_restored(read_json(_files.join(job.staging_of(other), _TERMS)), job.output), own):
                 raise DamageError(cause)
         work = _files.in_parallel(functools.partial(_load, job), [*markers, *_markers(job, job_ids, _PARTS)])
         _files.in_parallel(functools.partial(_check, job), {file for piece in work for file in _files_of(piece)}, 8)

@@ -1,8 +1,11 @@
 """Data of released mains keeps opening. format-1 is from f8e5f46, format-2 from 7d4ce1d, format-2-last from dead380."""
 
+import json
+import re
 import shutil
 
 import oracle
+import pyarrow.parquet as pq
 import pytest
 from compatibility import growing
 from support import AS_JSON, DATA, cli, expects, manifest, recorded, rlds
@@ -69,13 +72,14 @@ def test_format_1_cannot_be_appended_to(tmp_path):
     assert len(open_episodes(old)) == 5
 
 
-@pytest.mark.parametrize("kept", sorted(DATA.glob("format-2*/growing/*")), ids=lambda path: "/".join(path.parts[-3::2]))
+@pytest.mark.parametrize("kept", sorted(DATA.glob("format-*/growing/*")), ids=lambda path: "/".join(path.parts[-3::2]))
 def test_format_2_takes_an_append(kept, tmp_path):
     name = kept.name
     old = shutil.copytree(kept, tmp_path / "old" / name)
     fresh, flags = tmp_path / "fresh" / name, [*growing.DATASETS[name], "--append"]
     growing.lay_out_sources(tmp_path, shards=4)
     assert "Nothing to do" in cli("convert", "log", "-o", old, *flags, cwd=tmp_path).stdout
+    known = {(e.id, e.key, e.split) for e in open_episodes(old)}
     before = len(open_episodes(old))
     growing.lay_out_sources(tmp_path, shards=9)
     for output in (old, fresh):
@@ -83,6 +87,12 @@ def test_format_2_takes_an_append(kept, tmp_path):
     appended, expected = ({e.id: e.replace(index=0) for e in open_episodes(output)} for output in (old, fresh))
     assert appended == expected
     assert before < len(appended) == len(open_episodes(old))
+    assert known < {(e.id, e.key, e.split) for e in open_episodes(old)}
+    for path in old.rglob("*.parquet"):
+        if "episode_id" in (rows := pq.ParquetFile(path).read().to_pydict()):
+            assert all(rows["key"])
+            assert all(source.startswith("../") for source in rows["source"])
+    assert not re.search(r'[" ]/\w+/', json.dumps(manifest(old) | {"ledger": "", "files": ""}))
     assert manifest(old)["episodes"] == manifest(fresh)["episodes"]
     counts = manifest(fresh)["filters"]
     if "format-2" in kept.parts:  # That release did not count rows, so their sum is not known.

@@ -144,7 +144,9 @@ def test_a_large_source_is_left_to_the_job(arm, listing, monkeypatch):
 
 def test_a_key_holds_after_other_steps_and_for_pieces(arm, listing, out):
     path = listing("episode_id,num_steps,key", f"arm/1,{LENGTHS[1]},{arm[1].key}")
-    renamed = arm.apply(every=2).apply(map=lambda episode: episode.replace(id=f"arm/{(episode.index + 1) % len(LENGTHS)}"))
+    renamed = arm.apply(every=2).apply(
+        map=lambda episode: episode.replace(id=f"arm/{(episode.index + 1) % len(LENGTHS)}")
+    )
     assert ids(renamed.apply(ids=path)) == ["arm/2"]
     write_episodes(open_episodes(arm[0].source, max_episode_steps=4), out)
     assert ids(open_episodes(out).apply(ids=path)) == ["arm/1#0", "arm/1#4"]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from beam_envlog._formats._manifest import manifest_json
+from beam_envlog._formats._manifest import FORMAT_VERSION, manifest_json
 from beam_envlog._formats._writer import RefusesSchemas
 from beam_envlog._model import _schema, _tree, _types
 from beam_envlog._model._block import Block
@@ -49,7 +49,10 @@ class Inventory:
         is_replaced = self.is_old & np.isin(self.roster.origins, list((successors or {}).values()))
         self.stays = ~is_replaced if left_out is None else ~is_replaced & ~left_out
         self._holds_id = self.is_old & (self.stays | (successors is not None))
-        self._former = _former.listed_in(manifest_json(job.output)) if job.extends else []
+        earlier = manifest_json(job.output) if job.extends else {}
+        self._former = _former.listed_in(earlier)
+        # The files of an earlier format version lack keys and hold absolute paths, so none of them can stay.
+        self.is_outdated = self.is_old & (earlier.get("format_version") != FORMAT_VERSION and bool(earlier))
         self.predecessors = self._predecessors(successors, is_replaced) if successors else {}
         self.patches = Patches(job, old, patches, lambda numbers, block: None)
         self.patch_numbers = np.concatenate([self.patches.numbers, np.full((~self.is_old).sum(), NO_PATCH)])

@@ -108,7 +108,7 @@ def _blueprint(job: Job, inventory: Inventory, members: Array, place: Place, may
     receipt, slots = inventory.receipts[owners[0]], np.flatnonzero(inventory.patch_numbers[members] != NO_PATCH)
     is_one_whole_part = receipt.frames is None and len(members) == receipt.episodes and (owners == owners[0]).all()
     may_stay = may_stay and is_one_whole_part and not any_renamed and not len(slots)
-    files = _right_files(job, receipt, schema, place) if may_stay else {}
+    files = _right_files(job, receipt, schema, place) if may_stay and not inventory.is_outdated[members[0]] else {}
     tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
     tables = () if files and isinstance(job.writer, JoinsParts) else tables
     steps, size = int(inventory.roster.lengths[members].sum()), round(inventory.decoded_bytes[members].sum())

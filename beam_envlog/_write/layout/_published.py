@@ -13,6 +13,7 @@ from beam_envlog._formats._reader import Found, Planning
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._writer import Part, WritesDirectly
 from beam_envlog._formats.parquet import _sidecar
+from beam_envlog._model import _episode_keys
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._model._schema import Schema
@@ -32,14 +33,18 @@ def part_of(receipt: Receipt) -> Part:
 def reader(job: Job, part: Part, schema: Schema, with_steps: bool) -> Callable[[int, int], Iterable[Block]]:
     """Returns a function that gives a range of the part's episodes."""
     if isinstance(job.writer, WritesDirectly):
-        return job.writer.read_part(part, schema, with_steps)
+        stored = job.writer.read_part(part, schema, with_steps)
+        # A part of an earlier format version has no keys.
+        return (lambda start, stop: map(_episode_keys.settled, stored(start, stop))) if with_steps else stored
     # Other writers stage no parts, so this is a published one. It is read as any dataset is, and prepared again.
     manifest = _files.entry(_files.join(job.output, MANIFEST))
     episodes, first = _planned(job.output, job.writer.format, manifest), part.place.first_episode
 
     def read(start: int, stop: int) -> Iterable[Block]:
         items = episodes.part(first + start, first + stop).read(ReadOptions())
-        return uncounted(job.writer.operations(), [item for item in items if isinstance(item, Block)])
+        return uncounted(
+            job.writer.operations(), [_episode_keys.settled(own) for own in items if isinstance(own, Block)]
+        )
 
     return read
 
