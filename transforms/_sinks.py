@@ -67,7 +67,8 @@ class WriteEpisodesToParquet(WriteEpisodes):
         num_shards: Exactly this many files in each split, balanced by rows, given enough episodes.
         shard_size: Files of about this many bytes.
         shuffle: Put the episodes in a random order, the same for one `seed`. By default they are in index order.
-        splits: Shares such as `{"train": 0.9, "val": 0.1}`, drawn by episode id. By default the input's splits stay.
+        splits: Shares such as `{"train": 0.9, "val": 0.1}`, drawn by the episodes' keys. By default the input's stay.
+        split_by: An expression to draw by instead, such as "metadata.scene" or "id". Every episode needs a value.
         overwrite: Replace an earlier dataset, once the new one is whole. Other files are never deleted.
         resume: Use the finished work of the same job that stopped. If that job did finish, do nothing.
         append: Add the episodes that the dataset lacks, or create it.

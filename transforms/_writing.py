@@ -117,7 +117,8 @@ class _StageFn(beam.DoFn):
 
     def start_bundle(self) -> None:
         _folder.announce(self._job)
-        self._stager = EpisodeStager(self._job, self._job.writer.operations(), self._earlier_operations)
+        operations = [*self._job.sharding.operations(), *self._job.writer.operations()]
+        self._stager = EpisodeStager(self._job, operations, self._earlier_operations)
 
     def process(self, episode: Any) -> None:
         if self._needs_splits and isinstance(episode, Episode) and not (episode.split or episode.source):

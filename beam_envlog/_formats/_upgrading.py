@@ -73,6 +73,14 @@ def _functions_of_format_2(manifest: Json) -> Json:
     return manifest
 
 
+def _splits_of_format_2(manifest: Json) -> Json:
+    """It drew splits by the id."""
+    with contextlib.suppress(KeyError, TypeError):
+        if (recipe := manifest["recipe"])["write"]["splits"]:
+            return manifest | {"recipe": recipe | {"write": {"split_by": "id"} | recipe["write"]}}
+    return manifest
+
+
 class _Upgrade(NamedTuple):
     """One change of form. It gets what the upgrades before it have made."""
 
@@ -86,6 +94,7 @@ _UPGRADES = [
     _Upgrade(1, _manifest_of_format_1, unchecked=("meaning", "ledger")),
     _Upgrade(2, _manifest_of_format_2, _ledger_of_format_2),
     _Upgrade(2, _functions_of_format_2),
+    _Upgrade(2, _splits_of_format_2),
 ]
 
 
@@ -156,6 +165,13 @@ def as_known_to(old: Json, new: Json) -> Json:
         return {key: value for key, value in argument.items() if key != "state"} if is_digest(argument) else argument
 
     return new | {"steps": [{name: shortened(value) for name, value in own.items()} for own in new["steps"]]}
+
+
+def terms_as_stored(terms: Json, manifest: Mapping[str, Any]) -> Json:
+    """The terms of a job, as the release that wrote this manifest had them. Format 2 did not say what it split by."""
+    if not _due(manifest) or (write := terms["recipe"]["write"]).get("split_by") != "id":
+        return terms
+    return terms | {"recipe": terms["recipe"] | {"write": {name: write[name] for name in write if name != "split_by"}}}
 
 
 def early_digest(terms: Json, manifest: Mapping[str, Any]) -> str:

@@ -37,7 +37,11 @@ def drawing_names(block: Block) -> list[str]:
 
 def stable_fractions(block: Block, salt: str) -> Array:
     """For each episode a number in [0, 1) that depends on its id alone."""
-    return np.asarray((hash_names(drawing_names(block), salt) >> np.uint64(11)) / 2**53)
+    return fractions_of(drawing_names(block), salt)
+
+
+def fractions_of(names: list[str], salt: str) -> Array:
+    return np.asarray((hash_names(names, salt) >> np.uint64(11)) / 2**53)
 
 
 def step_digests(block: Block) -> list[bytes]:

@@ -33,6 +33,7 @@ def write_episodes(
     shuffle: bool = False,
     seed: int = 0,
     splits: Mapping[str, float] | None = None,
+    split_by: str | None = None,
     overwrite: bool = False,
     resume: bool = False,
     append: bool = False,

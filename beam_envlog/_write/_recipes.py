@@ -14,11 +14,12 @@ from beam_envlog.operations._operation import Operation, is_digest
 def describe(job: Job, operations: Sequence[Operation], plan: Plan | None) -> dict[str, Any]:
     """`read` is None if the episodes come through code that is not ours."""
     layout = job.sharding.as_json()
-    splits = layout.pop("splits")  # An append may lay its files out in another way, but must split as before.
+    # An append may lay its files out in another way, but must split as before.
+    splits: dict[str, Any] = {name: layout.pop(name) for name in ("splits", "split_by") if name in layout}
     recipe = {
         "read": plan and plan.options.as_json() | plan.selection,
         "steps": [operation.as_json() for operation in operations if not operation.is_implied],
-        "write": {"format": job.writer.format.output_name, **job.writer.options(), "splits": splits},
+        "write": {"format": job.writer.format.output_name, **job.writer.options(), **splits},
         "layout": layout,
     }
     described: dict[str, Any] = plain(recipe, strict=True)

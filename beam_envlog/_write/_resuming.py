@@ -73,6 +73,7 @@ def _with_names(own: dict[str, Any], change: Callable[[str, str], str], output: 
 
 def has_made(own: dict[str, Any], manifest: dict[str, Any]) -> bool:
     """Whether a finished dataset is that of this job."""
+    own = _upgrading.terms_as_stored(own, manifest)
     return manifest.get("terms") in (digest(own), _digest(own), _upgrading.early_digest(own, manifest))
 
 

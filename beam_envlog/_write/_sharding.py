@@ -11,9 +11,10 @@ import numpy as np
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
-from beam_envlog._model._identity import stable_fractions
-from beam_envlog._system._flags import COUNT, SIZE, SWITCH, Flag, pairs
+from beam_envlog._system._flags import COUNT, EXPRESSION, SIZE, SWITCH, Flag, pairs
+from beam_envlog._write import _splitting
 from beam_envlog._write._roster import UNNAMED, Roster
+from beam_envlog._write._splitting import BY_ID, BY_KEY, DrawSplits
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._picking._filtering import SEED
 
@@ -39,7 +40,12 @@ class ShardingOptions:
     shuffle: bool = _option(Flag("--shuffle", SWITCH, "Write the episodes in a random order."), False)
     seed: int = _option(SEED, 0)
     splits: Mapping[str, float] | None = _option(
-        Flag("--split", pairs("SHARES", float, _SHARES), f"Split by episode id: {_SHARES}.", "splits")
+        Flag("--split", pairs("SHARES", float, _SHARES), f"Draw splits by the episodes' keys: {_SHARES}.", "splits")
+    )
+    split_by: str | None = _option(
+        Flag(
+            "--split-by", EXPRESSION, "Draw by this instead, such as metadata.scene or id. Equal values stay together."
+        )
     )
 
 
@@ -63,6 +69,20 @@ class Sharding(ShardingOptions):
             shares = [self.splits[checked_split_name(name)] for name in self.splits]
             if not all(share > 0 for share in shares) or not math.isclose(sum(shares), 1, abs_tol=1e-6):
                 raise UsageError(f"The splits' shares must be positive and add up to 1, not {dict(self.splits)}.")
+        if self.split_by is not None:
+            if not isinstance(self.split_by, str):
+                raise UsageError(f"`split_by=` is an expression, such as 'metadata.scene', not {self.split_by!r}.")
+            if self.splits is None:
+                raise UsageError("`split_by=` says what splits are drawn by. Give their shares too, with `splits=`.")
+            self.split_by = self.split_by.strip()
+            self.operations()
+
+    def operations(self) -> list[DrawSplits]:
+        """They follow those of the recipe."""
+        if self.splits is None or self.split_by in (None, BY_KEY, BY_ID):
+            return []
+        assert self.split_by is not None
+        return [DrawSplits(dict(self.splits), self.split_by)]
 
     @property
     def regroups(self) -> bool:
@@ -70,12 +90,10 @@ class Sharding(ShardingOptions):
         return self.shuffle or self.num_shards is not None or self.shard_size is not None
 
     def by_split(self, block: Block) -> Iterator[tuple[str, Block]]:
-        if self.splits is None:
+        if self.splits is None or self.split_by not in (None, BY_KEY, BY_ID):
             own = [split or DEFAULT_SPLIT for split in block.values("split")]
         else:
-            names = sorted(self.splits)  # The order in which splits are written down must change nothing.
-            limits = np.cumsum([self.splits[name] for name in names])[:-1]
-            own = [names[place] for place in limits.searchsorted(stable_fractions(block, "split"), "right").tolist()]
+            own = _splitting.drawn(self.splits, self.split_by or BY_KEY, block)
         for name in (names := sorted(set(own))):
             part = block if len(names) == 1 else block.take([slot for slot, split in enumerate(own) if split == name])
             yield checked_split_name(name), part
@@ -90,7 +108,9 @@ class Sharding(ShardingOptions):
         return np.lexsort((*roster.ranks, _scramble(draws ^ np.maximum(roster.first_steps, 0).astype(np.uint64))))
 
     def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"splits": self.splits and dict(self.splits)}
+        layout = {name: value for name, value in vars(self).items() if name not in ("splits", "split_by")}
+        drawing = {"split_by": self.split_by or BY_KEY} if self.splits else {}
+        return layout | {"splits": self.splits and dict(self.splits)} | drawing
 
 
 def _scramble(values: Array) -> Array:

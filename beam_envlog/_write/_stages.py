@@ -26,6 +26,7 @@ from beam_envlog._write import _carrying, _recipes, _resuming
 from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write._publishing import Provenance
 from beam_envlog._write._roster import Roster
+from beam_envlog._write._splitting import BY_ID
 from beam_envlog._write.appending import _additions, _appending, _ledger
 from beam_envlog._write.folder import _folder, _swap, _zip
 from beam_envlog._write.layout import _assembly, _layout
@@ -50,7 +51,18 @@ class Prepared(NamedTuple):
 
 def with_writers_operations(job: Job, operations: Sequence[Operation]) -> tuple[Operation, ...]:
     asked = [own for own in operations if not own.only]
-    return (*operations, *(Implied(own) if own in asked else own for own in job.writer.operations()))
+    of_writer = (Implied(own) if own in asked else own for own in job.writer.operations())
+    return (*operations, *job.sharding.operations(), *of_writer)
+
+
+def _split_as_before(job: Job) -> Job:
+    """Earlier releases drew by the id without being asked to, and the commands that made such a dataset still work."""
+    if not job.sharding.splits or job.sharding.split_by or job.overwrite or not (job.append or job.resume):
+        return job
+    recipe = (_folder.Folder(job).dataset(or_none=True) or {}).get("recipe")
+    if not recipe or recipe["write"].get("split_by") != BY_ID:
+        return job
+    return dataclasses.replace(job, sharding=dataclasses.replace(job.sharding, split_by=BY_ID))
 
 
 def _for_sources(job: Job, plans: Sequence[Plan]) -> Job:
@@ -83,7 +95,7 @@ def _takes_fingerprints(job: Job, options: ReadOptions) -> bool:
 
 def prepare(job: Job, plan: Plan) -> Prepared:
     """Checks the output and decides what is left to do. It writes nothing."""
-    job = _for_sources(job, [plan])
+    job = _for_sources(_split_as_before(job), [plan])
     plan = dataclasses.replace(plan, operations=with_writers_operations(job, plan.operations))
     job, provenance, folder, earlier = _prepare(job, plan.operations, [plan], is_ours=True)
     if job.extends:
@@ -129,7 +141,7 @@ def prepare_for_any(job: Job, operations: Sequence[Operation], plans: Sequence[P
             "`resume=True` needs episodes that come straight from `ReadEpisodes` or `open_episodes`, through this "
             "package's transforms alone. Use `MapEpisodes` in place of beam.Map."
         )
-    job = _for_sources(job, plans)
+    job = _for_sources(_split_as_before(job), plans)
     job, provenance, folder, _ = _prepare(job, with_writers_operations(job, operations), plans, is_ours=False)
     folder.check()
     return Prepared(

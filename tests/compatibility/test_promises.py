@@ -82,8 +82,8 @@ def test_format_2_takes_an_append(kept, tmp_path):
     known = {(e.id, e.key, e.split) for e in open_episodes(old)}
     before = len(open_episodes(old))
     growing.lay_out_sources(tmp_path, shards=9)
-    for output in (old, fresh):
-        cli("convert", "log", "-o", output, *flags, cwd=tmp_path)
+    cli("convert", "log", "-o", old, *flags, cwd=tmp_path)
+    cli("convert", "log", "-o", fresh, *flags, *["--split-by=id"] * ("--split" in flags), cwd=tmp_path)
     appended, expected = ({e.id: e.replace(index=0) for e in open_episodes(output)} for output in (old, fresh))
     assert appended == expected
     assert before < len(appended) == len(open_episodes(old))

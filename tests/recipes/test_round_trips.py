@@ -72,7 +72,7 @@ FLAGS = {
     "--images": (one_of("png", "jpeg"), IMAGES),
     "--episodes": (one_of("3:4", ":5", "2:"),),
     "--seed": (one_of(0, 7),),
-    "--split": (st.just("no=0.5,val=0.5"),),
+    "--split": (st.just("no=0.5,val=0.5"), flag("--split-by", one_of("id", "index % 3"))),
     **dict.fromkeys(["--shuffle", "--skip-damaged"], (None,)),
     "--num-shards": (st.just(2),),
 }

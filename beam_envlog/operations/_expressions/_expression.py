@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from beam_envlog._model import _columns, _groups, _tree
+from beam_envlog._model import _columns, _groups, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import ENDINGS
@@ -137,10 +137,14 @@ class Expression:
         for part in parts:
             yield from self.results(part, per_row)
 
-    def by_episode(self, block: Block, constant_rows: bool = True) -> list[Any]:
-        """One value for each episode. With `constant_rows`, a field that stays the same all through gives that."""
-        found = []
+    def by_episode(self, block: Block, constant_rows: bool = True, as_texts: bool = False) -> list[Any]:
+        """One value for each episode. With `constant_rows`, a field that stays the same all through gives that.
+
+        With `as_texts`, a field that numbers its texts gives those, as their numbers depend on the other sources.
+        """
+        found: list[Any] = []
         for part, value in self.results(block, per_row=False):
+            labels = value.labels if as_texts and isinstance(value, Each | Rows) else ()
             if constant_rows and isinstance(value, Rows) and not FUNCTIONS["changes"](value).values.any():
                 value = for_each(lambda rows: rows[0] if len(rows) else None, value)
             if isinstance(value, Rows):
@@ -150,7 +154,8 @@ class Expression:
                 )
             if isinstance(value, Group):
                 self.fail("It gives a group of fields, not one boolean or number. Name one field in it.")
-            found += value.values if isinstance(value, Each) else [value] * len(part)
+            values = value.values if isinstance(value, Each) else [value] * len(part)
+            found += [(_tasks.as_texts([own], labels) or [own])[0] for own in values] if labels else values
         return found
 
     def holds_for(self, block: Block) -> Array:
