@@ -142,15 +142,15 @@ def test_any_command_asks_for_the_same_as_its_saved_recipe_and_its_manifest(fold
 )
 def test_a_command_its_saved_recipe_and_its_manifest_write_the_same_files(folder, flags):
     cli("convert", "log", "-o", "out", *flags.split(), "--workers", 1, "--save-recipe", "saved.yaml", cwd=folder)
-    cli("convert", "--recipe", "../saved.yaml", "-o", "saved", "--workers", 1, cwd=folder / "elsewhere")
+    cli("convert", "--recipe", "../saved.yaml", "-o", "../saved", "--workers", 1, cwd=folder / "elsewhere")
     (folder / "ids.txt").unlink()
-    replay = ["convert", "--recipe", "../out/manifest.json", "-o", "replayed", "--workers", 1]
+    replay = ["convert", "--recipe", "../out/manifest.json", "-o", "../replayed", "--workers", 1]
     if "--map" in flags:
         assert "mine.py:same" in (error := cli(*replay, cwd=folder / "elsewhere", status=2).stderr)
         assert "add --run-code" in error
     cli(*replay, "--run-code", cwd=folder / "elsewhere")
     for other in ("saved", "replayed"):
-        assert manifest(folder / "elsewhere" / other)["files"] == manifest(folder / "out")["files"]
+        assert manifest(folder / other)["files"] == manifest(folder / "out")["files"]
     assert manifest(folder / "out")["steps"]
 
 
