@@ -127,12 +127,12 @@ def test_meaning_reaches_every_output(tmp_path):
 @both_formats
 def test_merged_episodes_get_distinct_ids_and_copies_share_a_split(to, out):
     write([rlds("robot"), rlds("robot_b")], out, to=to, splits={"a": 0.5, "b": 0.5})
-    splits = {episode.id: episode.split for episode in open_episodes(out)}
+    splits = {episode.id: (episode.key, episode.split) for episode in open_episodes(out)}
     assert len(splits) == 14
     write([out, rlds("robot_b")], out.with_name("again"), splits={"a": 0.5, "b": 0.5})
-    again = {episode.id: episode.split for episode in open_episodes(out.with_name("again"))}
+    again = {episode.id: (episode.key, episode.split) for episode in open_episodes(out.with_name("again"))}
     assert len(again) == 20
-    assert all(split == splits[id.partition("~")[0]] for id, split in (splits | again).items())
+    assert set(again.values()) == set(splits.values()) == set(dict(splits.values()).items())
 
 
 def test_merging_two_widths_warns(tmp_path, out):
