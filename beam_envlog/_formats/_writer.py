@@ -1,12 +1,13 @@
 """The second of the two protocols: how a format is written."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from beam_envlog._formats._format import Format
 from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog.operations._operation import Operation
@@ -24,6 +25,7 @@ class Place(NamedTuple):
     first_episode: int  # This is the number of episodes in all parts before it.
     first_row: int
     only_split: bool = True
+    shift: int = 0  # A file that is named for an episode adds this to the number, and so takes no published name.
 
 
 class Part(NamedTuple):
@@ -135,6 +137,52 @@ class JoinsParts(Writer):
 
     def joined(self, folder: str, schema: Schema, parts: Sequence[Part], appends: bool, outputs: Outputs) -> list[Part]:
         """The parts as they are published. It joins their files into `outputs`, or into the first part."""
+        raise NotImplementedError
+
+
+class Change(NamedTuple):
+    """What becomes of a published part. The arrays have a bool for each of its episodes."""
+
+    part: Part
+    place: Place | None  # It has none if no episode stays.
+    stays: Array
+    is_patched: Array
+
+
+class Revision(Protocol):
+    """How a published part becomes a final one without its videos being read back. It is sent to a worker."""
+
+    @property
+    def kept(self) -> dict[str, StoredFile]:
+        """The published files that the part goes on with, under their new keys."""
+
+    def read(self) -> Iterator[Block]:
+        """The episodes that stay, without their videos."""
+
+    def open(self, outputs: Outputs, schema: Schema) -> PartWriter:
+        """It takes those episodes, and writes all other files of the part."""
+
+
+class Reviser(Protocol):
+    """Plans the changes to a published dataset. Its episodes are numbered through its parts."""
+
+    def note_patches(self, numbers: Array, patches: Block) -> None:
+        """These episodes are to be patched so."""
+
+    def with_used_labels(self, schema: Schema, staying: Array, added: Sequence[Schema]) -> Schema:
+        """With the labels that a new dataset would have, of the `staying` episodes in this order and the added."""
+
+    def revisions(self, schema: Schema, changes: Sequence[Change]) -> Sequence[Revision | None] | None:
+        """For each part, or None for one that stays as it is. Without any, all parts are written again."""
+
+    def shift(self, first_episode: int) -> int:
+        """That of the places of new parts, the first of which starts here."""
+
+
+class RevisesParts(Writer):
+    """It decides itself which files of the published parts stay, so that a change to their rows spares the videos."""
+
+    def reviser(self, folder: str, schema: Schema, parts: Sequence[Part]) -> Reviser:
         raise NotImplementedError
 
 

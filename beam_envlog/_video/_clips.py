@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -173,6 +174,22 @@ class Muxer:
 
     def close(self) -> None:
         self._container.close()
+
+
+def copy_frames(stream: Any, file: Any, rate: Fraction, kept: Array) -> None:
+    """Copies a file of a `Muxer` without some of its clips. `kept` has a bool for each frame, or for the first ones."""
+    ticks, marks, copied = round(1 / (rate * stream.time_base)), kept.tolist(), 0
+    with library().open(file, "w", format="mp4") as container:
+        copy = container.add_stream_from_template(stream, opaque=True)
+        copy.time_base = 1 / rate
+        packets = (packet for packet in stream.container.demux(stream) if packet.size)
+        for place, packet in itertools.compress(enumerate(packets), marks):
+            gap = (place - copied) * ticks
+            packet.pts, packet.dts, packet.stream = packet.pts - gap, packet.dts - gap, copy
+            container.mux_one(packet)
+            copied += 1
+    if copied != sum(marks):
+        raise _MalformedError("the video is too short, or cut off")
 
 
 def _packet(content: memoryview, pts: int, dts: int, is_key: bool) -> Any:

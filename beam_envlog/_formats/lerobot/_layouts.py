@@ -39,6 +39,14 @@ class Layout(NamedTuple):
     data: str
     video: str
 
+    def data_path(self, number: int) -> str:
+        """As `numbered`, but quicker, since our own templates need no check."""
+        return self.data.format(**_numbers(number))
+
+    def video_path(self, number: int, camera: str) -> str:
+        path = self.video.format(**_numbers(number), video_key=camera)
+        return path if is_inside(camera) else numbered(self.video, number, camera)
+
 
 LAYOUTS = {
     "3.0": Layout(f"data/{_V3_FILE}.parquet", f"videos/{{video_key}}/{_V3_FILE}.mp4"),
@@ -54,10 +62,12 @@ def own_file(serial: int, name: str) -> str:
 
 def numbered(template: str, number: int, camera: str = "") -> str:
     """The path of a file of ours, by its own number in v3.0, or by its episode's in v2.1."""
+    return filled(template, **_numbers(number), video_key=camera)
+
+
+def _numbers(number: int) -> dict[str, int]:
     chunk, file = divmod(number, CHUNK_FILES)
-    return filled(
-        template, chunk_index=chunk, file_index=file, episode_chunk=chunk, episode_index=number, video_key=camera
-    )
+    return {"chunk_index": chunk, "file_index": file, "episode_chunk": chunk, "episode_index": number}
 
 
 def filled(template: Any, **values: Any) -> str:

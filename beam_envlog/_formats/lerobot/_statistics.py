@@ -4,7 +4,7 @@ import array
 import functools
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from beam_envlog._formats.lerobot._features import Feature
 from beam_envlog._model import _images
 from beam_envlog._model._columns import Array
 from beam_envlog._model._numbers import Numbers, dimensions_of
+from beam_envlog._video._clips import Clip
 from beam_envlog._video._frames import ScaledFrame
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
@@ -94,6 +95,21 @@ def of_pictures(measures: Array, frames: Array) -> Statistics:
     return found | {"count": frames.reshape(-1, 1)}
 
 
+def stored_form(clip: Clip) -> bytes:
+    """What we keep of an episode's video: its colours, or else the measures that its source has stated."""
+    if clip.colours is not None:
+        return clip.colours.astype("<i8").tobytes()
+    return b"" if clip.measures is None else clip.measures.astype("<f8").tobytes()
+
+
+def stored_colours(content: bytes) -> Array | None:
+    return np.frombuffer(content, "<i8").reshape(3, 256) if len(content) == 3 * 256 * 8 else None
+
+
+def stored_measures(content: bytes) -> Array | None:
+    return np.frombuffer(content, "<f8").reshape(-1, 3) if len(content) == len(MEASURES) * 3 * 8 else None
+
+
 class Pooled(NamedTuple):
     """The measures of some frames whose values were not counted."""
 
@@ -152,6 +168,9 @@ class Totals:
         self.add_colours(key, np.zeros((3, 256), np.int64), 0)
         self._stated[key] = self._stated[key].merged(stated) if key in self._stated else stated
 
+    def stated(self, key: str) -> Pooled:
+        return self._stated[key]
+
     def to_bytes(self, keys: Iterable[str]) -> bytes:
         arrays: dict[str, Any] = {}
         for place, key in enumerate(keys):
@@ -163,9 +182,9 @@ class Totals:
         np.savez_compressed(file, **arrays)
         return file.getvalue()
 
-    def add_bytes(self, content: bytes, keys: Iterable[str]) -> None:
+    def add_bytes(self, content: bytes, keys: Iterable[str], only: Container[str] | None = None) -> None:
         stored = np.load(io.BytesIO(content), allow_pickle=False)
-        for place, key in enumerate(keys):
+        for place, key in ((place, key) for place, key in enumerate(keys) if only is None or key in only):
             own = {name.partition(".")[2]: stored[name] for name in stored.files if name.startswith(f"{place}.")}
             if "measures" in own:
                 self.add_stated(key, Pooled(own["measures"], int(own["frames"])))

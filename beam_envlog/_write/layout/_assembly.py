@@ -29,6 +29,9 @@ Windows = Iterable[list[Block]]
 def windows_of(job: Job, blueprints: Sequence[Blueprint]) -> list[Windows]:
     """The episodes of each, in order and a few megabytes at a time. Several must be small, and are read together."""
     first, addresses = blueprints[0], [blueprint.addresses for blueprint in blueprints if blueprint.addresses]
+    if first.revision:
+        blocks = first.revision.read()
+        return [(arranged([own], np.arange(len(own)), _with_labels_of([own], first.schema)) for own in blocks)]
     if len(blueprints) == 1:
         return [_read(job, addresses[0], first.schema, DATA in first.tables) if addresses else ()]
     whole = merge([block for window in _read(job, Addresses.join(addresses), first.schema, True) for block in window])
@@ -119,7 +122,10 @@ def _patched(job: Job, blueprint: Blueprint, windows: Windows) -> Windows:
 
 def assemble(job: Job, blueprint: Blueprint, windows: Windows, on_progress: Callable[[int], None]) -> Blueprint:
     part, schema, outputs = blueprint.part, blueprint.schema, Outputs(job.new_staged_name)
-    writer = job.writer.open(outputs, blueprint.tables, schema, part.place if job.needs_places else None)
+    if blueprint.revision:
+        writer = blueprint.revision.open(outputs, schema)
+    else:
+        writer = job.writer.open(outputs, blueprint.tables, schema, part.place if job.needs_places else None)
     roster, done = Roster.unpack(blueprint.roster), 0
     for blocks in _patched(job, blueprint, windows):
         own = slice(done, done + sum(map(len, blocks)))

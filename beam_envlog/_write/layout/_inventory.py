@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from beam_envlog._formats._manifest import FORMAT_VERSION, manifest_json
-from beam_envlog._formats._writer import RefusesSchemas
+from beam_envlog._formats._writer import Change, Place, RefusesSchemas, Reviser, RevisesParts
 from beam_envlog._model import _schema, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -54,7 +54,10 @@ class Inventory:
         # The files of an earlier format version lack keys and hold absolute paths, so none of them can stay.
         self.is_outdated = self.is_old & (earlier.get("format_version") != FORMAT_VERSION and bool(earlier))
         self.predecessors = self._predecessors(successors, is_replaced) if successors else {}
-        self.patches = Patches(job, old, patches, lambda numbers, block: None)
+        self.reviser: Reviser | None = None
+        if old and isinstance(job.writer, RevisesParts):
+            self.reviser = job.writer.reviser(job.output, old[0].schema, list(map(_published.part_of, old)))
+        self.patches = Patches(job, old, patches, self.reviser)
         self.patch_numbers = np.concatenate([self.patches.numbers, np.full((~self.is_old).sum(), NO_PATCH)])
 
         self.splits = sorted({own.split for own in self.receipts} | {own.split for own in self.predecessors.values()})
@@ -72,6 +75,12 @@ class Inventory:
         found = _former.predecessors(self.roster.take(added), successors, candidates)
         return {int(added[place]): episode for place, episode in found.items()}
 
+    def change_of(self, number: int, place: Place | None) -> Change:
+        own = slice(*self._bounds[number : number + 2])
+        return Change(
+            _published.part_of(self._old[number]), place, self.stays[own], self.patch_numbers[own] != NO_PATCH
+        )
+
     def members(self, numbers: Sequence[int], split: str) -> Array:
         """The episodes of these receipts that stay, and belong to the split."""
         members = np.concatenate([np.arange(self._bounds[number], self._bounds[number + 1]) for number in numbers])
@@ -79,6 +88,17 @@ class Inventory:
 
     @functools.cached_property
     def schema(self) -> Schema:
+        staying = np.flatnonzero(self.stays & self.is_old)
+        if not self.reviser or not len(staying) or np.array_equal(self._is_untouched, self.is_old):
+            return self._union()
+        added = [self.receipts[number].schema for number in self.new_receipts]
+        return self.reviser.with_used_labels(self._union(), staying[np.lexsort(self.roster.take(staying).ranks)], added)
+
+    @property
+    def _is_untouched(self) -> Array:
+        return np.asarray(self.is_old & self.stays & (self.patch_numbers == NO_PATCH))
+
+    def _union(self) -> Schema:
         """The old parts come first, so that their labels keep their numbers."""
         changes = [*filter(None, [self.patches.schema]), *(self.receipts[n].schema for n in self.new_receipts)]
         new, writer = _schema.union_of(changes) if changes else None, self._job.writer
@@ -92,7 +112,7 @@ class Inventory:
 
     def _old_schema(self, new: Schema | None) -> Schema:
         """Without the metadata that only removed or patched episodes had, so that a label can be taken back."""
-        schema, is_untouched = self._old[0].schema, self.is_old & self.stays & (self.patch_numbers == NO_PATCH)
+        schema, is_untouched = self._old[0].schema, self._is_untouched
         if new and not is_untouched.any():
             return schema._replace(metadata=new.metadata)
         if np.array_equal(is_untouched, self.is_old):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_envlog._formats._output import StoredFile
-from beam_envlog._formats._writer import JoinsParts, OnePartPerSplit, Part, Place, table_of
+from beam_envlog._formats._writer import JoinsParts, OnePartPerSplit, Part, Place, Reviser, Revision, table_of
 from beam_envlog._model import _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -48,6 +48,7 @@ class Blueprint(NamedTuple):
     addresses: Addresses | None = None
     renaming: Renaming | None = None  # It has one if any episode gets another index or id than it was staged with.
     patching: Patching | None = None
+    revision: Revision | None = None  # With one, it needs no addresses.
 
 
 class _Draft(NamedTuple):
@@ -80,11 +81,29 @@ def lay_out(
         part = Part(Place(DEFAULT_SPLIT, 0, 1, 0, 0, 0), 0, 0, 0, {})
         return [Blueprint(part, _EMPTY, Roster.join([]).pack(), job.writer.tables(_EMPTY))]
     drafts = [_Draft(split, own) for split in inventory.splits for own in _parts_of(job, inventory, split) if len(own)]
-    blueprints: list[Blueprint] = []
-    for draft, place in zip(drafts, _places(drafts, inventory.roster.lengths)):
-        # Where files were joined, a part can point into those of the parts before it.
-        may_stay = not (isinstance(job.writer, JoinsParts) and blueprints and blueprints[-1].tables)
-        blueprints.append(_blueprint(job, inventory, draft.members, place, may_stay))
+    places = list(_places(drafts, inventory.roster.lengths))
+    if inventory.reviser:
+        return _revised(job, inventory, inventory.reviser, drafts, places)
+    return [
+        _blueprint(job, inventory, draft.members, place, _right_files(job, inventory, draft.members, place))
+        for draft, place in zip(drafts, places)
+    ]
+
+
+def _revised(
+    job: Job, inventory: Inventory, reviser: Reviser, drafts: Sequence[_Draft], places: Sequence[Place]
+) -> list[Blueprint]:
+    owners, old = [int(inventory.owners[draft.members[0]]) for draft in drafts], inventory.old_receipts
+    moves = dict(zip(owners, places))
+    revisions = reviser.revisions(inventory.schema, [inventory.change_of(n, moves.get(n)) for n in old])
+    added = [place.first_episode for owner, place in zip(owners, places) if owner not in old]
+    shift, blueprints = reviser.shift(added[0]) if revisions and added else 0, []
+    for (_, members), owner, place in zip(drafts, owners, places):
+        if not revisions or owner not in old:
+            blueprints.append(_blueprint(job, inventory, members, place._replace(shift=shift), {}))
+        else:
+            files = revision.kept if (revision := revisions[owner]) else inventory.receipts[owner].files
+            blueprints.append(_blueprint(job, inventory, members, place, files, revision))
     return blueprints
 
 
@@ -103,23 +122,31 @@ def _parts_of(job: Job, inventory: Inventory, split: str) -> list[Array]:
     return [np.concatenate(parts)] if parts and isinstance(job.writer, OnePartPerSplit) else parts
 
 
-def _blueprint(job: Job, inventory: Inventory, members: Array, place: Place, may_stay: bool) -> Blueprint:
-    schema, owners, any_renamed = inventory.schema, inventory.owners[members], inventory.is_renamed[members].any()
-    receipt, slots = inventory.receipts[owners[0]], np.flatnonzero(inventory.patch_numbers[members] != NO_PATCH)
-    is_one_whole_part = receipt.frames is None and len(members) == receipt.episodes and (owners == owners[0]).all()
-    may_stay = may_stay and is_one_whole_part and not any_renamed and not len(slots)
-    files = _right_files(job, receipt, schema, place) if may_stay and not inventory.is_outdated[members[0]] else {}
-    tables = tuple(table for table in job.writer.tables(schema) if table not in map(table_of, files))
-    tables = () if files and isinstance(job.writer, JoinsParts) else tables
+def _blueprint(
+    job: Job,
+    inventory: Inventory,
+    members: Array,
+    place: Place,
+    files: dict[str, StoredFile],
+    revision: Revision | None = None,
+) -> Blueprint:
+    """The `files` are right already. Those of a part whose files were joined need not be of every table."""
+    schema, receipt = inventory.schema, inventory.receipts[inventory.owners[members[0]]]
+    tables = job.writer.tables(schema)
+    if files and not revision:
+        done = tables if isinstance(job.writer, JoinsParts) else set(map(table_of, files))
+        tables = tuple(table for table in tables if table not in done)
     steps, size = int(inventory.roster.lengths[members].sum()), round(inventory.decoded_bytes[members].sum())
     part = Part(place, len(members), steps, size, files, None if tables else receipt.summary)
     blueprint = Blueprint(part, schema, inventory.final_roster.take(members).pack(), tables)
     if not tables:
         return blueprint
-    if len(slots):
+    if len(slots := np.flatnonzero(inventory.patch_numbers[members] != NO_PATCH)):
         addresses = inventory.patches.address_book.look_up(inventory.patch_numbers[members[slots]], part)
         blueprint = blueprint._replace(patching=Patching(slots, addresses, inventory.patches.unchanged))
-    if any_renamed:
+    if revision:
+        return blueprint._replace(revision=revision)
+    if inventory.is_renamed[members].any():
         before = map(inventory.predecessors.get, members.tolist() if inventory.predecessors else ())
         ids = {slot: episode.id for slot, episode in enumerate(before) if episode}
         unnamed = inventory.roster.copies[members] == UNNAMED
@@ -168,7 +195,14 @@ def _places(drafts: list[_Draft], lengths: Array) -> Iterator[Place]:
         episodes, rows = episodes + len(members), rows + int(lengths[members].sum())
 
 
-def _right_files(job: Job, receipt: Receipt, schema: Schema, place: Place) -> dict[str, StoredFile]:
+def _right_files(job: Job, inventory: Inventory, members: Array, place: Place) -> dict[str, StoredFile]:
+    """Those that a part has already, if it is all of one staged or published part, and nothing in it changes."""
+    schema, owners = inventory.schema, inventory.owners[members]
+    receipt = inventory.receipts[owners[0]]
+    if receipt.frames is not None or len(members) != receipt.episodes or (owners != owners[0]).any():
+        return {}
+    if inventory.is_renamed[members].any() or (inventory.patch_numbers[members] != NO_PATCH).any():
+        return {}
     writer, own = job.writer, receipt.schema.without_idle_notes()
 
     def is_right(table: str) -> bool:

@@ -4,11 +4,12 @@ A corrected task is a patch, so that it costs no encoding.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 
 import numpy as np
 
 from beam_envlog._formats._output import Output
+from beam_envlog._formats._writer import Reviser
 from beam_envlog._model import _episode_keys, _roles, _schema, _tree, _types
 from beam_envlog._model._block import Block, spans
 from beam_envlog._model._columns import Array
@@ -75,10 +76,7 @@ class Patches:
         numbers: For each old episode the number of its patch, or `NO_PATCH`.
     """
 
-    def __init__(
-        self, job: Job, old: Sequence[Receipt], blocks: Iterable[Block], on_patch: Callable[[Array, Block], None]
-    ) -> None:
-        """`on_patch` sees each group of patches, with the numbers of their episodes."""
+    def __init__(self, job: Job, old: Sequence[Receipt], blocks: Iterable[Block], reviser: Reviser | None) -> None:
         self.numbers, self._old = np.full(sum(part.episodes for part in old), NO_PATCH), old
         runs, lengths, output = [], list[int](), None
         for block in (group for whole in blocks for group in self._checked(whole).groups()):
@@ -88,7 +86,8 @@ class Patches:
             numbers = _numbers_of(block, old)
             assert numbers is not None
             self.numbers[numbers] = len(lengths) + np.arange(len(block))
-            on_patch(numbers, block)
+            if reviser:
+                reviser.note_patches(numbers, block)
             lengths += block.lengths.tolist()
             runs.append((block.schema, _spill.write_frames(output, [block]), len(block), block.num_rows, block.nbytes))
         files = {"spill": output.finish()} if output else {}

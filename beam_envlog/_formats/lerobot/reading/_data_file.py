@@ -14,7 +14,7 @@ from beam_envlog._formats._abilities import HasCameraFiles, KnowsSizes, Locator,
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._shared import _transitions
-from beam_envlog._formats.lerobot import _layouts
+from beam_envlog._formats.lerobot import _layouts, _statistics
 from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot.reading import _rows, _stated, _videos
 from beam_envlog._formats.lerobot.reading._dataset import Dataset, Listed, episode_id
@@ -245,5 +245,4 @@ def _colours(file: StoredFile, key: str, number: int) -> Array | None:
                 use_threads=False
             )
         _cache.indexes.put(file, table, table.nbytes)
-    content = table[key][number].as_py()
-    return np.frombuffer(content, "<i8").reshape(3, 256) if content else None
+    return _statistics.stored_colours(table[key][number].as_py())

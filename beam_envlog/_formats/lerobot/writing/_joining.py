@@ -7,7 +7,7 @@ its frame, and so shows wrong frames once a camera has two files.
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import Part
 from beam_envlog._formats.lerobot import _layouts
 from beam_envlog._formats.lerobot._layouts import EPISODE_TABLE, LAYOUTS
+from beam_envlog._formats.lerobot.reading._meta import about
 from beam_envlog._formats.lerobot.writing import _parts
 from beam_envlog._system import _files, _stamps
 from beam_envlog._system._stamps import Stamp
@@ -100,18 +101,28 @@ def _episode_rows(folder: str, parts: Sequence[Part]) -> Iterator[Any]:
 
     for are_published, group in itertools.groupby(parts, lambda part: own_table(part) is None):
         own = list(group)
-        if are_published:  # They are always the first.
-            published = _files.join(folder, _layouts.numbered(EPISODE_TABLE, 0))
-            tables = [Stamp.unread(published, _files.entry(published))]
-        else:
-            tables = _stamps_of(filter(None, map(own_table, own)))
-        left = sum(part.episodes for part in own) if are_published else None
-        for source in _opened(tables):
+        if are_published:  # They stand where they stood.
+            first = own[0].place.first_episode
+            yield from published_rows(folder, range(first, first + sum(part.episodes for part in own)))
+            continue
+        for source in _opened(_stamps_of(filter(None, map(own_table, own)))):
             file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
-            for batch in file.iter_batches(_parts.GROUP_EPISODES, use_threads=False):
-                rows = pa.Table.from_batches([batch]).slice(0, left)
-                left = left and left - len(rows)
-                yield from [rows] if len(rows) else []
+            batches = file.iter_batches(_parts.GROUP_EPISODES, use_threads=False)
+            yield from (pa.Table.from_batches([batch]) for batch in batches)
+
+
+def published_rows(folder: str, episodes: range, is_wanted: Callable[[str], bool] = bool) -> Iterator[Any]:
+    """Some rows and columns of a dataset's table of episodes, a row group at a time."""
+    location, first = _files.join(folder, _layouts.numbered(EPISODE_TABLE, 0)), 0
+    with about(location):
+        for source in _opened([Stamp.unread(location, _files.entry(location))]):
+            file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+            places = [place for place, path in enumerate(file.reader.column_paths) if is_wanted(path[0])]
+            for number in range(file.num_row_groups):
+                count = file.metadata.row_group(number).num_rows
+                start, stop, first = max(episodes.start - first, 0), min(episodes.stop - first, count), first + count
+                if start < stop:
+                    yield file.reader.read_row_group(number, places, use_threads=False).slice(start, stop - start)
 
 
 def _pointed_anew(rows: Any, cameras: Sequence[str], fps: float) -> Any:

@@ -93,7 +93,7 @@ class _ClipJoiner:
         """Returns the number of the file, and the clip's first frame there."""
         if self._version == "2.1" or clip.form != self._form or self._is_full(clip):
             self.close()
-            path = _layouts.numbered(LAYOUTS[self._version].video, episode, self._key)
+            path = LAYOUTS[self._version].video_path(episode, self._key)
             file = self._stack.enter_context(open(self._stack.enter_context(self._outputs.seekable(path)), "wb"))  # noqa: SIM115
             self._muxer: _clips.Muxer = _clips.Muxer(file, _encoding.rate_of(self._fps))
             self._stack.callback(self._muxer.close)
@@ -171,20 +171,22 @@ class LeRobotPart:
             [self._tasks[n] for n in dict.fromkeys(own.tolist())]
             for own in np.split(columns[TASK_INDEX], block.bounds[1:-1])
         ]
-        clips = {key: [frame.clip for frame in columns[key][block.bounds[:-1]]] for key in self._cameras}
-        places = {key: np.array(list(map(self._cameras[key].add, clips[key], numbers.tolist()))) for key in clips}
-        colours = {
-            key: _columns.object_array([b"" if c.colours is None else c.colours.astype("<i8").tobytes() for c in own])
-            for key, own in clips.items()
-        }
-        tables = {_layouts.own_file(serial, COLOURS): table_of(colours)} if colours else {}
+        places, tables = self._add_videos(columns, block)
         if self._lines is not None:
             self._write_episodes(block, data, tasks, measured)
             return tables
         return tables | {
-            _layouts.numbered(LAYOUTS["3.0"].data, serial): data,
+            LAYOUTS["3.0"].data_path(serial): data,
             _layouts.numbered(_layouts.EPISODE_TABLE, serial): self._episode_rows(block, tasks, places, measured),
         }
+
+    def _add_videos(self, columns: Mapping[str, Array], block: Block) -> tuple[dict[str, Array], dict[str, Any]]:
+        """Returns each episode's file and first frame by camera, and the rows for the table of colours."""
+        numbers = (self._episode + self._place.shift + np.arange(len(block))).tolist()
+        clips = {key: [frame.clip for frame in columns[key][block.bounds[:-1]]] for key in self._cameras}
+        places = {key: np.array(list(map(self._cameras[key].add, clips[key], numbers))) for key in clips}
+        colours = {key: _columns.object_array(list(map(_statistics.stored_form, own))) for key, own in clips.items()}
+        return places, {_layouts.own_file(self._place.serial, COLOURS): table_of(colours)} if colours else {}
 
     def _measure(self, feature: Feature, column: Array, block: Block) -> Statistics:
         if feature.leaf.kind == "number":
@@ -238,13 +240,16 @@ class LeRobotPart:
         }
         for slot, (start, length) in enumerate(zip(block.bounds.tolist(), block.lengths.tolist())):
             number = self._episode + slot
-            table = TableFile(self._outputs, _layouts.numbered(LAYOUTS["2.1"].data, number))
-            table.add(data.slice(start, length))
-            table.close()
+            self._write_rows(LAYOUTS["2.1"].data_path(number), data.slice(start, length))
             own = {key: {name: values[slot] for name, values in measures.items()} for key, measures in lists.items()}
             entries = of_episode(self._entries, block.values("metadata")[slot])
             for line in ({"tasks": tasks[slot], "length": length, **entries}, {"stats": own}):
                 self._lines.write(json.dumps({"episode_index": number} | line).encode() + b"\n")
+
+    def _write_rows(self, path: str, rows: Any) -> None:
+        table = TableFile(self._outputs, path)
+        table.add(rows)
+        table.close()
 
     def close(self) -> dict[str, list[tuple[str, str]]]:
         """Returns the codecs of each camera."""

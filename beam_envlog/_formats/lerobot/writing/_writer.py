@@ -1,7 +1,7 @@
 """The LeRobot output format."""
 
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from beam_envlog._formats._writer import (
     PartWriter,
     Place,
     RefusesSchemas,
+    RevisesParts,
 )
 from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _modality, _optional, _statistics, _texts
 from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
@@ -22,6 +23,7 @@ from beam_envlog._formats.lerobot.writing import _groot, _grouping, _info, _join
 from beam_envlog._formats.lerobot.writing._arranging import Arrange, Sources, one_rate
 from beam_envlog._formats.lerobot.writing._info import Codecs
 from beam_envlog._formats.lerobot.writing._pictures import PackPictures
+from beam_envlog._formats.lerobot.writing._reviser import LeRobotReviser
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _splits
 from beam_envlog._model._groups import Groups
@@ -37,7 +39,7 @@ _FPS_RANGE = (0.001, 1000)  # At a faster rate, frames would be nearer than ten 
 
 
 @dataclass(frozen=True)
-class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
+class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
     fps: float | None = None
     video: str | None = None
     lerobot_version: str = "3.0"
@@ -98,11 +100,8 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, KnowsSideFiles):
         has_videos = any(feature.dtype == VIDEO for feature in _features.features_of(schema))
         return (DATA, *["videos"] * has_videos, "meta", _sidecar.TABLE)
 
-    def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
-        assert place
-        features = tuple((feature.key, feature.dtype, feature.shape) for feature in _features.features_of(schema))
-        entries = tuple(_parts.types_of(schema))
-        return features, entries, place.serial, place.first_episode, place.first_row, _sidecar.signature(schema)
+    def reviser(self, folder: str, schema: Schema, parts: Sequence[Part]) -> LeRobotReviser:
+        return LeRobotReviser(folder, schema, parts, self.lerobot_version, self._rate(schema))
 
     def open(self, outputs: Outputs, tables: Sequence[str], schema: Schema, place: Place | None) -> PartWriter:
         assert place
