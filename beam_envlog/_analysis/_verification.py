@@ -45,6 +45,8 @@ def _against_manifest(folder: str, manifest: dict[str, Any]) -> tuple[int, list[
         location = _files.join(folder, file["path"])
         if file["path"] not in present:
             return f"{_files.shown(location)}: missing"
+        if _edits.is_rewritten(folder, file, present):
+            return None
         if (size := present[file["path"]].size) != file.get("size"):
             return f"{_files.shown(location)}: has {size:,} bytes where the manifest says {file.get('size')}{why(file)}"
         is_same = _files.sha256(location, size) == file.get("sha256")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from beam_envlog._system import _files
 from beam_envlog._system.stores._store import FileInfo, is_access_error
 
 README = "README.md"
+# GR00T writes its own statistics before it trains, and LeRobot its own card and scores.
+_WRITTEN_BY_OTHERS_TOO = re.compile(r"README\.md|meta/(relative_)?stats\.json|scores/[^/]+\.parquet")
 _MOST_HASHED_BYTES = 512 << 20
 _ALWAYS_HASHED_BYTES = 16 << 20
 
@@ -53,6 +56,28 @@ def is_edit(folder: str, path: str) -> bool:
             raise
         return False
     return True
+
+
+def is_rewritten(folder: str, file: Mapping[str, Any], present: Mapping[str, FileInfo]) -> bool:
+    """Whether another tool has put its own file in place of this listed one. A flipped bit keeps the size."""
+    path = file["path"]
+    if not _WRITTEN_BY_OTHERS_TOO.fullmatch(path) or path not in present:
+        return False
+    return present[path].size not in (0, file["size"]) and is_edit(folder, path)
+
+
+def obstacles_to_updating(
+    folder: str, listed: Iterable[Mapping[str, Any]], present: Mapping[str, FileInfo]
+) -> list[str]:
+    """The changed files whose edit an update would undo, or on whose damage it would build."""
+
+    def is_needed(file: Mapping[str, Any]) -> bool:
+        if file.get("carried") or file["path"] == README:  # These are kept as they are.
+            return False
+        is_deleted = file["path"] not in present and _WRITTEN_BY_OTHERS_TOO.fullmatch(file["path"])
+        return not is_deleted and not is_rewritten(folder, file, present)
+
+    return changed_files(folder, filter(is_needed, listed), present)
 
 
 def _read_table(location: str) -> None:

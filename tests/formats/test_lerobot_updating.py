@@ -88,10 +88,12 @@ def test_a_removal_rewrites_only_the_files_that_held_the_episode(
         monkeypatch.setattr(_joining, "MOST_JOINED_BYTES", 0)
     options = written(out, map(demo, range(6)), version)
     written(tmp_path / "fresh", [demo(number) for number in range(6) if number not in removed], version)
-    before = videos(out)
+    before, written_at = videos(out), (out / "manifest.json").stat().st_mtime_ns
     monkeypatch.setattr(_encoding, "encode", None)
     update(out, removed=removed, **options)
     assert len(set(videos(out).values()) - set(before.values())) == rewritten
+    # An uploader's cache goes by the time, so a file under a new name must be newer.
+    assert all((out / path).stat().st_mtime_ns > written_at for path, _ in videos(out).items() - before.items())
     assert version == "2.1" or len(videos(out).items() - before.items()) == rewritten
     assert_as_fresh(out, tmp_path / "fresh")
 

@@ -8,6 +8,7 @@ import pytest
 from support import manifest, snapshot
 
 from beam_envlog import Episode, UsageError, open_episodes, write_episodes
+from beam_envlog._analysis._verification import verify
 from beam_envlog._system import _files
 
 CACHES = [
@@ -143,3 +144,23 @@ def test_a_file_of_that_name_stops_the_job(out):
     with pytest.raises(UsageError, match="stale: this file is in the way"):
         write(episodes(2), out, overwrite=True)
     assert open_episodes(out)[0].id == "a/1"
+
+
+def test_what_trainers_and_uploaders_write_stops_nothing_and_is_not_left_stale(out, tmp_path):
+    write(episodes(1), out, "lerobot", lerobot_version="2.1")
+    caches = [".cache/huggingface/upload/data/chunk-000/episode_000000.parquet.metadata", ".gitattributes"]
+    put(out, ["meta/stats.json", "meta/relative_stats.json", "README.md", *caches])
+    assert [verdict.problems for verdict in verify([out])] == [[]]
+    write(episodes(2), out, "lerobot", lerobot_version="2.1", append=True)
+    moved = {f"stale/{path}": path for path in ("meta/stats.json", "meta/relative_stats.json")}
+    assert unlisted(out) == moved | {path: path for path in caches}
+    assert json.loads((out / "meta/stats.json").read_text())["observation.state"]["mean"] == [1.5, 1.5]
+    assert [verdict.problems for verdict in verify([out])] == [[]]
+
+
+@pytest.mark.parametrize("damage", [lambda text: text.replace("1.0", "3.0", 1), lambda text: text[:-9]])
+def test_damage_to_the_statistics_is_not_taken_for_a_rewrite(damage, out):
+    write(episodes(1), out, "lerobot")
+    (out / "meta/stats.json").write_text(damage((out / "meta/stats.json").read_text()))
+    ((problem,),) = (verdict.problems for verdict in verify([out]))
+    assert "meta/stats.json" in problem

@@ -51,8 +51,7 @@ def sources_of(manifest: Mapping[str, Any]) -> list[str]:
 
 def check_intact(job: Job, manifest: Mapping[str, Any], present: Mapping[str, FileInfo]) -> None:
     """An append would undo an edit, or build on damage. It keeps an edited README, and carried files as they are."""
-    own = [file for file in manifest["files"] if not file.get("carried") and file["path"] != _edits.README]
-    for path in _edits.changed_files(job.output, own, present)[:1]:
+    for path in _edits.obstacles_to_updating(job.output, manifest["files"], present)[:1]:
         raise UsageError(
             f"{_files.shown(_files.join(job.output, path))}: {_edits.diagnosis(job.output, path, present)}, so "
             "`append=True` cannot build on it, and has changed nothing. Restore it, convert again with "

@@ -106,9 +106,9 @@ class Folder:
         found = set(filter(_stale.is_made_from_values, carried)) | (
             carried - stored.keys() if self._job.append else set()
         )
-        if not self._job.append:
-            about = [f for f in listed if _stale.is_made_from_values(f["path"]) or _stale.is_about_fields(f["path"])]
-            found.update(p for p in _edits.changed_files(output, about, self.files) if _edits.is_edit(output, p))
+        about = [file for file in listed if _stale.is_made_from_values(file["path"])]
+        about += [file for file in listed if _stale.is_about_fields(file["path"]) and not self._job.append]
+        found.update(path for path in _edits.changed_files(output, about, self.files) if _edits.is_edit(output, path))
 
         def is_written_again(path: str) -> bool:
             location = _files.join(output, path)
