@@ -109,6 +109,7 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
         lerobot_version: "3.0" or "2.1". By default 3.0, unless the preset needs 2.1.
         preset: "groot" writes v2.1, with the modality.json and the statistics that GR00T reads.
         groups: For that preset, such as `{"arm": "0:6 delta", "gripper": "6:7"}`. By default the episodes' own.
+        repo_id: The `name` that LeRobot will open it by, which its scores must state. By default the source's.
 
     The other arguments are those of `WriteEpisodesToParquet`.
     """
@@ -119,6 +120,7 @@ class WriteEpisodesToLeRobot(WriteEpisodes):
     lerobot_version: str | None = None
     preset: str | None = None
     groups: str | Mapping[str, str | tuple[int, int]] | None = None
+    repo_id: str | None = None
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

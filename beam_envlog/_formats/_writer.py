@@ -132,11 +132,29 @@ class FitsInZip(Writer):
     """Its readers also open one split as a zip file, which an output that is called *.zip becomes."""
 
 
+class Earlier(NamedTuple):
+    """The episodes of the dataset that is updated, in its order."""
+
+    lengths: Array
+    numbers: Array  # Each has its number in the new dataset, or -1.
+
+
 class JoinsParts(Writer):
     """It joins the files of neighbouring parts, so a published part may have no file of its own for a table."""
 
-    def joined(self, folder: str, schema: Schema, parts: Sequence[Part], appends: bool, outputs: Outputs) -> list[Part]:
-        """The parts as they are published. It joins their files into `outputs`, or into the first part."""
+    def joined(
+        self,
+        folder: str,
+        schema: Schema,
+        parts: Sequence[Part],
+        earlier: Earlier | None,
+        outputs: Outputs,
+        notes: Mapping[str, list[str]],
+    ) -> list[Part]:
+        """The parts as they are published. It joins their files into `outputs`, or into the first part.
+
+        It may add to the `notes`, which are the "warnings" and "remarks" for the manifest.
+        """
         raise NotImplementedError
 
 

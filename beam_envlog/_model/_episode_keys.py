@@ -29,7 +29,9 @@ def is_hashed(path: Path, column: Array, legend: Legend) -> bool:
     name, value = _tree.name_of(path), _images.first_value(column)
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biuf":
         return False
-    return not (_roles.is_bookkeeping(name) or _roles.has_shape_of_picture(value.shape) or legend.note(name).labels)
+    if _roles.is_bookkeeping(name) or _roles.has_shape_of_picture(value.shape):
+        return False
+    return not (note := legend.note(name)).labels and not note.is_score
 
 
 def _hashed(columns: Tree, legend: Legend) -> list[Array]:
@@ -82,8 +84,15 @@ def of_pieces(pieces: Iterable[Block]) -> str:
         if _width(columns := _hashed(piece.columns, piece.legend)):
             _update(digest, columns, 0, piece.num_rows)
         else:
-            digest.update(b"".join(_identity.step_digests(piece)))
+            digest.update(b"".join(_identity.step_digests(_without_scores(piece))))
     return PREFIX + digest.hexdigest()
+
+
+def _without_scores(block: Block) -> Block:
+    def kept(path: Path, column: Array) -> Array | None:
+        return None if block.legend.note(_tree.name_of(path)).is_score else column
+
+    return block.with_columns(_tree.map_paths(kept, block.columns))
 
 
 def _taking(block: Block) -> Callable[[], list[str]]:

@@ -16,6 +16,7 @@ TIMESTAMP = "timestamp"
 RECORDED_TIME = f"source_{TIMESTAMP}"  # A LeRobot dataset has the true times here, where its clock cannot show them.
 RATE_IS_STATED = "rate_is_stated"  # This key of a legend's `dataset` says that the rate overrules recorded times.
 EPISODE_RATES = "episode_rates"  # A manifest has this beside the legend where its episodes differ in their rates.
+SCORE = "score"  # A note whose details have only this key is that of a score.
 _NUMBERED = re.compile(
     r"(?:motor|joint|j|q|dof|axis|dim|dimension|index|value|feature|state|obs|observation|action)?[ _.-]?(\d{1,6})",
     re.IGNORECASE,
@@ -40,6 +41,11 @@ class Note(NamedTuple):
     role: str = ""  # A reader or the user has said this. Otherwise `_roles` decides.
     groups: _groups.Groups | None = ()  # As with names, these are None where they do not hold for some episodes.
     is_grey_stack: bool = False  # What looks like the channels of one picture is several grey frames.
+
+    @property
+    def is_score(self) -> bool:
+        """Whether the field is what a model has said of the rows later, and so no part of what was recorded."""
+        return self.details.startswith(f'{{"{SCORE}"')
 
     def shown(self) -> dict[str, Any]:
         """What it says to people, but for the role, which needs the other fields."""

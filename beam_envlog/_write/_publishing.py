@@ -12,7 +12,7 @@ from beam_envlog._formats import _manifest_paths, _upgrading
 from beam_envlog._formats._edits import README, changed_files
 from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, describe_rates, structure_of
 from beam_envlog._formats._output import Outputs, StoredFile
-from beam_envlog._formats._writer import JoinsParts, OnePartPerSplit, table_of
+from beam_envlog._formats._writer import Earlier, JoinsParts, OnePartPerSplit, table_of
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._passes import _accounting, _dimensions
@@ -20,7 +20,7 @@ from beam_envlog._passes._tally import Outcome, Tally
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write import _carrying, _resuming
-from beam_envlog._write._job import Job
+from beam_envlog._write._job import Job, Receipt
 from beam_envlog._write._roster import Roster
 from beam_envlog._write.appending import _ledger
 from beam_envlog._write.appending._ledger import Ledger, Seen
@@ -80,8 +80,10 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     ledger = _next_ledger(provenance, tally, before)
 
     outputs = Outputs(job.new_staged_name)
+    of_joining: dict[str, list[str]] = {"warnings": [], "remarks": []}
     if isinstance(job.writer, JoinsParts):
-        parts = job.writer.joined(job.output, schema, parts, earlier is not None, outputs)
+        renumbered = _renumbered(before.parts, ordered) if earlier else None
+        parts = job.writer.joined(job.output, schema, parts, renumbered, outputs, of_joining)
     paths = [{key: job.writer.path(key, part.place) for key in part.files} for part in parts]
     stored: dict[str, StoredFile] = {}
     files = []
@@ -115,6 +117,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "meaning": schema.legend.to_json() | describe_rates(_rates_by_split(ordered)),
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
+    manifest |= {kind: manifest[kind] + texts for kind, texts in of_joining.items()}
     if earlier:
         manifest |= _former.entries(job, earlier, before.parts, [blueprint.roster for blueprint in ordered])
     cards = [file for file in earlier["files"] if file["path"] == README and README in folder.files] if earlier else []
@@ -172,6 +175,11 @@ def _next_ledger(provenance: Provenance, tally: Tally, before: Ledger) -> Ledger
     return Ledger(
         [], seen, origin, totals, fillers, dimensions, _ledger.completed(provenance.known or before.known, tally)
     )
+
+
+def _renumbered(old: Sequence[Receipt], blueprints: Sequence[Blueprint]) -> Earlier:
+    before = Roster.join([Roster.unpack(part.roster) for part in old])
+    return Earlier(before.lengths, before.places_in(Roster.join([Roster.unpack(own.roster) for own in blueprints])))
 
 
 def _entry(path: str, file: StoredFile) -> dict[str, Any]:

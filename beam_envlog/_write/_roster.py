@@ -46,6 +46,15 @@ class Roster(NamedTuple):
     def rank(self, place: int) -> tuple[int, ...]:
         return tuple(int(values[place]) for values in self.ranks[::-1])
 
+    def places_in(self, other: "Roster") -> Array:
+        """Where each episode is in a later roster of the same dataset, or -1."""
+        both = Roster.join([self, other])
+        indices, first_steps = both.indices, both.first_steps
+        order, places = np.lexsort((first_steps, indices)), np.full(len(self.indices), -1)
+        pairs = np.flatnonzero((np.diff(indices[order]) == 0) & (np.diff(first_steps[order]) == 0))
+        places[order[pairs]] = order[pairs + 1] - len(places)
+        return places
+
     def pack(self) -> bytes:
         """Neighbours mostly differ by the same amount, so little but the lengths is left."""
         gaps = np.diff(np.stack(self[:5]), prepend=0)

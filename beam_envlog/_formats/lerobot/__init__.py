@@ -1,7 +1,7 @@
 """LeRobot datasets, v3.0 and v2.1. Private."""
 
 from beam_envlog._formats._format import Format, Preset
-from beam_envlog._system._flags import Flag, choice, number
+from beam_envlog._system._flags import Flag, Kind, choice, number
 from beam_envlog.operations._editing._describing import GROUPS
 
 FORMAT = Format(
@@ -26,6 +26,9 @@ FORMAT = Format(
             "--groups",
             GROUPS,
             "GR00T's groups of the written state and action, as in --source-groups. By default the episodes' own.",
+        ),
+        Flag(
+            "--repo-id", Kind("NAME"), "The name that LeRobot will open it by, for its scores. By default the source's."
         ),
     ),
     presets=(Preset("groot", "LeRobot v2.1 with GR00T's modality.json."),),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from beam_envlog._formats._shared import _arrow
+from beam_envlog._formats.lerobot import _scores
 from beam_envlog._model import _tree, _types
 from beam_envlog._model._legend import TIMESTAMP, Note
 from beam_envlog._model._roles import ACTION, STATE
@@ -109,8 +110,14 @@ def features_of(schema: Schema) -> list[Feature]:
     features = [
         Feature(key_of(path), path, leaf, details_of(schema.legend.note(_tree.name_of(path))))
         for path, leaf in _types.leaf_types(schema.steps)
-        if path != (TASK_INDEX,)
+        if path != (TASK_INDEX,) and not _scores.is_score(path, schema.legend)
     ]
+    for name, leaves in _scores.columns_of(schema).items():
+        for key in (key for key, leaf in leaves.items() if leaf.kind not in ("number", "text")):
+            raise UsageError(
+                f"{_scores.GROUP}/{name}/{key} is neither numbers nor text in all episodes, so it cannot be a score. "
+                "Leave it out with `DropFields`."
+            )
     for feature in features:
         if (problem := _obstacle(feature.leaf)) and not (feature.is_language and not feature.leaf.nullable):
             name = _tree.name_of(feature.path)

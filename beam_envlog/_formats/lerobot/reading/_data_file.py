@@ -14,12 +14,13 @@ from beam_envlog._formats._abilities import HasCameraFiles, KnowsSizes, Locator,
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._shared import _transitions
-from beam_envlog._formats.lerobot import _layouts, _statistics
+from beam_envlog._formats.lerobot import _layouts, _scores, _statistics
 from beam_envlog._formats.lerobot._features import ENDS, INDICES, TASK, TASK_INDEX
 from beam_envlog._formats.lerobot.reading import _rows, _stated, _videos
 from beam_envlog._formats.lerobot.reading._dataset import Dataset, Listed, episode_id
 from beam_envlog._formats.lerobot.reading._meta import about
 from beam_envlog._formats.lerobot.reading._placing_rows import OTHER_EPISODES
+from beam_envlog._formats.lerobot.reading._score_files import ScoreFile
 from beam_envlog._formats.lerobot.reading._videos import Videos
 from beam_envlog._formats.parquet._sidecar import Sidecar
 from beam_envlog._model import _columns, _facts, _tree
@@ -46,6 +47,7 @@ class DataFile(KnowsSizes, NumbersEpisodes, HasCameraFiles, RandomAccess):
     dataset: Dataset
     episodes: Sequence[Listed]
     ours: Ours | None
+    scores: tuple[ScoreFile, ...]  # Their bounds are those of these episodes.
     num_steps: int
     table_bytes: int  # This much of `decoded_bytes` is not video.
 
@@ -175,6 +177,11 @@ class DataFile(KnowsSizes, NumbersEpisodes, HasCameraFiles, RandomAccess):
         tree: dict[Any, Any] = {TASK: self._tasks(start, columns[TASK_INDEX], edges, options.enters((TASK,)))}
         for key in wanted:
             tree = _tree.replaced(tree, fields[key].path, columns[key])
+        for file in self.scores:
+            keys = [key for key in file.columns if options.enters((_scores.GROUP, file.name, key))]
+            scored = file.of_episodes(start, stop).by_frame(keys, self.known_lengths()[start:stop], only)
+            for key, column in scored.items():
+                tree = _tree.replaced(tree, (_scores.GROUP, file.name, key), column)
         if self.ours:
             return tree, self.facts(start, stop)["ending"]
         done, success, truncated = (_facts.flag_at(columns, key, np.cumsum(lengths) - 1) for key in ENDS)

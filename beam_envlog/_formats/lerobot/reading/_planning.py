@@ -9,19 +9,22 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from beam_envlog._formats import _edits, _manifest
 from beam_envlog._formats._edits import changed_or_damaged
 from beam_envlog._formats._manifest import MANIFEST
 from beam_envlog._formats._reader import Found, Planning, Reader, Source, Verdict
 from beam_envlog._formats._segment import LostSegment, Segment
-from beam_envlog._formats.lerobot import _layouts, _texts
+from beam_envlog._formats.lerobot import _layouts, _scores, _texts
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK, TASK_INDEX
-from beam_envlog._formats.lerobot.reading import _fields, _findings, _meaning, _meta, _verifying
+from beam_envlog._formats.lerobot.reading import _fields, _findings, _meaning, _meta, _score_files, _verifying
 from beam_envlog._formats.lerobot.reading._data_file import DataFile, Ours
 from beam_envlog._formats.lerobot.reading._dataset import Dataset, Listed, episode_id
 from beam_envlog._formats.lerobot.reading._findings import Findings
 from beam_envlog._formats.lerobot.reading._placing_rows import Placed, place_rows
 from beam_envlog._formats.lerobot.reading._placing_videos import VideoSpan, place_videos
+from beam_envlog._formats.lerobot.reading._score_files import ScoreFile
 from beam_envlog._formats.lerobot.writing._parts import COLOURS
 from beam_envlog._formats.parquet import _sidecar
 from beam_envlog._model import _tree
@@ -135,6 +138,8 @@ class LeRobotReader(Reader):
         shapes = {key: _frame_shape(declared[key]) for key in cameras}
         dataset = Dataset(folder, task_table, fps, fields, is_counted, planning.id, shapes, changes.other_videos)
         _verifying.check(dataset, info, placed, splits, findings)
+        scores = list(_usable_scores(dataset, placed, files, planning))
+        legend = _with_scores(legend, scores)
         planning.notes += findings.messages()
         planning.flaws += findings.messages()
 
@@ -143,8 +148,8 @@ class LeRobotReader(Reader):
             listed = [_in_one_split(episode, splits) for episode in listed]
         frame_bytes = sum(_frame_bytes(declared[key]) for key in cameras)
         parts = _parts(folder, manifest, planning.id) if manifest else [None] * len(listed)
-        make = _SegmentMaker(dataset, listed, files, legend, frame_bytes)
-        segments = [make.segment(run, split, parts[first]) for first, run, split in _runs(listed, splits)]
+        make = _SegmentMaker(dataset, listed, files, legend, frame_bytes, scores)
+        segments = [make.segment(first, run, split, parts[first]) for first, run, split in _runs(listed, splits)]
         others = {key: value for key, value in info.items() if key not in _layouts.OWN_KEYS}
         version = str(info["codebase_version"])
         metadata = {"codebase_version": version, **others} if others else None
@@ -172,6 +177,30 @@ class LeRobotReader(Reader):
             yield Verdict(_files.shown(one.location), "dataset", count, list(dict.fromkeys(problems)))
 
 
+def _usable_scores(
+    dataset: Dataset, placed: Sequence[Placed], files: Mapping[str, FileInfo], planning: Planning
+) -> Iterator[ScoreFile]:
+    """Any other file among them is a side file."""
+    lengths = np.array([episode.rows.length for episode in placed], np.int64)
+    names = [_tree.name_of(field.path) for field in dataset.fields.values()]
+    for path, found in _score_files.find(dataset.folder, files, lengths):
+        if not isinstance(found, str) and _tree.overlaps(f"{_scores.GROUP}/{found.name}", names):
+            found = "a feature has its name"
+        elif not isinstance(found, str) and any(episode.number != n for n, episode in enumerate(placed)):
+            found = "the dataset's episodes have a gap or a repeat"
+        if isinstance(found, str):
+            planning.notes.append(f"{_files.shown(_files.join(dataset.folder, path))}: {found}, so it is not read.")
+        else:
+            yield found
+
+
+def _with_scores(legend: Legend, scores: Sequence[ScoreFile]) -> Legend:
+    """The files overrule what a manifest says of them."""
+    paths = (((_scores.GROUP, file.name, key), file) for file in scores for key in file.columns)
+    notes = {_tree.name_of(path): file.heading.to_note() for path, file in paths}
+    return legend.with_value(_scores.SCORERS, None).with_notes(notes)
+
+
 def _frame_shape(feature: Mapping[str, Any]) -> tuple[int | None, ...]:
     """Some datasets list the channels first."""
     shape = feature.get("shape")
@@ -193,7 +222,9 @@ class _SegmentMaker:
         files: Mapping[str, FileInfo],
         legend: Legend,
         frame_bytes: int,
+        scores: Sequence[ScoreFile],
     ) -> None:
+        self._scores = scores
         self._dataset, self._legend, self._frame_bytes = dataset, legend, frame_bytes
         self._rows: Counter[str] = Counter()  # Each file holds this many rows or frames.
         for episode in (episode for episode in listed if not episode.damage):
@@ -207,7 +238,7 @@ class _SegmentMaker:
         threads = 16 if _files.store_of(dataset.folder).requests_are_slow else 1
         self._stamps = dict(zip(present, _files.in_parallel(stamp, present, threads)))
 
-    def segment(self, run: list[Listed], split: str | None, ours: Ours | None) -> Segment:
+    def segment(self, first: int, run: list[Listed], split: str | None, ours: Ours | None) -> Segment:
         folder, stamps, steps = self._dataset.folder, self._stamps, sum(episode.length for episode in run)
         location, shared = _files.join(folder, run[0].data), {"source": folder, "legend": self._legend}
         if cause := run[0].damage:
@@ -217,7 +248,7 @@ class _SegmentMaker:
         data_bytes = sum(stamps[path].size * share for path, share in shares if path == run[0].data)
         return DataFile(
             location=location,
-            stamps=tuple(stamps[path] for path in dict(shares)),
+            stamps=(*(stamps[path] for path in dict(shares)), *(file.stamp for file in self._scores)),
             num_episodes=len(run),
             num_steps=steps,
             stored_bytes=round(sum(stamps[path].size * share for path, share in shares)),
@@ -229,6 +260,7 @@ class _SegmentMaker:
             dataset=self._dataset,
             episodes=run,
             ours=ours,
+            scores=tuple(file.of_episodes(first, first + len(run)) for file in self._scores),
         )
 
 

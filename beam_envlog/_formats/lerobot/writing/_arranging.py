@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats.lerobot import _features, _optional, _texts
+from beam_envlog._formats.lerobot import _features, _optional, _scores, _texts
 from beam_envlog._formats.lerobot._features import CAMERAS, IMAGES, INDICES, TASK, VECTORS
 from beam_envlog._formats.lerobot.writing import _cameras, _vectors
 from beam_envlog._model import _columns, _images, _roles, _tasks, _times, _tree, _types
@@ -103,6 +103,10 @@ class Arrange(Edit):
         for key, column in columns.items():
             tree = _tree.replaced(tree, paths[key], column)
         legend = _renamed(legend, {_tree.name_of(paths[key]): field for key, field in fields.items()}, tree)
+        scores = [path for path, _ in _tree.leaves(block.columns) if _scores.is_score(path, block.legend)]
+        for path in scores:
+            tree = _tree.replaced(tree, path, _tree.get(block.columns, path))
+        legend = _scores.with_scorers(legend, {path: block.legend.note(_tree.name_of(path)) for path in scores})
         # From here on the task is the one that `task_index` gives.
         legend = legend.with_value("fps", self._fps(block)).replace(task_fields=())
         result = block.with_columns(*_texts.with_task_table(tree, legend, tasks))
@@ -116,7 +120,7 @@ class Arrange(Edit):
             implied.add((TASK,))
         cameras, fields = (*self.sources.cameras, *legend.values(CAMERAS)), []
         for path, name in _tree.column_names(tree).items():
-            if path in implied:
+            if path in implied or _scores.is_score(path, legend):
                 continue
             column, role, note = _tree.get(tree, path), roles.get(name), legend.note(name)
             key, form = _key(path, column), _cameras.form_of(role, column, note)

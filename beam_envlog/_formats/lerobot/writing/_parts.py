@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._shared import _arrow
 from beam_envlog._formats._writer import Place
-from beam_envlog._formats.lerobot import _features, _layouts, _statistics
+from beam_envlog._formats.lerobot import _features, _layouts, _scores, _statistics
 from beam_envlog._formats.lerobot._features import ENTRIES, TASK_INDEX, Feature
 from beam_envlog._formats.lerobot._layouts import CHUNK_FILES, LAYOUTS
 from beam_envlog._formats.lerobot._statistics import QUANTILES, Statistics
@@ -29,6 +29,7 @@ from beam_envlog._video._clips import Clip, Form
 from beam_envlog._video._frames import VIDEO
 
 COLOURS, TOTALS, LINES = "colours.parquet", "statistics.npz", "episodes.jsonl"
+SCORES = "scores-{}.parquet"  # A part has its rows of each score here, until they are joined.
 GROUP_EPISODES = 2048  # The statistics of a short episode take far more memory than its rows.
 VIDEO_FILE_BYTES = 200 << 20
 # LeRobot looks frames up by float32 times, which soon after this are further apart than its tolerance.
@@ -46,7 +47,8 @@ class TableFile:
         if self._writer is None:
             self._sink = pa.BufferedOutputStream(pa.PythonFile(self._output, "w"), 1 << 20)
             self._writer = pq.ParquetWriter(self._sink, table.schema, compression="zstd", write_page_checksum=True)
-        self._writer.write_table(table)
+        if table.num_rows:
+            self._writer.write_table(table)
 
     def close(self) -> None:
         self._writer.close()
@@ -124,7 +126,7 @@ class LeRobotPart:
         self._schema = pa.schema([feature.column.field for feature in self._stored], described)
         self._cameras = {f.key: _ClipJoiner(outputs, f.key, version, fps) for f in self._features if f.dtype == VIDEO}
         self._sidecar, self._totals = _sidecar.open_writer(outputs, schema), _statistics.Totals()
-        self._entries = types_of(schema)
+        self._entries, self._scores = types_of(schema), _scores.columns_of(schema)
         self._tables: dict[str, TableFile] = {}
         self._lines = outputs.stream(_layouts.own_file(place.serial, LINES)) if version == "2.1" else None
         self._episode, self._row = place.first_episode, place.first_row
@@ -172,6 +174,7 @@ class LeRobotPart:
             for own in np.split(columns[TASK_INDEX], block.bounds[1:-1])
         ]
         places, tables = self._add_videos(columns, block)
+        tables |= self._score_rows(tree)
         if self._lines is not None:
             self._write_episodes(block, data, tasks, measured)
             return tables
@@ -187,6 +190,21 @@ class LeRobotPart:
         places = {key: np.array(list(map(self._cameras[key].add, clips[key], numbers))) for key in clips}
         colours = {key: _columns.object_array(list(map(_statistics.stored_form, own))) for key, own in clips.items()}
         return places, {_layouts.own_file(self._place.serial, COLOURS): table_of(colours)} if colours else {}
+
+    def _score_rows(self, tree: _tree.Tree) -> dict[str, Any]:
+        """A frame has a row if it has any of the score's values."""
+        tables = {}
+        for number, (name, leaves) in enumerate(self._scores.items()):
+            values, schema = tree[_scores.GROUP][name], score_schema(leaves)
+            if len(rows := np.flatnonzero(np.any([_columns.is_present(values[key]) for key in leaves], axis=0))):
+                arrays = [_arrow.primitives(tree[key][rows], pa.int64()) for key in _scores.INDEX_COLUMNS]
+                arrays += [
+                    _arrow.to_arrow(values[key][rows], _arrow.Column((), leaf, schema.field(key)))
+                    for key, leaf in leaves.items()
+                ]
+                path = _layouts.own_file(self._place.serial, SCORES.format(number))
+                tables[path] = pa.Table.from_arrays(arrays, schema=schema)
+        return tables
 
     def _measure(self, feature: Feature, column: Array, block: Block) -> Statistics:
         if feature.leaf.kind == "number":
@@ -259,6 +277,13 @@ class LeRobotPart:
         totals = self._totals.to_bytes(feature.key for feature in self._features)
         self._outputs.put(_layouts.own_file(self._place.serial, TOTALS), totals)
         return {key: sorted(camera.codecs) for key, camera in self._cameras.items()}
+
+
+def score_schema(leaves: Mapping[str, Leaf]) -> Any:
+    def arrow_type(leaf: Leaf) -> Any:
+        return _arrow.nested_lists(pa.string() if leaf.kind == "text" else pa.from_numpy_dtype(leaf.dtype), leaf)
+
+    return pa.schema(dict.fromkeys(_scores.INDEX_COLUMNS, pa.int64()) | {k: arrow_type(v) for k, v in leaves.items()})
 
 
 def types_of(schema: Schema) -> dict[str, Type]:

@@ -129,6 +129,7 @@ class _RevisedPart(LeRobotPart):
     def __init__(self, outputs: Outputs, schema: Schema, revision: PartRevision) -> None:
         super().__init__(outputs, schema, revision.place, revision.version, revision.fps)
         self._revision, self._is_whole = revision, bool(revision.stays.all())
+        self._scores = {}  # Those of published episodes are taken from the dataset's files.
         # Nothing is kept of the single episodes of image files, so their totals need them all once one is gone.
         kinds = (VIDEO, "image") if self._is_whole else (VIDEO,)
         self._pictures = [feature.key for feature in self._features if feature.dtype in kinds]

@@ -9,6 +9,7 @@ from beam_envlog._formats._manifest import json_bytes
 from beam_envlog._formats._output import Outputs
 from beam_envlog._formats._writer import (
     DATA,
+    Earlier,
     JoinsParts,
     KnowsSideFiles,
     Part,
@@ -17,9 +18,9 @@ from beam_envlog._formats._writer import (
     RefusesSchemas,
     RevisesParts,
 )
-from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _modality, _optional, _statistics, _texts
+from beam_envlog._formats.lerobot import FORMAT, _features, _layouts, _modality, _optional, _scores, _statistics, _texts
 from beam_envlog._formats.lerobot._features import TASK_INDEX, Feature
-from beam_envlog._formats.lerobot.writing import _groot, _grouping, _info, _joining, _parts, _vectors
+from beam_envlog._formats.lerobot.writing import _groot, _grouping, _info, _joining, _parts, _score_files, _vectors
 from beam_envlog._formats.lerobot.writing._arranging import Arrange, Sources, one_rate
 from beam_envlog._formats.lerobot.writing._info import Codecs
 from beam_envlog._formats.lerobot.writing._pictures import PackPictures
@@ -45,6 +46,7 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
     lerobot_version: str = "3.0"
     preset: str | None = None
     groups: _grouping.Said = ()
+    repo_id: str | None = None
     sources: Sources = field(default_factory=Sources)
     known_vectors: frozenset[str] = frozenset()  # These were joined before this job.
     earlier_groups: tuple[tuple[str, Groups], ...] | None = None  # The dataset that is appended to has these.
@@ -62,9 +64,10 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
         return cls(fps and float(fps), **options)
 
     def options(self) -> dict[str, Any]:
-        """The preset and its groups are listed only where it is given."""
+        """The preset, its groups and the repo_id are listed only where they are given."""
         options = super().options() | {"groups": dict(self.groups) or None}
-        return options if self.preset else {key: options[key] for key in options if key not in ("preset", "groups")}
+        unsaid = [*([] if self.preset else ["preset", "groups"]), *([] if self.repo_id else ["repo_id"])]
+        return {key: value for key, value in options.items() if key not in unsaid}
 
     def for_sources(self, meaning: Legend, earlier: Schema | None) -> Self:
         joined = (_features.key_of([name]) for name, note in meaning.notes if "joined" in _features.details_of(note))
@@ -87,6 +90,9 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
         return one_rate(schema.legend.values("fps")) if schema.legend.note(TASK_INDEX).labels else self.fps or 1.0
 
     def schema_of_all(self, old: Schema | None, new: Schema) -> Schema:
+        _scores.scorers(new.legend)
+        # The files say who has scored the published episodes.
+        old = old and old._replace(legend=old.legend.with_value(_scores.SCORERS, None))
         return _optional.settled(
             old, new._replace(legend=_groot.with_groups_of(old.legend, new.legend)) if old else new
         )
@@ -119,10 +125,21 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
             )
         )
 
-    def joined(self, folder: str, schema: Schema, parts: Sequence[Part], appends: bool, outputs: Outputs) -> list[Part]:
-        if self.lerobot_version != "3.0" or not parts[0].episodes:
+    def joined(
+        self,
+        folder: str,
+        schema: Schema,
+        parts: Sequence[Part],
+        earlier: Earlier | None,
+        outputs: Outputs,
+        notes: Mapping[str, list[str]],
+    ) -> list[Part]:
+        if not parts[0].episodes:
             return list(parts)
-        return _joining.joined(folder, parts, self._rate(schema), appends, outputs)
+        parts = _score_files.joined(folder, schema, parts, earlier, self.repo_id, outputs, notes)
+        if self.lerobot_version != "3.0":
+            return parts
+        return _joining.joined(folder, parts, self._rate(schema), earlier is not None, outputs)
 
     @property
     def known_files(self) -> Mapping[str, bool]:
