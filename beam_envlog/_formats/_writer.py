@@ -1,5 +1,6 @@
 """The second of the two protocols: how a format is written."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
@@ -86,6 +87,10 @@ class Writer:
 
     def tables(self, schema: Schema) -> tuple[str, ...]:
         return (DATA,)
+
+    def most_episodes(self, schema: Schema) -> float:
+        """Of a part whose size the user has not chosen."""
+        return math.inf
 
     def signature(self, table: str, schema: Schema, place: Place | None) -> Hashable:
         """Equal where the same episodes give the same files."""

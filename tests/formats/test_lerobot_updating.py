@@ -1,8 +1,11 @@
 """Updates of a LeRobot dataset spare its videos, and leave the tables and statistics of a fresh conversion."""
 
 import hashlib
+import itertools
 import json
 import os
+import shutil
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,7 +17,9 @@ from updating import update
 from beam_envlog import DamageError, open_episodes, write_episodes
 from beam_envlog._analysis._verification import verify
 from beam_envlog._formats.lerobot.writing import _joining
+from beam_envlog._system import _files
 from beam_envlog._video import _clips, _encoding
+from beam_envlog._write.folder import _swap
 
 pytestmark = pytest.mark.filterwarnings("ignore:The split .* has too few episodes")
 VERSIONS = pytest.mark.parametrize("version", ["3.0", "2.1"])
@@ -137,3 +142,50 @@ def test_a_damaged_video_gets_no_new_checksum(out):
     with pytest.raises(DamageError, match=r"file-000\.mp4: it fails its checksum"):
         update(out, removed=[1], **options)
     assert manifest(out)["splits"]["train"]["episodes"] == 2
+
+
+def test_annotations_keep_their_texts_when_tasks_leave_the_table(out, tmp_path):
+    marks = ({"annotation": {"hint": np.full(own.num_steps, 2 * (own.index == 2))}} for own in map(demo, range(6)))
+    written(tmp_path / "source", [demo(number).with_steps(**own) for number, own in enumerate(marks)], "2.1")
+    (tmp_path / "source/manifest.json").unlink()
+    options = written(out, list(open_episodes(tmp_path / "source")), "2.1")
+    update(out, removed=[0, 1, 3, 4, 5], **options)
+    tasks = [json.loads(line)["task"] for line in (out / "meta/tasks.jsonl").read_text().splitlines()]
+    (row,) = {(tasks[own["task_index"]], tasks[own["annotation.hint"]]) for own in tables(out, "data/*/*.parquet")}
+    assert row == ("move 1", "move 2") == tuple(tasks)
+
+
+def test_a_wider_type_has_every_part_written_again(out, tmp_path):
+    def narrow(episode):
+        return episode.with_steps(action=episode.steps["action"].astype("f4"))
+
+    options = written(out, [narrow(demo(number)) for number in range(4)], "3.0")
+    later = [narrow(demo(2, "wipe")), narrow(demo(3)), demo(4)]
+    update(out, removed=[0, 1], patched=later[:1], added=later[2:], **options)
+    written(tmp_path / "fresh", later, "3.0")
+    assert_as_fresh(out, tmp_path / "fresh")
+
+
+def test_renamed_videos_arrive_wherever_publishing_stops(out, tmp_path, monkeypatch):
+    options = written(out, map(demo, range(4)), "2.1", num_shards=1)
+    wanted = [digest for _, digest in sorted(videos(out).items())][1:]
+    monkeypatch.setattr(_files, "sync_folder", lambda folder: None)
+    with mock.patch.object(_swap, "roll_forward", side_effect=[None, None, OSError]), pytest.raises(OSError):
+        update(out, removed=[0], **options)
+    (intent,) = out.glob(".beam_envlog/*/intent.json")
+    for count in range(len(json.loads(intent.read_text())["moves"])):
+        copy, moves = shutil.copytree(out, tmp_path / str(count)), itertools.count()
+
+        def move(source, target, size, real=_files.move, moves=moves, count=count):
+            """As on a store, where a move is a copy and then a deletion."""
+            if next(moves) < count:
+                return real(source, target, size)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            shutil.copy(source, target)
+            raise KeyboardInterrupt
+
+        staging = str(copy / intent.parent.relative_to(out))
+        with mock.patch.object(_files, "move", move), pytest.raises(KeyboardInterrupt):
+            _swap.roll_forward(str(copy), staging)
+        _swap.roll_forward(str(copy), staging)
+        assert [digest for _, digest in sorted(videos(copy).items())] == wanted

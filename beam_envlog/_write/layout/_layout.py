@@ -118,7 +118,7 @@ def _parts_of(job: Job, inventory: Inventory, split: str) -> list[Array]:
             if len(group) == 1 and receipts[group[0]].frames is None:
                 parts.append(members)
             else:
-                parts += _dealt(job, members, inventory.roster.lengths[members], inventory.stored_bytes[members])
+                parts += _dealt(job, inventory, members)
     return [np.concatenate(parts)] if parts and isinstance(job.writer, OnePartPerSplit) else parts
 
 
@@ -167,12 +167,16 @@ def _overlapping(numbers: list[int], rosters: list[Roster]) -> list[list[int]]:
     return groups
 
 
-def _dealt(job: Job, members: Array, lengths: Array, stored: Array) -> list[Array]:
+def _dealt(job: Job, inventory: Inventory, members: Array) -> list[Array]:
+    lengths, stored = inventory.roster.lengths[members], inventory.stored_bytes[members]
     if job.sharding.num_shards:
         # Rows, unlike estimated bytes, do not depend on how the work was split.
         cuts = _balanced_cuts(lengths, job.sharding.num_shards)
+    elif job.sharding.shard_size:
+        cuts = _balanced_cuts(stored, math.ceil(stored.sum() / job.sharding.shard_size))
     else:
-        cuts = _balanced_cuts(stored, math.ceil(stored.sum() / (job.sharding.shard_size or job.writer.part_bytes)))
+        count = max(stored.sum() / job.writer.part_bytes, len(members) / job.writer.most_episodes(inventory.schema))
+        cuts = _balanced_cuts(stored, math.ceil(count))
     return [members[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 

@@ -42,11 +42,13 @@ class TableFile:
     def __init__(self, outputs: Outputs, path: str) -> None:
         self._output = outputs.stream(path)
         self._writer: Any = None
+        # Statistics hardly repeat, and looking for repeats is half the work of writing them.
+        self._options = {"use_dictionary": not path.startswith(_layouts.EPISODE_TABLES), "write_page_checksum": True}
 
     def add(self, table: Any) -> None:
         if self._writer is None:
             self._sink = pa.BufferedOutputStream(pa.PythonFile(self._output, "w"), 1 << 20)
-            self._writer = pq.ParquetWriter(self._sink, table.schema, compression="zstd", write_page_checksum=True)
+            self._writer = pq.ParquetWriter(self._sink, table.schema, compression="zstd", **self._options)
         if table.num_rows:
             self._writer.write_table(table)
 

@@ -1,5 +1,6 @@
 """The LeRobot output format."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ from beam_envlog.operations._editing._thinning import DropFiller
 from beam_envlog.operations._operation import Operation
 
 _FPS_RANGE = (0.001, 1000)  # At a faster rate, frames would be nearer than ten times LeRobot's tolerance.
+_MOST_SINGLE_FILES = 500
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,12 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
     def tables(self, schema: Schema) -> tuple[str, ...]:
         has_videos = any(feature.dtype == VIDEO for feature in _features.features_of(schema))
         return (DATA, *["videos"] * has_videos, "meta", _sidecar.TABLE)
+
+    def most_episodes(self, schema: Schema) -> float:
+        """A correction has the tables of a whole part written again. In v2.1 that opens a file for each episode."""
+        if self.lerobot_version == "2.1":
+            return _MOST_SINGLE_FILES
+        return _parts.GROUP_EPISODES if "videos" in self.tables(schema) else math.inf
 
     def reviser(self, folder: str, schema: Schema, parts: Sequence[Part]) -> LeRobotReviser:
         return LeRobotReviser(folder, schema, parts, self.lerobot_version, self._rate(schema))
