@@ -19,6 +19,7 @@ import raw_recordings
 import stores
 import trainers
 import training_samples
+import updates
 import viewing
 from converting import HERE, OURS, OUT, Rows, against, convert, cpu, relative, timed, written
 from processes import ROOT, medians, python, run
@@ -170,8 +171,9 @@ def main() -> None:
     others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency, on_dask.dask, viewing.view)
     training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
     raw = (raw_recordings.raw, raw_recordings.aloha)
+    kept = (updates.keys, updates.updating, updates.updating_v21)
     paired = (earlier.commit, earlier.instructions)
-    sections = {section.__name__: section for section in (*every, *own, *others, *training, *raw, *paired)}
+    sections = {section.__name__: section for section in (*every, *own, *others, *training, *raw, *kept, *paired)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
     parser.add_argument("--repeat", type=int, default=10, help="how many shards each workload has")

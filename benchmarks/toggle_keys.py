@@ -1,0 +1,12 @@
+"""Runs our command, with the keys of episodes or with all work on them taken out: with|without ARGUMENTS"""
+
+import sys
+
+from beam_envlog._model import _episode_keys
+from beam_envlog._model._block import Block
+from beam_envlog.pipelines.cli import main
+
+if sys.argv.pop(1) == "without":
+    Block.with_keys = lambda block, keyed: block
+    _episode_keys.settled = lambda block: block
+sys.exit(main())
