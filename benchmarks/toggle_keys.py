@@ -4,9 +4,11 @@ import sys
 
 from beam_envlog._model import _episode_keys
 from beam_envlog._model._block import Block
+from beam_envlog._passes._recording import Recorder
 from beam_envlog.pipelines.cli import main
 
 if sys.argv.pop(1) == "without":
     Block.with_keys = lambda block, keyed: block
     _episode_keys.settled = lambda block: block
+    Recorder.watched = lambda recorder, item: item
 sys.exit(main())

@@ -71,7 +71,7 @@ class WriteEpisodesToParquet(WriteEpisodes):
         split_by: An expression to draw by instead, such as "metadata.scene" or "id". Every episode needs a value.
         overwrite: Replace an earlier dataset, once the new one is whole. Other files are never deleted.
         resume: Use the finished work of the same job that stopped. If that job did finish, do nothing.
-        append: Add the episodes that the dataset lacks, or create it.
+        append: Add the episodes that the dataset lacks and follow changed lists of ids and labels, or create it.
     """
 
     _format = "parquet"

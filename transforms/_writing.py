@@ -16,7 +16,7 @@ from beam_envlog._write import _publishing, _stages
 from beam_envlog._write._job import Job, Staged
 from beam_envlog._write._publishing import Provenance
 from beam_envlog._write._stages import Prepared
-from beam_envlog._write.appending._ledger import Known, Seen
+from beam_envlog._write.appending._updating import Update
 from beam_envlog._write.folder import _folder
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog._write.staging._staging import EpisodeStager
@@ -37,22 +37,21 @@ class _Plan(NamedTuple):
 
     outline: Parcel[Provenance]
     terms: Parcel[dict[str, Any] | None]
-    units: Parcel[tuple[Sequence[Seen], Sequence[Known]]]
+    update: Parcel[Update | None]
     ranges: Parcel[list[Parcel[EpisodeRange]]]
 
     @classmethod
     def of(cls, provenance: Provenance, ranges: Sequence[EpisodeRange], pipeline: Any) -> "_Plan":
-        outline = provenance._replace(operations=(), terms=None, seen=(), known=())  # An element cannot hold lambdas.
+        outline = provenance._replace(operations=(), terms=None, update=None)  # An element cannot hold lambdas.
         return cls(
             Parcel(outline, pipeline),
             Parcel(provenance.terms, pipeline),
-            Parcel((provenance.seen, provenance.known), pipeline),
+            Parcel(provenance.update, pipeline),
             parcels(ranges, pipeline),
         )
 
     def provenance(self, operations: Sequence[Operation]) -> Provenance:
-        seen, known = self.units.open()
-        return self.outline.open()._replace(operations=operations, terms=self.terms.open(), seen=seen, known=known)
+        return self.outline.open()._replace(operations=operations, update=self.update.open())
 
 
 def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -> Any:
@@ -60,7 +59,7 @@ def write(pipeline: Any, prepared: Prepared, flow: Flow, episodes: Any = None) -
     job, provenance, ranges, is_done = prepared
     flow.is_taken = flow.is_ours
     if is_done:
-        return _shapes.one(pipeline, "Once") | "Tidy" >> call(_tidy, job).with_output_types(str)
+        return _shapes.one(pipeline, "Once") | "Tidy" >> call(_tidy, job, provenance.remembered).with_output_types(str)
     plan = _shapes.one(pipeline, "Plan", lambda: _Plan.of(provenance, ranges, pipeline))
     tallies: Sequence[_flow.Tallies]
     if flow.is_ours:
@@ -91,8 +90,8 @@ def _manifest_path(job: Job) -> str:
     return job.manifest_location.encode(errors="backslashreplace").decode()  # Beam wants valid Unicode
 
 
-def _tidy(_: Any, job: Job) -> str:
-    _stages.tidy(job)
+def _tidy(_: Any, job: Job, remembered: bytes | None) -> str:
+    _stages.tidy(job, remembered)
     return _manifest_path(job)
 
 
@@ -142,7 +141,7 @@ def _lay_out(
 ) -> list[_Work]:
     """`positions` has, for each collection of tallies, where its operations stand among those of the job."""
     renumbered = (tally.renumbered(own) for own, collection in zip(positions, tallies) for tally in collection)
-    blueprints, tally = _stages.lay_out(job, plan.outline.open()._replace(operations=operations), staged, renumbered)
+    blueprints, tally = _stages.lay_out(job, plan.provenance(operations), staged, renumbered)
     _metrics.advance("to assemble", sum(blueprint.part.episodes for blueprint in blueprints if blueprint.tables))
     # The tally comes first. A runner that calls this again once all is published then deals it to the same place.
     return [tally, *_stages.batches(blueprints)]
@@ -160,5 +159,5 @@ def _publish(job: Job, operations: Sequence[Operation], plan: _Plan, results: It
     items = list(results)
     tally = next(item for item in items if isinstance(item, Tally))
     blueprints = [blueprint for item in items if isinstance(item, list) for blueprint in item]
-    _publishing.publish(job, plan.provenance(operations), blueprints, tally)
+    _publishing.publish(job, plan.provenance(operations)._replace(terms=plan.terms.open()), blueprints, tally)
     return _manifest_path(job)

@@ -171,6 +171,7 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
                 "version": source.version or None,
                 "final_step": source.final_step,
                 **({"moved": source.moved} if source.moved else {}),
+                **({"history": source.history} if source.history else {}),
                 **(
                     {"commit": commit}
                     if (commit := _files.store_of(source.location).commit_of(source.location))

@@ -139,6 +139,14 @@ class HasCameraFiles(Segment):
         """Names the files that are lost, without opening any."""
         raise NotImplementedError
 
+    def frame_places(self) -> str:
+        """While this and its stamps are the same, so are all its pictures. It is empty if that cannot be said."""
+        return ""
+
+
+def frame_places(segment: Segment) -> str:
+    return segment.frame_places() if isinstance(segment, HasCameraFiles) else ""
+
 
 def declared_cameras(segment: Segment) -> Mapping[Path, Leaf]:
     return segment.declared_cameras() if isinstance(segment, HasCameraFiles) else {}

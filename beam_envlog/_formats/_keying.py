@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cachetools
 
@@ -17,6 +18,12 @@ Span = tuple[Segment, int, int, int]  # A segment comes with the index of its ep
 _MOST_ROWS_LOOKED_AT = 64
 
 
+class _Fields(NamedTuple):
+    ignored: frozenset[str]  # These are the pictures and groups of them that no key needs.
+    has_numbers: bool
+    pictures: frozenset[str]  # These hold nothing but pictures.
+
+
 def keyed(bundle: Sequence[Span], options: ReadOptions, block: Block) -> Block:
     """A key does not depend on how its episode is read. Where that has left something out, it is read again."""
     is_cut = may_grow(bundle[0][0]) and (block.fact("first_step") != _facts.WHOLE).any()
@@ -26,7 +33,7 @@ def keyed(bundle: Sequence[Span], options: ReadOptions, block: Block) -> Block:
 
     def take() -> list[str]:
         try:
-            ignored, hashed = _fields_of(bundle[0][0])
+            ignored, hashed, _ = _fields_of(bundle[0][0])
             if (
                 options.fields is None
                 and options.alignment == "rlds"
@@ -47,8 +54,8 @@ def keyed(bundle: Sequence[Span], options: ReadOptions, block: Block) -> Block:
 @cachetools.cached(
     cachetools.LRUCache(64), key=lambda segment: (segment.source_name, segment.legend), lock=threading.Lock()
 )
-def _fields_of(segment: Segment) -> tuple[frozenset[str], bool]:
-    """By a source's first episode: the pictures and groups of them, which no key needs, and whether it has numbers."""
+def _fields_of(segment: Segment) -> _Fields:
+    """It goes by a source's first episode."""
     cameras = tuple(map(_tree.name_of, declared_cameras(segment)))
     items = read_episodes(segment, 0, 1, 0, ReadOptions(unused=cameras, max_episode_steps=_MOST_ROWS_LOOKED_AT))
     columns = next((item.columns for item in items if isinstance(item, Block)), {})
@@ -59,7 +66,18 @@ def _fields_of(segment: Segment) -> tuple[frozenset[str], bool]:
         *(path for path, own in leaves if _roles.has_shape_of_picture(getattr(own[0], "shape", ()))),
     ]
     names = {_tree.name_of(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
-    return frozenset(name for name in names if not _tree.overlaps(name, hashed)), bool(hashed)
+    others = [_tree.name_of(path) for path, _ in leaves if path not in paths]
+    ignored, pictures = (frozenset(name for name in names if not _tree.overlaps(name, own)) for own in (hashed, others))
+    return _Fields(ignored, bool(hashed), pictures)
+
+
+def pictures_of(segment: Segment) -> tuple[str, ...]:
+    """The fields and groups that can stay unread, if keys and all else but pictures are wanted."""
+    try:
+        fields = _fields_of(segment)
+    except (DamageError, UsageError):
+        return ()
+    return tuple(sorted(fields.pictures)) if fields.has_numbers else ()
 
 
 @cachetools.cached(cachetools.LRUCache(2), lock=threading.Lock())  # Each piece of a long episode asks for the same.

@@ -48,6 +48,7 @@ class Source(NamedTuple):
         side_files: The files in its folder that its reader does not use. The plan fills them in.
         other_files: By location, the files that its reader uses besides those with stamps. The plan fills them in.
         moved: What its reader renames, or moves to another row, for `inspect`.
+        history: For a dataset of ours, the runs that have changed it.
     """
 
     location: str
@@ -67,6 +68,7 @@ class Source(NamedTuple):
     side_files: tuple[SideFile, ...] = ()
     other_files: tuple[tuple[str, FileInfo], ...] = ()
     moved: str = ""
+    history: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclass

@@ -24,7 +24,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode_keys import PREFIX
 from beam_envlog._model._legend import Legend
-from beam_envlog.operations._operation import Operation, is_digest
+from beam_envlog.operations._operation import is_digest
 
 Json = dict[str, Any]
 JOURNAL = "journal.json"  # A job of format 1 had this list of its files in place of an intent.
@@ -81,6 +81,19 @@ def _splits_of_format_2(manifest: Json) -> Json:
     return manifest
 
 
+def _sources_of_format_2(ledger: Json, manifest: Mapping[str, Any]) -> Json:
+    """It has no record of episodes. `appending/_upgrading.py` makes one of what it has of each dataset and shard."""
+    units: dict[str, list[Any]] = {
+        own[0]: [own[0], *own[:2], {}, own[3], [row for row, *_ in own[4]]] for own in ledger["known"]
+    }
+    for source, location, _, digest, stored_bytes, episodes, _, outcomes in ledger["seen"]:
+        place = location if location in units else source
+        unit = units.setdefault(place, [source, place, {}, {}, None, []])
+        unit[0], unit[3][location.removeprefix(place)] = source, [digest, stored_bytes, episodes, len(outcomes)]
+    rest = {name: value for name, value in ledger.items() if name not in ("seen", "known")}
+    return rest | {"record": None, "earlier_sources": list(units.values())}
+
+
 class _Upgrade(NamedTuple):
     """One change of form. It gets what the upgrades before it have made."""
 
@@ -94,6 +107,7 @@ _UPGRADES = [
     _Upgrade(1, _manifest_of_format_1, unchecked=("meaning", "ledger")),
     _Upgrade(2, _manifest_of_format_2, _ledger_of_format_2),
     _Upgrade(2, _functions_of_format_2),
+    _Upgrade(2, lambda manifest: {"history": []} | manifest, _sources_of_format_2),
     _Upgrade(2, _splits_of_format_2),
 ]
 
@@ -179,9 +193,3 @@ def early_digest(terms: Json, manifest: Mapping[str, Any]) -> str:
     recipe = as_known_to(manifest.get("recipe") or terms["recipe"], terms["recipe"])
     listed = [recipe | {"read": recipe["read"] | {"skip_damaged": None}}, terms["sources"], terms["picks"]]
     return hashlib.sha256(json.dumps(listed, sort_keys=True).encode()).hexdigest()
-
-
-def with_positions(outcomes: Mapping[int, int | str], operations: Sequence[Operation]) -> dict[int, int | str]:
-    """The first ledgers of format 2 name the operation that dropped an episode by its title, not by its position."""
-    positions: dict[int | str, int] = {own.title: position for position, own in reversed(list(enumerate(operations)))}
-    return {origin: positions.get(outcome, outcome) for origin, outcome in outcomes.items()}

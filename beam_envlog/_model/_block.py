@@ -291,6 +291,16 @@ class Block:
 
         return self if self.is_loaded else Block.lazy(self._facts, self.legend, load, self.range_start)
 
+    def watched(self, see: "Callable[[Array, Block], Block]") -> "Block":
+        """`see` gets the slots and the block of any episodes as they are decoded, and gives that block back."""
+
+        def load(slots: Array) -> Block:
+            return see(slots, self._lazy_part(slots, lambda own: self._fetch(slots[own])).load())
+
+        if self.is_loaded:
+            return see(np.arange(len(self)), self)
+        return Block.lazy(self._facts, self.legend, load, self.range_start)
+
     def _typed(self, type_: Type | None) -> "Block":
         if type_ is not None:
             vars(self)["type"] = type_

@@ -53,7 +53,7 @@ def step_digests(block: Block) -> list[bytes]:
         table = [column for _, column in leaves if column.dtype != object and column[:1].nbytes < 1024]
         others = [column for _, column in leaves if column.dtype == object or column[:1].nbytes >= 1024]
         # Narrow fields side by side make one update for each episode.
-        rows = np.concatenate([np.zeros((run.num_rows, 0), np.uint8), *map(_row_bytes, table)], axis=1)
+        rows = np.concatenate([np.zeros((run.num_rows, 0), np.uint8), *map(row_bytes, table)], axis=1)
         edges = run.bounds.tolist()
         for start, stop in zip(edges, edges[1:]):  # noqa: RUF007
             digest = heading.copy()
@@ -64,7 +64,7 @@ def step_digests(block: Block) -> list[bytes]:
     return digests
 
 
-def _row_bytes(column: Array) -> Array:
+def row_bytes(column: Array) -> Array:
     return np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
 
 

@@ -1,12 +1,12 @@
 """Accounts for every episode that was read, and words the warnings that the tallies call for."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._model._schema import Schema
-from beam_envlog._passes._tally import DAMAGED, OTHER_TRANSFORMS, WRITTEN, Outcome, Tally
+from beam_envlog._passes._tally import OTHER_TRANSFORMS, WRITTEN, Outcome, Tally
 from beam_envlog.operations._operation import Operation, drops_rows, keeps_every_episode
 
 
@@ -26,77 +26,65 @@ def named_drops(dropped: Mapping[Outcome, int], operations: Sequence[Operation])
     return by_operation + [(cause, count) for cause, count in dropped.items() if isinstance(cause, str)]
 
 
-def _earlier_drops(
-    manifest: Mapping[str, Any], operations: Sequence[Operation], redone: Iterable[Outcome]
-) -> Counter[Outcome]:
-    """A manifest lists the counts in the order of the operations, each under its title."""
-    positions: dict[Outcome, list[int]] = {}
-    for position, operation in enumerate(operations):
-        positions.setdefault(operation.title, []).append(position)
-    dropped: Counter[Outcome] = Counter()
-    for outcome in redone:
-        if outcome not in (WRITTEN, DAMAGED):
-            dropped[outcome] -= 1
-    for entry in manifest["filters"]:
-        name = entry["name"]
-        dropped[positions[name].pop(0) if positions.get(name) else name] += entry["dropped"]
-    return dropped
+def numbered(titles: Iterable[str]) -> list[tuple[str, int]]:
+    """Each with the number of equal ones before it."""
+    counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+    return [(title, next(counters[title])) for title in titles]
+
+
+def outcomes_of(
+    titles: Iterable[str], operations: Sequence[Operation], lists: Mapping[tuple[str, int], Outcome]
+) -> list[Outcome]:
+    """For an earlier run's titles, the positions of those operations now. That of one which is gone stays a text.
+
+    A list's title changes with its rows, so `lists` has the outcomes for those, as `numbered` names them.
+    """
+    positions = dict(zip(numbered(operation.title for operation in operations), itertools.count()))
+    return [lists.get(title, positions.get(title, title[0])) for title in numbered(titles)]
 
 
 def _filters(
-    dropped: Mapping[Outcome, int],
-    rows: Mapping[int, int],
-    operations: Sequence[Operation],
-    earlier: Mapping[str, Any] | None,
-) -> list[dict[str, Any]]:
-    """An entry has no count of rows where an earlier run kept none."""
-    entries: list[dict[str, Any]] = [
-        {"name": name, "dropped": count} for name, count in named_drops(dropped, operations)
-    ]
-    before: dict[str, list[int | None]] = {}
-    for entry in earlier["filters"] if earlier else ():
-        before.setdefault(entry["name"], []).append(entry.get("rows"))
-    positions = [position for position in range(len(operations)) if position in dropped]
-    for entry, position in itertools.zip_longest(entries, positions):
-        is_counted = position is not None and drops_rows(operations[position])
-        count = before[entry["name"]].pop(0) if before.get(entry["name"]) else 0 if is_counted else None
-        if count is not None:
-            entry["rows"] = count + rows.get(position, 0)
-    return entries
+    dropped: Counter[Outcome], rows: Mapping[Outcome, int | None], operations: Sequence[Operation]
+) -> Iterator[dict[str, Any]]:
+    for outcome in sorted(dropped, key=lambda own: own if isinstance(own, int) else len(operations)):
+        entry = {"name": operations[outcome].title if isinstance(outcome, int) else outcome}
+        count, num_rows = max(0, dropped[outcome]), rows.get(outcome)
+        if isinstance(outcome, int) or count or num_rows:
+            yield entry | {"dropped": count, **({} if num_rows is None else {"rows": num_rows})}
 
 
 def account(
-    tally: Tally, operations: Sequence[Operation], earlier: Mapping[str, Any] | None, redone: Mapping[int, Outcome]
+    tally: Tally,
+    operations: Sequence[Operation],
+    earlier: Mapping[str, Any] | None,
+    undone: Sequence[tuple[int, Outcome]] = (),
+    lists: Mapping[tuple[str, int], Outcome] | None = None,
 ) -> dict[str, Any]:
-    """Counts are of source episodes: one that was cut is written if any piece of it is."""
+    """Counts are of source episodes: one that was cut is written if any piece of it is.
+
+    `undone` has the origins and outcomes of the episodes that the `earlier` manifest counts, and that count no longer.
+    An operation has no count of rows where an earlier run kept none, or has counted those of such an episode.
+    """
     dropped: Counter[Outcome] = Counter(
-        {
-            n: 0
-            for n, operation in enumerate(operations)
-            if not keeps_every_episode(operation) and not operation.is_implied
-        }
+        {n: 0 for n, own in enumerate(operations) if not keeps_every_episode(own) and not own.is_implied}
     )
     dropped.update(tally.dropped)
-    counts = Counter(read=tally.read, written=tally.written)
+    rows: dict[Outcome, int | None] = {n: tally.dropped_rows[n] for n, own in enumerate(operations) if drops_rows(own)}
+    read, written = tally.read, tally.written
     damaged = [{"index": index, "id": name, "cause": cause} for index, name, cause in sorted(tally.damaged)]
     if earlier:
-        rewritten = sum(outcome == WRITTEN for outcome in redone.values())
-        counts.update(
-            read=earlier["episodes"]["read"] - len(redone), written=earlier["episodes"]["written"] - rewritten
-        )
-        dropped.update(_earlier_drops(earlier, operations, redone.values()))
-        damaged[:0] = [entry for entry in earlier["damaged"] if entry["index"] not in redone]
-    filtered = counts["read"] - counts["written"] - len(damaged)
-    return {
-        "episodes": {
-            "read": counts["read"],
-            "written": counts["written"],
-            "filtered": filtered,
-            "damaged": len(damaged),
-        },
-        "filters": _filters(dropped, tally.dropped_rows, operations, earlier),
-        "damaged": damaged,
-    }
+        taken_back, origins = Counter(outcome for _, outcome in undone), {origin for origin, _ in undone}
+        titles = (entry["name"] for entry in earlier["filters"])
+        for outcome, entry in zip(outcomes_of(titles, operations, lists or {}), earlier["filters"]):
+            dropped[outcome] += entry["dropped"]
+            is_counted = "rows" in entry and not taken_back[WRITTEN]
+            rows[outcome] = entry["rows"] + (rows.get(outcome) or 0) if is_counted else None
+        read += earlier["episodes"]["read"] - len(undone)
+        written += earlier["episodes"]["written"] - taken_back.pop(WRITTEN, 0)
+        dropped.subtract(taken_back)
+        damaged[:0] = [entry for entry in earlier["damaged"] if entry["index"] not in origins]
+    counts = {"read": read, "written": written, "filtered": read - written - len(damaged), "damaged": len(damaged)}
+    return {"episodes": counts, "filters": list(_filters(dropped, rows, operations)), "damaged": damaged}
 
 
 def json_warnings(schema: Schema) -> Iterator[str]:

@@ -39,8 +39,8 @@ def extended(plan: Plan, operations: Sequence[Operation]) -> Plan:
     return dataclasses.replace(plan, operations=with_names_checked(plan.episodes, plan.options, plan.operations, first))
 
 
-def checked(plan: Plan, is_append: bool = False) -> Plan:
-    plan = _lists.checked(plan, is_append)
+def checked(plan: Plan) -> Plan:
+    plan = _lists.checked(plan)
     _preview.try_operations(plan.episodes, plan.options, plan.operations)
     return plan
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._abilities import settled_episodes
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import Damaged, Empty, Item, ReadOptions
 from beam_envlog._model._block import Block
 from beam_envlog._passes import _dimensions, _lists, _names
-from beam_envlog._passes._fingerprints import Fingerprints
 from beam_envlog._passes._loop import Loop
-from beam_envlog._passes._tally import DAMAGED, NO_STEPS, READING, WRITTEN, Outcome, Tally
+from beam_envlog._passes._recording import Recorder
+from beam_envlog._passes._tally import NO_STEPS, READING, Outcome, Tally
 from beam_envlog._passes._unused import without_unused
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._operation import Operation
@@ -42,9 +41,9 @@ class Pass:
         options: ReadOptions,
         operations: Sequence[Operation],
         tally: Tally,
-        takes_fingerprints: bool = False,
+        makes_entries: bool = False,
     ) -> None:
-        self._fingerprints = Fingerprints(episodes.start, episodes.stop) if takes_fingerprints else None
+        self._recorder = Recorder(episodes, options, operations) if makes_entries else None
         self._episodes, self._options, self._tally = episodes, options, tally
         self._loop = Loop(operations, tally, on_arrival=self._note_arrival)
         # For each source episode, this is the furthest position that any of its pieces has reached.
@@ -72,8 +71,7 @@ class Pass:
             yield from part.read(without_unused(self._options, operations, listed_as), cached)
 
     def results(self, item: Item) -> Iterator[Block]:
-        if self._fingerprints:
-            self._fingerprints.add(item)
+        item = self._recorder.watched(item) if self._recorder else item
         if isinstance(item, Block):
             self._look_at(item, listed_as := self._episodes.listing_of(item))
             return self._loop.run(item, listed_as)
@@ -111,12 +109,11 @@ class Pass:
         dropped: Counter[Outcome] = Counter(dict(enumerate(counts[:end])))
         dropped[NO_STEPS] = len(self._skipped) - len(tally.damaged)
         tally.dropped = +dropped
-        if self._fingerprints:
-            tally.fingerprints[self._fingerprints.start] = self._fingerprints.values
-        for segment, first_index, start, stop in self._episodes.spans:
-            for origin in range(first_index + max(start, settled_episodes(segment)), first_index + stop):
-                position = int(reached[origin - self._episodes.start])
-                tally.outcomes[origin] = DAMAGED if position == _UNREAD else WRITTEN if position == end else position
+        if self._recorder:
+            tally.entries = [entries := self._recorder.finish()]
+            positions = reached[entries["origin"] - self._episodes.start]
+            is_dropped = (positions != _UNREAD) & (positions != end)
+            entries["outcome"][is_dropped] = positions[is_dropped]
         return tally
 
 

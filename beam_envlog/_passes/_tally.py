@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from beam_envlog._formats._segment import Damaged
-from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Note
+from beam_envlog._passes._entries import Entries
 from beam_envlog.operations._counting import Counts
 
 # What became of an episode: the position of the operation that dropped it, or one of the words below.
@@ -30,7 +30,6 @@ class Tally:
     sightings: dict[int, set[tuple[str, str, bytes]]] = field(default_factory=dict)  # Each list's are at its position.
     # These are the names that were seen at each position that looks for some, and at READING.
     seen_names: dict[int, set[str]] = field(default_factory=dict)
-    outcomes: dict[int, Outcome] = field(default_factory=dict)  # Those of episodes still being recorded, by origin.
     fillers: Counter[bool] = field(default_factory=Counter)  # The episodes written, by whether they end in filler.
     shapes: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # A few sources for each field and shape.
     # It has a few sources for each field and what is known of its dimensions.
@@ -39,7 +38,7 @@ class Tally:
     dropped_rows: Counter[int] = field(
         default_factory=Counter
     )  # These are by position, for operations that `drops_rows`.
-    fingerprints: dict[int, Array] = field(default_factory=dict)  # Each range's are under its first origin.
+    entries: list[Entries] = field(default_factory=list)  # Only a job that writes makes them.
 
     def renumbered(self, positions: Sequence[int]) -> "Tally":
         """For a job in which the operation that this tally has at `n` is at `positions[n]`."""
@@ -57,8 +56,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
     for tally in {tally.key: tally for tally in tallies}.values():
         result.read, result.written = result.read + tally.read, result.written + tally.written
         result.damaged += tally.damaged
-        result.outcomes |= tally.outcomes
-        result.fingerprints |= tally.fingerprints
+        result.entries += tally.entries
         for name in ("dropped", "dropped_rows", "counts", "fillers"):
             getattr(result, name).update(getattr(tally, name))
         for name in ("sightings", "seen_names", "shapes", "dimensions", "whites"):

@@ -159,6 +159,7 @@ def _plan_format(format_: Format, found: list[Found], planning: Planning) -> lis
                 source = source._replace(segments=with_rates(source.segments, one.manifest))
             logs = [*one.manifest["logs"], *(describe_logs([source]) if source.is_edited and source.metadata else ())]
             listed = source.listed_files | _side_files.listed_files(one.manifest)
+            source = source._replace(history=one.manifest.get("history", ()))
             return source._replace(logs=logs, version=source.version or version, listed_files=listed)
         except Error:
             raise

@@ -100,7 +100,7 @@ def of_convert() -> Sections:
         Flag("--format", choice(*formats.outputs()), "By default parquet. tfrecord is RLDS for TFDS."),
         Flag("--overwrite", SWITCH, "Replace an earlier dataset in OUT, once the new one is whole."),
         Flag("--resume", SWITCH, "Use the finished work of the same job that stopped."),
-        Flag("--append", SWITCH, "Add the episodes that the dataset in OUT lacks."),
+        Flag("--append", SWITCH, "Add the episodes that the dataset in OUT lacks, and follow changed lists."),
         Flag("--dry-run", SWITCH, "Show the schema, the plan and the workers, and write nothing."),
     ]
     writing = [*_sharding.FLAGS, *of_writers()]

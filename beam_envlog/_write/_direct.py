@@ -60,7 +60,7 @@ def write_episodes(
         prepared = _stages.prepare_for_any(job, operations, ())
     try:
         if prepared.is_done:
-            _stages.tidy(prepared.job)
+            _stages.tidy(prepared.job, prepared.provenance.remembered)
         elif plan and order is None:
             run(prepared, plan)
         else:

@@ -8,22 +8,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._formats import _manifest_paths, _upgrading
+from beam_envlog._formats import _manifest_paths
 from beam_envlog._formats._edits import README, changed_files
-from beam_envlog._formats._manifest import FORMAT_VERSION, MANIFEST, STAGING, checksum, describe_rates, structure_of
+from beam_envlog._formats._manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    STAGING,
+    checksum,
+    describe_rates,
+    json_bytes,
+    structure_of,
+)
 from beam_envlog._formats._output import Outputs, StoredFile
 from beam_envlog._formats._writer import Earlier, JoinsParts, OnePartPerSplit, table_of
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._passes import _accounting, _dimensions
-from beam_envlog._passes._tally import Outcome, Tally
+from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
 from beam_envlog._version import __version__
 from beam_envlog._write import _carrying, _resuming
 from beam_envlog._write._job import Job, Receipt
 from beam_envlog._write._roster import Roster
-from beam_envlog._write.appending import _ledger
-from beam_envlog._write.appending._ledger import Ledger, Seen
+from beam_envlog._write.appending import _arrivals, _history, _ledger
+from beam_envlog._write.appending._ledger import Ledger
+from beam_envlog._write.appending._updating import Update
 from beam_envlog._write.folder import _folder, _stale, _swap, _zip
 from beam_envlog._write.layout import _former
 from beam_envlog._write.layout._layout import Blueprint
@@ -42,9 +51,8 @@ class Provenance(NamedTuple):
     logs: Sequence[dict[str, Any]] = ()
     warnings: Sequence[str] = ()
     options: dict[str, Any] | None = None
-    seen: Sequence[Seen] = ()
-    known: Sequence[_ledger.Known] = ()
-    redone: dict[int, Outcome] | None = None
+    update: Update | None = None  # There is one if the flow is ours.
+    remembered: bytes | None = None  # With nothing to do, this manifest takes the place of the dataset's.
     next_origin: int = 0
     reorderings: Sequence[str] = ()  # These are remarks on the sources whose vectors are reordered as they are read.
     read_dimensions: Mapping[str, Sequence[str]] | None = None
@@ -76,8 +84,14 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
             "job again, and report this if it repeats."
         )
     earlier = folder.dataset() if job.extends else None
-    before = _ledger.decode(job.output, earlier) if earlier else Ledger([], [], 0, [], [0, 0])
-    ledger = _next_ledger(provenance, tally, before)
+    before = _ledger.decode(job.output, earlier) if earlier else Ledger([], 0, [], [0, 0])
+    if update := provenance.update:
+        record, changes = update.concluded(tally, Roster.join([Roster.unpack(own.roster) for own in ordered]))
+        accounts = update.accounts(tally, provenance.operations, earlier)
+    else:
+        record, changes = _arrivals.concluded(job, before, tally)
+        accounts = _accounting.account(tally, provenance.operations, earlier)
+    ledger = _next_ledger(provenance, tally, before)._replace(record=record.to_json(job.output))
 
     outputs = Outputs(job.new_staged_name)
     of_joining: dict[str, list[str]] = {"warnings": [], "remarks": []}
@@ -96,13 +110,12 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
                 counts = dict.fromkeys(counts, 0)  # The first file of a part's table stands for all.
     splits = _splits(ordered)
     logs = [*(earlier["logs"] if earlier else ()), *provenance.logs]
-    redone = _upgrading.with_positions(provenance.redone or {}, provenance.operations)
     manifest = {
         "format_version": FORMAT_VERSION,
         "written_by": f"beam_envlog {__version__}",
         "format": job.writer.format.output_name,
         "job": job.id,
-        **_accounting.account(tally, provenance.operations, earlier, redone),
+        **accounts,
         "steps": sum(part.steps for part in parts),
         "splits": splits,
         "rows": schema.legend.rows,
@@ -112,11 +125,13 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "terms": provenance.terms and _resuming.digest(provenance.terms),
         "warnings": [*provenance.warnings, *_warnings(job, provenance, ordered, tally, ledger, folder)],
         "remarks": [*provenance.reorderings, *_dimensions.reorderings(_dimensions.of_tally(tally), schema.legend)],
+        "history": _history.extended(earlier, job.id, sum(part.episodes for part in parts), changes),
         "files": files,
         "structure": structure_of(schema),
         "meaning": schema.legend.to_json() | describe_rates(_rates_by_split(ordered)),
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
+    manifest["remarks"] += update.remarks if update else []
     manifest |= {kind: manifest[kind] + texts for kind, texts in of_joining.items()}
     if earlier:
         manifest |= _former.entries(job, earlier, before.parts, [blueprint.roster for blueprint in ordered])
@@ -133,7 +148,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
     _carrying.carry(job, offers, ordered, stored.keys(), folder.files.keys() - ours - stale, carried, manifest)
     stored |= carried.finish()
     files += [_entry(path, file) | {"carried": True} for path, file in carried.finish().items()]
-    manifest["ledger"] = _ledger.encode(ordered, paths, schema, ledger)
+    manifest["ledger"] = _ledger.encode(job.output, ordered, paths, schema, ledger)
 
     if in_the_way := (stored.keys() & folder.files.keys()) - ours - stale:
         name = _files.shown(_files.join(job.output, min(in_the_way)))
@@ -160,21 +175,26 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
 
 def _next_ledger(provenance: Provenance, tally: Tally, before: Ledger) -> Ledger:
     counts = Counter({(what, remedy): amount for what, remedy, amount in before.counts}) + tally.counts
-    seen = [
-        entry._replace(
-            outcomes=[
-                tally.outcomes.get(origin, outcome) for origin, outcome in enumerate(entry.outcomes, entry.first_open)
-            ]
-        )
-        for entry in provenance.seen
-    ]
     fillers = [before.fillers[has_filler] + tally.fillers[has_filler] for has_filler in (False, True)]
     origin = max(before.next_origin, provenance.next_origin)
     dimensions = {**(provenance.read_dimensions or {}), **(before.read_dimensions or {})}
     totals = [[*key, int(amount)] for key, amount in counts.items()]
-    return Ledger(
-        [], seen, origin, totals, fillers, dimensions, _ledger.completed(provenance.known or before.known, tally)
+    sources = provenance.update.earlier_sources if provenance.update else ()
+    return Ledger([], origin, totals, fillers, dimensions, None, sources, before.last_unrecorded)
+
+
+def with_news(job: Job, provenance: Provenance, earlier: dict[str, Any]) -> bytes:
+    """The manifest of a dataset whose episodes all stay as they are, although its sources or lists have changed."""
+    update = provenance.update
+    assert update
+    manifest = earlier | update.accounts(Tally(), provenance.operations, earlier)
+    manifest["recipe"] = earlier["recipe"] | {"steps": provenance.recipe["steps"]}
+    manifest["options"] = earlier["options"] | (provenance.options or {})
+    manifest["ledger"] = _ledger.with_record(
+        job.output, earlier, update.record.to_json(job.output), update.earlier_sources
     )
+    manifest = _manifest_paths.stored(manifest, job.output)
+    return json_bytes(manifest | {"checksum": checksum(manifest)})
 
 
 def _renumbered(old: Sequence[Receipt], blueprints: Sequence[Blueprint]) -> Earlier:

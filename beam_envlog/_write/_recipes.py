@@ -1,7 +1,7 @@
 """How a dataset is made, as data for its manifest, and what differs between two such records."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from beam_envlog._model._json_text import plain
@@ -9,6 +9,8 @@ from beam_envlog._passes._plan import Plan
 from beam_envlog._system._globs import covers
 from beam_envlog._write._job import Job
 from beam_envlog.operations._operation import Operation, is_digest
+from beam_envlog.operations._picking._filtering import FilterByIds
+from beam_envlog.operations._picking._labelling import LabelEpisodes
 
 
 def describe(job: Job, operations: Sequence[Operation], plan: Plan | None) -> dict[str, Any]:
@@ -46,15 +48,27 @@ def _is_for_any(operation: dict[str, Any], sources: Sequence[str]) -> bool:
     )
 
 
-def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
+def is_list(step: Mapping[str, Any]) -> bool:
+    return step["step"] in (FilterByIds.__name__, LabelEpisodes.__name__)
+
+
+def without_lists(recipe: dict[str, Any]) -> dict[str, Any]:
+    """An append follows those, unless its episodes come through code that is not ours."""
+    return recipe | {"steps": [step for step in recipe["steps"] if recipe["read"] is None or not is_list(step)]}
+
+
+def comparable_step(step: Mapping[str, Any]) -> dict[str, Any]:
     """With only the checksum of each large argument. Its value serves a replay, and may be a path that has moved."""
 
     def shortened(argument: Any) -> Any:
         return {key: value for key, value in argument.items() if key != "value"} if is_digest(argument) else argument
 
-    read = recipe["read"] and {name: shortened(value) for name, value in recipe["read"].items()}
-    operations = [{name: shortened(value) for name, value in operation.items()} for operation in recipe["steps"]]
-    return recipe | {"read": read, "steps": operations}
+    return {name: shortened(value) for name, value in step.items()}
+
+
+def comparable(recipe: dict[str, Any]) -> dict[str, Any]:
+    read = recipe["read"] and comparable_step(recipe["read"])
+    return recipe | {"read": read, "steps": list(map(comparable_step, recipe["steps"]))}
 
 
 def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str | None:
@@ -64,7 +78,7 @@ def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str
         return "one of the two reads its episodes with `ReadEpisodes` alone, and the other does not"
     for section in ("read", "write") if appending else ("read", "write", "layout"):
         before, now = old[section] or {}, new[section] or {}
-        for name in sorted(before.keys() | now.keys(), key=lambda name: (name != "format", name)):
+        for name in sorted(before.keys() | now.keys(), key=lambda name: (name != "format", name != "splits", name)):
             may_differ = name == "skip_damaged" and (appending or now[name])
             if before.get(name) != now.get(name) and not may_differ:
                 if is_digest(before.get(name)) or is_digest(now.get(name)):

@@ -11,17 +11,18 @@ from beam_envlog._formats._manifest import STAGING, is_inside, read_json
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._writer import Part
+from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files, _installation, _stamps, _stored_paths
 from beam_envlog._version import __version__
 from beam_envlog._write import _recipes
 from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write._packing import HEADING, Packer
-from beam_envlog._write.appending._ledger import Known
 from beam_envlog._write.folder import _folder, _swap
 from beam_envlog._write.layout._layout import Blueprint
 from beam_envlog.errors import DamageError, UsageError
 
 _TERMS, _RANGES, _PARTS = "terms.json", "ranges", "parts"
+_MOST_HASHED_BYTES = 64 << 20
 
 
 class Kept(NamedTuple):
@@ -32,8 +33,8 @@ class Kept(NamedTuple):
     is_publishing: bool = False
 
 
-def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange, known: Sequence[Known]) -> dict[str, Any]:
-    """All that must be the same for work to be used again."""
+def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange, plan: Plan) -> dict[str, Any]:
+    """All that must be the same for work to be used again. `episodes` are those of the plan that the job reads."""
     sources = {
         _files.shown(segment.location): [
             [first_index, start, stop, segment.stored_bytes],
@@ -47,13 +48,30 @@ def terms(job: Job, recipe: dict[str, Any], episodes: EpisodeRange, known: Seque
     wanted = None if episodes.wanted is None else hashlib.sha256(episodes.wanted.tobytes()).hexdigest()
     place = {"version": __version__, "output": job.output, "extends": job.extends, "picks": wanted}
     rest = {"code": _installation.code_digest(), "recipe": _recipes.comparable(recipe), "sources": sources}
-    return place | rest | {"files": _every_file(known)}
+    return place | rest | {"files": _every_file(plan, may_hash=not job.extends)}
 
 
-def _every_file(known: Sequence[Known]) -> dict[str, Any]:
-    """`sources` has only the last segment of each file, and no file but those with steps."""
-    files = ((unit.location + name, *mark) for unit in known for name, mark in unit.files.items())
-    return {name: [size, digest or modified] for name, size, modified, digest in files}
+def _every_file(plan: Plan, may_hash: bool) -> dict[str, Any]:
+    """`sources` has only the last segment of each file, and no file but those with steps.
+
+    Where that costs little, a file goes by its content, so that it may have been touched or copied.
+    """
+    owners = {id(segment): source for source in plan.sources for segment in source.segments}
+    units: dict[str, dict[str, tuple[int, float, str]]] = {}
+    for segment, *_ in plan.episodes.spans:
+        source = owners[id(segment)]
+        if (place := segment.location if source.is_log else source.location) not in units:
+            units[place] = {} if source.is_log else {file: (*entry, "") for file, entry in source.other_files}
+        units[place] |= {own.location: (*own[1:3], own.digest * own.covers_every_byte) for own in segment.stamps}
+    found, left = dict[str, Any](), _MOST_HASHED_BYTES * may_hash
+    for place, files in units.items():
+        found |= {_files.shown(file): [size, digest or modified] for file, (size, modified, digest) in files.items()}
+        due = [(file, size) for file, (size, _, digest) in files.items() if not digest]
+        if due and (total := sum(size for _, size in due)) <= left and not _files.store_of(place).requests_are_slow:
+            digests = _files.in_parallel(lambda pair: _stamps.whole_digest(*pair), due)
+            found |= {_files.shown(file): [size, digest] for (file, size), digest in zip(due, digests)}
+            left -= total
+    return found
 
 
 def _stored(own: dict[str, Any]) -> dict[str, Any]:

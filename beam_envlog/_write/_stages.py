@@ -22,12 +22,12 @@ from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _files
-from beam_envlog._write import _carrying, _recipes, _resuming
+from beam_envlog._write import _carrying, _publishing, _recipes, _resuming
 from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write._publishing import Provenance
 from beam_envlog._write._roster import Roster
 from beam_envlog._write._splitting import BY_ID
-from beam_envlog._write.appending import _additions, _appending, _ledger
+from beam_envlog._write.appending import _appending, _arrivals, _ledger, _updating
 from beam_envlog._write.folder import _folder, _swap, _zip
 from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._layout import Blueprint
@@ -88,11 +88,6 @@ def _check_sources_fit_together(job: Job, plan: Plan, earlier: dict[str, Any] | 
             job.writer.check(job.writer.schema_of_all(old, _schema.union_of(schemas)))
 
 
-def _takes_fingerprints(job: Job, options: ReadOptions) -> bool:
-    """They cost the decoding and hashing of every episode, so a job that is likely to run only once takes none."""
-    return job.append or options.skip_damaged
-
-
 def prepare(job: Job, plan: Plan) -> Prepared:
     """Checks the output and decides what is left to do. It writes nothing."""
     job = _for_sources(_split_as_before(job), [plan])
@@ -102,30 +97,30 @@ def prepare(job: Job, plan: Plan) -> Prepared:
         assert earlier
         ledger = _ledger.decode(job.output, earlier)
         plan = _appending.in_earlier_order(plan, ledger.read_dimensions or {})
-        added = _additions.lacking(plan, ledger)
+        due, update = _updating.of_append(job, plan, earlier, ledger, provenance.recipe)
     else:
-        added = _additions.everything(plan, _takes_fingerprints(job, plan.options))
-    episodes = added.episodes
-    due = dataclasses.replace(plan, episodes=episodes)
-    terms = _resuming.terms(job, provenance.recipe, episodes, added.known)
+        due, update = plan, _updating.of_new_dataset(plan)
+    episodes = due.episodes
+    terms = _resuming.terms(job, provenance.recipe, episodes, plan)
     provenance = provenance._replace(
-        operations=plan.operations,
+        operations=due.operations,
         episodes=episodes.count,
-        seen=added.seen,
-        known=added.known,
-        redone=added.redone,
+        update=update,
         next_origin=episodes.stop,
         reorderings=due.reorderings(),
         read_dimensions=plan.common_legend.dimension_names,
         terms=terms,
     )
-    if job.extends and not episodes.count and not provenance.redone:
-        return Prepared(job, provenance, is_done=True)
+    if job.extends and earlier and not update.changes_episodes:
+        remembered = _publishing.with_news(job, provenance, earlier) if update.has_news else None
+        return Prepared(job, provenance._replace(remembered=remembered), is_done=True)
     if job.resume and earlier and not job.extends and _resuming.has_made(terms, earlier):
         return Prepared(dataclasses.replace(job, extends=earlier["job"]), provenance, is_done=True)
     folder.check()
-    checked = _checking.checked(plan, is_append=bool(job.extends))
-    provenance = provenance._replace(operations=checked.operations)
+    if not job.extends:
+        provenance = provenance._replace(operations=_checking.checked(plan).operations)
+    elif episodes.count:  # The lists have been held against the record.
+        _preview.try_operations(episodes, due.options, due.operations)
     _check_sources_fit_together(job, due, earlier if job.extends else None)
     if job.resume and not folder.intents:
         adopted, markers = _resuming.find_work(job, folder, terms)
@@ -211,11 +206,15 @@ def begin(job: Job, terms: dict[str, Any] | None) -> None:
         _resuming.record_terms(job, terms)
 
 
-def tidy(job: Job) -> None:
-    """All that a job with nothing to do does."""
-    if _folder.Folder(job).other_jobs:
+def tidy(job: Job, remembered: bytes | None) -> None:
+    """All that a job with nothing to do does. `remembered` is a manifest that knows the sources as they are now."""
+    if remembered or _folder.Folder(job).other_jobs:
         _folder.claim(job)
-        _folder.release(job)
+        try:
+            if remembered:
+                _files.write_atomically(job.manifest_location, remembered, job.staging)
+        finally:
+            _folder.release(job)
 
 
 def stage(
@@ -229,7 +228,7 @@ def stage(
         return done
     indices = range(episodes.start, episodes.stop)
     tally, sent = Tally(indices), 0
-    reading, stager = Pass(episodes, options, operations, tally, _takes_fingerprints(job, options)), Stager(job, tally)
+    reading, stager = Pass(episodes, options, operations, tally, makes_entries=True), Stager(job, tally)
     for block in reading.blocks(on_progress):
         sent += len(block)
         stager.add(block)
@@ -261,19 +260,26 @@ def lay_out(
         tally, (provenance.options or {}).get("fields"), provenance.operations, is_append=bool(earlier)
     )
     _dimensions.refuse([*_names_in(job, earlier), *_dimensions.of_tally(tally)])
-    old = _ledger.decode(job.output, earlier).parts if earlier else []
-
-    old_roster = _roster_of(old)
-    # An episode that was still being recorded at the last run gives way to its longer self.
-    is_replaced = np.isin(old_roster.origins, list(provenance.redone or ()))
-    is_repeat = np.zeros(sum(receipt.episodes for receipt in new), bool)
-    if not provenance.is_ours:
+    ledger = _ledger.decode(job.output, earlier) if earlier else None
+    old = ledger.parts if ledger else []
+    old_roster, is_repeat = _roster_of(old), np.zeros(sum(receipt.episodes for receipt in new), bool)
+    if not (update := provenance.update):
         new_roster = _roster_of(new)
-        is_repeat = _appending.already_there(old_roster, new_roster)
+        is_repeat = _arrivals.sift(job, ledger, tally, old_roster, new_roster) if ledger else is_repeat
         _count_arrivals(tally, provenance, new_roster, is_repeat)
         if earlier and not tally.written:
             return [], tally
-    return _layout.lay_out(job, new, old, left_out=np.concatenate([is_replaced, is_repeat])), tally
+        return _layout.lay_out(
+            job, new, old, np.concatenate([np.zeros(len(old_roster.origins), bool), is_repeat])
+        ), tally
+    leaving = set(update.left_out.tolist())
+    for episode in (own for own in tally.damaged if own.episode_index in leaving):
+        raise Error(
+            f"{episode.cause} The output has the episode {episode.episode_id}, which had to be read again, and would "
+            "lose it. Nothing was published. Restore that file, or undo the change to the lists."
+        )
+    left_out = np.concatenate([np.isin(old_roster.origins, update.left_out), is_repeat])
+    return _layout.lay_out(job, new, old, left_out, update.patches(provenance.operations), update.successors), tally
 
 
 def _roster_of(receipts: Sequence[Receipt]) -> Roster:

@@ -21,6 +21,7 @@ from beam_envlog._write import _direct, _resuming, _sharding, _stages
 from beam_envlog._write._job import Job
 from beam_envlog._write._sharding import Sharding
 from beam_envlog._write._stages import Prepared
+from beam_envlog._write.appending import _history
 from beam_envlog._write.folder import _folder
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._editing._reordering import Reorder
@@ -102,7 +103,9 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
             plan, prepared = _prepare(recipe, job, plan)
             save_recipe()
             if prepared.is_done:
-                _stages.tidy(prepared.job)
+                _stages.tidy(prepared.job, prepared.provenance.remembered)
+                for remark in prepared.provenance.update.remarks if prepared.provenance.update else ():
+                    _console.say(f"Note: {remark}")
                 _console.say(f"Nothing to do: {_files.shown(job.output)} has all of these episodes.")
                 return
             if cluster:
@@ -127,8 +130,8 @@ def convert(recipe: Recipe, recipe_path: str | None, beam_options: Sequence[str]
     manifest = read_manifest(job.output)
     for warning in manifest["warnings"]:
         _console.warn(warning)
-    if prepared.job.extends:
-        _console.say(f"Appended what was new, {counted(prepared.provenance.episodes or 0, 'episode')}. In all:")
+    if prepared.job.extends and (update := prepared.provenance.update):
+        _summary.tell_changes(manifest, update.num_new)
     seconds = time.perf_counter() - started
     _summary.summarize(
         manifest, plan.operations, job.output, seconds, result, None if cluster else workers, _guesses(plan)
@@ -184,6 +187,9 @@ def _dry_run(plan: Plan, prepared: Prepared, runner: str | None) -> None:
     say(f"Read      {amounts}, about {_console.size(sum(part.decoded_bytes for part in ranges))} decoded")
     listed = ", ".join(f"{part.start}:{part.stop}" for part in ranges[:_LISTED_RANGES])
     say(f"Ranges    {listed or 'none'}{', ...' if len(ranges) > _LISTED_RANGES else ''}")
+    if job.extends and (update := prepared.provenance.update):
+        for name, change in _history.changes_of(update.record, update.changes).items():
+            say(f"Change    {_summary.described(name, change)}")
     say(f"Workers   {runner or f'{plan.workers} on this machine'}")
     operations = [
         operation

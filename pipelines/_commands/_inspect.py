@@ -9,9 +9,10 @@ from beam_envlog._analysis import _inspection
 from beam_envlog._model._schema import Schema
 from beam_envlog._recipe._recipe import Given, Recipe
 from beam_envlog.pipelines import _console
+from beam_envlog.pipelines._commands import _summary
 from beam_envlog.pipelines._console import counted, say, size
 
-_LISTED_LOGS = 3
+_LISTED_LOGS, _LISTED_RUNS, _LISTED_IDS = 3, 20, 3
 _LONGEST_METADATA = 400
 
 
@@ -52,6 +53,13 @@ def inspect(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         say("The specs disagree with the data. Conversions follow the data.")
         rows = ([row["field"], row["spec"] or "absent", row["data"] or "absent"] for row in found["spec_mismatches"])
         _console.table(["field", "spec", "data"], rows)
+    for source in [source for source in found["sources"] if source.get("history")][:_LISTED_LOGS]:
+        say()
+        history = source["history"]
+        say(f"History of {source['path']}{', in full with --json' * (len(history) > _LISTED_RUNS)}:")
+        for entry in history[-_LISTED_RUNS:]:
+            changes = "; ".join(_summary.changes_in(entry, _LISTED_IDS))
+            say(f"  {entry['time'][:16].replace('T', ' ')} UTC, {counted(entry['episodes'], 'episode')}: {changes}")
     for log in [log for log in found["logs"] if log["metadata"]][:_LISTED_LOGS]:
         say()
         say(f"Metadata of {log['path']}: {_shortened(json.dumps(log['metadata'], ensure_ascii=False))}")

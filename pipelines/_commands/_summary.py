@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_envlog._formats._manifest import schema_of
@@ -13,7 +13,7 @@ from beam_envlog.operations._operation import Operation
 from beam_envlog.pipelines._console import counted, say, size, warn
 from beam_envlog.pipelines._flag_names import with_flags
 
-_LISTED_CAUSES = 5
+_LISTED_CAUSES, _LISTED_IDS = 5, 10
 _SHORT_RUN_SECONDS = 30  # Below this, nothing is worth tuning.
 
 
@@ -57,6 +57,28 @@ def summarize(
         say("Time: " + ", ".join(f"{phase} {spent[phase] / total:.0%}" for phase in PHASES) + ".")
         if seconds >= _SHORT_RUN_SECONDS:
             say(advice(spent, local_workers, _machine.usable_cores()))
+
+
+def tell_changes(manifest: dict[str, Any], num_new: int) -> None:
+    """For an append, before the summary of the whole dataset."""
+    changes = [
+        text for entry in manifest["history"][-1:] if entry["job"] == manifest["job"] for text in changes_in(entry)
+    ]
+    say(f"Appended what was new, {counted(num_new, 'episode')}.")
+    for text in changes:
+        say(f"  {text}")
+    say("In all:")
+
+
+def changes_in(entry: Mapping[str, Any], most_ids: int = _LISTED_IDS) -> list[str]:
+    """For an entry of a manifest's history."""
+    return [described(name, change, most_ids) for name, change in entry.items() if isinstance(change, dict)]
+
+
+def described(name: str, change: Mapping[str, Any], most_ids: int = _LISTED_IDS) -> str:
+    ids = change["ids"][:most_ids]
+    listed = f": {', '.join(ids)}{', ...' * (change['count'] > len(ids))}" if ids else ""
+    return f"{change['count']:,} {name}{listed}"
 
 
 def _drops(entries: Sequence[dict[str, Any]], operations: Sequence[Operation]) -> Iterator[str]:

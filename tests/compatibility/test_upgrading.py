@@ -11,7 +11,6 @@ from beam_envlog._formats._manifest import read_manifest
 from beam_envlog._write._roster import Roster
 from beam_envlog._write.appending import _ledger
 from beam_envlog._write.folder import _swap
-from beam_envlog.operations._editing._thinning import DropFiller, KeepEvery
 
 
 @pytest.mark.parametrize("release", ["format-1", "format-2", "format-2-last"])
@@ -38,12 +37,6 @@ def test_the_episodes_of_an_early_ledger_have_the_rate_of_their_dataset(name, ra
     found = read_manifest(folder)
     roster = Roster.join([Roster.unpack(part.roster) for part in _ledger.decode(folder, found).parts])
     assert roster.rates.tolist() == [rate] * found["episodes"]["written"]
-
-
-def test_an_early_outcome_is_that_of_the_first_operation_with_its_title():
-    operations = [DropFiller(), KeepEvery(2), KeepEvery(2)]
-    outcomes = {4: operations[2].title, 5: 2, 6: "damaged"}
-    assert _upgrading.with_positions(outcomes, operations) == {4: 1, 5: 2, 6: "damaged"}
 
 
 def test_an_early_intent_sets_nothing_aside(tmp_path):

@@ -13,6 +13,7 @@ from beam_envlog import Episode, UsageError, open_episodes, operations, transfor
 from beam_envlog._analysis.viewer._ticks import Ticks
 from beam_envlog._formats.lerobot.reading._data_file import DataFile
 from beam_envlog._lists._id_files import ListRow, read_list
+from beam_envlog._lists._locating import rows_of
 from beam_envlog._model import _facts
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend
@@ -176,9 +177,13 @@ def test_the_effect_follows_from_the_facts_alone(listing):
         listing("episode_id,key,good", f"old/2,{key(1)},yes", f"new/3,{key(3)},no"),
         Block(facts, {}, Legend()),
     )
-    assert FilterByIds(path, exclude=True).effect(block) == [False, False, True, True]
-    assert FilterByIds(path).effect(block) == [True, True, False, False]
-    assert LabelEpisodes(path).effect(block) == [(), (), (("good", "True"),), (("good", "False"),)]
+
+    def effect(operation):
+        return operation.located(rows_of(block, keys), lambda places: {}).effect(block)
+
+    assert effect(FilterByIds(path, exclude=True)) == [False, False, True, True]
+    assert effect(FilterByIds(path)) == [True, True, False, False]
+    assert effect(LabelEpisodes(path)) == [(), (), (("good", "True"),), (("good", "False"),)]
 
 
 def test_lists_without_keys_are_stored_as_earlier_releases_stored_them(listing):

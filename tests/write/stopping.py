@@ -1,6 +1,6 @@
 """Stops a job at each file operation of its publishing in turn, and checks what a reader and the next run then get.
 
-python stopping.py SCRATCH OUTPUT_ROOT FORMAT first|overwrite|append
+python stopping.py SCRATCH OUTPUT_ROOT FORMAT first|overwrite|append|update
 
 Each attempt is a fork of this process, which itself opens no store. It prints the kinds of result that readers got.
 """
@@ -25,7 +25,7 @@ LOG = Path(__file__).parents[1] / "data" / "recorded" / "envlogger-1.2" / "many_
 OPERATIONS = ("write", "create", "close_durably", "move", "delete", "delete_tree", "delete_if_empty", "sync_folder")
 scratch, root, to, mode = sys.argv[1:]
 os.fsync = lambda descriptor: None  # what a killed process wrote is still there
-options = {"format": to, "num_shards": 2}
+options = {"format": to, "num_shards": 2, **({} if mode == "first" else {mode.replace("update", "append"): True})}
 CACHES = {} if mode == "first" else {"dataset_statistics_1.json": b"[1]", "meta/relative_stats.json": b"[2]"}
 
 
@@ -41,8 +41,21 @@ def in_fork(function, *arguments):
     return status
 
 
+def opened(source):
+    """An update adds episodes, and also removes one, restores one and relabels one."""
+    if mode != "update":
+        return open_episodes(source)
+    return open_episodes(source).apply(exclude_ids=f"{source}.txt").apply(label=f"{source}.csv")
+
+
+def contents(episodes):
+    return (
+        sorted((own.replace(index=0) for own in episodes), key=lambda own: own.id) if mode == "update" else [*episodes]
+    )
+
+
 def write(source, output):
-    write_episodes(open_episodes(source), output, **options, **({} if mode == "first" else {mode: True}))
+    write_episodes(opened(source), output, **options)
 
 
 def write_earlier(output):
@@ -78,17 +91,17 @@ def write_until(count, kills, output):
 
 def look(output):
     try:
-        found = list(open_episodes(output))
+        found = contents(open_episodes(output))
     except Error as error:
         assert any(text in str(error) for text in ("has not finished", "no such folder", "found no files")), error
         return 1
-    is_new = [list(open_episodes(old)), list(open_episodes(new))].index(found)
+    is_new = [contents(opened(old)), contents(opened(new))].index(found)
     assert {path: _files.read(_files.join(output, "stale" * is_new, path)) for path in CACHES} == CACHES
     return 2 + is_new
 
 
 def finish(output):
-    write_episodes(open_episodes(new), output, **options, resume=True, **({} if mode == "first" else {mode: True}))
+    write_episodes(opened(new), output, **options, resume=True)
     assert look(output) == 3
     manifest = json.loads(_files.read(_files.join(output, "manifest.json")))
     listed = {"manifest.json", *(file["path"] for file in manifest["files"])}
@@ -99,8 +112,12 @@ old, new, seen = Path(scratch, "old"), Path(scratch, "new"), set()
 for copy, count in ((old, 2), (new, 4)):
     for shard in sorted(LOG.glob("2*"))[:count]:
         shutil.copytree(shard, copy / shard.name)
+ids = [episode.id for episode in open_episodes(old)]
+for number, source in enumerate((old, new)):
+    source.with_suffix(".txt").write_text(ids[number])
+    source.with_suffix(".csv").write_text(f"episode_id,note\n{ids[2]},{source.name}\n")
 _registry.writer_class(to)
-open_episodes(old)
+opened(old)
 for kills in (False, True):
     for count in itertools.count():
         output = _files.join(root, f"{kills}-{count}", "out")

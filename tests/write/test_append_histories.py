@@ -14,31 +14,77 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from formats.handmade import build, change
 from support import cli, flip, manifest, recorded, snapshot, write
 
 from beam_envlog import Episode, Error, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._system import _files
+from beam_envlog._write import _stages
 
-SOURCES = ["d4rl", "robomimic", "minari", "tfrecord", "parquet", "lerobot-3.0", "lerobot-2.1"]
+SOURCES = [
+    *("d4rl", "robomimic", "minari", "tfrecord", "parquet", "lerobot-3.0", "lerobot-2.1"),
+    *("maniskill", "aloha", "zarr", "ogbench", "dreamer"),
+]
 OUTPUTS = ["parquet", "tfrecord", "lerobot", "minari"]
+SUFFIXES = {"d4rl": ".hdf5", "robomimic": ".hdf5", "zarr": ".zarr", "ogbench": ".npz"}
 STEPS = 4
 
 
-def save(kind, path, values):
-    """Writes a source anew, with an episode for each value. That is all of its actions."""
+def numbers(value):
+    """As a sensor gives them, but that the first column has the value."""
+    return np.insert(np.random.default_rng(value).normal(size=(STEPS, 6)), 0, value, axis=1).astype(np.float32)
+
+
+def constant(value):
+    return np.full((STEPS, 2), value, np.float32)
+
+
+def save(kind, path, values, make=numbers):
+    """Writes a source anew, with an episode for each value. Their ids go by their places."""
     shutil.rmtree(path, ignore_errors=True)
-    actions = [np.full((STEPS, 2), value, np.float32) for value in values]
+    (path.parent if kind in SUFFIXES else path).mkdir(parents=True, exist_ok=True)
+    actions = list(map(make, values))
+    every, ends = np.concatenate(actions), np.arange(STEPS * len(values)) % STEPS == STEPS - 1
     if kind == "d4rl":
         with h5py.File(path, "w") as file:
-            file["observations"] = file["actions"] = np.concatenate(actions)
-            file["rewards"], file["terminals"] = np.zeros((2, STEPS * len(values)))
-            file["timeouts"] = np.arange(STEPS * len(values)) % STEPS == STEPS - 1
+            file["observations"] = file["actions"] = every
+            file["rewards"], file["terminals"] = np.zeros((2, len(every)))
+            file["timeouts"] = ends
     elif kind == "robomimic":
         with h5py.File(path, "w") as file:
             for number, own in enumerate(actions):
                 demo = file.create_group(f"data/demo_{number}")
                 demo["actions"], demo["obs/state"], demo["rewards"] = own, own, np.zeros(STEPS)
+    elif kind == "maniskill":
+        with h5py.File(path / "trajectory.h5", "w") as file:
+            for number, own in enumerate(actions):
+                group = file.create_group(f"traj_{number}")
+                group["actions"], group["obs"], group["rewards"] = own[1:], own, np.zeros(STEPS - 1)
+                group["terminated"] = group["truncated"] = ends[1:STEPS]
+    elif kind == "aloha":
+        for number, own in enumerate(actions):
+            with h5py.File(path / f"episode_{number}.hdf5", "w") as file:
+                file["action"] = file["observations/qpos"] = own
+    elif kind == "dreamer":
+        for number, own in enumerate(actions):
+            rest = {"reward": np.zeros(STEPS, np.float32), "discount": np.ones(STEPS, np.float32)}
+            np.savez(
+                path / f"20260101T{number:06d}-{number:032x}-{STEPS}.npz",
+                state=own,
+                action=own * (np.arange(STEPS) > 0)[:, None],
+                **rest,
+            )
+    elif kind == "ogbench":
+        np.savez(path, observations=every, actions=every, terminals=ends)
+    elif kind == "zarr":
+        group = zarr.open_group(path, mode="w", zarr_format=2)
+        for name, data in {
+            "data/action": every,
+            "data/state": every,
+            "meta/episode_ends": ends.nonzero()[0] + 1,
+        }.items():
+            group.create_array(name, data=data)
     else:
         made = [
             Episode.from_rollout({"state": own}, own[1:], np.zeros(STEPS - 1), metadata={"task": "go"})
@@ -52,36 +98,30 @@ def save(kind, path, values):
             shutil.rmtree(path / ("meta/beam_envlog" if version else "beam_envlog"))
 
 
+def value_of(episode):
+    return int(episode.steps["action"][0, 0])
+
+
 def values_in(out):
-    return Counter(int(episode.steps["action"][0, 0]) for episode in open_episodes(out))
+    return Counter(map(value_of, open_episodes(out)))
 
 
-def stop_if_asked(episode):
-    if os.environ.get("STOP"):
-        raise RuntimeError("stopped")
-    return episode
-
-
-def append(sources, out, to):
-    steps = transforms.SetField("task", "'go'"), transforms.MapEpisodes(stop_if_asked)
+def append(sources, out, to, **lists):
+    """It has the same recipe each time, but for its lists."""
+    options = {"format": to, "splits": {"train": 0.6, "val": 0.4}, **({"fps": 10} if to == "lerobot" else {})}
     with warnings.catch_warnings(action="ignore"):
-        return write(
-            sources,
-            out,
-            *steps,
-            to=to,
-            read={"skip_damaged": True},
-            append=True,
-            resume=True,
-            **{"fps": 10} if to == "lerobot" else {},
-        )
+        episodes = open_episodes(sources, skip_damaged=True)
+        episodes = episodes.apply(exclude_ids=lists["exclude_ids"]) if "exclude_ids" in lists else episodes
+        episodes = episodes.apply(set="task='go'")
+        episodes = episodes.apply(label=lists["label"]) if "label" in lists else episodes
+        write_episodes(episodes, out, append=True, resume=True, **options)
 
 
-def attempt(sources, out, to):
+def attempt(job, out):
     """The error of a job that was refused, which must have changed nothing."""
     before = snapshot(out)
     try:
-        append(sources, out, to)
+        job()
     except Error as error:
         assert snapshot(out) == before
         return str(error)
@@ -92,6 +132,7 @@ def attempt(sources, out, to):
 def cut_short(path):
     """Damages a file of steps, and mends it afterwards."""
     patterns = ("data/**/*.parquet", "data/*.hdf5", "*/data/*.hdf5", "*.tfrecord-*", "*/steps.riegeli")
+    patterns += ("*.hdf5", "*.h5", "*.npz", "data/action/0*")
     file = path if path.is_file() else max(file for pattern in patterns for file in path.glob(pattern))
     content = file.read_bytes()
     file.write_bytes(content[: len(content) * 3 // 4])
@@ -99,27 +140,43 @@ def cut_short(path):
     file.write_bytes(content)
 
 
-class History:
-    def __init__(self, kind, folder, rng):
-        self.kind, self.folder, self.rng, self.count = kind, folder, rng, 0
-        self.sources = {}
-        self.add_source()
+class Lab:
+    """Day folders whose ids collide, a file of ticks, a file of tasks, and what the output must then hold."""
+
+    def __init__(self, kind, to, folder, rng):
+        self.kind, self.to, self.folder, self.rng, self.count = kind, to, folder, rng, 0
+        self.out = folder / "out0" / "out"
+        self.sources, self.recorded, self.ticked, self.tasks = {}, set(), set(), {}
+        self.published = {}  # It has each episode as it first appeared in the output, by its value.
+        self.add_day()
 
     def new_value(self):
         self.count += 1
         return self.count
 
-    def new_path(self):
-        return self.folder / f"source{self.new_value()}{'.hdf5' * (self.kind in ('d4rl', 'robomimic'))}"
+    def new_path(self, name="pick"):
+        (day := self.folder / f"day{self.new_value()}").mkdir()
+        return day / f"{name}{SUFFIXES.get(self.kind, '')}"
+
+    def any_source(self):
+        return self.rng.choice(sorted(self.sources))
+
+    @property
+    def present(self):
+        return {value for values in self.sources.values() for value in values}
 
     def rewrite(self, edit):
-        path = self.rng.choice(sorted(self.sources))
-        edit(self.sources[path])
+        edit(self.sources[path := self.any_source()])
         save(self.kind, path, self.sources[path])
 
-    def add_source(self):
+    def add_day(self):
         self.sources[path := self.new_path()] = [self.new_value() for _ in range(4)]
         save(self.kind, path, self.sources[path])
+
+    def replace_a_day(self):
+        shutil.rmtree((path := self.any_source()).parent)
+        del self.sources[path]
+        self.add_day()
 
     def add_episode(self):
         self.rewrite(lambda values: values.append(self.new_value()))
@@ -130,73 +187,100 @@ class History:
     def reorder(self):
         self.rewrite(self.rng.shuffle)
 
-    def edit_metadata(self):
-        path = self.rng.choice(sorted(self.sources))
-        if path.is_file():
-            with h5py.File(path, "r+") as file:
-                file.attrs["note"] = self.new_value()
-        elif self.kind.startswith("lerobot"):
-            change(path / "meta/info.json", lambda info: info.update(splits={"val": "0:1", "train": "1:99"}))
-        else:
-            name = "data/metadata.json" if self.kind == "minari" else "manifest.json"
-            change(path / name, lambda stated: stated.update(note=self.new_value()))
-
     def touch(self):
-        path = self.rng.choice(sorted(self.sources))
-        for file in [path, *path.rglob("*")]:
+        for file in [path := self.any_source(), *path.rglob("*")]:
             os.utime(file, (time.time() - 50,) * 2)
 
-    def move(self):
-        path = self.rng.choice(sorted(self.sources))
-        self.sources[path.rename(self.new_path())] = self.sources.pop(path)
+    def rename(self):
+        path = self.any_source()
+        self.sources[path.rename(self.new_path(f"named{self.count}"))] = self.sources.pop(path)
 
     def replace_by_a_copy(self):
-        path, copy = self.rng.choice(sorted(self.sources)), self.new_path()
-        (shutil.copytree if path.is_dir() else shutil.copyfile)(
-            path, copy, **{"copy_function": shutil.copyfile} if path.is_dir() else {}
-        )
+        path, copy = self.any_source(), self.new_path()
+        shutil.copytree(path, copy, copy_function=shutil.copyfile) if path.is_dir() else shutil.copyfile(path, copy)
         self.sources[copy] = self.sources.pop(path)
+
+    def tick(self):
+        self.ticked.add(self.rng.choice(sorted(self.present - self.ticked)))
+
+    def untick(self):
+        self.ticked -= set(sorted(self.ticked & self.present)[:1])
+
+    def relabel(self):
+        for value in self.rng.sample(sorted(self.recorded - self.ticked), 2):
+            self.tasks[value] = f"task {self.new_value()}"
+
+    def unlabel(self):
+        self.tasks.pop(min(self.tasks.keys() & self.present, default=None), None)
+
+    def copy_the_output(self):
+        """The copy knows nothing of ticked episodes, and so keeps no id for them."""
+        source, self.out = self.out, self.folder / f"out{self.new_value()}" / "out"
+        append(source, self.out, self.to)
+        self.recorded -= self.ticked - self.present
+        self.ticked &= self.present
+        self.tasks = {value: task for value, task in self.tasks.items() if value in self.recorded}
+        kept = {value: episode for value, episode in self.published.items() if value in self.recorded}
+        self.published = kept | {value: kept[value].replace(id="unknown/0") for value in self.ticked}
+
+    def update(self, out=None):
+        """Another output is a fresh one, whose lists can name only what the sources have."""
+        known, lists = self.present if out else self.recorded, {}
+        names = {value: f"{episode.id},{episode.key}" for value, episode in self.published.items() if value in known}
+        ticks = [names[value] for value in sorted(self.ticked & known)]
+        tasks = [f"{names[value]},{task}" for value, task in self.tasks.items() if value in known]
+        for name, heading, rows in (("exclude_ids", "episode_id,key", ticks), ("label", "episode_id,key,task", tasks)):
+            if rows:
+                lists[name] = self.folder / f"{name}.csv"
+                lists[name].write_text("\n".join([heading, *rows]))
+        append(list(self.sources), out or self.out, self.to, **lists)
+
+    def check(self):
+        self.recorded |= self.present
+        self.update(fresh := self.folder / f"fresh{self.new_value()}" / "out")
+        episodes, expected = list(open_episodes(self.out)), {value_of(own): own for own in open_episodes(fresh)}
+        assert sorted(map(value_of, episodes)) == sorted(self.recorded - self.ticked)
+        for episode in episodes:
+            if (first := self.published.get(value := value_of(episode))) is None or first.id == "unknown/0":
+                assert episode.id not in {own.id for own in self.published.values()}
+                first = self.published[value] = episode
+            assert (episode.id, episode.split, episode.key) == (first.id, first.split, first.key)
+            assert set(episode.steps["task"][:-1]) == {self.tasks.get(value, "go")}
+            if other := expected.get(value):
+                assert (episode.replace(index=0, id=other.id), episode.split) == (other.replace(index=0), other.split)
+        assert (
+            manifest(self.out)["episodes"]["written"] == len(episodes) == manifest(self.out)["history"][-1]["episodes"]
+        )
 
 
 CHANGES = [
-    "add_source",
-    "add_episode",
-    "delete_and_add",
-    "reorder",
-    "edit_metadata",
-    "touch",
-    "move",
-    "replace_by_a_copy",
+    *("add_day", "replace_a_day", "add_episode", "delete_and_add", "reorder", "touch", "rename", "replace_by_a_copy"),
+    *("tick", "untick", "relabel", "unlabel", "copy_the_output"),
 ]
 
 
-@pytest.mark.parametrize(("kind", "to"), [(kind, to) for n, kind in enumerate(SOURCES) for to in OUTPUTS[n % 2 :: 2]])
-def test_every_episode_is_there_once_whatever_the_history(kind, to, tmp_path, out, monkeypatch):
-    rng = random.Random(f"{kind} {to}")
-    history, wanted = History(kind, tmp_path, rng), set()
-    for name in [None, *rng.sample(CHANGES, 5)]:
-        if name:
-            getattr(history, name)()
-        now = {value for values in history.sources.values() for value in values}
-        if now - wanted and rng.random() < 0.3:
-            with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="stopped"):
-                patch.setenv("STOP", "1")
-                append(list(history.sources), out, to)
-        if now - wanted and rng.random() < 0.5:
-            with cut_short(rng.choice(sorted(history.sources))):
-                attempt(list(history.sources), out, to)
-                assert not wanted or Counter(wanted) <= values_in(out) <= Counter(wanted | now), name
-        elif wanted and rng.random() < 0.3:
-            with cut_short(out):
-                assert "cannot build on it" in attempt(list(history.sources), out, to)
-        wanted |= now
-        append(list(history.sources), out, to)
-        assert values_in(out) == Counter(wanted), name
-    history.rewrite(lambda values: values.__setitem__(0, history.new_value()))
-    if refusal := attempt(list(history.sources), out, to):
-        assert "has changed" in refusal
-    else:  # Under a name that was never seen, an edited episode cannot be told from a new one.
-        assert values_in(out) == Counter(wanted | {history.count})
+@pytest.mark.parametrize(("kind", "to"), [(kind, OUTPUTS[n % len(OUTPUTS)]) for n, kind in enumerate(SOURCES)])
+def test_the_output_equals_a_fresh_conversion_whatever_the_history(kind, to, tmp_path, monkeypatch):
+    rng = random.Random(f"{kind} {to} {os.environ.get('HISTORY_SEED', '')}")
+    lab = Lab(kind, to, tmp_path, rng)
+    for number, name in enumerate([None, "tick", "relabel", *rng.sample(CHANGES, len(CHANGES))]):
+        print(name)
+        getattr(lab, name)() if name else None
+        if lab.present - lab.recorded and rng.random() < 0.3:
+            with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+                patch.setattr(_stages, "lay_out", lambda *_: 1 / 0)
+                lab.update()
+        elif number and name != "copy_the_output" and rng.random() < 0.2:
+            with cut_short(lab.any_source()):
+                attempt(lab.update, lab.out)
+                assert max(values_in(lab.out).values()) == 1
+        elif number and rng.random() < 0.1:
+            with cut_short(lab.out):
+                assert "cannot build on it" in attempt(lab.update, lab.out)
+        lab.update()
+        lab.check()
+    lab.rewrite(lambda values: values.__setitem__([own in lab.ticked for own in values].index(False), 1000))
+    assert "has changed" in attempt(lab.update, lab.out)
 
 
 @pytest.mark.parametrize("to", OUTPUTS)
@@ -209,7 +293,7 @@ def test_every_episode_of_a_log_is_there_once_whatever_the_history(to, tmp_path,
         wanted += [id for id in ids if shard.name in id]
         if happening == "damage":
             with cut_short(log / shard.name / "steps.riegeli"):
-                attempt(log, out, to)
+                attempt(functools.partial(append, log, out, to), out)
         elif happening == "move":
             log = log.rename(tmp_path / f"log{number}")
         elif happening == "copy":
@@ -217,14 +301,20 @@ def test_every_episode_of_a_log_is_there_once_whatever_the_history(to, tmp_path,
         for file in log.rglob("*") if happening == "touch" else ():
             os.utime(file, (7, 7))
         append(log, out, to)
-        assert sorted(episode.id for episode in open_episodes(out)) == sorted(wanted), happening
+        ticked, labelled = rng.sample([id for id in wanted if (log / id).parent.exists()], 2)
+        (tmp_path / "ticks.txt").write_text(ticked)
+        (tmp_path / "tasks.csv").write_text(f"episode_id,task\n{labelled},stop")
+        for lists in ({"exclude_ids": tmp_path / "ticks.txt", "label": tmp_path / "tasks.csv"}, {}):
+            append(log, out, to, **lists)
+            tasks = [(id, "stop" if lists and id == labelled else "go") for id in wanted if not lists or id != ticked]
+            assert sorted((own.id, own.steps["task"][0]) for own in open_episodes(out)) == sorted(tasks), happening
         if happening == "delete":
             shutil.rmtree(log / shard.name)
 
 
 @pytest.mark.parametrize("first_flags", [(), ("--append",)])
 def test_an_edit_in_a_large_file_is_refused_and_a_touch_is_not(first_flags, tmp_path, out):
-    save("d4rl", path := tmp_path / "walk.hdf5", range(20_000))
+    save("d4rl", path := tmp_path / "walk.hdf5", range(20_000), constant)
     cli("convert", path, "-o", out, *first_flags)
     os.utime(path, (5, 5))
     assert "Nothing to do" in cli("convert", path, "-o", out, "--append").stdout
@@ -245,11 +335,11 @@ def edited_twin(path):
 
 
 def test_with_nothing_new_no_source_is_read_in_full(tmp_path, out, monkeypatch):
-    save("d4rl", path := tmp_path / "walk.hdf5", range(20_000))
+    save("d4rl", path := tmp_path / "walk.hdf5", range(20_000), constant)
     write(path, out, append=True)
     hashed, sha256 = [], _files.sha256
     monkeypatch.setattr(_files, "sha256", lambda *given: hashed.append(given[0]) or sha256(*given))
-    monkeypatch.setattr("beam_envlog._formats.d4rl._reading._TableEpisodes.decode", None)
+    monkeypatch.setattr("beam_envlog._formats.d4rl._reading._TableEpisodes.decode", lambda *_, **__: 1 / 0)
     write(path, out, append=True)
     write(path.rename(tmp_path / "moved.hdf5"), out, append=True)
     assert (hashed, manifest(out)["episodes"]["read"]) == ([], 20_000)
@@ -260,8 +350,8 @@ def test_other_splits_in_the_source_repeat_nothing(first_flags, tmp_path, out):
     source = build(tmp_path / "source", video=None)
     cli("convert", source, "-o", out, *first_flags)
     change(source / "meta/info.json", lambda info: info.update(splits={"train": "0:4", "val": "4:6"}))
-    said = cli("convert", source, "-o", out, "--append", status=0 if first_flags else 2)
-    assert ("Nothing to do" in said.stdout or "was rewritten" in said.stderr, len(open_episodes(out))) == (True, 6)
+    said = cli("convert", source, "-o", out, "--append")
+    assert ("Nothing to do" in said.stdout, len(open_episodes(out))) == (True, 6)
 
 
 @pytest.mark.parametrize("kind", ["log", "lerobot"])
@@ -370,6 +460,8 @@ def test_resuming_sees_every_file_of_a_source(file, tmp_path, out):
 def test_an_append_whose_episodes_are_all_filtered_leaves_the_features(tmp_path, out):
     for number in (1, 2):
         save("minari", tmp_path / f"in/{number}", [number])
-        write(tmp_path / "in", out, transforms.FilterEpisodes("max(action) < 2"), to="lerobot", fps=10, append=True)
+        write(
+            tmp_path / "in", out, transforms.FilterEpisodes("max(action[:, 0]) < 2"), to="lerobot", fps=10, append=True
+        )
     (episode,) = open_episodes(out)
     assert (episode.steps["next"]["done"].tolist(), manifest(out)["episodes"]["filtered"]) == ([False] * 3, 1)

@@ -9,7 +9,6 @@ from support import EXAMPLE, KILLED, cli, convert, expects, manifest, recorded, 
 
 from beam_envlog import Episode, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.envlogger._shard import ShardReader
-from beam_envlog._write.appending import _units
 
 both_formats = pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 
@@ -75,8 +74,8 @@ def test_deleted_logs_stay_and_moved_ones_are_known(log, out):
 
 @both_formats
 def test_new_fields_and_wider_types_rewrite_the_old_files(to, out):
-    first = Episode({"reward": [1, 2]}, id="a")
-    second = Episode({"reward": [0.5], "extra": [True]}, id="b", index=1, metadata={"new": 1})
+    first = Episode({"observation": [0, 1], "reward": [1, 2]}, id="a")
+    second = Episode({"observation": [2], "reward": [0.5], "extra": [True]}, id="b", index=1, metadata={"new": 1})
     write_episodes([first], out, format=to, append=True)
     write_episodes([first, second], out, format=to, append=True)
     found = list(open_episodes(out))
@@ -151,9 +150,8 @@ def test_rollouts_without_ids_are_always_new(out):
     assert [episode.id for episode in open_episodes(out)] == ["0", "1", "2", "3"]
 
 
-@pytest.mark.parametrize("is_hashed", [False, True])
 @pytest.mark.parametrize("gains_a_file", [False, True])
-def test_an_edit_that_a_sample_of_the_file_misses_is_refused(is_hashed, gains_a_file, tmp_path, out, monkeypatch):
+def test_an_edit_that_a_sample_of_the_file_misses_is_refused(gains_a_file, tmp_path, out):
     def record(number, value=0):
         with h5py.File(source / f"episode_{number}.hdf5", "w") as file:
             for name in ("action", "observations/qpos"):
@@ -161,13 +159,36 @@ def test_an_edit_that_a_sample_of_the_file_misses_is_refused(is_hashed, gains_a_
             file["action"][10_000, 0] = value
 
     (source := tmp_path / "source").mkdir()
-    monkeypatch.setattr(_units, "_MOST_HASHED_BYTES", is_hashed << 30)
     record(0)
     write_episodes(open_episodes(source), out)
     record(0, value=7)
     os.utime(source / "episode_0.hdf5", (1, 1))
     if gains_a_file:
         record(1)
-    with pytest.raises(UsageError, match="was rewritten" if is_hashed else "nothing to tell which"):
+    with pytest.raises(UsageError, match="episode_0 has changed"):
         write_episodes(open_episodes(source), out, append=True)
     assert len(open_episodes(out)) == 1
+
+
+def rollout(id, seed, task="go"):
+    return Episode({"action": np.random.default_rng(seed).normal(size=(8, 3))}, id=id, metadata={"task": task})
+
+
+@pytest.mark.parametrize("changed", [rollout("a", 5), rollout("a", 1, "stop")], ids=["numbers", "task"])
+def test_a_changed_rollout_under_a_known_id_is_refused(changed, out):
+    write_episodes([rollout("a", 1)], out)
+    before = snapshot(out)
+    with pytest.raises(UsageError, match="an episode a, and the one that now comes under that id has changed"):
+        write_episodes([changed, rollout("b", 2)], out, append=True)
+    assert snapshot(out) == before
+    write_episodes([rollout("b", 1), rollout("a", 1)], out, append=True)
+    assert [episode.id for episode in open_episodes(out)] == ["a", "b"]
+    assert [entry["added"]["ids"] for entry in manifest(out)["history"]] == [["a"], ["b"]]
+
+
+def test_episodes_that_were_read_go_by_their_keys_through_ones_own_code(tmp_path, out):
+    for day in (1, 2):
+        write_episodes([rollout("0", day)], tmp_path / f"day{day}")
+        write_episodes(list(open_episodes(tmp_path / f"day{day}")), out, append=True)
+    write_episodes([episode.replace(id="renamed") for episode in open_episodes(tmp_path / "day1")], out, append=True)
+    assert [episode.id for episode in open_episodes(out)] == ["0", "0~2"]

@@ -18,7 +18,7 @@ both_formats = pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @both_formats
-@pytest.mark.parametrize("mode", ["first", "overwrite", "append"])
+@pytest.mark.parametrize("mode", ["first", "overwrite", "append", "update"])
 def test_a_stop_at_any_file_operation_loses_nothing(to, mode, tmp_path):
     script = Path(__file__).with_name("stopping.py")
     result = subprocess.run([sys.executable, script, tmp_path, tmp_path, to, mode], capture_output=True, text=True)

@@ -3,17 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from beam_envlog._formats import _edits, _upgrading
-from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import is_reordering
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog._system.stores._store import FileInfo
 from beam_envlog._write import _recipes
 from beam_envlog._write._job import Job
-from beam_envlog._write._roster import UNNAMED, Roster
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._operation import Operation, needs_a_pass
 
@@ -23,8 +19,7 @@ def check_recipe(operations: Sequence[Operation], plan: Plan | None) -> None:
         if needs_a_pass(operation):
             raise UsageError(
                 f"`{type(operation).__name__}` compares all episodes, so it cannot go with `append=True`. Append "
-                "without "
-                "it, and apply it to the result."
+                "without it, and apply it to the result."
             )
     if plan and (plan.selection["episodes"] or plan.episodes.wanted is not None):
         raise UsageError("`append=True` finds the new episodes itself. Leave `episodes=` out, or filter instead.")
@@ -39,6 +34,7 @@ def check_dataset(job: Job, manifest: Mapping[str, Any], recipe: dict[str, Any],
         )
     # A new source may bring operations of its own, and one that is no longer listed needs none.
     old, new = _recipes.for_sources(manifest["recipe"], sources), _recipes.for_sources(recipe, sources_of(manifest))
+    old, new = _recipes.without_lists(old), _recipes.without_lists(new)
     if cause := _recipes.difference(old, _upgrading.as_known_to(old, new), appending=True):
         raise UsageError(
             f"{name}: this dataset was made in another way, as {cause}. Do as then, or use `overwrite=True`."
@@ -65,10 +61,3 @@ def in_earlier_order(plan: Plan, before: Mapping[str, Sequence[str]]) -> Plan:
     return plan.with_dimension_order(
         {field: names for field, names in before.items() if is_reordering(now.get(field), names)}
     )
-
-
-def already_there(old: Roster, new: Roster) -> Array:
-    """Which of some episodes that came through the user's code the dataset has, going by their ids."""
-    known = set(zip(old.names.tolist(), old.copies.tolist(), old.first_steps.tolist()))
-    ids = zip(new.names.tolist(), new.copies.tolist(), new.first_steps.tolist())
-    return np.array([id in known and id[1] != UNNAMED for id in ids], bool)

@@ -52,10 +52,11 @@ class Inventory:
         earlier = manifest_json(job.output) if job.extends else {}
         self._former = _former.listed_in(earlier)
         # The files of an earlier format version lack keys and hold absolute paths, so none of them can stay.
-        self.is_outdated = self.is_old & (earlier.get("format_version") != FORMAT_VERSION and bool(earlier))
+        is_outdated = earlier.get("format_version") != FORMAT_VERSION and bool(earlier)
+        self.is_outdated = self.is_old & is_outdated
         self.predecessors = self._predecessors(successors, is_replaced) if successors else {}
         self.reviser: Reviser | None = None
-        if old and isinstance(job.writer, RevisesParts):
+        if old and not is_outdated and isinstance(job.writer, RevisesParts):
             self.reviser = job.writer.reviser(job.output, old[0].schema, list(map(_published.part_of, old)))
         self.patches = Patches(job, old, patches, self.reviser)
         self.patch_numbers = np.concatenate([self.patches.numbers, np.full((~self.is_old).sum(), NO_PATCH)])

@@ -205,7 +205,8 @@ def _right_files(job: Job, inventory: Inventory, members: Array, place: Place) -
     receipt = inventory.receipts[owners[0]]
     if receipt.frames is not None or len(members) != receipt.episodes or (owners != owners[0]).any():
         return {}
-    if inventory.is_renamed[members].any() or (inventory.patch_numbers[members] != NO_PATCH).any():
+    is_changed = inventory.is_renamed[members] | (inventory.patch_numbers[members] != NO_PATCH)
+    if is_changed.any() or inventory.is_outdated[members[0]]:
         return {}
     writer, own = job.writer, receipt.schema.without_idle_notes()
 

@@ -49,6 +49,15 @@ def reader(job: Job, part: Part, schema: Schema, with_steps: bool) -> Callable[[
     return read
 
 
+def as_read(job: Job, receipt: Receipt, start: int, stop: int) -> list[Block]:
+    """A range of a published part's episodes, before the writer has prepared them again."""
+    if isinstance(job.writer, WritesDirectly):
+        return list(reader(job, part_of(receipt), receipt.schema, with_steps=True)(start, stop))
+    episodes = _planned(job.output, job.writer.format, _files.entry(_files.join(job.output, MANIFEST)))
+    first = part_of(receipt).place.first_episode
+    return [item for item in episodes.part(first + start, first + stop).read(ReadOptions()) if isinstance(item, Block)]
+
+
 @functools.lru_cache(maxsize=1)
 def _planned(folder: str, format_: Format, _manifest_entry: FileInfo) -> EpisodeRange:
     """A dataset is planned once for all of its parts that move, and anew once its manifest has changed."""

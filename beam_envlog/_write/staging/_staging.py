@@ -11,7 +11,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
 from beam_envlog._model._gathering import Gatherer
 from beam_envlog._model._schema import Schema
-from beam_envlog._passes import _dimensions
+from beam_envlog._passes import _dimensions, _recording
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
@@ -190,7 +190,7 @@ class EpisodeStager:
         earlier_operations: int,
         prepare: Callable[[Block], Block] = lambda block: block,
     ) -> None:
-        tally = Tally()
+        tally, self._is_append = Tally(), bool(job.extends)
         self._gatherer, self._prepare, self._stager = Gatherer(), prepare, Stager(job, tally)
         self._loop = Loop(operations, tally, first_position=earlier_operations)
 
@@ -203,5 +203,7 @@ class EpisodeStager:
 
     def _stage(self, blocks: list[Block]) -> None:
         for block in blocks:
-            for result in self._loop.run(_episode_keys.settled(self._prepare(block))):
+            block = _episode_keys.settled(self._prepare(block))
+            self._loop.tally.entries.append(_recording.of_arrivals(block, is_thorough=self._is_append))
+            for result in self._loop.run(block):
                 self._stager.add(result)

@@ -165,7 +165,7 @@ class FilterByIds(ByListedIds, Filter):
         ids, entries = frozenset(stored_value(cls, arguments, "ids")), frozenset(ListRow(*row) for row in rows)
         return cls._of(ids=ids, entries=entries, exclude=arguments["exclude"])
 
-    def own_effect(self, block: Block) -> list[Hashable]:
+    def effect(self, block: Block) -> list[Hashable]:
         """Whether each is dropped."""
         return list((~self.keeps(block)).tolist())
 

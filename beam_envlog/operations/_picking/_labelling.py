@@ -60,16 +60,25 @@ class LabelEpisodes(ByListedIds, Edit):
         return _label_files.from_text(self.table)
 
     @property
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         return sorted(self._labels.columns.keys() - {TICKED})
 
     @property
     def description(self) -> str:
-        return f"label with {','.join(self._names) or 'nothing'}"
+        return f"label with {','.join(self.names) or 'nothing'}"
 
     @property
     def listed(self) -> list[ListRow]:
         return self._labels.entries
+
+    def labels_in(self, row: int) -> dict[str, Any]:
+        return self._labels.values(row)
+
+    def for_one(self, episode: ListRow, rows: list[int]) -> Self:
+        """With only these rows, which mean the episode that has this id and source."""
+        made = self.replace(meant=dict.fromkeys(range(len(rows)), (episode,)))
+        vars(made)["_labels"] = self._labels.take(rows)
+        return made
 
     def may_match_nothing(self, row: int) -> bool:
         """The same file may have excluded the episode of a row that is ticked."""
@@ -87,7 +96,7 @@ class LabelEpisodes(ByListedIds, Edit):
         """For each key the label of each episode, or None."""
         matched = [(slot, row) for slot, row, matches in self.candidates(block) if matches]
         matched.sort(key=lambda pair: bool(piece_of(self.listed[pair[1]].id)))  # A piece's own row has the last word.
-        given: dict[str, list[Any]] = {key: [None] * len(block) for key in self._names}
+        given: dict[str, list[Any]] = {key: [None] * len(block) for key in self.names}
         for key, values in given.items():
             column = self._labels.columns[key]
             for slot, row in matched:
@@ -95,7 +104,7 @@ class LabelEpisodes(ByListedIds, Edit):
                     values[slot] = column[row]
         return given
 
-    def own_effect(self, block: Block) -> list[Hashable]:
+    def effect(self, block: Block) -> list[Hashable]:
         """The labels of each. They are given as text, as 1 and True would otherwise be equal."""
         given = self._given(block).items()
         return [
@@ -121,7 +130,7 @@ class LabelEpisodes(ByListedIds, Edit):
                 block = _with_names_for_numbers(block, name)
         for key, values in given.items():
             block = block.replace(metadata=_with_values(block.values("metadata"), key.split("/"), values))
-        if TASK not in self._names or not (any(tasks) or any(note.labels for _, note in block.legend.notes)):
+        if TASK not in self.names or not (any(tasks) or any(note.labels for _, note in block.legend.notes)):
             return iter([block])
         remaining = iter(tasks)
         runs = (run for whole in block.runs() for run in _by_place_of_task(whole))

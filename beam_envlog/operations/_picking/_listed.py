@@ -107,30 +107,33 @@ class ByListedIds(Operation):
     def _index(self) -> IdIndex:
         return IdIndex((row, entry.id) for row, entry in enumerate(self.listed) if row not in self.meant)
 
-    def located(self, episodes: Sequence[ListRow], keys_at: KeysAt, may_be_renamed: bool = False) -> Self:
-        """For these episodes, which are all that there are. The arguments are those of `_locating.locate`."""
+    def located(
+        self,
+        episodes: Sequence[ListRow],
+        keys_at: KeysAt,
+        may_be_renamed: bool = False,
+        pinned: _locating.Located | None = None,
+    ) -> Self:
+        """For these episodes, which are all that there are. The arguments are those of `_locating.locate`.
+
+        `pinned` has the rows whose episodes are known already.
+        """
         whole, partial, listed = set[int](), set[int](), self.listed
         index = IdIndex((row, entry.id) for row, entry in enumerate(listed) if not entry.key)
         for id, source, num_steps, _ in episodes:
             for row in index.naming(id, source):
                 if listed[row].matches(source, num_steps):
                     (whole if listed[row].id == id else partial).add(row)
-        meant = _locating.locate(self.keyed, episodes, keys_at, may_be_renamed) if self.keyed else {}
+        meant = dict(pinned or {})
+        if keyed := {row: entry for row, entry in self.keyed.items() if row not in meant}:
+            meant |= _locating.locate(keyed, episodes, keys_at, may_be_renamed)
         return self.replace(meant=meant, exact=frozenset(whole & partial), is_located=True)
 
-    def among(self, block: Block) -> Self:
-        """As `located`, for a block that has the facts of all episodes. One without a key goes by its id."""
-        return self.located(_locating.rows_of(block, _facts.taken_keys(block.fact("key")).tolist()), lambda places: {})
-
     def effect(self, block: Block) -> list[Hashable]:
-        """What the list does to each episode, which is false where it does nothing.
+        """What a list that has been `located` does to each episode, which is false where it does nothing.
 
-        The block needs only the facts id, key, source, first_step and num_steps. Give it all episodes at once, as it
-        depends on the others which of several equal ones a row means.
+        The block needs only the facts id, key, source, first_step and num_steps.
         """
-        return self.among(block).own_effect(block)
-
-    def own_effect(self, block: Block) -> list[Hashable]:
         raise NotImplementedError
 
     def _keys(self, block: Block) -> list[str]:
@@ -202,10 +205,10 @@ class ByListedIds(Operation):
                 f"{self.listed[first].id!r} in {' and '.join(sources)}{which}. {remedy}"
             )
 
-    def refuse_unknown_ids(self, sightings: Set[Sighting]) -> None:
+    def refuse_unknown_ids(self, sightings: Set[Sighting], excused: Set[ListRow] = frozenset()) -> None:
         """Rows whose source is another dataset are passed over."""
         listed, sources = self.listed, {source for source, _, _ in sightings}
-        is_known = np.zeros(len(listed), bool)
+        is_known = np.array([row in excused for row in listed], bool) if excused else np.zeros(len(listed), bool)
         is_known[_pairs(sightings, _MATCH, _ELSEWHERE)[:, 0]] = True
         is_known[[row for row, own in self.meant.items() if own and not piece_of(listed[row].id)]] = True
 

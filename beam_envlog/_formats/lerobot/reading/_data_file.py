@@ -90,6 +90,10 @@ class DataFile(KnowsSizes, NumbersEpisodes, HasCameraFiles, RandomAccess):
             if damage or not sizes.get(location):
                 yield f"{_files.shown(location)}: {damage or ('it is empty' if location in sizes else 'missing')}"
 
+    def frame_places(self) -> str:
+        has_image_files = any(field.dtype == "image" for field in self.dataset.fields.values())
+        return "" if has_image_files else repr([episode.videos for episode in self.episodes])
+
     def episode_id(self, number: int) -> str:
         return episode_id(self.dataset.folder, self.episodes[number])
 
