@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -222,6 +223,7 @@ class Episodes(Sequence[Episode]):
         *,
         size: tuple[int, int] | None = None,
         cache_bytes: int | None = None,
+        scratch_bytes: int | None = None,
         uneven: str | Iterable[str] = (),
     ) -> Samples:
         """A dataset for training, with one sample for each row that has a real action.
@@ -237,24 +239,29 @@ class Episodes(Sequence[Episode]):
                 end. One number gives no axis. "task" is the task, wherever the source keeps it.
             size: Resizes cameras and depth maps to this height and width, as `resize_images` does.
             cache_bytes: How much is kept in memory. By default 96 MiB with pictures, and otherwise 1 GiB.
+            scratch_bytes: How much of the decoded frames is kept in a file in TMPDIR, which workers share. 0 keeps
+                none. By default half of the free memory or of the free disk, whichever is less.
             uneven: Fields or groups that a source may lack, or have in another shape. A missing value is None, and a
                 batch of unlike values is an array of objects.
         """
         roles = [own for own in self._results.plan.operations if isinstance(own, SetRoles)]
         stored = self._as_stored()._for_training()  # noqa: SLF001
-        return stored._samples(fields, size, cache_bytes, _tree.as_names(uneven), roles)  # noqa: SLF001
+        return stored._samples(fields, size, cache_bytes, scratch_bytes, _tree.as_names(uneven), roles)  # noqa: SLF001
 
     def _samples(
         self,
         fields: _fields.Request,
         size: Any,
         cache_bytes: int | None,
+        scratch_bytes: int | None,
         uneven: tuple[str, ...],
         roles: list[SetRoles],
     ) -> Samples:
         chosen, resize = self, None if size is None else _resizing(size)
         if cache_bytes is not None and cache_bytes < 0:
             raise UsageError(f"cache_bytes must be 0 or more, not {cache_bytes}.")
+        if scratch_bytes is not None and not 0 <= scratch_bytes < math.inf:
+            raise UsageError(f"scratch_bytes must be a number of bytes from 0 up, not {scratch_bytes}.")
         options = self._plan.options
         if options.alignment == "logged" or any(
             span.segment.legend.rows == "logged" for span in self._plan.episodes.spans
@@ -276,7 +283,7 @@ class Episodes(Sequence[Episode]):
         self._refuse_unlike_names([field.name for field in found.each])
         for message in found.warnings:
             warnings.warn(message, DataWarning, stacklevel=3)
-        return Samples(chosen._plan, chosen._indices, found, resize)  # noqa: SLF001
+        return Samples(chosen._plan, chosen._indices, found, resize, scratch_bytes)  # noqa: SLF001
 
     @property
     def _indices(self) -> Array:

@@ -199,3 +199,7 @@ class Locator:
         It checks what a whole episode's reader would, and raises DamageError with the file's name.
         """
         raise NotImplementedError
+
+    def neighbours(self, rows: Sequence[int]) -> Iterable[int]:
+        """The rows that cost little more once these are decoded. Some may lie outside the episode."""
+        return ()

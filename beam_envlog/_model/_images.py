@@ -1,6 +1,8 @@
 """Images that stay encoded until someone needs their pixels."""
 
+import functools
 import hashlib
+import importlib
 import io
 import math
 import struct
@@ -91,6 +93,9 @@ class EncodedImage:
         self.pixels()
 
     def pixels(self) -> npt.NDArray[Any]:
+        may_be_plain = type(self) is EncodedImage and self.dtype == "uint8"  # A subclass may change its `picture`.
+        if may_be_plain and (plain := plain_pixels(self._data, self.shape)) is not None:
+            return plain
         values = np.asarray(self.picture())
         return (
             values.view("<f4")
@@ -207,11 +212,11 @@ def first_value(column: npt.NDArray[Any]) -> Any:
     return next((value for value in column if value is not None), None)
 
 
-def _is_plain(data: bytes, height: int, width: int) -> bool:
+def _is_plain(data: bytes, shape: tuple[int, ...]) -> bool:
     """Whether it has three channels of 8 bits and this size. The decoder trusts the size that it is told."""
-    if data[:2] != _START:
+    if data[:2] != _START or shape[2:] != (3,) or not 0 < min(shape) <= max(shape) <= _MOST_SIDE:
         return False
-    position = 2
+    position, height, width = 2, shape[0], shape[1]
     while len(head := data[position : position + 4]) == 4 and head[0] == 0xFF and head[2:] >= b"\x00\x02":
         if head[1] == _BASELINE_FRAME:
             return data[position + 4 : position + 10] == b"\x08%b%b\x03" % (height.to_bytes(2), width.to_bytes(2))
@@ -225,7 +230,7 @@ def plain_picture(data: bytes, shape: tuple[int, ...]) -> Any:
     """Pillow's image, or None for any other file, and for a damaged one."""
     from PIL import Image
 
-    if shape[2:] != (3,) or not 0 < min(shape) <= max(shape) <= _MOST_SIDE or not _is_plain(data, *shape[:2]):
+    if not _is_plain(data, shape):
         return None
     image = Image.new("RGB", (shape[1], shape[0]), None)
     try:
@@ -233,3 +238,21 @@ def plain_picture(data: bytes, shape: tuple[int, ...]) -> Any:
     except ValueError:
         return None
     return image
+
+
+@functools.cache
+def _simplejpeg() -> Any:
+    try:
+        return importlib.import_module("simplejpeg")
+    except ImportError:
+        return None
+
+
+def plain_pixels(data: bytes, shape: tuple[int, ...]) -> npt.NDArray[Any] | None:
+    """Those that Pillow gives, in half the time. It is None without simplejpeg, and for a file with any flaw."""
+    if not _is_plain(data, shape) or not (library := _simplejpeg()):
+        return None
+    try:
+        return np.asarray(library.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False, strict=True))
+    except ValueError:
+        return None

@@ -76,6 +76,24 @@ class ScratchFile:
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
 
+    @property
+    def free_bytes(self) -> int:
+        """Of its file system."""
+        status = os.fstatvfs(self._descriptor)
+        return status.f_bavail * status.f_frsize
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether its file system has no disk behind it."""
+        device = os.fstat(self._descriptor).st_dev
+        with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+            own = (line for line in mounts if line.split()[2] == f"{os.major(device)}:{os.minor(device)}")
+            return any(line.partition(" - ")[2].startswith(("tmpfs ", "ramfs ")) for line in own)
+        return False
+
+    def read_into(self, start: int, buffer: Any) -> int:
+        return os.preadv(self._descriptor, [buffer], start)
+
     def read(self, start: int, size: int) -> bytes:
         content = os.pread(self._descriptor, size, start)
         while len(content) < size and (more := os.pread(self._descriptor, size - len(content), start + len(content))):
@@ -95,6 +113,9 @@ class ScratchFile:
     def extend_to(self, size: int) -> None:
         if self.size < size:
             os.ftruncate(self._descriptor, size)
+
+    def cut_to(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
 
     def mapped(self, size: int) -> mmap.mmap:
         """Its start, read-only. Later writes show in it."""

@@ -37,6 +37,7 @@ class AskedField(NamedTuple):
     picture: PictureField | None
     is_kept: bool  # Otherwise it is too large for that, and each sample reads it from its source.
     dtype: np.dtype[Any] | None  # A field of numbers of one shape has the type of a whole row here.
+    stored_frame: np.dtype[Any] | None = None  # A field of pictures has the type and shape of its first here.
 
 
 class Fields(NamedTuple):
@@ -99,9 +100,8 @@ def resolve(
     fields = []
     for name, own in seen.items():
         offsets = asked[max((group for group in asked if _is_in(name, group)), key=len)]
-        fields.append(
-            AskedField(name, offsets, pictures.get(name), name not in large, None if name in large else own[0].dtype)
-        )
+        dtype = None if name in large else own[0].dtype
+        fields.append(AskedField(name, offsets, pictures.get(name), name not in large, dtype, _stored_frame(own)))
     _check_names(fields)
     kept = dataclasses.replace(
         reading(options, [*asked, *task_fields]), unused=tuple(sorted(large)), located=tuple(sorted(large))
@@ -113,6 +113,11 @@ def resolve(
 def _picture(seen: Sequence[_Seen]) -> PictureField | None:
     """What is depth in any source is blended in none."""
     return max((own.picture for own in seen if own.picture), key=lambda picture: picture.is_depth, default=None)
+
+
+def _stored_frame(seen: Sequence[_Seen]) -> np.dtype[Any] | None:
+    values = (own.value for own in seen if own.picture and own.picture.layout(own.value))
+    return next((np.dtype((value.dtype, value.shape)) for value in values), None)
 
 
 def _is_in(name: str, group: str) -> bool:

@@ -12,6 +12,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._system import _files
 from beam_envlog._system._scratch import PerProcess
 from beam_envlog._training._fields import EPISODE_INDEX, PAD_SUFFIX, STEP_INDEX, AskedField, Fields, reading
+from beam_envlog._training._frame_cache import FrameCache
 from beam_envlog._training._loading import Loader
 from beam_envlog._training._store import READ, UNUSUAL
 
@@ -20,7 +21,8 @@ Gathered = dict[str, Array | list[Sequence[Any]]]
 
 
 class Gatherer:
-    def __init__(self, loader: Loader, fields: Fields) -> None:
+    def __init__(self, loader: Loader, fields: Fields, frames: FrameCache) -> None:
+        self._frames = frames
         self._loader, self._fields, self._files = loader, fields, PerProcess(OpenFiles)
         self._last_rows = _last_rows(loader, fields.each)
         self._options = dataclasses.replace(fields.options, unused=(), located=())
@@ -44,14 +46,19 @@ class Gatherer:
 
             def fetch(sample: int) -> list[Sequence[Any]]:
                 slot = int(slots[sample])
-                extras = store.extras(slot)
                 own = {field.name: rows[field.name][sample : sample + 1].ravel() for field in others}
-                found = self._unlocated(slot, own, [f.name for f in others if not f.is_kept and f.name not in extras])
-                for field in others:
-                    if (extra := extras.get(name := field.name)) is not None:
-                        found[name] = (
-                            extra.take(own[name], 0, mode="clip") if field.is_kept else self._at(extra, own[name])
-                        )
+                found: dict[str, Any] = self._frames.held(slot, own)
+                if len(found) == len(others):
+                    return list(found.values())
+                rest, extras = [field for field in others if field.name not in found], store.extras(slot)
+                unlocated = self._unlocated(slot, own, [f.name for f in rest if not f.is_kept and f.name not in extras])
+                for field in rest:
+                    if (name := field.name) in unlocated:
+                        found[name] = self._frames.passed(name, slot, own[name], unlocated[name])
+                    elif (extra := extras.get(name)) is not None and field.is_kept:
+                        found[name] = self._frames.passed(name, slot, own[name], extra.take(own[name], 0, mode="clip"))
+                    elif extra is not None:
+                        found[name] = self._frames.fetched(name, slot, own[name], extra, self._files.value)
                     elif name in taken:
                         found[name] = taken[name][sample] if field.offsets.ndim else taken[name][sample : sample + 1]
                 return [found[field.name] for field in others]
@@ -70,11 +77,6 @@ class Gatherer:
         wanted = steps[:, None] + offsets
         rows = np.minimum(np.maximum(wanted, 0), self._last_rows[field.name][slots][:, None])
         return rows, rows != wanted
-
-    def _at(self, locator: Any, rows: Array) -> list[Any]:
-        distinct = sorted(set(numbers := rows.tolist()))
-        by_row = dict(zip(distinct, locator.fetch(distinct, self._files.value)))
-        return [by_row[row] for row in numbers]
 
     def _unlocated(self, slot: int, rows: dict[str, Array], names: list[str]) -> dict[str, Any]:
         """Large fields that have no locator are read with all the rows in between, or more."""

@@ -11,6 +11,7 @@ from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog._training import _weights
 from beam_envlog._training._fields import Fields
+from beam_envlog._training._frame_cache import FrameCache
 from beam_envlog._training._gathering import Gathered, Gatherer
 from beam_envlog._training._loading import Loader
 from beam_envlog._training._order import Order, Pool
@@ -31,10 +32,13 @@ class Samples:
         len(samples), samples[123]["action"]
     """
 
-    def __init__(self, plan: Plan, indices: Array, fields: Fields, resize: ResizeImages | None) -> None:
+    def __init__(
+        self, plan: Plan, indices: Array, fields: Fields, resize: ResizeImages | None, scratch_bytes: int | None
+    ) -> None:
         loader = Loader(plan.episodes, fields)
         self._plan, self._indices, self._fields = plan, indices, fields.each
-        self._gatherer, self._stacker = Gatherer(loader, fields), Stacker(fields.each, resize)
+        self._frames = FrameCache(fields.each, resize, loader.lengths, scratch_bytes)
+        self._gatherer, self._stacker = Gatherer(loader, fields, self._frames), Stacker(fields.each, resize)
         self._slots = loader.indices.searchsorted(indices)
         self._counts = (loader.lengths - loader.has_filler)[self._slots]
         self._ends = self._counts.cumsum()

@@ -9,6 +9,7 @@ import numpy as np
 from beam_envlog._model import _columns, _images
 from beam_envlog._model._columns import Array
 from beam_envlog._training._fields import AskedField
+from beam_envlog._training._frame_cache import SizedFrame
 from beam_envlog._training._gathering import Gathered
 from beam_envlog.operations._converting._pictures import ResizeImages
 
@@ -45,6 +46,8 @@ class Stacker:
 
     def _shape(self, field: AskedField, value: Any) -> tuple[int, ...]:
         """That of the value in a sample."""
+        if isinstance(value, SizedFrame):
+            return value.shape
         return self._resize.shape_of(field.picture, value) if self._resize and field.picture else value.shape
 
     def _windows(self, name: str, values: Array | list[Sequence[Any]]) -> Any:
@@ -82,6 +85,8 @@ class Stacker:
         return stack
 
     def _pixels(self, field: AskedField, value: Any) -> Any:
+        if isinstance(value, SizedFrame):
+            return value.pixels()
         if self._resize and field.picture and value is not None and self._shape(field, value) != value.shape:
             return self._resize.resized_pixels(field.picture, value)
         return _images.pixels_of(value)

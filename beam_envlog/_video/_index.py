@@ -161,6 +161,12 @@ class Stretch(NamedTuple):
         """How many are decoded, on average, to reach one frame."""
         return float((self.places[:, 0] - self.places[:, 1]).mean() + 1)
 
+    def groups_of(self, wanted: Sequence[int]) -> list[int]:
+        """All of its frames that are decoded from the same key frames as these."""
+        keys = self.places[:, 1]
+        own = {keys.item(number) for number in wanted}
+        return [number for key in own for number in (keys == key).nonzero()[0].tolist()]
+
     def files(self, wanted: Sequence[int], read: Callable[[int, int], bytes]) -> list[bytes]:
         """The packets of some of its frames, for a video whose packets are whole pictures."""
         packets = (self.packets.item(self.places.item(number, 0)) for number in wanted)
@@ -171,10 +177,12 @@ class Stretch(NamedTuple):
     ) -> Iterator[tuple[Clip, list[int]]]:
         """As few packets as some of its frames need, as clips, each with the numbers in it of those frames."""
         runs: list[list[list[int]]] = []
+        reach = 0
         for place, key in (self.places[number].tolist() for number in wanted):
-            if not runs or key > max(own for own, _ in runs[-1]) + 1:
+            if not runs or key > reach + 1:
                 runs.append([])
             runs[-1].append([place, key])
+            reach = max(reach, place)
         for run in runs:
             first = min(key for _, key in run)
             clip = self._clip(self.packets[first : max(place for place, _ in run) + 1], read, origin)

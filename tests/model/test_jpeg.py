@@ -40,3 +40,30 @@ def test_the_pixels_are_pillows(options, is_plain):
 def test_another_size_or_a_cut_is_damage(length, shape):
     with pytest.raises(DamageError):
         EncodedImage(jpeg()[:length], shape or PIXELS.shape, "uint8").pixels()
+
+
+@pytest.mark.parametrize("subsampling", [0, 1, 2])
+@pytest.mark.parametrize("quality", [10, 75, 100])
+def test_simplejpeg_gives_pillows_pixels(subsampling, quality):
+    pytest.importorskip("simplejpeg")
+    for size in [(1, 1), (2, 3), (3, 2), (7, 5), (17, 33), (224, 224), (101, 203)]:
+        pixels = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(file := io.BytesIO(), "jpeg", quality=quality, subsampling=subsampling)
+        assert np.array_equal(_images.plain_pixels(file.getvalue(), pixels.shape), np.asarray(Image.open(file)))
+
+
+def test_a_flawed_file_fares_the_same_without_simplejpeg(monkeypatch):
+    pytest.importorskip("simplejpeg")
+
+    def outcome(data):
+        try:
+            return EncodedImage(data, PIXELS.shape, "uint8").pixels().tobytes()
+        except DamageError:
+            return None
+
+    data = jpeg()
+    flawed = [data[:at] + bytes([data[at] ^ 0x55]) + data[at + 1 :] for at in range(len(data))]
+    flawed += [data[:-1], data[:-2], data + b"more"]
+    found = list(map(outcome, flawed))
+    monkeypatch.setattr(_images, "_simplejpeg", lambda: None)
+    assert [number for number, own in enumerate(flawed) if outcome(own) != found[number]] == []

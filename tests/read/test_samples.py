@@ -197,7 +197,7 @@ def test_the_task_is_found_wherever_it_is_kept(tmp_path):
 
 
 def test_only_the_frames_that_are_asked_for_are_decoded(tmp_path, monkeypatch):
-    samples = open_episodes(handmade.build(tmp_path)).samples({CAMERA: [-4, 0, 0]})
+    samples = open_episodes(handmade.build(tmp_path)).samples({CAMERA: [-4, 0, 0]}, scratch_bytes=0)
     packets, opened = _frames.Clip.packets, []
     monkeypatch.setattr(_frames.Clip, "packets", lambda clip, start: opened.append(len(clip)) or packets(clip, start))
     sample = samples[5 + 7 + 6 + 4 + 6]

@@ -1,7 +1,7 @@
 """Locates the frames of an episode in an MP4 file, so that single rows can be read."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,9 @@ class VideoLocator(Locator):
         count = self.stretch.packets_for_a_frame
         is_slow = count > _MOST_PACKETS_FOR_A_FRAME
         return f"its video has few key frames, so about {count:.0f} frames are decoded for one" if is_slow else ""
+
+    def neighbours(self, rows: Sequence[int]) -> Iterable[int]:
+        return () if self.holds_jpegs else self.stretch.groups_of(rows)
 
     def fetch(self, rows: Sequence[int], files: OpenFiles) -> Sequence[Any]:
         location = self.stamp.location

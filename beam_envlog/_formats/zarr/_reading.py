@@ -74,6 +74,11 @@ class _RowLocator(Locator):
         is_slow = self.field.chunk_rows > 1 and self.field.chunk_rows * self.field.row_bytes > _SLOW_CHUNK_BYTES
         return f"its frames are stored {self.field.chunk_rows:,} to a chunk" if is_slow else ""
 
+    def neighbours(self, rows: Sequence[int]) -> Iterable[int]:
+        size = self.field.chunk_rows
+        starts = {row - (self.first_row + row) % size for row in rows}
+        return (row for start in starts for row in range(start, start + size))
+
     def fetch(self, rows: Sequence[int], files: OpenFiles) -> Sequence[Any]:
         group, field = self.group, self.field
         array = files.get((group, field.key), functools.partial(field.open, group))
