@@ -6,19 +6,18 @@ import itertools
 import math
 import operator
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
 
 import numpy as np
 
-from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader_function import ReaderArgument
 from beam_envlog._formats._segment import Damaged, Empty, blocks_with_warnings
 from beam_envlog._model import _episode_keys, _facts, _splits, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of, view
-from beam_envlog._passes import _checking, _dimensions
+from beam_envlog._passes import _checking
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._results import Results
@@ -27,26 +26,19 @@ from beam_envlog._read._discovery import Sources
 from beam_envlog._recipe._flags import with_reading_options
 from beam_envlog._recipe._recipe import Recipe, operations_of_keywords
 from beam_envlog._system._files import PathLike
-from beam_envlog._training import _fields, _sequences, _weights
+from beam_envlog._training import _choosing, _fields, _sequences, _stepping, _weights
+from beam_envlog._training._choosing import Picking
+from beam_envlog._training._results import prepared
 from beam_envlog._training._samples import Samples
+from beam_envlog._training._weights import Weights
 from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
 from beam_envlog.operations._converting._pictures import ResizeImages
 from beam_envlog.operations._editing._describing import SetRoles
-from beam_envlog.operations._operation import Filter
+from beam_envlog.operations._editing._reordering import Reorder
 from beam_envlog.operations._picking._filtering import FilterEpisodes
 
 _LISTED_IDS = 3
-_LIKE_RATES = 1.01  # Rates within this factor, such as 29.97 and 30, are one rate.
-
-
-class _Picking(NamedTuple):
-    """How some episodes were picked, as far as that decides which of their splits are trained on."""
-
-    by_split: bool = False
-    one_by_one: bool = False
-
-
-_UNPICKED = _Picking()
+_UNPICKED = Picking()
 
 
 class _NoSuchIdError(UsageError, KeyError):
@@ -60,7 +52,7 @@ class Episodes(Sequence[Episode]):
     list of positions or of booleans, gives another `Episodes`.
     """
 
-    def __init__(self, results: Results, picks: range | Array | None = None, picking: _Picking = _UNPICKED) -> None:
+    def __init__(self, results: Results, picks: range | Array | None = None, picking: Picking = _UNPICKED) -> None:
         self._results, self._picks, self._picking = results, picks, picking
 
     def __len__(self) -> int:
@@ -233,10 +225,13 @@ class Episodes(Sequence[Episode]):
         A sample is a flat dict by each field's full name, with `episode_index` and `step_index`. Of several splits it
         takes `train`, unless `open_episodes` or `where` has named the splits.
 
+        Steps from `apply` or a recipe run once, here, without the pictures. One that needs their pixels is refused.
+
         Args:
             fields: Fields or groups, each with its offsets from the sample's row. A list of offsets gives a leading
                 axis and a boolean `<name>_is_pad`, which is true where the nearest row stands in for one past either
-                end. One number gives no axis. "task" is the task, wherever the source keeps it.
+                end. One number gives no axis. "task" is the task, wherever the source keeps it. "source" and
+                "metadata/..." are those of the sample's episode.
             size: Resizes cameras and depth maps to this height and width, as `resize_images` does.
             cache_bytes: How much is kept in memory. By default 96 MiB with pictures, and otherwise 1 GiB.
             scratch_bytes: How much of the decoded frames is kept in a file in TMPDIR, which workers share. 0 keeps
@@ -244,9 +239,7 @@ class Episodes(Sequence[Episode]):
             uneven: Fields or groups that a source may lack, or have in another shape. A missing value is None, and a
                 batch of unlike values is an array of objects.
         """
-        roles = [own for own in self._results.plan.operations if isinstance(own, SetRoles)]
-        stored = self._as_stored()._for_training()  # noqa: SLF001
-        return stored._samples(fields, size, cache_bytes, scratch_bytes, _tree.as_names(uneven), roles)  # noqa: SLF001
+        return self._samples(fields, size, cache_bytes, scratch_bytes, _tree.as_names(uneven))
 
     def _samples(
         self,
@@ -255,35 +248,50 @@ class Episodes(Sequence[Episode]):
         cache_bytes: int | None,
         scratch_bytes: int | None,
         uneven: tuple[str, ...],
-        roles: list[SetRoles],
+        per_source: bool = False,
     ) -> Samples:
-        chosen, resize = self, None if size is None else _resizing(size)
+        """With `per_source`, and `source` among the fields, each source may mean something else by a vector."""
+        resize, asked = None if size is None else _resizing(size), _fields.offsets_by_name(fields)
         if cache_bytes is not None and cache_bytes < 0:
             raise UsageError(f"cache_bytes must be 0 or more, not {cache_bytes}.")
         if scratch_bytes is not None and not 0 <= scratch_bytes < math.inf:
             raise UsageError(f"scratch_bytes must be a number of bytes from 0 up, not {scratch_bytes}.")
-        options = self._plan.options
-        if options.alignment == "logged" or any(
-            span.segment.legend.rows == "logged" for span in self._plan.episodes.spans
+        plan = self._results.plan if self._picks is None else self._plan
+        if plan.options.alignment == "logged" or any(
+            own.segment.legend.rows == "logged" for own in plan.episodes.spans
         ):
             raise UsageError("A logged row holds the action that led to it. For samples, leave `alignment=` out.")
-        if not len(self):
-            raise UsageError("There are no episodes to take samples from.")
-        found = _fields.resolve(fields, self._plan.episodes, options, cache_bytes, uneven, resize is not None, roles)
-        if resize and not any(field.picture for field in found.each):
-            raise UsageError("`size=` resizes pictures, and none of the fields is one. Leave it out.")
-        if any(field.offsets.any() for field in found.each):
-            _require_one_rate([self._plan.episodes])
-        if options.skip_damaged:
-            checked = dataclasses.replace(found.options, unused=(), located=())
-            chosen = self._of_sources(
-                block.fact("index") for block in blocks_with_warnings(self._plan.episodes.read(checked))
-            )
-            found = found._replace(options=dataclasses.replace(found.options, skip_damaged=False))
-        self._refuse_unlike_names([field.name for field in found.each])
+        request = _fields.Wanted(asked, cache_bytes, uneven, resize is not None, per_source and _fields.SOURCE in asked)
+        if _stepping.changes_episodes(self._results.plan):
+            plan, indices, found, results = prepared(self._stepped(list(asked)), request)
+        else:
+            roles = tuple(own for own in self._results.plan.operations if isinstance(own, SetRoles))
+            chosen, found = self._as_stored()._for_training()._resolved(request, roles)  # noqa: SLF001
+            plan, indices, results = dataclasses.replace(chosen._plan, operations=roles), chosen._indices, None  # noqa: SLF001
         for message in found.warnings:
             warnings.warn(message, DataWarning, stacklevel=3)
-        return Samples(chosen._plan, chosen._indices, found, resize, scratch_bytes)  # noqa: SLF001
+        return Samples(plan, indices, found, resize, scratch_bytes, results)
+
+    def _stepped(self, asked: list[str] | None) -> _stepping.Stepping:
+        return _stepping.Stepping(self._results, None if self._picks is None else self._positions, self._picking, asked)
+
+    def _resolved(self, request: _fields.Wanted, roles: Sequence[SetRoles]) -> tuple["Episodes", _fields.Fields]:
+        """For stored episodes. It also gives those of them that are not left out for damage."""
+        if not len(self):
+            raise UsageError(_fields.NO_EPISODES)
+        chosen, plan = self, self._plan
+        found = _fields.resolve(request, plan.episodes, plan.options, roles)
+        if any(field.offsets.any() for field in found.each):
+            _choosing.require_one_rate(plan.episodes.rates())
+        if plan.options.skip_damaged:
+            checked = dataclasses.replace(found.options, unused=(), located=())
+            chosen = self._of_sources(
+                block.fact("index") for block in blocks_with_warnings(plan.episodes.read(checked))
+            )
+            found = found._replace(options=dataclasses.replace(found.options, skip_damaged=False))
+        names = [field.name for field in found.each]
+        _choosing.refuse_unlike_vectors(plan.legends(), plan.common_legend, names, request.are_apart)
+        return chosen, found
 
     @property
     def _indices(self) -> Array:
@@ -293,45 +301,22 @@ class Episodes(Sequence[Episode]):
         return self[np.isin(self._indices, np.concatenate([np.zeros(0, np.int64), *indices]))]
 
     def _as_stored(self) -> "Episodes":
-        """The same episodes under a plan without operations, as training reads rows straight from the sources."""
+        """The same episodes under a plan without operations, where those only pick episodes and say roles."""
         plan = self._results.plan
-        changing = [own.title for own in plan.operations if not isinstance(own, Filter | SetRoles)]
-        if changing or plan.options.max_episode_steps:
-            raise UsageError(
-                f"Training reads episodes as they are stored, and not after: {', '.join(changing) or 'cutting'}. "
-                "Write them with write_episodes first."
-            )
         if not plan.operations:
             return self
         stored = Results(dataclasses.replace(plan, operations=()))
-        by_split = self._picking.by_split or _splits.are_named_in(
-            [text for own in plan.operations if isinstance(own, FilterEpisodes) for text in own.uses.expressions]
-        )
+        by_split = self._picking.by_split or any(map(_choosing.names_splits, plan.operations))
         return Episodes(stored, stored.origins.searchsorted(self._indices), self._picking._replace(by_split=by_split))
 
     def _for_training(self) -> "Episodes":
         """Without the splits that are held out, unless they were named."""
         spans = self._plan.episodes.spans
-        every = {span.segment.split or _facts.DEFAULT_SPLIT for span in spans}
-        if len(every) < 2 or self._picking.by_split or self._plan.selection["split"] is not None:
+        picked = {(span.segment.source_name, span.segment.split) for span in spans}
+        if (wanted := _choosing.trained_splits(picked, self._results.plan, self._picking)) is None:
             return self
-        if self._picking.one_by_one:
-            raise UsageError(
-                f"The episodes that were picked by position are of the splits {' and '.join(sorted(every))}. Give "
-                f"`split={_facts.DEFAULT_SPLIT!r}` to open_episodes and pick among those, or name all that you mean."
-            )
-        sources = {span.segment.source_name for span in spans}
-        whole = (span.segment for span in self._results.plan.episodes.spans)
-        found = ((own.source_name, own.split) for own in whole if own.source_name in sources)
-        wanted = every.intersection(_splits.for_training(found)) or _splits.for_training(("", own) for own in every)
         own = (span.indices for span in spans if (span.segment.split or _facts.DEFAULT_SPLIT) in wanted)
         return self._of_sources(np.arange(indices.start, indices.stop) for indices in own)
-
-    def _refuse_unlike_names(self, fields: Collection[str] | None) -> None:
-        named = _dimensions.of_legends(self._plan.legends())
-        target = self._plan.common_legend
-        as_read = ((field, note.aligned_to(target.note(field)), source) for field, note, source in named)
-        _dimensions.refuse(entry for entry in as_read if fields is None or _tree.is_within(entry[0], fields))
 
     def _repeats(self) -> dict[int, int]:
         """How often each episode is here, for those that are here more than once."""
@@ -353,7 +338,7 @@ class Episodes(Sequence[Episode]):
         share: tuple[int, int] = (0, 1),
         mask: bool = False,
         pad: bool = False,
-        weights: Mapping[str, float] | None = None,
+        weights: Weights | None = None,
     ) -> Iterator[dict[Any, Any]]:
         """Yields shuffled training batches, nested like `Episode.steps` with leaves `[batch, sequence, ...]`.
 
@@ -374,33 +359,44 @@ class Episodes(Sequence[Episode]):
                 equally many batches, for which one that would be short repeats a sequence.
             mask: Adds `mask`, which is false on filler and padding. Leave those rows out of the loss.
             pad: Also starts sequences that run past an episode's end, filled with zeros. It implies `mask`.
-            weights: Each source's share of the sequences, by the end of its path. Sources that run out start again,
-                until the last has been given `epochs` times.
+            weights: Each source's share of the sequences, by the path that was passed or by the end of its own.
+                Sources that run out start again, until the last has been given `epochs` times.
         """
         held, is_stated = _sequences.BUFFER_BYTES if buffer_bytes is None else buffer_bytes, buffer_bytes is not None
         settings = _sequences.Settings(
             batch_size, sequence_length, seed, epochs, stride, held, threads, share, mask, pad, is_stated
         )
+        if _stepping.changes_episodes(self._results.plan):
+            return _batches_of_results(self._stepped(None), settings, weights)
         return self._as_stored()._for_training()._batches(settings, weights)  # noqa: SLF001
 
-    def _batches(self, settings: _sequences.Settings, weights: Mapping[str, float] | None) -> Iterator[dict[Any, Any]]:
-        self._refuse_unlike_names(self._plan.options.fields)
+    def _batches(self, settings: _sequences.Settings, weights: Weights | None) -> Iterator[dict[Any, Any]]:
+        _choosing.refuse_unlike_vectors(self._plan.legends(), self._plan.common_legend, self._plan.options.fields)
         sources = [(self._plan.episodes, 1.0)] if weights is None else _weights.by_source(self._plan, weights)
         if settings.sequence_length > 1:
-            _require_one_rate([episodes for episodes, _ in sources])
+            _choosing.require_one_rate(_choosing.stored_rates(episodes for episodes, _ in sources))
         settings = dataclasses.replace(settings, repeats=self._repeats())
         return _sequences.sample(sources, self._plan.options, settings)
 
 
-def _require_one_rate(parts: Sequence[EpisodeRange]) -> None:
-    """Neighbouring rows would otherwise lie further apart in time in some samples than in others."""
-    by_rate = {rate: source for part in parts for rate, source in part.rates().items() if rate}
-    if by_rate and max(by_rate) > _LIKE_RATES * min(by_rate):
-        listed = ", ".join(f"{rate:g} in {source}" for rate, source in sorted(by_rate.items()))
-        raise UsageError(
-            f"The episodes have different rates: {listed}. The same number of rows would span different times. "
-            f"Resample them first, as convert --resample {min(by_rate):g} does, or open each rate alone."
-        )
+def _batches_of_results(
+    stepping: _stepping.Stepping, settings: _sequences.Settings, weights: Weights | None
+) -> Iterator[dict[Any, Any]]:
+    """A first pass lists the results. The operations are then applied to the real episodes, as those are decoded."""
+    listing = stepping.listing()
+    positions, counts = np.unique(stepping.chosen(listing), return_counts=True)
+    listing.refuse_unlike_vectors(positions, None)
+    origins, plan = listing.facts["origin"][positions], stepping.plan
+    results = Results.known(
+        dataclasses.replace(plan, operations=(*plan.operations, Reorder(listing.target, ()))), listing.facts["origin"]
+    )
+    plan = dataclasses.replace(plan, episodes=plan.episodes.only(origins))
+    sources = [(plan.episodes, 1.0)] if weights is None else _weights.by_source(plan, weights)
+    if settings.sequence_length > 1:
+        listing.require_one_rate(positions[np.isin(origins, np.concatenate([own.indices() for own, _ in sources]))])
+    chosen = _sequences.Chosen(results, positions, origins, listing.facts["num_steps"][positions])
+    repeats = dict(zip(positions[counts > 1].tolist(), counts[counts > 1].tolist()))
+    return _sequences.sample(sources, plan.options, dataclasses.replace(settings, repeats=repeats, chosen=chosen))
 
 
 def _resizing(size: Any) -> ResizeImages:

@@ -116,9 +116,14 @@ def as_columns(tree: Any) -> Tree:
         if array.dtype.kind not in "OUS":
             raise UsageError(f"Arrays of dtype {array.dtype} cannot be stored. Cast them to numbers or text.")
         tree = array.astype(object, copy=False)
-        if text_kind(tree) or all(isinstance(value, EncodedImage) for value in tree):
+        if text_kind(tree) or _are_images(tree):
             return frozen(tree)
     return _tree.map_leaves(frozen, from_values(list(tree)))
+
+
+def _are_images(values: Array) -> bool:
+    starts_so = not len(values) or isinstance(values[0], EncodedImage)
+    return starts_so and all(issubclass(kind, EncodedImage) for kind in set(map(type, values.tolist())))
 
 
 def frozen(array: Array) -> Array:
@@ -140,7 +145,10 @@ def is_regular(column: Array) -> bool:
     """Whether any run of its rows has the type that the whole has."""
     if column.dtype != object or text_kind(column):
         return True
-    return isinstance(column.flat[0], EncodedImage) and len(set(map(_type_key, column.flat))) == 1
+    if not isinstance(first := column.flat[0], EncodedImage):
+        return False
+    values = column.ravel().tolist()
+    return first.is_plainly_like(values) or len(set(map(_type_key, values))) == 1
 
 
 def text_kind(array: Array) -> str | None:

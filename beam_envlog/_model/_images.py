@@ -88,6 +88,14 @@ class EncodedImage:
         """Its pixels at another size, if its decoder can give those sooner than all of them."""
         return None
 
+    def is_plainly_like(self, others: list[Any]) -> bool:
+        """Whether it can tell at a glance that they all have its type."""
+        return False
+
+    def as_example(self) -> Any:
+        """What shows the type and the role of its field."""
+        return self
+
     def check(self) -> None:
         """Raises DamageError if it cannot be decoded."""
         self.pixels()
@@ -209,7 +217,8 @@ def thinned(value: Any) -> npt.NDArray[Any]:
 
 
 def first_value(column: npt.NDArray[Any]) -> Any:
-    return next((value for value in column if value is not None), None)
+    first = next((value for value in column if value is not None), None)
+    return first.as_example() if isinstance(first, EncodedImage) else first
 
 
 def _is_plain(data: bytes, shape: tuple[int, ...]) -> bool:

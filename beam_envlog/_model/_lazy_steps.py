@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _tree
+from beam_envlog._model import _columns, _stand_ins, _tree
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import ReadOnlyDict, Tree
 
@@ -49,8 +49,31 @@ class _Pictures(np.lib.mixins.NDArrayOperatorsMixin):
         return f"<{len(self):,} pictures, not yet decoded>" if self.decoded is None else repr(self.decoded)
 
 
+class _Withheld(_Pictures):
+    """A column of stand-ins. It passes for an array, so that a function can hand it on, and raises when it is used."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self), *self.encoded[0].shape) if _columns.is_regular(self.encoded) else self.pixels().shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.encoded[0].dtype) if _columns.is_regular(self.encoded) else self.pixels().dtype
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.pixels()
+
+
 def _opened(value: Any) -> Any:
-    return value.pixels() if isinstance(value, _Pictures) else value
+    return value.pixels() if type(value) is _Pictures else value
 
 
 class _LazyDict(ReadOnlyDict):
@@ -92,7 +115,9 @@ def lazy_steps(tree: Tree, path: _tree.Path = ()) -> Tree:
         if isinstance(tree, tuple):
             return (_LazyTuple if is_lazy else tuple)(children.values())
         return (_LazyDict if is_lazy else ReadOnlyDict)(children)
-    return _Pictures(_tree.name_of(path), tree) if tree is not None and _columns.is_encoded(tree) else tree
+    if tree is None or not _columns.is_encoded(tree):
+        return tree
+    return (_Withheld if type(tree[0]) is _stand_ins.StandIn else _Pictures)(_tree.name_of(path), tree)
 
 
 def encoded_again(given: Tree, shown: Tree) -> Tree:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from beam_envlog._model._block import Block
+from beam_envlog._model._stand_ins import PixelsNeeded
 from beam_envlog._passes import _names
 from beam_envlog._passes._tally import Tally
 from beam_envlog._system import _meter
@@ -84,6 +85,9 @@ def blaming(operation: Operation) -> Iterator[None]:
     """Puts the line of the recipe before an error."""
     try:
         yield
+    except PixelsNeeded as needed:
+        needed.operation = operation
+        raise
     except UsageError as error:
         if not operation.written_at:
             raise

@@ -26,8 +26,17 @@ from beam_envlog.operations._picking._listed import ByListedIds
 class Results:
     """It works out only what is asked of it, and once. Where that takes a pass, it reads only what decides it."""
 
+    gives_warnings = True
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+
+    @classmethod
+    def known(cls, plan: Plan, origins: Array) -> "Results":
+        """After another pass has checked and fitted the operations, found the origins and given the warnings."""
+        results = cls(plan)
+        vars(results).update(operations=plan.operations, origins=origins, gives_warnings=False)
+        return results
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) if self.plan.operations else {"plan": self.plan}
@@ -50,9 +59,13 @@ class Results:
         """For each position, the index of the source episode behind it."""
         return self.plan.episodes.indices() if self._is_one_to_one else self._listing[0]
 
+    @property
+    def marks(self) -> Array:
+        """For each position, what `PickEpisodes` knows it by."""
+        return self._listing[1]
+
     @functools.cached_property
     def _listing(self) -> tuple[Array, Array]:
-        """The origin of each result, and its mark for `PickEpisodes`."""
         episodes, tally = self.plan.episodes, Tally()
         options, operations = _unused.least_for((), episodes, self.plan.options, self.operations)
         origins, marks = [np.zeros(0, np.int64)], [np.zeros(0, np.uint64)]
@@ -67,9 +80,8 @@ class Results:
         whole, wanted = self.plan.episodes, np.unique(self.origins[positions])
         if len(wanted) == whole.count:
             return whole
-        if len(wanted) and wanted[-1] - wanted[0] == len(wanted) - 1:
-            return whole.part(int(wanted[0]), int(wanted[-1]) + 1)
-        return whole.only(wanted)
+        part = whole.part(int(wanted[0]), int(wanted[-1]) + 1) if len(wanted) else whole
+        return part if len(wanted) == part.count else part.only(wanted)
 
     def blocks(self, positions: Array, cached: bool = False) -> Iterator[tuple[Array, Block]]:
         """The results at these sorted and distinct positions, with the position of each. Damaged ones are left out."""
@@ -84,7 +96,7 @@ class Results:
             following = int(places[-1]) + 1
             is_wanted = positions[np.minimum(positions.searchsorted(places), len(positions) - 1)] == places
             yield from ((places[is_wanted], kept) for kept in block.filter(is_wanted))
-        for text in as_warnings(tally.counts):
+        for text in as_warnings(tally.counts) if self.gives_warnings else ():
             warnings.warn(text, DataWarning, stacklevel=3)
 
     def plan_of(self, positions: Array) -> Plan:
@@ -96,7 +108,7 @@ class Results:
         starts, stops = (self.origins.searchsorted(wanted, side) for side in ("left", "right"))
         compares = any(map(needs_a_pass, plan.operations))
         if compares or (stops - starts).sum() > len(positions):
-            marks = self._listing[1]
+            marks = self.marks
             if np.isin(np.delete(marks, positions), marks[positions]).any():
                 raise UsageError("Two episodes have the same index and id, so one cannot be picked. Give each its own.")
             plan = plan.then(PickEpisodes(marks[positions], f"pick {len(positions):,} episodes"))

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import operator
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,10 @@ import numpy as np
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._shared._transitions import FOLLOWING
-from beam_envlog._model import _columns, _images, _roles, _tasks, _tree
+from beam_envlog._model import _columns, _images, _roles, _stand_ins, _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import METADATA
 from beam_envlog._model._picture_layout import PictureField, white_of
 from beam_envlog._model._tasks import TASK
 from beam_envlog._passes import _preview
@@ -25,10 +26,22 @@ from beam_envlog.operations._editing._describing import SetRoles
 
 Request = Mapping[str, int | Iterable[int]] | Iterable[str]
 EPISODE_INDEX, STEP_INDEX, PAD_SUFFIX = "episode_index", "step_index", "_is_pad"
-_SMALL_ROW_BYTES = 4096
+SOURCE = "source"
+SMALL_ROW_BYTES = 4096
 _CACHE_BYTES, _CACHE_BYTES_WITH_PICTURES = 1 << 30, 96 << 20
 _SEARCH_BYTES = 256 << 20
 _TRIED_EPISODES = 500
+NO_EPISODES = "There are no episodes to take samples from."
+
+
+class Wanted(NamedTuple):
+    """What a user asks of samples."""
+
+    offsets: dict[str, Array]  # These are by the user's names, of groups too.
+    cache_bytes: int | None
+    uneven: tuple[str, ...]
+    resizes: bool
+    are_apart: bool  # Each source may mean something else by a vector.
 
 
 class AskedField(NamedTuple):
@@ -38,6 +51,7 @@ class AskedField(NamedTuple):
     is_kept: bool  # Otherwise it is too large for that, and each sample reads it from its source.
     dtype: np.dtype[Any] | None  # A field of numbers of one shape has the type of a whole row here.
     stored_frame: np.dtype[Any] | None = None  # A field of pictures has the type and shape of its first here.
+    is_even: bool = True  # As far as is known, every row has a value, and all are alike.
 
 
 class Fields(NamedTuple):
@@ -48,7 +62,7 @@ class Fields(NamedTuple):
     warnings: list[str]
 
 
-class _Seen(NamedTuple):
+class Seen(NamedTuple):
     """What one episode of a source has in one field."""
 
     source: str
@@ -58,15 +72,48 @@ class _Seen(NamedTuple):
     row_bytes: int
     picture: PictureField | None
     is_plain: bool  # Its role is said to be none.
+    is_even: bool
+    stored: str | None  # For stand-ins, this is the stored field that they are for. It is empty for zeros.
 
 
-def columns_by_name(run: Block, with_task: bool) -> dict[str, Array]:
-    """`task` is the task wherever the source keeps that, unless it has a field of that name."""
+def columns_by_name(run: Block, asked: Collection[str]) -> dict[str, Array]:
+    """With the task, wherever the source keeps that, the source and metadata, unless fields have those names."""
     tree = run.columns
     columns = {name: _tree.get(tree, path) for path, name in _tree.column_names(tree).items()}
-    if with_task and TASK not in tree and any((tasks := _tasks.tasks_of(run)).places):
+    if TASK in asked and TASK not in tree and any((tasks := _tasks.tasks_of(run)).places):
         columns[TASK] = tasks.by_row
+    if SOURCE in asked and SOURCE not in tree:
+        columns[SOURCE] = run.by_row(run.fact("source"))
+    for name in (name for name in asked if _is_in(name, METADATA) and not _tree.find(tree, name)):
+        holders = ({METADATA: own} for own in run.values("metadata"))
+        values = [_tree.get(own, path) if (path := _tree.find(own, name)) else None for own in holders]
+        for path, column in _tree.leaves(_columns.from_values(values), (name,)):
+            columns.setdefault(_tree.name_of(path), run.by_row(column))
     return columns
+
+
+def names_of_facts(run: Block) -> list[str]:
+    return [SOURCE, *_tree.all_names({METADATA: run.values("metadata")[0]})]
+
+
+def seen_in(source: str, run: Block, asked: Collection[str]) -> dict[str, Seen]:
+    pictures, found = {own.name: own for own in _roles.pictures(run.legend, run.columns).values()}, {}
+    for name, column in columns_by_name(run, asked).items():
+        if _tree.is_within(name, asked):
+            value, stand_in = _images.first_value(column), _stand_ins.first_in(column)
+            is_array = column.dtype != object or (stand_in and isinstance(value, np.ndarray))
+            found[name] = Seen(
+                source,
+                stand_in.index if stand_in else run.values("index")[0],
+                value.copy() if isinstance(value, np.ndarray) and value.base is not None else value,
+                np.dtype((value.dtype, value.shape)) if is_array else None,
+                _columns.size_in_bytes(column) // len(column),
+                pictures.get(name),
+                run.legend.note(name).role == _roles.NONE,
+                _columns.is_regular(column),
+                stand_in.kind.form.name if stand_in else None,
+            )
+    return found
 
 
 def reading(options: ReadOptions, names: Iterable[str]) -> ReadOptions:
@@ -76,46 +123,68 @@ def reading(options: ReadOptions, names: Iterable[str]) -> ReadOptions:
     return dataclasses.replace(options, fields=tuple(dict.fromkeys([*stored, *twins])))
 
 
-def resolve(
-    request: Request,
-    episodes: EpisodeRange,
-    options: ReadOptions,
-    cache_bytes: int | None,
-    uneven: tuple[str, ...],
-    resizes: bool,
-    roles: Sequence[SetRoles],
-) -> Fields:
-    asked = _offsets_by_name(request)
+def resolve(wanted: Wanted, episodes: EpisodeRange, options: ReadOptions, roles: Sequence[SetRoles]) -> Fields:
+    asked = wanted.offsets
     seen, task_fields = _look(episodes, options, tuple(asked), roles)
-    pictures = {name: picture for name, own in seen.items() if (picture := _picture(own))}
-    _check_sources(seen, pictures, uneven, resizes)
-    if cache_bytes is None:
-        cache_bytes = _CACHE_BYTES_WITH_PICTURES if pictures else _CACHE_BYTES
+    cache_bytes = _checked(wanted, seen)
     encoded = {name for name, own in seen.items() if any(isinstance(s.value, _images.EncodedImage) for s in own)}
-    large = encoded | {name for name, own in seen.items() if max(s.row_bytes for s in own) > _SMALL_ROW_BYTES}
+    large = encoded | {name for name, own in seen.items() if max(s.row_bytes for s in own) > SMALL_ROW_BYTES}
     slowness = {name: _slowness(episodes, name, seen[name]) for name in large}
     if 2 * episodes.decoded_bytes <= cache_bytes:
         large = {name for name in encoded if None not in slowness[name].values()}
-
-    fields = []
-    for name, own in seen.items():
-        offsets = asked[max((group for group in asked if _is_in(name, group)), key=len)]
-        dtype = None if name in large else own[0].dtype
-        fields.append(AskedField(name, offsets, pictures.get(name), name not in large, dtype, _stored_frame(own)))
-    _check_names(fields)
     kept = dataclasses.replace(
         reading(options, [*asked, *task_fields]), unused=tuple(sorted(large)), located=tuple(sorted(large))
     )
     notes = list(itertools.islice(_advice(seen, slowness, large), 1))
-    return Fields(tuple(fields), kept, tuple(asked), cache_bytes, notes)
+    return Fields(_each(wanted, seen, large), kept, tuple(asked), cache_bytes, notes)
 
 
-def _picture(seen: Sequence[_Seen]) -> PictureField | None:
+def of_results(
+    wanted: Wanted, seen: Mapping[str, Sequence[Seen]], episodes: EpisodeRange, options: ReadOptions
+) -> tuple[Fields, bool]:
+    """For what operations have given. The second value says whether the stored episodes fit the cache."""
+    cache_bytes = _checked(wanted, seen)
+    large = {name for name, every in seen.items() if any(own.stored is not None for own in every)}
+    stored: dict[str, dict[str, Seen]] = {}
+    for own in itertools.chain.from_iterable(seen.values()):
+        if own.stored:
+            stored.setdefault(own.stored, {}).setdefault(own.source, own)
+    firsts, fits = {name: list(own.values()) for name, own in stored.items()}, 2 * episodes.decoded_bytes <= cache_bytes
+    slowness = {
+        name: {source: cause for source, cause in _slowness(episodes, name, own).items() if cause or not fits}
+        for name, own in firsts.items()
+    }
+    notes = list(itertools.islice(_advice(firsts, slowness, set(firsts)), 1))
+    return Fields(_each(wanted, seen, large), options, tuple(wanted.offsets), cache_bytes, notes), fits
+
+
+def _checked(wanted: Wanted, seen: Mapping[str, Sequence[Seen]]) -> int:
+    """Gives the size of the cache."""
+    pictures = {name: picture for name, own in seen.items() if (picture := _picture(own))}
+    _check_sources(seen, pictures, wanted.uneven, wanted.resizes)
+    if wanted.resizes and not pictures:
+        raise UsageError("`size=` resizes pictures, and none of the fields is one. Leave it out.")
+    usual = _CACHE_BYTES_WITH_PICTURES if pictures else _CACHE_BYTES
+    return usual if wanted.cache_bytes is None else wanted.cache_bytes
+
+
+def _each(wanted: Wanted, seen: Mapping[str, Sequence[Seen]], large: Collection[str]) -> tuple[AskedField, ...]:
+    fields, asked, uneven = [], wanted.offsets, wanted.uneven
+    for name, own in seen.items():
+        offsets = asked[max((group for group in asked if _is_in(name, group)), key=len)]
+        dtype = None if name in large else own[0].dtype
+        is_even = not _tree.is_within(name, uneven) and all(one.is_even and one.source for one in own)
+        fields.append(AskedField(name, offsets, _picture(own), name not in large, dtype, _stored_frame(own), is_even))
+    _check_names(fields)
+    return tuple(fields)
+
+
+def _picture(seen: Sequence[Seen]) -> PictureField | None:
     """What is depth in any source is blended in none."""
     return max((own.picture for own in seen if own.picture), key=lambda picture: picture.is_depth, default=None)
 
 
-def _stored_frame(seen: Sequence[_Seen]) -> np.dtype[Any] | None:
+def _stored_frame(seen: Sequence[Seen]) -> np.dtype[Any] | None:
     values = (own.value for own in seen if own.picture and own.picture.layout(own.value))
     return next((np.dtype((value.dtype, value.shape)) for value in values), None)
 
@@ -124,7 +193,7 @@ def _is_in(name: str, group: str) -> bool:
     return _tree.is_within(name, [group])
 
 
-def _offsets_by_name(request: Request) -> dict[str, Array]:
+def offsets_by_name(request: Request) -> dict[str, Array]:
     stated = request if isinstance(request, Mapping) else dict.fromkeys(_tree.as_names(request), 0)
     if not stated:
         raise UsageError('No field is named. Give each with its offsets, as in {"observation": 0, "action": range(8)}.')
@@ -147,9 +216,9 @@ def _offsets(name: str, stated: Any) -> Array:
 
 def _look(
     episodes: EpisodeRange, options: ReadOptions, asked: tuple[str, ...], roles: Sequence[SetRoles]
-) -> tuple[dict[str, list[_Seen]], list[str]]:
+) -> tuple[dict[str, list[Seen]], list[str]]:
     """What is seen of each field that is asked for, and the other fields that may hold the task."""
-    seen: dict[str, list[_Seen]] = {}
+    seen: dict[str, list[Seen]] = {}
     task_fields: list[str] = []
     # Damage is left for the samples that it touches.
     whole = dataclasses.replace(options, skip_damaged=True)
@@ -159,13 +228,8 @@ def _look(
         described = (own for block in blocks for own in uncounted(roles, [block], episodes.listing_of(block)))
         for run in (run for block in described for run in block.runs()):
             task_fields.extend(name for name, _ in _tasks.candidates(run.columns) if TASK in asked)
-            pictures = {own.name: own for own in _roles.pictures(run.legend, run.columns).values()}
-            for name, column in columns_by_name(run, TASK in asked).items():
-                if _tree.is_within(name, asked):
-                    dtype = None if column.dtype == object else np.dtype((column.dtype, column.shape[1:]))
-                    size, value = _columns.size_in_bytes(column) // len(column), _images.first_value(column)
-                    role = pictures.get(name), run.legend.note(name).role == _roles.NONE
-                    seen.setdefault(name, []).append(_Seen(source, run.values("index")[0], value, dtype, size, *role))
+            for name, own in seen_in(source, run, asked).items():
+                seen.setdefault(name, []).append(own)
 
     def blocks(part: EpisodeRange, own: ReadOptions) -> Iterator[Block]:
         return _preview.sample_blocks(part, own, _SEARCH_BYTES)[0]
@@ -174,21 +238,24 @@ def _look(
         return [group for group in asked if not any(_is_in(name, group) for name in seen)]
 
     for source, part in _preview.tried_sources(episodes):
-        first = _first_whole(part, narrow)
+        first = first_whole(part, narrow)
         lacks_task = TASK in asked and not any(TASK in run.columns for block in first for run in block.runs())
-        note(source, (_first_whole(part, whole) or first) if first and lacks_task else first)
+        note(source, (first_whole(part, whole) or first) if first and lacks_task else first)
     further = blocks(episodes, narrow)
     while missing() and (block := next(further, None)):
         note("", [block])
     if missing():
-        if not options.skip_damaged and not _first_whole(episodes, narrow):
+        if not options.skip_damaged and not first_whole(episodes, narrow):
             for block in itertools.islice(blocks(episodes, dataclasses.replace(narrow, skip_damaged=False)), 1):
                 block.load()  # No episode is whole, so this raises with the cause.
-        raise _unknown(missing()[0], episodes, whole)
+        runs = (run for block in itertools.islice(blocks(episodes, whole), 2) for run in block.runs())
+        raise unknown(
+            missing()[0], {name for run in runs for name in (*_tree.all_names(run.columns), *names_of_facts(run))}
+        )
     return seen, task_fields
 
 
-def _first_whole(episodes: EpisodeRange, options: ReadOptions) -> list[Block]:
+def first_whole(episodes: EpisodeRange, options: ReadOptions) -> list[Block]:
     """The first episode that has steps and no damage, if there is one. Of very many, some from all over are tried."""
     for index in episodes.indices()[:: max(1, episodes.count // _TRIED_EPISODES)].tolist():
         if block := next(_preview.sample_blocks(episodes.part(index, index + 1), options, _SEARCH_BYTES)[0], None):
@@ -196,9 +263,7 @@ def _first_whole(episodes: EpisodeRange, options: ReadOptions) -> list[Block]:
     return []
 
 
-def _unknown(name: str, episodes: EpisodeRange, options: ReadOptions) -> UsageError:
-    first = itertools.islice(_preview.sample_blocks(episodes, options, _SEARCH_BYTES)[0], 2)
-    known = {known for block in first for tree in block.trees for known in _tree.all_names(tree)}
+def unknown(name: str, known: Iterable[str]) -> UsageError:
     hint = _suggestion(name, known)
     if _is_in(name, FOLLOWING):
         hint = 'The next observation is that of the next row: ask for {"observation": [0, 1]}.'
@@ -211,7 +276,7 @@ def _check_names(fields: Sequence[AskedField]) -> None:
         raise UsageError(f"Each sample gets {min(clashes)}, and the data has a field of that name too. Leave it out.")
 
 
-def _slowness(episodes: EpisodeRange, name: str, seen: Sequence[_Seen]) -> dict[str, str | None]:
+def _slowness(episodes: EpisodeRange, name: str, seen: Sequence[Seen]) -> dict[str, str | None]:
     """For each source, what its locator says, or None if it has none."""
     found: dict[str, str | None] = {}
     for own in seen:
@@ -224,7 +289,7 @@ def _slowness(episodes: EpisodeRange, name: str, seen: Sequence[_Seen]) -> dict[
 
 
 def _advice(
-    seen: Mapping[str, Sequence[_Seen]], slowness: Mapping[str, Mapping[str, str | None]], large: set[str]
+    seen: Mapping[str, Sequence[Seen]], slowness: Mapping[str, Mapping[str, str | None]], large: set[str]
 ) -> Iterator[str]:
     for name in sorted(large):
         for source, cause in slowness[name].items():
@@ -238,14 +303,14 @@ def _advice(
                 )
 
 
-def _fits_a_file(seen: _Seen) -> bool:
+def _fits_a_file(seen: Seen) -> bool:
     """Whether it is a raw picture that a file would give back as it is."""
     is_raw = seen.picture is not None and isinstance(seen.value, np.ndarray)
     return is_raw and _images.can_encode(seen.value.shape, seen.value.dtype)
 
 
 def _check_sources(
-    seen: Mapping[str, Sequence[_Seen]], pictures: Mapping[str, PictureField], uneven: Sequence[str], resizes: bool
+    seen: Mapping[str, Sequence[Seen]], pictures: Mapping[str, PictureField], uneven: Sequence[str], resizes: bool
 ) -> None:
     """Every source must have each field in one shape, unless it is among the `uneven` ones."""
     for group in uneven:
@@ -289,7 +354,7 @@ def _axes(picture: PictureField, value: Any, resizes: bool) -> tuple[int | str, 
     return (*layout.before, "H", "W", *layout.after) if layout.before else layout.after
 
 
-def _check_brightness(picture: PictureField, seen: Sequence[_Seen]) -> None:
+def _check_brightness(picture: PictureField, seen: Sequence[Seen]) -> None:
     """A batch would hold both as floats. A black frame says nothing of its scale."""
     whites = {
         255 if own.value.dtype == "uint8" else white_of(own.value): own.source

@@ -14,6 +14,7 @@ from beam_envlog._system._scratch import PerProcess
 from beam_envlog._training._fields import EPISODE_INDEX, PAD_SUFFIX, STEP_INDEX, AskedField, Fields, reading
 from beam_envlog._training._frame_cache import FrameCache
 from beam_envlog._training._loading import Loader
+from beam_envlog._training._results import ResultLoader
 from beam_envlog._training._store import READ, UNUSUAL
 
 # By name, it has either one array for all samples, or a list with each sample's values at the field's offsets.
@@ -21,7 +22,7 @@ Gathered = dict[str, Array | list[Sequence[Any]]]
 
 
 class Gatherer:
-    def __init__(self, loader: Loader, fields: Fields, frames: FrameCache) -> None:
+    def __init__(self, loader: Loader | ResultLoader, fields: Fields, frames: FrameCache) -> None:
         self._frames = frames
         self._loader, self._fields, self._files = loader, fields, PerProcess(OpenFiles)
         self._last_rows = _last_rows(loader, fields.each)
@@ -39,7 +40,7 @@ class Gatherer:
             rows[field.name], mask = self._rows(field, slots, steps)
             if mask is not None:
                 masks[field.name + PAD_SUFFIX] = mask
-        taken = store.take(loader.first_rows[slots], {name: rows[name] for name in store.dtypes})
+        taken = store.take(loader.first_rows[slots], {name: rows[name] for name in store.dtypes if name in rows})
         others = [field for field in self._fields.each if not (is_usual and field.name in taken)]
         values: Gathered = {**dict.fromkeys(rows, steps), **taken}
         if others:
@@ -50,7 +51,7 @@ class Gatherer:
                 found: dict[str, Any] = self._frames.held(slot, own)
                 if len(found) == len(others):
                     return list(found.values())
-                rest, extras = [field for field in others if field.name not in found], store.extras(slot)
+                rest, extras = [field for field in others if field.name not in found], loader.extras(slot)
                 unlocated = self._unlocated(slot, own, [f.name for f in rest if not f.is_kept and f.name not in extras])
                 for field in rest:
                     if (name := field.name) in unlocated:
@@ -93,16 +94,14 @@ class Gatherer:
         }
 
 
-def _last_rows(loader: Loader, fields: Sequence[AskedField]) -> dict[str, Array]:
+def _last_rows(loader: Loader | ResultLoader, fields: Sequence[AskedField]) -> dict[str, Array]:
     """For each field and slot, the last row with a value. Filler is none."""
-    spans = loader.episodes.spans
-    span_numbers = np.array([span.indices.stop for span in spans]).searchsorted(loader.indices, "right")
-    groups = [span.segment.legend.action_fields for span in spans]
+    groups, numbers = loader.action_fields()
     by_pattern: dict[tuple[bool, ...], Array] = {}
     found = {}
     for field in fields:
         is_within = {own: _tree.is_within(field.name, own) for own in set(groups)}
         if (pattern := tuple(is_within[own] for own in groups)) not in by_pattern:
-            by_pattern[pattern] = loader.lengths - 1 - (loader.has_filler & np.array(pattern, bool)[span_numbers])
+            by_pattern[pattern] = loader.lengths - 1 - (loader.has_filler & np.array(pattern, bool)[numbers])
         found[field.name] = by_pattern[pattern]
     return found

@@ -16,7 +16,6 @@ from beam_envlog._formats._segment import Damaged
 from beam_envlog._model import _columns, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
-from beam_envlog._model._tasks import TASK
 from beam_envlog._system import _files
 from beam_envlog._system._scratch import PerProcess
 from beam_envlog._training._fields import Fields, columns_by_name
@@ -102,6 +101,15 @@ class Loader:
         self.first_rows[slots] = self._num_rows + lengths.cumsum() - lengths
         self._num_rows += int(lengths.sum())
 
+    def action_fields(self) -> tuple[list[tuple[str, ...]], Array]:
+        """Those of some legends, and for each slot which of them is its own."""
+        spans = self.episodes.spans
+        numbers = np.array([span.indices.stop for span in spans]).searchsorted(self.indices, "right")
+        return [span.segment.legend.action_fields for span in spans], numbers
+
+    def extras(self, slot: int) -> dict[str, Any]:
+        return self.store.extras(slot)
+
     def load(self, slots: Array) -> None:
         """Afterwards these episodes are in the store."""
         unread = np.unique(slots[self.store.states[slots] == UNREAD]).tolist()
@@ -136,16 +144,16 @@ class Loader:
         locators = iter(self.episodes.locators(block.fact("index"), located) if located else itertools.repeat({}))
         for run in block.runs():
             columns, slots = (
-                columns_by_name(run, TASK in self._fields.asked),
+                columns_by_name(run, self._fields.asked),
                 self.indices.searchsorted(run.fact("index")),
             )
             self._refuse_others(run, columns)
             kept = {field.name: columns.get(field.name) for field in self._fields.each if field.is_kept}
-            fitting = {name: own for name, own in kept.items() if own is not None and _is_of(own, dtypes.get(name))}
+            fitting = {name: own for name, own in kept.items() if own is not None and is_of(own, dtypes.get(name))}
             others, extras = {name: own for name, own in kept.items() if name not in fitting}, None
             if others or located:
                 extras = [
-                    {name: _compact(own, start, stop) for name, own in others.items()} | next(locators)
+                    {name: compact(own, start, stop) for name, own in others.items()} | next(locators)
                     for start, stop in itertools.pairwise(run.bounds.tolist())
                 ]
             first = int(self.first_rows[slots[0]])
@@ -161,11 +169,11 @@ class Loader:
                 )
 
 
-def _is_of(column: Array, dtype: np.dtype[Any] | None) -> bool:
+def is_of(column: Array, dtype: np.dtype[Any] | None) -> bool:
     return dtype is not None and (column.dtype, column.shape[1:]) == (dtype.base, dtype.shape)
 
 
-def _compact(column: Array | None, start: int, stop: int) -> Array:
+def compact(column: Array | None, start: int, stop: int) -> Array:
     """These rows, or just one row if they all have the same text or no value."""
     if column is None:
         return _columns.object_array([None])

@@ -1,7 +1,8 @@
 """The map-style dataset that `Episodes.samples` gives, and its batches."""
 
+import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,23 @@ from beam_envlog._model._columns import Array
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog._training import _weights
-from beam_envlog._training._fields import Fields
+from beam_envlog._training._collating import Finisher
+from beam_envlog._training._fields import AskedField, Fields
 from beam_envlog._training._frame_cache import FrameCache
 from beam_envlog._training._gathering import Gathered, Gatherer
 from beam_envlog._training._loading import Loader
+from beam_envlog._training._meanings import Meanings, of_stored
 from beam_envlog._training._order import Order, Pool
+from beam_envlog._training._results import ResultLoader
 from beam_envlog._training._stacking import Stacker
+from beam_envlog._training._weights import Weights
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._converting._pictures import ResizeImages
 
 _TASK_BYTES = 2 << 20  # Small batches are gathered together, up to this size.
 _TASK_SAMPLES = 16_384
 _OBJECT_BYTES = 4096
+Batch = dict[str, Array]
 
 
 class Samples:
@@ -33,13 +39,21 @@ class Samples:
     """
 
     def __init__(
-        self, plan: Plan, indices: Array, fields: Fields, resize: ResizeImages | None, scratch_bytes: int | None
+        self,
+        plan: Plan,
+        indices: Array,
+        fields: Fields,
+        resize: ResizeImages | None,
+        scratch_bytes: int | None,
+        results: ResultLoader | None = None,
     ) -> None:
-        loader = Loader(plan.episodes, fields)
+        """`indices` are those of the source episodes. Without `results`, the plan's operations only say roles."""
+        loader = results or Loader(plan.episodes, fields)
+        self._loader, self._asked, self._finish = loader, fields, Finisher(fields.each)
         self._plan, self._indices, self._fields = plan, indices, fields.each
         self._frames = FrameCache(fields.each, resize, loader.lengths, scratch_bytes)
         self._gatherer, self._stacker = Gatherer(loader, fields, self._frames), Stacker(fields.each, resize)
-        self._slots = loader.indices.searchsorted(indices)
+        self._slots = results.chosen if results else loader.indices.searchsorted(indices)
         self._counts = (loader.lengths - loader.has_filler)[self._slots]
         self._ends = self._counts.cumsum()
         self._firsts, self._size = self._ends - self._counts, int(self._counts.sum())
@@ -52,14 +66,14 @@ class Samples:
         return f"<{self._size:,} samples of {', '.join(field.name for field in self._fields)}>"
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        return self._stacker.sample(self._gather(np.array([self._number(position)])), 0)
+        return self._finish(self._stacker.sample(self._gather(np.array([self._number(position)])), 0))
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         """Several samples for less than each alone. PyTorch's `DataLoader` calls it."""
         if not len(positions):
             return []
         gathered = self._gather(np.array(list(map(self._number, positions))))
-        return [self._stacker.sample(gathered, number) for number in range(len(positions))]
+        return [self._finish(self._stacker.sample(gathered, number)) for number in range(len(positions))]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(self._size))
@@ -73,6 +87,26 @@ class Samples:
         positions = self._ends.searchsorted(numbers, "right")
         return self._gatherer.gather(self._slots[positions], numbers - self._firsts[positions])
 
+    @functools.cached_property
+    def _meanings(self) -> Meanings:
+        """Its numbers are by the episodes of the samples, as `_episodes_of` gives them."""
+        if isinstance(self._loader, ResultLoader):
+            return self._loader.meanings
+        return of_stored(self._plan, self._indices, self._plan.operations)
+
+    def _episodes_of(self, numbers: Array) -> Array:
+        return np.asarray(self._ends.searchsorted(numbers, "right"))
+
+    def _small_fields(self, numbers: Array | None = None) -> Iterator[tuple[Array, Gathered]]:
+        """Goes through these samples, or all, without their large fields. Each lot comes with its meanings' numbers."""
+        small = tuple(field for field in self._fields if field.is_kept and not field.picture)
+        gatherer = Gatherer(self._loader, self._asked._replace(each=small), self._frames)
+        size, count = _samples_in_a_task(small), self._size if numbers is None else len(numbers)
+        for start in range(0, count, size):
+            own = np.arange(start, min(start + size, count)) if numbers is None else numbers[start : start + size]
+            episodes = self._episodes_of(own)
+            yield self._meanings.numbers[episodes], gatherer.gather(self._slots[episodes], own - self._firsts[episodes])
+
     def batches(
         self,
         batch_size: int,
@@ -81,9 +115,10 @@ class Samples:
         epochs: int | None = None,
         start: int = 0,
         share: tuple[int, int] = (0, 1),
-        weights: Mapping[str, float] | None = None,
+        weights: Weights | None = None,
         threads: int = 2,
-    ) -> Iterator[dict[str, Array]]:
+        transform: Callable[[Batch, np.random.Generator], Any] | None = None,
+    ) -> Iterator[Any]:
         """Yields full batches, of all samples shuffled anew in each epoch. Each value has the batch as its first axis.
 
             for step, batch in enumerate(samples.batches(64, seed=0, start=done), done): ...
@@ -94,9 +129,11 @@ class Samples:
             epochs: By default the batches never end.
             start: The number of the first batch, to go on from a checkpoint. The earlier ones cost nothing.
             share: `(rank, count)` for one of several learners. All get equally many batches, of different samples.
-            weights: Each source's share of the samples, by the end of its path. Sources that run out start again,
-                until the last has been given `epochs` times.
+            weights: Each source's share of the samples, by the path that was passed or by the end of its own. Sources
+                that run out start again, until the last has been given `epochs` times.
             threads: Threads that read and decode ahead.
+            transform: `transform(batch, rng)` is called on those threads, and gives the batch to yield. The NumPy
+                generator depends only on the seed and the batch's number, in which learners take turns.
         """
         least = {"batch_size": 1, "seed": 0, "epochs": 1, "start": 0, "threads": 1}
         for name, value in zip(least, (batch_size, seed, 1 if epochs is None else epochs, start, threads)):
@@ -104,6 +141,8 @@ class Samples:
                 raise UsageError(f"{name} must be a whole number from {least[name]} up, not {value!r}.")
         if not 0 <= share[0] < share[1]:
             raise UsageError(f"share is (rank, count) with 0 <= rank < count, not {share}.")
+        if transform is not None and not callable(transform):
+            raise UsageError(f"transform is a function of a batch and a generator, not {transform!r}.")
         order = Order(self._size, batch_size, share, seed, epochs, () if weights is None else self._pools(weights))
         if not order.steps_in_a_round or order.num_steps == 0:
             raise UsageError(
@@ -111,13 +150,16 @@ class Samples:
                 "smaller batch_size."
             )
 
-        def make(task: tuple[int, int]) -> list[dict[str, Array]]:
-            return self._stacker.batches(self._gather(order.samples(*task)), batch_size)
+        def make(task: tuple[int, int]) -> list[Any]:
+            made = self._stacker.batches(self._gather(order.samples(*task)), batch_size)
+            if transform is None:
+                return made
+            return [_transformed(transform, own, seed, n * share[1] + share[0]) for n, own in enumerate(made, task[0])]
 
-        tasks = _tasks(order, start, self._batches_in_a_task(batch_size))
+        tasks = _tasks(order, start, 1 if transform else self._batches_in_a_task(batch_size))
         return (batch for made in _files.ahead(make, tasks, threads, threads + 1) for batch in made)
 
-    def _pools(self, weights: Mapping[str, float]) -> list[Pool]:
+    def _pools(self, weights: Weights) -> list[Pool]:
         pools = []
         for episodes, weight in _weights.by_source(self._plan, weights):
             is_own = np.isin(self._indices, episodes.indices()) & (self._counts > 0)
@@ -129,10 +171,19 @@ class Samples:
     def _batches_in_a_task(self, batch_size: int) -> int:
         if any(not field.is_kept or field.picture for field in self._fields):
             return 1
-        size = sum(
-            (field.dtype.itemsize if field.dtype else _OBJECT_BYTES) * field.offsets.size for field in self._fields
-        )
-        return max(1, min(_TASK_BYTES // max(size, 1), _TASK_SAMPLES) // batch_size)
+        return max(1, _samples_in_a_task(self._fields) // batch_size)
+
+
+def _samples_in_a_task(fields: Sequence[AskedField]) -> int:
+    size = sum((field.dtype.itemsize if field.dtype else _OBJECT_BYTES) * field.offsets.size for field in fields)
+    return max(1, min(_TASK_BYTES // max(size, 1), _TASK_SAMPLES))
+
+
+def _transformed(transform: Callable[[Batch, np.random.Generator], Any], batch: Batch, seed: int, number: int) -> Any:
+    result = transform(batch, np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(number,))))
+    if result is None:
+        raise UsageError("`transform=` gave None. Return the batch from it, also if it changes that in place.")
+    return result
 
 
 def _tasks(order: Order, start: int, most: int) -> Iterator[tuple[int, int]]:

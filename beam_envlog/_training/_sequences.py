@@ -21,6 +21,8 @@ from beam_envlog._formats._segment import Empty, ReadOptions, blocks_with_warnin
 from beam_envlog._model import _columns, _rows, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, all_groups, merge, spans
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import Legend
+from beam_envlog._passes._results import Results
 from beam_envlog.errors import DataWarning, UsageError
 
 _MANY_EPISODES = 100  # With this many for each learner, shares of equal bytes are nearly equal in sequences too.
@@ -38,34 +40,57 @@ class Share(NamedTuple):
     largest_size: int = 0
 
 
-def share_of(
-    episodes: EpisodeRange,
-    options: ReadOptions,
-    share: tuple[int, int],
-    count_sequences: Callable[[Block], Array],
-    is_endless: bool,
-) -> Share:
+class Chosen(NamedTuple):
+    """Some results of operations. In the blocks that it gives, each has its position for its index."""
+
+    results: Results
+    positions: Array  # These are sorted and distinct.
+    origins: Array
+    lengths: Array
+
+    def _places(self, episodes: EpisodeRange) -> Array:
+        low, high = self.origins.searchsorted([episodes.start, episodes.stop])
+        return np.asarray(low + np.flatnonzero(np.isin(self.origins[low:high], episodes.indices())))
+
+    def listed(self, episodes: EpisodeRange) -> Block:
+        """Without their steps."""
+        own = self._places(episodes)
+        facts = {"index": self.positions[own], "origin": self.origins[own], "num_steps": self.lengths[own]}
+        return Block(facts, None, Legend())
+
+    def read(self, episodes: EpisodeRange) -> Iterator[Block]:
+        blocks = self.results.blocks(self.positions[own]) if len(own := self._places(episodes)) else ()
+        return (block.replace(index=positions) for positions, block in blocks)
+
+
+def share_of(episodes: EpisodeRange, options: ReadOptions, settings: "Settings") -> Share:
     """The shares are disjoint and complete, and differ by one sequence at most."""
-    rank, count = share
+    (rank, count), chosen = settings.share, settings.chosen
     if not episodes.count:
         raise UsageError("There are no episodes to sample from.")
     if count == 1:
         return Share(episodes)
     counting_reads_all = options.skip_damaged or any(span.segment.lists_by_reading for span in episodes.spans)
     is_large = episodes.count >= _MANY_EPISODES * count
-    if is_endless and counting_reads_all and is_large and len(shares := episodes.split(count)) == count:
+    if (
+        not (settings.epochs or chosen)
+        and counting_reads_all
+        and is_large
+        and len(shares := episodes.split(count)) == count
+    ):
         return Share(shares[rank])
 
-    blocks = (block for block in episodes.read(options) if isinstance(block, Block))
-    listed = [np.stack([block.fact("index"), count_sequences(block)]) for block in blocks]
-    indices, counts = np.concatenate([np.zeros((2, 0), np.int64), *listed], axis=1)
+    blocks = [chosen.listed(episodes)] if chosen else (own for own in episodes.read(options) if isinstance(own, Block))
+    listed = [np.stack([own.fact("origin"), own.fact("index"), settings.count_sequences(own)]) for own in blocks]
+    origins, indices, counts = np.concatenate([np.zeros((3, 0), np.int64), *listed], axis=1)
     if (total := int(counts.sum())) < count:
         raise UsageError(f"There are {total} sequences for {count} learners. Use a smaller sequence_length or stride.")
     low, high, ends = rank * total // count, (rank + 1) * total // count, counts.cumsum()
     first, last = ends.searchsorted([low, high - 1], "right").tolist()
-    starts = {int(indices[own]): int(ends[own] - counts[own]) for own in (first, last)}
-    parts = {index: slice(max(low - start, 0), high - start) for index, start in starts.items()}
-    return Share(episodes.only(indices[first : last + 1]), parts, high - low, -(-total // count))
+    edges = np.flatnonzero(np.isin(origins, origins[[first, last]])).tolist()  # A source episode may give several.
+    starts = {int(indices[own]): int(ends[own] - counts[own]) for own in edges}
+    parts = {index: slice(max(low - start, 0), max(high - start, 0)) for index, start in starts.items()}
+    return Share(episodes.only(origins[first : last + 1]), parts, high - low, -(-total // count))
 
 
 @dataclass(frozen=True)
@@ -83,6 +108,7 @@ class Settings:
     buffer_is_stated: bool = False
     num_sources: int = 1  # Each of them has a buffer of `buffer_bytes`.
     repeats: Mapping[int, int] = field(default_factory=dict)  # By index, how often to give an episode, if not once.
+    chosen: Chosen | None = None  # Without it, the episodes are given as they are stored.
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "sequence_length", "epochs", "stride", "buffer_bytes", "threads"):
@@ -140,8 +166,7 @@ def sample(
 ) -> Iterator[dict[Any, Any]]:
     """Each source comes with its share of the sequences."""
     rng = np.random.default_rng(None if settings.seed is None else [settings.seed, settings.share[0]])
-    is_endless = settings.epochs is None
-    shares = [share_of(own, options, settings.share, settings.count_sequences, is_endless) for own, _ in sources]
+    shares = [share_of(own, options, settings) for own, _ in sources]
     if len(shares) == 1:
         # It takes one sequence to start a batch, so that is all that a smaller share may have to add.
         before_last = (shares[0].largest_size * (settings.epochs or 0) - 1) // settings.batch_size * settings.batch_size
@@ -212,7 +237,10 @@ def _divide(episodes: EpisodeRange, settings: Settings) -> list[EpisodeRange]:
 
 def _load(options: ReadOptions, settings: Settings, parts: Mapping[int, slice], episodes: EpisodeRange) -> _Unit | None:
     shortest = 1 if settings.pad else settings.sequence_length
-    items = blocks_with_warnings(item for item in episodes.read(options) if not isinstance(item, Empty))
+    if settings.chosen:
+        items = settings.chosen.read(episodes)
+    else:
+        items = blocks_with_warnings(item for item in episodes.read(options) if not isinstance(item, Empty))
     blocks = all_groups(kept.load() for block in items for kept in block.filter(block.lengths >= shortest))
     return _Unit(merge(blocks), settings, parts) if blocks else None
 

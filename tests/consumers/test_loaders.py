@@ -7,7 +7,7 @@ import pytest
 from environments import ask, run
 from support import PUBLIC, ROOT, lerobot, needs_public
 
-from beam_envlog import open_episodes
+from beam_envlog import Episode, open_episodes, write_episodes
 
 
 @pytest.mark.parametrize(
@@ -46,3 +46,18 @@ def test_the_example_policy_learns():
     output = run("ray", ROOT / "examples/train_image_policy.py", ROOT / "examples/robot", "observation/image")
     losses = [float(line.split()[1]) for line in output.splitlines()]
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:5])
+
+
+def test_every_sample_goes_through_the_default_collate(tmp_path):
+    numbers = {dtype: np.ones(2, dtype) for dtype in ("bool", "uint8", "uint16", "uint32", "uint64", "float16")}
+    seen = numbers | {"depth": np.full((2, 64, 64), 40_000, "u2"), "image": np.zeros((2, 64, 64, 3), "u1")}
+    steps = {"observation": seen, "action": np.ones((2, 1)), "is_first": np.array([True, False]), "task": ["go"] * 2}
+    more = [{"rare": np.ones(2), "ragged": np.ones((2, 1))}, {"ragged": np.ones((2, 2))}]
+    write_episodes([Episode(steps | own, id=str(n)) for n, own in enumerate(more)], tmp_path / "a")
+    for (name, _), batch in ask("ray", "collate_samples.py", tmp_path / "a").items():
+        assert all(batch[f"observation/{dtype}"] == (f"torch.{dtype}", [1] * 4) for dtype in numbers)
+        assert batch["observation/depth"] == ("torch.uint16", np.full((4, 8, 8), 40_000).tolist())
+        assert batch["is_first"] == ("torch.bool", [True, False] * 2)
+        assert list(map(list, batch["task"])) == [["go"] * 4] * 2
+        if name == "uneven":
+            assert (batch["rare"], batch["ragged"]) == ([1, 1, None, None], [[1], [1], [1, 1], [1, 1]])

@@ -144,3 +144,29 @@ def test_open_files_are_bounded_and_stay_behind_in_a_fork(tmp_path):
     assert os.waitpid(child, 0)[1] == 0
     del samples
     assert held() == 0
+
+
+def test_a_transform_gets_a_generator_for_its_batch(samples):
+    def noise(count, **options):
+        batches = samples.batches(transform=lambda batch, rng: (len(batch["action"]), rng.random()), **options)
+        return [value for size, value in itertools.islice(batches, count) if size == options["batch_size"]]
+
+    whole = noise(40, batch_size=8, threads=1)
+    assert len(set(whole)) == 40
+    assert noise(9, batch_size=4, threads=3, start=31) == whole[31:]
+    assert noise(20, batch_size=8, share=(1, 2)) == whole[1::2]
+    assert set(noise(40, batch_size=8, seed=1)).isdisjoint(whole)
+    with pytest.raises(UsageError, match="gave None"):
+        next(samples.batches(8, transform=lambda batch, rng: None))
+
+
+@pytest.mark.parametrize("step", [None, {"every": 1}])
+def test_weights_go_by_the_paths_that_were_passed(step, tmp_path, monkeypatch):
+    for number, name in enumerate(("lab/monday", "lab/tuesday", "home/monday")):
+        write_episodes([Episode({"action": np.full(8, number)}, id=name)], tmp_path / name)
+    monkeypatch.chdir(tmp_path / "home")
+    for lab, home in (("../lab/", "./monday"), (tmp_path / "lab", tmp_path / "home"), ("../lab/*day", ".")):
+        episodes = open_episodes([lab, home])
+        samples = (episodes.apply(**step) if step else episodes).samples(["action"])
+        batches = samples.batches(1024, weights={lab: 1, home: 3})
+        assert np.bincount(next(batches)["action"]).tolist() == [128, 128, 768]

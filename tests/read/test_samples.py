@@ -426,3 +426,28 @@ def test_positions_and_alignment():
         samples[len(samples)]
     with pytest.raises(UsageError, match="leave `alignment=` out"):
         open_episodes(EXAMPLE, alignment="logged").samples("action")
+
+
+@pytest.mark.parametrize("step", [None, {"every": 1}])
+def test_the_source_and_metadata_are_like_fields(step, tmp_path):
+    for name, episode in zip("ab", cameras(2)):
+        metadata = {"scene": {"room": name, "light": 0.5}} | ({"pose": [1, 2]} if name == "a" else {})
+        write_episodes([episode.replace(metadata=metadata)], tmp_path / name)
+    episodes = open_episodes(tmp_path).apply(**step) if step else open_episodes(tmp_path)
+    samples = episodes.samples({"source": 0, "metadata": 0, "metadata/scene/room": [0, 1]}, uneven="metadata/pose")
+    assert [sample["source"] for sample in samples] == [str(tmp_path / name) for name in "aaabbbb"]
+    assert (samples[0]["metadata/scene/room"], samples[3]["metadata/scene/light"]) == (["a", "a"], 0.5)
+    assert (samples[0]["metadata/pose"].tolist(), samples[3]["metadata/pose"]) == ([1, 2], None)
+    with pytest.raises(UsageError, match="Did you mean 'metadata/scene/room'"):
+        episodes.samples(["metadata/scene/rom"])
+
+
+def test_values_have_the_types_that_pytorch_collates(tmp_path):
+    write_episodes([own.with_steps(count=np.ones(own.num_steps, "u2")) for own in cameras(task="go")], tmp_path / "a")
+    sample = open_episodes(tmp_path / "a").samples({"task": [0, 1], "is_first": 0, "count": 0, "observation": 0})[0]
+    assert (type(sample), sample["task"]) == (dict, ["go", "go"])
+    assert [(type(sample[name]), sample[name].dtype) for name in ("is_first", "count")] == [
+        (np.ndarray, bool),
+        (np.ndarray, "u2"),
+    ]
+    assert all(value.flags.writeable for value in sample.values() if isinstance(value, np.ndarray))

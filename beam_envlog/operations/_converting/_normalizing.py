@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _groups, _roles, _rows, _tree
+from beam_envlog._model import _columns, _groups, _images, _roles, _rows, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
@@ -119,7 +119,9 @@ class Normalize(Edit):
 
         def change(path: Path, column: Array) -> Array:
             name = names[path]
-            if name not in (self.fields or ()) and (column.dtype.kind in "biu" or _columns.is_encoded(column)):
+            # A column of stand-ins looks encoded, but may be for raw floats, which are scaled.
+            like = np.asarray(_images.first_value(column)) if _columns.is_encoded(column) else column
+            if name not in (self.fields or ()) and (like.dtype.kind in "biu" or _columns.is_encoded(like)):
                 return column
             note = block.legend.note(name)
             unlabelled[name] = note._replace(

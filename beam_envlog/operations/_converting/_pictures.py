@@ -1,12 +1,13 @@
 """Operations on images."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _images, _roles, _tree
+from beam_envlog._model import _images, _roles, _stand_ins, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import DEFAULT_QUALITY, EncodedImage
@@ -70,14 +71,15 @@ class _OnPictures(Edit):
                 found |= {} if value is None else {path: _roles.as_picture(block.legend, name, value)}
         return found
 
+    def _changed(
+        self, block: Block, pictures: Mapping[Path, PictureField], change: Callable[[PictureField, Any], Any]
+    ) -> Block:
+        def apply(path: Path, column: Array) -> Array:
+            if (field := pictures.get(path)) is None:
+                return column
+            return _stand_ins.changed(column, (repr(self._arguments()), field), functools.partial(change, field))
 
-def _changed(block: Block, pictures: Mapping[Path, PictureField], change: Callable[[PictureField, Any], Any]) -> Block:
-    def apply(path: Path, column: Array) -> Array:
-        if path not in pictures:
-            return column
-        return _columns.object_array([None if value is None else change(pictures[path], value) for value in column])
-
-    return rebuilt(block, _tree.map_paths(apply, block.columns)) if pictures else block
+        return rebuilt(block, _tree.map_paths(apply, block.columns)) if pictures else block
 
 
 def _layout(field: PictureField, value: Any) -> Layout:
@@ -145,11 +147,12 @@ class ResizeImages(_OnPictures):
     def apply(self, block: Block) -> Iterator[Block]:
         for run in block.runs():
             pictures = self._pictures(run)
-            values = [(own, _images.first_value(_tree.get(run.columns, path))) for path, own in pictures.items()]
+            columns = ((own, _tree.get(run.columns, path)) for path, own in pictures.items())
+            values = [(own, _images.first_value(column)) for own, column in columns if not _stand_ins.first_in(column)]
             row_bytes = sum(math.prod(self.shape_of(own, one)) * np.dtype(one.dtype).itemsize for own, one in values)
             require_room(row_bytes * int(run.lengths.max()), "Resizing")
             for portion in portions(run, row_bytes) if pictures else [run]:
-                result = _changed(portion, pictures, self._resized)
+                result = self._changed(portion, pictures, self._resized)
                 if pictures and min(self.height, self.width) >= _images.LEAST_SIDE:  # Smaller ones become tables.
                     result = result.replace(legend=_roles.with_pictures_kept(portion, result.legend, result.columns))
                 yield result
@@ -251,7 +254,7 @@ class EncodeImages(_OnPictures, Encoder):
             if is_file or not field.is_depth or field.name in (self.fields or ()):
                 _refuse_fractions(field, column)
                 stored[path] = field
-        return _changed(block, stored, self._encoded)
+        return self._changed(block, stored, self._encoded)
 
     def _encoded(self, field: PictureField, value: Any) -> EncodedImage:
         is_exact = field.is_depth and (field.is_stated or field.name not in (self.fields or ()))

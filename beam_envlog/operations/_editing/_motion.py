@@ -13,6 +13,7 @@ from beam_envlog.errors import UsageError
 
 _CLOSE_CORRELATION = 0.8
 _LEAST_ROWS, _MOST_ROWS, _MOST_DIMENSIONS = 16, 2000, 256
+_MOST_PAIRS_WITHOUT_BLAS = 4096  # For so few, waiting for its threads takes far longer than the product.
 _LAGS = (0, 1, 2)  # A real robot follows its commands this many rows late.
 
 
@@ -157,4 +158,6 @@ def _correlations(a: Array, b: Array) -> Array:
         spread = np.linalg.norm(centred, axis=0)
         return np.asarray(np.where(spread > 1e-5 * size, centred / spread, 0))
 
+    if a.shape[1] * b.shape[1] <= _MOST_PAIRS_WITHOUT_BLAS:
+        return np.asarray(np.abs(np.einsum("ri,rj->ij", standard(a), standard(b))))
     return np.asarray(np.abs(standard(a).T @ standard(b)))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _episode_keys, _groups, _tree
+from beam_envlog._model import _episode_keys, _groups, _stand_ins, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
@@ -156,6 +156,10 @@ def _total_rewards(block: Block) -> list[float | None]:
 
 def _dimensions_of(rows: Rows, key: tuple[Any, ...]) -> Rows | None:
     """Evaluates `rows[:, ...]`, in which a dimension may be given by its name."""
+    first = _stand_ins.first_in(rows.column) if all(isinstance(part, slice) for part in key[1:]) else None
+    if first and len(key) <= 1 + len(first.shape):
+        crop = _stand_ins.Indexing(key if key[0] is ... else key[1:])
+        return rows.like(_stand_ins.changed(rows.column, repr(key), crop))
     names = rows.names if rows.values.shape[1:] == (len(rows.names),) else ()
     key = by_position(key, names)
     try:
