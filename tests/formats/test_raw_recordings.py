@@ -187,7 +187,10 @@ def test_ogbenchs_second_file_is_a_split(tmp_path):
 
 
 def test_inspect_says_what_was_moved(tmp_path):
-    assert "As read: action, reward and discount are each moved up" in cli("inspect", make("exorl", tmp_path)).stdout
+    assert (
+        "As read: action, reward, discount and any logprob are each moved up"
+        in cli("inspect", make("exorl", tmp_path)).stdout
+    )
 
 
 def _hdf5_of_another_kind(path):

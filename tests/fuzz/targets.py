@@ -12,7 +12,7 @@ from pathlib import Path
 import forging
 import numpy as np
 
-from beam_envlog._formats._manifest import schema_of
+from beam_envlog._formats._manifest import read_manifest, schema_of
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats.envlogger import _alignment, _values
 from beam_envlog._formats.envlogger._steps import StepColumns
@@ -58,7 +58,7 @@ def steps(content):
 
 @functools.cache
 def schemes():
-    manifest = json.loads((DATASET / "manifest.json").read_text())
+    manifest = read_manifest(str(DATASET))
     features, types = (
         _features.from_json(json.loads((DATASET / "features.json").read_text())),
         schema_of(manifest),

@@ -200,7 +200,7 @@ def test_an_episode_is_terminated_by_its_own_flag_and_not_by_set(has_filler):
 
 def test_thinning_a_difference_is_refused_and_rows_are_counted(out, tmp_path):
     call = ("convert", lerobot("v30_image"), "--every", 2, "--set", "action=diff(action)")
-    assert "--sum-fields action adds it up" in cli(*call, "-o", out, status=2).stderr
+    assert "--sum-fields action adds them up" in cli(*call, "-o", out, status=2).stderr
     result = cli(*call, "-o", out, "--sum-fields", "action")
     rows = sum(episode.num_steps // 2 for episode in open_episodes(lerobot("v30_image")))
     assert f"{rows} rows dropped by: keep one step in 2" in result.stdout and "warning" not in result.stderr
