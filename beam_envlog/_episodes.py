@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -31,7 +30,7 @@ from beam_envlog._training._choosing import Picking
 from beam_envlog._training._results import prepared
 from beam_envlog._training._samples import Samples
 from beam_envlog._training._weights import Weights
-from beam_envlog.errors import DamageError, DataWarning, UsageError, _suggestion
+from beam_envlog.errors import DamageError, UsageError, _suggestion
 from beam_envlog.operations._converting._pictures import ResizeImages
 from beam_envlog.operations._editing._describing import SetRoles
 from beam_envlog.operations._editing._reordering import Reorder
@@ -268,8 +267,6 @@ class Episodes(Sequence[Episode]):
             roles = tuple(own for own in self._results.plan.operations if isinstance(own, SetRoles))
             chosen, found = self._as_stored()._for_training()._resolved(request, roles)  # noqa: SLF001
             plan, indices, results = dataclasses.replace(chosen._plan, operations=roles), chosen._indices, None  # noqa: SLF001
-        for message in found.warnings:
-            warnings.warn(message, DataWarning, stacklevel=3)
         return Samples(plan, indices, found, resize, scratch_bytes, results)
 
     def _stepped(self, asked: list[str] | None) -> _stepping.Stepping:

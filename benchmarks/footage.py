@@ -3,11 +3,14 @@
 import json
 import os
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from converting import converted
 from PIL import Image
 from processes import ROOT
 from workloads import HOME
@@ -16,6 +19,7 @@ from beam_envlog import Episode, open_episodes, write_episodes
 
 REAL = ROOT.parent / "shared" / "logs" / "public" / "g1_footage"
 LENGTH, JOINTS, FPS = 300, 26, 30
+SMALL_JPEGS = ("--resize", "224x224", "--images", "jpeg")
 _NOISE = 2.0
 
 
@@ -52,6 +56,34 @@ def made_up() -> Path:
 
 def every() -> dict[str, Path]:
     return {"made-up": made_up()} | ({"real": REAL} if REAL.is_dir() else {})
+
+
+def with_few_key_frames(name: str, dataset: Path) -> Path:
+    """The same dataset in H.264 with a key frame every 250, which is x264's default."""
+    target = HOME / f"{name}-h264-250"
+    if (target / "meta" / "info.json").exists():
+        return target
+    ours = shutil.ignore_patterns("manifest.json", "beam_envlog", "info.json")
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(dataset, target, ignore=ours, copy_function=shutil.copyfile)
+    for video in dataset.rglob("*.mp4"):
+        with av.open(video) as source, av.open(target / video.relative_to(dataset), "w") as copy:
+            options = {"g": "250", "sc_threshold": "0", "preset": "veryfast"}
+            stream = copy.add_stream("libx264", FPS, options=options, width=640, height=480, pix_fmt="yuv420p")
+            for number, frame in enumerate(source.decode(video=0)):
+                frame.pts, frame.time_base = number, Fraction(1, FPS)
+                frame.pict_type = av.video.frame.PictureType.NONE
+                copy.mux(stream.encode(frame))
+            copy.mux(stream.encode())
+    (target / "meta" / "info.json").write_text((dataset / "meta" / "info.json").read_text().replace('"av1"', '"h264"'))
+    return target
+
+
+def as_small_jpegs(name: str, dataset: Path) -> Path:
+    target = HOME / f"{name}-jpeg-224"
+    if not (target / "manifest.json").exists():
+        converted(dataset, target.name, *SMALL_JPEGS, "--format", "lerobot", "--video", "copy")
+    return target
 
 
 def many_episodes(count: int = 10_000, in_a_video: int = 50, in_a_table: int = 1000) -> Path:

@@ -18,6 +18,7 @@ import parquet_access
 import raw_recordings
 import stores
 import trainers
+import training_epochs
 import training_samples
 import updates
 import viewing
@@ -169,7 +170,12 @@ def main() -> None:
     every = (parquet, reading, limit, threads, loading, sampling, tfrecord, shuffling, scaling, shards, example)
     own = (limits.logs, limits.video, costs.operations, costs.openpi, costs.images, costs.shapes, costs.resuming)
     others = (parquet_access.access, trainers.lerobot, trainers.minari, stores.latency, on_dask.dask, viewing.view)
-    training = (training_samples.samples, training_samples.transitions, training_samples.many_episodes)
+    training = (
+        training_epochs.epochs,
+        training_samples.samples,
+        training_samples.transitions,
+        training_samples.many_episodes,
+    )
     raw = (raw_recordings.raw, raw_recordings.aloha)
     kept = (updates.keys, updates.updating, updates.updating_v21)
     paired = (earlier.commit, earlier.instructions)

@@ -1,31 +1,34 @@
 """`Episodes.samples`, against LeRobot's loader and against the work that no loader can avoid."""
 
-import io
+import contextlib
 import itertools
+import json
 import resource
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import av
 import footage
 import h5py
 import numpy as np
+import simplejpeg
 from converting import HERE, Rows, converted
-from PIL import Image
 from processes import medians, python, run
 from workloads import HOME
 
 from beam_envlog import Samples, open_episodes
 from beam_envlog._model._episode import block_of
 
-SMALL_JPEGS = ("--resize", "224x224", "--images", "jpeg")
+Baseline = Callable[[Path, int, int], Callable[[], float]]
 
 
 def _samples(dataset: Path, frames: int = 1) -> Samples:
     cameras = 0 if frames == 1 else range(1 - frames, 1)
-    return open_episodes(dataset).samples({"observation/images": cameras, "observation/state": 0, "action": range(50)})
+    fields = {"observation/images": cameras, "observation/state": 0, "action": range(50)}
+    return open_episodes(dataset).samples(fields, scratch_bytes=0)
 
 
 def _each(draw: Callable[[int], object], size: int, count: int) -> Callable[[], float]:
@@ -65,11 +68,20 @@ def _decoding_video(dataset: Path) -> Callable[[], float]:
 def _decoding_jpegs(dataset: Path) -> Callable[[], float]:
     cameras = (block_of(episode).columns["observation"]["images"] for episode in open_episodes(dataset))
     files = [image.data for own in cameras for column in own.values() for image in column]
-    return _each(lambda number: np.asarray(Image.open(io.BytesIO(files[number]))), len(files), 500)
+    return _each(lambda number: simplejpeg.decode_jpeg(files[number]), len(files), 500)
 
 
-def _lerobot(dataset: Path, frames: int) -> Callable[[], float]:
-    return lambda: float(run([*python("torchcodec"), HERE / "baseline_loader.py", dataset, frames]).output.split()[-1])
+@contextlib.contextmanager
+def lerobot_loader() -> Iterator[Baseline]:
+    """Gives contenders for a dataset, its frames of history and a number of draws. LeRobot is imported only once."""
+    command = list(map(str, [*python("torchcodec"), HERE / "baseline_loader.py"]))
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def measure(dataset: Path, frames: int, draws: int) -> float:
+            print(json.dumps([str(dataset), frames, draws]), file=process.stdin, flush=True)
+            return float(process.stdout.readline() or sys.exit("LeRobot's loader failed."))
+
+        yield lambda *request: lambda: measure(*request)
 
 
 def _by_the_clock(samples: Samples, threads: int) -> Callable[[], float]:
@@ -82,16 +94,18 @@ def _by_the_clock(samples: Samples, threads: int) -> Callable[[], float]:
     return measure
 
 
-def _column(name: str, dataset: Path) -> dict[str, str]:
+def _column(name: str, dataset: Path, lerobot: Baseline) -> dict[str, str]:
     def copy(format: str, *flags: object) -> Path:
-        return converted(dataset, f"{name}-{format}-v0", *SMALL_JPEGS, "--format", format, *flags)
+        return converted(dataset, f"{name}-{format}-v0", *footage.SMALL_JPEGS, "--format", format, *flags)
 
-    small, rlds = copy("lerobot", "--video", "copy"), copy("tfrecord")
+    small, rlds = footage.as_small_jpegs(name, dataset), copy("tfrecord")
     minari = copy("minari", "--set", "reward=0.0")
     ours, floor = medians(_ours(dataset), _decoding_video(dataset), rounds=15)
     jpeg_floor, *jpegs = medians(_decoding_jpegs(rlds), _ours(rlds, 1, 500), _ours(minari, 1, 500), rounds=15)
-    contenders = (_lerobot(dataset, 1), _ours(dataset, 1, 300), _ours(small, 1, 2000))
-    theirs, beside, from_small, *history = medians(*contenders, _lerobot(dataset, 2), _ours(dataset, 2, 300), rounds=3)
+    contenders = (lerobot(dataset, 1, 300), _ours(dataset, 1, 300), _ours(small, 1, 2000))
+    theirs, beside, from_small, *history = medians(
+        *contenders, lerobot(dataset, 2, 300), _ours(dataset, 2, 300), rounds=3
+    )
     one, two = medians(*(_by_the_clock(_samples(dataset), threads) for threads in (1, 2)))
     size = sum(path.stat().st_size for path in dataset.rglob("*.mp4")) / len(_samples(dataset))
     return {
@@ -108,8 +122,9 @@ def _column(name: str, dataset: Path) -> dict[str, str]:
 
 
 def samples(repeat: int) -> Rows:
-    """Random samples of a 640x480 frame, the state and 50 actions, in CPU time"""
-    columns = {name: _column(name, dataset) for name, dataset in footage.every().items()}
+    """Random samples of a 640x480 frame, the state and 50 actions, with `scratch_bytes=0`, in CPU time"""
+    with lerobot_loader() as lerobot:
+        columns = {name: _column(name, dataset, lerobot) for name, dataset in footage.every().items()}
     yield ["footage", *columns]
     for row in columns["made-up"]:
         yield [row, *(column[row] for column in columns.values())]

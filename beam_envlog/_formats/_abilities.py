@@ -159,6 +159,10 @@ class RandomAccess(Segment):
         """Those of all its episodes, if it knows them without reading, and if none ends in filler."""
         return None
 
+    def least_episodes_read(self) -> int | None:
+        """To read fewer neighbouring episodes than this saves nothing. It is None if its file is best read whole."""
+        return None
+
     def decode_rows(self, number: int, start: int, stop: int, options: ReadOptions) -> Tree | None:
         """The columns of the rows `start` to `stop` of one episode, or None if that takes the whole episode."""
         return None

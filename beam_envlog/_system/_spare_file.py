@@ -15,8 +15,10 @@ from beam_envlog._system import _machine
 from beam_envlog._system._scratch import ScratchFile
 from beam_envlog.errors import DataWarning
 
-DIGEST_BYTES = 8  # Each record starts with these.
-_NO_DIGEST = bytes(DIGEST_BYTES)
+DIGEST_BYTES = 8  # A record's place has room for these too, so that they count.
+_UNTOUCHED = (b"", bytes(DIGEST_BYTES))
+_WANTED = b"\xff" * DIGEST_BYTES  # This stands for the digest of a record that has only been asked for.
+_ABSENT = (*_UNTOUCHED, _WANTED)
 _OPEN, _CLOSED = b"o", b"c"  # The file's first byte tells all processes whether a write has failed.
 _LEAST_LEFT = 1 << 30
 _NEVER_SCARCE = 8 << 30
@@ -27,10 +29,12 @@ class SpareFile:
     """Each record has a fixed place, and always the same content. So threads and processes need no lock.
 
     A record counts only if its digest fits. One that is half written, given back or lost by the disk is just absent.
+    The digests lie close together in a file of their own, since reading a hole makes the system clear a page.
     """
 
-    def __init__(self, stated_bytes: int | None) -> None:
-        self._stated_bytes, self._file = stated_bytes, ScratchFile()
+    def __init__(self, stated_bytes: int | None, least_record_bytes: int) -> None:
+        self._stated_bytes, self._least_record_bytes = stated_bytes, least_record_bytes
+        self._file, self._digests = ScratchFile(), ScratchFile()
         self._file.write(0, _OPEN)
         self._is_in_memory = self._file.is_in_memory
         room = self._room()
@@ -50,13 +54,13 @@ class SpareFile:
         return min(self._file.free_bytes, _machine.memory_left()) if self._is_in_memory else self._file.free_bytes
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_file": self._file.address, "_next_look": 0.0}
+        return vars(self) | {"_file": self._file.address, "_digests": self._digests.address, "_next_look": 0.0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if file := ScratchFile.at(state["_file"]):
-            vars(self).update(state, _file=file)
+        if (file := ScratchFile.at(state["_file"])) and (digests := ScratchFile.at(state["_digests"])):
+            vars(self).update(state, _file=file, _digests=digests)
         else:
-            SpareFile.__init__(self, state["_stated_bytes"])
+            SpareFile.__init__(self, state["_stated_bytes"], state["_least_record_bytes"])
 
     def has_room(self) -> bool:
         self._watch()
@@ -69,36 +73,53 @@ class SpareFile:
         room, is_open = self._room(), self._file.read(0, 1) == _OPEN
         self._has_room = is_open and room > self._left
         if room < min(self._left // 2, _NEVER_SCARCE) and self._file.size > len(_OPEN):
-            self._file.cut_to(len(_OPEN))
+            self._give_back()
             _warn("it is nearly full")
+
+    def _give_back(self) -> None:
+        self._digests.cut_to(0)
+        self._file.cut_to(len(_OPEN))
+
+    def _digest_start(self, place: int) -> int:
+        return place // self._least_record_bytes * DIGEST_BYTES
 
     def has(self, place: int) -> bool:
         """A quick guess, which `read` may prove wrong."""
-        return self._file.read(len(_OPEN) + place, DIGEST_BYTES) not in (b"", _NO_DIGEST)
+        return self._digests.read(self._digest_start(place), DIGEST_BYTES) not in _ABSENT
 
     def read(self, place: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any] | None:
         self._watch()
         with contextlib.suppress(OSError):
-            if (digest := self._file.read(len(_OPEN) + place, DIGEST_BYTES)) not in (b"", _NO_DIGEST):
+            if (digest := self._digests.read(self._digest_start(place), DIGEST_BYTES)) not in _ABSENT:
                 values = np.empty(shape, dtype)
-                is_whole = self._file.read_into(len(_OPEN) + place + DIGEST_BYTES, values) == values.nbytes
+                is_whole = self._file.read_into(len(_OPEN) + place, values) == values.nbytes
                 if is_whole and digest == xxhash.xxh3_64_digest(values.data, place):
                     return values
         return None
 
+    def is_wanted_again(self, place: int) -> bool:
+        """Whether any process has asked this before, for this record."""
+        if self._digests.read(self._digest_start(place), DIGEST_BYTES) not in _UNTOUCHED:
+            return True
+        self._write(self._digests, self._digest_start(place), _WANTED)
+        return False
+
     def write(self, place: int, values: npt.NDArray[Any]) -> None:
         """Without room it does nothing."""
-        if not self.has_room():
-            return
         content = np.ascontiguousarray(values).data
         self._written += content.nbytes
+        self._write(self._file, len(_OPEN) + place, content)
+        self._write(self._digests, self._digest_start(place), xxhash.xxh3_64_digest(content, place))
+
+    def _write(self, file: ScratchFile, start: int, content: Any) -> None:
+        if not self.has_room():
+            return
         try:
-            self._file.write(len(_OPEN) + place + DIGEST_BYTES, content)
-            self._file.write(len(_OPEN) + place, xxhash.xxh3_64_digest(content, place))
+            file.write(start, content)
         except OSError as error:  # A quota does not show in the free room, so it would be met again and again.
             self._has_room = False
             with contextlib.suppress(OSError):
-                self._file.cut_to(len(_OPEN))
+                self._give_back()
                 self._file.write(0, _CLOSED)
             _warn(os.strerror(error.errno or 0).lower())
 

@@ -54,12 +54,18 @@ class AskedField(NamedTuple):
     is_even: bool = True  # As far as is known, every row has a value, and all are alike.
 
 
+class SlowField(NamedTuple):
+    name: str
+    brings_neighbours: bool  # Then it is fast after all, if its decoded frames are kept.
+    advice: str
+
+
 class Fields(NamedTuple):
     each: tuple[AskedField, ...]
     options: ReadOptions  # These read the kept ones.
     asked: tuple[str, ...]  # These are the user's names, of groups too.
     cache_bytes: int
-    warnings: list[str]
+    slow: list[SlowField]
 
 
 class Seen(NamedTuple):
@@ -135,8 +141,8 @@ def resolve(wanted: Wanted, episodes: EpisodeRange, options: ReadOptions, roles:
     kept = dataclasses.replace(
         reading(options, [*asked, *task_fields]), unused=tuple(sorted(large)), located=tuple(sorted(large))
     )
-    notes = list(itertools.islice(_advice(seen, slowness, large), 1))
-    return Fields(_each(wanted, seen, large), kept, tuple(asked), cache_bytes, notes)
+    slow = list(_advice(seen, slowness, large))
+    return Fields(_each(wanted, seen, large), kept, tuple(asked), cache_bytes, slow)
 
 
 def of_results(
@@ -154,8 +160,8 @@ def of_results(
         name: {source: cause for source, cause in _slowness(episodes, name, own).items() if cause or not fits}
         for name, own in firsts.items()
     }
-    notes = list(itertools.islice(_advice(firsts, slowness, set(firsts)), 1))
-    return Fields(_each(wanted, seen, large), options, tuple(wanted.offsets), cache_bytes, notes), fits
+    slow = list(_advice(firsts, slowness, set(firsts)))
+    return Fields(_each(wanted, seen, large), options, tuple(wanted.offsets), cache_bytes, slow), fits
 
 
 def _checked(wanted: Wanted, seen: Mapping[str, Sequence[Seen]]) -> int:
@@ -290,17 +296,19 @@ def _slowness(episodes: EpisodeRange, name: str, seen: Sequence[Seen]) -> dict[s
 
 def _advice(
     seen: Mapping[str, Sequence[Seen]], slowness: Mapping[str, Mapping[str, str | None]], large: set[str]
-) -> Iterator[str]:
+) -> Iterator[SlowField]:
     for name in sorted(large):
         for source, cause in slowness[name].items():
             if cause != "":
                 is_raw = cause is None and _fits_a_file(seen[name][0])
                 flags = "--images jpeg --format lerobot --video copy" if cause else "--format tfrecord"
-                cause = cause or "it cannot be read without many of its neighbours, and is too large for `cache_bytes=`"
-                yield (
-                    f"Samples of {name} are slow, as {cause}. This writes a copy from which they are fast: "
+                whole = "it cannot be read without many of its neighbours, and is too large for `cache_bytes=`"
+                reason = f"{cause}, and not all of them can be kept within `scratch_bytes=`" if cause else whole
+                advice = (
+                    f"Samples of {name} are slow, as {reason}. This writes a copy from which they are fast: "
                     f"beam-envlog convert {shlex.quote(source or 'SOURCE')} -o OUT {'--images png ' * is_raw}{flags}"
                 )
+                yield SlowField(name, bool(cause), advice)
 
 
 def _fits_a_file(seen: Seen) -> bool:

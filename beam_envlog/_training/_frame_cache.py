@@ -1,6 +1,6 @@
 """Keeps decoded frames, at the size asked for, so that each is decoded once however often and wherever it is used.
 
-A frame is known by where it is stored: its field, its episode's slot and its row.
+A frame is known by its field, its episode's slot and its row. After operations, those are the results'.
 """
 
 import contextlib
@@ -55,6 +55,10 @@ class _Camera(NamedTuple):
     def is_ready(self, value: Any) -> bool:
         return isinstance(value, np.ndarray) and value.shape == self.shape
 
+    def is_quick(self, value: Any) -> bool:
+        """Keeping such a frame costs half as much as decoding it, which a run of one epoch would never get back."""
+        return type(value) is _images.EncodedImage and value.shape == self.shape and value.encoding == "jpeg"
+
     def pixels(self, value: Any) -> Array:
         if self.resize and value.shape != self.shape:
             return self.resize.resized_pixels(self.picture, value)
@@ -65,7 +69,7 @@ class FrameCache:
     """Each frame has a fixed place in one sparse file. Those whose place lies beyond its capacity are never kept.
 
     So nothing is evicted, which in a shuffled order would gain nothing, and the other frames cost what they would
-    without it. In all methods, `rows` are stored rows of the episode in `slot`, and may repeat.
+    without it. In all methods, `rows` are rows of the episode in `slot`, and may repeat.
     """
 
     def __init__(
@@ -80,16 +84,20 @@ class FrameCache:
                     shape = resize.shape_of(field.picture, stored) if resize else stored.shape
                     camera = _Camera(field.picture, resize, shape, stored.dtype, self._row_bytes)
                     self._cameras[field.name], self._row_bytes = camera, camera.stop
+        self._others = {field.name for field in fields} - self._cameras.keys()
         if not self._cameras:
             return
-        self._file, self._lengths = SpareFile(scratch_bytes), lengths
+        least = min(camera.stop - camera.start for camera in self._cameras.values())
+        self._file, self._lengths = SpareFile(scratch_bytes, least), lengths
         # In this order, the episodes that fit are spread evenly over all sources.
         order = (np.arange(len(lengths)) * _GOLDEN_RATIO % 1).argsort(kind="stable")
         self._first_rows = np.empty_like(lengths)
         self._first_rows[order] = lengths[order].cumsum() - lengths[order]
 
     def holds_all(self, name: str) -> bool:
-        return name in self._cameras and int(self._lengths.sum()) * self._row_bytes <= self._file.capacity
+        """For a stored field, which samples may have under another name."""
+        is_camera = bool(self._cameras) and name not in self._others
+        return is_camera and int(self._lengths.sum()) * self._row_bytes <= self._file.capacity
 
     def _places(self, name: str, slot: int, rows: Sequence[int]) -> dict[int, int]:
         """For those of the rows that have one."""
@@ -157,13 +165,19 @@ class FrameCache:
         is_slow_to_read: bool,
         alone: Callable[[int], Any],
     ) -> dict[int, Any]:
-        """By wanted row. Raw frames of the right size are kept only if they are slow to read."""
+        """By wanted row. Raw frames of the right size are kept only if they are slow to read, and JPEGs if used
+        again.
+        """
         camera = self._cameras[name]
         frames = {
             row: (places[row], value)
             for row, value in values.items()
-            if camera.fits(value) and (is_slow_to_read or not camera.is_ready(value))
+            if (not camera.is_quick(value) or self._file.is_wanted_again(places[row]))
+            and camera.fits(value)
+            and (is_slow_to_read or not camera.is_ready(value))
         }
+        if not frames:
+            return {row: values[row] for row in wanted}
         decoding = _Decoding(self._file, camera, frames, wanted, alone)
         return {
             row: SizedFrame(camera.shape, camera.dtype, functools.partial(decoding.pixels, row))

@@ -1,4 +1,4 @@
-"""Finds the episodes' lengths, and puts episodes into the store: a file at a time, when a sample first needs one."""
+"""Finds the episodes' lengths, and puts episodes into the store: a file or a run at a time, when a sample needs one."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats._abilities import known_lengths
+from beam_envlog._formats._abilities import RandomAccess, known_lengths
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._formats._segment import Damaged
 from beam_envlog._model import _columns, _tree
@@ -23,6 +23,7 @@ from beam_envlog._training._store import UNREAD, RowStore
 from beam_envlog.errors import DamageError, Error, UsageError
 
 _SURVEY_THREADS = 4
+_READ_ALONE, _READ_TOGETHER = 8, 64
 
 
 class Loader:
@@ -125,11 +126,23 @@ class Loader:
         with self._file_locks.value.setdefault(file, threading.Lock()):
             if self.store.states[slot] == UNREAD and file not in self._damaged_files:
                 try:
-                    self._put_unread(*self._file_bounds[file : file + 2].tolist())
+                    self._put_unread(*self._run_around(index, *self._file_bounds[file : file + 2].tolist()))
                 except DamageError:  # Only the samples of the episodes that it touches fail.
                     self._damaged_files.add(file)
             if self.store.states[slot] == UNREAD:
                 self._put_unread(index, index + 1)
+
+    def _run_around(self, index: int, start: int, stop: int) -> tuple[int, int]:
+        """The episodes of a file that are read with this one. The first few come alone, so that no start is slow."""
+        ((segment, *_),) = self.episodes.part(index, index + 1).spans
+        is_long = stop - start > _READ_TOGETHER
+        if not (is_long and isinstance(segment, RandomAccess) and (size := segment.least_episodes_read())):
+            return start, stop
+        states = self.store.states[slice(*self.indices.searchsorted([start, stop]))]
+        if np.count_nonzero(states != UNREAD) >= _READ_ALONE:
+            size *= -(-_READ_TOGETHER // size)
+        first = index - (index - start) % size
+        return first, min(first + size, stop)
 
     def _put_unread(self, start: int, stop: int) -> None:
         for block in self._blocks(start, stop):

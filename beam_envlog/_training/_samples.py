@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from beam_envlog._training._order import Order, Pool
 from beam_envlog._training._results import ResultLoader
 from beam_envlog._training._stacking import Stacker
 from beam_envlog._training._weights import Weights
-from beam_envlog.errors import UsageError
+from beam_envlog.errors import DataWarning, UsageError
 from beam_envlog.operations._converting._pictures import ResizeImages
 
 _TASK_BYTES = 2 << 20  # Small batches are gathered together, up to this size.
@@ -53,6 +54,8 @@ class Samples:
         self._plan, self._indices, self._fields = plan, indices, fields.each
         self._frames = FrameCache(fields.each, resize, loader.lengths, scratch_bytes)
         self._gatherer, self._stacker = Gatherer(loader, fields, self._frames), Stacker(fields.each, resize)
+        if slow := [own for own in fields.slow if not (own.brings_neighbours and self._frames.holds_all(own.name))]:
+            warnings.warn(slow[0].advice, DataWarning, stacklevel=4)
         self._slots = results.chosen if results else loader.indices.searchsorted(indices)
         self._counts = (loader.lengths - loader.has_filler)[self._slots]
         self._ends = self._counts.cumsum()

@@ -78,7 +78,7 @@ def test_samples_are_the_same_with_any_budget(name, size, tmp_path):
         expected = list(episodes.samples(request, size=size, cache_bytes=0, scratch_bytes=0))
         for budget in (None, 5 * sum(expected[0][own].nbytes for own in cameras) // np.size(offsets)):
             samples = episodes.samples(request, size=size, cache_bytes=0, scratch_bytes=budget)
-            for position in np.random.default_rng(0).permutation(2 * len(samples)) % len(samples):
+            for position in np.random.default_rng(0).permutation(3 * len(samples)) % len(samples):
                 assert_same(sample := samples[position], expected[position])
                 for own in cameras:
                     assert sample[own].dtype == expected[position][own].dtype
@@ -104,15 +104,20 @@ def test_a_frame_brings_its_group(tmp_path, decoded):
     assert len(decoded) == 6
 
 
-@pytest.mark.parametrize("name", ["rlds-jpeg", "lerobot-jpeg", "minari-jpeg", "png"])
 @pytest.mark.filterwarnings("ignore::beam_envlog.DataWarning")
-def test_files_are_decoded_once_too(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("size", [None, SIZE])
+@pytest.mark.parametrize("name", ["rlds-jpeg", "lerobot-jpeg", "minari-jpeg", "png"])
+def test_files_are_kept_too_and_jpegs_of_the_right_size_once_they_return(name, size, tmp_path, monkeypatch):
     episodes = open_episodes(SOURCES[name](tmp_path / "a.hdf5"))
     (camera,) = (own for own in columns_of(episodes[0]) if own.endswith("top"))
-    first = list(samples := episodes.samples([camera]))
-    monkeypatch.delattr(EncodedImage, "pixels")
-    for found, expected in zip(samples, first, strict=True):
-        assert_same(found, expected)
+    samples, calls, pixels = episodes.samples([camera], size=size), [], EncodedImage.pixels
+    expected = list(episodes.samples([camera], size=size, scratch_bytes=0))
+    monkeypatch.setattr(EncodedImage, "pixels", lambda own: calls.append(own) or pixels(own))
+    for count in (len(samples), len(samples) * (name != "png" and not size), 0):
+        calls.clear()
+        for found, own in zip(samples, expected, strict=True):
+            assert_same(found, own)
+        assert len(calls) == count
 
 
 def test_frames_beyond_the_budget_bring_no_neighbours(tmp_path, decoded):
@@ -171,15 +176,16 @@ def test_a_killed_worker_leaves_no_half_frame_and_no_file(fatal, tmp_path, monke
     expected, samples = epoch(opened(tmp_path / "a", 0)), opened(tmp_path / "a")
     if not (child := os.fork()):
         try:
-            file, calls = file_of(samples), []
+            samples[0]
+            whole, calls = ScratchFile.write, []
 
-            def write(start, content):
+            def write(file, start, content):
                 calls.append(content := bytes(content))
-                ScratchFile.write(file, start, content[: len(content) // 2] if len(calls) == fatal else content)
+                whole(file, start, content[: len(content) // 2] if len(calls) == fatal else content)
                 if len(calls) == fatal:
                     os.kill(os.getpid(), signal.SIGKILL)
 
-            file.write = write
+            ScratchFile.write = write
             samples[8]
         finally:
             os._exit(1)
@@ -230,7 +236,7 @@ def test_a_damaged_neighbour_fails_no_sound_frame(tmp_path):
 def test_the_budget(machine, ranks, stated, capacity, room, monkeypatch):
     room.update(machine)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    assert SpareFile(stated).capacity == max(0, capacity * GIB - 1)
+    assert SpareFile(stated, RECORD).capacity == max(0, capacity * GIB - 1)
 
 
 @pytest.mark.parametrize("scarce", ["disk", "memory"])
@@ -248,7 +254,7 @@ def test_room_that_others_take_is_left_to_them(scarce, tmp_path, room, decoded):
     assert file_of(samples).size == 1
     room[scarce] = plenty
     assert np.array_equal(epoch(samples), expected)
-    assert file_of(samples).size == 1 + 35 * RECORD
+    assert file_of(samples).size == 1 + 35 * RECORD - 8
 
 
 def test_a_write_that_fails_ends_the_keeping(tmp_path, monkeypatch):

@@ -4,15 +4,18 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import warnings
 from collections import Counter
 
 import h5py
 import numpy as np
 import psutil
+import pyarrow.parquet as pq
 import pytest
 from formats import handmade
 
 from beam_envlog import Episode, UsageError, open_episodes, write_episodes
+from beam_envlog._training._loading import Loader
 from beam_envlog._training._order import shuffled
 
 CAMERA = "observation/images/top"
@@ -116,6 +119,23 @@ def test_workers_read_what_the_parent_does(tmp_path, method):
     with multiprocessing.get_context(method).Pool(2) as pool:
         found = pool.map(shown, [samples] * 2)
     assert found == [[number for episode in range(6) for number in handmade.numbers_of(episode)]] * 2
+
+
+@pytest.mark.parametrize("group_rows", [2, 6, 10**6])
+def test_the_first_samples_read_only_a_little_of_a_large_file(group_rows, tmp_path, monkeypatch):
+    rows = [np.full((2, 2), number, "f4") for number in range(200)]
+    episodes = [Episode({"observation": {"state": own}, "action": own}, metadata={"task": "go"}) for own in rows]
+    with warnings.catch_warnings(action="ignore"):
+        write_episodes(episodes, tmp_path, format="lerobot", fps=10, num_shards=1, overwrite=True)
+    (tmp_path / "manifest.json").unlink()
+    (data,) = tmp_path.glob("data/*/*.parquet")
+    pq.write_table(pq.read_table(data), data, row_group_size=group_rows)
+    samples, runs, read = open_episodes(tmp_path)[3:].samples(["action"]), [], Loader._put_unread
+    monkeypatch.setattr(Loader, "_put_unread", lambda own, *run: runs.append(run[1] - run[0]) or read(own, *run))
+    for position in np.random.default_rng(0).permutation(394).tolist():
+        assert samples[position]["action"].tolist() == [3 + position // 2] * 2
+    assert runs[0] == min(group_rows // 2, 197)
+    assert len(runs) <= 8 + 4
 
 
 def test_a_pickle_outlives_the_samples_that_it_was_made_of(tmp_path):

@@ -354,7 +354,8 @@ def test_a_slow_layout_gets_the_command_that_mends_it(tmp_path):
     check(open_episodes(tmp_path / "fast"), cache_bytes=1000)
     long = handmade.build(tmp_path / "long", lengths=(16, 16, 16), video={"g": "99", "sc_threshold": "0"})
     with pytest.warns(DataWarning, match="few key frames"):
-        open_episodes(long)[2:].samples([CAMERA])
+        open_episodes(long)[2:].samples([CAMERA], scratch_bytes=100_000)
+    open_episodes(long)[2:].samples([CAMERA])  # Where all frames are kept, each is decoded only once.
 
 
 def test_unlike_sources_are_refused_until_the_fields_are_named(tmp_path):

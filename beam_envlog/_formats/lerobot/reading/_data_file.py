@@ -71,6 +71,13 @@ class DataFile(KnowsSizes, NumbersEpisodes, HasCameraFiles, RandomAccess):
     def known_lengths(self) -> Array:
         return np.array([episode.length for episode in self.episodes], np.int64)
 
+    def least_episodes_read(self) -> int | None:
+        if self.requests_are_slow:
+            return None
+        with about(self.location, ""):
+            rows = int(np.diff(_rows.contents_of(self.stamps[0]).ends).max(initial=1))
+        return max(1, rows * self.num_episodes // max(self.num_steps, 1))
+
     def declared_cameras(self) -> dict[_tree.Path, Leaf]:
         return {
             field.path: Leaf(

@@ -140,12 +140,12 @@ def read_claims(
         names = sorted(filter(pattern.fullmatch, files))
         names = names or ([_layouts.numbered(_layouts.EPISODE_TABLE, 0)] if info.get("total_episodes") else [])
     damaged: dict[str, str] = {}
-    known_tasks: dict[frozenset[str], frozenset[str]] = {}
+    maker = _ClaimMaker(info)
 
     def read(name: str) -> list[Claim]:
         try:
             with about(location := _files.join(folder, name)):
-                return [_claim(name, row, info, known_tasks) for row in _read_rows(location)]
+                return [maker.claim(name, row) for row in _read_rows(location)]
         except DamageError as error:
             damaged[name] = cause_of(error, location)
             return []
@@ -167,40 +167,50 @@ def number_in(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and 0 <= value < math.inf else None
 
 
-# The episodes of one file then share one text of its path.
-_filled = functools.lru_cache(maxsize=64)(_layouts.filled)
+@functools.lru_cache(maxsize=64, typed=True)  # The episodes of one file then share one text of its path.
+def _v3_path(template: str, key: str, chunk: Any, file: Any) -> str | None:
+    place = {"chunk_index": count_in(chunk), "file_index": count_in(file)}
+    return None if None in place.values() else _layouts.filled(template, video_key=key, **place)
 
 
-def _claim(
-    table: str, row: Mapping[str, Any], info: Mapping[str, Any], known_tasks: dict[frozenset[str], frozenset[str]]
-) -> Claim:
-    number = count_in(row.get("episode_index"))
+class _ClaimMaker:
+    """What is the same for all episodes is worked out once, as a list can have very many."""
 
-    def path(template: str, prefix: str, key: str = "") -> str | None:
-        if is_v3(info):
-            place = {name: count_in(row.get(f"{prefix}/{name}")) for name in ("chunk_index", "file_index")}
-        else:
-            chunk = None if number is None else number // (count_in(info.get("chunks_size")) or _layouts.CHUNK_FILES)
-            place = {"episode_index": number, "episode_chunk": chunk}
-        return None if None in place.values() else _filled(template, video_key=key, **place)
+    def __init__(self, info: Mapping[str, Any]) -> None:
+        self._info, self._is_v3, self._cameras = info, is_v3(info), cameras(info)
+        self._known_tasks: dict[frozenset[str], frozenset[str]] = {}
+        self._others = functools.lru_cache(maxsize=16)(lambda keys: [k for k in keys if not _KNOWN_ENTRY.fullmatch(k)])
 
-    def video(key: str) -> VideoClaim:
-        times = (number_in(row.get(f"videos/{key}/{end}_timestamp")) for end in ("from", "to"))
-        return VideoClaim(path(info["video_path"], f"videos/{key}", key), *times)
+    def _path(self, row: Mapping[str, Any], template: str, prefix: str, key: str = "") -> str | None:
+        if self._is_v3:
+            chunk, file = row.get(f"{prefix}/chunk_index"), row.get(f"{prefix}/file_index")
+            are_numbers = isinstance(chunk, (int, float)) and isinstance(file, (int, float))
+            return _v3_path(template, key, chunk, file) if are_numbers else None
+        if (number := count_in(row.get("episode_index"))) is None:
+            return None
+        chunk = number // (count_in(self._info.get("chunks_size")) or _layouts.CHUNK_FILES)
+        return _layouts.filled(template, video_key=key, episode_index=number, episode_chunk=chunk)
 
-    tasks = frozenset(map(str, row["tasks"])) if isinstance(row.get("tasks"), list) else None
-    return Claim(
-        table,
-        number,
-        count_in(row.get("length")),
-        path(info["data_path"], "data"),
-        count_in(row.get("dataset_from_index")),
-        count_in(row.get("dataset_to_index")),
-        {key: video(key) for key in cameras(info)} or _NOTHING,
-        None if tasks is None else known_tasks.setdefault(tasks, tasks),
-        {key: value for key, value in row.items() if value is not None and not _KNOWN_ENTRY.fullmatch(key)} or _NOTHING,
-        path(_layouts.EPISODE_TABLE, "meta/episodes") if is_v3(info) and "meta/episodes/file_index" in row else table,
-    )
+    def _video(self, row: Mapping[str, Any], key: str) -> VideoClaim:
+        start, end = row.get(f"videos/{key}/from_timestamp"), row.get(f"videos/{key}/to_timestamp")
+        path = self._path(row, self._info["video_path"], f"videos/{key}", key)
+        return VideoClaim(path, number_in(start), number_in(end))
+
+    def claim(self, table: str, row: Mapping[str, Any]) -> Claim:
+        tasks = frozenset(map(str, row["tasks"])) if isinstance(row.get("tasks"), list) else None
+        names_table = self._is_v3 and "meta/episodes/file_index" in row
+        return Claim(
+            table,
+            count_in(row.get("episode_index")),
+            count_in(row.get("length")),
+            self._path(row, self._info["data_path"], "data"),
+            count_in(row.get("dataset_from_index")),
+            count_in(row.get("dataset_to_index")),
+            {key: self._video(row, key) for key in self._cameras} or _NOTHING,
+            None if tasks is None else self._known_tasks.setdefault(tasks, tasks),
+            {key: row[key] for key in self._others(tuple(row)) if row[key] is not None} or _NOTHING,
+            self._path(row, _layouts.EPISODE_TABLE, "meta/episodes") if names_table else table,
+        )
 
 
 def read_splits(info: Mapping[str, Any]) -> dict[str, range]:

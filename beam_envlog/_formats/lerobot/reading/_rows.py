@@ -32,6 +32,22 @@ class Contents(NamedTuple):
     keys: list[str]
 
 
+def contents_of(stamp: Stamp) -> Contents:
+    contents: Contents | None = _cache.chunks.get((stamp, "contents"))
+    if contents is None:
+        with _files.open_for_reading(stamp.location) as source:
+            return _kept_contents(stamp, pq.ParquetFile(source))
+    return contents
+
+
+def _kept_contents(stamp: Stamp, file: Any) -> Contents:
+    footer = file.metadata
+    ends = np.cumsum([0, *(footer.row_group(number).num_rows for number in range(footer.num_row_groups))])
+    contents = Contents(footer, ends, file.schema_arrow.names)
+    _cache.chunks.put((stamp, "contents"), contents, _FOOTER_GROWTH * footer.serialized_size)
+    return contents
+
+
 def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int, may_return: bool) -> tuple[Any, Contents]:
     """As an Arrow table. One row group often holds a whole file, so it is kept until its last row has been read.
 
@@ -45,11 +61,7 @@ def read(stamp: Stamp, keys: Sequence[str], start: int, stop: int, may_return: b
             source = stack.enter_context(_files.open_for_reading(stamp.location))
             return pq.ParquetFile(source, metadata=contents and contents.footer, page_checksum_verification=True)
 
-        if contents is None:
-            footer = file().metadata
-            ends = np.cumsum([0, *(footer.row_group(number).num_rows for number in range(footer.num_row_groups))])
-            contents = Contents(footer, ends, file().schema_arrow.names)
-            _cache.chunks.put((stamp, "contents"), contents, _FOOTER_GROWTH * footer.serialized_size)
+        contents = contents or _kept_contents(stamp, file())
         ends = contents.ends
         if stop > ends[-1]:
             raise _MalformedError(f"it has {ends[-1]:,} rows, and its episodes need {stop:,}")
