@@ -140,3 +140,13 @@ def test_a_file_that_no_longer_fits_is_not_read(tmp_path):
     (larger / "scores/progress.parquet").replace(source / "scores/progress.parquet")
     with pytest.warns(DataWarning, match="made for a dataset with more episodes or frames, so it is not read"):
         assert not any("scores" in own.steps for own in open_episodes(source))
+
+
+def test_an_append_brings_the_scores_that_a_source_got_later(tmp_path, out):
+    source = recorded(tmp_path / "source", range(3))
+    (source / "scores/progress.parquet").unlink()
+    write_episodes(open_episodes(source), out, **OPTIONS)
+    score(source, some)
+    write_episodes(open_episodes(source), out, **OPTIONS, append=True)
+    assert sorted(own.id for own in open_episodes(out)) == ["source/0", "source/1", "source/2"]
+    assert scored_marks(out) == [0, 1, 2, 3, 201, 203]

@@ -48,7 +48,6 @@ class Inventory:
 
         is_replaced = self.is_old & np.isin(self.roster.origins, list((successors or {}).values()))
         self.stays = ~is_replaced if left_out is None else ~is_replaced & ~left_out
-        self._holds_id = self.is_old & (self.stays | (successors is not None))
         earlier = manifest_json(job.output) if job.extends else {}
         self._former = _former.listed_in(earlier)
         # The files of an earlier format version lack keys and hold absolute paths, so none of them can stay.
@@ -132,7 +131,7 @@ class Inventory:
     def final_roster(self) -> Roster:
         """With indices and ids under which no new episode collides with another, old, former or new."""
         added, final = self.stays & ~self.is_old, Roster(*(values.copy() for values in self.roster))
-        taken = Roster.join([self.roster.take(self._holds_id), _former.roster_of(self._former)])
+        taken = Roster.join([self.roster.take(self.is_old), _former.roster_of(self._former)])
         heirs, inherited = list(self.predecessors), _former.roster_of(list(self.predecessors.values()))
         final.names[heirs], final.copies[heirs] = inherited.names, inherited.copies
         for values, decided in zip(final, _identities.distinct(final.take(added), taken)):
