@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -46,7 +45,8 @@ def _recordings(count: int) -> Path:
     if not (target / "manifest.json").exists():
         rng, options = np.random.default_rng(0), {"format": "lerobot", "fps": 30, "video": "h264", "overwrite": True}
         frames = np.stack([np.indices((64, 64, 3)).sum(axis=0) + t for t in range(_FRAMES)]).astype(np.uint8)
-        write_episodes([Episode({"observation": {"front": frames}}, metadata={"task": "t"})], OUT, **options)
+        first = {"observation": {"front": frames, "state": np.zeros((_FRAMES, 7))}, "action": np.zeros((_FRAMES, 7))}
+        write_episodes([Episode(first, metadata={"task": "t"})], OUT, **options)
         cameras = block_of(open_episodes(OUT)[0]).columns["observation"]  # These are still encoded.
 
         def episode(number: int) -> Episode:
@@ -54,8 +54,7 @@ def _recordings(count: int) -> Path:
             steps = {"observation": cameras | {"state": state}, "action": action}
             return Episode(steps, metadata={"task": f"task {number * _TASKS // count}"}, id=f"day/{number}")
 
-        with warnings.catch_warnings(action="ignore"):
-            write_episodes(map(episode, range(count)), target, **options)
+        write_episodes(map(episode, range(count)), target, **options)
     return target
 
 

@@ -26,7 +26,7 @@ UNPLACED = 256  # An earlier release has converted it, and it is not known which
 
 NO_ORIGIN = -1
 UNKNOWN = 0  # This stands for a hash that was not taken.
-CONTENT = ("key", "details", "pictures", "start", "length")
+CONTENT = ("key", "details", "pictures", "start", "scores", "length")
 NAMING = ("id", "source", "first_step")
 COLUMNS: dict[str, tuple[Any, Any]] = {
     "origin": (np.int64, NO_ORIGIN),
@@ -40,9 +40,10 @@ COLUMNS: dict[str, tuple[Any, Any]] = {
     "first_id": (object, ""),  # The output has this id and this source for it, if they are others than it has now.
     "first_source": (object, ""),
     "key": (np.uint64, UNKNOWN),
-    "details": (np.uint64, UNKNOWN),  # This and the next two are as `_fingerprints` takes them.
+    "details": (np.uint64, UNKNOWN),  # This and the next three are as `_fingerprints` takes them.
     "pictures": (np.uint64, UNKNOWN),
     "start": (np.uint64, UNKNOWN),
+    "scores": (np.uint64, 0),
     "length": (np.int64, 0),
 }
 

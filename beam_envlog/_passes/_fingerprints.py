@@ -53,7 +53,8 @@ def details(run: Block, skipped: Sequence[str], with_numbers: bool) -> Array:
     fields = [
         (path, with_hashed_labels(path, column, legend))
         for path, column in _fields(run, skipped)
-        if not _is_picture(column) and (with_numbers or not _episode_keys.is_hashed(path, column, legend))
+        if not _is_picture(column) and not legend.note(_tree.name_of(path)).is_score
+        if with_numbers or not _episode_keys.is_hashed(path, column, legend)
     ]
     heading = repr([legend.fps, *((path, column.dtype.str, column.shape[1:]) for path, column in fields)]).encode()
     regular = [_identity.row_bytes(column) for _, column in fields if column.dtype != object]
@@ -69,6 +70,19 @@ def details(run: Block, skipped: Sequence[str], with_numbers: bool) -> Array:
             _update(digest, with_hashed_labels(path, value, legend))
         found.append(digest.intdigest())
     return np.array(found, np.uint64)
+
+
+def scores(run: Block) -> Array | None:
+    """Of each episode's scores and their scorers, or None if there are none."""
+    notes = ((path, column, run.legend.note(_tree.name_of(path))) for path, column in _fields(run))
+    fields, found = [(repr([path, note.details]).encode(), column) for path, column, note in notes if note.is_score], []
+    for start, stop in itertools.pairwise(run.bounds.tolist()) if fields else ():
+        digest = xxhash.xxh3_64()
+        for heading, column in fields:
+            digest.update(heading)
+            _update(digest, column[start:stop])
+        found.append(digest.intdigest())
+    return np.array(found, np.uint64) if fields else None
 
 
 def pictures(run: Block, skipped: Sequence[str]) -> Array:

@@ -96,6 +96,8 @@ class Recorder:
         np.add.at(entries["details"], rows, _fingerprints.details(run, skipped, has_stored_keys))
         if is_log:
             return
+        if (scores := _fingerprints.scores(run)) is not None:
+            np.add.at(entries["scores"], rows, scores)
         if self._takes_pictures:
             np.add.at(entries["pictures"], rows, _fingerprints.pictures(run, skipped))
         is_open = run.fact("ending") == "unfinished"
@@ -131,5 +133,7 @@ def of_arrivals(block: Block, is_thorough: bool) -> Entries:
             "pictures": _fingerprints.pictures(run, ()),
             "flags": (RICH * is_rich | OPEN * (run.fact("ending") == "unfinished")).astype(np.int16),
         }
+        if (scores := _fingerprints.scores(run)) is not None:  # Such an episode cannot be converted again.
+            columns["details"] = columns["details"] + scores
         parts.append(Entries(len(run), columns))
     return Entries.join(parts)

@@ -150,3 +150,9 @@ def test_an_append_brings_the_scores_that_a_source_got_later(tmp_path, out):
     write_episodes(open_episodes(source), out, **OPTIONS, append=True)
     assert sorted(own.id for own in open_episodes(out)) == ["source/0", "source/1", "source/2"]
     assert scored_marks(out) == [0, 1, 2, 3, 201, 203]
+    score(source, lambda mark: mark in (1, 102), model="better")
+    write_episodes(open_episodes(source), out, **OPTIONS, append=True)
+    assert (scored_marks(out), len(open_episodes(out))) == ([1, 102], 3)
+    job = manifest(out)["job"]
+    write_episodes(open_episodes(source), out, **OPTIONS, append=True)
+    assert manifest(out)["job"] == job

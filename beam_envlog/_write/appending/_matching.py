@@ -79,7 +79,7 @@ def _episodes(record: Record, rows: Array, may_compare: Callable[[Seen, int], bo
     entries, found = record.entries.take(rows), []
     columns = (entries[name].tolist() for name in ("segment", "source", "first_step", "flags", "outcome", *CONTENT))
     for row, id, values in zip(rows.tolist(), record.plain_ids(rows), zip(*columns)):
-        segment, home, first_step, flags, outcome, key, details, pictures, start, length = values
+        segment, home, first_step, flags, outcome, key, details, pictures, start, _, length = values
         source, format_, is_log, *_ = seen = record.segments[segment]
         content = (format_, flags & STORED_KEY, details, pictures) if details and may_compare(seen, flags) else None
         name = id if home or is_log else name_within(id, source), first_step
@@ -339,8 +339,20 @@ class _Matcher:
         outcomes = old["outcome"][self._partners[rows]]
         present.look(damaged := rows[outcomes == _entries.DAMAGED], CHECKED)
         self._is_stale[damaged] = ~new.has(UNREADABLE)[damaged]
+        self._is_stale[self._rescored(rows)] = True
         adopted = rows[(outcomes == WRITTEN) & (present.depths[rows] == NUMBERS)]
         present.look(adopted[~present.record.are_logged[adopted] & ~new.has(UNREADABLE)[adopted]], PICTURES)
+
+    def _rescored(self, rows: Array) -> Array:
+        """Other scores are no edit of a recording, so its episodes are converted again, under their ids."""
+        old, new, partners = self._earlier.entries, self._present.record.entries, self._partners[rows]
+        if "scores" not in old.columns and "scores" not in new.columns:
+            return rows[:0]
+        is_known = (self._present.depths[rows] >= NUMBERS) & ~new.has(UNREADABLE)[rows]
+        is_known &= (old["details"][partners] != _entries.UNKNOWN) & ~old.has(_entries.UNPLACED)[partners]
+        # Another dataset of ours may hold the episode after another recipe.
+        is_known &= ~(self._differ(rows, "source") & (old.has(STORED_KEY)[partners] | new.has(STORED_KEY)[rows]))
+        return np.asarray(rows[is_known & (new["scores"][rows] != old["scores"][partners])])
 
     def _merged(self) -> Match:
         earlier, present, now = self._earlier, self._present, self._present.record

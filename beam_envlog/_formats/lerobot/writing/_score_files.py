@@ -85,9 +85,10 @@ def joined(
 
 
 def _published(folder: str, earlier: Earlier) -> dict[str, ScoreFile]:
-    """Any other file among the scores is set aside, like all that was made of the earlier data."""
+    """The scores of episodes that stay. Another tool's files are set aside, like all that it has made of the data."""
     files = {f"{GROUP}/{path}": entry for path, entry in _files.list_files(_files.join(folder, GROUP)).items()}
-    return {own.name: own for _, own in _score_files.find(folder, files, earlier.lengths) if not isinstance(own, str)}
+    found = (own for _, own in _score_files.find(folder, files, earlier.lengths) if not isinstance(own, str))
+    return {own.name: own for own in found if np.diff(own.bounds)[earlier.numbers >= 0].any()}
 
 
 def _fields_of(file: ScoreFile) -> Any:
