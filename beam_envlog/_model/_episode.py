@@ -17,6 +17,7 @@ from beam_envlog._model import (
     _naming,
     _roles,
     _rows,
+    _stream_steps,
     _tasks,
     _tree,
 )
@@ -118,6 +119,45 @@ class Episode:
         episode = cls(steps, index=index, id=id, metadata=metadata, final_step=final_step)
         meaning = {name: value for name, value in (("fps", fps), ("names", names)) if value is not None}
         return view(block_of(episode.replace(**meaning)), 0) if meaning else episode
+
+    @classmethod
+    def from_streams(
+        cls,
+        streams: Mapping[str, tuple[Any, Any]],
+        *,
+        clock: str | float | None = None,
+        max_age: float | None = None,
+        latency: Mapping[str, float] | None = None,
+        held: Sequence[str] = (),
+        terminated: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        index: int = 0,
+        id: str | None = None,
+        names: Mapping[str, Sequence[str]] | None = None,
+    ) -> "Episode":
+        """Makes an episode of sensors and commands that each have their own times.
+
+        A row has each stream's last value at or before its time. Rows run from when every stream has begun until an
+        observation ends. The metadata gets each stream's `greatest_age`, `repeated_rows` and `unused_stamps`.
+
+            Episode.from_streams({"observation/state": ([0.0, 0.1], [[1.0], [2.0]]), "action": ([0.0], [5])}, clock=10)
+
+        Args:
+            streams: For each field, its times in seconds and a value for each. Values may be JPEG or PNG bytes.
+            clock: The field that has a row for each value, or rows a second. By default the first camera. A frame
+                that it dropped is repeated.
+            max_age: An observation that is older than so many seconds raises `DamageError`. By default a quarter of a
+                second, or three of its periods if that is more.
+            latency: For a field, how many seconds before its times it shows the world.
+            held: The fields that hold for any time, besides `action` and text.
+            terminated: Whether the environment ended the episode. Otherwise it is truncated.
+            names: The names of the dimensions of vectors.
+        """
+        steps, found, fps = _stream_steps.aligned_steps(streams, clock, max_age, latency or {}, held, bool(terminated))
+        if not isinstance(metadata, Mapping | None) or found.keys() & (metadata or {}).keys():
+            raise UsageError(f"`metadata=` must be a dict without the keys {', '.join(found)}, which aligning adds.")
+        episode = cls(steps, index=index, id=id, metadata={**(metadata or {}), **found}, final_step="action")
+        return view(block_of(episode.replace(fps=fps, names=names)), 0)
 
     def _fact(self, name: str) -> Any:
         return self._block.values(name)[self._slot]

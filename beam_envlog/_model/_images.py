@@ -17,6 +17,7 @@ LEAST_SIDE = 8  # Smaller arrays are taken for tables of numbers.
 DEFAULT_QUALITY = 95
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
+_PNG_DEPTH_AT = 24
 _PNG_UP_FILTER = 2
 _MOST_SIDE = 4096  # Larger pictures gain nothing, and go through Pillow's check of their size.
 _START, _BASELINE_FRAME = b"\xff\xd8", 0xC0
@@ -159,6 +160,17 @@ def wrap(data: bytes, shape: tuple[int | None, ...], dtype: str) -> EncodedImage
         found = (image.height, image.width, 3 if image.mode == "P" else len(image.getbands()))
         known = tuple(actual if size is None else size for size, actual in zip(shape, found))
     return EncodedImage(data, known, dtype)
+
+
+def of_file(data: bytes) -> EncodedImage:
+    """With the shape and dtype that the file's header gives."""
+    image = _open(data)
+    if data.startswith(b"\x89PNG") and data[_PNG_DEPTH_AT] == 16:
+        if not image.mode.startswith("I"):
+            raise DamageError("A PNG file has 16-bit colour, which cannot be decoded exactly. Give it as an array.")
+        return EncodedImage(data, (image.height, image.width, 1), "uint16")
+    channels = {"1": 1, "L": 1, "LA": 4, "RGBA": 4}.get(image.mode, 3)
+    return EncodedImage(data, (image.height, image.width, channels), "uint8")
 
 
 def can_encode(shape: tuple[int | None, ...], dtype: np.dtype[Any], encoding: str = "png") -> bool:
