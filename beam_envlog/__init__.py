@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from beam_envlog._episodes import Episodes, open_episodes
     from beam_envlog._model._episode import Episode
     from beam_envlog._model._groups import DimensionGroup
+    from beam_envlog._normalizing._normalizer import Normalizer
     from beam_envlog._training._samples import Samples
     from beam_envlog._write._direct import write_episodes
 
@@ -23,6 +24,7 @@ __all__ = [
     "Episode",
     "Episodes",
     "Error",
+    "Normalizer",
     "Samples",
     "UsageError",
     "__version__",
@@ -34,6 +36,7 @@ _MODULES = {
     "DimensionGroup": "_model._groups",
     "Episode": "_model._episode",
     "Episodes": "_episodes",
+    "Normalizer": "_normalizing._normalizer",
     "Samples": "_training._samples",
     "open_episodes": "_episodes",
     "write_episodes": "_write._direct",

@@ -16,6 +16,7 @@ from beam_envlog._model import _episode_keys, _facts, _splits, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode, episodes_of, view
+from beam_envlog._normalizing._normalizer import Normalizer
 from beam_envlog._passes import _checking
 from beam_envlog._passes._loop import Loop
 from beam_envlog._passes._plan import Plan
@@ -25,7 +26,7 @@ from beam_envlog._read._discovery import Sources
 from beam_envlog._recipe._flags import with_reading_options
 from beam_envlog._recipe._recipe import Recipe, operations_of_keywords
 from beam_envlog._system._files import PathLike
-from beam_envlog._training import _choosing, _fields, _sequences, _stepping, _weights
+from beam_envlog._training import _choosing, _fields, _normalizing, _sequences, _stepping, _weights
 from beam_envlog._training._choosing import Picking
 from beam_envlog._training._results import prepared
 from beam_envlog._training._samples import Samples
@@ -216,6 +217,9 @@ class Episodes(Sequence[Episode]):
         cache_bytes: int | None = None,
         scratch_bytes: int | None = None,
         uneven: str | Iterable[str] = (),
+        relative: _normalizing.Relative = False,
+        normalize: str | Normalizer | None = None,
+        per_source: bool = False,
     ) -> Samples:
         """A dataset for training, with one sample for each row that has a real action.
 
@@ -237,8 +241,14 @@ class Episodes(Sequence[Episode]):
                 none. By default half of the free memory or of the free disk, whichever is less.
             uneven: Fields or groups that a source may lack, or have in another shape. A missing value is None, and a
                 batch of unlike values is an array of objects.
+            relative: Makes each chunk of actions relative to the state in the sample's own row. True is for the
+                `absolute` groups but grippers. Or give dimensions, such as "0:6,7:13". Rotations are composed.
+            normalize: "standard" or "quantile" scales the state, the action and other observed vectors by the
+                statistics of these samples, after `relative`. A `Normalizer` does what it did for other samples.
+            per_source: Gives each source its own scale and relative dimensions, and each sample its `source`.
         """
-        return self._samples(fields, size, cache_bytes, scratch_bytes, _tree.as_names(uneven))
+        wish = _normalizing.Wish.of(relative, normalize, per_source, self._results.plan.operations)
+        return self._samples(fields, size, cache_bytes, scratch_bytes, _tree.as_names(uneven), wish)
 
     def _samples(
         self,
@@ -247,9 +257,8 @@ class Episodes(Sequence[Episode]):
         cache_bytes: int | None,
         scratch_bytes: int | None,
         uneven: tuple[str, ...],
-        per_source: bool = False,
+        wish: _normalizing.Wish | None,
     ) -> Samples:
-        """With `per_source`, and `source` among the fields, each source may mean something else by a vector."""
         resize, asked = None if size is None else _resizing(size), _fields.offsets_by_name(fields)
         if cache_bytes is not None and cache_bytes < 0:
             raise UsageError(f"cache_bytes must be 0 or more, not {cache_bytes}.")
@@ -260,14 +269,16 @@ class Episodes(Sequence[Episode]):
             own.segment.legend.rows == "logged" for own in plan.episodes.spans
         ):
             raise UsageError("A logged row holds the action that led to it. For samples, leave `alignment=` out.")
-        request = _fields.Wanted(asked, cache_bytes, uneven, resize is not None, per_source and _fields.SOURCE in asked)
+        if are_apart := bool(wish and wish.per_source):
+            asked.setdefault(_fields.SOURCE, np.array(0))
+        request = _fields.Wanted(asked, cache_bytes, uneven, resize is not None, are_apart)
         if _stepping.changes_episodes(self._results.plan):
             plan, indices, found, results = prepared(self._stepped(list(asked)), request)
         else:
             roles = tuple(own for own in self._results.plan.operations if isinstance(own, SetRoles))
             chosen, found = self._as_stored()._for_training()._resolved(request, roles)  # noqa: SLF001
             plan, indices, results = dataclasses.replace(chosen._plan, operations=roles), chosen._indices, None  # noqa: SLF001
-        return Samples(plan, indices, found, resize, scratch_bytes, results)
+        return Samples(plan, indices, found, resize, scratch_bytes, results, wish)
 
     def _stepped(self, asked: list[str] | None) -> _stepping.Stepping:
         return _stepping.Stepping(self._results, None if self._picks is None else self._positions, self._picking, asked)

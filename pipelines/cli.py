@@ -50,6 +50,8 @@ class _TakesBeamOptions(_parameters.DeclaredCommand):
         return super().parse_args(ctx, args[:place])
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        if self.name == "train":
+            return ["SOURCE...", "[OPTIONS]", "-- ARGS"]
         arguments = {"convert": "SOURCE... -o OUT", "stats": "SOURCE...", "diff": "A B"}[self.name or ""]
         return [arguments, "[OPTIONS]", "[-- BEAM OPTIONS]"]
 
@@ -128,6 +130,26 @@ def view(ctx: click.Context, /, **flags: Any) -> None:
 
     assert isinstance(ctx.command, _parameters.DeclaredCommand)
     view(SimpleNamespace(**flags), ctx.command.given(ctx))
+
+
+@_cli.command(cls=_TakesBeamOptions)
+@_parameters.sources_or_recipe
+@click.pass_context
+def train(ctx: click.Context, /, **flags: Any) -> None:
+    """Run lerobot-train ARGS on episodes of any sources, without writing a copy.
+
+    The policy gets what it would from convert --format lerobot, but for the splits that are held out. LeRobot 0.7
+    must be installed beside this package.
+
+    \b
+    Example:
+      beam-envlog train aloha so100 --resample 10 --weights aloha=0.7,so100=0.3 -- --policy.type=act
+    """
+    from beam_envlog.pipelines._commands import _recipe, _train
+
+    assert isinstance(ctx.command, _parameters.DeclaredCommand)
+    recipe = _recipe.of_command(flags["sources"], ctx.command.given(ctx))
+    _train.train(recipe, flags["weights"], ctx.meta["beam_options"])
 
 
 @_cli.command(cls=_TakesBeamOptions)

@@ -33,6 +33,10 @@ def for_training(found: Iterable[tuple[str, str | None]], is_named: bool = False
     return [DEFAULT_SPLIT]
 
 
+def is_held_out(split: str | None) -> bool:
+    return bool(split and _HELD_OUT.fullmatch(split))
+
+
 def not_held_out(splits: Collection[str]) -> Collection[str]:
     """For a dataset that is being written, of which the user cannot name any."""
     others = [name for name in splits if not _HELD_OUT.fullmatch(name)]

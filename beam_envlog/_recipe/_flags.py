@@ -8,7 +8,19 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from beam_envlog._formats import _registry as formats
-from beam_envlog._system._flags import COUNT, NAMES, PRESET, SWITCH, Flag, Kind, choice, dimension_range, number, path
+from beam_envlog._system._flags import (
+    COUNT,
+    NAMES,
+    PRESET,
+    SWITCH,
+    Flag,
+    Kind,
+    choice,
+    dimension_range,
+    number,
+    pairs,
+    path,
+)
 from beam_envlog._write import _sharding
 from beam_envlog.operations import _registry as operations
 from beam_envlog.operations._editing._mapping import DEPENDS
@@ -151,6 +163,17 @@ def of_stats() -> Sections:
         "openpi": openpi,
         **_of_operations(for_stats=True),
     }
+
+
+def of_train() -> Sections:
+    example = "aloha=0.7,so100=0.3"
+    weights = Flag("--weights", pairs("SHARES", float, example), f"Each source's share of the samples: {example}.")
+    of_copy = [flag for flag in (*of_writers(), *_sharding.FLAGS) if flag.key in ("fps", "split", "split_by")]
+    sections = {
+        title: [flag for flag in flags if flag.key not in (_WORKERS.key, PRESET.key)]
+        for title, flags in _of_operations(for_stats=False).items()
+    }
+    return {"Options": [weights, *of_copy, _RECIPE, _RUN_CODE], **sections}
 
 
 def of_view() -> Sections:

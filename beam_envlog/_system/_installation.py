@@ -13,7 +13,17 @@ from beam_envlog.errors import UsageError
 # Each module has the extra that installs it.
 EXTRAS = {"av": "lerobot", "h5py": "hdf5", "distributed": "dask", "huggingface_hub": "hub"}
 _CODE = (".py", ".pyx", ".pxd")
-_WRITING_FOLDERS = ("_formats", "_lists", "_model", "_passes", "_read", "_video", "_write", "operations")
+_WRITING_FOLDERS = (
+    "_formats",
+    "_lists",
+    "_model",
+    "_normalizing",
+    "_passes",
+    "_read",
+    "_video",
+    "_write",
+    "operations",
+)
 
 EXTRAS |= dict.fromkeys(("zarr", "numcodecs", "imagecodecs"), "zarr") | dict.fromkeys(("starlette", "uvicorn"), "view")
 

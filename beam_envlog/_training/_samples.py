@@ -1,5 +1,6 @@
 """The map-style dataset that `Episodes.samples` gives, and its batches."""
 
+import copy
 import functools
 import operator
 import warnings
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._model._columns import Array
+from beam_envlog._normalizing._normalizer import Normalizer
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
-from beam_envlog._training import _weights
+from beam_envlog._training import _normalizing, _weights
 from beam_envlog._training._collating import Finisher
 from beam_envlog._training._fields import AskedField, Fields
 from beam_envlog._training._frame_cache import FrameCache
@@ -28,7 +30,12 @@ from beam_envlog.operations._converting._pictures import ResizeImages
 _TASK_BYTES = 2 << 20  # Small batches are gathered together, up to this size.
 _TASK_SAMPLES = 16_384
 _OBJECT_BYTES = 4096
+_LOT_OF_LARGE_SAMPLES = 16
 Batch = dict[str, Array]
+
+
+class _NoNormalizerError(UsageError, AttributeError):
+    """Loaders that look through a dataset's attributes expect no other error."""
 
 
 class Samples:
@@ -47,6 +54,7 @@ class Samples:
         resize: ResizeImages | None,
         scratch_bytes: int | None,
         results: ResultLoader | None = None,
+        wish: _normalizing.Wish | None = None,
     ) -> None:
         """`indices` are those of the source episodes. Without `results`, the plan's operations only say roles."""
         loader = results or Loader(plan.episodes, fields)
@@ -60,6 +68,17 @@ class Samples:
         self._counts = (loader.lengths - loader.has_filler)[self._slots]
         self._ends = self._counts.cumsum()
         self._firsts, self._size = self._ends - self._counts, int(self._counts.sum())
+        self._resize = resize
+        self._normalizer: Normalizer | None = None
+        if wish:
+            self._normalizer = _normalizing.normalizer_of(self, wish)
+
+    @property
+    def normalizer(self) -> Normalizer:
+        """It does what `relative` and `normalize` do to these samples, and undoes it."""
+        if not self._normalizer:
+            raise _NoNormalizerError("These samples are as they are stored. Give `normalize=` or `relative=`.")
+        return self._normalizer
 
     def __len__(self) -> int:
         return self._size
@@ -88,7 +107,8 @@ class Samples:
 
     def _gather(self, numbers: Array) -> Gathered:
         positions = self._ends.searchsorted(numbers, "right")
-        return self._gatherer.gather(self._slots[positions], numbers - self._firsts[positions])
+        gathered = self._gatherer.gather(self._slots[positions], numbers - self._firsts[positions])
+        return _normalizing.applied(self._normalizer, self._fields, gathered) if self._normalizer else gathered
 
     @functools.cached_property
     def _meanings(self) -> Meanings:
@@ -100,15 +120,23 @@ class Samples:
     def _episodes_of(self, numbers: Array) -> Array:
         return np.asarray(self._ends.searchsorted(numbers, "right"))
 
-    def _small_fields(self, numbers: Array | None = None) -> Iterator[tuple[Array, Gathered]]:
-        """Goes through these samples, or all, without their large fields. Each lot comes with its meanings' numbers."""
-        small = tuple(field for field in self._fields if field.is_kept and not field.picture)
-        gatherer = Gatherer(self._loader, self._asked._replace(each=small), self._frames)
-        size, count = _samples_in_a_task(small), self._size if numbers is None else len(numbers)
-        for start in range(0, count, size):
-            own = np.arange(start, min(start + size, count)) if numbers is None else numbers[start : start + size]
-            episodes = self._episodes_of(own)
-            yield self._meanings.numbers[episodes], gatherer.gather(self._slots[episodes], own - self._firsts[episodes])
+    def _with_fields(self, fields: Sequence[AskedField]) -> "Samples":
+        """For some of the same fields, which may have other offsets. The two share all that has been read."""
+        made, each = copy.copy(self), tuple(fields)
+        vars(made).update(
+            _fields=each,
+            _finish=Finisher(each),
+            _stacker=Stacker(each, self._resize),
+            _gatherer=Gatherer(self._loader, self._asked._replace(each=each), self._frames),
+        )
+        return made
+
+    def _lots(self, numbers: Array) -> Iterator[tuple[Array, Gathered]]:
+        """Goes through these samples, a few megabytes at a time."""
+        are_small = all(field.is_kept and not field.picture for field in self._fields)
+        size = _samples_in_a_task(self._fields) if are_small else _LOT_OF_LARGE_SAMPLES
+        lots = (numbers[start : start + size] for start in range(0, len(numbers), size))
+        return ((own, self._gather(own)) for own in lots)
 
     def batches(
         self,

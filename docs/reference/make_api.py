@@ -13,9 +13,13 @@ MODULES = ("", ".reader", ".transforms", ".operations", ".pipelines")
 
 
 def signature(name: str, item: Any) -> str:
-    # Only open_episodes makes Episodes, and only those make Samples.
+    # Only open_episodes makes Episodes, and only those make Samples and their Normalizer.
     function = item.__init__ if isinstance(item, type) else item
-    if not getattr(function, "__module__", "").startswith("beam_envlog") or name in ("Episodes", "Samples"):
+    if not getattr(function, "__module__", "").startswith("beam_envlog") or name in (
+        "Episodes",
+        "Normalizer",
+        "Samples",
+    ):
         return ""
     parameters = inspect.signature(function).parameters.values()
     return str(inspect.Signature([own.replace(annotation=own.empty) for own in parameters if own.name != "self"]))

@@ -17,7 +17,7 @@ OFFLINE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 
 def python(name):
     if name.startswith("envlogger-"):
         return [ROOT / "tests" / "recording" / "with-envlogger", name.removeprefix("envlogger-")]
-    if name.startswith(("lerobot", "minari", "torchcodec")):
+    if name.startswith(("lerobot", "minari", "together", "torchcodec")):
         return [ROOT / "tests" / "recording" / "with-peer", name]
     return [Path(subprocess.check_output([ROOT / ".ci" / "environment", name], text=True).strip(), "bin", "python")]
 

@@ -302,8 +302,9 @@ def test_unlike_sources_are_judged_after_the_steps(tmp_path):
     for own in (episodes, episodes.apply(resample=10)):
         with pytest.raises(UsageError, match=r"action has \[u, v\] in .*b, and \[x, y\]"):
             own.samples(["action", "source"])
-        samples = own._samples(["action", "source"], None, None, None, (), per_source=True)
-        ((numbers, small),) = samples._small_fields()
+        samples = own.samples(["action"], normalize="standard", per_source=True)
+        ((rows, small),) = samples._lots(np.arange(len(samples)))
+        numbers = samples._meanings.numbers[samples._episodes_of(rows)]
         meanings = [samples._meanings.each[number] for number in numbers]
         assert [meaning.source for meaning in meanings] == [sample["source"] for sample in samples]
         assert [meanings[at].legend.note("action").dimensions for at in (0, -1)] == [("x", "y"), ("u", "v")]

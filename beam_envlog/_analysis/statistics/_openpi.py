@@ -9,8 +9,10 @@ from beam_envlog._model import _roles, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
+from beam_envlog._model._groups import QUATERNIONS
 from beam_envlog._model._legend import is_reordering
 from beam_envlog._model._numbers import Numbers
+from beam_envlog._normalizing import _pairing
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import require_rows
 
@@ -55,6 +57,7 @@ class NormStatistics:
             roles = _roles.of(run)
             of_state, of_action = (_vector(run, roles, role, is_real) for role in (_roles.STATE, _roles.ACTION))
             self._check_relative(of_state, of_action)
+            self._check_counterparts(run)
             self.labels.add((of_state.label, of_action.label))
             state, actions = of_state.values, of_action.values
             self.episodes += len(run)
@@ -79,6 +82,27 @@ class NormStatistics:
                     f"Dimension {place} is {of_action[place]} in {action.label} and {of_state[place]} in "
                     f"{state.label}, and openpi subtracts by position. Give both one order with `SetField`, here and "
                     "in the dataset."
+                )
+
+    def _check_counterparts(self, run: Block) -> None:
+        """openpi subtracts by position, even the parts of a rotation, so that is what its statistics must be of."""
+        if not self._chunking.relative:
+            return
+        actions, states = (_pairing.vectors_of(run, role) for role in (_roles.ACTION, _roles.STATE))
+        of_action, of_state = ([(own.name, p) for own, p in _pairing.places_of(side)] for side in (actions, states))
+        for pair in sorted(_pairing.pairs(actions, states, self._chunking.relative)):
+            own = [of_action.index((pair.action, place)) for place in pair.dimensions]
+            theirs = [of_state.index((pair.state, place)) for place in pair.state_dimensions]
+            if pair.rotation != pair.state_rotation or pair.rotation in QUATERNIONS:
+                raise UsageError(
+                    f"The rotation at dimension {min(own)} is {pair.rotation} in {pair.action} and "
+                    f"{pair.state_rotation} in {pair.state}, and openpi subtracts their numbers. Leave it out of "
+                    "--relative, or bring both to one form with `rotation='6d'`, here and in the dataset."
+                )
+            if own != theirs:
+                raise UsageError(
+                    f"Dimension {own[0]} of the action goes with dimension {theirs[0]} of the state, and openpi "
+                    "subtracts by position. Give both one order with `SetField`, here and in the dataset."
                 )
 
     def _of(self, key: str, width: int) -> Numbers:

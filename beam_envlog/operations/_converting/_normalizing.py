@@ -15,6 +15,7 @@ from beam_envlog._model._json_text import plain
 from beam_envlog._model._legend import Note, agreed_names, is_reordering
 from beam_envlog._model._picture_layout import Layout, layout_of
 from beam_envlog._model._tree import Path
+from beam_envlog._normalizing._scale import METHODS, Scale
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import NAMES, SWITCH, Flag, choice, path
@@ -31,10 +32,8 @@ from beam_envlog.operations._operation import (
 from beam_envlog.operations._registry import CONVERTING, OperationFlag, register
 
 _DEFAULT_FIELDS = ("observation", "action")
-_ROUNDING = 1e-12  # A spread of less than this share of the centre is no spread.
 _FAR_OUTSIDE = 5
 _REMEDY = "Compute them on data like this."
-METHODS = ("standard", "quantile")
 
 
 def load_statistics(path: PathLike) -> dict[str, Any]:
@@ -194,29 +193,18 @@ class Normalize(Edit):
         unknown = np.isnan(centre) | np.isnan(spread)
         if unknown.any() and (unknown & np.isfinite(values)).any():
             raise UsageError(f"The statistics of {name} are null where the data has numbers. {_REMEDY}")
-        is_constant = ~(spread > _ROUNDING * np.abs(centre))
-        scaled = (values - np.nan_to_num(centre)) / np.where(is_constant, 1, spread)
-        if is_constant.any():
-            scaled = np.where(is_constant & (np.abs(scaled) <= _ROUNDING * np.abs(centre)), 0, scaled)
+        scaled = Scale(centre, spread).applied(values)
         scaled = np.clip(scaled, -1, 1) if self.clip else scaled
         return np.asarray(scaled, np.float64 if values.dtype == np.float64 else np.float32)
 
     def _centre_and_spread(self, name: str, shape: tuple[int, ...], is_picture: bool) -> tuple[Array, Array]:
         try:
             known = self.statistics[name]
-            keys = ("mean", "std") if self.method == "standard" else ("q01", "q99")
-            first, second = (np.array(known[key], float) for key in keys)
+            first, second = Scale.of(self.method, known)
             layout = _by_inner_channels(known.get("type"), first.shape, shape, is_picture)
-            if not (layout or _describes(known.get("type"), first.shape, shape)) or first.shape != second.shape:
+            if not (layout or _describes(known.get("type"), first.shape, shape)):
                 held = known.get("type", f"shape {list(first.shape)}")
                 raise UsageError(f"The statistics of {name} are of {held}, and it has shape {list(shape)}. {_REMEDY}")
-            if self.method == "quantile":
-                is_rare = first == second  # A gripper that seldom moves has equal quantiles.
-                low, high = (
-                    np.where(is_rare, np.array(known.get(key, first), float), value)
-                    for key, value in (("min", first), ("max", second))
-                )
-                first, second = (low + high) / 2, (high - low) / 2
             return (layout.by_channel(first), layout.by_channel(second)) if layout else (first, second)
         except UsageError:
             raise

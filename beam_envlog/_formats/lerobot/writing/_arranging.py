@@ -10,7 +10,7 @@ import numpy as np
 from beam_envlog._formats.lerobot import _features, _optional, _scores, _texts
 from beam_envlog._formats.lerobot._features import CAMERAS, IMAGES, INDICES, TASK, VECTORS
 from beam_envlog._formats.lerobot.writing import _cameras, _vectors
-from beam_envlog._model import _columns, _images, _roles, _tasks, _times, _tree, _types
+from beam_envlog._model import _columns, _images, _roles, _stand_ins, _tasks, _times, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import (
@@ -129,7 +129,8 @@ class Arrange(Edit):
                 form = form if _picture_key(path, key, role, cameras) in self.sources.cameras else "array"
             if form == "array":
                 role, note = (None, note._replace(role=NONE)) if role == CAMERA else (role, note)
-                fields.append(_Field(key, name, path, _columns.decoded(column), role, note))
+                numbers = column if _stand_ins.first_in(column) else _columns.decoded(column)
+                fields.append(_Field(key, name, path, numbers, role, note))
                 continue
             key = _picture_key(path, key, role, cameras)
             frames = _cameras.frames_of(name, column, block) if role == CAMERA else {"": column}

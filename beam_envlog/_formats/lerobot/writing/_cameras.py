@@ -1,9 +1,11 @@
 """Brings a camera's frames to the one form that LeRobot has: bytes, with the channels last, one frame a row."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from beam_envlog._formats.lerobot import _features
-from beam_envlog._model import _columns, _images
+from beam_envlog._model import _columns, _images, _stand_ins
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
@@ -41,19 +43,40 @@ def frames_of(name: str, column: Array, block: Block) -> dict[str, Array]:
     is_grey = block.legend.note(name).is_grey_stack
     if is_ready(_images.first_value(column)) and not is_grey:
         return {"": column}
-    column = _columns.decoded(column, name)
-    if column.dtype == object and np.ndim(_images.first_value(column)) > 1:
-        return {"": column}  # It has gaps or several sizes, and is refused for that.
-    if column.dtype == object or not (layout := Layout.of(column.shape[1:], is_grey)):
+    stand_in = _stand_ins.first_in(column)
+    # Frames that are only referred to are taken apart when they are drawn. The scale of floats needs all of them.
+    if stand_in and stand_in.dtype == "uint8" and _columns.is_regular(column):
+        layout = Layout.of(stand_in.shape, is_grey)
+    else:
+        column = _columns.decoded(column, name)
+        if column.dtype == object and np.ndim(_images.first_value(column)) > 1:
+            return {"": column}  # It has gaps or several sizes, and is refused for that.
+        layout = None if column.dtype == object else Layout.of(column.shape[1:], is_grey)
+    if not layout:
         raise UsageError(f"{name} has the role camera, and holds no pictures. Give it the role none with `SetRoles`.")
     if (count := layout.num_frames) > _MOST_STACKED:
         raise UsageError(
             f"{name} has {count} frames in each step, and LeRobot has no stacks. Take the newest with `SetField`, or "
             "keep all as numbers by giving it the role none with `SetRoles`."
         )
+    endings = [f"_before_{age}" if age else "" for age in range(count)]
+    if stand_in:
+        changes = (_Frame(layout, age) for age in range(count))
+        return {ending: _stand_ins.changed(column, own, own) for ending, own in zip(endings, changes)}
     pixels = column if column.dtype == np.uint8 else _as_bytes(name, column, block)
     frames = layout.frames(pixels).reshape(len(column), count, layout.height, layout.width, layout.channels)
-    return {f"_before_{age}" if age else "": frames[:, -1 - age] for age in range(count)}
+    return {ending: frames[:, -1 - age] for age, ending in enumerate(endings)}
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """Takes one frame of a stack."""
+
+    layout: Layout
+    age: int
+
+    def __call__(self, value: Array | EncodedImage) -> Array:
+        return np.ascontiguousarray(self.layout.frames(_images.pixels_of(value))[-1 - self.age])
 
 
 def _as_bytes(name: str, column: Array, block: Block) -> Array:

@@ -80,8 +80,12 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
             earlier_groups=tuple(earlier.legend.groups.items()) if earlier else None,
         )
 
+    def arranging(self) -> Sequence[Operation]:
+        """These give the rows and features of the dataset, and encode nothing."""
+        return DropFiller(), Arrange(self.fps, self.sources, needs_vectors=bool(self.preset))
+
     def operations(self) -> Sequence[Operation]:
-        arranging = DropFiller(), Arrange(self.fps, self.sources, needs_vectors=bool(self.preset))
+        arranging = self.arranging()
         if self.preset:  # Not every one of GR00T's video decoders reads AV1.
             grouping = [_grouping.StateGroups(self.groups)] if self.groups else []
             return *arranging, _groot.RequireVectors(), *grouping, PackPictures(self.video, usual_codec="h264")
