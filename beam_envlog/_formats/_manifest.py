@@ -26,6 +26,7 @@ from beam_envlog._system._stamps import Stamp
 from beam_envlog.errors import DamageError, UsageError
 
 MANIFEST = "manifest.json"
+SOURCE_OPTIONS = "source_options"  # This key of how a job read lists the options that are only for some sources.
 STAGING = ".beam_envlog"
 INTENT = "intent.json"  # This file lies in a job's staging folder while it publishes.
 FORMAT_VERSION = 3

@@ -17,6 +17,7 @@ _PATHS = (
     ("options", "sources"),
     ("recipe", "read", "reader", "value"),
     ("recipe", "read", "depends", "value"),
+    ("recipe", "read", "source_options", _EACH, "only"),
     (*_OF_A_STEP, "only"),
     (*_OF_A_STEP, "function", "value"),
     (*_OF_A_STEP, "depends", "value"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from beam_envlog._formats import _registry
 from beam_envlog._formats._format import Format
-from beam_envlog._formats._manifest import MANIFEST, describe_logs, with_rates
+from beam_envlog._formats._manifest import MANIFEST, SOURCE_OPTIONS, describe_logs, with_rates
 from beam_envlog._formats._range import EpisodeRange, spans_of
 from beam_envlog._formats._reader import Found, Loss, Planning, Source
 from beam_envlog._formats._reader_function import ReaderArgument, ReaderFunction
@@ -20,6 +20,7 @@ from beam_envlog._model._legend import Legend
 from beam_envlog._passes._plan import Plan
 from beam_envlog._read import _naming, _side_files
 from beam_envlog._read._discovery import Sources, discover, locations_of, matches
+from beam_envlog._read._source_options import SourceOptions
 from beam_envlog._system import _files
 from beam_envlog._system._globs import covers
 from beam_envlog.errors import _SKIP_ADVICE, DamageError, Error, UsageError, _suggestion
@@ -88,6 +89,7 @@ def make_plan(
     depends: Sequence[str] = (),
     options: Mapping[str, Any] | None = None,
     listed: Collection[str] = (),
+    source_options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Plan:
     """The plan that reads every episode of the sources, and does nothing to them.
 
@@ -95,12 +97,16 @@ def make_plan(
         depends: The files that the reader uses besides those that it is given.
         options: The formats' reading options, by key.
         listed: The paths and globs to which a recipe gives operations of their own.
+        source_options: For a path or glob, the reading options that replace those in `options`.
     """
     if final_step not in ("auto", *FINAL_STEPS):
         raise UsageError(f"final_step is 'auto', 'filler' or 'action', not {final_step!r}.")
     planning = Planning(uuid.uuid4().hex, final_step, [], options or {})
     function = None if reader is None else ReaderFunction(reader, depends)
-    planned, roots = _plan_paths(sources, function, planning) if function else _plan_found(sources, planning)
+    chooser = SourceOptions(source_options or {})
+    planned, roots = _plan_paths(sources, function, planning) if function else _plan_found(sources, planning, chooser)
+    if source_options:
+        planning.notes += chooser.check_used(list(map(_files.shown, locations_of(sources))))
     planned.sort(key=lambda source: _files.shown(source.location))
     if final_step != "auto":
         settled = [source for source in planned if source.final_step not in (None, final_step)]
@@ -117,6 +123,8 @@ def make_plan(
     meaning = functools.reduce(Legend.union, (source.legend.replace(rows="") for source in planned))
     planned = [_with_listing(source, listed, roots) for source in planned] if listed else planned
     selection = {"episodes": None, "split": None, "final_step": final_step, **planning.options}
+    if source_options:
+        selection[SOURCE_OPTIONS] = [{"only": only, **source_options[only]} for only in sorted(source_options)]
     return Plan(
         EpisodeRange(spans_of(segment for source in planned for segment in source.segments), meaning),
         ReadOptions(),
@@ -127,12 +135,16 @@ def make_plan(
     )
 
 
-def _plan_found(sources: Sources, planning: Planning) -> tuple[list[Source], list[str]]:
+def _plan_found(sources: Sources, planning: Planning, chooser: SourceOptions) -> tuple[list[Source], list[str]]:
     """The sources, and the paths under which they were found."""
     discovery = discover(sources)
     if refusals := [*discovery.broken.values(), *discovery.doubts]:
         raise refusals[0]
-    planned = [source for item in discovery.by_format().items() for source in _plan_format(*item, planning)]
+
+    def plan(format_: Format, found: list[Found], own: Mapping[str, Any]) -> list[Source]:
+        return _plan_format(format_, found, replace(planning, options={**planning.options, **own}))
+
+    planned = [own for item in discovery.by_format().items() for own in chooser.planned(*item, discovery.roots, plan)]
     own_files = {format_.name: format_.new_reader().own_files for format_ in discovery.by_format()}
     planned = _side_files.with_side_files(planned, discovery.listing, own_files)
     return _naming.told_apart(planned), discovery.roots

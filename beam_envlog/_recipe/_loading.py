@@ -8,10 +8,11 @@ from pathlib import Path
 
 from yaml import MappingNode, Node, ScalarNode
 
+from beam_envlog._formats import _registry as formats
 from beam_envlog._formats._manifest import MANIFEST, is_manifest
 from beam_envlog._recipe import _flags, _replay
 from beam_envlog._recipe._nodes import Document, KeyAndValue, StepCount, key_of
-from beam_envlog._recipe._recipe import Recipe, Request, requests_in
+from beam_envlog._recipe._recipe import Given, Recipe, Request, requests_in
 from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import SWITCH, Flag
@@ -91,27 +92,32 @@ class _Loader:
         entries = document.entries(root)
         self._check_keys(entries, [SOURCES, STEPS, *self._settings], "the top of a recipe")
         sources: dict[str, list[Request]] = {}
+        source_options: dict[str, dict[str, Given]] = {}
         for node in document.items(entries[SOURCES].node) if SOURCES in entries else ():
-            path, own = self._source(node)
-            if path in sources and (own or sources[path]):
+            path, own, options = self._source(node)
+            if path in sources and (own or options or sources[path] or path in source_options):
                 raise document.error(node, f"{path} is listed twice, and is read once. Give it all its steps at once.")
             sources[path] = own
+            if options:
+                source_options[path] = options
         shared = self._requests(entries.get(STEPS), None)
         settings = {key: document.given(flag, entries[key]) for key, flag in self._settings.items() if key in entries}
         written = (*(request for own in sources.values() for request in own), *shared)
-        return Recipe(tuple(map(_files.locate, sources)), settings, written, document.name)
+        return Recipe(tuple(map(_files.locate, sources)), settings, written, document.name, None, source_options)
 
-    def _source(self, node: Node) -> tuple[str, list[Request]]:
+    def _source(self, node: Node) -> tuple[str, list[Request], dict[str, Given]]:
         document = self._document
         if not isinstance(node, MappingNode):
-            return document.located(document.text(node, "A source")), []
+            return document.located(document.text(node, "A source")), [], {}
         entries = document.entries(node)
-        self._check_keys(entries, [PATH, STEPS, *sorted(self._describing)], "a source")
+        self._check_keys(entries, [PATH, STEPS, *sorted(self._describing), *formats.reading_options()], "a source")
         if PATH not in entries:
             raise document.error(node, "this source has no path. Write it as '- path: raw/bob'.")
         path = document.located(document.text(entries[PATH].node, PATH))
         describing = [self._step({key: entries[key]}, path) for key in entries if key in self._describing]
-        return path, [*(request for own in describing for request in own), *self._requests(entries.get(STEPS), path)]
+        requests = [*(request for own in describing for request in own), *self._requests(entries.get(STEPS), path)]
+        keys = (key for key in formats.reading_options() if key in entries)
+        return path, requests, {key: document.given(self._flags[key], entries[key]) for key in keys}
 
     def _requests(self, steps: KeyAndValue | None, only: str | None) -> list[Request]:
         requests: list[Request] = []
@@ -162,6 +168,8 @@ class _Loader:
         users = [own.flag for own in self._steps.values() if key in (flag.key for flag in own.companions)]
         if key in self._steps:
             return "It is a step: list it under steps, after a dash."
+        if key in formats.reading_options():
+            return "It says how to read: put it beside a source's path, or at the top of the recipe."
         if key in self._settings or key == SOURCES:
             advice = " To pick episodes of one source, give it a step such as 'where: number < 10'."
             return f"It holds for the whole job: move it to the top of the recipe.{advice * (key == 'episodes')}"

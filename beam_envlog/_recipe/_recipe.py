@@ -97,6 +97,7 @@ class Recipe:
         written: The operations, without those that settings ask for.
         file: The recipe or manifest that it comes from, if any.
         episodes_read: How many episodes the job read, if it is that of a manifest.
+        source_options: For a source as `_files.shown` gives it, the formats' options that replace those in `settings`.
     """
 
     sources: tuple[str, ...] = ()
@@ -104,6 +105,7 @@ class Recipe:
     written: tuple[Request | Stored, ...] = ()
     file: str = ""
     episodes_read: int | None = None
+    source_options: Mapping[str, Mapping[str, Given]] = field(default_factory=dict)
 
     @classmethod
     def of_flags(cls, sources: Sequence[str], given: Mapping[str, Given]) -> "Recipe":
@@ -148,7 +150,9 @@ class Recipe:
             *formats.reading_options(),
         }
         sources, episodes_read = command.sources or self.sources, self.episodes_read if is_same else None
-        return Recipe(sources, settings | dict(command.settings), written, self.file, episodes_read)
+        return Recipe(
+            sources, settings | dict(command.settings), written, self.file, episodes_read, self.source_options
+        )
 
     @property
     def values(self) -> dict[str, Any]:
@@ -214,8 +218,11 @@ class Recipe:
     def whole_plan(self) -> Plan:
         """For every episode of the sources."""
         flags, requests = self.flags, {own.only: own for own in reversed(self.written) if own.only}
+        by_source = {
+            only: {key: own.value for key, own in given.items()} for only, given in self.source_options.items()
+        }
         plan = make_plan(
-            self.sources, flags.final_step, flags.reader, flags.depends or (), self.reading_options, requests
+            self.sources, flags.final_step, flags.reader, flags.depends or (), self.reading_options, requests, by_source
         )
         used = {only for source in plan.sources for segment in source.segments for only in segment.listed_as}
         empty = [_files.shown(source.location) for source in plan.sources if not source.segments]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_envlog._formats import _manifest, _manifest_paths, _upgrading
+from beam_envlog._formats import _registry as formats
 from beam_envlog._passes._plan import Plan
 from beam_envlog._recipe import _flags
 from beam_envlog._recipe._nodes import MOST_VALUES, StepCount
@@ -99,16 +100,28 @@ def _recipe_of(manifest: Mapping[str, Any], name: str) -> Recipe:
         raise UsageError(f"{name}: its reader was a function of a program. Run that program again.")
     values = {_READ_KEYS.get(key, key): own["value"] if is_digest(own) else own for key, own in stored["read"].items()}
     values |= {_WRITE_KEYS.get(key, key): value for key, value in (stored["write"] | stored["layout"]).items()}
-    if unknown := values.keys() - (_flags.settings().keys() - set(LEFT_TO_THE_USER)):
+    entries = values.pop(_manifest.SOURCE_OPTIONS, ())
+    by_source = {str(entry["only"]): {key: own for key, own in entry.items() if key != "only"} for entry in entries}
+    unknown = values.keys() - (_flags.settings().keys() - set(LEFT_TO_THE_USER))
+    if unknown := unknown | ({key for own in by_source.values() for key in own} - formats.reading_options().keys()):
         raise UsageError(f"{name}: its recipe has {min(unknown)!r}, which is not known here. Upgrade beam_envlog.")
     listed, commits = manifest["options"]["sources"], manifest["options"].get("commits", {})
-    if sum(len(own) for own in (listed, *values.values()) if isinstance(own, list | dict)) > MOST_VALUES:
+    counted = (
+        listed,
+        by_source,
+        *values.values(),
+        *(own for options in by_source.values() for own in options.values()),
+    )
+    if sum(len(own) for own in counted if isinstance(own, list | dict)) > MOST_VALUES:
         raise UsageError(f"{name}: a recipe has at most {MOST_VALUES:,} values. Write one with globs and groups.")
-    settings = {
-        key: Given(tuple(own) if isinstance(own, list) else own) for key, own in values.items() if is_given(own)
-    }
+    settings = {key: _given(own) for key, own in values.items() if is_given(own)}
+    options = {only: {key: _given(value) for key, value in own.items()} for only, own in by_source.items()}
     sources = tuple(_files.at_commit(_files.locate(own), commits.get(own)) for own in listed)
-    return _Replay(sources, settings, operations, name, int(manifest["episodes"]["read"]), read=stored["read"])
+    return _Replay(sources, settings, operations, name, int(manifest["episodes"]["read"]), options, read=stored["read"])
+
+
+def _given(value: Any) -> Given:
+    return Given(tuple(value) if isinstance(value, list) else value)
 
 
 def _steps_of(entries: list[Mapping[str, Any]], name: str) -> Iterator[Stored]:

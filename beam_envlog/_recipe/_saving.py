@@ -53,9 +53,13 @@ def as_yaml(recipe: Recipe, location: str) -> bytes:
     sources: list[Any] = []
     for source in map(_files.shown, recipe.sources):
         path = _relative(source, folder)
-        sources.append({PATH: path, STEPS: steps_of(source)} if steps_of(source) else path)
-    if unlisted := {own.only for own in requests if own.only} - set(map(_files.shown, recipe.sources)):
-        raise UsageError(f"{recipe.file}: {min(unlisted)} has steps, and is not among the sources. Edit that file.")
+        own = _entries(recipe.source_options.get(source, {}), folder)
+        own |= {STEPS: steps_of(source)} if steps_of(source) else {}
+        sources.append({PATH: path, **own} if own else path)
+    special = {request.only for request in requests if request.only} | recipe.source_options.keys()
+    if unlisted := special - set(map(_files.shown, recipe.sources)):
+        kind = "options" if min(unlisted) in recipe.source_options else "steps"
+        raise UsageError(f"{recipe.file}: {min(unlisted)} has {kind}, and is not among the sources. Edit that file.")
     settings = _entries({key: own for key, own in recipe.settings.items() if key not in _OF_ONE_RUN}, folder)
     document = {SOURCES: sources, **({STEPS: steps_of(None)} if steps_of(None) else {}), **settings}
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20, encoding="utf-8")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from beam_envlog._formats._manifest import SOURCE_OPTIONS
 from beam_envlog._model._json_text import plain
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system._globs import covers
@@ -29,17 +30,43 @@ def describe(job: Job, operations: Sequence[Operation], plan: Plan | None) -> di
 
 
 def for_sources(recipe: dict[str, Any], sources: Sequence[str]) -> dict[str, Any]:
-    """Without the operations that are for other sources than these."""
+    """Without the operations and reading options that are for other sources than these."""
+    recipe = _with_source_options(recipe, [own for own in _source_options(recipe) if _is_for_any(own, sources)])
     return recipe | {"steps": [operation for operation in recipe["steps"] if _is_for_any(operation, sources)]}
 
 
 def with_steps_of_absent(new: dict[str, Any], old: dict[str, Any], sources: Sequence[str]) -> dict[str, Any]:
     """The recipe of an append, which must still show how the sources that it does not list were treated."""
+    options = {own["only"]: own for own in _source_options(old) if not _is_for_any(own, sources)}
+    options |= {own["only"]: own for own in _source_options(new)}
+    new = _with_source_options(new, [options[only] for only in sorted(options)])
     absent = [operation for operation in old["steps"] if not _is_for_any(operation, sources)]
     place = next((place for place, operation in enumerate(new["steps"]) if "only" in operation), None)
     if place is None:
         place = next((place for place, operation in enumerate(old["steps"]) if "only" in operation), 0)
     return new | {"steps": [*new["steps"][:place], *absent, *new["steps"][place:]]}
+
+
+def _source_options(recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    return list((recipe["read"] or {}).get(SOURCE_OPTIONS, ()))
+
+
+def _with_source_options(recipe: dict[str, Any], entries: list[dict[str, Any]]) -> dict[str, Any]:
+    if recipe["read"] is None:
+        return recipe
+    read = {name: value for name, value in recipe["read"].items() if name != SOURCE_OPTIONS}
+    return recipe | {"read": read | ({SOURCE_OPTIONS: entries} if entries else {})}
+
+
+def _difference_of_source_options(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    before, now = (
+        {(own["only"], name): own[name] for own in _source_options(recipe) for name in own if name != "only"}
+        for recipe in (old, new)
+    )
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) != now.get(key):
+            return f"`{key[1]}=` for {key[0]} was {_shown(before.get(key))} and is now {_shown(now.get(key))}"
+    return None
 
 
 def _is_for_any(operation: dict[str, Any], sources: Sequence[str]) -> bool:
@@ -76,6 +103,9 @@ def difference(old: dict[str, Any], new: dict[str, Any], appending: bool) -> str
     old, new = comparable(old), comparable(new)
     if (old["read"] is None) != (new["read"] is None):
         return "one of the two reads its episodes with `ReadEpisodes` alone, and the other does not"
+    if cause := _difference_of_source_options(old, new):
+        return cause
+    old, new = _with_source_options(old, []), _with_source_options(new, [])
     for section in ("read", "write") if appending else ("read", "write", "layout"):
         before, now = old[section] or {}, new[section] or {}
         for name in sorted(before.keys() | now.keys(), key=lambda name: (name != "format", name != "splits", name)):
