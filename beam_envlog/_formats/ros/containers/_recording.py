@@ -22,26 +22,29 @@ class Topic:
     definition: bytes
     count: int
     other_types: tuple[str, ...] = ()  # A topic that has any cannot be read.
+    digest: str = ""  # In ROS 1, the MD5 sum of the type.
 
     def joined(self, other: "Topic") -> "Topic":
         """One topic of what two publishers, or two parts of a recording, have under one name."""
         if not (self.count and other.count):
             return other if other.count else self
+        is_same = self.digest and self.digest == other.digest
         types = [*self.other_types, *other.other_types]
         if (other.type, other.encoding) != (self.type, self.encoding):
             types.append(other.type if other.type != self.type else f"{other.type} in {other.encoding}")
-        elif self.definition and other.definition and self._substance() != other._substance():
+        elif self.definition and other.definition and not is_same and _substance(self) != _substance(other):
             types.append(f"another definition of {other.type}")
         defined = self if self.definition else other
         return dataclasses.replace(defined, count=self.count + other.count, other_types=tuple(dict.fromkeys(types)))
 
-    def _substance(self) -> list[bytes]:
-        """Publishers of one type differ in comments, spaces and the order of the types that it uses."""
-        if self.schema_encoding not in ("ros1msg", "ros2msg"):
-            return [self.definition]
-        lines = (b" ".join(line.partition(b"#")[0].split()) for line in self.definition.splitlines())
-        own, *used = b"\n".join(line for line in lines if line.strip(b"=")).split(b"\nMSG: ")
-        return [own, *sorted(set(used))]
+
+def _substance(topic: Topic) -> list[bytes]:
+    """Publishers of one type differ in comments, spaces and the order of the types that it uses."""
+    if topic.schema_encoding not in ("ros1msg", "ros2msg"):
+        return [topic.definition]
+    lines = (b" ".join(line.partition(b"#")[0].split()) for line in topic.definition.splitlines())
+    own, *used = b"\n".join(line for line in lines if line.strip(b"=")).split(b"\nMSG: ")
+    return [own, *sorted(set(used))]
 
 
 class Message(NamedTuple):
@@ -61,8 +64,6 @@ def by_name(topics: Iterable[Topic]) -> dict[str, Topic]:
 class Part(abc.ABC):
     """One file of a recording. It holds no index, which each reading fetches anew."""
 
-    location: str
-    size: int
     topics: Mapping[str, Topic]
     metadata: Mapping[str, Mapping[str, str]]
     start: int
