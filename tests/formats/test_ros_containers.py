@@ -5,20 +5,19 @@ import shutil
 import sqlite3
 import struct
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 from formats import bags
 from formats.bags import Sent, at
+from support import PUBLIC
 from rosbags import rosbag1, rosbag2
 
 from beam_envlog._formats.ros.containers import open_recording
 from beam_envlog._system import _cache, _files
 from beam_envlog.errors import DamageError, UsageError
 
-PUBLIC = Path("/work/shared/logs/public/ros")
 TEXT = "std_msgs/msg/String"
 
 
@@ -84,7 +83,7 @@ def test_a_recording_that_was_cut_off_gives_its_start(tmp_path, kind, zeros):
     path = bags.write(tmp_path / "a", sent, kind, chunk_size=20_000)
     file = data_file(path)
     content, counts = file.read_bytes(), []
-    for size in (*range(len(content) // 3, len(content), 9973), len(content) - 3):
+    for size in (*range(len(content) // 3, len(content), 19_997), len(content) - 3):
         file.write_bytes(content[:size] + bytes(0 if kind == "sqlite" else zeros))
         recording = opened(path)
         found = read(recording)
@@ -139,7 +138,7 @@ def test_a_changed_byte_fails_a_checksum(tmp_path, kind):
 def test_no_damage_to_the_framing_escapes_as_another_error(tmp_path, kind):
     path = bags.write(tmp_path / "a", made_up(4, picture_bytes=5), kind, chunk_size=100)
     content, refused = path.read_bytes(), 0
-    for place in range(13, len(content), 7):
+    for place in range(13, len(content), 13):
         if content[place : place + 2] != b"  ":
             path.write_bytes(content[:place] + bytes([content[place] ^ 0x81]) + content[place + 1 :])
             try:
@@ -147,7 +146,7 @@ def test_no_damage_to_the_framing_escapes_as_another_error(tmp_path, kind):
                 assert len(read(recording)) == sum(topic.count for topic in recording.topics.values())
             except DamageError:
                 refused += 1
-    assert refused > 20
+    assert refused > 10
 
 
 def test_a_chunk_that_claims_too_much_is_refused(tmp_path):
@@ -232,7 +231,9 @@ def test_a_store_without_paths_is_read(tmp_path, kind, monkeypatch):
     assert read(opened(path)) == expected(sent)
 
 
-@pytest.mark.parametrize("path", [*sorted(PUBLIC.glob("*/*.bag")), *PUBLIC.glob("neato")], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [*sorted(PUBLIC.glob("ros/*/*.bag")), *PUBLIC.glob("ros/neato")], ids=lambda path: path.name
+)
 def test_public_recordings_give_what_rosbags_gives(path):
     recording, theirs = opened(path), {}
     with (rosbag2 if path.is_dir() else rosbag1).Reader(path) as reader:

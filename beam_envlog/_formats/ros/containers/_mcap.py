@@ -197,10 +197,10 @@ class Mcap(Container):
             raise _MalformedError(f"the chunk at byte {start:,} has an invalid header")
         if name:
             source = Bytes.in_memory(decompress(source.view(begin, stop), name.decode(), size, stop == end))
-        span = (0, source.size) if name else (begin, stop)
-        if checksum and stop == end and isal_zlib.crc32(source.view(*span)) != checksum:
+        first, last = (0, source.size) if name else (begin, stop)
+        if checksum and stop == end and isal_zlib.crc32(source.view(first, last)) != checksum:
             raise _MalformedError(f"the chunk at byte {start:,} fails its checksum")
-        return source, *span, stop == end
+        return source, first, last, stop == end
 
     def rows(self, block: Block, channels: frozenset[int]) -> list[Row]:
         loose = (self._source, block.start, block.stop, True)

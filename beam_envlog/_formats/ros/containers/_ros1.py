@@ -136,17 +136,20 @@ class Bag(Container):
         return start < stop and b"op=\x05" not in self._source.read(start, min(stop, start + 48))
 
     def _scanned_chunk(self, start: int, stop: int, index: Index) -> Iterator[tuple[int, int]]:
-        source, first, last = self._chunk(start, stop)
+        source, first, last, is_whole = self._chunk(start, stop)
         for header, begin, end in _records(source, first, last):
             if end > last:
-                return
+                break
+            first = end
             if found := _message(header):
                 yield found
             elif (fields := _Fields(header)).number(b"op") == _CONNECTION:
                 _declare(index, fields, source.read(begin, end))
+        if is_whole and first != last:
+            raise _MalformedError(f"a record reaches past the end of the chunk at byte {start:,}")
 
-    def _chunk(self, position: int, stop: int) -> tuple[Bytes, int, int]:
-        """Where a chunk's records are, and from where to where."""
+    def _chunk(self, position: int, stop: int) -> tuple[Bytes, int, int, bool]:
+        """Where a chunk's records are, from where to where, and whether all of them are there."""
         content, start, end = next(_records(self._source, position, stop), (b"", 0, 0))
         header = _Fields(content)
         codec, size = header[b"compression"].decode(), header.number(b"size")
@@ -155,12 +158,12 @@ class Bag(Container):
         is_whole = start < end <= stop
         end = end if is_whole else stop
         if codec == "none":
-            return self._source, start, end
+            return self._source, start, end, is_whole
         records = decompress(self._source.view(start, end), codec, size or _LARGEST_OPEN_CHUNK, is_whole and size > 0)
-        return Bytes.in_memory(records), 0, len(records)
+        return Bytes.in_memory(records), 0, len(records), is_whole
 
     def rows(self, block: Block, channels: frozenset[int]) -> list[Row]:
-        source, first, last = self._chunk(block.start, block.stop)
+        source, first, last, _ = self._chunk(block.start, block.stop)
         rows = []
         for header, start, end in _records(source, first, last):
             if end <= last and (found := _message(header)) and found[0] in channels:
