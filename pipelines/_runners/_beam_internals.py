@@ -1,9 +1,11 @@
 """Beam's local runner on workers that are already running. It uses parts of Beam that may change."""
 
 import contextlib
+import functools
 import itertools
 import os
 import tempfile
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ import grpc
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import fn_runner, worker_handlers
 from apache_beam.runners.worker.sdk_worker import SdkHarness
-from apache_beam.transforms import environments
+from apache_beam.transforms import core, environments
 
 _URN = "beam_envlog:env:local_worker:v1"
 _LONGEST_SOCKET_FOLDER = 60  # A socket's whole path may have only about a hundred bytes.
@@ -33,6 +35,27 @@ class RememberingOptions(PipelineOptions):
         if cls not in views or views[cls]._all_options is not self._all_options:  # noqa: SLF001
             views[cls] = super().view_as(cls)
         return views[cls]
+
+
+def _remember_signatures() -> None:
+    """Beam inspects each of the thirty methods that a DoFn inherits, several times over, for every DoFn."""
+    inspect = getattr(core, "get_function_args_defaults", None)
+    if inspect is None:
+        return
+
+    @functools.cache
+    def of_method(function: Any) -> Any:
+        return inspect(types.MethodType(function, object()))
+
+    def remembering(function: Any) -> Any:
+        if isinstance(function, types.MethodType) and str(function.__module__).startswith("apache_beam."):
+            return tuple(map(list, of_method(function.__func__)))
+        return inspect(function)
+
+    core.get_function_args_defaults = remembering
+
+
+_remember_signatures()
 
 
 def make_pipeline(
