@@ -8,6 +8,9 @@ from support import RECORDED
 # Beam's DirectRunner and the cloud clients would otherwise look for outside hosts.
 os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 os.environ.setdefault("COLUMNS", "80")  # or Beam asks the terminal for each of its options
+# Hundreds of processes start, which would each compile the package, and start a thread for each core.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # No test cuts the power, and waiting for the disk would double their time. One test checks the order of these calls.
 os.fsync = lambda descriptor: None
 

@@ -1,4 +1,4 @@
-"""Runs the command in forks of one process that has imported Beam, which is most of the time of a small job."""
+"""Runs the command, or Python, in forks of one process that has imported Beam, which is most of a small job's time."""
 
 import contextlib
 import functools
@@ -6,26 +6,62 @@ import gc
 import importlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-_IMPORTED_AHEAD = ("av", "h5py", "numpy.ma", "PIL.JpegImagePlugin", "PIL.PngImagePlugin", "rich.table", "yaml", "zarr")
+_IMPORTED_AHEAD = (
+    *("av", "h5py", "numpy.ma", "PIL.JpegImagePlugin", "PIL.PngImagePlugin", "rich.table", "yaml", "zarr"),
+    *("grpc._interceptor", "grpc._server", "grpc._utilities", "multiprocessing.popen_fork"),
+)
 
 
 @functools.cache
 def _server():
     variables = os.environ | {"OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "NONE"}
-    return subprocess.Popen([sys.executable, "-P", __file__], stdin=-1, stdout=-1, text=True, env=variables)
+    return subprocess.Popen([sys.executable, "-P", __file__, "serve"], stdin=-1, stdout=-1, text=True, env=variables)
 
 
-def run(arguments, cwd):
+def run(arguments, cwd, program="command", pipes=None):
+    """The program "python" takes a script with its arguments, or -c and code."""
+    requests, replies = pipes or (_server().stdin, _server().stdout)
     with tempfile.TemporaryDirectory() as folder:
-        request = [arguments, str(cwd or Path.cwd()), dict(os.environ), folder]
-        print(json.dumps(request), file=_server().stdin, flush=True)
-        status = int(_server().stdout.readline())
+        request = [program, arguments, str(cwd or Path.cwd()), dict(os.environ), folder]
+        print(json.dumps(request), file=requests, flush=True)
+        status = int(replies.readline())
         return subprocess.CompletedProcess(arguments, status, *(Path(folder, n).read_text() for n in ("1", "2")))
+
+
+def shell(code, **options):
+    """Runs a shell script in which `beam-envlog` is such a fork."""
+    pipes = _server().stdin.fileno(), _server().stdout.fileno()
+    relay = shlex.join([sys.executable, "-IS", __file__, "relay", *map(str, pipes)])
+    script = f'beam-envlog() {{ {relay} "$@"; }}\n{code}'
+    return subprocess.run(["bash", "-ec", script], pass_fds=pipes, **options)
+
+
+def _relay(requests, replies, *arguments):
+    result = run(arguments, None, pipes=(os.fdopen(int(requests), "w"), os.fdopen(int(replies))))
+    sys.stdout.write(result.stdout)
+    sys.stderr.write(result.stderr)
+    sys.exit(result.returncode)
+
+
+def _be_python(arguments):
+    """The process then ends as Python does, with the traceback of any exception."""
+    import types
+
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    if arguments[0] == "-c":
+        code, name, folder, sys.argv = arguments[1], "<string>", "", ["-c", *arguments[2:]]
+    else:
+        main.__file__ = name = os.path.abspath(arguments[0])
+        code, folder, sys.argv = Path(name).read_text(), os.path.dirname(name), arguments
+    sys.path.insert(0, folder)
+    exec(compile(code, name, "exec"), vars(main))
+    sys.exit()
 
 
 def _serve():
@@ -35,7 +71,7 @@ def _serve():
     logging.getLogger().addHandler(logging.NullHandler())
     from beam_envlog._formats import _registry
     from beam_envlog.pipelines import cli
-    from beam_envlog.pipelines._commands import _convert, _diff, _inspect, _stats  # noqa: F401
+    from beam_envlog.pipelines._commands import _convert, _diff, _inspect, _recipe, _stats  # noqa: F401
     from beam_envlog.pipelines._runners._local import import_beam
 
     import_beam(is_shared=False)
@@ -48,17 +84,19 @@ def _serve():
     gc.freeze()
     os.fsync = lambda descriptor: None  # as in conftest.py
     for line in sys.stdin:
-        arguments, cwd, variables, folder = json.loads(line)
+        program, arguments, cwd, variables, folder = json.loads(line)
         if not (child := os.fork()):
             signal.alarm(300)
             os.chdir(cwd)
             os.environ.update(variables)
             for stream in (1, 2):
                 os.dup2(os.open(Path(folder, str(stream)), os.O_WRONLY | os.O_CREAT), stream)
+            if program == "python":
+                _be_python(arguments)
             sys.argv[1:] = arguments
             cli.main()
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 
 
 if __name__ == "__main__":
-    _serve()
+    {"serve": _serve, "relay": _relay}[sys.argv[1]](*sys.argv[2:])

@@ -1,6 +1,7 @@
 """Holds output against what was handed to the logger, step by step. It shares no code with the package."""
 
 import base64
+import functools
 import json
 import math
 import re
@@ -11,6 +12,7 @@ from recording import logged_values
 ACTION_FIELDS = ("action", "reward", "discount")
 
 
+@functools.lru_cache(maxsize=1)
 def expected(log):
     """The episodes on disk: a killed writer leaves only the first of what it was given."""
     logged = logged_values.load(log.with_name(f"{log.name}.expected.json.gz"))

@@ -1,6 +1,7 @@
 """Where the test data is, and ways to run a conversion."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,9 @@ EXAMPLE = ROOT / "examples" / "cartpole"
 LOGS = sorted(path for path in RECORDED.glob("*/*") if path.is_dir())
 _SINKS = {"parquet": "Parquet", "tfrecord": "TFRecord", "lerobot": "LeRobot", "minari": "Minari", "zarr": "Zarr"}
 COMMAND = [sys.executable, "-P", "-m", "beam_envlog.pipelines"]
+# With this, the tests marked `thorough` sweep their whole space, and `python` starts from nothing.
+IS_THOROUGH = bool(os.environ.get("THOROUGH"))
+USES_FORKS = sys.platform == "linux" and not IS_THOROUGH
 
 # Other people's files, which are not part of this project.
 PUBLIC = ROOT.parent / "shared" / "logs" / "public"
@@ -70,6 +74,17 @@ def cli(*arguments, status=0, cwd=None, **options):
     return result
 
 
+def python(*arguments, cwd=None):
+    """Runs a script, or -c and code, which must succeed. The package may be imported already."""
+    words = list(map(str, arguments))
+    if USES_FORKS:
+        result = forking.run(words, cwd, "python")
+    else:
+        result = subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=300, cwd=cwd)
+    assert result.returncode == 0, (*words, result.stderr[-3000:])
+    return result
+
+
 def pipeline(*flags):
     import apache_beam as beam
 
@@ -94,10 +109,24 @@ def convert(source, output, *steps, to="parquet", read=None, flags=(), **options
 def write(source, output, *steps, to="parquet", read=None, **options):
     """As `convert`, but without Beam where that can be, for tests that are not about pipelines."""
     from beam_envlog import open_episodes, write_episodes
+    from beam_envlog._episodes import Episodes
+    from beam_envlog._passes import _checking
+    from beam_envlog._passes._results import Results
 
-    if steps or "flags" in options or (read or {}).keys() - {"alignment", "fields", "split", "final_step"}:
+    if "flags" in options or not all(hasattr(step, "_operation") and step._findings is None for step in steps):
         return convert(source, output, *steps, to=to, read=read, **options)
-    write_episodes(open_episodes(source, **(read or {})), output, format=to, **options)
+    if isinstance(source, Episodes) or (read or {}).keys() - {"alignment", "fields", "split", "final_step"}:
+        from beam_envlog import transforms
+
+        reading = transforms.ReadEpisodes(source, **(read or {}))
+        if reading._unordered:
+            return convert(source, output, *steps, to=to, read=read, **options)
+        plan = reading._plan
+    else:
+        plan = open_episodes(source, **(read or {})).__plan__()[0]
+    for step in steps:
+        plan = _checking.extended(plan, [step._operation.replace()])
+    write_episodes(Episodes(Results(plan)), output, format=to, **options)
     return manifest(output)
 
 

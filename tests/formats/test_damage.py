@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -55,6 +56,11 @@ def chunks(path):
     return [header for header in RiegeliFile(MemoryWindow(path.read_bytes())).headers() if header.records]
 
 
+@functools.cache
+def intact(folder):
+    return list(open_episodes(folder))
+
+
 def harmed(data, folder, harm):
     name = data.draw(st.sampled_from(NAMES))
     log = shutil.copytree(recorded(name), Path(folder, "log"))
@@ -64,7 +70,7 @@ def harmed(data, folder, harm):
     path = data.draw(st.sampled_from(sorted(log.rglob(f"{kind}.riegeli"))))
     position = data.draw(st.randoms(use_true_random=False)).randrange(path.stat().st_size)
     harm(path, position)
-    return log, list(open_episodes(recorded(name))), path, position
+    return log, intact(recorded(name)), path, position
 
 
 def assert_right(found, wanted, notes):
@@ -144,10 +150,10 @@ def test_a_truncated_file_gives_what_is_left(data):
 @pytest.mark.parametrize("part", ["start", "data_start"])
 def test_skipping_loses_only_the_episodes_of_the_damaged_chunk(name, part, copy_of):
     log, wanted = copy_of(name), list(open_episodes(recorded(name)))
-    owners, intact = [e.index for e in wanted for _ in range(e.num_steps)], shard_file(log).read_bytes()
+    owners, content = [e.index for e in wanted for _ in range(e.num_steps)], shard_file(log).read_bytes()
     for chunk in chunks(shard_file(log)):
         hit, owners = set(owners[: chunk.records]), owners[chunk.records :]
-        shard_file(log).write_bytes(intact)
+        shard_file(log).write_bytes(content)
         flip(shard_file(log), getattr(chunk, part) + 3)
         found = items(make_plan(log).episodes, ReadOptions(skip_damaged=True))
         assert [item for item in found if isinstance(item, Episode)] == [e for e in wanted if e.index not in hit]
@@ -231,7 +237,7 @@ def test_a_flipped_bit_in_a_dataset_never_changes_a_value(name, random):
         except Error as error:
             assert str(dataset) in str(error)
         else:
-            assert found == list(open_episodes(DATA / "format-1" / name))
+            assert found == intact(DATA / "format-1" / name)
 
 
 def test_a_file_that_cannot_be_reached_is_not_skipped_as_damage(out, monkeypatch):

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from formats.robots import camera, frames, robot
 from support import EXAMPLE, cli, convert, expects, lerobot, manifest, rlds, snapshot
+from support import write as write_from
 
 from beam_envlog import DataWarning, UsageError, open_episodes, operations, transforms, write_episodes
 from beam_envlog._formats.lerobot.writing import _parts
@@ -126,11 +127,11 @@ def test_statistics_are_true_ones(out):
 @pytest.mark.parametrize("name", ["v30_video", "v21_video"])
 def test_packets_are_copied(name, version, out, tmp_path, no_encoding):
     no_encoding()
-    convert(lerobot(name), out, to="lerobot", lerobot_version=version, num_shards=2)
+    write_from(lerobot(name), out, to="lerobot", lerobot_version=version, num_shards=2)
     assert packets(out) == packets(lerobot(name))
     assert list(open_episodes(out)) == list(open_episodes(lerobot(name)))
     assert meta(out, "info")["features"].keys() == meta(lerobot(name), "info")["features"].keys()
-    convert(
+    write_from(
         [out, lerobot(name)], tmp_path / "again", transforms.FilterEpisodes("num_steps > 5"), to="lerobot", shuffle=True
     )
     wanted = sorted(camera(e).tobytes() for e in open_episodes(out) if e.num_steps > 5) * 2
@@ -173,8 +174,8 @@ def test_video_with_reordered_frames(out, tmp_path, monkeypatch, no_encoding):
 
 def test_jpegs_are_copied_as_they_are(out, tmp_path, no_encoding):
     no_encoding()
-    convert(rlds("robot"), out, to="lerobot", fps=5, video="copy")
-    convert(out, tmp_path / "back"), convert(rlds("robot"), tmp_path / "direct")
+    write_from(rlds("robot"), out, to="lerobot", fps=5, video="copy")
+    write_from(out, tmp_path / "back"), write_from(rlds("robot"), tmp_path / "direct")
     key = next(key for key, feature in meta(out, "info")["features"].items() if feature["dtype"] == "video")
     back, direct = (pq.read_table(tmp_path / name / "data" / "train") for name in ("back", "direct"))
     assert back[key.replace(".", "/")] == direct[key.replace(".images.", "/")]
@@ -199,8 +200,8 @@ def test_appending_equals_one_run(version, splits, out, tmp_path):
     for name, episodes in (("a", given[:5]), ("b", given[5:])):
         before = snapshot(out)
         write_episodes(episodes, tmp_path / "sources" / name)
-        convert(tmp_path / "sources", out, append=True, **options)
-    convert(tmp_path / "sources", tmp_path / "at_once", **options)
+        write_from(tmp_path / "sources", out, append=True, **options)
+    write_from(tmp_path / "sources", tmp_path / "at_once", **options)
     assert list(open_episodes(out)) == list(open_episodes(tmp_path / "at_once"))
     np.testing.assert_allclose(*(meta(folder, "stats")["action"]["q10"] for folder in (out, tmp_path / "at_once")))
     assert splits or all(snapshot(out)[path] == before[path] for path in before if path.parts[0] in ("data", "videos"))

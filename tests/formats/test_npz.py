@@ -4,7 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 import raw
-from support import cli, expects, flip
+from support import IS_THOROUGH, cli, expects, flip
 
 from beam_envlog import DamageError, Error, UsageError, open_episodes, write_episodes
 from beam_envlog._analysis._verification import verify
@@ -64,11 +64,12 @@ def test_an_array_is_not_unpacked_for_each_episode(is_damaged, held, tmp_path, m
     assert sum(sizes) < 3 * path.stat().st_size
 
 
+@pytest.mark.thorough
 def test_a_flipped_bit_never_changes_or_hides_a_value(tmp_path):
     path = raw.ogbench(tmp_path / "walk-v0.npz")
     wanted, intact, rng = [episode.replace() for episode in open_episodes(path)], path.read_bytes(), random.Random(0)
     assert all(episode.steps for episode in wanted)
-    for position in range(len(intact)):
+    for position in range(len(intact)) if IS_THOROUGH else rng.sample(range(len(intact)), len(intact) // 8):
         path.write_bytes(intact)
         flip(path, position, rng.randrange(8))
         try:

@@ -8,10 +8,11 @@ import subprocess
 import sys
 
 import apache_beam as beam
+import forking
 import numpy as np
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
-from support import ROOT, expects, pipeline
+from support import ROOT, USES_FORKS, expects, pipeline, python
 
 from beam_envlog import open_episodes, operations, transforms
 from beam_envlog._analysis.statistics._accumulator import Accumulator
@@ -22,13 +23,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SNIPPETS = {page: re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL) for page in PAGES}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("page", [page for page in PAGES if SNIPPETS[page]], ids=lambda page: page.stem)
 def test_a_page_can_be_followed_from_top_to_bottom(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     variables = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
+    options = {"cwd": tmp_path, "env": variables, "capture_output": True, "text": True, "timeout": 300}
     for language, code in SNIPPETS[page]:
-        command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
-        result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=300)
+        if language == "python":
+            result = python("-c", code, cwd=tmp_path)
+        else:
+            result = forking.shell(code, **options) if USES_FORKS else subprocess.run(["sh", "-ec", code], **options)
         assert (result.returncode, "Traceback" in result.stderr) == (0, False), code + result.stderr
 
 

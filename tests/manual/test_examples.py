@@ -1,16 +1,13 @@
 """Examples with heavy dependencies run in tests/consumers."""
 
-import subprocess
-import sys
-
 import pytest
-from support import EXAMPLE, ROOT, manifest, table
+from support import EXAMPLE, ROOT, manifest, python, table
+
+pytestmark = pytest.mark.thorough
 
 
 def run(name, *arguments):
-    return subprocess.check_output(
-        [sys.executable, ROOT / "examples" / name, EXAMPLE, *arguments], text=True, timeout=300
-    )
+    return python(ROOT / "examples" / name, EXAMPLE, *arguments).stdout
 
 
 @pytest.mark.parametrize("name", ["with_multiprocessing.py", "with_beam_create.py"])
@@ -26,5 +23,5 @@ def test_custom_pipeline(out):
 
 
 def test_rollouts(out):
-    subprocess.run([sys.executable, ROOT / "examples" / "from_rollouts.py", out], check=True)
+    python(ROOT / "examples" / "from_rollouts.py", out)
     assert manifest(out)["episodes"]["written"] == 200

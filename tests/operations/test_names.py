@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import EXAMPLE, cli, convert, expects, lerobot, manifest
+from support import EXAMPLE, cli, expects, lerobot, manifest, write
 
 from beam_envlog import Episode, UsageError, open_episodes, operations, transforms, write_episodes
 from beam_envlog.operations._editing._mapping import MapEpisodes
@@ -148,7 +148,7 @@ def test_a_wrong_name_or_order_is_told():
 @pytest.mark.parametrize(("rows", "expected"), [(1, [1, 2, 3, 3, 0]), (-2, [0, 0, 0, 1, 0]), (99, [3, 3, 3, 3, 0])])
 def test_shift_stays_inside_each_episode(rows, expected, tmp_path, out):
     write_episodes([arm(name="a"), arm(name="b")], tmp_path / "in")
-    convert(tmp_path / "in", out, transforms.SetField("action", f"shift(action[:, 0] // 10, {rows})"))
+    write(tmp_path / "in", out, transforms.SetField("action", f"shift(action[:, 0] // 10, {rows})"))
     assert [episode.steps["action"].tolist() for episode in open_episodes(out)] == [expected] * 2
 
 
@@ -204,7 +204,7 @@ def test_thinning_a_difference_is_refused_and_rows_are_counted(out, tmp_path):
     result = cli(*call, "-o", out, "--sum-fields", "action")
     rows = sum(episode.num_steps // 2 for episode in open_episodes(lerobot("v30_image")))
     assert f"{rows} rows dropped by: keep one step in 2" in result.stdout and "warning" not in result.stderr
-    found = convert(EXAMPLE, tmp_path / "left", transforms.KeepSteps("action == 0"))["filters"]
+    found = write(EXAMPLE, tmp_path / "left", transforms.KeepSteps("action == 0"))["filters"]
     assert found[0]["rows"] == sum(int(episode.steps["action"].sum()) for episode in open_episodes(EXAMPLE))
 
 

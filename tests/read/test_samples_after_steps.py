@@ -178,7 +178,9 @@ def dimmed(episode):
 
 
 @pytest.mark.parametrize(
-    "step", [{"map": dimmed}, {"set": "dim=observation.images.top // 2"}, {"stack_frames": 2}, {"window": 2}], ids=str
+    "step",
+    [{"map": dimmed}, {"set": "dim=observation.images.top // 2"}, {"stack_frames": 2}, {"window": 2}],
+    ids="".join,
 )
 def test_a_step_that_needs_pixels_is_refused(step, mix):
     episodes = open_episodes(mix / "table").apply(**step)

@@ -1,13 +1,15 @@
 """Stops a job at each file operation of its publishing in turn, and checks what a reader and the next run then get.
 
-python stopping.py SCRATCH OUTPUT_ROOT FORMAT first|overwrite|append|update
+python stopping.py SCRATCH OUTPUT_ROOT FORMAT first|overwrite|append|update [STRIDE]
 
 Each attempt is a fork of this process, which itself opens no store. It prints the kinds of result that readers got.
+With a stride, it stops only at the first operation and at a seeded one of every so many.
 """
 
 import itertools
 import json
 import os
+import random
 import shutil
 import sys
 import traceback
@@ -23,7 +25,7 @@ from beam_envlog._write import _publishing
 
 LOG = Path(__file__).parents[1] / "data" / "recorded" / "envlogger-1.2" / "many_shards"
 OPERATIONS = ("write", "create", "close_durably", "move", "delete", "delete_tree", "delete_if_empty", "sync_folder")
-scratch, root, to, mode = sys.argv[1:]
+scratch, root, to, mode, stride = [*sys.argv[1:], "1"][:5]
 os.fsync = lambda descriptor: None  # what a killed process wrote is still there
 options = {"format": to, "num_shards": 2, **({} if mode == "first" else {mode.replace("update", "append"): True})}
 CACHES = {} if mode == "first" else {"dataset_statistics_1.json": b"[1]", "meta/relative_stats.json": b"[2]"}
@@ -118,8 +120,8 @@ for number, source in enumerate((old, new)):
     source.with_suffix(".csv").write_text(f"episode_id,note\n{ids[2]},{source.name}\n")
 _registry.writer_class(to)
 opened(old)
-for kills in (False, True):
-    for count in itertools.count():
+for kills, offset in zip((False, True), random.Random(to + mode).sample(range(max(2, int(stride))), 2)):
+    for count in (count for count in itertools.count() if not count or (count - offset) % int(stride) == 0):
         output = _files.join(root, f"{kills}-{count}", "out")
         if mode != "first":
             in_fork(write_earlier, output)

@@ -5,7 +5,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from support import EXAMPLE, KILLED, cli, convert, expects, manifest, recorded, rlds, snapshot, table
+from support import EXAMPLE, KILLED, cli, convert, expects, manifest, recorded, rlds, snapshot, table, write
 
 from beam_envlog import Episode, UsageError, open_episodes, transforms, write_episodes
 from beam_envlog._formats.envlogger._shard import ShardReader
@@ -97,7 +97,7 @@ def test_an_episode_that_was_being_recorded_ends_up_whole_once(to, name, conditi
     for share in (0.55, 0.8, 1):
         for path, content in whole.items():
             path.write_bytes(content[: int(len(content) * share)])
-        found = convert(log, out, transforms.FilterEpisodes(condition), to=to, append=True)
+        found = write(log, out, transforms.FilterEpisodes(condition), to=to, append=True)
     wanted = list(open_episodes(log))
     assert list(open_episodes(out)) == wanted
     assert found["episodes"] == {"read": len(wanted), "written": len(wanted), "filtered": 0, "damaged": 0}
@@ -119,7 +119,7 @@ def test_an_episode_that_was_being_recorded_ends_up_whole_once(to, name, conditi
     ],
 )
 def test_another_recipe_is_refused_by_its_flag(flags, message, out):
-    convert(EXAMPLE, out, transforms.FilterEpisodes("index > 1"))
+    write(EXAMPLE, out, transforms.FilterEpisodes("index > 1"))
     before = snapshot(out)
     assert message in cli("convert", EXAMPLE, "-o", out, "--append", *flags, status=2).stderr
     assert snapshot(out) == before
@@ -135,10 +135,10 @@ def test_a_rewritten_source_is_refused(tmp_path, out):
 
 def test_taken_ids_and_labels_when_appending(out):
     for name in ("robot", "robot_b"):
-        convert(rlds(name), out, append=True)
+        write(rlds(name), out, append=True)
     assert len(set(table(out, "episodes")["episode_id"].to_pylist())) == 14
     for name in ("labels_b", "labels"):
-        found = convert(rlds(name), out.with_name("labels"), append=True)
+        found = write(rlds(name), out.with_name("labels"), append=True)
     names = found["meaning"]["fields"]["metadata/episode_metadata/task"]["labels"]
     numbers = table(out.with_name("labels"), "episodes")["metadata/episode_metadata/task"].to_pylist()
     assert [names[number] for number in numbers] == ["wipe", "pour", "pick", "wipe", "pick"]

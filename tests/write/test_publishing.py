@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import EXAMPLE, cli, convert, manifest, pipeline, recorded, rlds, shard_file, snapshot
+from support import EXAMPLE, IS_THOROUGH, cli, manifest, pipeline, recorded, rlds, shard_file, snapshot, write
 
 from beam_envlog import Error, open_episodes, transforms, write_episodes
 from beam_envlog._write import _publishing, _stages
@@ -16,12 +16,14 @@ from beam_envlog._write import _publishing, _stages
 both_formats = pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @both_formats
 @pytest.mark.parametrize("mode", ["first", "overwrite", "append", "update"])
 def test_a_stop_at_any_file_operation_loses_nothing(to, mode, tmp_path):
     script = Path(__file__).with_name("stopping.py")
-    result = subprocess.run([sys.executable, script, tmp_path, tmp_path, to, mode], capture_output=True, text=True)
+    command = [sys.executable, script, tmp_path, tmp_path, to, mode, "1" if IS_THOROUGH else "8"]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert set(json.loads(result.stdout)) == {"new", "refusal"} | (set() if mode == "first" else {"old"})
 
@@ -39,17 +41,17 @@ def test_files_then_folders_then_the_manifest_are_synced(out, monkeypatch):
 
 @pytest.mark.parametrize("content", ["", "{}", '{"format_version": 2, "written_by": "beam_envlog 1"'])
 def test_a_tfrecord_output_with_a_ruined_manifest_is_refused_and_can_be_replaced(content, out):
-    convert(EXAMPLE, out, to="tfrecord", num_shards=3)
+    write(EXAMPLE, out, to="tfrecord", num_shards=3)
     (out / "manifest.json").write_text(content)
     with pytest.raises(Error, match="Restore it"):
         open_episodes(out)
     assert "Restore it" in cli("verify", out, status=1).stdout
-    found = convert(recorded("plain"), out, to="tfrecord", overwrite=True)
+    found = write(recorded("plain"), out, to="tfrecord", overwrite=True)
     assert set(map(str, snapshot(out))) == {"manifest.json", *(file["path"] for file in found["files"])}
 
 
 def test_a_copy_without_its_manifest_is_plain_rlds_only_if_it_is_whole(out):
-    convert(EXAMPLE, out, to="tfrecord", num_shards=3)
+    write(EXAMPLE, out, to="tfrecord", num_shards=3)
     (out / "manifest.json").unlink()
     assert len(open_episodes(out)) == 100
     next(out.glob("*-00001-of-*")).unlink()
