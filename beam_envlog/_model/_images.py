@@ -233,7 +233,7 @@ def first_value(column: npt.NDArray[Any]) -> Any:
     return first.as_example() if isinstance(first, EncodedImage) else first
 
 
-def _is_plain(data: bytes, shape: tuple[int, ...]) -> bool:
+def is_plain(data: bytes, shape: tuple[int, ...]) -> bool:
     """Whether it has three channels of 8 bits and this size. The decoder trusts the size that it is told."""
     if data[:2] != _START or shape[2:] != (3,) or not 0 < min(shape) <= max(shape) <= _MOST_SIDE:
         return False
@@ -251,7 +251,7 @@ def plain_picture(data: bytes, shape: tuple[int, ...]) -> Any:
     """Pillow's image, or None for any other file, and for a damaged one."""
     from PIL import Image
 
-    if not _is_plain(data, shape):
+    if not is_plain(data, shape):
         return None
     image = Image.new("RGB", (shape[1], shape[0]), None)
     try:
@@ -271,7 +271,7 @@ def _simplejpeg() -> Any:
 
 def plain_pixels(data: bytes, shape: tuple[int, ...]) -> npt.NDArray[Any] | None:
     """Those that Pillow gives, in half the time. It is None without simplejpeg, and for a file with any flaw."""
-    if not _is_plain(data, shape) or not (library := _simplejpeg()):
+    if not is_plain(data, shape) or not (library := _simplejpeg()):
         return None
     try:
         return np.asarray(library.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False, strict=True))
