@@ -11,8 +11,8 @@ import pytest
 import yaml
 from formats import bags
 from formats.bags import Sent, at
-from support import PUBLIC
 from rosbags import rosbag1, rosbag2
+from support import PUBLIC
 
 from beam_envlog._formats.ros.containers import open_recording
 from beam_envlog._system import _cache, _files

@@ -16,7 +16,6 @@ from beam_envlog._system import _cache, _files, _limits
 from beam_envlog.errors import DamageError, _MalformedError
 
 Row = tuple[int, int, memoryview]  # A message's channel, arrival and data.
-SMALL_BYTES = 4096  # A smaller message is copied, so that keeping it does not keep the pictures around it.
 _BLOCK_BYTES = 1 << 20
 _INDEX_BYTES_A_BLOCK, _INDEX_BYTES_A_COUNT = 400, 80
 _arrival = operator.itemgetter(1)

@@ -16,6 +16,7 @@ from beam_envlog.errors import _MalformedError
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 PIECE_BYTES = 4 << 20
+SMALL_BYTES = 4096  # A smaller message is copied, so that keeping it does not keep the pictures around it.
 _SKIPPING_BYTES = 16 << 10  # Reading this little at a time passes over the pictures between small messages.
 _LEAST_ZEROS = 512
 
@@ -73,6 +74,9 @@ class Bytes:
     def view(self, start: int, stop: int) -> memoryview:
         content, base = self.around(start, stop)
         return memoryview(content)[start - base : stop - base]
+
+    def message(self, start: int, stop: int) -> memoryview:
+        return memoryview(self.read(start, stop)) if stop - start < SMALL_BYTES else self.view(start, stop)
 
     def pieces(self, stop: int) -> Iterator[bytes]:
         for start in range(0, stop, PIECE_BYTES):

@@ -7,8 +7,8 @@ from typing import Any
 
 from isal import isal_zlib
 
-from beam_envlog._formats.ros.containers._blocks import SMALL_BYTES, Block, Container, Index, Row
-from beam_envlog._formats.ros.containers._bytes import Bytes, File, decompress
+from beam_envlog._formats.ros.containers._blocks import Block, Container, Index, Row
+from beam_envlog._formats.ros.containers._bytes import SMALL_BYTES, Bytes, File, decompress
 from beam_envlog._formats.ros.containers._recording import Topic
 from beam_envlog.errors import _MalformedError
 
@@ -25,6 +25,7 @@ _NAMES = {
 }
 _RECORD = struct.Struct("<BQ")  # The opcode and the length.
 _MESSAGE_HEAD = struct.Struct("<H4xQ8x")  # The channel and the arrival.
+_MESSAGE_RECORD = struct.Struct("<BQH4xQ8x")  # Both of those.
 _CHUNK_HEAD = struct.Struct("<16xQII")  # The unpacked size, its checksum, and the length of the compression's name.
 _FOOTER_RECORD = struct.Struct("<BQQ8xI")  # After the opcode and the length, the summary's start and its checksum.
 _MESSAGE_INDEX_HEAD_BYTES, _MESSAGE_INDEX_ENTRY_BYTES = 15, 16
@@ -204,16 +205,23 @@ class Mcap(Container):
 
     def rows(self, block: Block, channels: frozenset[int]) -> list[Row]:
         loose = (self._source, block.start, block.stop, True)
-        source, first, last, is_whole = self._chunk(block.start, block.stop) if block.is_chunk else loose
-        rows, head = [], _MESSAGE_HEAD.size
-        for opcode, start, stop in _records(source, first, last, is_whole):
-            if opcode == _MESSAGE:
-                content, base = source.around(start, start + head)
-                channel, arrival = _MESSAGE_HEAD.unpack_from(content, start - base)
-                if channel in channels:
-                    is_small = stop - start < SMALL_BYTES
-                    data = memoryview(source.read(start + head, stop)) if is_small else source.view(start + head, stop)
-                    rows.append((channel, arrival, data))
+        source, position, last, is_whole = self._chunk(block.start, block.stop) if block.is_chunk else loose
+        # This is `_records` again, without its calls, since it runs for every message.
+        rows, unpack, head = [], _MESSAGE_RECORD.unpack_from, _MESSAGE_RECORD.size
+        content, base, held = b"", 0, 0
+        while position + head <= last:  # What is shorter is no message.
+            if position + head > held:
+                content, base = source.around(position, position + head)
+                held = base + len(content)
+            opcode, length, channel, arrival = unpack(content, position - base)
+            start, position = position + head, position + _RECORD.size + length
+            if opcode == _MESSAGE and channel in channels and start <= position <= last:
+                if position <= held and length < SMALL_BYTES:
+                    rows.append((channel, arrival, memoryview(content[start - base : position - base])))
+                else:
+                    rows.append((channel, arrival, source.message(start, position)))
+        if is_whole and position > last:
+            raise _MalformedError(f"a record reaches past the end of the chunk at byte {block.start:,}")
         return rows
 
 

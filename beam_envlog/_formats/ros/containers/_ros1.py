@@ -2,11 +2,12 @@
 off.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 
-from beam_envlog._formats.ros.containers._blocks import SMALL_BYTES, Block, Container, Index, Row
-from beam_envlog._formats.ros.containers._bytes import Bytes, File, decompress
+from beam_envlog._formats.ros.containers._blocks import Block, Container, Index, Row
+from beam_envlog._formats.ros.containers._bytes import SMALL_BYTES, Bytes, File, decompress
 from beam_envlog._formats.ros.containers._recording import Topic
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError, _MalformedError
@@ -15,8 +16,12 @@ MAGIC = b"#ROSBAG V"
 _VERSION = MAGIC + b"2.0\n"
 _MESSAGE, _CHUNK, _CHUNK_INFO, _CONNECTION = 2, 5, 6, 7
 _LENGTH, _PAIR = struct.Struct("<I"), struct.Struct("<II")
-_OP_FIELD, _CONNECTION_FIELD, _TIME_FIELD = b"\x04\0\0\0op=\x02", b"\x09\0\0\0conn=", b"\x0d\0\0\0time="
-_PLAIN_HEADER_BYTES = 38  # A message's header with only those three fields.
+# A message's head as the recorders in C++ and in Python write it. Any other takes the slow way.
+_OP = rb"(?:\x04\0\0\0op=\x02)"
+_PLAIN_RECORD = re.compile(
+    rb"\x26\0\0\0(?=%b|.{13}%b)%b?\x09\0\0\0conn=(.{4})%b?\x0d\0\0\0time=(.{8})(.{4})" % ((_OP,) * 4), re.DOTALL
+)
+_PLAIN_RECORD_BYTES, _PLAIN_VALUES = 46, struct.Struct("<IIII")
 _LARGEST_OPEN_CHUNK = 256 << 20
 
 
@@ -54,11 +59,6 @@ def _records(source: Bytes, position: int, stop: int) -> Iterator[tuple[bytes, i
 
 def _message(header: bytes) -> tuple[int, int] | None:
     """A message's connection and arrival, or None for another record."""
-    if len(header) == _PLAIN_HEADER_BYTES and _OP_FIELD in header:
-        connection, time = header.find(_CONNECTION_FIELD), header.find(_TIME_FIELD)
-        if connection >= 0 and time >= 0:
-            seconds, nanoseconds = _PAIR.unpack_from(header, time + 9)
-            return _LENGTH.unpack_from(header, connection + 9)[0], seconds * 10**9 + nanoseconds
     fields = _Fields(header)
     return (fields.number(b"conn"), fields.time(b"time")) if fields.number(b"op") == _MESSAGE else None
 
@@ -163,10 +163,24 @@ class Bag(Container):
         return Bytes.in_memory(records), 0, len(records), is_whole
 
     def rows(self, block: Block, channels: frozenset[int]) -> list[Row]:
-        source, first, last, _ = self._chunk(block.start, block.stop)
-        rows = []
-        for header, start, end in _records(source, first, last):
-            if end <= last and (found := _message(header)) and found[0] in channels:
-                data = memoryview(source.read(start, end)) if end - start < SMALL_BYTES else source.view(start, end)
-                rows.append((*found, data))
+        source, position, last, _ = self._chunk(block.start, block.stop)
+        rows, content, base, held = [], b"", 0, 0
+        while position + _PLAIN_RECORD_BYTES <= last:  # What is shorter is no message.
+            if position + _PLAIN_RECORD_BYTES > held:
+                content, base = source.around(position, position + _PLAIN_RECORD_BYTES)
+                held = base + len(content)
+            if plain := _PLAIN_RECORD.match(content, position - base):
+                connection, seconds, nanoseconds, size = _PLAIN_VALUES.unpack(b"".join(plain.groups()))
+                arrival, start = seconds * 10**9 + nanoseconds, position + _PLAIN_RECORD_BYTES
+                position = start + size
+            elif record := next(_records(source, position, last), None):
+                header, start, position = record
+                connection, arrival = _message(header) or (-1, 0)
+            else:
+                break
+            if connection in channels and position <= last:
+                if position <= held and position - start < SMALL_BYTES:
+                    rows.append((connection, arrival, memoryview(content[start - base : position - base])))
+                else:
+                    rows.append((connection, arrival, source.message(start, position)))
         return rows
