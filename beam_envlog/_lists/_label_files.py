@@ -47,7 +47,9 @@ def read_labels(path: PathLike) -> str:
     if (ticks := table.ticks()) is not None:
         labelled = [row for row in range(len(entries)) if labels.values(row)]
         labels = Labels(entries, labels.columns | {TICKED: [tick or None for tick in ticks]}).take(labelled)
-    elif all(column.count(None) == len(column) for column in labels.columns.values()):
+    elif not (any(map(key_of, table.headings)) and not entries) and all(
+        column.count(None) == len(column) for column in labels.columns.values()
+    ):
         raise UsageError(f"{name}: it holds no labels. Beside episode_id, give it a column such as task or success.")
     if len({entry.name for entry in labels.entries}) < len(labels.entries):
         labels = _with_repeats_joined(labels, name)

@@ -20,7 +20,7 @@ from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 from beam_envlog.errors import DamageError, UsageError
 from beam_envlog.operations._editing._mapping import MapEpisodes
-from beam_envlog.operations._operation import Describe, Filter, Operation
+from beam_envlog.operations._operation import Describe, Filter, Operation, Reshape
 from beam_envlog.operations._picking import _listed
 from beam_envlog.operations._picking._listed import ByListedIds
 
@@ -106,6 +106,26 @@ def located(operation: Operation, plan: Plan) -> Operation:
     if not isinstance(operation, ByListedIds):
         return operation
     return Listing([plan]).located(operation, _may_rename(plan.operations))
+
+
+def with_pieces_after_cuts(plan: Plan) -> Plan:
+    """Rows that name pieces wait for the last operation that may cut, unless the episodes are read as pieces."""
+    cuts = [n for n, own in enumerate(plan.operations) if isinstance(own, Reshape | MapEpisodes)] or [0]
+    last = cuts[-1]
+    early = {
+        n: own
+        for n, own in enumerate(plan.operations[: cuts[0]])
+        if isinstance(own, ByListedIds) and any(_locating.piece_of(row.id) for row in own.listed)
+    }
+    if not early or plan.options.max_episode_steps:
+        return plan
+    blocks = _listed_blocks(plan.episodes) if any(source.logs is not None for source in plan.sources) else ()
+    if any((block.fact("first_step") != _facts.WHOLE).any() for block in blocks):
+        return plan
+    parts = {n: own.around_a_cut() for n, own in early.items()}
+    before = (parts[n][0] if n in parts else own for n, own in enumerate(plan.operations[: last + 1]))
+    after = (later for _, later in parts.values())
+    return dataclasses.replace(plan, operations=(*before, *after, *plan.operations[last + 1 :]))
 
 
 def checked(plan: Plan, may_lack_episodes: bool = False) -> Plan:

@@ -37,6 +37,7 @@ class Job:
     kept_markers: tuple[str, ...] = ()  # These mark the ranges that the adopted jobs have done.
     outlived: tuple[str, ...] = ()  # These others were found dead when the job was planned.
     extends: str | None = None  # When appending, this is the job that wrote the dataset.
+    inherited: Mapping[str, Any] = field(default_factory=dict)  # These entries replace those of that job's manifest.
 
     def __post_init__(self) -> None:
         if not _files.store_of(self.output).is_writable:

@@ -58,6 +58,7 @@ class Provenance(NamedTuple):
     read_dimensions: Mapping[str, Sequence[str]] | None = None
     offers: Sequence[_carrying.Offer] = ()
     terms: dict[str, Any] | None = None  # A later job must have the same terms to use this one's work.
+    heritage: dict[str, Any] | None = None
 
 
 def publish(job: Job, provenance: Provenance, blueprints: Iterable[Blueprint], tally: Tally) -> None:
@@ -180,7 +181,7 @@ def _next_ledger(provenance: Provenance, tally: Tally, before: Ledger) -> Ledger
     dimensions = {**(provenance.read_dimensions or {}), **(before.read_dimensions or {})}
     totals = [[*key, int(amount)] for key, amount in counts.items()]
     sources = provenance.update.earlier_sources if provenance.update else ()
-    return Ledger([], origin, totals, fillers, dimensions, None, sources, before.last_unrecorded)
+    return Ledger([], origin, totals, fillers, dimensions, None, sources, before.last_unrecorded, provenance.heritage)
 
 
 def with_news(job: Job, provenance: Provenance, earlier: dict[str, Any]) -> bytes:

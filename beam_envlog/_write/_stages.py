@@ -17,7 +17,7 @@ from beam_envlog._model._block import group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT, WHOLE
 from beam_envlog._model._legend import Legend
-from beam_envlog._passes import _accounting, _checking, _dimensions, _preview, _tally
+from beam_envlog._passes import _accounting, _checking, _dimensions, _lists, _preview, _tally
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
@@ -27,7 +27,7 @@ from beam_envlog._write._job import Job, Receipt, Staged
 from beam_envlog._write._publishing import Provenance
 from beam_envlog._write._roster import Roster
 from beam_envlog._write._splitting import BY_ID
-from beam_envlog._write.appending import _appending, _arrivals, _ledger, _updating
+from beam_envlog._write.appending import _appending, _arrivals, _inheriting, _ledger, _overwriting, _updating
 from beam_envlog._write.folder import _folder, _swap, _zip
 from beam_envlog._write.layout import _assembly, _layout
 from beam_envlog._write.layout._layout import Blueprint
@@ -90,6 +90,11 @@ def _check_sources_fit_together(job: Job, plan: Plan, earlier: dict[str, Any] | 
 
 def prepare(job: Job, plan: Plan) -> Prepared:
     """Checks the output and decides what is left to do. It writes nothing."""
+    with _overwriting.telling_losses(job, plan):
+        return _prepare_ours(job, _lists.with_pieces_after_cuts(plan))
+
+
+def _prepare_ours(job: Job, plan: Plan) -> Prepared:
     job = _for_sources(_split_as_before(job), [plan])
     plan = dataclasses.replace(plan, operations=with_writers_operations(job, plan.operations))
     job, provenance, folder, earlier = _prepare(job, plan.operations, [plan], is_ours=True)
@@ -98,8 +103,10 @@ def prepare(job: Job, plan: Plan) -> Prepared:
         ledger = _ledger.decode(job.output, earlier)
         plan = _appending.in_earlier_order(plan, ledger.read_dimensions or {})
         due, update = _updating.of_append(job, plan, earlier, ledger, provenance.recipe)
+        heritage = _inheriting.heritage(job, plan, ledger.heritage)
     else:
-        due, update = plan, _updating.of_new_dataset(plan)
+        _overwriting.refuse_shifted_ids(job, plan)
+        due, update, heritage = plan, _updating.of_new_dataset(plan), _inheriting.heritage(job, plan, None)
     episodes = due.episodes
     terms = _resuming.terms(job, provenance.recipe, episodes, plan)
     provenance = provenance._replace(
@@ -110,6 +117,7 @@ def prepare(job: Job, plan: Plan) -> Prepared:
         reorderings=due.reorderings(),
         read_dimensions=plan.common_legend.dimension_names,
         terms=terms,
+        heritage=heritage,
     )
     if job.extends and earlier and not update.changes_episodes:
         remembered = _publishing.with_news(job, provenance, earlier) if update.has_news else None
@@ -160,6 +168,8 @@ def _prepare(
     if job.append:
         _appending.check_recipe(operations, own)
         if earlier := folder.dataset():
+            job = dataclasses.replace(job, inherited=_inheriting.inherited(job, earlier, plans))
+            earlier = {**earlier, **job.inherited}
             _appending.check_dataset(job, earlier, recipe, sources)
             recipe = _recipes.with_steps_of_absent(recipe, earlier["recipe"], sources)
             sources = list(dict.fromkeys([*_appending.sources_of(earlier), *sources]))

@@ -22,7 +22,7 @@ def test_format_1_opens_whole(to):
     cli("verify", *(DATA / "format-1").glob(f"{to}*"))
 
 
-@pytest.mark.parametrize("release", ["format-2", "format-2-last"])
+@pytest.mark.parametrize("release", ["format-2", "format-2-last", "format-3"])
 @pytest.mark.parametrize(
     ("name", "source"),
     [

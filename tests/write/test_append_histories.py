@@ -214,14 +214,10 @@ class Lab:
         self.tasks.pop(min(self.tasks.keys() & self.present, default=None), None)
 
     def copy_the_output(self):
-        """The copy knows nothing of ticked episodes, and so keeps no id for them."""
         source, self.out = self.out, self.folder / f"out{self.new_value()}" / "out"
-        append(source, self.out, self.to)
-        self.recorded -= self.ticked - self.present
-        self.ticked &= self.present
-        self.tasks = {value: task for value, task in self.tasks.items() if value in self.recorded}
-        kept = {value: episode for value, episode in self.published.items() if value in self.recorded}
-        self.published = kept | {value: kept[value].replace(id="unknown/0") for value in self.ticked}
+        options = {"fps": 10} if self.to == "lerobot" else {}
+        with warnings.catch_warnings(action="ignore"):
+            write_episodes(open_episodes(source), self.out, format=self.to, **options)
 
     def update(self, out=None):
         """Another output is a fresh one, whose lists can name only what the sources have."""
@@ -241,7 +237,7 @@ class Lab:
         episodes, expected = list(open_episodes(self.out)), {value_of(own): own for own in open_episodes(fresh)}
         assert sorted(map(value_of, episodes)) == sorted(self.recorded - self.ticked)
         for episode in episodes:
-            if (first := self.published.get(value := value_of(episode))) is None or first.id == "unknown/0":
+            if (first := self.published.get(value := value_of(episode))) is None:
                 assert episode.id not in {own.id for own in self.published.values()}
                 first = self.published[value] = episode
             assert (episode.id, episode.split, episode.key) == (first.id, first.split, first.key)

@@ -45,6 +45,11 @@ def update(source, tmp_path, out):
     return run
 
 
+def listing(folder, text):
+    (file := folder / "ids.txt").write_text(text)
+    return file
+
+
 def changes(out):
     entries = manifest(out)["history"][1:]
     return [{name: own["ids"] for name, own in entry.items() if isinstance(own, dict)} for entry in entries]
@@ -125,3 +130,85 @@ def test_an_id_of_the_output_keeps_its_meaning_when_ids_collide(update, tmp_path
     assert list(update(("exclude_ids", "pick/0"), sources=[first, second])) == ids
     shutil.rmtree(second)
     assert "pick/1" not in update(("exclude_ids", "pick/0\npick/1"), sources=first)
+
+
+def test_a_copy_with_a_list_takes_its_originals_recipe_and_no_other(update, source, tmp_path, out):
+    def append(sources, excluded, **steps):
+        episodes = open_episodes(sources).apply(exclude_ids=listing(tmp_path, excluded)).apply(**steps)
+        write_episodes(episodes, copy, append=True, splits=splits)
+        return {own.id: (own.num_steps, own.split) for own in open_episodes(copy)}
+
+    copy, splits, later = tmp_path / "copy", {"a": 0.5, "b": 0.5}, record(tmp_path / "next", [7])
+    write_episodes(open_episodes(source).apply(every=2), out, splits=splits)
+    write_episodes(open_episodes([source, later]).apply(every=2), tmp_path / "fresh", splits=splits)
+    fresh = {own.id: (own.num_steps, own.split) for own in open_episodes(tmp_path / "fresh")}
+    write_episodes(open_episodes(out).apply(exclude_ids=listing(tmp_path, "day/1")), copy)
+    shutil.rmtree(out)
+    with pytest.raises(
+        UsageError, match=r"`KeepEvery` has been left out.*would lose day/[023], day/[023], day/[023], whose"
+    ):
+        append(later, "day/1", where="num_steps > 0")
+    assert append(later, "day/1", every=2) == {id: own for id, own in fresh.items() if id != "day/1"}
+    assert manifest(copy)["episodes"] == {"read": 5, "written": 4, "filtered": 1, "damaged": 0}
+    assert append([source, later], "day/2", every=2) == {id: own for id, own in fresh.items() if id != "day/2"}
+
+
+def test_a_copy_whose_episodes_cannot_be_traced_refuses_its_originals_sources(update, source, tmp_path, out):
+    update(("every", 2))
+    write_episodes(open_episodes(out, max_episode_steps=2), tmp_path / "copy")
+    with pytest.raises(UsageError, match="was made from another output"):
+        write_episodes(open_episodes(source, max_episode_steps=2), tmp_path / "copy", append=True)
+
+
+def test_overwriting_refuses_an_id_that_has_gone_to_another_episode(update, source, tmp_path, out):
+    update(("exclude_ids", "day/1"))
+    write_episodes(open_episodes(source).apply(exclude_ids=listing(tmp_path, "day/1")), out, overwrite=True)
+    record(source, [0, 2, 3])
+    with pytest.raises(UsageError, match=r"'day/1' now names the episode that .* knows as 'day/2'"):
+        write_episodes(open_episodes(source).apply(exclude_ids=listing(tmp_path, "day/1")), out, overwrite=True)
+
+
+def test_pieces_keep_their_ids_in_a_copy_and_in_lists(update, tmp_path, out):
+    def follow():
+        write_episodes(open_episodes(out), tmp_path / "copy", append=True)
+        return [own.id for own in open_episodes(tmp_path / "copy")]
+
+    cut = "cut_at", "action[:, 0] == max(action[1:5, 0])"
+    ids = list(update(cut))
+    assert follow() == ids
+    assert len(ids) == 8
+    assert set(update(("exclude_ids", f"{ids[1]}\nday/2"), cut)) == {ids[0], *ids[2:4], *ids[6:]}
+    assert changes(out) == [{"removed": ["day/2"], "replaced": ["day/0"]}]
+    assert follow() == ids
+    assert update(("label", f"episode_id,task\n{ids[1]},stop"), cut) == dict.fromkeys(ids, "go") | {ids[1]: "stop"}
+    assert set(update(("ids", f"{ids[1]}\nday/3"), cut)) == {ids[1], *ids[6:]}
+
+
+def test_a_label_may_not_move_an_episode_to_a_group_of_another_split(source, tmp_path, out):
+    def append(scenes):
+        (file := tmp_path / "scenes.csv").write_text(
+            "episode_id,scene\n" + "".join(f"day/{n},{scene}\n" for n, scene in enumerate(scenes))
+        )
+        episodes = open_episodes(source).apply(label=file)
+        write_episodes(episodes, out, append=True, splits={"a": 0.5, "b": 0.5}, split_by="metadata.scene")
+        return {own.metadata["scene"]: own.split for own in open_episodes(out)}
+
+    splits = append([0, 1, 2, 3])
+    other = next(scene for scene in splits if splits[scene] != splits[0])
+    with pytest.raises(UsageError, match="change the value of `split_by=` for day/0"):
+        append([other, 1, 2, 3])
+    shutil.rmtree(source), record(source, [0, 1, 2])
+    with pytest.raises(UsageError, match="change the value of `split_by=` for day/3"):
+        append([0, 1, 2, 0])
+
+
+def test_notes_name_the_episodes_that_an_append_cannot_follow(update, source, tmp_path, out):
+    where = "where", "metadata.task != 'bad'"
+    update(("label", "episode_id,task\nday/3,bad"), where)
+    record(source, [0, 1])
+    assert list(update(("label", "episode_id,task\n"), where, sources=[source, record(tmp_path / "next", [7])])) == [
+        *("day/0", "day/1", "day/2", "next/0")
+    ]
+    gone, retried = manifest(out)["remarks"]
+    assert gone.startswith("The sources no longer have day/2.")
+    assert retried.startswith("The lists have changed for day/3, which a step had dropped.")

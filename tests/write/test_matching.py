@@ -126,3 +126,19 @@ def test_a_copy_of_an_output_knows_the_simple_episodes_of_its_sources(tmp_path, 
     write_episodes(open_episodes(days), tmp_path / "first")
     write_episodes(open_episodes(tmp_path / "first"), out)
     assert append([*days, record(tmp_path / "day3/walk", [1])], out) == [1, 1, 2, 1, 1, 2, 1]
+
+
+def test_a_moved_source_of_equal_episodes_is_not_doubled(tmp_path, out):
+    append(first := record(tmp_path / "a", [1, 1, 1]), out)
+    shutil.rmtree(first)
+    assert append(record(tmp_path / "b", [1, 1, 1]), out) == [1, 1, 1]
+
+
+def test_simple_episodes_that_count_as_copies_are_named_and_later_get_their_own_ids(tmp_path, out):
+    append(first := record(tmp_path / "a", [1, 2]), out)
+    assert append(second := record(tmp_path / "b", [1, 2, 3]), out) == [1, 2, 3]
+    assert "equals of b/episode_0, b/episode_1 from" in manifest(out)["remarks"][0]
+    assert append([first, second], out) == [1, 2, 3, 1, 2]
+    assert {own.id: own.source for own in open_episodes(out)} == {
+        own.id: own.source for own in open_episodes([first, second])
+    }

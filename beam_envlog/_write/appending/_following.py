@@ -50,6 +50,7 @@ class Effects(NamedTuple):
     was_dropped_by: Array  # This is the same for the earlier lists. One without a successor is at the end.
     is_changed: Array  # Its labels are others, or a list that sees only its pieces may treat it otherwise.
     only_gains: Array  # Nothing but its labels has changed, and it has lost none.
+    is_repicked: Array  # A list that sees only its pieces may keep others of them.
     label_rows: Mapping[int, Sequence[tuple[int, int]]]  # By a list's position, each entry with a row that means it.
 
 
@@ -97,7 +98,14 @@ class Lists:
     def follow(self, earlier: Record, match: Match, present: Present) -> Effects:
         """Also refuses rows that name no episode or several, and tells `operations` which episodes the rows mean."""
         count, rows = match.record.entries.count, match.earlier_rows
-        effects = Effects(np.full(count, NONE), np.full(count, NONE), np.zeros(count, bool), np.ones(count, bool), {})
+        effects = Effects(
+            np.full(count, NONE),
+            np.full(count, NONE),
+            np.zeros(count, bool),
+            np.ones(count, bool),
+            np.zeros(count, bool),
+            {},
+        )
         if not self._old and not self._new:
             return effects
         self._refuse_other_types()
@@ -127,16 +135,17 @@ class Lists:
         for row in np.flatnonzero(np.isin(rows, list(labels[0])) | np.isin(np.arange(count), list(labels[1]))).tolist():
             before, after = labels[0].get(int(rows[row]), []), labels[1].get(row, [])
             effects.is_changed[row], effects.only_gains[row] = before != after, _names(before) <= _names(after)
-        is_concerned = self._concerned(now)
+        effects.is_repicked[:] = self._concerned(now, FilterByIds)
+        is_concerned = effects.is_repicked | self._concerned(now, LabelEpisodes)
         effects.is_changed[is_concerned], effects.only_gains[is_concerned] = True, False
         return effects._replace(was_dropped_by=was_dropped_by[rows], label_rows=label_rows)
 
-    def _concerned(self, catalogue: "_Catalogue") -> Array:
+    def _concerned(self, catalogue: "_Catalogue", kind: type[ByListedIds]) -> Array:
         """The entries that a changed row of a list which is not direct may mean, or one of whose pieces."""
 
         def rows(lists: Iterable[_List]) -> set[tuple[Hashable, int, ListRow | None, str]]:
             found: set[tuple[Hashable, int, ListRow | None, str]] = set()
-            for own in (own for own in lists if not own.is_direct):
+            for own in (own for own in lists if not own.is_direct and isinstance(own.operation, kind)):
                 operation = own.operation
                 said = operation.labels_in if isinstance(operation, LabelEpisodes) else lambda row: None
                 found.update((own.kind, own.rank, entry, repr(said(n))) for n, entry in enumerate(operation.listed))

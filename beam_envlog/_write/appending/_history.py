@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._model import _facts
 from beam_envlog._model._columns import Array
 from beam_envlog._write.appending._record import Record
 
@@ -19,7 +20,9 @@ def changes_of(record: Record, marks: Mapping[str, Array]) -> Changes:
     found = {}
     for name in (name for name in CHANGES if name in marks):
         if len(rows := np.flatnonzero(marks[name])):
-            ids = record.output_ids(rows[: _MOST_ADDED_IDS if name == "added" else None])
+            named = rows[: _MOST_ADDED_IDS if name == "added" else None]
+            pairs = zip(record.output_ids(named), record.entries.take(named)["first_step"].tolist())
+            ids = [id and _facts.full_id(id, first_step) for id, first_step in pairs]
             found[name] = {"count": len(rows), "ids": list(filter(None, ids))}
     return found
 

@@ -30,6 +30,7 @@ class Ledger(NamedTuple):
     record: Mapping[str, Any] | None = None  # This is as `Record.to_json` gives it. Format 2 has none.
     earlier_sources: Sequence[Any] = ()  # These are for `_upgrading`, and start with two locations each.
     last_unrecorded: int = -1  # The episodes up to this index were written before there was a record.
+    heritage: dict[str, Any] | None = None  # A copy of another output has this, for `_inheriting`.
 
 
 def encode(
@@ -47,6 +48,16 @@ def with_record(output: str, manifest: Mapping[str, Any], record: Mapping[str, A
     """The ledger of a manifest in today's format, with another record and other earlier sources."""
     described = json.loads(_inflated(output, base64.b64decode(manifest["ledger"])))
     return _deflated(described | {"record": record, "earlier_sources": _moved(sources, _stored_paths.stored, output)})
+
+
+def with_rosters(
+    output: str, manifest: Mapping[str, Any], change: Callable[[Roster], Roster], entries: Mapping[str, Any]
+) -> str:
+    """The same with changed rosters, and other values for these entries."""
+    described = json.loads(_inflated(output, base64.b64decode(manifest["ledger"])))
+    for part in (own for own in described["parts"] if own[1]):
+        part[-1] = base64.b64encode(change(Roster.unpack(base64.b64decode(part[-1]))).pack()).decode()
+    return _deflated(described | entries)
 
 
 def _moved(sources: Sequence[Any], change: Callable[[str, str], str], output: str) -> list[Any]:

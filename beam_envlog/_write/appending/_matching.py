@@ -35,6 +35,7 @@ class Match(NamedTuple):
     earlier_rows: Array  # For each of its entries, this is the row in the earlier record, or NONE.
     is_stale: Array  # These episodes may now give something else than they did.
     forgotten_rows: Array  # These rows of the earlier record had nothing to be known by, and are left out.
+    remarks: Sequence[str]
 
 
 class _Episode(NamedTuple):
@@ -126,6 +127,7 @@ class _Matcher:
         if len(rows := self._rows_to_compare()):
             self._look_at(rows, namesakes)
             self._compare(rows)
+        self._give_back()
         self._find_stale()
         return self._merged()
 
@@ -292,7 +294,8 @@ class _Matcher:
                     )
                 return len(olds) == 1
             is_edited_copy = _files.basename(other) == _files.basename(source) and not _repeated_keys(olds)
-            if len(agreed) == len(told) and len(set(agreed)) > 1:
+            is_moved = len(agreed) == len(olds) and self._is_gone(other)
+            if len(agreed) == len(told) and (len(set(agreed)) > 1 or is_moved):
                 return True
             if is_edited_copy and len(agreed) >= max(_LEAST_TELLING, _MOSTLY * len(told)):
                 return True
@@ -332,6 +335,48 @@ class _Matcher:
         elif old.place == new.place or (_files.basename(old.place), old.id) == (_files.basename(new.place), new.id):
             _refuse(new, old)
 
+    def _give_back(self) -> None:
+        """An entry that a copy has taken over returns to its first source, once both are listed. The copy is then
+        new.
+        """
+        earlier, now = self._earlier, self._present.record
+        if "first_source" not in earlier.entries.columns:
+            return
+        holders, rows = np.flatnonzero(self._partners != NONE), np.flatnonzero(self._partners == NONE)
+        firsts = earlier.entries["first_source"][self._partners[holders]]
+        sources = set(now.of_segments("source", rows))
+        is_lent = np.array([first in sources for first in firsts], bool) & (
+            firsts != now.of_segments("source", holders)
+        )
+        holders, firsts = holders[is_lent], firsts[is_lent]
+        lenders = set(firsts)
+        rows = rows[np.array([own in lenders for own in now.of_segments("source", rows)], bool)]
+        self._present.look(rows, PICTURES)
+        waiting = _grouped(_episodes(now, rows, lambda seen, flags: True), lambda new: (new.place, new.name, new.key))
+        olds = _episodes(earlier, self._partners[holders], lambda seen, flags: True)
+        for holder, first, id, old in zip(holders, firsts, earlier.output_ids(self._partners[holders]), olds):
+            name = name_within(_facts.split_copy(id)[0], first), old.name[1]
+            news = waiting.get((first, name, old.key))
+            if news and old.key and not news[-1].contradicts(old):
+                self._take(news.pop(), old)
+                self._partners[holder], self._is_stale[holder] = NONE, False
+
+    def _remarks(self) -> list[str]:
+        """Simple episodes may be equal by chance, so those that are taken for another source's are named."""
+        earlier, now = self._earlier, self._present.record
+        is_simple = (self._present.depths >= NUMBERS) & ~now.entries.has(RICH | STORED_KEY) & ~now.are_logged
+        marks = is_simple & (self._partners != NONE)
+        rows = np.flatnonzero(marks)
+        partners, sources = self._partners[rows], now.of_segments("source", rows)
+        homes = np.array(earlier.homes(partners), object)
+        marks[rows] = is_copy = (homes != sources) & (earlier.entries["first_source"][partners] != sources)
+        if not marks.any():
+            return []
+        return [
+            f"The output has the equals of {now.named(marks)} from {homes[is_copy][0]}, so they count as copies and "
+            "are not added. If they are other recordings, list both sources."
+        ]
+
     def _find_stale(self) -> None:
         """A damaged episode is tried again even if its files look the same, as a store may have been at fault."""
         present, old, new = self._present, self._earlier.entries, self._present.record.entries
@@ -357,7 +402,7 @@ class _Matcher:
     def _merged(self) -> Match:
         earlier, present, now = self._earlier, self._present, self._present.record
         rows, old, new = np.flatnonzero(self._partners != NONE), earlier.entries, now.entries
-        partners = self._partners[rows]
+        partners, remarks = self._partners[rows], self._remarks()
         is_moved = self._differ(rows, "source") | self._differ(rows, "first_id")
         present.look(rows[is_moved & ~now.are_logged[rows]], LISTED)
         depths, is_unreadable = present.depths[rows], new.has(UNREADABLE)[rows]
@@ -384,7 +429,7 @@ class _Matcher:
         present.record = Record([*now.segments, *earlier.segments], Entries.join([new, gone]), earlier.titles)
         is_stale = np.concatenate([self._is_stale, np.zeros(gone.count, bool)])
         forgotten = np.flatnonzero(self._is_free & self._is_forgotten)
-        return Match(present.record, np.concatenate([self._partners, gone_rows]), is_stale, forgotten)
+        return Match(present.record, np.concatenate([self._partners, gone_rows]), is_stale, forgotten, remarks)
 
     def _differ(self, rows: Array, name: str) -> Array:
         """Whether the segments of these rows differ from those of their partners in this attribute."""

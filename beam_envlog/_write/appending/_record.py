@@ -20,6 +20,7 @@ _WORDS = {
     _entries.EMPTY: _tally.NO_STEPS,
     _entries.FILTERED: "filtered",
 }
+_NAMED_IDS = 3
 _LOCATIONS = ("source", "first_source")
 
 
@@ -73,6 +74,11 @@ class Record(NamedTuple):
 
     def output_ids(self, rows: Array) -> list[str]:
         return [first or id for first, id in zip(self.entries.take(rows)["first_id"], self.ids(rows))]
+
+    def named(self, marks: Array) -> str:
+        """The marked entries, for a message."""
+        ids = self.output_ids(np.flatnonzero(marks)[:_NAMED_IDS])
+        return ", ".join(ids) + f" and {marks.sum() - len(ids):,} more" * int(marks.sum() > len(ids))
 
     def homes(self, rows: Array) -> list[str]:
         """Their fact `source`. For the episodes of a dataset of ours, that is what it was made from."""

@@ -10,6 +10,7 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._formats._writer import WritesDirectly
 from beam_envlog._lists._id_files import ListRow
+from beam_envlog._lists._label_files import key_of
 from beam_envlog._model import _tasks, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -53,6 +54,15 @@ def may_change_pictures(operations: Sequence[Operation]) -> bool:
 def dependent_operation(operations: Sequence[Operation]) -> Operation | None:
     """The first whose result may depend on the labels."""
     return next(filter(_looks_at_labels, _after_labels(operations)), None)
+
+
+def is_labelled(operation: Operation, operations: Sequence[Operation]) -> bool:
+    """Whether it uses a value for which one of these has a column of labels."""
+    columns = [name for own in operations if isinstance(own, LabelEpisodes) for name in own.names]
+    return any(
+        _tree.is_within(key_of(name), columns) or (_tasks.TASK in columns and _tasks.can_hold_task(name))
+        for name in operation.uses.names
+    )
 
 
 def from_sources(episodes: EpisodeRange, options: ReadOptions, operations: Sequence[Operation]) -> Iterator[Block]:

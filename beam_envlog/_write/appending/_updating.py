@@ -27,12 +27,12 @@ from beam_envlog._write.appending._ledger import Ledger, last_index
 from beam_envlog._write.appending._matching import NONE
 from beam_envlog._write.appending._present import Present
 from beam_envlog._write.appending._record import Record
+from beam_envlog._write.layout._former import Former, listed_in
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._operation import Operation
 from beam_envlog.operations._picking._labelling import LabelEpisodes
 
 _MOST_PATCHED = 20_000  # One worker makes the patches. More episodes without pictures are sooner read again by all.
-_NAMED_IDS = 3
 
 
 def _none() -> Array:
@@ -168,12 +168,18 @@ def of_append(
     earlier = earlier.retitled(_accounting.outcomes_of(earlier.titles, plan.operations, lists.successors), titles)
     match = _matching.match(earlier, present)
     effects = lists.follow(earlier, match, present)
-    planner = _Planner(job, dataclasses.replace(plan, operations=lists.operations), ledger, present)
+    planner = _Planner(
+        job, dataclasses.replace(plan, operations=lists.operations), ledger, present, listed_in(manifest)
+    )
     due, update = planner.run(match.is_stale, effects, lists)
     forgotten = match.forgotten_rows
     undone = zip(earlier.entries["origin"][forgotten].tolist(), earlier.outcomes(forgotten, len(titles)))
     update = dataclasses.replace(
-        update, undone=[*update.undone, *undone], lists=lists.successors, earlier_sources=earlier_sources
+        update,
+        remarks=[*match.remarks, *update.remarks],
+        undone=[*update.undone, *undone],
+        lists=lists.successors,
+        earlier_sources=earlier_sources,
     )
     if update.changes_episodes:
         _upgrading.take_keys(present)
@@ -185,7 +191,8 @@ def of_append(
 
 
 class _Planner:
-    def __init__(self, job: Job, plan: Plan, ledger: Ledger, present: Present) -> None:
+    def __init__(self, job: Job, plan: Plan, ledger: Ledger, present: Present, former: Sequence[Former]) -> None:
+        self._former = former
         self._job, self._plan, self._ledger, self._present = job, plan, ledger, present
         self._record, self._entries = present.record, present.record.entries
         self._is_listed = np.arange(self._entries.count) < present.count
@@ -213,11 +220,15 @@ class _Planner:
         self._refuse(
             is_removed & ~self._is_held,
             "the lists would remove {}, which no listed source has whole, so that could never be undone. List its "
-            "source too. If that is gone, convert this dataset into another folder with the list, and append to that.",
+            "source too. If that is gone, convert this dataset into another folder with a list of these, and append "
+            "to that as before.",
         )
         entries["flags"][is_dropped & ~is_written] &= ~DUE
         is_wanted = is_restored | (is_filtered & effects.is_changed & ~is_dropped)
-        remarks = self._remarks(is_restored & ~self._is_held & ~entries.has(DUE))
+        is_waiting = is_wanted & ~self._is_held & ~entries.has(DUE)
+        remarks = self._remarks(is_waiting & is_restored, is_waiting & ~is_restored)
+        is_back = (is_wanted | entries.has(DUE)) & self._is_held & entries.has(REMOVED)
+        self._refuse_other_splits(is_relabelled | is_back)
         entries["flags"][is_wanted & ~self._is_held] |= DUE
 
         is_due = (outcomes == NEW) | is_stale | ((is_wanted | entries.has(DUE)) & self._is_held & ~is_moved)
@@ -235,7 +246,11 @@ class _Planner:
             self._record,
             np.array([(span.indices.start, place, span.start) for place, span in runs], np.int64).reshape(-1, 3),
             due,
-            {"removed": is_removed, "restored": is_restored & is_due, "relabelled": is_relabelled},
+            {
+                "removed": is_removed,
+                "restored": is_restored & is_due,
+                "relabelled": is_relabelled & ~(effects.is_repicked & is_due),
+            },
             undone,
             Counter(effects.dropped_by[is_moved].tolist()),
             patched=(self._range_of(patched), self._plan.options) if len(patched) else None,
@@ -285,14 +300,40 @@ class _Planner:
             labels.append((listed, rows))
         return list(_relabelling.from_output(self._job, self._ledger.parts, origins[marks], labels))
 
-    def _named(self, marks: Array) -> str:
-        ids = self._record.output_ids(np.flatnonzero(marks)[:_NAMED_IDS])
-        return ", ".join(ids) + f" and {marks.sum() - len(ids):,} more" * int(marks.sum() > len(ids))
+    def _remarks(self, is_restored: Array, is_retried: Array) -> list[str]:
+        """Both have marks for episodes that no listed source has."""
+        entries, listed = self._entries, {seen.source for seen in self._record.segments[: len(self._present.segments)]}
+        is_ours = np.array([bool(seen.lineage) and seen.source in listed for seen in self._record.segments], bool)
+        is_left = is_ours[entries["segment"]] & entries.has(_entries.VACATED) & (entries["outcome"] == WRITTEN)
+        texts = {
+            "The sources no longer have {}. An append keeps such episodes, and overwriting drops them.": is_left,
+            "The lists have changed for {}, which a step had dropped. That is tried again once a listed source has "
+            "it.": is_retried,
+            "The lists no longer leave out {}. That is restored once a listed source has it.": is_restored,
+        }
+        return [text.format(self._record.named(marks)) for text, marks in texts.items() if marks.any()]
 
-    def _remarks(self, marks: Array) -> list[str]:
-        text = "The lists no longer leave out {}. That is restored once a listed source has it."
-        return [text.format(self._named(marks))] if marks.any() else []
+    def _refuse_other_splits(self, marks: Array) -> None:
+        """An episode keeps its split, so new labels must not make it one of a group in another."""
+        draws, origins = self._job.sharding.operations(), self._entries["origin"]
+        if not draws or not marks.any():
+            return
+        splits = {own.origin: {own.split} for own in self._former}
+        for part in self._ledger.parts:
+            own = Roster.unpack(part.roster).origins
+            for origin in own[np.isin(own, origins[marks])].tolist():
+                splits.setdefault(origin, set()).add(part.split)
+        rows = np.flatnonzero(marks & self._is_held)
+        blocks = _relabelling.from_sources(self._range_of(rows), self._plan.options, self._plan.operations)
+        pairs = (pair for block in blocks for pair in zip(block.values("origin"), block.values("split")))
+        moved = [origin for origin, split in (pairs if len(rows) else ()) if split not in splits.get(origin, {split})]
+        is_unknown = marks & ~self._is_held & _relabelling.is_labelled(draws[0], self._plan.operations)
+        self._refuse(
+            np.isin(origins, moved) | is_unknown,
+            "the labels change the value of `split_by=` for {}. An episode keeps its split, so equal values would be "
+            "in two splits. Undo that change, or convert again with `overwrite=True`.",
+        )
 
     def _refuse(self, marks: Array, cause: str) -> None:
         if marks.any():
-            raise UsageError(f"{_files.shown(self._job.output)}: {cause.format(self._named(marks))}")
+            raise UsageError(f"{_files.shown(self._job.output)}: {cause.format(self._record.named(marks))}")

@@ -68,6 +68,10 @@ class Folder:
 
     def dataset(self, or_none: bool = False) -> dict[str, Any] | None:
         """The manifest of the dataset that is here, once any intent has been rolled forward."""
+        found = self._manifest(or_none)
+        return {**found, **self._job.inherited} if found and found.get("job") == self._job.extends else found
+
+    def _manifest(self, or_none: bool) -> dict[str, Any] | None:
         if self.intents:
             return _upgrading.upgraded(next(iter(self.intents.values()))["manifest"])
         with contextlib.suppress(*[DamageError] if or_none else ()):

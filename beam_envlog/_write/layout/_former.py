@@ -77,8 +77,14 @@ def entries(job: Job, earlier: Mapping[str, Any], old: Sequence[Receipt], roster
     gone = [*listed_in(earlier), *among(job, old, ~np.isin(indices, final.indices))]
     roster = roster_of(gone)
     present = set(_ids(final.take(np.isin(final.names, roster.names))))
-    kept = [episode for episode, name in zip(gone, _ids(roster)) if name not in present]
-    return {_ENTRY: dict(zip(Former._fields, map(list, zip(*kept))))} if kept else {}
+    # In a copy of a cut dataset, each piece comes and goes by itself.
+    is_piece = (roster.first_steps != _facts.WHOLE) & ~np.isin(roster.origins, final.origins)
+    kept = [episode for episode, name, own in zip(gone, _ids(roster), is_piece) if own or name not in present]
+    return as_entries(kept) if kept else {}
+
+
+def as_entries(episodes: Sequence[Former]) -> dict[str, Any]:
+    return {_ENTRY: dict(zip(Former._fields, map(list, zip(*episodes))))}
 
 
 def _ids(roster: Roster) -> Iterable[tuple[int, int, bool]]:

@@ -33,7 +33,9 @@ def distinct(roster: Roster, taken: Roster) -> Roster:
     indices = _rising_indices(episodes.indices, taken.indices)
     names, is_unnamed = episodes.names.copy(), episodes.copies == UNNAMED
     names[is_unnamed] = name_hashes(list(map(str, indices[is_unnamed].tolist())))
-    copies = _free_copies(names, np.maximum(episodes.copies, 1), episodes.first_steps != _facts.WHOLE, taken)
+    leaders, followed = np.unique(_first_siblings(roster, episode_of_entry, len(names)), return_inverse=True)
+    own = episodes.take(leaders)
+    copies = _free_copies(names[leaders], np.maximum(own.copies, 1), own.first_steps != _facts.WHOLE, taken)[followed]
     return roster._replace(
         indices=indices[episode_of_entry], names=names[episode_of_entry], copies=copies[episode_of_entry]
     )
@@ -53,6 +55,22 @@ def uncut_episodes(roster: Roster) -> tuple[Roster, Array]:
     episode_of_entry = np.empty(len(order), np.int64)
     episode_of_entry[order] = np.cumsum(starts_episode) - 1
     return roster.take(order[starts_episode]), episode_of_entry
+
+
+def _first_siblings(roster: Roster, episode_of_entry: Array, count: int) -> Array:
+    """For each episode the first that shares its id by right, which is mostly itself.
+
+    The pieces in a dataset are read under an index each. They share their id as long as no two start at one step.
+    """
+    firsts, pieces = np.arange(count), np.flatnonzero((roster.first_steps != _facts.WHOLE) & (roster.copies != UNNAMED))
+    if len(pieces):
+        pieces = pieces[np.lexsort((roster.first_steps[pieces], roster.copies[pieces], roster.names[pieces]))]
+        own, episodes = roster.take(pieces), episode_of_entry[pieces]
+        opens = _starts_of_runs(own.names, own.copies)
+        starts, groups = np.flatnonzero(opens), np.cumsum(opens) - 1
+        is_one = np.logical_and.reduceat(_starts_of_runs(own.names, own.copies, own.first_steps), starts)[groups]
+        firsts[episodes[is_one]] = np.minimum.reduceat(episodes, starts)[groups][is_one]
+    return firsts
 
 
 def _rising_indices(indices: Array, taken: Array) -> Array:

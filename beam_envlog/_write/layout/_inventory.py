@@ -48,7 +48,7 @@ class Inventory:
 
         is_replaced = self.is_old & np.isin(self.roster.origins, list((successors or {}).values()))
         self.stays = ~is_replaced if left_out is None else ~is_replaced & ~left_out
-        earlier = manifest_json(job.output) if job.extends else {}
+        earlier = {**manifest_json(job.output), **job.inherited} if job.extends else {}
         self._former = _former.listed_in(earlier)
         # The files of an earlier format version lack keys and hold absolute paths, so none of them can stay.
         is_outdated = earlier.get("format_version") != FORMAT_VERSION and bool(earlier)

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from beam_envlog._lists._id_files import ListRow, is_key, read_list
+from beam_envlog._lists._id_files import ListRow, ids_and_entries, is_key, read_list
+from beam_envlog._lists._locating import piece_of, whole_of
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import episodes_of
@@ -164,6 +165,18 @@ class FilterByIds(ByListedIds, Filter):
         rows = stored_value(cls, arguments, "entries") if "entries" in arguments else ()
         ids, entries = frozenset(stored_value(cls, arguments, "ids")), frozenset(ListRow(*row) for row in rows)
         return cls._of(ids=ids, entries=entries, exclude=arguments["exclude"])
+
+    def around_a_cut(self) -> tuple[Self, Self]:
+        def of(rows: Iterable[ListRow]) -> Any:
+            ids, entries = ids_and_entries(rows)
+            return self.replace(ids=ids, entries=entries)
+
+        pieces = [row for row in self.listed if piece_of(row.id)]
+        wholes = [row for row in self.listed if not piece_of(row.id)]
+        if self.exclude:
+            return of(wholes), of(pieces)
+        owners = (row._replace(id=whole_of(row.id), num_steps=None) for row in pieces)
+        return of([*wholes, *owners]), self
 
     def effect(self, block: Block) -> list[Hashable]:
         """Whether each is dropped."""

@@ -80,6 +80,13 @@ class LabelEpisodes(ByListedIds, Edit):
         vars(made)["_labels"] = self._labels.take(rows)
         return made
 
+    def around_a_cut(self) -> tuple[Self, Self]:
+        def part(of_pieces: bool) -> Any:
+            rows = [n for n, row in enumerate(self.listed) if bool(piece_of(row.id)) == of_pieces]
+            return self._of(table=_label_files.as_text(self._labels.take(rows))).replace(only=self.only)
+
+        return part(False), part(True)
+
     def may_match_nothing(self, row: int) -> bool:
         """The same file may have excluded the episode of a row that is ticked."""
         return TICKED in self._labels.values(row)

@@ -58,6 +58,10 @@ class ByListedIds(Operation):
         """The rows, in an order that is the same in every process."""
         raise NotImplementedError
 
+    def around_a_cut(self) -> tuple[Self, Self]:
+        """Two lists that do the work of this one: for whole episodes, and for the pieces that they then become."""
+        raise NotImplementedError
+
     def may_match_nothing(self, row: int) -> bool:
         return False
 
