@@ -1,4 +1,7 @@
-"""Data of released mains keeps opening. format-1 is from f8e5f46, format-2 from 7d4ce1d, format-2-last from dead380."""
+"""Data of released mains keeps opening.
+
+format-1 is from f8e5f46, format-2 from 7d4ce1d, format-2-last from dead380, and format-3 from the first with keys.
+"""
 
 import json
 import re
