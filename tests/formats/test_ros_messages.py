@@ -45,6 +45,9 @@ def test_joints_go_by_name(is_ros1):
     assert list(map(position.names, data * 2)) == [("a", "b"), ("b", "a"), (), ("grip",)] * 2
     assert list(map(velocity.names, data)) == [(), (), ("b", "a"), ()]
     assert position.joints(data[:2], ["a", "b"]).tolist() == [[1, 2], [3, 4]]
+    alike = sent(topic.type, contents[1] | {"position": [9, 8]}, is_ros1=is_ros1)[1]
+    assert position.joints(alike, ["a"]).tolist() == [[8]]
+    assert [row.tolist() for row in velocity.values(data)] == [[], [], [6, 5], []]
     with pytest.raises(UsageError, match="by their order"):
         decoder(topic, "position[0]")
     for bad in ({"name": ["a"], "position": [1, 2]}, {"name": ["a", "a"], "position": [1, 2]}):

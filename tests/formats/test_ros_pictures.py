@@ -64,7 +64,9 @@ def test_bayer_and_yuv():
     for pattern in ("rggb", "bggr", "gbrg", "grbg"):
         mosaic = np.tile(np.array([colour[own] for own in pattern], np.uint8).reshape(2, 2), (4, 4))
         assert (raw(mosaic, f"bayer_{pattern}8")[0] == [200, 100, 30]).all()
-        assert (compressed(file_of(mosaic, "png"), f"bayer_{pattern}8; png compressed ")[0].pixels() == [200, 100, 30]).all()
+        assert (
+            compressed(file_of(mosaic, "png"), f"bayer_{pattern}8; png compressed ")[0].pixels() == [200, 100, 30]
+        ).all()
     y, u, v = 121, 82, 177  # This is that colour in BT.601.
     for encoding, stored, height in [
         ("yuv422", [[[u, y], [v, y]]], 1),
@@ -158,6 +160,8 @@ def test_spots_three_files_show_the_same():
     assert len(pairs) >= 3, {name: (own.shape, own.dtype) for name, own in found.items()}
     for own, source in pairs:
         if source.dtype == np.uint8:
-            assert np.abs(own.astype(int) - source).mean() < 4
+            # JPEG drops the sensor's noise, and keeps the mean of each block. Swapped colours would not.
+            blocks = (own.astype(int) - source)[:160, :224].reshape(10, 16, 14, 16, -1).mean(axis=(1, 3))
+            assert np.abs(blocks).mean() < 1
         else:
             np.testing.assert_array_equal(own, source, strict=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from beam_envlog._formats.ros.messages._decoder import Data
 from beam_envlog._formats.ros.messages._types import STRING, Codec, Type
+from beam_envlog._model._columns import Array
 from beam_envlog.errors import _MalformedError
 
 _CDR_HEADER = 4
@@ -127,7 +128,7 @@ class Binary(Codec):
         seconds, nanoseconds = (self._big if self._is_cdr and not data[1] else self._little)(data, self._stamp_at)
         return int(seconds * 1_000_000_000 + nanoseconds)
 
-    def by_layout(self, find: Callable[[Any], _Found]) -> Callable[[Data], _Found]:
+    def by_layout(self, find: Callable[[Any, Data], _Found]) -> Callable[[Data], _Found]:
         known: dict[int, list[tuple[Callable[[Data], Any], Any, _Found]]] = {}
 
         def found_in(data: Data) -> _Found:
@@ -135,13 +136,22 @@ class Binary(Codec):
                 if cut(data) == expected:
                     return found
             walk = _Walk(data, self._is_cdr)
-            found, cut = find(walk.whole(self.root)), _stencil(walk.spans)
+            found, cut = find(walk.whole(self.root), data), _stencil(walk.spans)
             if len(known) > _MOST_SIZES:
                 known.clear()
             known[len(data)] = [(cut, cut(data), found), *known.get(len(data), ())][:_MOST_LAYOUTS_OF_A_SIZE]
             return found
 
         return found_in
+
+
+def extent(values: Array, data: Data) -> tuple[np.dtype[Any], int, int]:
+    """The dtype, count and offset of an array of floats that was read from `data`, for `np.frombuffer`."""
+    return (
+        values.dtype,
+        len(values),
+        values.ctypes.data - np.frombuffer(data, np.uint8).ctypes.data if len(values) else 0,
+    )
 
 
 def _is_two_words(time: Type) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._formats.ros.messages import _paths, _reading
+from beam_envlog._formats.ros.messages import _binary, _paths, _reading
 from beam_envlog._formats.ros.messages._decoder import JOINTS, Data
 from beam_envlog._formats.ros.messages._paths import Place
 from beam_envlog._formats.ros.messages._types import STRING, Codec
@@ -44,7 +44,12 @@ class Joints(_reading.PartDecoder):
     def __init__(self, topic: str, codec: Codec, place: Place, names: Place) -> None:
         super().__init__(topic, codec, place)
         self._name_steps, self._dtype = names.steps, (place.type.item or place.type).plain
-        self._names_in = codec.by_layout(lambda message: self._named(message)[0])
+        self._lies_flat = isinstance(codec, _binary.Binary) and bool(place.type.item) and "float" in self._dtype
+        self._layout_of = codec.by_layout(self._layout)
+
+    def _layout(self, message: Any, data: Data) -> tuple[tuple[str, ...], Any]:
+        names, values = self._named(message)
+        return names, _binary.extent(values, data) if self._lies_flat else None
 
     def _named(self, message: Any) -> tuple[tuple[str, ...], Any]:
         values = _paths.value_at(message, self._place.steps)
@@ -62,6 +67,9 @@ class Joints(_reading.PartDecoder):
         return tuple(map(_reading.text, names)), values
 
     def _read(self, data: Data) -> tuple[tuple[str, ...], Array]:
+        if self._lies_flat:
+            names, (dtype, count, offset) = self._layout_of(data)
+            return names, np.frombuffer(data, dtype, count, offset).astype(self._dtype)
         names, values = self._named(self._codec.read(data))
         if (found := _reading.numbers(values, self._dtype)).ndim != 1:
             raise _MalformedError("its arrays are not those of its definition")
@@ -69,7 +77,7 @@ class Joints(_reading.PartDecoder):
 
     def names(self, data: Data) -> tuple[str, ...]:
         try:
-            return self._names_in(data)
+            return self._layout_of(data)[0]
         except _reading.FLAWS as error:
             raise self._damage(error) from None
 

@@ -85,6 +85,6 @@ class Codec(abc.ABC):
         seconds, nanoseconds = self._time_fields
         return int(time[seconds]) * 10**9 + int(time[nanoseconds])
 
-    def by_layout(self, find: Callable[[Any], _Found]) -> Callable[[Data], _Found]:
-        """Applies a function that looks only at a message's texts and lengths, which may spare the decoding."""
-        return lambda data: find(self.read(data))
+    def by_layout(self, find: Callable[[Any, Data], _Found]) -> Callable[[Data], _Found]:
+        """Applies a function of a message and its bytes. It may look only at texts and lengths, so it can be cached."""
+        return lambda data: find(self.read(data), data)
