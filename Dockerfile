@@ -20,5 +20,5 @@ FROM apache/beam_python${PYTHON_VERSION}_sdk:${BEAM_VERSION}
 ARG BEAM_VERSION
 WORKDIR /opt/beam_envlog
 COPY --from=build /src/wheels wheels
-RUN pip install --no-cache-dir "apache-beam==${BEAM_VERSION}" "$(echo wheels/*.whl)[hdf5,hub,lerobot,zarr]" && beam-envlog --version
+RUN pip install --no-cache-dir "apache-beam==${BEAM_VERSION}" "$(echo wheels/*.whl)[hdf5,hub,lerobot,ros,zarr]" && beam-envlog --version
 # The entry point stays Beam's, which runners expect.

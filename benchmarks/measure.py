@@ -16,6 +16,7 @@ import limits
 import on_dask
 import parquet_access
 import raw_recordings
+import ros_bags
 import stores
 import trainers
 import training_epochs
@@ -176,7 +177,7 @@ def main() -> None:
         training_samples.transitions,
         training_samples.many_episodes,
     )
-    raw = (raw_recordings.raw, raw_recordings.aloha)
+    raw = (raw_recordings.raw, raw_recordings.aloha, ros_bags.bags)
     kept = (updates.keys, updates.updating, updates.updating_v21)
     paired = (earlier.commit, earlier.instructions)
     sections = {section.__name__: section for section in (*every, *own, *others, *training, *raw, *kept, *paired)}

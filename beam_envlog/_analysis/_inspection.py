@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
-from beam_envlog._formats._abilities import HasCameraFiles, declared_cameras, largest_episode_bytes
+from beam_envlog._formats._abilities import HasCameraFiles, HasGlimpse, declared_cameras, largest_episode_bytes
 from beam_envlog._formats._manifest import describe_logs
 from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._reader import DroppedStepsError
@@ -105,6 +105,15 @@ def _cut_between_files(episodes: EpisodeRange, most: int) -> list[EpisodeRange]:
     return [episodes.part(start, stop) for start, stop in itertools.pairwise([*starts, episodes.stop])]
 
 
+def _glimpsed(part: EpisodeRange) -> EpisodeRange:
+    """Of a large recording, the start of one episode stands for all."""
+    spans = []
+    for span in part.spans:
+        own = span.segment.glimpse() if isinstance(span.segment, HasGlimpse) else span.segment
+        spans.append(span if own is span.segment else span._replace(segment=own, stop=span.start + 1))
+    return dataclasses.replace(part, spans=tuple(spans))
+
+
 def _survey(parts: list[EpisodeRange], options: ReadOptions) -> Survey:
     """On a store, several files are read at once, as most of the time goes in waiting."""
 
@@ -129,6 +138,9 @@ def _survey(parts: list[EpisodeRange], options: ReadOptions) -> Survey:
 
 
 def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) -> dict[str, Any]:
+    overviews = [source.overview(everything) for source in plan.sources if source.overview]
+    refusals = [source.refusal for source in plan.sources if source.refusal]
+    plan = dataclasses.replace(plan, sources=tuple(source._replace(refusal="") for source in plan.sources))
     piece_steps = _preview.safe_piece_steps(plan.episodes)
     options = ReadOptions(skip_damaged=True, max_episode_steps=piece_steps, checks_pictures=everything)
     episodes, declared = selected(plan, options, split=split).episodes, dict[Path, Leaf]()
@@ -137,14 +149,16 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
             declared |= declared_cameras(segment)
     options = dataclasses.replace(options, unused=tuple(map(_tree.name_of, declared)))
     parts = _preview.spread_sample(episodes, episodes.decoded_bytes if everything else _preview.SCAN_BYTES)
-    scanned, notes = sum(part.count for part in parts), list(plan.notes)
+    scanned, notes = sum(part.count for part in parts), [*plan.notes, *refusals[:1]]
+    glimpses = parts if everything else list(map(_glimpsed, parts))
+    is_glimpse, parts = any(new.spans != old.spans for new, old in zip(glimpses, parts)), glimpses
     try:
         survey = _survey(parts, options)
     except DroppedStepsError as error:
         survey = _survey(parts, dataclasses.replace(options, alignment="logged"))
         notes.append(f"{error} Its fields are shown as they were logged.")
     damage = survey.damage
-    if damage and not survey.episodes:
+    if damage and not survey.episodes and not overviews:
         raise DamageError(f"No episode can be read. {next(iter(damage))}")
     segments, schema = [span.segment for span in episodes.spans], survey.schema
     for path, leaf in declared.items():
@@ -159,7 +173,7 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
         "steps": sum(filter(None, counts))
         if None not in counts
         else survey.steps
-        if scanned >= episodes.count
+        if scanned >= episodes.count and not is_glimpse
         else None,
         "stored_bytes": sum(segment.stored_bytes for segment in segments),
         "decoded_bytes": episodes.decoded_bytes,
@@ -180,6 +194,7 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
             }
             for source in plan.sources
         ],
+        **({"recordings": overviews, "first_rows_only": is_glimpse} if overviews else {}),
         "splits": dict(splits),
         "scanned_episodes": min(scanned, episodes.count),
         "fields": describe_fields(schema.steps, schema.legend, roles=survey.roles),

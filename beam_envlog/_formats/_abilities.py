@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from beam_envlog._formats._segment import Empty, ReadOptions, Segment
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog._model._legend import Legend
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog._model._types import Leaf
 
@@ -59,6 +60,7 @@ class Listing(NamedTuple):
 
     facts: Mapping[str, Any]
     decode: Callable[[int, int], Block]
+    legend: Legend | None = None  # It has one where the episodes show more than their segment could.
 
 
 Lister = Callable[[int, int], Listing]
@@ -126,6 +128,14 @@ def may_grow(segment: Segment) -> bool:
 
 def settled_episodes(segment: Segment) -> int:
     return segment.settled_episodes if isinstance(segment, LogShard) else segment.num_episodes
+
+
+class HasGlimpse(Segment):
+    """Even one of its episodes may take long to read, and a few rows show their types."""
+
+    def glimpse(self) -> Self:
+        """A copy whose episodes end early, or itself if it is small."""
+        raise NotImplementedError
 
 
 class HasCameraFiles(Segment):

@@ -49,6 +49,8 @@ class Source(NamedTuple):
         other_files: By location, the files that its reader uses besides those with stamps. The plan fills them in.
         moved: What its reader renames, or moves to another row, for `inspect`.
         history: For a dataset of ours, the runs that have changed it.
+        overview: Gives what `inspect` says of its topics, and of those planned with it. It is told whether to read all.
+        refusal: Why it cannot be read with these options, although `inspect` can show it.
     """
 
     location: str
@@ -69,6 +71,8 @@ class Source(NamedTuple):
     other_files: tuple[tuple[str, FileInfo], ...] = ()
     moved: str = ""
     history: Sequence[Mapping[str, Any]] = ()
+    overview: Callable[[bool], dict[str, Any]] | None = None
+    refusal: str = ""
 
 
 @dataclass

@@ -3,7 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from beam_envlog._formats import aloha, d4rl, envlogger, lerobot, maniskill, minari, npz, parquet, rlds, robomimic, zarr
+from beam_envlog._formats import (
+    aloha,
+    d4rl,
+    envlogger,
+    lerobot,
+    maniskill,
+    minari,
+    npz,
+    parquet,
+    rlds,
+    robomimic,
+    ros,
+    zarr,
+)
 from beam_envlog._formats._format import Format, Preset, load
 from beam_envlog._formats._manifest import too_new
 from beam_envlog._formats._writer import Writer
@@ -12,7 +25,7 @@ from beam_envlog.errors import UsageError
 
 # Where several could read a file, the first does.
 FORMATS = [
-    own.FORMAT for own in (envlogger, parquet, rlds, lerobot, minari, aloha, d4rl, robomimic, maniskill, zarr, npz)
+    own.FORMAT for own in (envlogger, parquet, rlds, lerobot, minari, aloha, d4rl, robomimic, maniskill, zarr, npz, ros)
 ]
 
 

@@ -110,7 +110,7 @@ def _group(segment: Segment, lister: Lister, first_index: int, start: int, stop:
     for low, high in itertools.pairwise(edges):
         own = {name: values[low:high] for name, values in facts.items()}
         if has_steps[low]:
-            yield Block.lazy(own, segment.legend, loader(decode, start + low, start + high))
+            yield Block.lazy(own, listing.legend or segment.legend, loader(decode, start + low, start + high))
         else:
             yield from map(Empty, own["index"].tolist(), own["id"])
 

@@ -33,6 +33,8 @@ def selected(
 ) -> Plan:
     """For the episodes that are asked for. Raises if they cannot be read in this way."""
     for source in plan.sources:
+        if source.refusal:
+            raise UsageError(source.refusal)
         if options.alignment == "logged" and not source.is_log:
             name = _files.shown(source.location)
             raise UsageError(f"{name}: a dataset keeps the alignment it was written in. Leave `alignment=` out.")

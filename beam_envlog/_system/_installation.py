@@ -26,6 +26,7 @@ _WRITING_FOLDERS = (
 )
 
 EXTRAS |= dict.fromkeys(("zarr", "numcodecs", "imagecodecs"), "zarr") | dict.fromkeys(("starlette", "uvicorn"), "view")
+EXTRAS |= dict.fromkeys(("mcap", "rosbags"), "ros")
 
 
 def require(module: str, purpose: str) -> Any:

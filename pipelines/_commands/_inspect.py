@@ -1,7 +1,8 @@
 """The `inspect` command. It does not import Beam."""
 
 import json
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,11 +28,12 @@ def inspect(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         sorted({", ".join(filter(None, [source["format"], source["version"]])) for source in found["sources"]})
     )
     steps = "steps not counted" if found["steps"] is None else counted(found["steps"], "step")
-    say(f"{counted(found['episodes'], 'episode')}, {steps}")
-    say(
-        f"{counted(len(found['sources']), 'source')} ({kinds}) with {counted(found['shards'], 'shard')}: "
-        f"{size(found['stored_bytes'])} stored, about {size(found['decoded_bytes'])} decoded"
-    )
+    if found["shards"] or "recordings" not in found:  # Without a clock, recordings have topics and no episodes.
+        say(f"{counted(found['episodes'], 'episode')}, {steps}")
+        say(
+            f"{counted(len(found['sources']), 'source')} ({kinds}) with {counted(found['shards'], 'shard')}: "
+            f"{size(found['stored_bytes'])} stored, about {size(found['decoded_bytes'])} decoded"
+        )
     for moved in dict.fromkeys(filter(None, (source.get("moved") for source in found["sources"]))):
         say(f"As read: {moved}")
     if found["endings"]:
@@ -41,7 +43,9 @@ def inspect(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         say("Splits: " + ", ".join(f"{count:,} in {name}" for name, count in found["splits"].items()))
     for key, value in found["dataset"].items():
         say(f"{key.replace('_', ' ').capitalize()}: {_shortened(str(value))}")
-    if found["scanned_episodes"] < found["episodes"]:
+    if found.get("first_rows_only"):
+        say("Endings and types are from the first seconds of some episodes. Use --all to read every one.")
+    elif found["scanned_episodes"] < found["episodes"]:
         say(f"Endings and types are from {counted(found['scanned_episodes'], 'episode')}. Use --all to read every one.")
     if found["fields"]:
         say()
@@ -63,6 +67,48 @@ def inspect(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     for log in [log for log in found["logs"] if log["metadata"]][:_LISTED_LOGS]:
         say()
         say(f"Metadata of {log['path']}: {_shortened(json.dumps(log['metadata'], ensure_ascii=False))}")
+    for overview in found.get("recordings", ()):
+        say()
+        _show_topics(overview)
+        say()
+        _show_command(flags.sources, overview["flags"])
+
+
+def _show_topics(overview: Mapping[str, Any]) -> None:
+    def figure(value: float | None, unit: str) -> str:
+        return "" if value is None else f"{value:,.{0 if abs(value) >= 1000 else 3 if unit == 's' else 1}f} {unit}"
+
+    say(f"Topics of {counted(overview['recordings'], 'recording')}, {overview['seconds']:,.1f} seconds in all:")
+    rows = (
+        [
+            own["topic"],
+            own["type"],
+            f"{own['count']:,}",
+            figure(own["rate"], "Hz"),
+            figure(own["longest_gap"], "s"),
+            figure(own["stamp_to_arrival"], "s"),
+        ]
+        for own in overview["topics"]
+    )
+    _console.table(["topic", "type", "count", "rate", "longest gap", "stamp to arrival"], rows, right=range(2, 6))
+    if sampled := overview["sampled_seconds"]:
+        say(f"Rates, gaps and stamps are from a sample of {sampled:,.1f} seconds. Use --all to read every message.")
+    if astray := overview["stamps_astray"]:
+        say(f"Time: arrival, as the stamps of {', '.join(astray)} are unset or over a second from it.")
+    elif overview["time"] == "stamps":
+        others = ", ".join(overview["without_stamps"])
+        say(f"Time: the headers' stamps{f', and arrival for {others}' * bool(others)}.")
+    else:
+        say("Time: arrival, as the chosen topics have no stamps.")
+
+
+def _show_command(sources: Sequence[str], flags: Sequence[tuple[str, str]]) -> None:
+    say("To convert, check which topic is which field, and edit this:")
+    names = (f"./{name}" if name.startswith("-") else name for name in map(str, sources))
+    lines = [shlex.join(["beam-envlog", "convert", *names, "-o", "out"])]
+    lines += (f"  {shlex.join([f'{flag}={own}'] if own.startswith('-') else [flag, own])}" for flag, own in flags)
+    for number, line in enumerate(lines, 1):
+        say(f"  {line}" + " \\" * (number < len(lines)))
 
 
 def _shortened(text: str) -> str:

@@ -203,12 +203,7 @@ def _hdf5_of_another_kind(path):
     [
         ("run.h5", _hdf5_of_another_kind, "HDF5 in another layout.*joints, wrist"),
         ("run.npz", lambda path: np.savez(path, states=[1], moves=[2]), "NumPy data of another kind.*moves, states"),
-        (
-            "run.bag",
-            lambda path: path.write_bytes(b"#ROSBAG V2.0\n\x0d\0\0\0topic=/jointsX\0"),
-            "ROS bag.*holds /joints\\.",
-        ),
-        ("run.mcap", lambda path: path.write_bytes(b"\x89MCAP0\r\n"), "a ROS bag"),
+        ("run.bag", lambda path: path.touch(), "a ROS bag that is empty"),
     ],
 )
 def test_a_file_that_no_format_reads_is_named_with_what_it_holds(name, write, holds, tmp_path):

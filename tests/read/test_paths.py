@@ -92,7 +92,7 @@ def test_an_output_is_not_read_together_with_the_dataset_that_it_was_made_from(t
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("old/trajectories.riegeli", "first release"), ("day2/run.bag", "is a ROS bag")]
+    ("name", "cause"), [("old/trajectories.riegeli", "first release"), ("day2/run.bag", "is a ROS bag that is empty")]
 )
 def test_data_that_cannot_be_read_is_not_passed_over(name, cause, copy_of, tmp_path):
     log = copy_of("plain", "work/log")

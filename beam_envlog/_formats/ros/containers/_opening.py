@@ -135,6 +135,7 @@ def _joined(location: str, parts: list[BlockPart], listing: _Listing | None, is_
     return Recording(
         location=location,
         files=tuple(files),
+        size=sum(part.file.size for part in parts),
         topics=by_name(topic for part in parts for topic in part.topics.values()),
         metadata=metadata,
         start=min((part.start for part in filled), default=0),

@@ -80,6 +80,7 @@ class Part(abc.ABC):
 class Recording:
     location: str
     files: tuple[str, ...]
+    size: int  # This is that of its parts.
     topics: Mapping[str, Topic]
     metadata: Mapping[str, Mapping[str, str]]  # MCAP's records by their names, and rosbag2's custom_data.
     start: int  # The first arrival in nanoseconds, or 0 without messages.

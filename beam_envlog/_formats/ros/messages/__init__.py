@@ -5,7 +5,7 @@ by which path a topic is a field by default. The example is any message of the t
 map, and shows the fields of JSON that has no schema.
 """
 
-from beam_envlog._formats.ros.messages._choosing import decoder, default_path
+from beam_envlog._formats.ros.messages._choosing import decoder, default_path, stamper
 from beam_envlog._formats.ros.messages._decoder import JOINTS, NUMBERS, PICTURE, TEXT, VIDEO, Data, Decoder
 
-__all__ = ["JOINTS", "NUMBERS", "PICTURE", "TEXT", "VIDEO", "Data", "Decoder", "decoder", "default_path"]
+__all__ = ["JOINTS", "NUMBERS", "PICTURE", "TEXT", "VIDEO", "Data", "Decoder", "decoder", "default_path", "stamper"]

@@ -1,5 +1,7 @@
 """Chooses the decoder for a topic and a path in its messages."""
 
+from collections.abc import Callable
+
 from beam_envlog._formats.ros.containers import Topic
 from beam_envlog._formats.ros.messages import _cameras, _definitions, _joints, _paths, _vectors
 from beam_envlog._formats.ros.messages._binary import Binary
@@ -8,6 +10,7 @@ from beam_envlog._formats.ros.messages._json import Json
 from beam_envlog._formats.ros.messages._paths import Place
 from beam_envlog._formats.ros.messages._plain import Plain
 from beam_envlog._formats.ros.messages._protobuf import Protobuf
+from beam_envlog._formats.ros.messages._reading import PartDecoder
 from beam_envlog._formats.ros.messages._types import Codec
 from beam_envlog.errors import DamageError, Error, UsageError, _MalformedError
 
@@ -57,6 +60,15 @@ def _decoder(topic: str, codec: Codec, place: Place, example: Data | None) -> De
 def decoder(topic: Topic, path: str = "", example: Data | None = None) -> Decoder:
     codec = _codec(topic, example)
     return _decoder(topic.name, codec, _place(codec, path, topic.name), example)
+
+
+def stamper(topic: "Topic", example: Data | None = None) -> Callable[[Data], int | None]:
+    """As `Decoder.stamp`, for a topic of which no field is made. One that cannot be decoded has no stamps."""
+    try:
+        codec = _codec(topic, example)
+    except Error:
+        return lambda data: None
+    return PartDecoder(topic.name, codec, _paths.find(codec.root, "", topic.name)).stamp
 
 
 def default_path(topic: Topic, example: Data | None = None) -> str | None:

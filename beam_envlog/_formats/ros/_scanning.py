@@ -1,0 +1,96 @@
+"""One pass over the messages of an episode. It notes their times, and sets the small ones aside to be decoded."""
+
+import io
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import IO
+
+import numpy as np
+
+from beam_envlog._formats.ros.containers import Recording
+from beam_envlog._formats.ros.messages import Data
+from beam_envlog._model._columns import Array
+from beam_envlog._model._streams import LATEST_TIME, NO_TIME
+
+_HELD_BYTES = 8 << 20
+_BATCH_BYTES = 4 << 20
+Sorter = Callable[[Data], object]
+
+
+class Track:
+    """The messages of one topic in some span of time.
+
+    Args:
+        sorters: By field, what gives each message's sort, such as the joints that it names.
+        keeps_data: Whether messages are set aside. Past a few megabytes they go to a temporary file.
+    """
+
+    def __init__(self, stamp: Callable[[Data], int | None], sorters: Mapping[str, Sorter], keeps_data: bool) -> None:
+        self._stamp, self._keeps_data = stamp, keeps_data
+        self._arrivals, self._stamps, self._ends = array("q"), array("q"), array("q", [0])
+        self._sorts = {name: (sort, dict[object, int](), array("i")) for name, sort in sorters.items()}
+        self._sorting = list(self._sorts.values())
+        self._held, self._file_bytes = bytearray(), 0
+        self._file: IO[bytes] | None = None
+
+    def add(self, arrival: int, data: Data) -> None:
+        stamp = self._stamp(data)
+        self._arrivals.append(arrival if arrival < LATEST_TIME else LATEST_TIME)
+        self._stamps.append(NO_TIME if stamp is None else stamp if -LATEST_TIME < stamp < LATEST_TIME else LATEST_TIME)
+        for sort, known, numbers in self._sorting:
+            numbers.append(known.setdefault(sort(data), len(known)))
+        if not self._keeps_data:
+            self._ends.append(self._ends[-1] + len(data))
+            return
+        self._held += data
+        self._ends.append(self._file_bytes + len(self._held))
+        if len(self._held) > _HELD_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.seek(0, io.SEEK_END)
+        self._file_bytes += self._file.write(self._held)
+        self._held = bytearray()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    @property
+    def arrivals(self) -> Array:
+        return np.frombuffer(self._arrivals, np.int64)
+
+    @property
+    def stamps(self) -> Array:
+        """They are `NO_TIME` without a header."""
+        return np.frombuffer(self._stamps, np.int64)
+
+    @property
+    def sizes(self) -> Array:
+        return np.diff(np.frombuffer(self._ends, np.int64))
+
+    def sorts(self, field: str) -> tuple[list[object], Array]:
+        """The sorts that were met, and each message's place among them."""
+        _, known, numbers = self._sorts[field]
+        return list(known), np.frombuffer(numbers, np.intc)
+
+    def batches(self, positions: Array) -> Iterator[Sequence[Data]]:
+        """The messages in these sorted positions, a few megabytes at a time."""
+        ends = np.frombuffer(self._ends, np.int64)
+        starts, stops = ends[positions], ends[positions + 1]
+        if self._file:
+            self._flush()
+        for run in np.split(np.arange(len(starts)), np.flatnonzero(np.diff(starts // _BATCH_BYTES)) + 1):
+            low, high = int(starts[run[0]]), int(stops[run[-1]])
+            if self._file:
+                self._file.seek(low)
+            content = memoryview(self._file.read(high - low) if self._file else self._held[low:high])
+            yield [content[a:b] for a, b in zip((starts[run] - low).tolist(), (stops[run] - low).tolist())]
+
+
+def fill(recording: Recording, tracks: Mapping[str, Track], topics: Iterable[str], start: int, end: int) -> None:
+    adders = {topic: tracks[topic].add for topic in topics}
+    for topic, arrival, data in recording.messages(adders, start, end):
+        adders[topic](arrival, data)
