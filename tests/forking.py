@@ -25,7 +25,7 @@ def _server():
 
 
 def run(arguments, cwd, program="command", pipes=None):
-    """The program "python" takes a script with its arguments, or -c and code."""
+    """The program is "python", "command", or "command with one worker" unless its arguments ask for more."""
     requests, replies = pipes or (_server().stdin, _server().stdout)
     with tempfile.TemporaryDirectory() as folder:
         request = [program, arguments, str(cwd or Path.cwd()), dict(os.environ), folder]
@@ -64,6 +64,10 @@ def _be_python(arguments):
     sys.exit()
 
 
+def _at_most_one(choose, *arguments, **keywords):
+    return min(1, choose(*arguments, **keywords))
+
+
 def _serve():
     import logging
     import signal
@@ -72,9 +76,9 @@ def _serve():
     from beam_envlog._formats import _registry
     from beam_envlog.pipelines import cli
     from beam_envlog.pipelines._commands import _convert, _diff, _inspect, _recipe, _stats  # noqa: F401
-    from beam_envlog.pipelines._runners._local import import_beam
+    from beam_envlog.pipelines._runners import _local
 
-    import_beam(is_shared=False)
+    _local.import_beam(is_shared=False)
     for module in _IMPORTED_AHEAD:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -93,6 +97,8 @@ def _serve():
                 os.dup2(os.open(Path(folder, str(stream)), os.O_WRONLY | os.O_CREAT), stream)
             if program == "python":
                 _be_python(arguments)
+            if program == "command with one worker":
+                _local.choose_workers = functools.partial(_at_most_one, _local.choose_workers)
             sys.argv[1:] = arguments
             cli.main()
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

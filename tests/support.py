@@ -64,12 +64,15 @@ def rlds(name):
 
 
 def cli(*arguments, status=0, cwd=None, **options):
-    """Runs the command in a process of its own. With options for `subprocess`, that starts from nothing."""
+    """Runs the command in a process of its own. With options for `subprocess`, that starts from nothing.
+
+    A fork has one worker unless `--workers` says otherwise, as two make a small job take six times as long.
+    """
     words = list(map(str, arguments))
     if options or sys.platform != "linux":
         result = subprocess.run([*COMMAND, *words], capture_output=True, text=True, timeout=300, cwd=cwd, **options)
     else:
-        result = forking.run(words, cwd)
+        result = forking.run(words, cwd, "command with one worker")
     assert result.returncode == status, result.stderr
     return result
 

@@ -29,7 +29,7 @@ def test_every_command_takes_it(job, tmp_path, out):
         assert (episode.steps["observation"]["images"]["front"] == wanted.steps["observation"]["images"]["front"]).all()
     assert cli("inspect", *job).stdout.startswith("3 episodes, 12 steps")
     assert "ok, 3 episodes" in cli("verify", *job).stdout and "3 episodes" in cli("stats", *job).stdout
-    cli("convert", *job, "-o", tmp_path / "table", "--workers", 1), cli("diff", job[0], tmp_path / "table", *job[1:])
+    cli("convert", *job, "-o", tmp_path / "table"), cli("diff", job[0], tmp_path / "table", *job[1:])
 
 
 def test_a_lambda_reaches_workers_and_other_processes(tmp_path, out):
@@ -59,7 +59,7 @@ def test_an_exception_is_damage_and_none_is_passed_over(job, tmp_path, out):
 
 def test_appending_sees_new_paths_and_other_code_or_files(job, tmp_path, out):
     (table := tmp_path / "calibration.txt").write_text("1")
-    job = ["convert", *job, "--depends", table, "-o", out, "--append", "--workers", 1]
+    job = ["convert", *job, "--depends", table, "-o", out, "--append"]
     cli(*job)
     shutil.copytree(tmp_path / "raw" / "run_1", new := tmp_path / "raw" / "run_3")
     (new / "steps.csv").write_text((new / "steps.csv").read_text().replace("0.05", "0.07"))
@@ -74,9 +74,9 @@ def test_appending_sees_new_paths_and_other_code_or_files(job, tmp_path, out):
 
 
 def test_recipes_name_it_and_a_manifest_must_be_allowed_to(job, tmp_path, out):
-    cli("convert", *job, "-o", out, "--save-recipe", tmp_path / "recipe.yaml", "--workers", 1)
+    cli("convert", *job, "-o", out, "--save-recipe", tmp_path / "recipe.yaml")
     assert "reader: own.py:read" in (tmp_path / "recipe.yaml").read_text()
     assert "would run" in cli("convert", "--recipe", out, "-o", tmp_path / "a", status=2).stderr
-    cli("convert", "--recipe", out, "-o", tmp_path / "a", "--run-code", "--workers", 1)
-    cli("convert", "--recipe", tmp_path / "recipe.yaml", "-o", tmp_path / "b", "--workers", 1)
+    cli("convert", "--recipe", out, "-o", tmp_path / "a", "--run-code")
+    cli("convert", "--recipe", tmp_path / "recipe.yaml", "-o", tmp_path / "b")
     assert list(open_episodes(out)) == list(open_episodes(tmp_path / "a")) == list(open_episodes(tmp_path / "b"))

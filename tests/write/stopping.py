@@ -15,11 +15,7 @@ import sys
 import traceback
 from pathlib import Path
 
-import numpy.ma  # noqa: F401  (so that no fork imports these again)
-import pyarrow.parquet  # noqa: F401
-
 from beam_envlog import Error, open_episodes, write_episodes
-from beam_envlog._formats import _registry
 from beam_envlog._system import _files
 from beam_envlog._write import _publishing
 
@@ -118,13 +114,18 @@ ids = [episode.id for episode in open_episodes(old)]
 for number, source in enumerate((old, new)):
     source.with_suffix(".txt").write_text(ids[number])
     source.with_suffix(".csv").write_text(f"episode_id,note\n{ids[2]},{source.name}\n")
-_registry.writer_class(to)
-opened(old)
+for source in (old, new)[: 2 - (mode == "first")]:  # This loads all that each fork would otherwise load again.
+    write(source, Path(scratch, "rehearsal"))
+contents(open_episodes(Path(scratch, "rehearsal")))
 for kills, offset in zip((False, True), random.Random(to + mode).sample(range(max(2, int(stride))), 2)):
     for count in (count for count in itertools.count() if not count or (count - offset) % int(stride) == 0):
         output = _files.join(root, f"{kills}-{count}", "out")
-        if mode != "first":
+        if mode != "first" and "://" in root:
             in_fork(write_earlier, output)
+        elif mode != "first":
+            if not os.path.exists(earlier := os.path.join(root, "earlier", "out")):
+                in_fork(write_earlier, earlier)
+            shutil.copytree(earlier, output)
         stopped = in_fork(write_until, count, kills, output)
         seen.add(["refusal", "old", "new"][in_fork(look, output) - 1])
         in_fork(finish, output)

@@ -16,6 +16,7 @@ from support import (
     recorded,
     rows_by_file,
     table,
+    write,
 )
 
 from beam_envlog import DataWarning, open_episodes, transforms
@@ -37,14 +38,14 @@ def tiny_buffers(monkeypatch):
 
 @pytest.mark.parametrize("name", named_logs("late_keys", "irregular", "jagged", "images", "mixed_numbers"))
 def test_resharding_keeps_every_value(name, out, tiny_buffers):
-    convert(recorded(name), out, read={"num_ranges": 3}, num_shards=3, shuffle=True)
+    write(recorded(name), out, read={"num_ranges": 3}, num_shards=3, shuffle=True)
     assert len(files(out)) == 3
     data = table(out).sort_by([("episode_index", "ascending"), ("step_index", "ascending")])
     oracle.assert_tables(data, table(out, "episodes").sort_by("episode_index"), recorded(name))
 
 
 def test_files_are_balanced_and_in_order(out, tiny_buffers):
-    convert(EXAMPLE, out, read={"num_ranges": 5}, num_shards=4)
+    write(EXAMPLE, out, read={"num_ranges": 5}, num_shards=4)
     rows = [pq.read_metadata(path).num_rows for path in files(out)]
     assert len(rows) == 4
     assert max(rows) - min(rows) <= 2 * 501
@@ -53,12 +54,12 @@ def test_files_are_balanced_and_in_order(out, tiny_buffers):
 
 def test_as_many_shards_as_episodes_and_more(out):
     with pytest.warns(DataWarning, match="too few episodes for 9 files"):
-        convert(recorded("plain"), out, num_shards=9)
+        write(recorded("plain"), out, num_shards=9)
     assert [pq.read_metadata(path).num_rows for path in files(out)] == [4, 9, 2, 6, 12]
 
 
 def test_shard_size_is_about_the_size_of_a_file(out):
-    convert(EXAMPLE, out, shard_size=50_000)
+    write(EXAMPLE, out, shard_size=50_000)
     sizes = [path.stat().st_size for path in files(out)]
     assert len(sizes) > 2
     assert all(25_000 < size < 65_000 for size in sizes)
@@ -85,10 +86,10 @@ def test_a_shuffle_is_a_true_one(tmp_path, tiny_buffers):
 
 @expects("observation has the shape")
 def test_split_membership_survives_new_data_and_moves(tmp_path):
-    convert(EXAMPLE, tmp_path / "before", splits={"train": 0.8, "val": 0.2})
+    write(EXAMPLE, tmp_path / "before", splits={"train": 0.8, "val": 0.2})
     shutil.copytree(EXAMPLE, tmp_path / "logs" / "z")
     shutil.copytree(recorded("late_keys"), tmp_path / "logs" / "a")
-    convert(tmp_path / "logs", tmp_path / "after", splits={"val": 0.2, "train": 0.8})
+    write(tmp_path / "logs", tmp_path / "after", splits={"val": 0.2, "train": 0.8})
     assert 10 <= len(ids(tmp_path / "before", "val")) <= 30
     assert len(ids(tmp_path / "after")) == 140
     for split in ("train", "val"):
@@ -97,10 +98,10 @@ def test_split_membership_survives_new_data_and_moves(tmp_path):
 
 @pytest.mark.parametrize("to", ["parquet", "tfrecord"])
 def test_input_splits_are_kept_unless_others_are_asked_for(tmp_path, to):
-    first = convert(EXAMPLE, tmp_path / "first", to=to, splits={"a": 0.5, "b": 0.5})
-    convert(tmp_path / "first", tmp_path / "kept")
+    first = write(EXAMPLE, tmp_path / "first", to=to, splits={"a": 0.5, "b": 0.5})
+    write(tmp_path / "first", tmp_path / "kept")
     assert [len(ids(tmp_path / "kept", split)) for split in "ab"] == [first["splits"][s]["episodes"] for s in "ab"]
-    assert list(convert(tmp_path / "first", tmp_path / "new", splits={"c": 1})["splits"]) == ["c"]
+    assert list(write(tmp_path / "first", tmp_path / "new", splits={"c": 1})["splits"]) == ["c"]
 
 
 def test_pieces_stay_together_in_one_split_and_count_once(out):
