@@ -26,6 +26,7 @@ from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
 from beam_envlog._system import _meter
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._scores._score import Seen
 
 _FRAMES_PER_FIELD = 6
 _THUMBNAIL_SIDE = 256
@@ -92,7 +93,7 @@ class Accumulator:
             else:
                 self._add_column(numbers, path, picture, own)
                 self.values.add_column(name, own, legend.note(name).labels)
-        self.register.add(block, _symptoms.examine(block, prints))
+        self.register.add(Seen(block), _symptoms.examine(block, prints))
         self.values.add_metadata(block)
         for groups in self.groups.values():
             groups.add(block)

@@ -5,31 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics._evidence import Evidence
 from beam_envlog._analysis.statistics._symptoms import Symptoms
 from beam_envlog._model import _columns
-from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog.operations._scores import _scoring
+from beam_envlog.operations._scores._evidence import Evidence
+from beam_envlog.operations._scores._registry import SCORES, SUSPECTS
+from beam_envlog.operations._scores._score import Seen
 
-KINDS = {
-    "non_finite": "NaN or infinite values",
-    "duplicate": "duplicate",
-    "motionless": "never moves",
-    "frozen_camera": "frozen camera",
-    "blank_camera": "blank camera",
-    "joint_jump": "jump in a joint",
-    "stuck_joint": "stuck joint",
-    "time_gap": "gap in time",
-    "outlying_length": "outlying length",
-    "outlying_return": "outlying return",
-    "unfinished": "unfinished",
-    "empty_instruction": "empty instruction",
-}
+KINDS = {name: kind.label for name, kind in SUSPECTS.items()}
 MOST_EPISODES = 1 << 19
 _MOST_MARKED = 1000  # This many suspects of each kind are kept whatever the sample.
 _LISTED_IDS = 20
-# These are no fault where every episode has them.
-_TRAITS = ("motionless", "frozen_camera", "stuck_joint", "time_gap", "unfinished", "empty_instruction")
 _LEAST_FOR_OUTLIERS = 10
 
 
@@ -40,16 +27,18 @@ class Register:
         self.parts: list[dict[str, Array]] = []
         self.counts: Counter[str] = Counter()
         self._held = self.halvings = 0
+        self.scored: dict[str, _scoring.Scored] = {}
 
-    def add(self, block: Block, symptoms: Symptoms) -> None:
+    def add(self, seen: Seen, symptoms: Symptoms) -> None:
+        block, summaries = seen.block, _scoring.measured(SCORES.values(), seen)
         facts = {name: block.fact(name) for name in ("origin", "first_step", "id", "num_steps", "total_reward")}
         marks = {kind: _columns.is_present(evidence) for kind, evidence in symptoms.evidence.items()}
         self.counts.update({kind: int(own.sum()) for kind, own in marks.items()})
         evidence = np.full(len(block), None, object)  # A suspect has a dict by kind here.
-        for slot in np.flatnonzero(np.logical_or.reduce(list(marks.values()))).tolist():
+        for slot in np.flatnonzero(np.any(list(marks.values()), axis=0)).tolist():
             evidence[slot] = {kind: own[slot] for kind, own in symptoms.evidence.items() if own[slot]}
         motion = {"motion": symptoms.motions, "motion_field": symptoms.motion_fields}
-        self._hold([facts | marks | motion | {"digest": symptoms.digests, "evidence": evidence}])
+        self._hold([summaries | facts | marks | motion | {"digest": symptoms.digests, "evidence": evidence}])
 
     def merge(self, other: "Register") -> None:
         self.counts.update(other.counts)
@@ -64,7 +53,7 @@ class Register:
 
     def _table(self) -> dict[str, Array]:
         """In index order, and with no more rows than may be held."""
-        table = {name: np.concatenate([part[name] for part in self.parts]) for name in self.parts[0]}
+        table = _scoring.joined(self.parts)
         order = np.lexsort((table["digest"], table["first_step"], table["origin"]))
         table = {name: values[order] for name, values in table.items()}
         while self._is_sampled(table).sum() > MOST_EPISODES and self.halvings < 63:
@@ -92,7 +81,15 @@ class Register:
         table["motionless"] = table["motion"] <= (0.01 * np.median(motions) if len(motions) else -1)
         table["outlying_length"] = _outliers(np.log(table["num_steps"]), 1.5, np.log(1.6))
         table["outlying_return"] = _outliers(table["total_reward"], 10, 0)
-        traits = [kind for kind in _TRAITS if table[kind].all()]
+        self.scored = _scoring.judged(SCORES.values(), table)
+        table["evidence"] = table["evidence"].copy()
+        table |= {kind: np.zeros(len(places), bool) for kind in KINDS if kind not in table}
+        for name, scored in self.scored.items():
+            if kind := SCORES[name].suspect:
+                for row, found in scored.suspects.items():
+                    table[kind.name][row] = True
+                    table["evidence"][row] = {kind.name: found} | (table["evidence"][row] or {})
+        traits = [name for name, kind in SUSPECTS.items() if kind.may_be_trait and table[name].all()]
         return table | {kind: np.zeros(len(table["id"]), bool) for kind in traits}, traits
 
     def result(self) -> dict[str, Any]:
@@ -115,6 +112,7 @@ class Register:
                 if count
             },
             "shared_traits": traits,
+            **{key: value for scored in self.scored.values() for key, value in scored.pooled.items()},
             "compared_episodes": len(table["id"]),
         }
 

@@ -1,6 +1,7 @@
 """What can be seen to be wrong with an episode by looking at it alone."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,29 +9,19 @@ import numpy as np
 
 from beam_envlog._analysis.statistics import _teleoperation
 from beam_envlog._analysis.statistics._cameras import Prints
-from beam_envlog._analysis.statistics._evidence import Evidence, place_name
 from beam_envlog._model import _columns, _identity, _roles, _rows, _tasks, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path
+from beam_envlog.operations._scores._evidence import Evidence, place_name
 
 _LEAST_ROWS = 4  # In fewer rows, stillness means nothing.
 _LEAST_FROZEN_ROWS = 30  # A shorter freeze counts only if it is the whole episode.
-_KINDS = (
-    "non_finite",
-    "frozen_camera",
-    "blank_camera",
-    "unfinished",
-    "empty_instruction",
-    "joint_jump",
-    "stuck_joint",
-    "time_gap",
-)
 Faults = Iterator[tuple[str, int, Evidence]]  # Each is a kind of suspect, and the slot of an episode.
 
 
 class Symptoms(NamedTuple):
-    evidence: dict[str, Array]  # For each kind of suspect, it has an `Evidence` or None for each episode.
+    evidence: dict[str, Array]  # For each kind of suspect that is found, it has an `Evidence` or None for each episode.
     digests: Array  # These are equal for episodes with equal steps.
     motions: Array  # Each says how far an episode's state ranges, or is NaN. It is -1 where no action is taken.
     motion_fields: Array  # Each names the field that shows an episode's motion.
@@ -42,7 +33,7 @@ def examine(block: Block, prints: dict[Path, Prints]) -> Symptoms:
         _vectors.called(block.columns, _roles.fields(roles, own)) for own in (_roles.STATE, _roles.ACTION)
     )
     searched = {path: own for path, own in _tree.leaves(block.columns) if path not in prints or own.dtype.kind == "f"}
-    evidence = {kind: np.full(len(block), None, object) for kind in _KINDS}
+    evidence = defaultdict[str, Array](lambda: np.full(len(block), None, object))
     faults = [_non_finite_values(block, searched), _teleoperation.examine(block, states, actions), _incomplete(block)]
     faults += [_camera_faults(block, _tree.name_of(path), own) for path, own in prints.items()]
     for kind, slot, found in itertools.chain(*faults):
@@ -51,7 +42,7 @@ def examine(block: Block, prints: dict[Path, Prints]) -> Symptoms:
     digests = np.frombuffer(b"".join(_identity.step_digests(block.with_rows(light))), "<u8")[::2]
     motions = _motions(block, states, actions)
     names = np.array([_tree.name_of(own[0][0]) if own else None for own in (states, actions)], object)
-    return Symptoms(evidence, digests, motions, names[(motions < 0).astype(int)])
+    return Symptoms(dict(evidence), digests, motions, names[(motions < 0).astype(int)])
 
 
 def _non_finite_values(block: Block, columns: dict[Path, Array]) -> Faults:

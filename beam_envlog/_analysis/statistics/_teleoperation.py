@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_envlog._analysis.statistics._evidence import Evidence, place_name
 from beam_envlog._model import _groups, _roles, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
+from beam_envlog.operations._scores._evidence import Evidence, place_name
 
 _HAND = re.compile(r"hand|thumb", re.IGNORECASE)  # A dimension that is called so may be stopped by what it holds.
 _MOST_JOINTS = 128

@@ -11,7 +11,9 @@ class Evidence(NamedTuple):
     field: str | None = None
     dimension: int | None = None  # This counts through a value's numbers, whatever its shape.
     step: int | None = None
-    repeats: str | None = None  # This is the id of the episode that it repeats.
+    repeats: str | None = None  # This is the id of the episode that it repeats, or resembles.
+    last_step: int | None = None  # With `step`, it bounds a stretch of steps.
+    lag: float | None = None  # It is in seconds.
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value is not None}

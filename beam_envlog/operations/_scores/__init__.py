@@ -1,0 +1,1 @@
+"""A number for each episode, and the suspects that those numbers name."""
