@@ -107,7 +107,8 @@ class Normalizer:
             for name, shape in ((name, self._fields[name].shape) for name in (pair.action, pair.state))
         )
         if offsets := self._fields[pair.state].offsets:
-            if state.shape[-2:-1] != (len(offsets),):
+            may_be_batch = state.ndim == 2 and action.ndim > 2 and len(action) == len(state)
+            if state.shape[-2:-1] != (len(offsets),) or may_be_batch:
                 raise UsageError(
                     f"{pair.state} has the shape {list(values[pair.state].shape)}, and in training it had a row for "
                     f"each of the offsets {list(offsets)}. Give it those rows."

@@ -35,6 +35,8 @@ Relative = bool | str | Iterable[int]
 _MOST_VALUES, _LEAST_SAMPLES = 1 << 24, 1 << 13
 _EXACT_VALUES = 1 << 16  # Up to this many values in a dimension, its quantiles are exact.
 _TRIED_SAMPLES = 2048  # These show in which range the robot has its rotations.
+_NEXT = "next_"  # Transitions have this before the name of what follows a state.
+_FAR_APART = 5  # A command that is this many times the spread from the state is in another unit or frame.
 _SAME_NUMBERS = 1e-3
 _ROUNDING_STEPS = 4
 
@@ -148,7 +150,8 @@ class _Survey:
                 self._asked[field.name], self._types[field.name] = field, np.dtype((dtype, first.shape))
 
     def _may_change(self, field: AskedField) -> bool:
-        is_observed = _tree.is_within(field.name, [OBSERVATION]) and field.is_even and field.is_kept
+        name = field.name.removeprefix(_NEXT)
+        is_observed = (_tree.is_within(name, [OBSERVATION]) or name in self._moving) and field.is_even and field.is_kept
         return not field.picture and (is_observed or field.name in self._moving)
 
     def _vectors(self, meaning: Meaning, role: str) -> list[Vector]:
@@ -235,9 +238,12 @@ class _Survey:
         rules = {}
         for key, own in pairs.items():
             is_own = np.isin(self._numbers, members[key])
+            if not wish.dimensions:
+                self._require_like_units(own, fields, is_own)
             own = self._with_ranges(own, fields, is_own)
             scales = self._scales(wish.method, own, fields, is_own, len(pairs)) if wish.method else {}
-            rules[key] = Rule(own, scales)
+            # A model compares a state with the next, so both are on one scale.
+            rules[key] = Rule(own, {name: scales.get(name.removeprefix(_NEXT), one) for name, one in scales.items()})
         return Normalizer(wish.method, fields, rules)
 
     def _lots(self, fields: Mapping[str, Field], is_own: Array, most: int) -> Iterator[dict[str, Array]]:
@@ -256,6 +262,25 @@ class _Survey:
         """For the values that `_lots` gives."""
         listed = {name: own._replace(offsets=tuple(self._asked[name].offsets.tolist())) for name, own in fields.items()}
         return Normalizer(None, listed, {EVERY_SOURCE: Rule(tuple(pairs), {})})
+
+    def _require_like_units(self, pairs: tuple[Pair, ...], fields: Mapping[str, Field], is_own: Array) -> None:
+        """Groups say that both are positions, and only the values show whether an operation has rescaled one."""
+        plain = [pair for pair in pairs if not pair.rotation]
+        lots = list(self._lots(fields, is_own, _TRIED_SAMPLES)) if plain else []
+
+        def present(name: str, places: tuple[int, ...]) -> Array:
+            row = int(np.abs(self._asked[name].offsets).argmin())
+            return np.concatenate([own[name][:, row].reshape(len(own[name]), -1)[:, places] for own in lots])
+
+        for pair in plain:
+            action, state = present(pair.action, pair.dimensions), present(pair.state, pair.state_dimensions)
+            spread = min(own.std(axis=0, dtype=float).sum() for own in (action, state))
+            if 0 < _FAR_APART * spread < np.abs(action - state).mean(axis=0).sum():
+                raise UsageError(
+                    f"{pair.action} lies far from {pair.state} in the same row, so the two seem to be in different "
+                    "units or frames. Bring them to one with a step `set`. To subtract them as they are, give the "
+                    "dimensions, as in `relative='0:6'`."
+                )
 
     def _with_ranges(self, pairs: tuple[Pair, ...], fields: Mapping[str, Field], is_own: Array) -> tuple[Pair, ...]:
         """Each rotation comes back in the way that gives more of the robot's own numbers."""
@@ -334,7 +359,8 @@ class _Survey:
     def _check_pairs(self, pairs: Sequence[Pair], meaning: Meaning, wish: Wish, given: Normalizer) -> None:
         for pair in pairs:
             offsets = given._fields[pair.state].offsets
-            if pair.state not in self._asked or self._field(pair.state).offsets != offsets:
+            is_now = pair.state in self._asked and 0 in self._asked[pair.state].offsets
+            if not is_now or self._field(pair.state).offsets != offsets:
                 raise UsageError(
                     f"The Normalizer makes {pair.action} relative to {pair.state}. Ask for that with the offsets that "
                     f"it had, which are {list(offsets) if offsets else 0}."

@@ -23,7 +23,7 @@ from beam_envlog.operations._picking._filtering import FilterEpisodes
 from beam_envlog.pipelines import _console
 
 _SUPPORTED = re.compile(r"0\.7\.[1-9]")
-_INSTALL = "Install it beside this package: pip install 'lerobot[training]>=0.7.1,<0.8'. It needs Python 3.12."
+_INSTALL = "In an environment of Python 3.12, install this package and: pip install 'lerobot[training]>=0.7.1,<0.8'"
 _REPO_ID = "local/beam-envlog"
 _SOURCES_DECIDE = "The sources before -- are the dataset."
 _NEEDS_A_COPY = "That needs a stored dataset, so write one with convert --format lerobot."

@@ -282,3 +282,30 @@ def test_openpi_is_held_to_the_same_rules(groups, cause, arms, tmp_path):
 def test_openpi_refuses_the_deltas_of_robomimic(tmp_path):
     flags = "--openpi", tmp_path / "n.json", "--relative", "0:6"
     assert "a change already" in cli("stats", MIX / "raw" / "lift.hdf5", *flags, status=2).stderr
+
+
+def test_a_given_normalizer_needs_the_present_state(arms):
+    episodes = open_episodes(arms / "alice")
+    normalizer = episodes.samples({STATE: 0, "action": range(2)}, relative="0:2").normalizer
+    with pytest.raises(UsageError, match="with the offsets that it had"):
+        episodes.samples({STATE: -1, "action": range(2)}, normalize=normalizer)
+
+
+def test_a_batch_of_states_is_not_taken_for_a_history(arms):
+    normalizer = open_episodes(arms / "alice").samples({STATE: [-1, 0], "action": range(4)}, relative="0:2").normalizer
+    with pytest.raises(UsageError, match="Give it those rows"):
+        normalizer.invert({STATE: np.zeros((2, 4)), "action": np.zeros((2, 4, 4))})
+
+
+@pytest.mark.filterwarnings("ignore:.*lost their last action")
+def test_the_next_state_is_on_the_scale_of_the_state(arms):
+    transitions = open_episodes(arms / "alice").apply(transitions=1)
+    samples = transitions.samples(["observation", "next_observation"], normalize="standard")
+    np.testing.assert_array_equal(samples[4][f"next_{STATE}"], samples[5][STATE])
+
+
+@pytest.mark.parametrize("change", ["action=action * 1000", "action=(action - 50) / 50"])
+def test_an_action_in_another_unit_is_not_made_relative(arms, change):
+    episodes = open_episodes(arms / "bob").apply(source_groups=JOINTS).apply(set=change)
+    with pytest.raises(UsageError, match="different units or frames"):
+        episodes.samples(FIELDS, relative=True)
