@@ -54,6 +54,10 @@ class EncodedImage:
         """Two pictures for which this is equal have the same pixels. It decodes nothing."""
         return hashlib.sha256(self._data).digest()
 
+    def fingerprint(self) -> bytes:
+        """What shows an append that its source was edited. Unlike a digest, it may differ for equal pictures."""
+        return self._data if type(self) is EncodedImage else self.stored_digest()
+
     def picture(self) -> Any:
         """Decoded, as Pillow's image."""
         if self.dtype == "uint8" and (plain := plain_picture(self._data, self.shape)):

@@ -117,7 +117,7 @@ def _update(digest: Any, value: Any) -> None:
         for item in value.flat if isinstance(value, np.ndarray) else value.items() if type(value) is dict else value:
             _update(digest, item)
     elif isinstance(value, EncodedImage):
-        digest.update(value.data if type(value) is EncodedImage else value.stored_digest())
+        digest.update(value.fingerprint())
     else:
         digest.update(repr(value.item() if isinstance(value, np.generic) else value).encode())
 

@@ -5,7 +5,9 @@ import pickle
 import shlex
 import shutil
 import tracemalloc
+from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from formats import bags, filmed
@@ -166,6 +168,29 @@ def test_raw_pictures_and_depth_keep_their_values(format, tmp_path):
     write_episodes(open_episodes(path, topic=topics), tmp_path / "out", format=format)
     written = open_episodes(tmp_path / "out")[0].steps["observation"]["images"]
     assert all(np.array_equal(written[f"p{key}"], own) for key, own in made.items())
+
+
+def test_video_is_read_from_the_key_frame_before_an_episode(tmp_path):
+    """Key frames are 100 apart, and the first is lost, so the first episode has no frame that can be decoded."""
+    codec = av.CodecContext.create("libx264", "w")
+    codec.width, codec.height, codec.pix_fmt, codec.time_base = 64, 64, "yuv420p", Fraction(1, 10)
+    codec.options = {"tune": "zerolatency", "g": "100", "sc_threshold": "0"}
+    pictures = [av.VideoFrame.from_ndarray(filmed.picture(number), "rgb24") for number in range(200)]
+    packets = [bytes(packet) for frame in (*pictures, None) for packet in codec.encode(frame)]
+    sent = [bags.compressed("/top", bags.at(n / 10), own, format="h264") for n, own in enumerate(packets) if n]
+    sent += [bags.plain("/on", bags.at(seconds), seconds in (1, 18)) for seconds in (1, 2, 18, 19)]
+    topic = {"observation/images/top": "/top"}
+    episodes = open_episodes(bags.write(tmp_path / "a", sent, chunk_size=512), topic=topic, episode_topic="/on")
+    assert frames(episodes[1]) == list(range(180, 190))
+    with pytest.raises(DamageError, match="no message of /top has a value that can be used"):
+        episodes[0]
+
+
+def test_a_large_record_is_written_in_pieces(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (3, 800, 800, 3), np.uint8)
+    path = bags.write(tmp_path / "a", [bags.image("/top", bags.at(n / 10), own) for n, own in enumerate(noise)])
+    write_episodes(open_episodes(path), tmp_path / "out", format="tfrecord")
+    assert np.array_equal(open_episodes(tmp_path / "out")[0].steps["observation"]["top"], noise)
 
 
 def test_samples_fetch_single_frames(folder):

@@ -1,6 +1,8 @@
 """TFRecord framing: a length, its checksum, the record, its checksum."""
 
+import functools
 import struct
+from typing import Any
 
 import google_crc32c
 
@@ -10,16 +12,19 @@ from beam_envlog.errors import _MalformedError
 
 HEADER = struct.Struct("<QI")
 OVERHEAD = HEADER.size + 4
+_LARGE_RECORD_BYTES = 4 << 20
 
 
-def _checksum(content: bytes) -> int:
-    crc = int(google_crc32c.value(content))
+def _checksum(*pieces: bytes) -> int:
+    crc = int(functools.reduce(google_crc32c.extend, pieces, 0))
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def frame(record: bytes) -> tuple[bytes, bytes, bytes]:
-    length = len(record).to_bytes(8, "little")
-    return HEADER.pack(len(record), _checksum(length)), record, _checksum(record).to_bytes(4, "little")
+def frame(*pieces: Any) -> tuple[bytes, ...]:
+    """For a record of these pieces. Those of a large one are not joined, which spares a copy."""
+    size = sum(map(len, pieces))
+    record = [b"".join(pieces)] if size < _LARGE_RECORD_BYTES else list(map(bytes, pieces))
+    return HEADER.pack(size, _checksum(size.to_bytes(8, "little"))), *record, _checksum(*record).to_bytes(4, "little")
 
 
 def record_end(window: Window, position: int) -> int:

@@ -198,7 +198,7 @@ class _PartWriter:
                         f"Episode {block.fact('index')[slot]} ({block.ids[slot]}) takes {size / 2**30:.1f} GiB, and "
                         f"one record holds 2 GiB. Use `max_episode_steps={fitting}` to cut it."
                     )
-                for piece in _tfrecord.frame(b"".join([prefix(1, size), *pieces])):
+                for piece in _tfrecord.frame(prefix(1, size), *pieces):
                     self._output.write(piece)
 
     def close(self) -> str:

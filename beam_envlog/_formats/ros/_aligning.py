@@ -75,7 +75,8 @@ class _Aligner:
         sorters |= {name: own.is_key for name, own in decoders.items() if own.kind == VIDEO}
         keeps_data = any(own.kind not in (PICTURE, VIDEO) for own in decoders.values())
         if decoders:
-            return Track(next(iter(decoders.values())).stamp, sorters, keeps_data)
+            is_hashed = any(own.kind in (PICTURE, VIDEO) for own in decoders.values())
+            return Track(next(iter(decoders.values())).stamp, sorters, keeps_data, is_hashed)
         example = self._recording.sample(topic, 1)[0].data
         return Track(messages.stamper(self._recording.topics[topic], example), sorters, keeps_data)
 
@@ -170,9 +171,9 @@ class _Aligner:
                 names[field.name] = tuple(dict.fromkeys(every))
             if field.kind == VIDEO:
                 key_frame = np.flatnonzero(self._are_keys(field)[: first.min() + 1])[-1:]
-                (rows.keys[field.name],) = Shots.of(track.arrivals, track.sizes, key_frame).places(field.topic)
+                (rows.keys[field.name],) = Shots.of(track, key_frame).places(field.topic)
             if field.kind in (PICTURE, VIDEO):
-                rows.shots[field.name] = Shots.of(track.arrivals, track.sizes, first)
+                rows.shots[field.name] = Shots.of(track, first)
                 continue
             try:
                 rows.columns[field.name] = self._column(field, parts, names.get(field.name))

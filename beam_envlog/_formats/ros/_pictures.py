@@ -14,6 +14,7 @@ import numpy as np
 from beam_envlog._formats._abilities import Locator, OpenFiles
 from beam_envlog._formats.ros import messages
 from beam_envlog._formats.ros._choosing import Field, naming
+from beam_envlog._formats.ros._scanning import Track
 from beam_envlog._formats.ros.containers import Message, Recording
 from beam_envlog._formats.ros.messages import Data, Decoder
 from beam_envlog._model import _columns, _images
@@ -134,11 +135,11 @@ class _Camera:
 class RecordedPicture(EncodedImage):
     """As a file, it is the one in its message, or else a PNG of its pixels."""
 
-    __slots__ = ("_camera", "_place", "_size")
+    __slots__ = ("_camera", "_hash", "_place", "_size")
 
-    def __init__(self, camera: _Camera, place: Place, size: int) -> None:
+    def __init__(self, camera: _Camera, place: Place, size: int, hash_: int) -> None:
         super().__init__(b"", *camera.kind)
-        self._camera, self._place, self._size = camera, place, size
+        self._camera, self._place, self._size, self._hash = camera, place, size, hash_
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EncodedImage, (self.data, self.shape, self.dtype)
@@ -165,6 +166,9 @@ class RecordedPicture(EncodedImage):
         value = self._camera.picture(self._place)
         return value.stored_digest() if isinstance(value, EncodedImage) else hashlib.sha256(value.tobytes()).digest()
 
+    def fingerprint(self) -> bytes:
+        return self._hash.to_bytes(8)
+
     def picture(self) -> Any:
         return EncodedImage(self.data, self.shape, self.dtype).picture()
 
@@ -178,11 +182,12 @@ class Shots(NamedTuple):
     arrivals: Array
     ranks: Array
     sizes: Array
+    hashes: Array
 
     @classmethod
-    def of(cls, arrivals: Array, sizes: Array, taken: Array) -> "Shots":
-        """From those of all of a topic's messages."""
-        return cls(arrivals[taken], taken - arrivals.searchsorted(arrivals[taken]), sizes[taken])
+    def of(cls, track: Track, taken: Array) -> "Shots":
+        arrivals = track.arrivals[taken]
+        return cls(arrivals, taken - track.arrivals.searchsorted(arrivals), track.sizes[taken], track.hashes[taken])
 
     def places(self, topic: str, rows: Any = slice(None)) -> list[Place]:
         return [(topic, *pair) for pair in zip(self.arrivals[rows].tolist(), self.ranks[rows].tolist())]
@@ -195,7 +200,8 @@ def pictures(film: Film, field: Field, shots: Shots) -> Array:
     is_float_map = dtype == "float32" and shape[2:] in ((), (1,))
     if camera.is_raw and not (is_float_map or _images.can_encode(shape, np.dtype(dtype))):
         return np.stack(list(map(camera.picture, places)))  # No file can stand for these pixels.
-    return _columns.object_array([RecordedPicture(camera, *pair) for pair in zip(places, shots.sizes.tolist())])
+    rows = zip(places, shots.sizes.tolist(), shots.hashes.tolist())
+    return _columns.object_array([RecordedPicture(camera, *row) for row in rows])
 
 
 def video(recording: Recording, field: Field, key: Place, shots: Shots) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO
 
 import numpy as np
+import xxhash
 
 from beam_envlog._formats.ros.containers import Recording
 from beam_envlog._formats.ros.messages import Data
@@ -24,9 +25,17 @@ class Track:
     Args:
         sorters: By field, what gives each message's sort, such as the joints that it names.
         keeps_data: Whether messages are set aside. Past a few megabytes they go to a temporary file.
+        is_hashed: Whether each message gets a hash, which spares reading pictures again for an episode's fingerprint.
     """
 
-    def __init__(self, stamp: Callable[[Data], int | None], sorters: Mapping[str, Sorter], keeps_data: bool) -> None:
+    def __init__(
+        self,
+        stamp: Callable[[Data], int | None],
+        sorters: Mapping[str, Sorter],
+        keeps_data: bool,
+        is_hashed: bool = False,
+    ) -> None:
+        self._is_hashed, self._hashes = is_hashed, array("Q")
         self._stamp, self._keeps_data = stamp, keeps_data
         self._arrivals, self._stamps, self._ends = array("q"), array("q"), array("q", [0])
         self._sorts = {name: (sort, dict[object, int](), array("i")) for name, sort in sorters.items()}
@@ -40,6 +49,8 @@ class Track:
         self._stamps.append(NO_TIME if stamp is None else stamp if -LATEST_TIME < stamp < LATEST_TIME else LATEST_TIME)
         for sort, known, numbers in self._sorting:
             numbers.append(known.setdefault(sort(data), len(known)))
+        if self._is_hashed:
+            self._hashes.append(xxhash.xxh3_64_intdigest(data))
         if not self._keeps_data:
             self._ends.append(self._ends[-1] + len(data))
             return
@@ -70,6 +81,10 @@ class Track:
     @property
     def sizes(self) -> Array:
         return np.diff(np.frombuffer(self._ends, np.int64))
+
+    @property
+    def hashes(self) -> Array:
+        return np.frombuffer(self._hashes, np.uint64)
 
     def sorts(self, field: str) -> tuple[list[object], Array]:
         """The sorts that were met, and each message's place among them."""

@@ -67,6 +67,11 @@ class Bytes:
                 raise _MalformedError("the file has shrunk since it was opened")
         return content, base
 
+    def expect(self, start: int, stop: int) -> None:
+        """A range of the usual size is read at once, which costs less than passing over its pictures."""
+        if stop - start <= PIECE_BYTES:
+            self.around(start, stop)
+
     def read(self, start: int, stop: int) -> bytes:
         content, base = self.around(start, stop)
         return content[start - base : stop - base]
