@@ -77,15 +77,15 @@ def _job(name: str, source: Path, *flags: str) -> Callable[[], float]:
 def bags(repeat: int) -> Rows:
     """ROS recordings in MCAP on one worker, in CPU time without start-up"""
     yield ["job", "against", "ours"]
-    folder, short, large = _recordings(60, repeat // 2 or 1), _recordings(3 * repeat), _recordings(200 * repeat)
+    folder, short, large = _recordings(60, repeat // 5 or 1), _recordings(2 * repeat), _recordings(200 * repeat)
     ours = (_job("convert", folder, *_FLAGS, f"--format={name}") for name in ("parquet", "tfrecord"))
     reading, copying, *times = medians(_job("deserialise", folder), _job("copy", folder), *ours, rounds=3)
     for name, seconds in zip(("Parquet", "RLDS"), times):
         against = f"{reading:.2f} s for rosbags to deserialise, and {copying:.2f} s to copy"
-        yield [f"{repeat // 2 or 1} of 60 MB to {name}", against, relative(reading + copying, seconds)]
+        yield [f"{repeat // 5 or 1} of 60 MB to {name}", against, relative(reading + copying, seconds)]
     alone = _job("encode", short)()
     seconds = _job("convert", short, *_FLAGS, "--format=lerobot", "--set=task='wave'")()
-    yield [f"{3 * repeat} MB to LeRobot in AV1", f"{alone:.2f} s to decode and encode", relative(alone, seconds)]
+    yield [f"{2 * repeat} MB to LeRobot in AV1", f"{alone:.2f} s to decode and encode", relative(alone, seconds)]
     yield [f"`inspect` of {200 * repeat:,} MB", "", f"{_job('inspect', large)():.2f} s"]
     low, high = (convert(own, *_FLAGS, memory=True).peak_bytes / 2**20 for own in (_recordings(20 * repeat), large))
     against = f"{low:.0f} MiB for {20 * repeat} MB"

@@ -271,7 +271,8 @@ class Block:
 
         def load(slots: Array) -> Block:
             decoded, own = self._fetch(slots).load(), {name: values[slots] for name, values in facts.items()}
-            new = keyed(Block(decoded._facts | own, decoded._columns, self.legend, decoded._unread_rewards))
+            own = _facts.as_facts(len(slots), {"key": ""}) | decoded._facts | own
+            new = keyed(Block(own, decoded._columns, self.legend, decoded._unread_rewards))
             if "key" not in self._facts or not self.fact("key")[slots].any():
                 return new
             return new.replace(key=[old or key for old, key in zip(self.fact("key")[slots], new.values("key"))])

@@ -146,7 +146,7 @@ class Timeline:
         """Each row takes each stream's last message at or before its time. Raises DamageError without the file."""
         times = self.row_times(start, stop)
         if not len(times):
-            raise DamageError(self._why_no_rows())
+            raise DamageError(self._why_no_rows(start, stop))
         names = _spellable([self._label(key) for key in self._streams])
         taken: dict[str, Array] = {}
         metadata: dict[str, dict[str, Any]] = {"greatest_age": {}, "repeated_rows": {}, "unused_stamps": {}}
@@ -161,13 +161,17 @@ class Timeline:
                 known[name] = max(known.get(name, figure), figure)
         return Alignment(times, taken, metadata)
 
-    def _why_no_rows(self) -> str:
+    def _why_no_rows(self, start: int | None, stop: int | None) -> str:
         late, early = self._begins_last, self._ends_first
         if (gap := int(self._sorted[late].times[0]) - int(self._sorted[early].times[-1])) > 0:
             return (
                 f"{self._label(late)} begins {gap / SECOND:.3g} seconds after {self._label(early)} ends, so there are "
                 "no rows. Leave one of them out, or correct its times."
             )
+        if stop is not None and stop <= self._sorted[late].times[0]:
+            return f"{self._label(late)} begins only after this episode, so there are no rows."
+        if start is not None and start > self._sorted[early].times[-1]:
+            return f"{self._label(early)} ends before this episode, so there are no rows."
         return "The clock has no tick while all streams run, so there are no rows. Choose another `clock=`."
 
     def _check_ages(self, key: str, ages: Array, times: Array) -> None:

@@ -182,7 +182,7 @@ def test_video_is_read_from_the_key_frame_before_an_episode(tmp_path):
     topic = {"observation/images/top": "/top"}
     episodes = open_episodes(bags.write(tmp_path / "a", sent, chunk_size=512), topic=topic, episode_topic="/on")
     assert frames(episodes[1]) == list(range(180, 190))
-    with pytest.raises(DamageError, match="no message of /top has a value that can be used"):
+    with pytest.raises(DamageError, match="/top begins only after this episode"):
         episodes[0]
 
 

@@ -56,11 +56,10 @@ class OpenChoiceError(UsageError):
 @contextlib.contextmanager
 def naming(recording: Recording) -> Iterator[None]:
     """Puts the recording's name before errors that lack it. Whoever knows the episode adds how to skip it."""
-    name = _files.shown(recording.location)
     try:
         yield
     except (DamageError, UsageError) as error:
-        cause = str(error).removesuffix(_SKIP_ADVICE).strip()
+        name, cause = _files.shown(recording.location), str(error).removesuffix(_SKIP_ADVICE).strip()
         raise type(error)(cause if cause.startswith(name) else f"{name}: {cause}") from None
 
 

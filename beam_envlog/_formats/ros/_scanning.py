@@ -1,21 +1,23 @@
 """One pass over the messages of an episode. It notes their times, and sets the small ones aside to be decoded."""
 
 import io
+import itertools
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import xxhash
 
-from beam_envlog._formats.ros.containers import Recording
+from beam_envlog._formats.ros.containers import Message, Recording
 from beam_envlog._formats.ros.messages import Data
 from beam_envlog._model._columns import Array
 from beam_envlog._model._streams import LATEST_TIME, NO_TIME
 
 _HELD_BYTES = 8 << 20
 _BATCH_BYTES = 4 << 20
+_BATCH_MESSAGES, _LARGE_BYTES = 512, 4000
 Sorter = Callable[[Data], object]
 
 
@@ -39,25 +41,22 @@ class Track:
         self._stamp, self._keeps_data = stamp, keeps_data
         self._arrivals, self._stamps, self._ends = array("q"), array("q"), array("q", [0])
         self._sorts = {name: (sort, dict[object, int](), array("i")) for name, sort in sorters.items()}
-        self._sorting = list(self._sorts.values())
         self._held, self._file_bytes = bytearray(), 0
         self._file: IO[bytes] | None = None
 
-    def add(self, arrival: int, data: Data) -> None:
-        stamp = self._stamp(data)
-        self._arrivals.append(arrival if arrival < LATEST_TIME else LATEST_TIME)
-        self._stamps.append(NO_TIME if stamp is None else stamp if -LATEST_TIME < stamp < LATEST_TIME else LATEST_TIME)
-        for sort, known, numbers in self._sorting:
-            numbers.append(known.setdefault(sort(data), len(known)))
+    def add(self, batch: Sequence[Message]) -> None:
+        _, arrivals, every = zip(*batch)
+        self._arrivals.extend(_as_times(arrivals))
+        self._stamps.extend(_as_times(list(map(self._stamp, every))))
+        for sort, known, numbers in self._sorts.values():
+            numbers.extend([known.setdefault(own, len(known)) for own in map(sort, every)])
         if self._is_hashed:
-            self._hashes.append(xxhash.xxh3_64_intdigest(data))
-        if not self._keeps_data:
-            self._ends.append(self._ends[-1] + len(data))
-            return
-        self._held += data
-        self._ends.append(self._file_bytes + len(self._held))
-        if len(self._held) > _HELD_BYTES:
-            self._flush()
+            self._hashes.extend(map(xxhash.xxh3_64_intdigest, every))
+        self._ends.extend(itertools.accumulate(map(len, every), initial=self._ends.pop()))
+        if self._keeps_data:
+            self._held += b"".join(every)
+            if len(self._held) > _HELD_BYTES:
+                self._flush()
 
     def _flush(self) -> None:
         self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
@@ -105,7 +104,21 @@ class Track:
             yield [content[a:b] for a, b in zip((starts[run] - low).tolist(), (stops[run] - low).tolist())]
 
 
+def _as_times(values: Sequence[Any]) -> Sequence[int]:
+    if None not in values and min(values) > -LATEST_TIME and max(values) < LATEST_TIME:
+        return values
+    return [NO_TIME if own is None else own if abs(own) < LATEST_TIME else LATEST_TIME for own in values]
+
+
 def fill(recording: Recording, tracks: Mapping[str, Track], topics: Iterable[str], start: int, end: int) -> None:
-    adders = {topic: tracks[topic].add for topic in topics}
-    for topic, arrival, data in recording.messages(adders, start, end):
-        adders[topic](arrival, data)
+    """Small messages are added many at a time. A large one does not wait, as it keeps its chunk in memory."""
+    waiting: dict[str, list[Message]] = {topic: [] for topic in topics}
+    for message in recording.messages(waiting, start, end):
+        batch = waiting[message[0]]
+        batch.append(message)
+        if len(message[2]) >= _LARGE_BYTES or len(batch) == _BATCH_MESSAGES:
+            tracks[message[0]].add(batch)
+            batch.clear()
+    for topic, batch in waiting.items():
+        if batch:
+            tracks[topic].add(batch)

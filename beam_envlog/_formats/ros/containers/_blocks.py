@@ -5,6 +5,7 @@ import bisect
 import collections
 import contextlib
 import dataclasses
+import functools
 import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ Row = tuple[int, int, memoryview]  # A message's channel, arrival and data.
 _BLOCK_BYTES = 1 << 20
 _INDEX_BYTES_A_BLOCK, _INDEX_BYTES_A_COUNT = 400, 80
 _arrival = operator.itemgetter(1)
+_new_message = functools.partial(tuple.__new__, Message)  # This takes half the time of a named tuple's own.
 
 
 class Block(NamedTuple):
@@ -124,8 +126,8 @@ class BlockPart(Part):
             for rows in _in_order(container, blocks, frozenset(names)):
                 for key, arrival, data in rows:
                     if start <= arrival < end:
-                        is_packed = key in in_cdr and data[:4] == ZSTD_MAGIC
-                        yield Message(names[key], arrival, decompress_message(data) if is_packed else data)
+                        is_packed = key in in_cdr and data and data[0] and data[:4] == ZSTD_MAGIC  # CDR starts with 0.
+                        yield _new_message((names[key], arrival, decompress_message(data) if is_packed else data))
 
     def _index(self, container: Container) -> Index:
         index: Index | None = _cache.indexes.get(("ros", self.file))

@@ -67,9 +67,9 @@ class Bytes:
                 raise _MalformedError("the file has shrunk since it was opened")
         return content, base
 
-    def expect(self, start: int, stop: int) -> None:
-        """A range of the usual size is read at once, which costs less than passing over its pictures."""
-        if stop - start <= PIECE_BYTES:
+    def expect(self, start: int, stop: int, records: int) -> None:
+        """A range with many records is read at once, which costs less than passing over its pictures."""
+        if stop - start <= min(PIECE_BYTES, records * _SKIPPING_BYTES // 2):
             self.around(start, stop)
 
     def read(self, start: int, stop: int) -> bytes:

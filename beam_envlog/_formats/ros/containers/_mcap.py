@@ -204,7 +204,7 @@ class Mcap(Container):
         return source, first, last, stop == end
 
     def rows(self, block: Block, channels: frozenset[int]) -> list[Row]:
-        self._source.expect(block.start, block.stop)
+        self._source.expect(block.start, block.stop, sum(block.counts.values()))
         loose = (self._source, block.start, block.stop, True)
         source, position, last, is_whole = self._chunk(block.start, block.stop) if block.is_chunk else loose
         # This is `_records` again, without its calls, since it runs for every message.

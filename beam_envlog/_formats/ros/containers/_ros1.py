@@ -163,7 +163,7 @@ class Bag(Container):
         return Bytes.in_memory(records), 0, len(records), is_whole
 
     def rows(self, block: Block, channels: frozenset[int]) -> list[Row]:
-        self._source.expect(block.start, block.stop)
+        self._source.expect(block.start, block.stop, sum(block.counts.values()))
         source, position, last, _ = self._chunk(block.start, block.stop)
         rows, content, base, held = [], b"", 0, 0
         while position + _PLAIN_RECORD_BYTES <= last:  # What is shorter is no message.

@@ -74,6 +74,8 @@ class Camera(_reading.PartDecoder):
             shape = (clip.form.height, clip.form.width, 3)
             return _frames.column_of(_frames.VideoFrame, clip, np.arange(len(clip)), shape)
         pictures = [self._picture(self._part(data)) for data in messages]
+        if len(pictures) == 1 and not self._is_raw:
+            return _columns.object_array(pictures)
         forms = list(dict.fromkeys((own.shape, np.dtype(own.dtype).name) for own in pictures))
         if len(forms) > 1:
             raise _MalformedError(f"its picture is {forms[1]}, and an earlier one is {forms[0]}")
