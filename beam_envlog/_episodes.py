@@ -35,7 +35,9 @@ from beam_envlog.errors import DamageError, UsageError, _suggestion
 from beam_envlog.operations._converting._pictures import ResizeImages
 from beam_envlog.operations._editing._describing import SetRoles
 from beam_envlog.operations._editing._reordering import Reorder
+from beam_envlog.operations._operation import Operation
 from beam_envlog.operations._picking._filtering import FilterEpisodes
+from beam_envlog.operations._picking._scored import scoring_for
 
 _LISTED_IDS = 3
 _UNPICKED = Picking()
@@ -146,12 +148,16 @@ class Episodes(Sequence[Episode]):
 
         good = episodes.where("total_reward > 100")
         """
-        operation = _checking.extended(self._results.plan, [FilterEpisodes(condition)]).operations[-1]
-        loop = Loop([operation], tally := Tally())
+        operation: Operation = FilterEpisodes(condition)
+        if (scoring := scoring_for(operation)) and self._is_in_order:
+            return self.apply(where=condition)
+        operation = _checking.extended(self._results.plan, [operation]).operations[-1]
+        judged = [scoring.replacement(scoring.look(block) for _, block in self._blocks())] if scoring else []
+        loop = Loop([*judged, operation], tally := Tally())
         # A piece shares its origin with others, so its position stands in for that.
         numbered = (block.replace(origin=positions) for positions, block in self._blocks())
         kept = self._among(result.fact("origin") for block in numbered for result in loop.run(block))
-        _checking.after_pass(tally, None, [operation])
+        _checking.after_pass(tally, None, loop.operations)
         by_split = self._picking.by_split or _splits.are_named_in(operation.uses.expressions)
         return Episodes(self._results, kept._picks, self._picking._replace(by_split=by_split))  # noqa: SLF001
 

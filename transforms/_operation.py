@@ -8,6 +8,7 @@ from typing import Any, ParamSpec
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
+from beam_envlog._model._block import Block
 from beam_envlog._model._episode import Episode, block_of, episodes_of
 from beam_envlog._passes import _checking
 from beam_envlog._passes._loop import Loop
@@ -16,7 +17,8 @@ from beam_envlog.errors import UsageError
 from beam_envlog.operations._converting._normalizing import NormalizeLater
 from beam_envlog.operations._converting._windows import to_steps
 from beam_envlog.operations._functions import with_example
-from beam_envlog.operations._operation import Operation, Survey, needs_a_pass
+from beam_envlog.operations._operation import Edit, Operation, Survey, needs_a_pass
+from beam_envlog.operations._picking._scored import scoring_for
 from beam_envlog.transforms import _dask, _flow, _metrics, _passes, _shapes, _source
 from beam_envlog.transforms._flow import Tallies
 from beam_envlog.transforms._shapes import TALLIES, call
@@ -43,21 +45,30 @@ class Applying(beam.PTransform):
     def expand(self, episodes: Any) -> Any:
         # Each use of the transform gets an operation of its own, and with that counts of its own.
         flow, operation, findings = _flow.flow_of(episodes), self._operation.replace(), self._findings
+        scoring = scoring_for(operation)
         if flow.is_ours:
-            operation = _checking.extended(flow.plan, [operation]).operations[-1]
+            *earlier, operation = _checking.extended(flow.plan, [operation]).operations
+            flow = _passes.with_operation(episodes.pipeline, flow, earlier[-1]) if scoring else flow
             return _source.read(episodes.pipeline, _passes.with_operation(episodes.pipeline, flow, operation, findings))
-        if needs_a_pass(operation) and _dask.is_used_by(episodes.pipeline):
+        if (scoring or needs_a_pass(operation)) and _dask.is_used_by(episodes.pipeline):
             raise UsageError(
                 f"On Dask, `{type(self).__name__}` would compute all that comes before it again for each partition. "
                 "Apply it before Beam's own transforms, or use `MapEpisodes` in their place."
             )
         operation = _checking.after_users_transforms(operation, [own.then(*flow.operations) for own in flow.plans])
-        sides = []
+        sides, scores = [], {}
+        if scoring:
+            measured = in_one_window(episodes, "ScoresInOneWindow") | "Measure" >> call(_look, scoring)
+            scores["scores"] = beam.pvalue.AsSingleton(_passes.fitted(measured, scoring, "Scores"))
         if isinstance(operation, Survey) and operation.sees_all:
-            found = findings or in_one_window(episodes) | "Look" >> call(_look, operation)
+            found = findings or in_one_window(episodes) | "Look" >> beam.Map(
+                _look, operation, **scores
+            ).with_output_types(_shapes.ANY)
             sides = [beam.pvalue.AsSingleton(_passes.fitted(found, operation, ""))]
         is_global = isinstance(episodes.windowing.windowfn, GlobalWindows)
-        results, tallies = _shapes.with_tallies(episodes, "Apply", beam.ParDo(_ApplyFn(operation, is_global), *sides))
+        results, tallies = _shapes.with_tallies(
+            episodes, "Apply", beam.ParDo(_ApplyFn(operation, is_global), *sides, **scores)
+        )
         tallies = (*flow.tallies, Tallies(in_one_window(tallies, "TalliesInOneWindow"), (operation,)))
         operations = (*flow.operations, operation)
         return _flow.attach(results, dataclasses.replace(flow, operations=operations, tallies=tallies, sides={}))
@@ -98,8 +109,12 @@ def in_one_window(collection: Any, label: str = "InOneWindow") -> Any:
     return collection if collection.windowing.is_default() else collection | label >> beam.WindowInto(GlobalWindows())
 
 
-def _look(episode: Episode, survey: Survey) -> Any:
-    return survey.look(block_of(episode))
+def _block_of(episode: Episode, scores: Edit | None) -> Block:
+    return scores.edit(block_of(episode)) if scores else block_of(episode)
+
+
+def _look(episode: Episode, survey: Survey, scores: Any = None) -> Any:
+    return survey.look(_block_of(episode, scores))
 
 
 class _ApplyFn(beam.DoFn):
@@ -111,9 +126,9 @@ class _ApplyFn(beam.DoFn):
     def start_bundle(self) -> None:
         self._tally = Tally()
 
-    def process(self, episode: Any, *sides: Any) -> Iterator[Any]:
+    def process(self, episode: Any, *sides: Any, scores: Any = None) -> Iterator[Any]:
         operation, tally = sides[0] if sides else self._operation, self._tally
-        for block in Loop([operation], tally).run(block_of(episode)):
+        for block in Loop([operation], tally).run(_block_of(episode, scores)):
             yield from episodes_of(block)
         # The end of a bundle lies in no window, so under windowing each tally leaves with its episode.
         if not self._is_global and (tally.dropped or tally.sightings or tally.seen_names or tally.counts):

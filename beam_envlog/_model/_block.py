@@ -18,6 +18,7 @@ from beam_envlog._model._types import Type
 from beam_envlog.errors import DamageError
 
 BLOCK_BYTES = 4 << 20
+SCORES = "scores"  # This fact is there only for the operation that names scores. It has a named float for each.
 _SIZED_METADATA = 32  # The metadata of this many episodes stands for that of a whole block.
 _BYTES_PER_EPISODE = 300  # This covers an episode's id, its source and its other facts.
 
@@ -233,7 +234,12 @@ class Block:
 
     def replace(self, *, legend: Legend | None = None, range_start: int | None = None, **facts: Any) -> "Block":
         """The same rows with other facts. It decodes nothing."""
-        changed = self._facts | _facts.as_facts(len(self), facts)
+        return self._with_facts(self._facts | _facts.as_facts(len(self), facts), legend, range_start)
+
+    def with_scores(self, scores: Array) -> "Block":
+        return self._with_facts(self._facts | {SCORES: scores})
+
+    def _with_facts(self, changed: Facts, legend: Legend | None = None, range_start: int | None = None) -> "Block":
         range_start = self.range_start if range_start is None else range_start
         if not self.is_loaded:
             return Block.lazy(changed, legend or self.legend, self._fetch, range_start)
@@ -408,7 +414,8 @@ def merge(blocks: Sequence[Block], type_: Type | None = None) -> Block:
 
 def stacked(singles: Sequence[Block]) -> Block:
     """One block of blocks that each hold one episode, and have one legend. No column is copied."""
-    facts = {name: np.concatenate([block.fact(name) for block in singles]) for name in singles[0].load()._facts}
+    names = [name for name in singles[0].load()._facts if name != SCORES]
+    facts = {name: np.concatenate([block.fact(name) for block in singles]) for name in names}
     rewards = [part for block in singles if (part := block.unread_rewards) is not None]
     unread = np.concatenate(rewards) if len(rewards) == len(singles) else None
     trees = [block.trees[0] for block in singles]

@@ -150,6 +150,8 @@ def settings() -> dict[str, Flag]:
 def of_stats() -> Sections:
     report = Flag("--report", path("FILE.html"), "Write a page with plots and frames.")
     suspects = Flag("--suspects", path("FILE"), "Write every suspect to a list of ids, with its kinds.")
+    scores = Flag("--scores", path("FILE"), "Write every episode's scores to a CSV, which --label takes.")
+    in_full = Flag("--all-dimensions", SWITCH, "Print every dimension of a field, and not just the first 12.")
     dimensions = Kind("DIMS", _dimensions, "of the form 0:6,7:13", join=lambda values: sum(values, ()))
     openpi = [
         Flag("--openpi", path("FILE"), "Write openpi's norm_stats.json, and nothing else."),
@@ -159,7 +161,7 @@ def of_stats() -> Sections:
         ),
     ]
     return {
-        "Options": [_JSON, report, suspects, _RECIPE, _RUN_CODE],
+        "Options": [_JSON, report, suspects, scores, in_full, _RECIPE, _RUN_CODE],
         "openpi": openpi,
         **_of_operations(for_stats=True),
     }

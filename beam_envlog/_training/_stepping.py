@@ -17,7 +17,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import Legend
 from beam_envlog._model._stand_ins import PixelsNeeded
-from beam_envlog._passes import _checking, _lists, _preview
+from beam_envlog._passes import _checking, _fitting, _lists, _preview
 from beam_envlog._passes._loop import blaming
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
@@ -35,6 +35,7 @@ from beam_envlog.operations._editing._mapping import before_users_code
 from beam_envlog.operations._editing._reordering import Reorder
 from beam_envlog.operations._operation import Filter, Operation, Survey, needs_a_pass
 from beam_envlog.operations._picking._filtering import PickEpisodes
+from beam_envlog.operations._picking._scored import MeasureScores, only_gives_scores
 
 _LISTED_SOURCES = 4
 _FACTS = ("origin", "index", "num_steps", "has_filler", "source", "split")
@@ -43,7 +44,9 @@ CHANGED_ITS_MIND = "A function gave other episodes than it did before. Make it g
 
 def changes_episodes(plan: Plan) -> bool:
     """Otherwise the stored episodes will do."""
-    are_stored = all(isinstance(own, Filter | SetRoles) and not own.only for own in plan.operations)
+    are_stored = all(
+        (isinstance(own, Filter | SetRoles) or only_gives_scores(own)) and not own.only for own in plan.operations
+    )
     return bool(plan.options.max_episode_steps) or not are_stored
 
 
@@ -145,7 +148,10 @@ class Stepping:
         for place, survey in enumerate(self.plan.operations):
             if isinstance(survey, Survey) and needs_a_pass(survey):
                 before, episodes = self.plan.operations[:place], self.plan.episodes.listed_under(survey.only)
-                findings = [survey.look(block) for _, block in self._blocks(episodes, before, Tally(), False)]
+                if isinstance(survey, MeasureScores):  # It needs real values, also of fields that are not drawn.
+                    findings = _fitting.findings(survey, episodes, self.plan.options, before)
+                else:
+                    findings = [survey.look(block) for _, block in self._blocks(episodes, before, Tally(), False)]
                 with blaming(survey):
                     operations = (*before, survey.replacement(findings), *self.plan.operations[place + 1 :])
                 self.plan = dataclasses.replace(self.plan, operations=operations)

@@ -37,6 +37,8 @@ class DrawSplits(Edit):
 
     def __post_init__(self) -> None:
         expression = parse(self.by)
+        if expression.scores:
+            expression.fail("Splits cannot be drawn by a score. Make it metadata with `SetField`, and name that.")
         expression.by_episode(bare_block())
         if not expression.names and not expression.facts and not expression.uses_all_steps:
             expression.fail("It is the same for every episode, so all would get one split. Leave out its inner quotes.")

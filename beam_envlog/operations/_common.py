@@ -13,6 +13,8 @@ from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog._system import _limits, _machine
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._scores import _values
+from beam_envlog.operations._scores._registry import SCORES
 
 Names = str | Iterable[str]
 
@@ -93,4 +95,4 @@ def within_unit(**values: float) -> None:
 
 def bare_block() -> Block:
     """Shows what is wrong with an expression on any data."""
-    return block_of(Episode({"is_first": np.array([True, False])}))
+    return _values.on_trial(block_of(Episode({"is_first": np.array([True, False])})), SCORES)

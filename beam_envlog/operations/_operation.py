@@ -46,6 +46,10 @@ class Uses(NamedTuple):
         is_open = any(map(callable, conditions)) or any(parse(text).uses_all_steps for text in texts)
         return cls(tuple(dict.fromkeys([*mentioned, *names])), texts, True, is_open)
 
+    @property
+    def scores(self) -> tuple[str, ...]:
+        return tuple(sorted({name for text in self.expressions for name in parse(text).scores}))
+
 
 class Operation:
     """A value that is never changed once it is made.

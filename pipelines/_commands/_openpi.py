@@ -16,6 +16,7 @@ from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._editing._mapping import MapEpisodes
 from beam_envlog.operations._operation import Filter
+from beam_envlog.operations._picking._scored import scoring_for
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _summing
 
@@ -49,6 +50,8 @@ def _prepared(chunking: Chunking, recipe: Recipe, plan: Plan) -> Plan:
     """It reads only vectors and what they depend on, and tries them on an episode."""
     plan, operations = _checking.with_fields_checked(plan), recipe.operations()
     fields, needed = _unused.only_for(_preview.vector_names(plan.episodes, plan.options, operations), operations)
+    if any(scoring and scoring.needs_pictures for scoring in map(scoring_for, operations)):
+        fields, needed = None, operations
     options = dataclasses.replace(plan.options, fields=plan.options.fields or fields)
     narrow = _fitting.with_operations(dataclasses.replace(plan, options=options), needed)
     examples = _preview.examples(narrow.episodes, options, narrow.operations)

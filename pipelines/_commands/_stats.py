@@ -19,10 +19,13 @@ from beam_envlog.pipelines._commands import _curating, _openpi, _recipe, _summin
 _BAR_WIDTH = 40
 _LISTED_DIMENSIONS = 12
 _LISTED_IDS, _LISTED_VALUES, _LISTED_GROUPS = 3, 5, 20
+_LISTS = {"suspects": _suspects.as_list, "scores": _suspects.as_scores}  # Each has a flag, and needs every episode.
 
 
 def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     recipe = _recipe.of_command(flags.sources, given)
+    if flags.openpi and flags.scores:
+        raise UsageError("--openpi writes nothing else. Ask for --scores in a run of its own.")
     if flags.openpi:
         _openpi.write_statistics(flags, recipe)
         return
@@ -31,26 +34,27 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     report = flags.report and _files.locate(flags.report)
     if report and _files.kind(report) == "folder":
         raise UsageError(f"{_files.shown(report)}: this is a folder. Name a file, such as report.html.")
-    if flags.suspects and _files.kind(_files.locate(flags.suspects)) == "folder":
-        raise UsageError(f"{flags.suspects}: this is a folder. Name a file, such as suspects.csv.")
+    for name in (own for own in _LISTS if getattr(flags, own)):
+        if _files.kind(_files.locate(getattr(flags, name))) == "folder":
+            raise UsageError(f"{getattr(flags, name)}: this is a folder. Name a file, such as {name}.csv.")
     plan, accumulator, dropped = _summing.sum_up(recipe, flags.beam_options, functools.partial(_maker, flags))
     is_named = _scope.names_splits([plan], plan.operations)
     statistics: dict[str, Any] = dict(accumulator.result(is_named, may_scale=flags.json), dropped=dropped)
-    if flags.suspects and statistics["compared_episodes"] < statistics["episodes"]:
-        raise _too_many_for_suspects(statistics["episodes"])
+    if statistics["compared_episodes"] < statistics["episodes"]:
+        _refuse_lists(flags, statistics["episodes"])
     if report:
         commands = _curating.command(flags.sources, given, recipe, plan), _curating.view_command(flags.sources, given)
         page = _report.render(statistics, accumulator.register, plan, *commands)
         _files.replace(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
-    if flags.suspects:
-        listed = _suspects.as_list(accumulator.register, plan)
-        _files.replace(_files.locate(flags.suspects), listed.encode(errors="backslashreplace"))
-        _console.note(f"Wrote {_files.shown(_files.locate(flags.suspects))}")
+    for name, as_text in _LISTS.items():
+        if path := getattr(flags, name):
+            _files.replace(_files.locate(path), as_text(accumulator.register, plan).encode(errors="backslashreplace"))
+            _console.note(f"Wrote {_files.shown(_files.locate(path))}")
     if flags.json:
         _console.print_json({key: value for key, value in statistics.items() if key != "frames"})
     else:
-        _show(statistics)
+        _show(statistics, None if flags.all_dimensions else _LISTED_DIMENSIONS)
 
 
 def _maker(flags: SimpleNamespace, plan: Plan) -> Callable[[], Accumulator]:
@@ -58,19 +62,21 @@ def _maker(flags: SimpleNamespace, plan: Plan) -> Callable[[], Accumulator]:
     if not plan.operations:
         if flags.json:
             _scope.trained_splits(plan)
-        if flags.suspects and plan.episodes.count > _register.MOST_EPISODES:
-            raise _too_many_for_suspects(plan.episodes.count)
+        if plan.episodes.count > _register.MOST_EPISODES:
+            _refuse_lists(flags, plan.episodes.count)
     return Accumulator
 
 
-def _too_many_for_suspects(count: int) -> UsageError:
-    return UsageError(
-        f"--suspects compares up to {_register.MOST_EPISODES:,} episodes, and there are {count:,}. List them in "
-        f"parts, as with --episodes 0:{_register.MOST_EPISODES}. Duplicates across parts are found only by --dedupe."
-    )
+def _refuse_lists(flags: SimpleNamespace, count: int) -> None:
+    for name in (own for own in _LISTS if getattr(flags, own)):
+        raise UsageError(
+            f"--{name} compares up to {_register.MOST_EPISODES:,} episodes, and there are {count:,}. List them in "
+            f"parts, as with --episodes 0:{_register.MOST_EPISODES}. Duplicates across parts are found only by "
+            "--dedupe."
+        )
 
 
-def _show(statistics: dict[str, Any]) -> None:
+def _show(statistics: dict[str, Any], most_dimensions: int | None) -> None:
     _console.say(_presentation.headline(statistics))
     if not statistics["episodes"]:
         return
@@ -81,7 +87,7 @@ def _show(statistics: dict[str, Any]) -> None:
         tallest = max((count for _, count in bins), default=1)
         rows = ([label, f"{count:,}", "█" * -(-_BAR_WIDTH * count // tallest)] for label, count in bins)
         _console.table([title.lower(), "episodes", ""], rows, right=(0, 1))
-    _show_fields(statistics["fields"])
+    _show_fields(statistics["fields"], most_dimensions)
     if groups := _presentation.group_rows(statistics)[:_LISTED_GROUPS]:
         _console.say()
         _console.table(["split or source", *_presentation.GROUP_HEADINGS], groups, right=range(1, 5))
@@ -90,6 +96,10 @@ def _show(statistics: dict[str, Any]) -> None:
         _console.table(
             ["field", "values"], ([name, _presentation.counted_values(own, _LISTED_VALUES)] for name, own in values)
         )
+    if metadata := _presentation.metadata_rows(statistics)[:_LISTED_GROUPS]:
+        _console.say()
+        _console.table(["metadata", *_presentation.METADATA_HEADINGS], metadata, right=range(1, 7))
+    _show_scores(statistics)
     _console.say()
     for kind, own in statistics["suspects"].items():
         ids = ", ".join(own["ids"][:_LISTED_IDS]) + ", ..." * (own["count"] > _LISTED_IDS)
@@ -100,9 +110,18 @@ def _show(statistics: dict[str, Any]) -> None:
         _console.say(remark)
 
 
-def _show_fields(fields: dict[str, Any]) -> None:
+def _show_scores(statistics: dict[str, Any]) -> None:
+    _console.say()
+    if rows := _presentation.score_rows(statistics):
+        _console.table(["score", *_presentation.SCORE_HEADINGS], rows, right=range(1, 6))
+        _console.say(_presentation.CORRELATION_NOTE)
+    for remark in _presentation.score_remarks(statistics, _LISTED_IDS):
+        _console.say(remark)
+
+
+def _show_fields(fields: dict[str, Any], most: int | None) -> None:
     """In two tables, so that each fits 80 columns."""
-    rows = {name: _presentation.field_rows(field, _LISTED_DIMENSIONS) for name, field in fields.items()}
+    rows = {name: _presentation.field_rows(field, most) for name, field in fields.items()}
     _console.say()
     _console.table(
         ["field", *_presentation.HEADINGS[:4]], ([name, *own[0][:4]] for name, own in rows.items()), right=(2, 3, 4)
@@ -111,3 +130,5 @@ def _show_fields(fields: dict[str, Any]) -> None:
     numeric = ((name, own) for name, own in rows.items() if "mean" in fields[name])
     cells = ([row[0] if place else name, *row[4:]] for name, own in numeric for place, row in enumerate(own))
     _console.table(["field", *_presentation.HEADINGS[4:]], cells, right=range(1, 7))
+    if any(len(own) > 1 and not own[-1][-1] for own in rows.values()):  # The last row only counts the others.
+        _console.say("--all-dimensions prints the rest.")

@@ -1,5 +1,6 @@
 """Lists the episodes, and then has worker processes look at each, while the server already answers."""
 
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -62,6 +63,8 @@ def scan(catalogue: Catalogue, workers: Executor) -> None:
             _fitting.on_all(catalogue.plan, catalogue.plan.operations, ranges, workers.map),
             catalogue.plan.options,
         )
+        if any(own.uses.scores for own in operations):  # An episode that is opened needs its scores too.
+            catalogue.plan = dataclasses.replace(catalogue.plan, operations=tuple(operations))
         counts = {workers.submit(_scanning.scan, part, options, operations): part.count for part in ranges}
         for future in as_completed(counts):
             try:

@@ -221,6 +221,7 @@ class Accumulator:
                 if name not in (*FLAGS, *frames) and (own := _constant(field))
             },
             "values": self.values.result(),
+            "metadata": self.values.of_metadata(),
             **{name: groups.result() for name, groups in self.groups.items()},
             "frames": frames,
         }

@@ -1,4 +1,6 @@
-"""How often each text, label or metadata value occurs, and what each source and split holds."""
+"""How often each text, label or metadata value occurs, how numeric metadata is spread, and what each source and split
+holds.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,6 +18,7 @@ _MOST_VALUES = 2000  # Past this many different values in a field, the rarest ar
 _LISTED_VALUES = 20
 _LONGEST_VALUE = 200
 _MOST_FIELDS = _MOST_GROUPS = 1000
+_EXACT_EPISODES = 1 << 14
 _OTHERS = "(others)"
 
 
@@ -23,19 +26,29 @@ class Values:
     def __init__(self) -> None:
         self.counts: dict[str, Counter[str]] = {}
         self.totals: Counter[str] = Counter()
+        self.numbers: dict[str, Numbers] = {}  # These are of the metadata.
 
     def add_column(self, name: str, column: Array, labels: tuple[str, ...]) -> None:
         if column.ndim == 1 and (labels or column.dtype == object):
             self._add(name, Counter(value for value in column.tolist() if isinstance(value, str) or labels), labels)
 
     def add_metadata(self, block: Block) -> None:
-        found: dict[_tree.Path, Counter[Any]] = {}
+        found: dict[_tree.Path, list[Any]] = {}
         for metadata in block.values("metadata"):
             for path, value in _tree.leaves(metadata, (METADATA,)) if metadata is not None else ():
-                if isinstance(value, str | int | np.integer | np.bool_):
-                    found.setdefault(path, Counter())[value] += 1
-        for path, counts in found.items():
-            self._add(_tree.name_of(path), counts, block.legend.note(_tree.name_of(path)).labels)
+                found.setdefault(path, []).append(value)
+        for path, values in found.items():
+            labels = block.legend.note(name := _tree.name_of(path)).labels
+            self._add(
+                name, Counter(own for own in values if isinstance(own, str | int | np.integer | np.bool_)), labels
+            )
+            if not labels and (numeric := list(filter(_is_number, values))):
+                (numbers := Numbers((), _EXACT_EPISODES)).add(np.array(numeric, float))
+                self._absorb_numbers(name, numbers)
+
+    def _absorb_numbers(self, name: str, numbers: Numbers) -> None:
+        if name in self.numbers or len(self.numbers) < _MOST_FIELDS:
+            self.numbers[name] = self.numbers.get(name, Numbers((), _EXACT_EPISODES)).merged(numbers)
 
     def _add(self, name: str, counts: Counter[Any], labels: tuple[str, ...]) -> None:
         named: Counter[str] = Counter()
@@ -54,6 +67,11 @@ class Values:
     def merge(self, other: "Values") -> None:
         for name, counts in other.counts.items():
             self.absorb(name, counts, other.totals[name])
+        for name, numbers in other.numbers.items():
+            self._absorb_numbers(name, numbers)
+
+    def of_metadata(self) -> dict[str, Any]:
+        return {name: numbers.result() for name, numbers in sorted(self.numbers.items())}
 
     def result(self) -> dict[str, Any]:
         found = {}
@@ -61,6 +79,12 @@ class Values:
             listed = dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:_LISTED_VALUES])
             found[name] = {"counts": listed, "others": self.totals[name] - sum(listed.values())}
         return found
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, int):
+        return not isinstance(value, bool) and value.bit_length() <= 64
+    return isinstance(value, float | np.floating | np.integer)
 
 
 class Groups:

@@ -9,6 +9,10 @@ from beam_envlog._analysis.statistics._register import KINDS
 
 _MEASURES = ("mean", "std", "min", "q01", "q99", "max")
 HEADINGS = ("type", "count", "null", "NaN", *_MEASURES)
+_SPREAD = ("mean", "std", "min", "median", "max")
+METADATA_HEADINGS = ("episodes", *_SPREAD)
+SCORE_HEADINGS = ("episodes", "min", "median", "max", "with length")
+CORRELATION_NOTE = "With length is the rank correlation. Near 1 or -1, a score only tells long from short."
 GROUP_HEADINGS = ("episodes", "steps", "mean return", "mean length")
 
 
@@ -29,7 +33,7 @@ def headline(statistics: dict[str, Any]) -> str:
 
 
 def spread(summary: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {number(summary[name])}" for name in ("mean", "std", "min", "median", "max"))
+    return ", ".join(f"{name} {number(summary[name])}" for name in _SPREAD)
 
 
 def bins(summary: dict[str, Any]) -> list[tuple[str, int]]:
@@ -41,8 +45,8 @@ def bins(summary: dict[str, Any]) -> list[tuple[str, int]]:
     return list(zip(labels, counts))
 
 
-def field_rows(field: dict[str, Any], most: int) -> list[list[str]]:
-    """Cells under `HEADINGS`: a row for the field, then one for each of its first dimensions."""
+def field_rows(field: dict[str, Any], most: int | None) -> list[list[str]]:
+    """Cells under `HEADINGS`: a row for the field, then one for each of its first dimensions, or for all."""
     head = [field["type"], f"{field['count']:,}", f"{field['null_count']:,}"]
     if "mean" not in field:
         return [head + [""] * (len(HEADINGS) - len(head))]
@@ -50,7 +54,8 @@ def field_rows(field: dict[str, Any], most: int) -> list[list[str]]:
     if not columns[0].ndim:
         return [head + [number(column.item()) for column in columns]]
     rows = [[*head, number(int(columns[0].sum())), *[""] * len(_MEASURES)]]
-    names, most = field.get("dimensions", ()), most if columns[0].ndim == 1 else min(most, 4)
+    names = field.get("dimensions", ())
+    most = columns[0].size if most is None else most if columns[0].ndim == 1 else min(most, 4)
     for place in itertools.islice(np.ndindex(columns[0].shape), most):
         label = names[place[0]] if (len(names),) == columns[0].shape else list(place)
         rows.append([f"  {label}", "", "", *(number(column.item(place)) for column in columns)])
@@ -74,6 +79,43 @@ def group_rows(statistics: dict[str, Any]) -> list[list[str]]:
     ]
 
 
+def metadata_rows(statistics: dict[str, Any]) -> list[list[str]]:
+    """A name and the cells under `METADATA_HEADINGS`."""
+    return [
+        [name, f"{own['finite_count']:,}", *(number(own[key]) for key in _SPREAD)]
+        for name, own in statistics["metadata"].items()
+    ]
+
+
+def score_rows(statistics: dict[str, Any]) -> list[list[str]]:
+    """A name and the cells under `SCORE_HEADINGS`, for each score that any episode has."""
+    return [
+        [
+            name,
+            f"{own['count']:,}",
+            *(number(own[key]) for key in ("min", "median", "max")),
+            "-" if own["length_correlation"] is None else f"{own['length_correlation']:+.2f}",
+        ]
+        for name, own in statistics["scores"].items()
+        if own["count"]
+    ]
+
+
+def score_remarks(statistics: dict[str, Any], most: int) -> list[str]:
+    """The worst episodes by each score that tells any apart, and why some have no value."""
+    found, lacking = [], dict[tuple[int, str], list[str]]()
+    for name, own in statistics["scores"].items():
+        if own["min"] != own["max"]:
+            worst = ", ".join(f"{entry['id']} ({number(entry['value'])})" for entry in own["worst"][:most])
+            found.append(f"Worst {name} ({own['unit']}): {worst}")
+        for reason, count in list(own["reasons"].items())[:most]:
+            lacking.setdefault((count, reason), []).append(name)
+    return found + [
+        f"No {', '.join(names)} for {counted(count, 'episode')}: {reason}."
+        for (count, reason), names in lacking.items()
+    ]
+
+
 def counted_values(values: dict[str, Any], most: int) -> str:
     listed = list(values["counts"].items())
     others = values["others"] + sum(count for _, count in listed[most:])
@@ -91,7 +133,8 @@ def remarks(statistics: dict[str, Any]) -> list[str]:
     found += [f"Not counted, as it holds for every episode: {KINDS[kind]}." for kind in statistics["shared_traits"]]
     if statistics["compared_episodes"] < statistics["episodes"]:
         found.append(
-            f"Duplicates, stillness and outliers are from a sample of {statistics['compared_episodes']:,} episodes."
+            f"Scores, duplicates, stillness and outliers are from a sample of {statistics['compared_episodes']:,} "
+            "episodes."
         )
     if statistics["splits"].keys() - set(summarised := statistics["summarised_splits"]):
         found.append(

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from beam_envlog._analysis.statistics import _spreads
 from beam_envlog._analysis.statistics._symptoms import Symptoms
 from beam_envlog._model import _columns
 from beam_envlog._model._columns import Array
-from beam_envlog.operations._scores import _scoring
+from beam_envlog.operations._scores import _scoring, _values
 from beam_envlog.operations._scores._evidence import Evidence
 from beam_envlog.operations._scores._registry import SCORES, SUSPECTS
 from beam_envlog.operations._scores._score import Seen
@@ -27,7 +28,8 @@ class Register:
         self.parts: list[dict[str, Array]] = []
         self.counts: Counter[str] = Counter()
         self._held = self.halvings = 0
-        self.scored: dict[str, _scoring.Scored] = {}
+        self.scored: dict[str, _scoring.Scored] = {}  # These go with the rows of the table that was last `judged`.
+        self._judged: tuple[dict[str, Array], list[str]] | None = None
 
     def add(self, seen: Seen, symptoms: Symptoms) -> None:
         block, summaries = seen.block, _scoring.measured(SCORES.values(), seen)
@@ -47,6 +49,7 @@ class Register:
 
     def _hold(self, parts: list[dict[str, Array]]) -> None:
         self.parts += parts
+        self._judged = None
         self._held += sum(len(part["id"]) for part in parts)
         if self._held > MOST_EPISODES + len(KINDS) * _MOST_MARKED:
             self._table()
@@ -69,6 +72,10 @@ class Register:
 
     def judged(self) -> tuple[dict[str, Array], list[str]]:
         """The table with a bool for every kind, and the traits that all episodes have, which mark none."""
+        self._judged = self._judged or self._judge()
+        return self._judged
+
+    def _judge(self) -> tuple[dict[str, Array], list[str]]:
         if not self.parts:
             return {
                 name: np.zeros(0, bool) for name in (*KINDS, "id", "origin", "first_step", "num_steps", "total_reward")
@@ -92,6 +99,11 @@ class Register:
         traits = [name for name, kind in SUSPECTS.items() if kind.may_be_trait and table[name].all()]
         return table | {kind: np.zeros(len(table["id"]), bool) for kind in traits}, traits
 
+    def score_columns(self) -> dict[str, list[float | None]]:
+        """For the rows of the judged table."""
+        self.judged()
+        return {name: _values.listed(self.scored[name].values) if self.scored else [] for name in SCORES}
+
     def result(self) -> dict[str, Any]:
         table, traits = self.judged()
         explain = Explainer(table)
@@ -112,6 +124,7 @@ class Register:
                 if count
             },
             "shared_traits": traits,
+            "scores": _spreads.of_scores(self.scored, table),
             **{key: value for scored in self.scored.values() for key, value in scored.pooled.items()},
             "compared_episodes": len(table["id"]),
         }

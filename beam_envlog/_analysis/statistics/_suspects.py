@@ -1,5 +1,6 @@
 """Names episodes as a list of ids must: by what they are in their source, before any operation has changed them."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import numpy as np
 from beam_envlog._analysis.statistics._register import KINDS, Register
 from beam_envlog._lists import _id_files, _locating
 from beam_envlog._lists._id_files import ListRow
+from beam_envlog._model import _facts
 from beam_envlog._model._block import Block
 from beam_envlog._passes import _lists
 from beam_envlog._passes._plan import Plan
@@ -47,3 +49,19 @@ def as_list(register: Register, plan: Plan) -> str:
     earlier = ([*entry, "excluded before"] for entry in excluded(plan))
     rows = ([*entry, " ".join(kinds[origin])] for origin, entry in entries_of(plan, kinds).items())
     return _id_files.as_heading([*_id_files.HEADINGS, "kinds"]) + _id_files.as_text([*rows, *earlier])
+
+
+def as_scores(register: Register, plan: Plan) -> str:
+    """A row for each episode, which `LabelEpisodes` takes. Where one was cut, each piece has a row of its own."""
+    table, columns = register.judged()[0], register.score_columns()
+    origins = table["origin"].tolist()
+    entries, counts = entries_of(plan, set(origins)), Counter(origins)
+
+    def named(origin: int, first_step: int) -> ListRow:
+        entry = entries[origin]
+        is_whole = first_step == _facts.WHOLE or (counts[origin] == 1 and entry.num_steps)
+        return entry if is_whole else entry._replace(id=_facts.full_id(entry.id, first_step), num_steps=None)
+
+    names = map(named, origins, table["first_step"].tolist())
+    rows = ([*name, *values] for name, values in zip(names, zip(*columns.values())))
+    return _id_files.as_heading([*_id_files.HEADINGS, *columns]) + _id_files.as_text(rows)

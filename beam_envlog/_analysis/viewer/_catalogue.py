@@ -103,8 +103,14 @@ class Catalogue:
             status["statistics"] = _summary.as_html(statistics)
         with self._lock:
             self._evidence, self._status = evidence, self._status | status
+            if is_done:  # Until then, each score changes as more episodes are seen.
+                self._send_scores(*_scanning.scores_of(self._accumulator.register))
             if changed:
                 self._change(changed, {"evidence": [evidence.get(place, []) for place in changed]})
+
+    def _send_scores(self, keys: Sequence[Key], columns: Mapping[str, list[Any]]) -> None:
+        if columns:
+            self._change([self._places[key] for key in keys], columns)
 
     def changes_since(self, count: int) -> str:
         with self._lock:

@@ -12,8 +12,10 @@ from typing import Any
 from beam_envlog._analysis.statistics._register import KINDS
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
+from beam_envlog.operations._scores._registry import SCORES
 
 _POLICY = "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:"
+_SCORES = {f"score.{name}": f"{score.meaning} Unit: {score.unit}." for name, score in SCORES.items()}
 _SCRIPTS = ("elements", "backends", "marks", "table", "plots", "player", "episode", "main")
 
 
@@ -36,7 +38,10 @@ def render(
         remarks=escape(texts.get("remarks", "")),
         command=escape(command),
         statistics=texts.get("statistics", ""),
-        data="\n".join(_data(name, value) for name, value in {"setup": {**setup, "kinds": KINDS}, **data}.items()),
+        data="\n".join(
+            _data(name, value)
+            for name, value in {"setup": {**setup, "kinds": KINDS, "scores": _SCORES}, **data}.items()
+        ),
         style=style,
         script=script,
     )

@@ -7,6 +7,7 @@ from beam_envlog._analysis.statistics import _presentation, _suspects
 from beam_envlog._analysis.statistics._register import Register
 from beam_envlog._analysis.viewer import _episodes, _page, _scanning, _summary
 from beam_envlog._lists._id_files import FORMULA_START
+from beam_envlog._passes import _fitting
 from beam_envlog._passes._plan import Plan
 from beam_envlog._system import _files
 
@@ -18,11 +19,14 @@ def render(statistics: dict[str, Any], register: Register, plan: Plan, command: 
     entries = _suspects.entries_of(plan, (origin for origin, _ in wanted))
     rows: list[dict[str, Any]] = []
     data: dict[str, Any] = {}
-    for key, block in _scanning.read(plan, wanted):
+    keys, scores = _scanning.scores_of(register)
+    places = {key: place for place, key in enumerate(keys) if key in wanted}
+    for key, block in _scanning.read(_fitting.with_scores_judged(plan), wanted):
         if len(rows) < 2 * len(wanted):  # A user's function can make many of one.
             steps = [own["step"] for own in wanted[key] if "step" in own]
             data[f"episode-{len(rows)}"] = _episodes.details(block, _EPISODES_BYTES // len(wanted), True, steps)
             row = {name: values[0] for name, values in _episodes.table_columns(block).items()}
+            row |= {name: values[places[key]] for name, values in scores.items()}
             rows.append(row | {"entry": list(entries[key[0]]), "evidence": wanted[key]})
     coverage = (
         f"All {len(rows):,} are here." * (len(rows) > 1)

@@ -45,6 +45,13 @@ def chosen(register: Register) -> dict[Key, list[dict[str, Any]]]:
     return {(int(table["origin"][row]), int(table["first_step"][row])): explain.of_row(row) for row in rows}
 
 
+def scores_of(register: Register) -> tuple[list[Key], dict[str, list[Any]]]:
+    """The episodes, and the table's column for each score that any of them has."""
+    table, _ = register.judged()
+    columns = {f"score.{name}": own for name, own in register.score_columns().items() if own.count(None) < len(own)}
+    return list(zip(table["origin"].tolist(), table["first_step"].tolist())), columns
+
+
 def read(plan: Plan, wanted: Collection[Key], cached: bool = False) -> Iterator[tuple[Key, Block]]:
     """Each as a block of one, as the recipe leaves it. They have all passed its filters."""
     operations = [operation for operation in plan.operations if not isinstance(operation, Filter)]

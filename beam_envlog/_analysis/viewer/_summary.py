@@ -7,7 +7,7 @@ from typing import Any
 from beam_envlog._analysis.statistics import _presentation
 from beam_envlog._analysis.statistics._presentation import counted, number
 
-_MOST_FIELDS, _LISTED_DIMENSIONS = 200, 32
+_MOST_FIELDS, _LISTED_DIMENSIONS, _LISTED_IDS = 200, 32, 3
 
 
 def as_html(statistics: dict[str, Any]) -> str:
@@ -21,6 +21,10 @@ def _sections(statistics: dict[str, Any]) -> Iterable[str]:
         yield _table(
             "Sources and splits", ["", *_presentation.GROUP_HEADINGS], [[_row(row[0], row[1:])] for row in groups]
         )
+    if scores := _presentation.score_rows(statistics):
+        yield _table("Scores", ["", *_presentation.SCORE_HEADINGS], [[_row(row[0], row[1:])] for row in scores])
+        remarks = [_presentation.CORRELATION_NOTE, *_presentation.score_remarks(statistics, _LISTED_IDS)]
+        yield f'<p class="quiet">{"<br>".join(map(escape, remarks))}</p>'
     bodies = []
     for name, field in list(statistics["fields"].items())[:_MOST_FIELDS]:
         first, *rest = _presentation.field_rows(field, _LISTED_DIMENSIONS)
@@ -34,6 +38,8 @@ def _sections(statistics: dict[str, Any]) -> Iterable[str]:
             for name, own in values
         ]
         yield _table("Values", [], rows)
+    if metadata := _presentation.metadata_rows(statistics)[:_MOST_FIELDS]:
+        yield _table("Metadata", ["", *_presentation.METADATA_HEADINGS], [[_row(row[0], row[1:])] for row in metadata])
 
 
 def _row(name: str, cells: Iterable[str], rest: str = "") -> str:

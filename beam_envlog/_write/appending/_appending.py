@@ -12,10 +12,17 @@ from beam_envlog._write import _recipes
 from beam_envlog._write._job import Job
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._operation import Operation, needs_a_pass
+from beam_envlog.operations._picking._scored import MeasureScores
 
 
 def check_recipe(operations: Sequence[Operation], plan: Plan | None) -> None:
     for operation in operations:
+        if isinstance(operation, MeasureScores):
+            raise UsageError(
+                f"{operation.title}: a score compares all episodes, and changes as more arrive, so it cannot go with "
+                "`append=True`. Append without it and apply it to the result, or write the scores with stats --scores "
+                "and give that file to `LabelEpisodes`."
+            )
         if needs_a_pass(operation):
             raise UsageError(
                 f"`{type(operation).__name__}` compares all episodes, so it cannot go with `append=True`. Append "

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from beam_envlog._model import _episode_keys, _groups, _stand_ins, _tree
-from beam_envlog._model._block import Block
+from beam_envlog._model._block import SCORES, Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import FINAL_STEPS
 from beam_envlog._model._legend import METADATA
@@ -21,6 +21,7 @@ from beam_envlog.errors import _suggestion
 from beam_envlog.operations._expressions import _following
 from beam_envlog.operations._expressions._functions import FUNCTIONS, OPERATORS, contains, negated
 from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each, row_by_row
+from beam_envlog.operations._scores import _values as _score_values
 
 FACTS = (
     "index",
@@ -35,6 +36,7 @@ FACTS = (
     "split",
     METADATA,
 )
+SCORE = "score."  # A checked expression has one name, with this start, for each score that it mentions.
 
 
 class MixedTypesError(Exception):
@@ -100,6 +102,8 @@ class Evaluator:
         return OPERATORS[type(operator)](a, b)
 
     def _name(self, name: str) -> Any:
+        if name.startswith(SCORE):
+            return Each(_score_values.listed(self._block.fact(SCORES)[name.removeprefix(SCORE)]))
         if name == "id":
             return Each(self._block.ids)
         if name == "key":

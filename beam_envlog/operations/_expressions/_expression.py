@@ -15,9 +15,10 @@ from beam_envlog._model._legend import FLAGS, METADATA, Note
 from beam_envlog._model._tree import Path, Tree
 from beam_envlog._system._limits import MAX_EXPRESSION_NODES
 from beam_envlog.errors import Error, UsageError, _suggestion
-from beam_envlog.operations._expressions._evaluation import FACTS, Evaluator, MixedTypesError
+from beam_envlog.operations._expressions._evaluation import FACTS, SCORE, Evaluator, MixedTypesError
 from beam_envlog.operations._expressions._functions import FUNCTIONS, OPERATORS, REDUCTIONS
 from beam_envlog.operations._expressions._values import Each, Group, Rows, for_each
+from beam_envlog.operations._scores._registry import SCORES
 
 _SCALARS = ("index", "num_steps", "total_reward")
 _FIELDS = (
@@ -40,17 +41,34 @@ class Expression:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             assigns = "=" in text.replace("==", "").replace("<=", "").replace(">=", "").replace("!=", "")
             self.fail("Use == to compare." if assigns else f"It is not an expression ({getattr(error, 'msg', error)}).")
-        nodes = list(ast.walk(self._root))
-        if len(nodes) > MAX_EXPRESSION_NODES:
+        if sum(1 for _ in ast.walk(self._root)) > MAX_EXPRESSION_NODES:
             self.fail("It is too long. Use a Python function instead.")
+        self.scores: set[str] = set()
+        self._name_scores()
+        nodes = list(ast.walk(self._root))
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         for node in nodes:
             self._check(node, node in called)
-        self._nodes = [node for node in nodes if node not in called]
+        self._nodes = [node for node in nodes if node not in called and not getattr(node, "id", "").startswith(SCORE)]
         self._words = {node.id for node in self._nodes if isinstance(node, ast.Name)}
 
     def fail(self, cause: str) -> NoReturn:
         raise UsageError(f"Bad expression {self.text!r}. {cause}") from None
+
+    def _name_scores(self) -> None:
+        """Makes one name of each `score.NAME`. The word alone is still a field, as some games have one."""
+
+        def named(node: Any) -> Any:
+            if not isinstance(node, ast.AST) or len(path := _mentioned(node) or ()) != 2 or path[0] != "score":
+                return node
+            if (name := str(path[1])) not in SCORES:
+                self.fail(f"{name} is no score. {_suggestion(name, SCORES)} For a field, write steps.score.{name}.")
+            self.scores.add(name)
+            return ast.Name(SCORE + name, ast.Load())
+
+        for parent in list(ast.walk(self._root)):
+            for key, child in ast.iter_fields(parent):
+                setattr(parent, key, list(map(named, child)) if isinstance(child, list) else named(child))
 
     def _check(self, node: ast.AST, is_called: bool) -> None:
         if isinstance(node, ast.operator | ast.unaryop) and type(node) not in OPERATORS:
@@ -66,7 +84,8 @@ class Expression:
             self.fail(f"{node.id} is not a name here. Did you mean {node.id.title()!r}?")
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) in REDUCTIONS and len(node.args) == 1:
             names = {item.id for item in ast.walk(node.args[0]) if isinstance(item, ast.Name)} - FUNCTIONS.keys()
-            if names and names <= set(_SCALARS) and not isinstance(node.args[0], ast.List | ast.Tuple):
+            scalars = {*_SCALARS, *(SCORE + name for name in self.scores)}
+            if names and names <= scalars and not isinstance(node.args[0], ast.List | ast.Tuple):
                 self.fail(f"{ast.unparse(node)} sees one episode, not all. To keep the best, use `TopEpisodes`.")
         if isinstance(node, ast.Attribute) and node.attr.startswith("__"):
             self.fail(f"{node.attr} is not a field.")
@@ -98,6 +117,8 @@ class Expression:
 
     def require_words(self, block: Block) -> None:
         """For an episode that comes alone, so that no other can show what such a word means."""
+        if self.scores:
+            self.fail("A score compares an episode with the others. Use it in Episodes.where or Episodes.apply.")
         for word in sorted(self.unusual_words):
             if not any(_tree.find(tree, word) for tree in block.trees):
                 self.fail(not_a_name(word, block.trees[0]))
@@ -105,7 +126,7 @@ class Expression:
     @property
     def sees_whole_episode(self) -> bool:
         """Whether its value for one row depends on other rows."""
-        if self.facts & {*_SCALARS[1:], "ending", "final_step"}:
+        if self.scores or self.facts & {*_SCALARS[1:], "ending", "final_step"}:
             return True
         picks_rows = any(isinstance(node, ast.Subscript) and _picks_rows(node.slice) for node in self._nodes)
         return bool(self._words - set(FACTS)) and (picks_rows or not self.functions.isdisjoint(_OVER_ROWS))

@@ -29,6 +29,7 @@ from beam_envlog.operations._operation import (
 )
 from beam_envlog.operations._picking._listed import ByListedIds
 from beam_envlog.operations._registry import PICKING, OperationFlag, register
+from beam_envlog.operations._scores import _values
 
 SEED = Flag("--seed", number("S", int), "For --sample and --shuffle. By default 0.", default=0)
 
@@ -74,7 +75,8 @@ class FilterEpisodes(Filter):
 
     def keeps(self, block: Block) -> Array:
         if isinstance(self.condition, str):
-            return parse(self.condition).holds_for(block)
+            holds = (expression := parse(self.condition)).holds_for(block)
+            return holds | bool(expression.scores and _values.is_trial(block))
         return np.array([_as_bool(self.condition(episode)) for episode in episodes_of(block)])
 
 

@@ -70,6 +70,7 @@ def judged(scores: Iterable[Score], table: Table) -> dict[str, Scored]:
             shared[prefix] = Summaries({name.removeprefix(prefix): table[name][picked] for name in names})
         verdict = score.judge(shared[prefix])
         values[rows], reasons[rows] = verdict.values, verdict.reasons
+        values[np.isinf(values)] = np.nan  # Neither JSON nor a table of labels could hold it.
         reasons[~np.isnan(values)] = None
         suspects = {int(rows[row]): evidence for row, evidence in verdict.suspects.items()}
         results[score.name] = Scored(values, reasons, suspects, dict(verdict.pooled))

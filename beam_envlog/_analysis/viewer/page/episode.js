@@ -52,12 +52,14 @@ function episodeView(row, episode) {
   const box = make("input", { type: "checkbox", autocomplete: "off", onchange: () => mark([row], { ticked: box.checked }) });
   const inputs = [markInput(row, "newTask", "Corrected task", row.task ?? ""), markInput(row, "note", "Note", "")];
   const evidence = make("ul", { className: "evidence suspect" });
+  const scores = make("div", { className: "bar scores" });
   const neighbour = (label, by) => make("button", { onclick: () => openNeighbour(by) }, label);
   const texts = Object.entries(episode.texts).flatMap(([name, text]) => [make("dt", {}, name), make("dd", {}, text || "(empty)")]);
   const origin = `Episode ${row.index}${row.source ? ` of ${row.source}` : ""}.${episode.hasFiller ? " Its last step has only the closing observation." : ""}`;
   const elements = [
     make("div", { className: "bar" }, make("h3", {}, row.name), neighbour("Previous", -1), neighbour("Next", 1), make("label", {}, box, " Tick to exclude")),
     evidence,
+    scores,
     make("dl", {}, ...texts),
     make("div", { className: "bar" }, ...inputs.map((input) => input.element)),
     whatIsLeftOut(episode),
@@ -70,6 +72,9 @@ function episodeView(row, episode) {
   const showMarks = () => {
     box.checked = Boolean(row.ticked);
     for (const input of inputs) input.show();
+    const scored = Object.keys(setup.scores).filter((key) => cellText(row, key));
+    const scoreButton = (key) => make("button", { title: `${setup.scores[key]} Click to sort by it.`, onclick: () => sortByScore(key) }, `${scoreName(key)} ${cellText(row, key)}`);
+    if (scores.children.length !== scored.length) scores.replaceChildren(...scored.map(scoreButton));
     if (shownEvidence === row.evidence) return;
     const item = (own) => make("li", {}, make("button", { onclick: () => goToEvidence(own, player) }, `${setup.kinds[own.kind]}: ${own.text}`));
     evidence.replaceChildren(...(shownEvidence = row.evidence).map(item));

@@ -2,11 +2,14 @@
 const ROW_PIXELS = 28;
 const SPARE_ROWS = 40;
 const COLUMNS = { suspect: "suspect", name: "episode", steps: "steps", return: "return", task: "task", ending: "ending", split: "split", source: "source" };
-const table = { kind: null, key: null, sign: 1, shown: [], columns: [], isComplete: !setup.isServed, drawn: new Map() };
+const table = { kind: null, score: null, key: null, sign: 1, shown: [], columns: [], isComplete: !setup.isServed, drawn: new Map() };
 const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+const scoreName = (key) => key.slice("score.".length);
 
 function cellText(row, key) {
   if (key === "suspect") return row.evidence.map((own) => setup.kinds[own.kind]).join(", ");
+  if (key in setup.scores) return typeof row[key] === "number" ? String(+row[key].toPrecision(3)) : "";
   if (key === "return" && typeof row.return === "number") return String(+row.return.toPrecision(5));
   return String((key === "task" && row.newTask) || (row[key] ?? ""));
 }
@@ -14,10 +17,11 @@ function cellText(row, key) {
 function chooseColumns() {
   const tells = (row, key) => (key === "source" ? row.source !== rows[0].source : key === "return" ? row.return : cellText(row, key));
   const columns = Object.keys(COLUMNS).filter((key) => key === "name" || rows.some((row) => tells(row, key)));
+  if (table.score) columns.splice(columns.indexOf("name") + 1, 0, table.score);
   if (String(columns) === String(table.columns)) return;
   table.columns = columns;
   table.drawn.clear();
-  const headings = columns.map((key) => make("th", { scope: "col", className: key }, make("button", { onclick: () => sortBy(key) }, COLUMNS[key])));
+  const headings = columns.map((key) => make("th", { scope: "col", className: key }, make("button", { onclick: () => sortBy(key) }, COLUMNS[key] ?? scoreName(key))));
   byId("episodes").tHead.rows[0].replaceChildren(make("th", { scope: "col", className: "tick" }, "tick"), ...headings);
 }
 
@@ -38,13 +42,19 @@ function sortBy(key) {
   fillTable();
 }
 
+// The table has room for one score at a time.
+function sortByScore(key) {
+  table.score = key;
+  sortBy(key);
+}
+
 // NaN and empty cells come last, whichever way the table is sorted.
 function sorted(chosen) {
   const { key, sign } = table;
   // A server's suspects come one by one, and must not move the rows under the user's hand.
   if (key === null) return chosen.sort((a, b) => (setup.isServed ? 0 : Math.sign(b.evidence.length) - Math.sign(a.evidence.length)) || a.index - b.index);
-  const isNumber = key === "steps" || key === "return";
-  const keyed = chosen.map((row) => [isNumber ? Number(row[key]) : cellText(row, key), row]);
+  const isNumber = key === "steps" || key === "return" || key in setup.scores;
+  const keyed = chosen.map((row) => [isNumber ? Number(key in setup.scores ? (row[key] ?? NaN) : row[key]) : cellText(row, key), row]);
   const isMissing = ([value]) => value === "" || Number.isNaN(value);
   const compare = isNumber ? ([a], [b]) => (a > b) - (a < b) : ([a], [b]) => byName(a, b);
   return [...keyed.filter((own) => !isMissing(own)).sort((a, b) => sign * compare(a, b)), ...keyed.filter(isMissing)].map(([, row]) => row);
