@@ -11,7 +11,7 @@ from workloads import HOME, NAMES, workload
 _ROUNDS = 3
 
 
-def _alone(work: str, dataset: Path) -> Callable[[], float]:
+def alone(work: str, dataset: Path) -> Callable[[], float]:
     return lambda: float(run([*python("ours"), HERE / "codecs_alone.py", work, dataset]).output)
 
 
@@ -29,7 +29,7 @@ def logs(repeat: int) -> Rows:
         def brotli(pieces: Path = pieces) -> float:
             return float(run([*python("ours"), HERE / "read_log.py", "brotli", pieces]).output.split()[1])
 
-        start, ours, arrow, unpacking = medians(start_up, cpu(log), _alone("parquet", OUT), brotli, rounds=_ROUNDS)
+        start, ours, arrow, unpacking = medians(start_up, cpu(log), alone("parquet", OUT), brotli, rounds=_ROUNDS)
         pieces.unlink()
         yield [name, f"{unpacking:.2f} s", f"{arrow:.2f} s", relative(unpacking + arrow, ours - start)]
 
@@ -40,8 +40,8 @@ def video(repeat: int) -> Rows:
     for dataset in (every := footage.every()).values():
         start, decoding, transcoding, *ours = medians(
             start_up,
-            _alone("decode", dataset),
-            _alone("transcode", dataset),
+            alone("decode", dataset),
+            alone("transcode", dataset),
             lambda dataset=dataset: run([OURS, "stats", dataset, "--workers", 1]).cpu,
             cpu(dataset, *lerobot, *resize, "--images", "jpeg", "--video", "copy"),
             cpu(dataset, *lerobot),

@@ -17,6 +17,7 @@ import on_dask
 import parquet_access
 import raw_recordings
 import ros_bags
+import scores
 import stores
 import trainers
 import training_epochs
@@ -179,7 +180,7 @@ def main() -> None:
     )
     raw = (raw_recordings.raw, raw_recordings.aloha, ros_bags.bags)
     kept = (updates.keys, updates.updating, updates.updating_v21)
-    paired = (earlier.commit, earlier.instructions)
+    paired = (scores.scores, earlier.commit, earlier.instructions)
     sections = {section.__name__: section for section in (*every, *own, *others, *training, *raw, *kept, *paired)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}; by default all")
