@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from beam_envlog._model import _rows, _times, _tree
+from beam_envlog._model import _roles, _rows, _times, _tree
 from beam_envlog._model._block import Block
+from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import CLOCK, TIMESTAMP
 from beam_envlog._system._flags import COUNT, EXPRESSION, SWITCH, Flag, number
 from beam_envlog.errors import UsageError
@@ -20,6 +21,10 @@ from beam_envlog.operations._operation import (
     describe,
 )
 from beam_envlog.operations._registry import CONVERTING, EDITING, OperationFlag, register
+from beam_envlog.operations._scores import _rest
+from beam_envlog.operations._scores._joints import Curves
+
+_AUTO = "auto"
 
 
 @register(
@@ -124,7 +129,7 @@ class DropFiller(Reshape):
         Flag(
             "--trim",
             EXPRESSION,
-            'Keep from the first row where this holds to the last: "norm(diff(action)) > 0.001".',
+            "Keep from the first row where this holds to the last. With auto, from the first movement to the last.",
             "condition",
         ),
         (EDITING, 36),
@@ -136,21 +141,46 @@ class TrimEpisodes(RowCondition):
     """Keeps the rows from the first where `condition` holds to the last, and `margin` more on each side.
 
     Pauses in between stay. Rewards fold as for `KeepSteps`. An episode in which it never holds is dropped.
+    The condition "auto" holds where the state or the action moves beyond the episode's own noise.
 
-        TrimEpisodes("norm(diff(action)) > 0.001", margin=5)
+        TrimEpisodes("auto", margin=5)
     """
 
     drops_rows = True
     margin: int = 0
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        if self.condition != _AUTO:
+            super().__post_init__()
         if self.margin < 0:
             raise UsageError(f"The margin is a number of rows from 0 up, not {self.margin}.")
 
     @property
     def description(self) -> str:
-        return f"trim to where {describe(self.condition)}{f', and {self.margin} more' if self.margin else ''}"
+        where = "the robot moves" if self.condition == _AUTO else describe(self.condition)
+        return f"trim to where {where}{f', and {self.margin} more' if self.margin else ''}"
+
+    @property
+    def uses(self) -> Uses:
+        return Uses(anything=True) if self.condition == _AUTO else super().uses
+
+    def marks(self, block: Block) -> Array:
+        if self.condition != _AUTO:
+            return super().marks(block)
+        curves = Curves(block)
+        if not curves.joints:
+            raise UsageError(
+                f"{block.episode_name(0)}: it has no state or action whose movement could be followed. Say which "
+                "fields those are with `SetRoles`, or trim by a condition."
+            )
+        unknown = [own for own in curves.joints if not (own.kind or _roles.is_gripper(str(own)))]
+        if unknown and curves.is_action.all():
+            example = f"{unknown[0].field}.move=0:{sum(own.field == unknown[0].field for own in unknown)} absolute"
+            raise UsageError(
+                f"{block.episode_name(0)}: it has no state, and nothing says whether a steady {unknown[0].field} is "
+                f"rest or motion. Say whether it is absolute, a delta or a velocity, as in `SetGroups({example!r})`."
+            )
+        return _rest.active_rows(curves)
 
     def reshape(self, block: Block) -> Iterator[Block]:
         holds = self.marks(block) & ~_rows.marks(block.filler_rows, block.num_rows)

@@ -1,11 +1,15 @@
 """Every score and every kind of suspect, in the order in which they are shown."""
 
-from beam_envlog.operations._scores import _joint_use
+from beam_envlog.operations._scores import _movement, _tracking
 from beam_envlog.operations._scores._score import Score, Suspect
 
 _SCORES: tuple[Score, ...] = (
     # These are of the motion.
-    _joint_use.JOINT_USE,
+    _movement.IDLE,
+    _movement.ROUGHNESS,
+    _tracking.TRACKING_ERROR,
+    _tracking.ACTION_LAG,
+    _movement.JOINT_USE,
     # These are of the cameras.
     # This compares episodes.
 )

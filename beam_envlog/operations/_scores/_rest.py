@@ -1,0 +1,127 @@
+"""Tells rest from motion by each episode's own noise. The score `idle` and `--trim auto` share this."""
+
+import numpy as np
+
+from beam_envlog._model._columns import Array
+from beam_envlog.operations._scores._joints import LEAST_ROWS, Curves, ratio
+
+_PAUSE_SECONDS, _PARTS_OF_A_PAUSE = 0.5, 4
+# The clearest joints may stray by these shares of their range: within a pause, and during a whole wait.
+_SHARE_IN_A_PAUSE, _SHARE_IN_A_WAIT = 0.04, 0.1
+_LEAST_SHARE, _WIDE_SHARE = 0.02, 0.07
+_FULL_CLARITY, _MOST_NOISES, _MOST_USUAL_MOVES = 650, 250, 10
+_FEW_TICKS = 3
+_JOINTS_FOR_A_STRAY = 12  # Among this many joints, one is often a little out of its band by chance.
+
+
+def _bands(curves: Curves, share: float) -> Array:
+    """How far each joint may stray in each episode and still be at rest. It is infinite for one that never moves.
+
+    A joint's clarity is its range over its noise. The clearest joints get `share` of their range. Less clear ones get
+    more, as an arm that is not in use drifts through all of its small range. But no band is far beyond the joint's
+    noise or its usual movement, so a gripper that mostly holds still has a narrow one.
+    """
+    ranges, noise, is_action = curves.ranges, curves.noise * (curves.lengths >= LEAST_ROWS), curves.is_action
+    clarity = curves.clarity
+    found = np.minimum(_MOST_NOISES * noise, _MOST_USUAL_MOVES * _usual_moves(curves))
+    for lines in filter(np.any, (is_action, ~is_action)):
+        ordered = -np.sort(-clarity[lines], axis=0)
+        clear = np.take_along_axis(ordered, (ordered > 0).sum(axis=0, keepdims=True) // 4, axis=0)
+        dullness = np.clip(np.minimum(clear, _FULL_CLARITY) / np.maximum(clarity[lines], 1), 0, _MOST_NOISES)
+        found[lines] = np.minimum(found[lines], share * dullness * np.maximum(dullness, 1) * ranges[lines])
+    found = np.maximum(found, _LEAST_SHARE * ranges)
+    found[~curves.moves] = np.inf
+    if is_action.any() and not is_action.all():
+        # An encoder flickers between neighbouring ticks. In a command, that would be a switch.
+        sizes = np.abs(curves.steps[~is_action])
+        sizes[sizes == 0] = np.inf
+        ticks = np.minimum.reduceat(sizes, curves.starts, axis=1)
+        flickers = ranges[~is_action] <= _FEW_TICKS * ticks
+        found[~is_action] = np.where(flickers & (curves.lengths >= LEAST_ROWS), np.inf, found[~is_action])
+    if curves.is_mirrored:
+        # A motor smooths the noise of its command, and follows its drift.
+        shares = np.minimum(ratio(found[is_action], ranges[is_action]), 1)
+        follows = shares * ranges[~is_action] * curves.moves[is_action]
+        found[~is_action] = np.maximum(found[~is_action], follows)
+    return np.asarray(found)
+
+
+def _usual_moves(curves: Curves) -> Array:
+    """How far a joint goes in the time of a pause. The mean of square roots gives a few large moves little weight."""
+    span = curves.rows_in(_PAUSE_SECONDS)
+    stride = max(1, span // 2)
+    rows, counts = np.flatnonzero(curves.positions % stride == 0), -(-curves.lengths // stride)
+    earlier = curves.values.take(rows - np.minimum(curves.positions[rows], span), axis=1)
+    moves, starts = np.sqrt(np.abs(curves.values.take(rows, axis=1) - earlier)), np.cumsum(counts) - counts
+    live = np.maximum(np.add.reduceat(moves.any(axis=0), starts), 1).astype(np.float32)
+    return np.asarray((np.add.reduceat(moves, starts, axis=1) / live) ** 2)
+
+
+def _is_motion(curves: Curves, distances: Array, band: Array, counts: Array) -> Array:
+    """For each column, of which each episode has `counts`. A few joints with wide bands may be up to twice as far."""
+    limit = np.where(band > _WIDE_SHARE * curves.ranges, 2 * band, band)
+    allowed = np.isfinite(band).sum(axis=0) // _JOINTS_FOR_A_STRAY
+    band, limit, allowed = (
+        np.repeat(own, counts, axis=-1)[..., : distances.shape[1]] for own in (band, limit, allowed)
+    )
+    return np.asarray(((distances > band).sum(axis=0, dtype=np.int16) > allowed) | (distances > limit).any(axis=0))
+
+
+def idle_rows(curves: Curves) -> Array:
+    """Marks the rows of every pause: half a second or more in which each joint stays within its band."""
+    size = max(2, round(curves.rows_in(_PAUSE_SECONDS) / _PARTS_OF_A_PAUSE))
+    starts = np.flatnonzero(curves.positions % size == 0)
+    counts, count = -(-curves.lengths // size), len(starts) - _PARTS_OF_A_PAUSE + 1
+    if count < 1:
+        return np.zeros(len(curves.positions), bool)
+    episodes, band = np.repeat(np.arange(len(counts)), counts), _bands(curves, _SHARE_IN_A_PAUSE)
+    stops = np.append(starts[1:], len(curves.positions))
+    low = curves.values.take(starts, axis=1)
+    high = low.copy()
+    for offset in range(1, size):
+        values = curves.values.take(np.minimum(starts + offset, stops - 1), axis=1)
+        np.minimum(low, values, out=low)
+        np.maximum(high, values, out=high)
+    low[curves.is_change], high[curves.is_change] = low[curves.is_change].clip(max=0), high[curves.is_change].clip(0)
+    for shift in (1, 2):  # Two doublings give the extremes of four parts.
+        low, high = np.minimum(low[:, shift:], low[:, :-shift]), np.maximum(high[:, shift:], high[:, :-shift])
+    is_pause = ~_is_motion(curves, high - low, band, counts)
+    is_pause &= episodes[:count] == episodes[-count:]
+    return np.repeat(np.convolve(is_pause, np.ones(_PARTS_OF_A_PAUSE)) > 0, stops - starts)
+
+
+def active_rows(curves: Curves) -> Array:
+    """Marks each episode from the row that starts its first movement to the row that ends its last.
+
+    An episode with values that are not finite is marked throughout.
+    """
+    band, rows = _bands(curves, _SHARE_IN_A_WAIT), np.arange(len(curves.positions))
+    lasts = curves.starts + curves.lengths - 1
+    first, last = _departures(curves, band, curves.starts, 1), _departures(curves, band, lasts, -1)
+    moves = (first <= lasts) | (last >= curves.starts)
+    # A joint that leaves its band only as seen from one end gives no reason to cut at the other.
+    first, last = np.where(first <= lasts, first, curves.starts), np.where(last >= curves.starts, last, lasts)
+    first, last = np.minimum(first, last), np.maximum(first, last)
+    within = (rows >= curves.by_row(first)) & (rows <= curves.by_row(last)) & curves.by_row(moves)
+    return np.asarray(within | curves.by_row(~curves.is_finite))
+
+
+def _departures(curves: Curves, band: Array, ends: Array, direction: int) -> Array:
+    """Going inwards from these ends, the row from which a joint first heads out of its band, or one past the
+    episode.
+    """
+    away = curves.values - curves.by_row(curves.values[:, ends] * ~curves.is_change[:, np.newaxis])
+    count = len(curves.positions)
+    depths = np.abs(np.arange(count) - curves.by_row(ends))
+    reached = -curves.most(-np.where(_is_motion(curves, np.abs(away), band, curves.lengths), depths, count))
+    episodes = np.flatnonzero(reached < count)
+    rows = (ends + direction * reached)[episodes]
+    lines, own = np.nonzero(np.abs(away[:, rows]) > band[:, episodes])
+    episodes, rows = episodes[own], rows[own]
+    signs, slowest = np.sign(away[lines, rows]), band[lines, episodes] / curves.rows_in(1)
+    while len(rows):  # The movement began before it left the band, where it became faster than a drift.
+        np.minimum.at(reached, episodes, depths[rows])
+        outer = rows - direction * (depths[rows] > 0)
+        goes_on = signs * (away[lines, rows] - away[lines, outer]) > slowest
+        lines, episodes, rows, signs, slowest = (own[goes_on] for own in (lines, episodes, outer, signs, slowest))
+    return np.asarray(ends + direction * reached)
