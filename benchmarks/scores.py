@@ -1,5 +1,6 @@
 """What the scores cost."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def _million_rows() -> Path:
 
     if not (dataset := HOME / "followed_joints").exists():
         write_episodes(map(episode, [np.random.default_rng(0)] * 2500), dataset, format="lerobot", fps=50)
+        (dataset / "manifest.json").unlink()  # The earlier commit would refuse it as too new.
+        shutil.rmtree(dataset / "beam_envlog", ignore_errors=True)
     return dataset
 
 

@@ -22,6 +22,7 @@ from beam_envlog.operations._converting._fields import DropFields
 from beam_envlog.operations._editing._mapping import before_users_code
 from beam_envlog.operations._operation import Filter, Operation
 from beam_envlog.operations._picking._listed import ByListedIds
+from beam_envlog.operations._picking._scored import only_gives_scores
 
 
 def with_fields_checked(plan: Plan) -> Plan:
@@ -155,7 +156,7 @@ def _is_made_later(
     later = [
         operation
         for operation in operations[position + 1 :]
-        if not operation.is_implied and not isinstance(operation, Filter)
+        if only_gives_scores(operation) or not (operation.is_implied or isinstance(operation, Filter))
     ]
     seen: set[str] = set()
     try:

@@ -23,6 +23,7 @@ from beam_envlog.operations._editing._mapping import MapEpisodes
 from beam_envlog.operations._operation import Describe, Filter, Operation, Reshape
 from beam_envlog.operations._picking import _listed
 from beam_envlog.operations._picking._listed import ByListedIds
+from beam_envlog.operations._picking._scored import only_gives_scores
 
 _MOST_EPISODES, _MOST_BYTES = 20_000, 256 << 20  # Listing more than this is left to the job's workers.
 _MOST_LOCATED, _MOST_DECODED = 1_000_000, 1 << 30  # The same goes for finding the episodes that have a list's keys.
@@ -192,7 +193,7 @@ def _may_rename(operations: Sequence[Operation]) -> bool:
 
 def _keeps_ids(operation: Operation) -> bool:
     """Whether the episodes still have the ids and the lengths with which they were read."""
-    return isinstance(operation, Filter | Describe | ByListedIds)
+    return isinstance(operation, Filter | Describe | ByListedIds) or only_gives_scores(operation)
 
 
 def _bytes_to_list(episodes: EpisodeRange) -> int:

@@ -25,6 +25,7 @@ from beam_envlog._write.appending import _history
 from beam_envlog._write.folder import _folder
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._editing._reordering import Reorder
+from beam_envlog.operations._picking._scored import only_gives_scores
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _inspect, _summary
 from beam_envlog.pipelines._console import counted
@@ -194,7 +195,7 @@ def _dry_run(plan: Plan, prepared: Prepared, runner: str | None) -> None:
     operations = [
         operation
         for operation in prepared.provenance.operations
-        if not operation.is_implied or isinstance(operation, Reorder)
+        if not operation.is_implied or isinstance(operation, Reorder) or only_gives_scores(operation)
     ]
     for operation in (own for own in operations if not own.is_implied):
         say(f"Apply     {operation.title}")

@@ -149,7 +149,9 @@ def test_the_table_of_scores_labels_its_episodes_and_agrees_with_an_expression(s
     assert [row["key"] for row in rows] == [episode.key for episode in open_episodes(source)]
     labelled = open_episodes(source).apply(label=tmp_path / "scores.csv").apply(set="metadata/again=score.joint_use")
     assert [own.metadata["joint_use"] for own in labelled] == [own.metadata["again"] for own in labelled]
-    cli("convert", source, "-o", tmp_path / "out", "--top", 1, "--by", "-score.joint_use")
+    convert = ("convert", source, "-o", tmp_path / "out", "--top", 1, "--by", "-score.joint_use")
+    assert cli(*convert, "--dry-run").stdout.count("top 1 by -score.joint_use") == 1
+    cli(*convert)
     assert ids(open_episodes(tmp_path / "out")) == ["e1"]
 
 
