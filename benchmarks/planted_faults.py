@@ -107,6 +107,19 @@ def copy(episode: Episode, percent: float, dataset: Dataset, rng: np.random.Gene
     return _changed(episode, _noisy(percent / 100, rng), "state", "action")
 
 
+def rounded_copy(episode: Episode, decimals: float, dataset: Dataset, rng: np.random.Generator) -> Episode:
+    return _changed(episode, lambda values: values.round(int(decimals)), "state", "action")
+
+
+def trimmed_copy(episode: Episode, percent: float, dataset: Dataset, rng: np.random.Generator) -> Episode:
+    cut = round(episode.num_steps * percent / 200)
+    return _changed(episode, lambda values: values[cut : len(values) - cut])
+
+
+def thinned_copy(episode: Episode, stride: float, dataset: Dataset, rng: np.random.Generator) -> Episode:
+    return _changed(episode, lambda values: values[np.arange(0, len(values), stride).astype(int)])
+
+
 class Fault(NamedTuple):
     """The `strengths` go from the hardest to find to the easiest. A fault that `is_added` keeps its original."""
 
@@ -124,7 +137,10 @@ FAULTS = (
     Fault("unused_joint", "A hand or an axis loses this much motion", weak_hand, (50, 70, 80, 90, 100), "%"),
     Fault("action_lag", "Actions early", early_actions, (1, 2, 3, 5, 10, 20), " rows"),
     Fault("camera_lag", "A camera late", late_camera, (100, 200, 300, 500, 1000), " ms"),
-    Fault("near_duplicate", "A copy with noise, of the range", copy, (5, 2, 1, 0.1, 0.01, 0.0001), "%", True),
+    Fault("near_duplicate", "A copy with noise, of the range", copy, (1, 0.1, 0.02, 0.01, 0.0001), "%", True),
+    Fault("near_duplicate", "A copy rounded to so many decimals", rounded_copy, (0, 1, 2, 3, 4), "", True),
+    Fault("near_duplicate", "A copy that lost this much at its ends", trimmed_copy, (70, 60, 50, 30, 10), "%", True),
+    Fault("near_duplicate", "A copy at a rate this much lower", thinned_copy, (10, 5, 3, 2, 1.5), "x", True),
 )
 
 

@@ -41,7 +41,26 @@ def _all_scores() -> Rows:
         yield [f"`stats` on {name}, without start-up", f"decoding: {decoding:.2f} s", relative(decoding, ours - start)]
 
 
+def _with_copies(count: int) -> Path:
+    """Episodes of 20 steps, of which each hundredth is a rounded and trimmed copy."""
+    if not (dataset := HOME / f"near_duplicates_{count}").exists():
+        walks = list(np.random.default_rng(0).normal(0, 0.1, (count, 20, 7)).cumsum(axis=1).astype(np.float32))
+        walks[99::100] = [walk[2:].round(3) for walk in walks[::100]]
+        write_episodes((Episode({"observation": walk, "action": walk}) for walk in walks), dataset)
+    return dataset
+
+
+def _near_duplicates() -> Rows:
+    def dedupe(count: int) -> Callable[[], float]:
+        flags = ["-o", HOME / "without_copies", "--overwrite", "--dedupe", "--near", "--workers", 1]
+        return lambda: run([*earlier.command(False), "convert", _with_copies(count), *flags]).cpu
+
+    few, many = medians(dedupe(10_000), dedupe(100_000), rounds=1)
+    yield ["`--dedupe --near` on 100,000 episodes", f"on 10,000: {few:.2f} s", relative(few, many)]
+
+
 def scores(repeat: int) -> Rows:
     """Scores on one worker, in CPU time"""
     yield ["job", "against", "ours"]
     yield from _all_scores()
+    yield from _near_duplicates()

@@ -78,7 +78,7 @@ def test_every_step_comes_back_from_its_entry(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     values = {"ids": "ids.txt", "exclude_ids": ["ids.txt"], "sample": 0.5, "seed": 3, "where": ["index > 1", "True"]}
-    values |= {"dedupe": True, "top": "10%", "by": "num_steps", "per": "ending", "end_at": "reward > 1"}
+    values |= {"dedupe": True, "near": True, "top": "10%", "by": "num_steps", "per": "ending", "end_at": "reward > 1"}
     values |= {"cut_at": "reward > 2", "set": [("a", "1")], "keep_steps": "reward > 0", "every": 2}
     values |= {"sum_fields": ("action",), "map": ["mine.py:same"], "returns_to_go": True, "gamma": 0.5}
     values |= {"drop_filler": True, "resize": (8, 9), "image_fields": ("a", "b"), "normalize": "stats.json"}

@@ -48,7 +48,7 @@ FLAGS = {
     "--label": (st.just("labels.csv"),),
     "--sample": (one_of(0.5, "1e-1"),),
     "--where": (one_of("num_steps > 3", "id != 'no'"),),
-    "--dedupe": (None,),
+    "--dedupe": (None, flag("--near")),
     "--top": (one_of(3, "10%"), flag("--by", st.just("num_steps")), flag("--per", st.just("ending"))),
     **dict.fromkeys(["--end-at", "--terminate-at", "--cut-at"], (CONDITIONS,)),
     "--set": (TEXTS.map("x={!r}".format),),

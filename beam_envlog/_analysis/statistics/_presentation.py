@@ -131,6 +131,12 @@ def remarks(statistics: dict[str, Any]) -> list[str]:
     """What goes with the suspects."""
     found = [] if statistics["suspects"] else ["No episode is a suspect."]
     found += [f"Not counted, as it holds for every episode: {KINDS[kind]}." for kind in statistics["shared_traits"]]
+    if (leaks := statistics.get("copies_across_splits")) and leaks["count"]:
+        pairs = (
+            f"{own['ids'][0]} in {own['splits'][0]} repeats {own['ids'][1]} in {own['splits'][1]}"
+            for own in leaks["pairs"][:3]
+        )
+        found.append(f"Copies in different splits ({leaks['count']:,}): {'; '.join(pairs)}.")
     if statistics["compared_episodes"] < statistics["episodes"]:
         found.append(
             f"Scores, duplicates, stillness and outliers are from a sample of {statistics['compared_episodes']:,} "

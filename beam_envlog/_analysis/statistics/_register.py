@@ -96,6 +96,7 @@ class Register:
                 for row, found in scored.suspects.items():
                     table[kind.name][row] = True
                     table["evidence"][row] = {kind.name: found} | (table["evidence"][row] or {})
+        table["near_duplicate"] &= ~table["duplicate"]
         traits = [name for name, kind in SUSPECTS.items() if kind.may_be_trait and table[name].all()]
         return table | {kind: np.zeros(len(table["id"]), bool) for kind in traits}, traits
 

@@ -28,6 +28,9 @@ from beam_envlog.operations._operation import (
 )
 from beam_envlog.operations._picking._filtering import PickEpisodes
 from beam_envlog.operations._registry import PICKING, OperationFlag, register
+from beam_envlog.operations._scores import _scoring
+from beam_envlog.operations._scores._nearest import NEAREST, OWN_REASONS
+from beam_envlog.operations._scores._score import Seen
 
 _KEY = np.dtype([("episode", "u8"), ("index", "i8"), ("first_step", "i8"), ("group", "V16"), ("score", "f8")])
 
@@ -39,7 +42,7 @@ class Ranking(Survey, Filter):
     def spans_rows(self) -> bool:
         return True
 
-    def look(self, block: Block) -> Array:
+    def look(self, block: Block) -> Any:
         keys = np.zeros(len(block), _KEY)
         keys["episode"], keys["index"] = PickEpisodes.marks_of(block), block.fact("index")
         keys["first_step"] = block.fact("first_step")
@@ -75,17 +78,62 @@ class Ranking(Survey, Filter):
         return 1
 
 
-@register(OperationFlag(Flag("--dedupe", SWITCH, "Of episodes whose steps are equal, keep the first."), (PICKING, 50)))
+@register(
+    OperationFlag(
+        Flag("--dedupe", SWITCH, "Of episodes whose steps are equal, keep the first."),
+        (PICKING, 50),
+        [Flag("--near", SWITCH, "With --dedupe, also drop copies that were rounded, trimmed or resampled.")],
+    )
+)
 @dataclass(frozen=True)
 class DedupeEpisodes(Ranking):
     """Of episodes whose steps are equal, keeps the one with the lowest index. It reads its input twice.
 
-    DedupeEpisodes()
+    With `near`, it also drops an episode whose joints repeat those of an earlier one, although one of the two was
+    rounded, trimmed or resampled.
+
+        DedupeEpisodes(near=True)
     """
+
+    near: bool = False
 
     @property
     def description(self) -> str:
-        return "dedupe"
+        return "dedupe near" if self.near else "dedupe"
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"near": True} if self.near else {}  # The entry then equals that in a manifest of an earlier release.
+
+    def look(self, block: Block) -> Any:
+        if not self.near:
+            return super().look(block)
+        keys_of = super().look
+        return _scoring.joined(
+            [_scoring.measured([NEAREST], Seen(run)) | {"key": keys_of(run)} for run in block.runs()]
+        )
+
+    def keeps(self, block: Block) -> Array:
+        return np.ones(len(block), bool)
+
+    def fitted(self, findings: Iterable[Any]) -> Operation:
+        if not self.near:
+            return super().fitted(findings)
+        if not (tables := list(findings)):
+            return super().fitted([])
+        table = _scoring.joined(tables)
+        order = np.lexsort([table["key"][name] for name in ("episode", "first_step", "index")])
+        table = {name: column[order] for name, column in table.items()}
+        scored, keys = _scoring.judged([NEAREST], table)[NEAREST.name], table["key"]
+        if np.isnan(scored.values).all() and set(scored.reasons).isdisjoint(OWN_REASONS):
+            raise UsageError(
+                f"{self.title}: no episode can be compared by its joints. As for {table['id'][0]}, "
+                f"{scored.reasons[0]}. "
+                "Name the state with `SetRoles`, or leave out `DedupeEpisodes.near`."
+            )
+        # Only the first of a group is kept, so the copies join that of the first episode of all.
+        _, firsts, groups = np.unique(keys["group"], return_index=True, return_inverse=True)
+        keys["group"][np.isin(firsts[groups], list(scored.suspects))] = keys["group"][0]
+        return super().fitted([keys])
 
     def _groups(self, block: Block) -> Any:
         return np.frombuffer(b"".join(step_digests(block)), "V16")

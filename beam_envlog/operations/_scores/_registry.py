@@ -1,6 +1,6 @@
 """Every score and every kind of suspect, in the order in which they are shown."""
 
-from beam_envlog.operations._scores import _movement, _tracking
+from beam_envlog.operations._scores import _movement, _nearest, _tracking
 from beam_envlog.operations._scores._score import Score, Suspect
 
 _SCORES: tuple[Score, ...] = (
@@ -12,6 +12,7 @@ _SCORES: tuple[Score, ...] = (
     _movement.JOINT_USE,
     # These are of the cameras.
     # This compares episodes.
+    _nearest.NEAREST,
 )
 # These need no score. `stats` sees them as it reads.
 _PLAIN_SUSPECTS = (
