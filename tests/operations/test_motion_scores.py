@@ -83,6 +83,12 @@ def test_jitter_is_found_with_its_joint_and_steps(clean, kind):
     assert (evidence.step, evidence.last_step) == (100, 149)
 
 
+def test_a_few_wrong_values_are_no_jitter():
+    spiky = path(9)
+    spiky[[40, 90, 170], 1] += 2
+    assert not suspects([episode(own) for own in (path(0), path(1), path(2), spiky)])
+
+
 def test_a_gripper_that_never_closes_is_found(clean, kind):
     episodes = [*clean, episode(path(9) * [1, 1, 1, 0], kind)]
     ((key, evidence),) = suspects(episodes).items()

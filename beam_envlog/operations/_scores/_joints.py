@@ -13,7 +13,7 @@ from beam_envlog._model._columns import Array
 _MOST_JOINTS, _ROWS_IN_CACHE = 256, 2048
 ASSUMED_FPS = 15.0  # Where no rate is known, this turns the few spans that are set in seconds into rows.
 LEAST_ROWS = 12  # Fewer do not tell noise from motion.
-_LEAST_ROWS_OF_NOISE = 30  # Jerky motion in fewer rows may look like nothing but noise.
+LEAST_ROWS_OF_NOISE = 30  # Jerky motion in fewer rows may look like nothing but noise.
 _WHITE_NOISE = 4.5  # The range of white noise is less than this many times its mean bend.
 _FULL_TURNS, _TURN_TOLERANCE = (2 * math.pi, 360.0), 0.04
 
@@ -150,7 +150,7 @@ class Curves:
     def moves(self) -> Array:
         """Whether the joint does more than white noise would. A few rows cannot show that."""
         bend = np.minimum(self.total(self.bends) / self.live_rows, 3 * self.noise)  # A switch bends, and has no noise.
-        return np.asarray(self.ranges > _WHITE_NOISE * bend * (self.lengths >= _LEAST_ROWS_OF_NOISE))
+        return np.asarray(self.ranges > _WHITE_NOISE * bend * (self.lengths >= LEAST_ROWS_OF_NOISE))
 
     @functools.cached_property
     def clarity(self) -> Array:

@@ -6,11 +6,12 @@ from beam_envlog._model import _roles
 from beam_envlog._model._columns import Array
 from beam_envlog.operations._scores import _peers, _rest
 from beam_envlog.operations._scores._evidence import Evidence
-from beam_envlog.operations._scores._joints import Curves, ratio
+from beam_envlog.operations._scores._joints import LEAST_ROWS_OF_NOISE, Curves, ratio
 from beam_envlog.operations._scores._peers import Peers, usual
 from beam_envlog.operations._scores._score import Score, Seen, Summaries, Suspect, Table, Verdict
 
 _PARTS = 8  # Jitter is located to one of this many parts of an episode.
+_TO_DEVIATION = 1.4  # This turns the mean lasting shake of white noise into about its standard deviation.
 _LONG_IDLE_SECONDS = 2
 _LEAST_NOISE = 5e-4  # Less than this share of a joint's range troubles nobody.
 # A state is allowed more than a command, as contact shakes it and may hold it still.
@@ -26,7 +27,11 @@ def _measure(seen: Seen) -> Table:
 
 def _summary(curves: Curves) -> Table:
     edges = np.arange(_PARTS) * curves.lengths[:, np.newaxis] // _PARTS
-    parts = np.add.reduceat(curves.shakes, (curves.starts[:, np.newaxis] + edges).ravel(), axis=1)
+    lasting = np.empty_like(curves.shakes)  # A single wrong value gives one shake, and is a jump and no jitter.
+    lasting[:, 0] = 0
+    np.minimum(curves.shakes[:, 1:], curves.shakes[:, :-1], out=lasting[:, 1:])
+    lasting[:, curves.starts] = 0
+    parts = np.add.reduceat(lasting, (curves.starts[:, np.newaxis] + edges).ravel(), axis=1)
     parts = parts.reshape(len(curves.joints), -1, _PARTS)
     is_shaky = parts > parts.max(axis=2, keepdims=True) / 3
     idle, rows = _rest.idle_rows(curves), np.arange(len(curves.positions))
@@ -34,7 +39,7 @@ def _summary(curves: Curves) -> Table:
     longest = curves.most(runs)
     return {
         "ranges": curves.ranges.T,
-        "noise": curves.noise.T,
+        "noise": (_TO_DEVIATION * parts.sum(axis=2) / curves.live_rows).T,
         "moves": curves.moves.T,
         "shaky_parts": np.packbits(is_shaky, axis=2)[..., 0].T,
         "idle": curves.total(idle) / curves.lengths,
@@ -64,8 +69,15 @@ def _judge_idle(summaries: Summaries) -> Verdict:
         # By its own noise alone, an episode that only drifts seems to move.
         ranges, lengths = peers.by_joint("ranges")[:, _working(peers)], peers["num_steps"]
         drifts = (ranges < _UNUSED_IN_STATE * np.median(ranges, axis=0)).all(axis=1) & bool(ranges.size)
-        peers.put(values, np.where(drifts, 1, peers["idle"]))
-        pauses, ends = np.where(drifts, lengths, peers["pause"]), np.where(drifts, lengths - 1, peers["pause_end"])
+        # And a joint that chatters through its whole usual range seems to be noise.
+        spans, moves = peers.by_joint("ranges"), peers.by_joint("moves")
+        is_wide = (spans > np.median(spans, axis=0) / 2) & (moves.mean(axis=0) >= 0.5)
+        is_calm = ~(is_wide & ~moves & _working(peers)).any(axis=1)
+        peers.put(values, np.where(drifts, 1, peers["idle"] * is_calm))
+        pauses, ends = (
+            np.where(drifts, lengths, peers["pause"] * is_calm),
+            np.where(drifts, lengths - 1, peers["pause_end"]),
+        )
         middle, spread = usual(pauses)
         limit = max(peers.rows_in(_LONG_IDLE_SECONDS), float(middle + max(peers.rows_in(1.5), middle / 2, 5 * spread)))
         for place, row in peers.suspects(pauses >= limit):
@@ -88,12 +100,12 @@ def _judge_roughness(summaries: Summaries) -> Verdict:
             peers.put(values, shares[:, counted].mean(axis=1))
         middle, spread = usual(np.log(np.maximum(shares, _LEAST_NOISE)))
         times = shares / np.exp(middle)
-        least = np.where(peers.is_action | ~peers.is_action.any(), _JITTER_IN_ACTION, _JITTER_IN_STATE)
+        least = np.where(peers.is_action, _JITTER_IN_ACTION, _JITTER_IN_STATE)
         # A joint that goes further than usual shakes more too, and that is no jitter.
         is_dull = (ratio(ranges, scale) < times / 2.5) | (ranges < _PURE_NOISE * noise)
         shakes = (times > np.maximum(least, np.exp(np.minimum(4 * spread, np.log(5 * least))))) & is_dull
         parts, lengths = peers.by_joint("shaky_parts"), peers["num_steps"]
-        for place, row in peers.suspects(shakes.any(axis=1)):
+        for place, row in peers.suspects(shakes.any(axis=1) & (lengths >= LEAST_ROWS_OF_NOISE)):
             commands = shakes[place] & peers.is_action
             line = int(np.where(commands if commands.any() else shakes[place], times[place], 0).argmax())
             joint, shaky = peers.joints[line], np.flatnonzero(np.unpackbits(parts[place, line : line + 1]))
@@ -115,7 +127,7 @@ def _judge_joint_use(summaries: Summaries) -> Verdict:
         scale = np.median(ranges, axis=0)
         use = ranges / scale
         peers.put(values, use.min(axis=1))
-        least = np.where(peers.is_action[lines] | ~peers.is_action.any(), _UNUSED_IN_ACTION, _UNUSED_IN_STATE)
+        least = np.where(peers.is_action[lines], _UNUSED_IN_ACTION, _UNUSED_IN_STATE)
         unused = use < least * np.quantile(use, 0.25, axis=0, method="higher")
         # A joint that many episodes do without is one that the task does not always need.
         unused &= unused.sum(axis=0) <= max(3, len(use) / 10)
