@@ -100,6 +100,10 @@ def _show(statistics: dict[str, Any], most_dimensions: int | None) -> None:
         _console.say()
         _console.table(["metadata", *_presentation.METADATA_HEADINGS], metadata, right=range(1, 7))
     _show_scores(statistics)
+    if timing := _presentation.timing(statistics):
+        _console.say()
+        for line in timing:
+            _console.say(line)
     _console.say()
     for kind, own in statistics["suspects"].items():
         ids = ", ".join(own["ids"][:_LISTED_IDS]) + ", ..." * (own["count"] > _LISTED_IDS)

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics import _cameras, _symptoms
-from beam_envlog._analysis.statistics._cameras import Display, Prints
+from beam_envlog._analysis.statistics import _symptoms
+from beam_envlog._analysis.statistics._display import Display
+from beam_envlog.operations._scores import _prints
+from beam_envlog.operations._scores._prints import Prints
 from beam_envlog._analysis.statistics._groups import Groups, Values
 from beam_envlog._analysis.statistics._register import Register
 from beam_envlog._model import _columns, _images, _naming, _roles, _rows, _splits, _tree, _types
@@ -88,12 +90,12 @@ class Accumulator:
             picture = pictures.get(path)
             if picture and legend.rows != "windows":
                 self._pick_frames(path, Display(picture, column), block)
-            if picture and legend.rows != "windows" and own is column and _may_freeze(picture, column):
+            if picture and legend.rows != "windows" and own is column and _prints.may_freeze(picture, column):
                 prints[path] = self._add_camera(numbers, path, picture, column, block.bounds[:-1])
             else:
                 self._add_column(numbers, path, picture, own)
                 self.values.add_column(name, own, legend.note(name).labels)
-        self.register.add(Seen(block), _symptoms.examine(block, prints))
+        self.register.add(Seen(block, {_prints.of_cameras: prints}), _symptoms.examine(block, prints))
         self.values.add_metadata(block)
         for groups in self.groups.values():
             groups.add(block)
@@ -110,7 +112,7 @@ class Accumulator:
         self.present[path] += len(column)
         layout, add_pixels = picture.layout(column[0]), functools.partial(_add_numbers, numbers, path, picture)
         assert layout
-        return _cameras.look_at(column, layout, starts, add_pixels, add_counts)
+        return _prints.look_at(column, layout, starts, add_pixels, add_counts)
 
     def _merge_meaning(self, type_: Type, legend: Legend) -> None:
         schema = Schema(type_, _types.NONE, legend)
@@ -255,12 +257,6 @@ def _unwindowed(column: Array, mask: Array) -> Array:
         return np.asarray(column[mask])
     rows = [value for window, kept in zip(column, mask) if isinstance(window, np.ndarray) for value in window[kept]]
     return _columns.object_array(rows + [None] * (int(mask.sum()) - len(rows)))
-
-
-def _may_freeze(picture: PictureField, column: Array) -> bool:
-    """Whether it has a picture in every row, and is a camera, or depth in whole numbers as a sensor gives it."""
-    is_sensed = _columns.is_regular(column) and np.dtype(column[0].dtype).kind == "u"
-    return is_sensed or (column.dtype != object and not picture.is_depth)
 
 
 def _constant(field: dict[str, Any]) -> list[str]:

@@ -1,10 +1,12 @@
 """Statistics as the words and cells that the terminal and the page share."""
 
 import itertools
+import shlex
 from typing import Any
 
 import numpy as np
 
+from beam_envlog.operations._scores._timing import lag_in_words
 from beam_envlog._analysis.statistics._register import KINDS
 
 _MEASURES = ("mean", "std", "min", "q01", "q99", "max")
@@ -125,6 +127,26 @@ def counted_values(values: dict[str, Any], most: int) -> str:
             *[f"others ({others:,})"] * bool(others),
         ]
     )
+
+
+def timing(statistics: dict[str, Any]) -> list[str]:
+    """A line for each source and camera, and under it the flag that corrects its lag."""
+    lines, cameras = [], statistics.get("timing", [])
+    has_several_sources = len(statistics["sources"]) > 1
+    for own in cameras:
+        line = own["camera"] + f" of {own['source']}" * has_several_sources
+        if own["lag"] is None:
+            line += f": no lag is given, as {own['reason']}."
+        else:
+            low, high = (round(1000 * own[end]) for end in ("low", "high"))
+            line += f": {lag_in_words(own['lag'])} the joints (95% interval {low:,} to {high:,} ms)."
+        if own["true_fps"]:
+            line += f" {own['repeated_frames']:.0%} of its frames repeat, so its true rate is {own['true_fps']:g} Hz, not {own['fps']:g}."
+        lines.append(line)
+        if own["correction"]:
+            scope = ", convert that source alone" * has_several_sources or ", convert"
+            lines.append(f"  To correct it{scope} with --set {shlex.quote(own['correction'])}")
+    return lines
 
 
 def remarks(statistics: dict[str, Any]) -> list[str]:

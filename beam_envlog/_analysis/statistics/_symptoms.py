@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_envlog._analysis.statistics import _teleoperation
-from beam_envlog._analysis.statistics._cameras import Prints
+from beam_envlog.operations._scores._prints import Prints
 from beam_envlog._model import _columns, _identity, _roles, _rows, _tasks, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -16,7 +16,6 @@ from beam_envlog._model._tree import Path
 from beam_envlog.operations._scores._evidence import Evidence, place_name
 
 _LEAST_ROWS = 4  # In fewer rows, stillness means nothing.
-_LEAST_FROZEN_ROWS = 30  # A shorter freeze counts only if it is the whole episode.
 Faults = Iterator[tuple[str, int, Evidence]]  # Each is a kind of suspect, and the slot of an episode.
 
 
@@ -63,14 +62,12 @@ def _non_finite_values(block: Block, columns: dict[Path, Array]) -> Faults:
 def _camera_faults(block: Block, field: str, prints: Prints) -> Faults:
     for slot, (start, stop) in enumerate(itertools.pairwise(block.bounds.tolist())):
         length, blanks = stop - start, np.flatnonzero(prints.is_blank[start:stop])
-        changes = np.append(np.flatnonzero(prints.is_new[start:stop]), length)
-        first, end = changes[(longest := int(np.diff(changes).argmax())) : longest + 2].tolist()
         if 2 * len(blanks) > length:
             text = f"{field} is of one colour in {len(blanks):,} of {length:,} frames, from step {blanks[0]:,} on"
             yield "blank_camera", slot, Evidence(text, field, step=int(blanks[0]))
-        elif end - first == length >= _LEAST_ROWS or (2 * (end - first) > length and end - first >= _LEAST_FROZEN_ROWS):
-            text = f"{field} shows the same frame from step {first:,} to {end - 1:,}"
-            yield "frozen_camera", slot, Evidence(text, field, step=first)
+        elif steps := prints.freeze(start, stop):
+            text = f"{field} shows the same frame from step {steps[0]:,} to {steps[-1]:,}"
+            yield "frozen_camera", slot, Evidence(text, field, step=steps[0])
 
 
 def _incomplete(block: Block) -> Faults:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics._cameras import Display
+from beam_envlog._analysis.statistics._display import Display
 from beam_envlog._model import _images, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._images import EncodedImage

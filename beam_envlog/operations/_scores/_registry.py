@@ -1,6 +1,8 @@
 """Every score and every kind of suspect, in the order in which they are shown."""
 
 from beam_envlog.operations._scores import _movement, _nearest, _tracking
+from beam_envlog.operations._scores import _movement, _tracking
+from beam_envlog.operations._scores import _timing
 from beam_envlog.operations._scores._score import Score, Suspect
 
 _SCORES: tuple[Score, ...] = (
@@ -11,6 +13,8 @@ _SCORES: tuple[Score, ...] = (
     _tracking.ACTION_LAG,
     _movement.JOINT_USE,
     # These are of the cameras.
+    _timing.CAMERA_LAG,
+    _timing.REPEATED_FRAMES,
     # This compares episodes.
     _nearest.NEAREST,
 )
