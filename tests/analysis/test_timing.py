@@ -132,3 +132,9 @@ def test_a_frozen_camera_is_found_in_a_scene_whose_key_frames_differ(out, video,
 def test_a_frozen_camera_is_found_in_real_footage(out):
     episode = open_episodes(PUBLIC / "g1_footage")[:1].apply(resize="120x160")[0]
     assert frozen_among(np.asarray(episode.steps["observation"]["images"]["cam_high"][:60]), 15, "h264", out) == [2]
+
+
+def test_expressions_take_the_scores_without_stats(out):
+    write_episodes([filmed(seed, lag) for seed, lag in enumerate([0, 0.5, 0, 0])], out)
+    kept = open_episodes(out).where("score.camera_lag < 0.2 and score.repeated_frames < 0.1")
+    assert [own.index for own in kept] == [0, 2, 3]

@@ -11,8 +11,6 @@ import numpy as np
 
 from beam_envlog._analysis.statistics import _symptoms
 from beam_envlog._analysis.statistics._display import Display
-from beam_envlog.operations._scores import _prints
-from beam_envlog.operations._scores._prints import Prints
 from beam_envlog._analysis.statistics._groups import Groups, Values
 from beam_envlog._analysis.statistics._register import Register
 from beam_envlog._model import _columns, _images, _naming, _roles, _rows, _splits, _tree, _types
@@ -28,6 +26,8 @@ from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
 from beam_envlog._system import _meter
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._scores import _prints
+from beam_envlog.operations._scores._prints import Prints
 from beam_envlog.operations._scores._score import Seen
 
 _FRAMES_PER_FIELD = 6

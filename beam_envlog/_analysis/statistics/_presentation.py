@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog.operations._scores._timing import lag_in_words
 from beam_envlog._analysis.statistics._register import KINDS
+from beam_envlog.operations._scores._timing import lag_in_words
 
 _MEASURES = ("mean", "std", "min", "q01", "q99", "max")
 HEADINGS = ("type", "count", "null", "NaN", *_MEASURES)
@@ -141,7 +141,8 @@ def timing(statistics: dict[str, Any]) -> list[str]:
             low, high = (round(1000 * own[end]) for end in ("low", "high"))
             line += f": {lag_in_words(own['lag'])} the joints (95% interval {low:,} to {high:,} ms)."
         if own["true_fps"]:
-            line += f" {own['repeated_frames']:.0%} of its frames repeat, so its true rate is {own['true_fps']:g} Hz, not {own['fps']:g}."
+            line += f" {own['repeated_frames']:.0%} of its frames repeat, "
+            line += f"so its true rate is {own['true_fps']:g} Hz, not {own['fps']:g}."
         lines.append(line)
         if own["correction"]:
             scope = ", convert that source alone" * has_several_sources or ", convert"

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_envlog._analysis.statistics import _teleoperation
-from beam_envlog.operations._scores._prints import Prints
 from beam_envlog._model import _columns, _identity, _roles, _rows, _tasks, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._tree import Path
 from beam_envlog.operations._scores._evidence import Evidence, place_name
+from beam_envlog.operations._scores._prints import Prints
 
 _LEAST_ROWS = 4  # In fewer rows, stillness means nothing.
 Faults = Iterator[tuple[str, int, Evidence]]  # Each is a kind of suspect, and the slot of an episode.

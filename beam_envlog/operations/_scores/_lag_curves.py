@@ -110,7 +110,9 @@ def _running_mean(values: Array, rows: int) -> Array:
 
 
 def _components(values: Array, floor: float, ridge: float) -> Array:
-    """The main ones, largest first, of nearly equal size. `floor` and `ridge` keep faint columns and components faint."""
+    """The main ones, largest first, of nearly equal size. `floor` and `ridge` keep faint columns and components
+    faint.
+    """
     values = values / (values.std(axis=0) + floor * values.std() + 1e-20)
     if values.shape[1] > 2 * _COMPONENTS:  # A random sketch finds them at a tenth of the cost.
         sketch = np.random.default_rng(0).standard_normal((len(values), _COMPONENTS + 8), np.float32)
@@ -180,7 +182,9 @@ class Pool:
             is_odd = ~is_usual & (gains > _LEAST_GAIN) & (heights > 0.6 * typical)
             if 2 * is_usual.sum() > len(curves) and _is_beyond_chance(rest := self._curves[~is_odd]):
                 self.usual, self.is_odd = float(self._seconds(_peaks(rest.mean(axis=0, keepdims=True))[0])), is_odd
-        is_told = (heights > _BEYOND_CHANCE * _sizes(self._curves)) | self.is_odd | (is_usual & (not math.isnan(self.usual)))
+        is_told = (
+            (heights > _BEYOND_CHANCE * _sizes(self._curves)) | self.is_odd | (is_usual & (not math.isnan(self.usual)))
+        )
         self.lags = np.where(is_told, own, np.nan)
 
     def _seconds(self, places: Array | float) -> Array:
@@ -203,7 +207,10 @@ class Pool:
         # The jackknife leaves out each episode in turn. However many agree, the method may be off by half a row,
         # and it falls a little short of a long lag.
         error = _peaks((count * mean - curves) / (count - 1)).std() * math.sqrt(count - 1)
-        half = math.hypot(np.polyval(_STUDENT, 1 / (count - 1)) * error, 0.5 + 0.05 * abs(place - len(mean) // 2)) / self._rate
+        half = (
+            math.hypot(np.polyval(_STUDENT, 1 / (count - 1)) * error, 0.5 + 0.05 * abs(place - len(mean) // 2))
+            / self._rate
+        )
         if half > max(_WIDEST, 1.5 / self._rate):
             return "the episodes disagree too much"
         lag = float(self._seconds(place))

@@ -1,8 +1,6 @@
 """Every score and every kind of suspect, in the order in which they are shown."""
 
-from beam_envlog.operations._scores import _movement, _nearest, _tracking
-from beam_envlog.operations._scores import _movement, _tracking
-from beam_envlog.operations._scores import _timing
+from beam_envlog.operations._scores import _movement, _nearest, _timing, _tracking
 from beam_envlog.operations._scores._score import Score, Suspect
 
 _SCORES: tuple[Score, ...] = (

@@ -36,7 +36,11 @@ class _Camera(NamedTuple):
 
 def _measure(seen: Seen) -> Table:
     block, roles = seen.block, seen.once(_roles.of)
-    prints = {path: own for path, own in seen.once(_prints.of_cameras).items() if roles.get(_tree.name_of(path)) == _roles.CAMERA}
+    prints = {
+        path: own
+        for path, own in seen.once(_prints.of_cameras).items()
+        if roles.get(_tree.name_of(path)) == _roles.CAMERA
+    }
     if not prints:
         return unmeasured(block, "its camera lacks some frames")
     states = _vectors.called(block.columns, _roles.fields(roles, _roles.STATE))
@@ -105,7 +109,9 @@ def _judge_lag(summaries: Summaries) -> Verdict:
         if curves:
             rows = np.array(list(curves))
             pool = Pool(np.stack(list(curves.values())), summaries["num_steps"][rows], fps)
-            values[rows] = np.where(np.abs(pool.lags) > np.nan_to_num(np.abs(values[rows]), nan=-1), pool.lags, values[rows])
+            values[rows] = np.where(
+                np.abs(pool.lags) > np.nan_to_num(np.abs(values[rows]), nan=-1), pool.lags, values[rows]
+            )
             for row, lag in zip(rows[pool.is_odd].tolist(), pool.lags[pool.is_odd].tolist()):
                 text = f"{name} is {lag_in_words(lag)} the joints, and in most episodes {lag_in_words(pool.usual)} them"
                 suspects.setdefault(row, Evidence(text, name, lag=round(lag, 4)))
