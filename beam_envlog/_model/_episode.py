@@ -261,7 +261,7 @@ class Episode:
         """Returns a copy with other values for some attributes.
 
         It takes `steps`, `metadata`, `index`, `id`, `ending`, `final_step`, `split`, `fps`, `names`, `roles` and
-        `groups`. The last two are as for `SetRoles` and `SetGroups`.
+        `groups`. The last two are as for `SetRoles` and `SetGroups`, or as `roles` and `groups` give them.
         If the number of rows changes, the flags move to the first and the last. `names` replaces those of all fields.
         A vector that gets other values loses its names and groups, and an episode that gets other rows than a run of
         its own loses its rate, unless you give them.
@@ -300,7 +300,7 @@ class Episode:
             _naming.require_fields(block.columns, changes["roles"], "a role")
             legend = _roles.overruled(legend, block.columns, _roles.checked(changes["roles"]))
         if changes.get("groups"):
-            statements = _group_statements.parsed(_group_statements.as_entries(changes["groups"]))
+            statements = _group_statements.of_python(changes["groups"])
             _naming.require_fields(block.columns, _group_statements.fields_of(statements), "groups")
             legend = _group_statements.applied(legend, block.columns, statements)
         return legend

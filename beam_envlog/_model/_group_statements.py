@@ -45,6 +45,13 @@ def parsed(said: Mapping[str, str]) -> list[Statement]:
     return [_statement(name, text) for name, text in said.items()]
 
 
+def of_python(groups: str | Mapping[str, Any]) -> list[Statement]:
+    """They may also be in the form that `Episode.groups` gives."""
+    if isinstance(groups, Mapping) and all(isinstance(own, Mapping) for own in groups.values()):
+        return [Statement(field, group) for field, own in groups.items() for group in own.values()]
+    return parsed(as_entries(groups))
+
+
 def fields_of(statements: Sequence[Statement]) -> list[str]:
     """Those that are named, and not given by their role."""
     return list(dict.fromkeys(own.vector for own in statements if own.vector not in ("", STATE, ACTION)))
@@ -154,7 +161,7 @@ def _overlaid(old: _groups.Groups | None, new: list[DimensionGroup]) -> _groups.
     names, taken = {group.name for group in new}, {place for group in new for place in group.dimensions}
     # A controller's scale is still that of a rotation which is only said again.
     scales = {(own.dimensions, own.kind, own.rotation): own.angle_scale for own in old or ()}
-    kept = [own._replace(angle_scale=scales.get((own.dimensions, own.kind, own.rotation), 1.0)) for own in new]
+    kept = [own._replace(angle_scale=scales.get((own.dimensions, own.kind, own.rotation), own.angle_scale)) for own in new]
     for group in (own for own in old or () if own.name not in names):
         if taken.isdisjoint(group.dimensions):
             kept.append(group)

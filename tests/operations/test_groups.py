@@ -184,6 +184,8 @@ def test_a_function_that_changes_a_vector_loses_its_groups():
     episode, _ = posed("rotvec")
     assert said(episode.slice(1, 5)) == said(episode)
     assert not episode.with_steps(action=episode.steps["action"][:, ::-1]).groups
+    smoothed = episode.with_steps(action=episode.steps["action"].round(3))
+    assert smoothed.replace(groups=episode.groups).groups == episode.groups
 
 
 def test_groups_are_counted_through_a_state_of_several_fields():
