@@ -15,6 +15,7 @@ from beam_envlog._formats._segment import Damaged, LostSegment, ReadOptions
 from beam_envlog._model import _columns, _roles, _tree, _types
 from beam_envlog._model._block import Block
 from beam_envlog._model._facts import FINAL_STEPS
+from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._legend import METADATA, Legend
 from beam_envlog._model._schema import Schema
 from beam_envlog._model._tree import Path
@@ -164,6 +165,8 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
     for path, leaf in declared.items():
         camera = functools.reduce(lambda inner, key: _types.struct({key: inner}), path[::-1], cast(Type, leaf))
         schema = schema._replace(steps=_with_fields_of(schema.steps, camera))
+        stand_in = EncodedImage(b"", tuple(size or 0 for size in leaf.shape), leaf.dtype.name)
+        survey.roles |= _roles.decided(plan.episodes.meaning, {_tree.name_of(path): stand_in})
     counts = [segment.num_steps for segment in segments]
     splits: Counter[str] = Counter()
     for segment in segments:

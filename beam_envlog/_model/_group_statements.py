@@ -161,7 +161,9 @@ def _overlaid(old: _groups.Groups | None, new: list[DimensionGroup]) -> _groups.
     names, taken = {group.name for group in new}, {place for group in new for place in group.dimensions}
     # A controller's scale is still that of a rotation which is only said again.
     scales = {(own.dimensions, own.kind, own.rotation): own.angle_scale for own in old or ()}
-    kept = [own._replace(angle_scale=scales.get((own.dimensions, own.kind, own.rotation), own.angle_scale)) for own in new]
+    kept = [
+        own._replace(angle_scale=scales.get((own.dimensions, own.kind, own.rotation), own.angle_scale)) for own in new
+    ]
     for group in (own for own in old or () if own.name not in names):
         if taken.isdisjoint(group.dimensions):
             kept.append(group)

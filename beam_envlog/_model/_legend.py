@@ -41,6 +41,7 @@ class Note(NamedTuple):
     role: str = ""  # A reader or the user has said this. Otherwise `_roles` decides.
     groups: _groups.Groups | None = ()  # As with names, these are None where they do not hold for some episodes.
     is_grey_stack: bool = False  # What looks like the channels of one picture is several grey frames.
+    is_placed: bool = False  # The user has moved it away from where trainers look, and it stays there if it can.
 
     @property
     def is_score(self) -> bool:
@@ -106,6 +107,7 @@ class Note(NamedTuple):
             self.role or other.role,
             _groups.shared(self.groups, other.groups),
             self.is_grey_stack or other.is_grey_stack,
+            self.is_placed or other.is_placed,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -122,6 +124,7 @@ class Note(NamedTuple):
             entry.get("role", ""),
             _groups.from_json(entry.get("groups", ())),
             entry.get("is_grey_stack", False),
+            entry.get("is_placed", False),
         )
 
 

@@ -81,7 +81,10 @@ def test_format_2_takes_an_append(kept, tmp_path):
     old = shutil.copytree(kept, tmp_path / "old" / name)
     fresh, flags = tmp_path / "fresh" / name, [*growing.DATASETS[name], "--append"]
     growing.lay_out_sources(tmp_path, shards=4)
-    assert "Nothing to do" in cli("convert", "log", "-o", old, *flags, cwd=tmp_path).stdout
+    stored, said = list(open_episodes(old)), cli("convert", "log", "-o", old, *flags, cwd=tmp_path).stdout
+    # An episode that a filter dropped unread has no key, and so is tried again where its file has a new time.
+    assert "Nothing to do" in said or ("format-3" in kept.parts and "what was new, 0 episodes" in said)
+    assert list(open_episodes(old)) == stored
     known = {(e.id, e.key, e.split) for e in open_episodes(old)}
     before = len(open_episodes(old))
     growing.lay_out_sources(tmp_path, shards=9)

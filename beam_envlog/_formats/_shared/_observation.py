@@ -22,6 +22,7 @@ class GatherObservation(Edit):
 
     is_implied = True
     prefers_plain_vector: bool = False  # A state that is all that was observed becomes the observation itself.
+    is_optional: bool = False  # The format holds any fields, so the user's own names stay, as do data without actions.
 
     @property
     def description(self) -> str:
@@ -33,6 +34,11 @@ class GatherObservation(Edit):
 
     def edit(self, block: Block) -> Block:
         roles, columns = _roles.of(block), block.columns
+        if self.is_optional:
+            is_for_training = ACTION in roles.values() or {STATE, _roles.CAMERA} <= set(roles.values())
+            roles = {
+                name: role for name, role in roles.items() if is_for_training and not block.legend.note(name).is_placed
+            }
         block = _with_action(block, _roles.fields(roles, ACTION))
         if not isinstance(columns.get(OBSERVATION), dict | None):
             return block

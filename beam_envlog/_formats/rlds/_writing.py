@@ -101,7 +101,7 @@ class TFRecordWriter(WritesDirectly, RefusesSchemas):
         )
 
     def operations(self) -> Sequence[Operation]:
-        arranging = (GatherObservation(), _cameras.PrepareCameras(self._for_vla))
+        arranging = (GatherObservation(is_optional=not self._for_vla), _cameras.PrepareCameras(self._for_vla))
         if self._for_vla:
             return AddMissingFlags(), DropFiller(), *arranging, CheckRounding()
         return AddMissingFlags(), *arranging

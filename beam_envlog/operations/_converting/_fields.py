@@ -154,7 +154,12 @@ class RenameFields(Edit):
         legend = _roles.stated(
             legend, {name: "" for name in _roles.USUAL_FIELDS.values() if name in self.renames.values()}
         )
-        legend = _roles.carried({moved(name): role for name, role in _roles.of(block).items()}, legend, columns)
+        roles, usual = _roles.of(block), (_roles.OBSERVATION, _roles.ACTION)
+        legend = _roles.carried({moved(name): role for name, role in roles.items()}, legend, columns)
+        renamed = (moved(name) for name in roles if moved(name) != name)
+        legend = legend.with_notes(
+            {name: legend.note(name)._replace(is_placed=not _tree.is_within(name, usual)) for name in renamed}
+        )
         return functools.reduce(_tasks.with_task_set, self.renames.values(), legend)
 
 

@@ -42,7 +42,10 @@ def _followed(summaries: Summaries) -> list[tuple[Peers, int, _pairing.Pairing]]
             np.median(peers[f"fit{number}"] - _COST_OF_A_ROW * np.abs(peers[f"lag{number}"]))
             for number in range(len(pairings))
         ]
-        if merits and np.median(peers[f"fit{(best := int(np.argmax(merits)))}"]) >= _LOOSE:
+        if not merits or np.median(peers[f"fit{(best := int(np.argmax(merits)))}"]) < _LOOSE:
+            continue
+        # A single joint that moves before its supposed command resembles that only by chance.
+        if len(pairings[best].actions) > 1 or np.median(peers[f"lag{best}"]) > -_LEAST_SHIFT_ROWS:
             found.append((peers, best, pairings[best]))
     return found
 
