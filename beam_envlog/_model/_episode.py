@@ -138,7 +138,8 @@ class Episode:
         """Makes an episode of sensors and commands that each have their own times.
 
         A row has each stream's last value at or before its time. Rows run from when every stream has begun until an
-        observation ends. The metadata gets each stream's `greatest_age`, `repeated_rows` and `unused_stamps`.
+        observation ends. The metadata gets each stream's `greatest_age`, `repeated_rows` and `unused_stamps`, and
+        `cut_time`. Each value of `reward` is added to one row, and is not repeated.
 
             Episode.from_streams({"observation/state": ([0.0, 0.1], [[1.0], [2.0]]), "action": ([0.0], [5])}, clock=10)
 

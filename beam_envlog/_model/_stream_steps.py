@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._model import _columns, _images, _roles, _rows, _tree
+from beam_envlog._model import _columns, _images, _roles, _rows, _streams, _tree
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import FLAGS, TIMESTAMP
 from beam_envlog._model._streams import LATEST_TIME, NO_TIME, SECOND, Stream, Timeline
-from beam_envlog.errors import UsageError, _suggestion
+from beam_envlog.errors import DamageError, UsageError, _suggestion
 
 _MOST_ROUNDING = 1e-4
+_FINE_SPACING = 1e-3  # Floats that are no further apart than so many seconds will do for any times.
 
 
 def aligned_steps(
@@ -36,15 +37,20 @@ def aligned_steps(
         cameras = (name for name, own in values.items() if len(own) and _is_camera(name, own[0]))
         if (clock := next(cameras, None)) is None:
             raise UsageError("No stream is a camera, so give `clock=`: the name of a stream, or rows a second.")
-    timeline = Timeline(timed, clock, max_age, rounding)
+    rewards = [name for name, own in timed.items() if _streams.is_reward(name) and not own.is_held]
+    bounding = {name: own for name, own in timed.items() if name not in rewards or name == clock}
+    timeline = Timeline(bounding or timed, clock, max_age, rounding)
     alignment = timeline.aligned()
     steps: dict[str, Any] = {}
-    for name, taken in alignment.taken.items():
+    for name, stream in timed.items():
         *groups, leaf = name.split("/")
         place = steps
         for group in groups:
             place = place.setdefault(group, {})
-        place[leaf] = _column(values[name], taken)
+        if name in rewards:
+            place[leaf] = _rewards(name, stream, values[name], alignment.times, rounding)
+        else:
+            place[leaf] = _column(values[name], alignment.taken[name])
     flags = _rows.new_flags(np.array([0, len(alignment.times)]), np.array([terminated]))
     return steps | {TIMESTAMP: alignment.seconds, **flags}, alignment.metadata, timeline.fps
 
@@ -83,12 +89,36 @@ def _nanoseconds(name: str, seconds: Array) -> tuple[Array, int]:
     is_time = np.abs(wide) < LATEST_TIME // SECOND
     if 2 * is_time.sum() < len(wide):
         raise UsageError(f"The times of {name}, such as {wide[~is_time][0]:g}, are not seconds. Convert them.")
+    if seconds.dtype.kind == "f" and len(wide):
+        _check_precision(name, seconds[is_time])
     fraction, whole = np.modf(np.where(is_time, wide, 0))
     times = whole.astype(np.int64) * SECOND + np.rint(fraction * SECOND).astype(np.int64)
     spacing = 0.0
     if seconds.dtype.kind == "f" and len(wide):
         spacing = float(np.spacing(np.median(np.abs(seconds[is_time]))))
     return np.where(is_time, times, NO_TIME), 1 + int(min(4 * spacing, _MOST_ROUNDING) * SECOND)
+
+
+def _check_precision(name: str, seconds: Array) -> None:
+    """Times that were float32 once still show it: they fit that type, and most are equal."""
+    step = float(np.median(np.diff(np.sort(seconds)))) if len(seconds) > 1 else None
+    if step == 0 and seconds.itemsize > 4 and (seconds.astype(np.float32) == seconds).all():
+        seconds = seconds.astype(np.float32)
+    if (spacing := float(np.spacing(np.median(np.abs(seconds))))) > max(_FINE_SPACING, (step or 0) / 10):
+        raise UsageError(
+            f"The times of {name} have been rounded to {seconds.dtype.name}, which at their size has steps of "
+            f"{spacing:g} seconds. Keep them in float64 from the start, or count them from the episode's beginning."
+        )
+
+
+def _rewards(name: str, stream: Stream, values: Any, rows: Array, rounding: int) -> Array:
+    column = _column(values, np.arange(len(values))) if len(values) else np.zeros(0)
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in "biuf":
+        raise UsageError(f"The values of {name} are summed, so they must be numbers of one shape. Give a stream each.")
+    positions, places = _streams.earning_rows(stream.times, rows + round(stream.latency * SECOND), rounding)
+    if len(values) and not len(positions):
+        raise DamageError(f"{name} has no time within the rows. Leave it out, or correct its times.")
+    return _streams.summed(column[positions], places, len(rows))
 
 
 def _is_camera(name: str, value: Any) -> bool:

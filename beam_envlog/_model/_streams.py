@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from beam_envlog._model import _tree
 from beam_envlog._model._columns import Array
 from beam_envlog.errors import DamageError, UsageError, _suggestion
 
@@ -19,6 +20,8 @@ SECOND = 10**9
 NO_TIME = -(2**63)  # This stands for a time that is unknown.
 LATEST_TIME = 2**62  # Below this, the difference of any two times fits in 64 bits.
 MOST_ROWS = 10_000_000
+CUT_TIME = "cut_time"
+_MUCH_SHARE, _MUCH_SECONDS = 0.1, 1
 _DAY = 86_400 * SECOND
 _LEAST_MAX_AGE, _MAX_AGE_PERIODS = SECOND // 4, 3
 _CATCHING_UP = 4  # A frame was late, and none was dropped, if one of so many after it is on time.
@@ -32,13 +35,15 @@ class Stream(NamedTuple):
     Attributes:
         is_held: Whether a message holds until the next, as actions and text do. Otherwise it is an observation.
         latency: It shows the world as it was so many seconds before its times.
-        label: Its name in errors and metadata, if that is not its key. Streams may share one, as a topic's joints do.
+        label: Its name for a reader, if that is not its key.
+        field: What its figures are listed under, if that is not its key. Streams may share one, as joints do.
     """
 
     times: Array
     is_held: bool = False
     latency: float = 0.0
     label: str = ""
+    field: str = ""
 
 
 class Run(NamedTuple):
@@ -54,8 +59,9 @@ class Alignment(NamedTuple):
 
     Attributes:
         taken: For each stream, the position in its `times` of the message that each row takes.
-        metadata: `greatest_age` in seconds and `repeated_rows`, each by label, and `unused_stamps` for the whole
+        metadata: `greatest_age` in seconds and `repeated_rows`, each by field, and `unused_stamps` for the whole
             recording: the messages that no row can take, as their stamp is unusable or a later message has it too.
+            `cut_time` says what was lost at each end, where not all streams ran.
     """
 
     times: Array
@@ -147,19 +153,34 @@ class Timeline:
         times = self.row_times(start, stop)
         if not len(times):
             raise DamageError(self._why_no_rows(start, stop))
-        names = _spellable([self._label(key) for key in self._streams])
+        names = _spellable([own.field or key for key, own in self._streams.items()])
         taken: dict[str, Array] = {}
         metadata: dict[str, dict[str, Any]] = {"greatest_age": {}, "repeated_rows": {}, "unused_stamps": {}}
         for key, own in self._sorted.items():
             places = np.searchsorted(own.times, times + self._rounding * (key != self._clock), "right") - 1
             ages = np.maximum(times - own.times[places], 0)
             self._check_ages(key, ages, times)
-            taken[key], name = own.positions[places], names[self._label(key)]
+            taken[key], name = own.positions[places], names[self._streams[key].field or key]
             unused = len(self._streams[key].times) - len(own.times)
             figures = (int(ages.max()) / SECOND, int(np.count_nonzero(np.diff(places) == 0)), unused)
             for known, figure in zip(metadata.values(), figures):
                 known[name] = max(known.get(name, figure), figure)
-        return Alignment(times, taken, metadata)
+        return Alignment(times, taken, metadata | {CUT_TIME: self._cut_time(start, stop)})
+
+    def _cut_time(self, start: int | None, stop: int | None) -> dict[str, Any]:
+        """The first message of a held stream may have been sent long before, so it does not show that time runs."""
+        first, last = int(self._sorted[self._begins_last].times[0]), int(self._sorted[self._ends_first].times[-1])
+        running = [own.times[int(self._streams[key].is_held) :] for key, own in self._sorted.items()]
+        start = min([first, *(int(own[0]) for own in running if len(own))]) if start is None else start
+        stop = max([last, *(int(own[-1]) for own in running if len(own))]) if stop is None else stop
+        before, after = (own if own > self._rounding else 0 for own in (first - start, stop - last))
+        return {
+            "start": before / SECOND,
+            "start_by": self._label(self._begins_last) if before else "",
+            "end": after / SECOND,
+            "end_by": self._label(self._ends_first) if after else "",
+            "share": (before + after) / max(stop - start, 1),
+        }
 
     def _why_no_rows(self, start: int | None, stop: int | None) -> str:
         late, early = self._begins_last, self._ends_first
@@ -183,6 +204,39 @@ class Timeline:
                 f"{(times[row] - times[0]) / SECOND:.1f} seconds in, and the limit is {limit / SECOND:.3g}. To repeat "
                 f"its last message for so long, give `max_age={math.ceil(ages[row] / SECOND * 100) / 100:g}`."
             )
+
+
+def great_loss(metadata: Any) -> tuple[str, str] | None:
+    """What a summary counts an episode as, and the remedy, if aligning has cut much of it."""
+    match metadata:
+        case {"cut_time": {"start": float(start), "end": float(end), "share": float(share), **names}}:
+            if share > _MUCH_SHARE and start + end > _MUCH_SECONDS:
+                cause = f"{names.get('start_by')} began late" if start > end else f"{names.get('end_by')} ended early"
+                remedy = f"To leave them out, give `where='metadata.{CUT_TIME}.share <= {_MUCH_SHARE}'`."
+                return f"Episodes that lost over {_MUCH_SHARE:.0%} of their time, as {cause}", remedy
+    return None
+
+
+def is_reward(field: str) -> bool:
+    """A reward is earned once, so it is not held from row to row."""
+    return _tree.is_within(field, ["reward"])
+
+
+def earning_rows(times: Array, rows: Array, rounding: int = 0) -> tuple[Array, Array]:
+    """The positions of the rewards that count, and for each the first row at or after its time.
+
+    The last row also gets those of the period after it, which its action has earned.
+    """
+    period = round(_usual_period(rows))
+    is_near = (times > rows[0] + rounding - max(period, 2 * rounding + 1)) & (times <= rows[-1] + period + rounding)
+    positions = np.flatnonzero(is_near)
+    return positions, np.minimum(np.searchsorted(rows, times[positions] - rounding), len(rows) - 1)
+
+
+def summed(rewards: Array, rows: Array, length: int) -> Array:
+    column = np.zeros((length, *rewards.shape[1:]), np.int64 if rewards.dtype.kind in "iu" else rewards.dtype)
+    np.add.at(column, rows, rewards.astype(column.dtype))
+    return column
 
 
 def runs(times: Array, values: Sequence[Any] | Array) -> list[Run]:

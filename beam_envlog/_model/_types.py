@@ -110,6 +110,8 @@ def _common_leaf(a: Leaf, b: Leaf) -> Leaf | None:
     kind = "number" if {a.kind, b.kind} == {"number", "image"} else a.kind if a.kind == b.kind else None
     if kind is None or len(a.shape) != len(b.shape):
         return None
+    if kind == "image" and a.dtype != b.dtype:  # A file does not say its dtype, and a column has only one.
+        kind = "number"
     leaf = Leaf(
         kind,
         tuple(left if left == right else None for left, right in zip(a.shape, b.shape)),
@@ -117,7 +119,7 @@ def _common_leaf(a: Leaf, b: Leaf) -> Leaf | None:
         a.nullable or b.nullable,
         a.jagged or b.jagged,
         max(a.bits, b.bits),
-        a.encoding if a.encoding == b.encoding else "",
+        a.encoding if a.encoding == b.encoding and kind == "image" else "",
     )
     return None if kind == "number" and leaf.bits > 64 and leaf.dtype.kind == "f" else leaf
 

@@ -12,7 +12,7 @@ from beam_envlog._formats._range import EpisodeRange
 from beam_envlog._formats._segment import ReadOptions
 from beam_envlog._model import _tree
 from beam_envlog._model._block import all_groups
-from beam_envlog._passes import _dimensions, _fitting, _lists, _names, _preview
+from beam_envlog._passes import _depths, _dimensions, _fitting, _lists, _names, _preview
 from beam_envlog._passes._dimensions import Named
 from beam_envlog._passes._loop import blaming, uncounted
 from beam_envlog._passes._plan import Plan
@@ -67,6 +67,7 @@ def after_pass(
     """`tally` is that of all episodes, or in an append of the new ones, which need not have every name."""
     _dimensions.refuse(_dimensions.of_tally(tally))
     _dimensions.refuse_unlike_cameras(tally)
+    _depths.refuse_all(tally.depths)
     if fields and not is_append:
         _refuse_unseen(_names.Reading(tuple(fields)), frozenset(fields), tally.seen_names.get(READING))
     for position, operation in enumerate(operations):

@@ -10,6 +10,7 @@ from beam_envlog._model import _groups, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._legend import Legend, Note
 from beam_envlog._model._picture_layout import white_of
+from beam_envlog._passes import _depths
 from beam_envlog._passes._tally import Tally
 from beam_envlog.errors import UsageError
 
@@ -28,6 +29,7 @@ def of_tally(tally: Tally) -> list[Named]:
 
 def note(tally: Tally, block: Block) -> None:
     _note_white(tally, block)
+    _depths.note(tally.depths, block)
     for entry in block.legend.vectors.items():
         if entry not in tally.dimensions and any(_tree.find(tree, entry[0]) for tree in block.trees):
             tally.dimensions[entry] = {block.values("source")[0]}

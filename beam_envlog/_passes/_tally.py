@@ -35,6 +35,7 @@ class Tally:
     # It has a few sources for each field and what is known of its dimensions.
     dimensions: dict[tuple[str, Note], set[str]] = field(default_factory=dict)
     whites: dict[tuple[str, int], set[str]] = field(default_factory=dict)  # The sources of each camera and scale.
+    depths: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # Where each depth map has each dtype.
     dropped_rows: Counter[int] = field(
         default_factory=Counter
     )  # These are by position, for operations that `drops_rows`.
@@ -59,7 +60,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
         result.entries += tally.entries
         for name in ("dropped", "dropped_rows", "counts", "fillers"):
             getattr(result, name).update(getattr(tally, name))
-        for name in ("sightings", "seen_names", "shapes", "dimensions", "whites"):
+        for name in ("sightings", "seen_names", "shapes", "dimensions", "whites", "depths"):
             for key, values in getattr(tally, name).items():
                 getattr(result, name).setdefault(key, set()).update(values)
     return result

@@ -18,7 +18,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import METADATA
 from beam_envlog._model._picture_layout import PictureField, white_of
 from beam_envlog._model._tasks import TASK
-from beam_envlog._passes import _preview
+from beam_envlog._passes import _depths, _preview
 from beam_envlog._passes._loop import uncounted
 from beam_envlog._system._limits import MAX_WINDOW_ROWS
 from beam_envlog.errors import DamageError, UsageError, _suggestion
@@ -330,6 +330,10 @@ def _check_sources(
             raise UsageError(
                 f"{own.source}: {name} has the role none, and in another source it holds pictures, which `size=` "
                 "resizes. Convert them to one role."
+            )
+        if name in pictures and pictures[name].is_depth:
+            _depths.refuse(
+                name, {np.dtype(own.value.dtype).name: own.source or "others" for own in every if own.picture}
             )
         if _tree.is_within(name, uneven):
             continue

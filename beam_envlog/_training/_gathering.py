@@ -9,6 +9,7 @@ import numpy as np
 from beam_envlog._formats._abilities import OpenFiles
 from beam_envlog._model import _tree
 from beam_envlog._model._columns import Array
+from beam_envlog._passes import _depths
 from beam_envlog._system import _files
 from beam_envlog._system._scratch import PerProcess
 from beam_envlog._training._fields import EPISODE_INDEX, PAD_SUFFIX, STEP_INDEX, AskedField, Fields, reading
@@ -62,6 +63,8 @@ class Gatherer:
                         found[name] = self._frames.fetched(name, slot, own[name], extra, self._files.value)
                     elif name in taken:
                         found[name] = taken[name][sample] if field.offsets.ndim else taken[name][sample : sample + 1]
+                for field in rest:
+                    _check_unit(field, found[field.name][0], int(loader.indices[slot]))
                 return [found[field.name] for field in others]
 
             by_sample = _files.in_parallel(fetch, range(len(slots)), 16 if loader.is_remote else 1)
@@ -92,6 +95,13 @@ class Gatherer:
             name: list(columns[name][rows[name] - start]) if name in columns else [None] * len(rows[name])
             for name in names
         }
+
+
+def _check_unit(field: AskedField, value: Any, index: int) -> None:
+    """Only the first episode of each source has been looked at."""
+    if field.picture and field.picture.is_depth and field.stored_frame and hasattr(value, "dtype"):
+        places = {field.stored_frame.base.name: "the first episode", np.dtype(value.dtype).name: f"episode {index}"}
+        _depths.refuse(field.name, places)
 
 
 def _last_rows(loader: Loader | ResultLoader, fields: Sequence[AskedField]) -> dict[str, Array]:

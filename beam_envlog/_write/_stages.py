@@ -17,7 +17,7 @@ from beam_envlog._model._block import group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT, WHOLE
 from beam_envlog._model._legend import Legend
-from beam_envlog._passes import _accounting, _checking, _dimensions, _lists, _preview, _tally
+from beam_envlog._passes import _accounting, _checking, _depths, _dimensions, _lists, _preview, _tally
 from beam_envlog._passes._pass import Pass
 from beam_envlog._passes._plan import Plan
 from beam_envlog._passes._tally import Tally
@@ -270,6 +270,8 @@ def lay_out(
         tally, (provenance.options or {}).get("fields"), provenance.operations, is_append=bool(earlier)
     )
     _dimensions.refuse([*_names_in(job, earlier), *_dimensions.of_tally(tally)])
+    if earlier and tally.depths:
+        _depths.refuse_all(tally.depths, (_files.shown(job.output), schema_of(earlier)))
     ledger = _ledger.decode(job.output, earlier) if earlier else None
     old = ledger.parts if ledger else []
     old_roster, is_repeat = _roster_of(old), np.zeros(sum(receipt.episodes for receipt in new), bool)

@@ -94,7 +94,7 @@ def _show_topics(overview: Mapping[str, Any]) -> None:
     if sampled := overview["sampled_seconds"]:
         say(f"Rates, gaps and stamps are from a sample of {sampled:,.1f} seconds. Use --all to read every message.")
     if astray := overview["stamps_astray"]:
-        say(f"Time: arrival, as the stamps of {', '.join(astray)} are unset or over a second from it.")
+        say(f"Time: arrival, as the stamps of {', '.join(astray)} are unset, frozen, ahead of it or over a second old.")
     elif overview["time"] == "stamps":
         others = ", ".join(overview["without_stamps"])
         say(f"Time: the headers' stamps{f', and arrival for {others}' * bool(others)}.")

@@ -1,5 +1,7 @@
 """A made-up recording whose every picture and joint says when it was made, for checking rows."""
 
+import functools
+
 import numpy as np
 from formats import bags
 
@@ -26,6 +28,11 @@ def frame_time(number):
     return 0.0031 + number / 29.97 + 0.004 * np.sin(number * 1.7) * (number > 0)
 
 
+@functools.cache
+def _jpeg(number):
+    return bags.compressed("", 0, picture(number)).fields["data"]
+
+
 def messages(seconds=1.0, lost=(), skew=0.0):
     """Joints come at 100 Hz in changing orders, and commands at 20 Hz. Frames jitter, and arrive 40 ms late."""
     yield bags.plain("/say", bags.at(0), "wave")
@@ -36,7 +43,7 @@ def messages(seconds=1.0, lost=(), skew=0.0):
         yield bags.joints("/leader", bags.at(tick / 20), {"grip": -float(tick), "lift": float(tick)})
     for number in (own for own in range(round(seconds * 30)) if own not in lost):
         taken = frame_time(number)
-        yield bags.compressed("/top", bags.at(taken + 0.04), picture(number), bags.at(taken + skew))
+        yield bags.compressed("/top", bags.at(taken + 0.04), _jpeg(number), bags.at(taken + skew))
 
 
 def row(number, delay=0.0):

@@ -45,7 +45,7 @@ def folder(tmp_path_factory):
 
 def test_each_row_has_its_frame_and_the_last_joints_before_it(folder):
     for source in (folder, folder / "*"):
-        episodes = open_episodes(source, topic=TOPICS)
+        episodes = list(open_episodes(source, topic=TOPICS))
         assert [own.id for own in episodes] == ["my bags/run_2", "my bags/run_3", "my bags/run_10"]
     for episode in episodes:
         assert (frames(episode), vectors(episode)) == (list(range(30)), list(map(filmed.row, range(30))))
@@ -85,8 +85,9 @@ def test_a_dropped_frame_is_repeated_and_a_long_gap_is_damage(tmp_path):
         list(open_episodes(tmp_path / "b.mcap", topic=TOPICS))
     with pytest.warns(DataWarning, match="is damaged"):
         (kept,) = list(open_episodes(tmp_path, topic=TOPICS, skip_damaged=True))
-    assert frames(kept)[5:9] == [5, 6, 6, 8] and kept.metadata["repeated_rows"]["top"] == 1
-    assert open_episodes(tmp_path / "b.mcap", topic=TOPICS, max_age=1)[0].metadata["repeated_rows"]["top"] == 15
+    assert frames(kept)[5:9] == [5, 6, 6, 8] and kept.metadata["repeated_rows"]["observation_images_top"] == 1
+    (patient,) = open_episodes(tmp_path / "b.mcap", topic=TOPICS, max_age=1)
+    assert patient.metadata["repeated_rows"]["observation_images_top"] == 15
 
 
 def _long(path, gap=()):
@@ -147,8 +148,9 @@ def test_the_parts_of_a_killed_recorder_are_one_episode(tmp_path):
 )
 def test_jpegs_are_written_unchanged(options, folder, tmp_path):
     write_episodes(open_episodes(folder, topic=TOPICS), tmp_path / "out", **options)
+    sent = [own.fields["data"] for own in filmed.messages() if own.topic == "/top"]
     for episode in open_episodes(tmp_path / "out"):
-        assert files(episode) == [own.fields["data"] for own in filmed.messages() if own.topic == "/top"]
+        assert files(episode) == sent
         assert vectors(episode) == list(map(filmed.row, range(30)))
 
 
@@ -164,7 +166,7 @@ def test_raw_pictures_and_depth_keep_their_values(format, tmp_path):
     sent = [bags.image(f"/p{k}", bags.at(n / 10), own[n], encoding=k) for k, own in made.items() for n in range(3)]
     topics = {f"observation/images/p{key}": f"/p{key}" for key in made} | TOPICS
     del topics["observation/images/top"]
-    path = bags.write(tmp_path / "a", [*sent, *filmed.messages()])
+    path = bags.write(tmp_path / "a", [*sent, *filmed.messages(0.3)])
     write_episodes(open_episodes(path, topic=topics), tmp_path / "out", format=format)
     written = open_episodes(tmp_path / "out")[0].steps["observation"]["images"]
     assert all(np.array_equal(written[f"p{key}"], own) for key, own in made.items())

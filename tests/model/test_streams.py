@@ -67,7 +67,18 @@ def test_aligning_is_what_a_loop_over_the_rows_gives(seed):
         return
     found = timeline.aligned()
     assert {key: own.tolist() for key, own in found.taken.items()} == {k: [p for _, p in taken[k]] for k in keys}
+    begins, ends = ({key: pick(good[key])[0] for key in keys} for pick in (min, max))
+    late, early = max(keys, key=begins.get), min(keys[:2], key=ends.get)
+    start = min(begins["camera"], begins["joints"], sorted(ticks["action"])[1])
+    before, after = begins[late] - start, max(ends.values()) - ends[early]
     assert found.metadata == {
+        "cut_time": {
+            "start": before / SECOND,
+            "start_by": late,
+            "end": after / SECOND,
+            "end_by": early,
+            "share": (before + after) / (max(ends.values()) - start),
+        },
         "greatest_age": ages,
         "repeated_rows": {key: len(times) - len(set(taken[key])) for key in keys},
         "unused_stamps": {key: len(streams[key].times) - len(ticks[key]) for key in keys},
@@ -113,6 +124,19 @@ def test_the_rounding_of_floats_shifts_no_row(start, dtype):
     times = (start + np.arange(300) / 30).astype(dtype)
     episode = Episode.from_streams({"x": (times, np.arange(300)), "task": ([0], ["go"])}, clock=30)
     assert episode.steps["x"].tolist() == list(range(300))
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ([0, 0.2, 0.4], [1, 0, 2, 0, 4]),
+        ([0.11, 0.12, 0.43], [0, 0, 3, 0, 4]),
+        ([-5, 0.3, 5], [0, 0, 0, 2, 0]),
+    ],
+)
+def test_a_reward_is_earned_once(times, expected):
+    streams = {"x": (np.arange(5) / 10, range(5)), "reward": (times, [1.0, 2.0, 4.0])}
+    assert Episode.from_streams(streams, clock=10).steps["reward"].tolist() == expected
 
 
 def test_runs():
@@ -168,6 +192,9 @@ PAIR = ([0, 0.1], [1, 2])
         ({"x": PAIR, "x/y": PAIR}, {}, UsageError, "both a stream and the group"),
         ({"x": ([0, 1], [1])}, {}, UsageError, "2 times and 1 values"),
         ({"x": ([EPOCH, EPOCH + 1], [1, 2])}, {}, UsageError, "are not seconds"),
+        ({"x": (np.float32([1.7e9, 1.7e9 + 0.1]), [1, 2])}, {}, UsageError, "float32.* steps of 128 seconds"),
+        ({"x": (np.float32([1.7e9, 1.7e9 + 0.1]).tolist(), [1, 2])}, {}, UsageError, "rounded to float32"),
+        ({"x": PAIR, "reward": ([9], [1])}, {}, DamageError, "reward has no time within the rows"),
         ({"x": PAIR, "y": ([], [])}, {}, DamageError, "y has no messages"),
         ({"x": ([1e9, 1e9 + 1], [1, 2]), "y": ([0, 0], [1, 2])}, {}, DamageError, "y has no stamp near"),
         ({"x": PAIR, "y": ([5, 6], [1, 2])}, {}, DamageError, "y begins 4.9 seconds after x ends"),

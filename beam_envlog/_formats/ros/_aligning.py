@@ -1,27 +1,30 @@
 """Makes the rows of one episode: it scans the time around it, aligns the topics, and decodes what the rows take."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from beam_envlog._formats.ros import _scanning, messages
-from beam_envlog._formats.ros._choosing import Choice, Field, are_in_step
+from beam_envlog._formats.ros._choosing import Choice, Field, are_in_step, since_first_of_stamp
 from beam_envlog._formats.ros._pictures import Place, Shots
 from beam_envlog._formats.ros._scanning import Track
 from beam_envlog._formats.ros.containers import Recording
-from beam_envlog._formats.ros.messages import JOINTS, PICTURE, VIDEO, Decoder
-from beam_envlog._model import _columns, _times
+from beam_envlog._formats.ros.messages import JOINTS, PICTURE, TEXT, VIDEO, Decoder
+from beam_envlog._model import _columns, _streams, _tasks, _times
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import TIMESTAMP, Legend
-from beam_envlog._model._streams import NO_TIME, SECOND, Stream, Timeline
+from beam_envlog._model._streams import NO_TIME, SECOND, Alignment, Run, Stream, Timeline
 from beam_envlog.errors import DamageError
 
 STAMPS, ARRIVAL = "stamps", "arrival"
 _MARGIN = 2 * SECOND  # Stamps are used only within a second of their arrival.
 _WIDENING = 8
 _CLOCK = ("", 0)  # This is the strand of a clock that is no field.
+_TASK_DELAY = SECOND  # A task that changes so soon after an episode's start was meant for all of it.
+_JUST_BEFORE = SECOND // 4  # What is sent so shortly before an episode is meant for it.
 
 
 class Rows(NamedTuple):
@@ -51,6 +54,7 @@ class _Strand(NamedTuple):
     positions: Array
     is_held: bool
     joints: tuple[str, ...] = ()
+    is_summed: bool = False
 
 
 class _Aligner:
@@ -92,7 +96,7 @@ class _Aligner:
 
     def _strands_of(self, field: Field) -> Iterator[_Strand]:
         track = self._tracks[field.topic]
-        whole = _Strand(field.topic, np.arange(len(track.arrivals)), field.is_held)
+        whole = _Strand(field.topic, np.arange(len(track.arrivals)), field.is_held, is_summed=field.is_summed)
         if field.kind == VIDEO:  # Frames before the first key frame cannot be decoded.
             yield whole._replace(positions=np.flatnonzero(np.logical_or.accumulate(self._are_keys(field))))
         elif field.kind == JOINTS:
@@ -114,6 +118,10 @@ class _Aligner:
         sorts, numbers = self._tracks[field.topic].sorts(field.name)
         return np.array(sorts, bool)[numbers]
 
+    def _bounds(self, strand: _Strand) -> bool:
+        """Whether the rows wait for it. Rewards may be rare."""
+        return not strand.is_summed or strand.topic == self._choice.clock or len(self._topics) == 1
+
     def scan(self, start: int | None, stop: int | None) -> None:
         """A topic is read further back until it has begun, and an observation further on until it shows no gap."""
         first, end = self._recording.start, self._recording.end + 1
@@ -128,7 +136,7 @@ class _Aligner:
             self._tracks |= {topic: self._track(topic) for topic in due}
             _scanning.fill(self._recording, self._tracks, due, low, high)
             late, early = set(), set()
-            for strand in (own for own in self._strands().values() if own.topic in due):
+            for strand in (own for own in self._strands().values() if own.topic in due and self._bounds(own)):
                 arrivals = self._tracks[strand.topic].arrivals[strand.positions]
                 if start is not None and low > first and not (arrivals <= start - reach).any():
                     late.add(strand.topic)
@@ -143,27 +151,96 @@ class _Aligner:
         stamps = {key: self._tracks[own.topic].stamps[own.positions] for key, own in strands.items()}
         stamps = {key: own for key, own in stamps.items() if (own != NO_TIME).any()}
         if stamps and all(are_in_step(own, arrivals[key]) for key, own in stamps.items()):
+            for key, own in stamps.items():
+                is_kept = strands[key].is_held or strands[key].is_summed
+                stamps[key] = _told_apart(own, arrivals[key], is_kept and strands[key].topic != self._choice.clock)
             return STAMPS, arrivals | stamps
         return ARRIVAL, arrivals
 
-    def rows(self, start: int | None, stop: int | None) -> Rows:
+    def _latency(self, topic: str) -> int:
+        return round(self._choice.latency.get(topic, 0.0) * SECOND)
+
+    def _refuse_if_older(self, age: int, cause: str, remedy: str) -> None:
+        if age > max(_JUST_BEFORE, (self._choice.max_age or 0) * SECOND):
+            raise DamageError(f"{cause}. {remedy}, give `max_age={math.ceil(age / SECOND * 100) / 100:g}`.")
+
+    def _own_tasks(
+        self, field: Field, strand: _Strand, times: Array, start: int, stop: int | None, earlier: Sequence[Run]
+    ) -> Array:
+        """Which messages may give the task. One that comes just after the start ends those before it."""
+        times, are_own = times - self._latency(field.topic), np.ones(len(times), bool)
+        before = np.flatnonzero(times <= start)
+        within = np.flatnonzero((times > start) & (stop is None or times < stop))
+        if not len(before) or not len(within) or field.topic == self._choice.clock:
+            return are_own
+        held = before[times[before] == times[before].max()][-1]
+        texts = self._column(field, [((), strand.positions[np.append(held, within)])], None).tolist()
+        changes = [time for time, text in zip(times[within].tolist(), texts[1:]) if not np.array_equal(text, texts[0])]
+        if changes and min(changes) - start <= _TASK_DELAY:
+            return np.asarray(times >= min(changes))
+        if changes and earlier and times[held] < (earlier[-1].stop or start):
+            delay = (min(changes) - start) / SECOND
+            cause = f"{field.topic} has the task of an earlier episode for the first {delay:.3g} seconds of this one"
+            remedy = "If tasks are sent so late, give that topic a `latency=`. To keep the earlier task"
+            self._refuse_if_older(start - int(times[held]), cause, remedy)
+        return are_own
+
+    def _check_actions(
+        self, streams: Mapping[str, Stream], alignment: Alignment, start: int, earlier: Sequence[Run]
+    ) -> None:
+        """One joint may rest for whole episodes. Where all do, the commands had ended with an earlier episode."""
+        actions = {own.name for own in self._choice.fields if own.is_held and own.kind != TEXT}
+        newest = [
+            (int(own.times[alignment.taken[key][-1]]) - self._latency(own.label), own.label)
+            for key, own in streams.items()
+            if own.field in actions
+        ]
+        if newest and earlier[0].start <= (time := max(newest)[0]) < ((earlier[-1].stop or start) + start) // 2:
+            cause = f"{max(newest)[1]} has no command for this episode, so every action would be an earlier one's last"
+            self._refuse_if_older(start - time, cause, "To hold it all the same")
+
+    def _rewards(self, field: Field, times: Array, rows: Array, start: int | None, stop: int | None) -> Array:
+        times = times - self._latency(field.topic)
+        positions, places = _streams.earning_rows(times, rows, 1)
+        is_own = (start is None or times[positions] >= start) & (stop is None or times[positions] < stop)
+        is_own = np.broadcast_to(is_own, positions.shape)
+        if is_own.any():
+            values = self._column(field, [((), positions[is_own])], None)
+        else:
+            values = self._decoders[field.name].values([field.example])[:0]
+        if values.dtype == object:
+            raise DamageError(f"the rewards of {field.topic} change their shape, so they cannot be summed")
+        return _streams.summed(values, places[is_own], len(rows))
+
+    def rows(self, start: int | None, stop: int | None, earlier: Sequence[Run]) -> Rows:
         choice, strands = self._choice, self._strands()
-        for strand in (own for own in strands.values() if not len(own.positions)):
+        for strand in (own for own in strands.values() if not len(own.positions) and self._bounds(own)):
             lack = f"the joint {strand.joints[0]}" if strand.joints else "a value that can be used"
             raise DamageError(f"no message of {strand.topic} has {lack} by the end of the episode")
         basis, times = self._times(strands)
+        for field in choice.fields:
+            if start is not None and field.kind == TEXT and _tasks.can_hold_task(field.name):
+                strand = strands[key := (field.name, 0)]
+                are_own = self._own_tasks(field, strand, times[key], start, stop, earlier)
+                strands[key], times[key] = strand._replace(positions=strand.positions[are_own]), times[key][are_own]
+        strands = {key: own for key, own in strands.items() if self._bounds(own)}
         streams = {
-            repr(key): Stream(times[key], own.is_held, choice.latency.get(own.topic, 0.0), own.topic)
+            repr(key): Stream(times[key], own.is_held, choice.latency.get(own.topic, 0.0), own.topic, key[0] or "clock")
             for key, own in strands.items()
         }
         ticking = (repr(key) for key, own in strands.items() if own.topic == choice.clock)
         timeline = Timeline(streams, next(ticking, choice.clock), choice.max_age)
         alignment = timeline.aligned(start, stop)
+        if earlier and start is not None:
+            self._check_actions(streams, alignment, start, earlier)
         taken = {key: own.positions[alignment.taken[repr(key)]] for key, own in strands.items()}
         metadata = {"time": basis, **alignment.metadata}
         rows = Rows(len(alignment.times), {}, {}, {}, metadata, choice.legend)
         names = {}
         for field in choice.fields:
+            if field.is_summed:
+                rows.columns[field.name] = self._rewards(field, times[field.name, 0], alignment.times, start, stop)
+                continue
             track, first = self._tracks[field.topic], taken[field.name, 0]
             parts = [(own.joints, taken[key]) for key, own in strands.items() if key[0] == field.name]
             if field.kind == JOINTS:
@@ -198,6 +275,19 @@ class _Aligner:
         return np.ascontiguousarray(np.concatenate(columns, axis=1)[:, list(map(order.index, names))])
 
 
+def _told_apart(stamps: Array, arrivals: Array, keeps_all: bool) -> Array:
+    """Only the first message with a stamp was made then. Later ones are left out, or timed by how much later they
+    came.
+    """
+    delays = since_first_of_stamp(stamps, arrivals)
+    if not delays.any():
+        return stamps
+    if not keeps_all:
+        return np.where(delays > 0, NO_TIME, stamps)
+    distinct = np.append(np.unique(stamps), _streams.LATEST_TIME)
+    return np.asarray(np.minimum(stamps + delays, distinct[np.searchsorted(distinct, stamps, "right")] - 1))
+
+
 def _rate(own: float | None, planned: float | None, length: int) -> float | None:
     """The episodes of a recording share an odd rate, which each would measure a little differently."""
     if own is None or planned is None or length < 3:
@@ -205,8 +295,10 @@ def _rate(own: float | None, planned: float | None, length: int) -> float | None
     return own if (2 * own).is_integer() or abs(own / planned - 1) > _times.RATE_TOLERANCE else planned
 
 
-def rows_between(recording: Recording, choice: Choice, start: int | None, stop: int | None) -> Rows:
-    """From `start` to before `stop`. None stands for the recording's own."""
+def rows_between(
+    recording: Recording, choice: Choice, start: int | None, stop: int | None, earlier: Sequence[Run] = ()
+) -> Rows:
+    """From `start` to before `stop`. None stands for the recording's own. `earlier` are the episodes before it."""
     with contextlib.closing(_Aligner(recording, choice)) as aligner:
         aligner.scan(start, stop)
-        return aligner.rows(start, stop)
+        return aligner.rows(start, stop, earlier)

@@ -19,6 +19,7 @@ from beam_envlog.errors import _SKIP_ADVICE, DamageError, UsageError, _suggestio
 
 _RATE_MESSAGES = 32
 _DECODED_TOGETHER = 1024
+_MOST_AHEAD, _LONGEST_FREEZE = SECOND // 10, SECOND // 4
 
 
 class Field(NamedTuple):
@@ -32,6 +33,10 @@ class Field(NamedTuple):
     @property
     def is_held(self) -> bool:
         return self.kind == TEXT or _tree.is_within(self.name, [_roles.ACTION])
+
+    @property
+    def is_summed(self) -> bool:
+        return self.kind == NUMBERS and _streams.is_reward(self.name)
 
 
 class Choice(NamedTuple):
@@ -205,9 +210,21 @@ class Chooser:
 
 
 def are_in_step(stamps: Any, arrivals: Any) -> bool:
-    """Whether stamps agree with their arrivals to a second. A few may be unset."""
-    is_near = np.abs(stamps.astype(np.float64) - arrivals) <= SECOND
-    return bool((is_near | (stamps == 0)).all() and 2 * is_near.sum() > len(stamps))
+    """Whether stamps agree with their arrivals to a second. A few may be unset.
+
+    No message arrives before it is made, and a clock that stands still tells no time.
+    """
+    delays = arrivals - stamps.astype(np.float64)
+    is_near = (delays >= -_MOST_AHEAD) & (delays <= SECOND)
+    if not ((is_near | (stamps == 0)).all() and 2 * is_near.sum() > len(stamps)):
+        return False
+    return bool(since_first_of_stamp(stamps, arrivals).max() <= _LONGEST_FREEZE)
+
+
+def since_first_of_stamp(stamps: Any, arrivals: Any) -> Any:
+    """How long after the first message with its stamp each one arrived. Unset stamps have nothing in common."""
+    _, firsts, places = np.unique(stamps, return_index=True, return_inverse=True)
+    return np.where(stamps == 0, 0, arrivals - arrivals[firsts][places])
 
 
 def _in_one_order(fields: list[Field]) -> tuple[Field, ...]:

@@ -58,13 +58,15 @@ class RecordedEpisodes(KnowsSizes, KeepsState, RandomAccess, HasGlimpse):
     def _rows(self, number: int) -> Rows:
         """They are kept, as the checks before a job look at its first episode several times."""
         start, stop = self.runs[number][:2] if self.runs else (None, None)
+        earlier = self.runs[:number] if self.runs else ()
         if self.is_glimpse:
             end = max(start or 0, self.choice.begun) + _GLIMPSE
-            stop = end if stop is None else min(stop, end)
+            if stop is None or end < stop:  # A part does not show what the whole episode lacks.
+                stop, earlier = end, ()
         rows: Rows | None = _cache.indexes.get(key := (self.plan_id, self.location, start, stop))
         if rows is None:
             with naming(self.recording):
-                rows = _aligning.rows_between(self.recording, self.choice, start, stop)
+                rows = _aligning.rows_between(self.recording, self.choice, start, stop, earlier)
             _cache.indexes.put(key, rows, rows.nbytes)
         return rows
 

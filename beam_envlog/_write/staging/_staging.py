@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from beam_envlog._formats._output import Output, Outputs
-from beam_envlog._model import _episode_keys, _naming, _schema, _tree, _types
+from beam_envlog._model import _episode_keys, _naming, _schema, _streams, _tree, _types
 from beam_envlog._model._block import BLOCK_BYTES, Block, group_by_size, merge
 from beam_envlog._model._columns import Array
 from beam_envlog._model._episode import Episode
@@ -160,6 +160,9 @@ class Stager:
             fillers = int(block.fact("has_filler").sum())
             self._tally.fillers.update({True: fillers, False: len(block) - fillers})
             _dimensions.note(self._tally, block)
+            if _streams.CUT_TIME in (block.fact("metadata")[0] or ()):
+                firsts = block.fact("metadata")[block.fact("first_step") <= 0]
+                self._tally.counts.update(filter(None, map(_streams.great_loss, firsts)))
             for path, leaf in _types.leaf_types(block.type):
                 if None not in leaf.shape and leaf.kind != "json":
                     sources = self._tally.shapes.setdefault((_tree.name_of(path), str(list(leaf.shape))), set())

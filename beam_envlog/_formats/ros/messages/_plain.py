@@ -31,10 +31,19 @@ class Plain(_reading.PartDecoder):
             self._dtype = np.result_type(*{leaf.type.plain for leaf in each}).name
             self.note = self.note if place.is_many else _vectors.note(place, each)
         # Several publishers share /tf, so the transform at one index may be of another frame each time.
-        holders = (place.first(count) for count in range(len(place.steps) + 1))
-        named = [own for own in holders if "child_frame_id" in own.type.fields]
-        self._frame_steps = named[0].at("child_frame_id").steps if named else ()
-        self._frame: Any = None
+        holders = [place.first(count) for count in range(len(place.steps) + 1)]
+        frames = [own.at("child_frame_id") for own in holders if "child_frame_id" in own.type.fields][:1]
+        # Coordinates mean something else in another frame.
+        if self._leaves or any(set("xyz") <= set(own.fields) for own in place.types):
+            holders += [own.at("header") for own in holders if "header" in own.type.fields]
+            frames += [
+                own.at(name)
+                for own in holders
+                for name in ("frame_id", "parent_frame_id")
+                if name in own.type.fields and not own.is_many
+            ]
+        self._frame_steps = [own.steps for own in frames]
+        self._frames: dict[int, Any] = {}
 
     def _column(self, messages: Sequence[Data]) -> Array:
         rows = [self._row(self._codec.read(data)) for data in messages]
@@ -43,11 +52,11 @@ class Plain(_reading.PartDecoder):
         return np.stack(rows) if len({row.shape for row in rows}) == 1 else _columns.object_array(rows)
 
     def _row(self, message: Any) -> Any:
-        if self._frame_steps:
-            frame = _paths.value_at(message, self._frame_steps)
-            if self._frame not in (None, frame):
-                raise _MalformedError(f"it is of the frame {frame!r}, and an earlier one is of {self._frame!r}")
-            self._frame = frame
+        for number, steps in enumerate(self._frame_steps):
+            if (frame := _paths.value_at(message, steps)) and self._frames.setdefault(number, frame) != frame:
+                raise _MalformedError(
+                    f"it is of the frame {frame!r}, and an earlier one is of {self._frames[number]!r}"
+                )
         value = _paths.value_at(message, self._place.steps)
         if self.kind == TEXT:
             if not self._place.is_many:
