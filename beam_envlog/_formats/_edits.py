@@ -14,6 +14,7 @@ from beam_envlog._system.stores._store import FileInfo, is_access_error
 README = "README.md"
 # GR00T writes its own statistics before it trains, and LeRobot its own card and scores.
 _WRITTEN_BY_OTHERS_TOO = re.compile(r"README\.md|meta/(relative_)?stats\.json|scores/[^/]+\.parquet")
+_LEAST_SHARED_BYTES = 4 << 20  # Less than this is hashed before threads have started.
 _MOST_HASHED_BYTES = 512 << 20
 _ALWAYS_HASHED_BYTES = 16 << 20
 
@@ -36,7 +37,9 @@ def changed_files(
         is_doubted = entry.modified > written or "table" not in file
         return is_doubted and _files.sha256(_files.join(folder, file["path"]), entry.size) != file["sha256"]
 
-    return [file["path"] for file, changed in zip(files, _files.in_parallel(has_changed, files)) if changed]
+    is_small = sum(file["size"] for file in files) < _LEAST_SHARED_BYTES
+    threads = 1 if is_small and not _files.store_of(folder).requests_are_slow else 16
+    return [file["path"] for file, changed in zip(files, _files.in_parallel(has_changed, files, threads)) if changed]
 
 
 def is_edit(folder: str, path: str) -> bool:

@@ -113,7 +113,8 @@ class Reader:
         raise NotImplementedError
 
     def plan_all(self, found: Sequence[Found], planning: Planning) -> list[Source]:
-        return _files.in_parallel(lambda one: self.plan(one, planning), found)
+        threads = _files.threads_to_look_at([one.location for one in found])
+        return _files.in_parallel(lambda one: self.plan(one, planning), found, threads)
 
     def remains(self, folder: str, files: Mapping[str, FileInfo]) -> set[str]:
         """The files here that only this package can have written, should their manifest be lost."""

@@ -472,15 +472,22 @@ def pixel_bytes(tree: Tree) -> int:
     )
 
 
+_PLAIN_TYPES = frozenset([type(None), bool, int, float, str, bytes])
+
+
 def equal(a: Any, b: Any) -> bool:
     """Equality of nested values, under which NaN equals NaN."""
+    if type(a) in _PLAIN_TYPES and type(b) in _PLAIN_TYPES:
+        return bool(a == b or (a != a and b != b))
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(equal(a[key], b[key]) for key in a)
     a, b = (value[()] if isinstance(value, np.ndarray) and not value.ndim else value for value in (a, b))
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return False
-        return all(map(equal, a.flat, b.flat)) if a.dtype == object else np.array_equal(a, b, equal_nan=True)
+        if a.dtype == object:
+            return all(map(equal, a.flat, b.flat))
+        return bool((a == b).all()) or np.array_equal(a, b, equal_nan=True)  # Looking for NaN takes far longer.
     if isinstance(a, np.ndarray | list | tuple) and isinstance(b, np.ndarray | list | tuple):
         return len(a) == len(b) and all(map(equal, a, b))
     if isinstance(a, np.ndarray | dict | list | tuple) or isinstance(b, np.ndarray | dict | list | tuple):

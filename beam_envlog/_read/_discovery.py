@@ -65,8 +65,8 @@ def locations_of(sources: Sources) -> list[str]:
 
 
 def discover(sources: Sources) -> Discovery:
-    discovery = Discovery()
-    for part in _files.in_parallel(_discover_one, locations_of(sources)):
+    discovery, locations = Discovery(), locations_of(sources)
+    for part in _files.in_parallel(_discover_one, locations, _files.threads_to_look_at(locations)):
         discovery.add(part)
     return discovery
 
@@ -89,7 +89,7 @@ def _discover_one(location: str) -> Discovery:
     if _files.path_of(location).rstrip("/").endswith("/**"):  # A folder is searched at any depth anyway.
         every = set(roots)
         roots = [root for root in roots if (above := _files.parent(root)) == root or above not in every]
-    for part in _files.in_parallel(_scan, roots):
+    for part in _files.in_parallel(_scan, roots, _files.threads_to_look_at(roots)):
         discovery.add(part)
     if not discovery.found and not discovery.broken:
         if discovery.refused:

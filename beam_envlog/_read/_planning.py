@@ -182,7 +182,8 @@ def _plan_format(format_: Format, found: list[Found], planning: Planning) -> lis
             raise DamageError(f"{name}: an entry is missing or wrong ({error}). Restore it from a copy.") from None
 
     others = [one for one in found if not one.manifest]
-    sources = _files.in_parallel(plan_ours, [one for one in found if one.manifest])
+    ours = [one for one in found if one.manifest]
+    sources = _files.in_parallel(plan_ours, ours, _files.threads_to_look_at([one.location for one in ours]))
     sources += reader.plan_all(others, planning) if others else []
     return [
         source._replace(format=format_.name, is_log=reader.is_log, segments=_numbered(source.segments))

@@ -2,6 +2,7 @@
 set.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -124,11 +125,27 @@ def of_convert() -> Sections:
     }
 
 
+def _kept_until_more_is_registered(find: Callable[[], dict[str, Flag]]) -> Callable[[], dict[str, Flag]]:
+    """Opening a dataset asks for the flags several times, and listing them takes longer than reading a small file."""
+    last: tuple[object, dict[str, Flag]] = None, {}
+
+    @functools.wraps(find)
+    def kept() -> dict[str, Flag]:
+        nonlocal last
+        if (registered := ([*formats.FORMATS], operations.operation_flags())) != last[0]:
+            last = registered, find()
+        return dict(last[1])
+
+    return kept
+
+
+@_kept_until_more_is_registered
 def by_key() -> dict[str, Flag]:
     """The flags of `convert`, in the order of its help."""
     return {flag.key: flag for flags in of_convert().values() for flag in flags}
 
 
+@_kept_until_more_is_registered
 def settings() -> dict[str, Flag]:
     """The flags that hold for a whole job. Each of the others belongs to an operation, which has a place in a
     recipe.

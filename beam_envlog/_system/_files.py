@@ -6,7 +6,7 @@ import itertools
 import os
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote
@@ -23,6 +23,7 @@ from beam_envlog.errors import DamageError, UsageError
 T = TypeVar("T")
 R = TypeVar("R")
 PathLike = str | os.PathLike[str]
+_FEW_FILES = 16
 
 _DISK = Disk()
 _BY_SCHEME: dict[str, UriStore] = {"gs": Buckets(), "s3": Buckets(), "hf": Hub()}
@@ -220,6 +221,11 @@ def delete_tree(location: str) -> None:
 
 def delete_if_empty(folder: str) -> None:
     store_of(folder).delete_if_empty(folder)
+
+
+def threads_to_look_at(locations: Collection[str]) -> int:
+    """For a few files on a disk, starting threads takes longer than the work."""
+    return 16 if len(locations) > _FEW_FILES or any(store_of(own).requests_are_slow for own in locations) else 1
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:

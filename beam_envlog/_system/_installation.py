@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -41,9 +42,15 @@ def require(module: str, purpose: str) -> Any:
 @functools.cache
 def code_digest() -> str:
     """Of the code that decides what a job writes."""
-    package = Path(__file__).parents[1]
-    paths = sorted(path for name in _WRITING_FOLDERS for path in (package / name).rglob("*") if path.suffix in _CODE)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    package, digest, paths = Path(__file__).parents[1], hashlib.sha256(), []
+    for name in _WRITING_FOLDERS:  # With pathlib, this would be a quarter of a small job.
+        for folder, folders, files in os.walk(package / name):
+            folders[:] = set(folders) - {"__pycache__"}
+            paths += [os.path.join(folder, file) for file in files if file.endswith(_CODE)]
+    for path in sorted(paths, key=lambda path: path.split(os.sep)):
+        with open(path, "rb", buffering=0) as code:
+            digest.update(code.read())
+    return digest.hexdigest()
 
 
 def description() -> str:

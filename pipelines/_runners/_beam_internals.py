@@ -14,7 +14,7 @@ import grpc
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import fn_runner, worker_handlers
 from apache_beam.runners.worker.sdk_worker import SdkHarness
-from apache_beam.transforms import core, environments
+from apache_beam.transforms import core, environments, userstate
 
 _URN = "beam_envlog:env:local_worker:v1"
 _LONGEST_SOCKET_FOLDER = 60  # A socket's whole path may have only about a hundred bytes.
@@ -55,7 +55,28 @@ def _remember_signatures() -> None:
     core.get_function_args_defaults = remembering
 
 
+def _remember_stateless() -> None:
+    """Beam searches the methods of each DoFn for state and timers, four times in the driver and again in a worker."""
+    search, stateless = getattr(userstate, "get_dofn_specs", None), set[type]()
+    if search is None:
+        return
+
+    def remembering(dofn: Any) -> Any:
+        kind = type(dofn)
+        is_known = kind is core.CallableWrapperDoFn or kind.__module__.startswith("beam_envlog.")
+        if not is_known or any(isinstance(value, types.MethodType) for value in vars(dofn).values()):
+            return search(dofn)  # Its class may not tell what methods it has.
+        if kind in stateless:
+            return set(), set()
+        if not any(specs := search(dofn)):
+            stateless.add(kind)
+        return specs
+
+    userstate.get_dofn_specs = remembering
+
+
 _remember_signatures()
+_remember_stateless()
 
 
 def make_pipeline(

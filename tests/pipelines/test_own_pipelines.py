@@ -181,3 +181,21 @@ def test_each_branch_of_a_pipeline_keeps_its_own_counts(out):
         branches | beam.Flatten() | transforms.WriteEpisodesToParquet(out)
     counts = {entry["name"]: entry["dropped"] for entry in manifest(out)["filters"]}
     assert counts == {"where index < 3": 7, "where index < 15": 5}
+
+
+def test_a_users_dofn_with_state_is_still_known_as_one():
+    from apache_beam.transforms import core, userstate
+
+    state = beam.DoFn.StateParam(userstate.BagStateSpec("seen", beam.coders.VarIntCoder()))
+
+    class Counting(beam.DoFn):
+        def process(self, element, seen=state):
+            yield element
+
+    pipeline()  # This loads what remembers the DoFns that have no state.
+    dofns = [
+        core.CallableWrapperDoFn(lambda element: [element]),
+        Counting(),
+        core.CallableWrapperDoFn(Counting().process),
+    ]
+    assert list(map(userstate.is_stateful_dofn, dofns * 2)) == [False, True, True] * 2

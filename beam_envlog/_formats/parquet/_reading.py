@@ -236,7 +236,8 @@ class ParquetReader(Reader):
             )
 
         tables = ([file for file in found.manifest["files"] if file.get("table") == name] for name in (DATA, EPISODES))
-        parts = _files.in_parallel(plan, zip(*tables, strict=True))
+        pairs = list(zip(*tables, strict=True))
+        parts = _files.in_parallel(plan, pairs, _files.threads_to_look_at([folder] * len(pairs)))
         final_step = found.manifest.get("final_step")
         if final_step == _upgrading.NOT_STORED:
             final_step = _upgrading.final_step_of(parts) if planning.final_step == "auto" else planning.final_step

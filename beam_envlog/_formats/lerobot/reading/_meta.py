@@ -150,7 +150,8 @@ def read_claims(
             damaged[name] = cause_of(error, location)
             return []
 
-    return [claim for claims in _files.in_parallel(read, names) for claim in claims], damaged
+    threads = _files.threads_to_look_at([_files.join(folder, name) for name in names])
+    return [claim for claims in _files.in_parallel(read, names, threads) for claim in claims], damaged
 
 
 def cause_of(error: DamageError, location: str) -> str:
