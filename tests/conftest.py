@@ -17,6 +17,12 @@ os.fsync = lambda descriptor: None
 pytest.register_assert_rewrite("oracle")
 
 
+def pytest_configure(config):
+    # By default xdist never takes tests back, so one process may end with many slow ones while the others wait.
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"
+
+
 def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(50_000)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 _IMPORTED_AHEAD = (
     *("av", "h5py", "numpy.ma", "PIL.JpegImagePlugin", "PIL.PngImagePlugin", "rich.table", "yaml", "zarr"),
-    *("grpc._interceptor", "grpc._server", "grpc._utilities", "multiprocessing.popen_fork"),
+    *("grpc._channel", "grpc._interceptor", "grpc._server", "grpc._utilities", "multiprocessing.popen_fork"),
 )
 
 
@@ -68,9 +68,34 @@ def _at_most_one(choose, *arguments, **keywords):
     return min(1, choose(*arguments, **keywords))
 
 
+def _rehearse():
+    """Fills the caches of code, patterns and flags that each fork would otherwise fill again. It runs no pipeline, as
+    Beam would keep threads that a fork lacks.
+    """
+    from beam_envlog import open_episodes, transforms, write_episodes
+    from beam_envlog._formats import _segment
+    from beam_envlog._system import _cache, _meter
+    from beam_envlog.pipelines import cli
+    from beam_envlog.pipelines._runners import _beam_internals
+
+    [command.params for command in cli._cli.commands.values()]
+    episodes = open_episodes(Path(__file__).parents[1] / "examples" / "cartpole")[:2].apply(set="task='go'")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, options in {"parquet": {}, "tfrecord": {}, "lerobot": {"fps": 10}}.items():
+            write_episodes(episodes, output := Path(folder, name), format=name, **options)
+            list(open_episodes(output))
+        root = _beam_internals.make_pipeline([], "", [], lambda: None)
+        root | transforms.ReadEpisodes(output) | transforms.WriteEpisodesToParquet(Path(folder, "unwritten"))
+        root.to_runner_api()
+    _cache.chunks.clear(), _cache.indexes.clear(), _meter.drain()
+    tempfile.tempdir = None  # A test may name another folder, or another limit.
+    _segment.episode_memory_limit.cache_clear()
+
+
 def _serve():
     import logging
     import signal
+    import warnings
 
     logging.getLogger().addHandler(logging.NullHandler())
     from beam_envlog._formats import _registry
@@ -85,8 +110,11 @@ def _serve():
     for format_ in _registry.FORMATS:
         format_.new_reader()
     [_registry.writer_class(name) for name in _registry.outputs()]
-    gc.freeze()
     os.fsync = lambda descriptor: None  # as in conftest.py
+    with warnings.catch_warnings(action="ignore"):
+        _rehearse()
+    gc.collect()
+    gc.freeze()
     for line in sys.stdin:
         program, arguments, cwd, variables, folder = json.loads(line)
         if not (child := os.fork()):

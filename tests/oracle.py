@@ -10,6 +10,7 @@ import numpy as np
 from recording import logged_values
 
 ACTION_FIELDS = ("action", "reward", "discount")
+_OF_NUMPY = np.ndarray, np.generic
 
 
 @functools.lru_cache(maxsize=1)
@@ -60,7 +61,11 @@ def exact(value):
     """
     if type(value) is float:
         return int(value) if value.is_integer() and (value or math.copysign(1, value) > 0) else repr(value)
-    if isinstance(value, np.ndarray | np.generic):
+    if value is None or type(value) in (int, str, bytes):
+        return value
+    if type(value) is bool:
+        return int(value)
+    if isinstance(value, _OF_NUMPY):
         return value.tolist() if value.dtype.kind in "iu" else exact(value.tolist())
     if type(value).__name__ == "JsonText":
         return exact(json.loads(value))
@@ -76,7 +81,7 @@ def exact(value):
         while items and items[-1] is None:
             items.pop()
         return items if items or not value else None
-    return int(value) if isinstance(value, bool) else value
+    return value
 
 
 def flat(value, json_names=(), path=()):
@@ -93,11 +98,16 @@ def is_blank(value):
     return all(map(is_blank, value)) if isinstance(value, list) else value in (0, "", b"", None)
 
 
+@functools.cache
+def without_number(name):
+    return re.sub(r"~\d+$", "", name)
+
+
 def assert_rows(actual, wanted, json_names=()):
     """`actual` has a list of (name, value) for each row, with JSON already parsed."""
     assert len(actual) == len(wanted)
     for found, row in zip(actual, wanted):
-        found = [(re.sub(r"~\d+$", "", name), kept) for name, value in found if (kept := exact(value)) is not None]
+        found = [(without_number(name), kept) for name, value in found if (kept := exact(value)) is not None]
         if row.get("is_last"):
             moves = [item for item in found if item[0].split("/")[0] in ACTION_FIELDS]
             assert all(is_blank(value) for _, value in moves)

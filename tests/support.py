@@ -161,7 +161,14 @@ def rows_by_file(output):
 
 
 def snapshot(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    found = {}
+    for parent, _, names in os.walk(folder):
+        inside = Path(parent).relative_to(folder)
+        for name in names:
+            if os.path.isfile(path := os.path.join(parent, name)):
+                with open(path, "rb", buffering=0) as file:
+                    found[inside / name] = file.read()
+    return found
 
 
 def flip(path, position, bit=0):

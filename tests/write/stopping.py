@@ -6,6 +6,7 @@ Each attempt is a fork of this process, which itself opens no store. It prints t
 With a stride, it stops only at the first operation and at a seeded one of every so many.
 """
 
+import gc
 import itertools
 import json
 import os
@@ -117,6 +118,8 @@ for number, source in enumerate((old, new)):
 for source in (old, new)[: 2 - (mode == "first")]:  # This loads all that each fork would otherwise load again.
     write(source, Path(scratch, "rehearsal"))
 contents(open_episodes(Path(scratch, "rehearsal")))
+gc.freeze()
+gc.disable()  # A collection in a fork would copy most of its pages.
 for kills, offset in zip((False, True), random.Random(to + mode).sample(range(max(2, int(stride))), 2)):
     for count in (count for count in itertools.count() if not count or (count - offset) % int(stride) == 0):
         output = _files.join(root, f"{kills}-{count}", "out")
