@@ -199,3 +199,12 @@ def test_joints_go_by_roles_and_kinds(roles, groups, kinds):
         kind: [(own["field"], own["dimension"], own["step"]) for own in found[kind]["evidence"]] for kind in found
     }
     assert places == {kind: [("observation/arm", *teleoperated.PLANTED[kind][2:])] for kind in kinds}
+
+
+@pytest.mark.parametrize(("rows", "drift", "is_jump"), [(50, 0, False), (1, 0, True), (50, 0.3, True)])
+def test_a_noisy_switch_without_a_name_is_no_jump(rows, drift, is_jump):
+    state = np.sin(np.arange(150)[:, np.newaxis] / [20, 25, 30]) * [1, 1, drift]
+    state[50 : 50 + rows, 2] += 1
+    state += np.random.default_rng(0).normal(0, 1e-4, state.shape)
+    episodes = [Episode({"observation": {"state": own}}) for own in (state, state * [1, 1, 0])]
+    assert ("joint_jump" in accumulated(episodes).result()["suspects"]) == is_jump

@@ -175,3 +175,39 @@ def test_trimming_gives_the_same_episodes_when_they_are_appended(tmp_path):
         write_episodes(trimmed, tmp_path / "out", append=True)
     lengths = [own.num_steps for own in open_episodes(tmp_path / "out")]
     assert lengths == [own.num_steps for own in trimmed] == pytest.approx([242] * 4, abs=2)
+
+
+def kept_rows(targets, glitched=(), wrong=0):
+    steps = episode(targets).steps
+    state, action = steps["observation"]["state"].copy(), steps["action"].copy()
+    state[list(glitched)] = action[list(glitched)] = wrong
+    whole = Episode({"observation": {"state": state}, "action": action, "row": np.arange(len(state))}).replace(fps=FPS)
+    rows = trim_episode(whole, "auto").steps["row"]
+    return rows[0], rows[-1]
+
+
+@pytest.mark.parametrize("wrong", [4095, -1, 0])
+@pytest.mark.parametrize("rows", [[150], [150, 151, 152], [100, 200]])
+def test_a_glitch_does_not_change_what_is_trimmed(wrong, rows):
+    targets = held(held(path(4), 239, 60), 0, 45) + 20
+    assert kept_rows(targets, rows, wrong) == kept_rows(targets) == pytest.approx((45, 284 + LAG), abs=2)
+
+
+def test_a_glitch_in_the_first_row_and_a_pulse_of_the_gripper_are_kept():
+    targets = held(held(path(4), 239, 60), 0, 45) * [1, 1, 1, 0]
+    targets[320, 3] = 1
+    assert kept_rows(targets, [0], 4095) == (0, 321 + LAG)
+
+
+@pytest.mark.parametrize("period", [4, 5, 7.5, 15])
+def test_wiping_is_motion(period):
+    wave = np.sin(np.arange(150) * 2 * np.pi / period)
+    assert kept_rows(np.outer(wave, [1, 0, 0, 0])) == (0, 149)
+    targets = held(held(path(4), 239, 240), 0, 45)
+    targets[285:435, 0] += wave / 20
+    first, last = kept_rows(targets)
+    assert 43 <= first <= 45
+    assert 434 + LAG <= last <= 434 + LAG + 32
+    idle = scored([episode(own) for own in (path(0), path(1), path(2), targets[45:435])])["idle"]
+    assert not idle.suspects
+    assert idle.values[3] < 0.05

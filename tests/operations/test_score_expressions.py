@@ -3,13 +3,14 @@
 import csv
 import json
 import re
+import warnings
 
 import apache_beam as beam
 import numpy as np
 import pytest
 from support import cli
 
-from beam_envlog import Episode, UsageError, open_episodes, operations, transforms, write_episodes
+from beam_envlog import DataWarning, Episode, UsageError, open_episodes, operations, transforms, write_episodes
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._spreads import rank_correlation
 from beam_envlog._analysis.viewer import _report
@@ -18,6 +19,8 @@ from beam_envlog.operations._scores import _scoring
 from beam_envlog.operations._scores._registry import SCORES
 from beam_envlog.operations._scores._score import REASON, Score, Verdict
 
+# One episode has no toy score, so most filters here warn of it. One test is for that warning.
+pytestmark = pytest.mark.filterwarnings("ignore:.*Episodes that have no score.reach")
 REACHES = (3, 1, 4, 2, 6, 5)
 SEEN_FIELDS = []
 
@@ -64,6 +67,23 @@ def test_a_filter_judges_among_the_episodes_that_reach_it(toy, source):
     assert ids(episodes[[3, 1, 0]].where("score.reach > 0.6")) == ["e3", "e0"]
     assert ids(episodes.apply(where="score.reach is None")) == ["e5"]
     assert ids(episodes.where("score.reach > 0.6")[1:].apply(every=2)) == ["e4"]
+
+
+def test_episodes_that_are_dropped_for_want_of_a_score_are_counted(toy, source, tmp_path):
+    episodes = open_episodes(source)
+    message = r'no score.reach \(it reaches five\) .* where score.reach > 0.6: 1. .* "or score.reach is None"'
+    with pytest.warns(DataWarning, match=message):
+        write_episodes(episodes.where("score.reach > 0.6"), tmp_path / "out")
+    with warnings.catch_warnings(action="error", category=DataWarning):
+        assert ids(episodes.where("score.reach > 0.6 or score.reach is None")) == ["e2", "e4", "e5"]
+        assert len(episodes.where("score.reach is not None")) == 5
+
+
+def test_the_first_episode_is_near_no_other(source):
+    episodes = open_episodes(source)[[0, 4]]
+    assert ids(episodes.where("score.nearest > 0.001")) == ["e0", "e4"]
+    assert ids(episodes.where("score.nearest < 100")) == ["e4"]
+    assert episodes.apply(set="metadata/nearest=score.nearest")[0].metadata.get("nearest") is None
 
 
 def test_ranking_setting_and_cutting_take_scores(toy, source):

@@ -16,6 +16,8 @@ _HAND = re.compile(r"hand|thumb", re.IGNORECASE)  # A dimension that is called s
 _MOST_JOINTS = 128
 _LEAST_ROWS = 20
 _JUMP = 8  # A jump is this many times the joint's third largest step, and that of the median joint.
+_LONGEST_GLITCH = 3
+_NOISE_STEPS = 4  # Noise stays within this many of its largest steps, and motion goes further.
 _FULL_TURNS = (2 * np.pi, 360.0)
 _LEAST_STUCK_ROWS = 15
 _GAP = 2.5  # A gap is this many times the median time between steps.
@@ -113,11 +115,21 @@ def _jump(joints: Joints) -> Evidence | None:
     if not moves.any():
         return None
     ratios = np.where(moves & ~joints.is_gripper, largest / np.maximum(third, np.median(third[moves])), 0)
+    for joint in np.flatnonzero(ratios >= _JUMP).tolist():
+        ratios[joint] *= not _is_noisy_switch(values[:, joint])
     if ratios[joint := int(ratios.argmax())] < _JUMP:
         return None
     step = int(np.argmax(steps[:, joint] > largest[joint] / 2)) + 1
     sizes = f"by {steps[step - 1, joint]:.3g} at step {step:,}, and otherwise moves by up to {third[joint]:.3g}"
     return Evidence(f"{joints.name_of(joint)} jumps {sizes}", joints.field, joint, step)
+
+
+def _is_noisy_switch(values: Array) -> bool:
+    """Whether it holds each of two levels for longer than a glitch lasts, and has only noise between its leaps."""
+    is_high, steps = values > (values.min() + values.max()) / 2, np.diff(values)
+    small = steps[np.abs(steps) < np.ptp(values) / 10]
+    is_held = min(is_high.sum(), (~is_high).sum()) > _LONGEST_GLITCH
+    return bool(is_held and len(small) and np.ptp(np.cumsum(small)) <= _NOISE_STEPS * np.abs(small).max())
 
 
 def _pairs(state: Joints, action: Joints, are_as_wide: bool) -> list[tuple[int, int]]:

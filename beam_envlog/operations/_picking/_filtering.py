@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import os
+import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,6 +20,7 @@ from beam_envlog._model._identity import drawing_names, hash_names, stable_fract
 from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import EXPRESSION, Flag, number, path
 from beam_envlog.errors import UsageError
+from beam_envlog.operations import _counting
 from beam_envlog.operations._common import bare_block, within_unit
 from beam_envlog.operations._expressions._expression import parse
 from beam_envlog.operations._operation import (
@@ -76,8 +79,19 @@ class FilterEpisodes(Filter):
     def keeps(self, block: Block) -> Array:
         if isinstance(self.condition, str):
             holds = (expression := parse(self.condition)).holds_for(block)
-            return holds | bool(expression.scores and _values.is_trial(block))
+            if expression.scores and _values.is_trial(block):
+                return np.ones_like(holds)
+            for name in expression.scores:
+                self._count_unscored(name, _values.reasons(block, name)[~holds])
+            return holds
         return np.array([_as_bool(self.condition(episode)) for episode in episodes_of(block)])
+
+    def _count_unscored(self, name: str, reasons: Array) -> None:
+        if re.search(rf"\b{name}\W*(is|is not|==|!=)\s*None", describe(self.condition)):
+            return  # The user has said what becomes of them.
+        for reason, amount in Counter(filter(None, reasons)).items():
+            what = f"Episodes that have no score.{name} ({reason}) and were dropped by {self.description}"
+            _counting.count(amount, what, f'To keep them, add "or score.{name} is None".')
 
 
 def _as_bool(result: Any) -> bool:

@@ -43,9 +43,10 @@ class _Scoring(Edit):
 
 @dataclass(frozen=True)
 class MeasureScores(Survey, _Scoring):
-    """Its pass need not read the fields in `unread`."""
+    """Its pass need not read the fields in `unread`. If the scores `may_be_written`, none is infinite."""
 
     unread: tuple[str, ...] = ()
+    may_be_written: bool = False
 
     @property
     def needs_pictures(self) -> bool:
@@ -72,13 +73,15 @@ class MeasureScores(Survey, _Scoring):
             raise UsageError("Two episodes have the same index and id, so they cannot be scored. Give each its own.")
         values = _values.blank(self.names, len(order))
         for name, scored in _scoring.judged([SCORES[name] for name in self.names], table).items():
-            if np.isnan(scored.values).all():
+            values[name], values[_values.why(name)] = scored.values, scored.reasons
+            if not self.may_be_written:
+                values[name][scored.reasons == SCORES[name].infinite_if] = np.inf
+            if np.isnan(values[name]).all():
                 ((reason, _),) = Counter(scored.reasons.tolist()).most_common(1)
                 raise UsageError(
                     f"{self.title}: no episode has a value for score.{name}, as {reason}. Use something else, or if "
                     "a field's role was missed, say it with `SetRoles`."
                 )
-            values[name] = scored.values
         order = np.argsort(table["mark"])
         return _JudgedScores(self.names, self.purpose, table["mark"][order], values[order])
 
@@ -101,7 +104,8 @@ def scoring_for(operation: Operation) -> MeasureScores | None:
     """What must come just before the operation, if it names a score."""
     if not (names := operation.uses.scores):
         return None
-    return MeasureScores(names, operation.description).replace(only=operation.only, written_at=operation.written_at)
+    scoring = MeasureScores(names, operation.description, may_be_written=isinstance(operation, Edit))
+    return scoring.replace(only=operation.only, written_at=operation.written_at)
 
 
 def only_gives_scores(operation: Operation) -> bool:

@@ -1,5 +1,6 @@
 """The state and the action of a block as curves, with the range and the noise of each in each episode."""
 
+import copy
 import functools
 import math
 from typing import NamedTuple
@@ -67,6 +68,13 @@ class Curves:
         self.is_finite = np.logical_and.reduceat(np.isfinite(self.values).all(axis=0), self.starts)
         self.values[:, np.flatnonzero(~self.by_row(self.is_finite))] = 0
         self._unwrap()
+
+    def with_values(self, values: Array) -> "Curves":
+        other = copy.copy(self)
+        for name in vars(self).keys() & vars(Curves).keys():  # These are the cached properties.
+            delattr(other, name)
+        other.values = values
+        return other
 
     def rows_in(self, seconds: float) -> int:
         return max(1, round(seconds * (self.fps or ASSUMED_FPS)))

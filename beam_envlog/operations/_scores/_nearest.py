@@ -225,4 +225,5 @@ NEAREST = Score(
     _judge,
     Suspect("near_duplicate", "near duplicate"),
     worst="low",
+    infinite_if=_FIRST,
 )

@@ -1,8 +1,11 @@
 """Tells rest from motion by each episode's own noise. The score `idle` and `--trim auto` share this."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from beam_envlog._model._columns import Array
+from beam_envlog.operations._scores import _noise
 from beam_envlog.operations._scores._joints import LEAST_ROWS, Curves, ratio
 
 _PAUSE_SECONDS, _PARTS_OF_A_PAUSE = 0.5, 4
@@ -14,7 +17,29 @@ _FEW_TICKS = 3
 _JOINTS_FOR_A_STRAY = 12  # Among this many joints, one is often a little out of its band by chance.
 
 
-def _bands(curves: Curves, share: float) -> Array:
+class _Bands(NamedTuple):
+    """A few joints with wide bands may stray up to `limit`. The rows that `swing` are motion, however narrow."""
+
+    band: Array
+    limit: Array
+    swing: Array
+
+
+def _bands(curves: Curves, share: float) -> _Bands:
+    """Neither a glitch nor a swing widens a band. A glitch is still a movement, as it may be a gripper's pulse."""
+    *glitched, plain = curves, *_noise.with_fewer_glitches(curves)
+    # The peaks of a quick swing may have been taken for glitches.
+    swings = _noise.swings(curves, plain.ranges)
+    if swings.any():
+        noise = plain.total(plain.shakes * ~swings) / np.maximum(plain.live_rows - plain.total(swings), LEAST_ROWS)
+        plain = plain.with_values(plain.values)
+        plain.noise = np.minimum(noise, curves.noise)
+    band = np.min([_bands_by_noise(own, share) for own in (*glitched, plain)], axis=0)
+    is_wide = band > _WIDE_SHARE * np.where(plain.moves, plain.ranges, curves.ranges)
+    return _Bands(band, np.where(is_wide, 2 * band, band), np.asarray(swings.any(axis=0)))
+
+
+def _bands_by_noise(curves: Curves, share: float) -> Array:
     """How far each joint may stray in each episode and still be at rest. It is infinite for one that never moves.
 
     A joint's clarity is its range over its noise. The clearest joints get `share` of their range. Less clear ones get
@@ -57,12 +82,11 @@ def _usual_moves(curves: Curves) -> Array:
     return np.asarray((np.add.reduceat(moves, starts, axis=1) / live) ** 2)
 
 
-def _is_motion(curves: Curves, distances: Array, band: Array, counts: Array) -> Array:
-    """For each column, of which each episode has `counts`. A few joints with wide bands may be up to twice as far."""
-    limit = np.where(band > _WIDE_SHARE * curves.ranges, 2 * band, band)
-    allowed = np.isfinite(band).sum(axis=0) // _JOINTS_FOR_A_STRAY
+def _is_motion(distances: Array, bands: _Bands, counts: Array) -> Array:
+    """For each column, of which each episode has `counts`."""
+    allowed = np.isfinite(bands.band).sum(axis=0) // _JOINTS_FOR_A_STRAY
     band, limit, allowed = (
-        np.repeat(own, counts, axis=-1)[..., : distances.shape[1]] for own in (band, limit, allowed)
+        np.repeat(own, counts, axis=-1)[..., : distances.shape[1]] for own in (bands.band, bands.limit, allowed)
     )
     return np.asarray(((distances > band).sum(axis=0, dtype=np.int16) > allowed) | (distances > limit).any(axis=0))
 
@@ -74,7 +98,7 @@ def idle_rows(curves: Curves) -> Array:
     counts, count = -(-curves.lengths // size), len(starts) - _PARTS_OF_A_PAUSE + 1
     if count < 1:
         return np.zeros(len(curves.positions), bool)
-    episodes, band = np.repeat(np.arange(len(counts)), counts), _bands(curves, _SHARE_IN_A_PAUSE)
+    episodes, bands = np.repeat(np.arange(len(counts)), counts), _bands(curves, _SHARE_IN_A_PAUSE)
     stops = np.append(starts[1:], len(curves.positions))
     low = curves.values.take(starts, axis=1)
     high = low.copy()
@@ -85,9 +109,9 @@ def idle_rows(curves: Curves) -> Array:
     low[curves.is_change], high[curves.is_change] = low[curves.is_change].clip(max=0), high[curves.is_change].clip(0)
     for shift in (1, 2):  # Two doublings give the extremes of four parts.
         low, high = np.minimum(low[:, shift:], low[:, :-shift]), np.maximum(high[:, shift:], high[:, :-shift])
-    is_pause = ~_is_motion(curves, high - low, band, counts)
+    is_pause = ~_is_motion(high - low, bands, counts)
     is_pause &= episodes[:count] == episodes[-count:]
-    return np.repeat(np.convolve(is_pause, np.ones(_PARTS_OF_A_PAUSE)) > 0, stops - starts)
+    return np.repeat(np.convolve(is_pause, np.ones(_PARTS_OF_A_PAUSE)) > 0, stops - starts) & ~bands.swing
 
 
 def active_rows(curves: Curves) -> Array:
@@ -95,9 +119,9 @@ def active_rows(curves: Curves) -> Array:
 
     An episode with values that are not finite is marked throughout.
     """
-    band, rows = _bands(curves, _SHARE_IN_A_WAIT), np.arange(len(curves.positions))
+    bands, rows = _bands(curves, _SHARE_IN_A_WAIT), np.arange(len(curves.positions))
     lasts = curves.starts + curves.lengths - 1
-    first, last = _departures(curves, band, curves.starts, 1), _departures(curves, band, lasts, -1)
+    first, last = _departures(curves, bands, curves.starts, 1), _departures(curves, bands, lasts, -1)
     moves = (first <= lasts) | (last >= curves.starts)
     # A joint that leaves its band only as seen from one end gives no reason to cut at the other.
     first, last = np.where(first <= lasts, first, curves.starts), np.where(last >= curves.starts, last, lasts)
@@ -106,14 +130,15 @@ def active_rows(curves: Curves) -> Array:
     return np.asarray(within | curves.by_row(~curves.is_finite))
 
 
-def _departures(curves: Curves, band: Array, ends: Array, direction: int) -> Array:
+def _departures(curves: Curves, bands: _Bands, ends: Array, direction: int) -> Array:
     """Going inwards from these ends, the row from which a joint first heads out of its band, or one past the
     episode.
     """
     away = curves.values - curves.by_row(curves.values[:, ends] * ~curves.is_change[:, np.newaxis])
-    count = len(curves.positions)
+    count, band = len(curves.positions), bands.band
     depths = np.abs(np.arange(count) - curves.by_row(ends))
-    reached = -curves.most(-np.where(_is_motion(curves, np.abs(away), band, curves.lengths), depths, count))
+    is_motion = _is_motion(np.abs(away), bands, curves.lengths) | bands.swing
+    reached = -curves.most(-np.where(is_motion, depths, count))
     episodes = np.flatnonzero(reached < count)
     rows = (ends + direction * reached)[episodes]
     lines, own = np.nonzero(np.abs(away[:, rows]) > band[:, episodes])

@@ -96,6 +96,7 @@ class Score:
         measure: Scores that have the same function share its result, and must have the same `needs` and `also_reads`.
         worst: Which values are listed as the worst: the `high`, the `low`, or those `far` from 0.
         also_reads: Roles that are used where they are there. No field of any other role need be read.
+        infinite_if: An episode that has no value for this reason is above all others where episodes are picked.
     """
 
     name: str
@@ -107,6 +108,7 @@ class Score:
     suspect: Suspect | None = None
     worst: str = "high"
     also_reads: tuple[str, ...] = ()
+    infinite_if: str = ""
 
     @property
     def choices(self) -> list[tuple[str, ...]]:
