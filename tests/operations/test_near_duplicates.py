@@ -61,19 +61,21 @@ CHANGES = [
 def test_each_copy_names_its_original_in_any_units(count, units):
     states = tries(count)
     states += [change(state) for change, state in zip(CHANGES, states)]
-    assert copies([state * units for state in states]) == {count + n: f"e{n}" for n in range(len(CHANGES))}
+    last = len(CHANGES) - 1  # That change makes the episode longer, so the earlier one is a part of it.
+    expected = {count + n: f"e{n}" for n in range(last)} | {last: f"e{count + last}"}
+    assert copies([state * units for state in states]) == expected
 
 
 def test_the_evidence_says_how_the_two_lie_in_each_other():
     first, second, third = tries(3)
     found = scored([first, second[10:70], third, first[5:60], second, third[::2]])
     assert [evidence.text for evidence in found.suspects.values()] == [
+        "it is nearly the same as steps 10 to 69 of e4",
         "it is nearly the same as steps 5 to 59 of e0",
-        "its steps 10 to 69 are nearly the same as e1",
         "it is nearly the same as e2, at 0.5 times the rate",
     ]
     assert np.isnan(found.values[0])
-    assert found.values[3:].max() < 1e-4 < 1e-2 < found.values[1:3].min()
+    assert found.values[[1, 3, 5]].max() < 1e-4 < 1e-2 < found.values[[2, 4]].min()
 
 
 def test_the_distance_is_a_share_of_the_usual_range():
@@ -165,3 +167,50 @@ def test_episodes_without_joints_are_refused(tmp_path):
     write_episodes([Episode({"reward": np.arange(9.0) * n}, id=str(n)) for n in range(2)], tmp_path / "a")
     with pytest.raises(UsageError, match="it has no state or action"):
         list(open_episodes(tmp_path / "a").apply(dedupe=True, near=True))
+
+
+def kept(folder, *takes):
+    episodes = [Episode.from_rollout({"state": state}, action, id=str(n)) for n, (state, action) in enumerate(takes)]
+    write_episodes(episodes, folder)
+    return [int(own.id) for own in open_episodes(folder).apply(dedupe=True, near=True)]
+
+
+@pytest.mark.parametrize("closed", [1, 0.3, 1e-4])
+@pytest.mark.parametrize("arm", [0, 6])
+def test_a_take_whose_action_alone_closes_the_gripper_stays(out, closed, arm):
+    (state,), gripper = tries(1), np.zeros((80, 1))
+    never = np.hstack([100 * state[:, :arm], gripper])
+    closes = never.copy()
+    closes[41:43, -1] = closed
+    assert kept(out, (state * 100, never), (state * 100, closes), (state * 100 + 1e-6, closes + 1e-6)) == [0, 1]
+
+
+@pytest.mark.parametrize("width", [20, 70])
+def test_takes_that_differ_in_any_one_joint_stay(out, width):
+    states = tries(1, width=width) * (width + 1)
+    for joint in range(width):
+        states[joint] = states[joint].copy()
+        states[joint][20:50, joint] = states[joint][20:50, joint][::-1]
+    assert kept(out, *((state, np.ones((80, 2))) for state in states)) == list(range(width + 1))
+
+
+def test_the_whole_stays_and_not_its_earlier_part(out):
+    first, second = tries(2)
+    other_end = np.concatenate([first[:50], second[50:]])
+    takes = [first[:50], first[:50], first[10:], first, other_end, first + 1e-6]
+    assert kept(out, *((state, state[:, :3]) for state in takes)) == [3, 4]
+
+
+def test_a_part_whose_last_row_has_no_action_is_a_copy(out):
+    (state,) = tries(1)
+    assert kept(out, (state[:50], state[:49] + 5), (state, state[:79] + 5)) == [1]
+
+
+def test_the_distance_does_not_change_with_the_units():
+    states = tries(8)
+    for seed, state in enumerate(states):
+        state[:, 6] = np.random.default_rng(seed).normal(0, 1e-6, 80)
+    units, offsets = np.array([57, 57, 1000, 1e-3, 1e-5, 2048, 1e6]), np.array([0, 180, 5000, 0, 0, 2048, 0])
+    expected = scored([state[:, :6] for state in states]).values[1:]
+    for changed in (states, [state * units + offsets for state in states]):
+        assert scored(changed).values[1:] == pytest.approx(expected, rel=1e-3)

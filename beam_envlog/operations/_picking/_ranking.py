@@ -89,8 +89,8 @@ class Ranking(Survey, Filter):
 class DedupeEpisodes(Ranking):
     """Of episodes whose steps are equal, keeps the one with the lowest index. It reads its input twice.
 
-    With `near`, it also drops an episode whose joints repeat those of an earlier one, although one of the two was
-    rounded, trimmed or resampled.
+    With `near`, it also drops an episode whose state and action repeat those of another, although it was rounded,
+    trimmed or resampled. Of an episode and a part of it, the whole stays.
 
         DedupeEpisodes(near=True)
     """
@@ -130,9 +130,10 @@ class DedupeEpisodes(Ranking):
                 f"{scored.reasons[0]}. "
                 "Name the state with `SetRoles`, or leave out `DedupeEpisodes.near`."
             )
-        # Only the first of a group is kept, so the copies join that of the first episode of all.
+        # Only the best of a group is kept, so the copies join that of an episode which stays, and rank below it.
         _, firsts, groups = np.unique(keys["group"], return_index=True, return_inverse=True)
-        keys["group"][np.isin(firsts[groups], list(scored.suspects))] = keys["group"][0]
+        is_copy = np.isin(firsts[groups], list(scored.suspects))
+        keys["group"][is_copy], keys["score"][is_copy] = keys["group"][is_copy.argmin()], -1
         return super().fitted([keys])
 
     def _groups(self, block: Block) -> Any:

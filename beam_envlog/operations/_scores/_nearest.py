@@ -4,17 +4,20 @@ Each path has a few landmarks that a copy of it would have too. A tree finds the
 and `_traces.py` tests only those.
 """
 
-from collections.abc import Iterator
+import hashlib
+import itertools
+import pickle
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from beam_envlog._model import _roles, _vectors
-from beam_envlog._model._block import group_by_size
+from beam_envlog._model._block import Block, group_by_size
 from beam_envlog._model._columns import Array
 from beam_envlog._model._facts import DEFAULT_SPLIT
 from beam_envlog.operations._scores._evidence import Evidence
 from beam_envlog.operations._scores._score import REASON, Score, Seen, Summaries, Suspect, Table, Verdict, unmeasured
-from beam_envlog.operations._scores._traces import CHUNK_ROWS, Match, Traces, packed
+from beam_envlog.operations._scores._traces import CHUNK_ROWS, MOST_KEPT, Match, Traces, packed
 
 _LEAST_STEPS = 5
 _SKETCH_ROWS = 6
@@ -26,21 +29,39 @@ _FEW = 40  # Among so few episodes, every pair is tested.
 _LISTED = 20
 # An episode with one of these reasons does have joints to compare.
 _STILL, _SHORT, _FIRST = OWN_REASONS = "nothing in it moves", "it has too few steps", "no earlier one has its joints"
-Copies = dict[int, tuple[int, Match, bool]]  # A copy has an earlier episode, and says whether it is a part of that.
+Copies = dict[int, tuple[int, Match]]  # Each copy has the episode that it was made from.
+
+
+def _vector(block: Block, names: Sequence[str]) -> tuple[Array, list[Array]]:
+    """The numbers of these fields that are compared within a tolerance, and what is left over and must be equal."""
+    leaves, rows = dict(_vectors.called(block.columns, names)), int(block.bounds[-1])
+    columns = [own for path, own in _vectors.in_order(block.columns) if path in leaves]
+    numbers = [own.reshape(rows, -1) for own in columns if own.dtype.kind in "biuf"]
+    with np.errstate(all="ignore"):
+        values = np.concatenate([np.zeros((rows, 0)), *numbers], axis=1, dtype=np.float32)
+    values[~(np.abs(values) < 1e18)] = 0  # A copy has its gaps in the same places.
+    others = [own for own in columns if own.dtype.kind not in "biuf"]
+    return values[:, :MOST_KEPT], others + [values[:, MOST_KEPT:]] * (values.shape[1] > MOST_KEPT)
+
+
+def _digests(columns: list[Array], bounds: Array) -> Array:
+    digests = np.full(len(bounds) - 1, b"", object)
+    for slot, (start, stop) in enumerate(itertools.pairwise(bounds.tolist()) if columns else ()):
+        parts = [own[start:stop].tobytes() if own.dtype.kind == "f" else own[start:stop].tolist() for own in columns]
+        digests[slot] = hashlib.sha256(pickle.dumps(parts)).digest()
+    return digests
 
 
 def _measure(seen: Seen) -> Table:
     block, roles = seen.block, seen.once(_roles.of)
-    names = _roles.fields(roles, _roles.STATE) or _roles.fields(roles, _roles.ACTION)
-    leaves = dict(_vectors.called(block.columns, names))
-    columns = [own for path, own in _vectors.in_order(block.columns) if path in leaves and own.dtype.kind in "biuf"]
-    if not columns:
+    states, actions = (_roles.fields(roles, role) for role in (_roles.STATE, _roles.ACTION))
+    state, left_of_state = _vector(block, states or actions)
+    if not state.shape[1]:
         return unmeasured(block, "its state is not numbers of one shape")
-    with np.errstate(all="ignore"):
-        values = np.concatenate([column.reshape(len(column), -1) for column in columns], axis=1, dtype=np.float32)
-    values[~(np.abs(values) < 1e18)] = 0  # A copy has its gaps in the same places.
-    table, reasons = packed(values, block.bounds), np.full(len(block), None, object)
-    reasons[(table["high"] == table["low"]).all(axis=1)] = _STILL
+    action, left_of_action = _vector(block, actions if states else ())
+    table = packed(state, action, block.bounds) | {"digest": _digests(left_of_state + left_of_action, block.bounds)}
+    reasons = np.full(len(block), None, object)
+    reasons[(table["high"] == table["low"])[:, : state.shape[1]].all(axis=1)] = _STILL
     reasons[block.lengths < _LEAST_STEPS] = _SHORT
     return table | {REASON: reasons}
 
@@ -139,22 +160,33 @@ def _in_order(own: Array, other: Array, count: int) -> tuple[Array, Array]:
 
 
 def _copies(traces: Traces, later: Array, earlier: Array) -> Copies:
-    """The pairs are in order, so that a copy names the first episode that it matches."""
+    """The pairs are in order, so that a copy names the first episode that it matches.
+
+    The earlier of two is the copy only if it could be made from the later and not the reverse, as a part of it is.
+    """
     copies: Copies = {}
+    parents = list(range(len(traces)))
+
+    def root(slot: int) -> int:
+        while parents[slot] != slot:
+            parents[slot] = slot = parents[parents[slot]]
+        return slot
+
+    def is_settled(copy: int, original: int) -> bool:
+        return copy in copies or root(original) == copy  # One episode of each family must stay.
 
     def test(later: Array, earlier: Array) -> None:
-        for is_part, pairs in ((True, (later, earlier)), (False, (earlier, later))):
-            for copy, original, match in traces.matches(*pairs, settled=copies):
-                copies[max(copy, original)] = min(copy, original), match, is_part
+        for pairs in ((later, earlier), (earlier, later)):
+            for copy, original, match in traces.matches(*pairs, settled=is_settled):
+                copies[copy], parents[copy] = (original, match), original
 
     test(later, earlier)
-    # Among many copies of one episode, all the neighbours of one may be later than it is. So the first of each family
-    # is tested against the first of each family that it has neighbours in, until no more families join.
+    # Among many copies of one episode, all the neighbours of one may be later than it is. So the head of each family
+    # is tested against the head of each family that it has neighbours in, until no more families join.
     roots, known = np.arange(len(traces)), 0
     while len(copies) > known:
         before, known = roots.copy(), len(copies)
-        for slot in sorted(copies):
-            roots[slot] = roots[copies[slot][0]]
+        roots[list(copies)] = list(map(root, copies))
         is_new = (roots != before)[later] | (roots != before)[earlier]
         test(*_in_order(roots[later[is_new]], roots[earlier[is_new]], len(traces)))
     return copies
@@ -170,7 +202,7 @@ def _compared(traces: Traces) -> tuple[Array, Copies]:
         np.fmin.at(squares, own, np.einsum("ij,ij->i", gaps, gaps).astype(float))
     distances = np.sqrt(squares / (_SKETCH_ROWS * max(np.isfinite(traces.scale).sum(), 1)))
     copies = _copies(traces, later, earlier)
-    distances[list(copies)] = [match.distance for _, match, _ in copies.values()]
+    distances[list(copies)] = [match.distance for _, match in copies.values()]
     return distances, copies
 
 
@@ -181,34 +213,29 @@ def _resemblances(table: Table, rows: Array) -> tuple[Array, Copies]:
     is_first = originals == np.arange(len(rows))
     firsts, repeats = rows[is_first], np.flatnonzero(~is_first)
     distances[is_first], found = _compared(Traces(table, firsts) if len(repeats) else traces)
-    copies = {
-        int(firsts[slot]): (int(firsts[other]), match, is_part) for slot, (other, match, is_part) in found.items()
-    }
+    copies = {int(firsts[slot]): (int(firsts[other]), match) for slot, (other, match) in found.items()}
     for slot in repeats[traces.are_telling(repeats)].tolist():
-        copies[int(rows[slot])] = int(rows[originals[slot]]), Match(0, 0, int(traces.lengths[slot]) - 1, 1), True
+        copies[int(rows[slot])] = int(rows[originals[slot]]), Match(0, 0, int(traces.lengths[slot]) - 1, 1)
     return distances, copies
 
 
-def _evidence(summaries: Summaries, row: int, other: int, match: Match, is_part: bool) -> Evidence:
-    name, steps = summaries["id"][other], f"steps {match.first_step:,} to {match.last_step:,}"
-    missing = summaries["num_steps"][other if is_part else row] - 1 - match.last_step + match.first_step
-    is_cut, rate = missing > 2 * abs(match.stride - 1), 1 / match.stride if is_part else match.stride
-    if is_cut and not is_part:
-        text = f"its {steps} are nearly the same as {name}"
-    else:
-        text = f"it is nearly the same as {f'{steps} of ' if is_cut else ''}{name}"
-    text += f", at {rate:.2g} times the rate" if match.stride != 1 else ""
+def _evidence(summaries: Summaries, row: int, other: int, match: Match) -> Evidence:
+    name, steps = summaries["id"][other], f"steps {match.first_step:,} to {match.last_step:,} of "
+    missing = summaries["num_steps"][other] - 1 - match.last_step + match.first_step
+    text = f"it is nearly the same as {steps if missing > 2 * abs(match.stride - 1) else ''}{name}"
+    text += f", at {1 / match.stride:.2g} times the rate" if match.stride != 1 else ""
     own, others = (summaries["split"][place] or DEFAULT_SPLIT for place in (row, other))
     return Evidence(text + (f"; it is in {own}, and that is in {others}" if own != others else ""), repeats=name)
 
 
 def _judge(summaries: Summaries) -> Verdict:
     values, suspects, leaks = np.full(len(summaries), np.nan), {}, []
-    for width in np.unique(summaries["width"]):
-        rows = np.flatnonzero(summaries["width"] == width)
+    widths = summaries["width"] * (MOST_KEPT + 1) + summaries["action_width"]
+    for width in np.unique(widths):
+        rows = np.flatnonzero(widths == width)
         values[rows], copies = _resemblances(summaries.table, rows)
-        for row, (other, match, is_part) in sorted(copies.items()):
-            suspects[row] = _evidence(summaries, row, other, match, is_part)
+        for row, (other, match) in sorted(copies.items()):
+            suspects[row] = _evidence(summaries, row, other, match)
             splits = [summaries["split"][place] or DEFAULT_SPLIT for place in (row, other)]
             if splits[0] != splits[1]:
                 leaks.append({"ids": [summaries["id"][row], summaries["id"][other]], "splits": splits})
