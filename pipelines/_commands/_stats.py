@@ -13,6 +13,10 @@ from beam_envlog._passes._plan import Plan
 from beam_envlog._recipe._recipe import Given
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._editing._describing import SetFps
+from beam_envlog.operations._editing._resampling import Resample
+from beam_envlog.operations._editing._thinning import KeepEvery
+from beam_envlog.operations._scores._timing import corrected_at
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _curating, _openpi, _recipe, _summing
 
@@ -42,6 +46,9 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     statistics: dict[str, Any] = dict(accumulator.result(is_named, may_scale=flags.json), dropped=dropped)
     if statistics["compared_episodes"] < statistics["episodes"]:
         _refuse_lists(flags, statistics["episodes"])
+    if thinnings := len({"every", "resample"} & set(given)):
+        timing = statistics.get("timing", [])
+        timing[:] = [corrected_at(own, _rate_at_set(plan, own["source"], thinnings)) for own in timing]
     if report:
         commands = _curating.command(flags.sources, given, recipe, plan), _curating.view_command(flags.sources, given)
         page = _report.render(statistics, accumulator.register, plan, *commands)
@@ -55,6 +62,22 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         _console.print_json({key: value for key, value in statistics.items() if key != "frames"})
     else:
         _show(statistics, None if flags.all_dimensions else _LISTED_DIMENSIONS)
+
+
+def _rate_at_set(plan: Plan, source: str, thinnings: int) -> float | None:
+    """The source's rate before the last few operations that thin rows, if it has just one."""
+    segments = [span.segment for span in plan.episodes.spans]
+    changes = [own for own in plan.operations if isinstance(own, SetFps | KeepEvery | Resample)][:-thinnings]
+    rates = set()
+    for segment in [own for own in segments if own.source_name == source] or segments:
+        rate = segment.legend.fps
+        for change in (own for own in changes if own.applies_to(segment.listed_as)):
+            if isinstance(change, KeepEvery):
+                rate = rate and rate / change.n
+            else:
+                rate = change.fps if isinstance(change, SetFps) else change.rate
+        rates.add(rate)
+    return rates.pop() if len(rates) == 1 else None
 
 
 def _maker(flags: SimpleNamespace, plan: Plan) -> Callable[[], Accumulator]:

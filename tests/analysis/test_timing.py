@@ -74,11 +74,29 @@ def periodic(seed):
     return filmed(seed, 0.2, path=lambda times: np.sin(4 * np.pi * times + np.arange(4)[:, np.newaxis] + seed))
 
 
+def swaying(seed, lag, hertz):
+    rng = np.random.default_rng(seed)
+    rates, phases = hertz * rng.uniform(0.7, 1.2, (2, 4, 1)) * [[[1]], [[2]]], rng.random((2, 4, 1))
+    return filmed(seed, lag, path=lambda times: 0.4 * np.sin(2 * np.pi * (rates * times + phases)).sum(axis=0))
+
+
+@pytest.mark.parametrize("hertz", [0.1, 0.2, 0.3, 0.6])
+@pytest.mark.parametrize("lag", [0.133, -0.1])
+def test_smooth_motion_gives_the_true_lag_or_none(lag, hertz):
+    found, _, timing = scored(swaying(seed, lag, hertz) for seed in range(6))
+    assert not found.suspects
+    if timing["lag"] is None:
+        assert hertz < 0.6 and timing["correction"] is None
+    else:
+        assert timing["low"] <= lag <= timing["high"]
+
+
 @pytest.mark.parametrize(
     ("make", "count", "reason"),
     [
         (unrelated, 6, "clearly"),
         (periodic, 6, "clearly"),
+        (lambda seed: swaying(seed, 0.1, 0.15), 4, "too smooth"),
         (lambda seed: filmed(seed, 0.1), 2, "it takes 3 episodes"),
         (lambda seed: filmed(seed, 0.1, rows=20), 4, "too few steps"),
         (lambda seed: Episode(filmed(seed, 0.1).steps), 4, "no frame rate"),
@@ -111,6 +129,12 @@ def test_the_printed_shift_corrects_video_which_is_decoded_once(tmp_path, monkey
     (timing,) = statistics(fixed)["timing"]
     assert timing["low"] < 0 < timing["high"] < 0.03 and timing["correction"] is None
     assert 600 <= len(decoded) <= 600 + 4  # Each episode also gives a thumbnail.
+
+
+@pytest.mark.parametrize("flags", ["--every 2", "--resample 20", "--source-fps 60 --every 2 --resample 20"])
+def test_the_printed_shift_counts_the_rows_before_thinning(out, flags):
+    write_episodes([filmed(seed, 0.2, rows=240) for seed in range(4)], out)
+    assert "--set 'observation/front=shift(observation.front, 6)'" in cli("stats", out, *flags.split()).stdout
 
 
 def frozen_among(frames, length, video, out):

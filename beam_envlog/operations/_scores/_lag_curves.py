@@ -2,6 +2,9 @@
 
 Over a short time, the brightness of each part of a picture changes in proportion to the joints' velocities. So the fit
 is the squared correlation between the main components of both, which needs neither units nor a calibration.
+
+Any two smooth signals that start and end together fit best at a lag of 0. The film played backwards is as smooth and
+has no true lag, so its fit shows how much of a peak is only that.
 """
 
 import math
@@ -21,6 +24,11 @@ _PEAK_WIDTH = 0.25  # In seconds. Further from a peak, a high fit is a rival to 
 _WIDEST = 0.1  # An interval may reach this many seconds to each side, or one and a half rows.
 # With unrelated pictures, a peak seldom stands this many of its own standard errors high.
 _BEYOND_CHANCE = 3.6
+_LEAST_QUICKNESS = 0.35  # This share of the joints' velocities must be left once their trend is taken out.
+_MOST_BACKWARDS = 0.4  # A peak near 0 is not believed if the film played backwards reaches this share of it.
+_PULL = 0.35  # In seconds. Smoothness makes no peak further from 0 than this.
+_TOO_SMOOTH = "the motion is too smooth to time"
+NEVER_MOVES = "its picture or its joints never move"
 _LEAST_GAP = 0.13  # An episode is late or early only by more than this many seconds, and two rows.
 _LEAST_GAIN = 0.75  # Its own lag must also fit better than the usual one by this much,
 _AMPLE_ROWS = 300  # and by more in an episode of fewer rows than this.
@@ -37,8 +45,8 @@ def _stride(fps: float) -> int:
     return max(1, int(fps // _RATE))
 
 
-def curve(cells: Array, joints: Array, fps: float) -> Array | None:
-    """The fit at lags from -`REACH` to `REACH`. It is None if the picture or the joints never move."""
+def curve(cells: Array, joints: Array, fps: float) -> Array | str:
+    """The fit at lags from -`REACH` to `REACH`, and last the backward fit at 0. Or it is why there is none."""
     stride = _stride(fps)
     rate, count = fps / stride, len(cells) // stride
     with np.errstate(all="ignore"):
@@ -46,24 +54,31 @@ def curve(cells: Array, joints: Array, fps: float) -> Array | None:
             np.diff(own[: count * stride].reshape(count, stride, -1).mean(axis=1), axis=0) for own in (cells, joints)
         )
     speeds = np.where(np.isfinite(speeds), speeds, 0)
-    reach, pieces, curves = math.ceil(REACH * rate), -(-count // _PIECE), []
+    reach, pieces, curves, reason = math.ceil(REACH * rate), -(-count // _PIECE), [], NEVER_MOVES
     for own_changes, own_speeds in zip(np.array_split(changes, pieces), np.array_split(speeds, pieces)):
         spread = own_speeds.std(axis=0)
         moves = spread > 0.01 * np.abs(own_speeds.mean(axis=0))  # A clock in the state is no joint.
         if moves.any() and own_changes.std(axis=0).any():
             scaled = (own_speeds[:, moves] / spread[moves]).astype(np.float32)
-            own_reach = min(reach, len(scaled) // 3)
-            curves.append(np.pad(_fit(own_changes, scaled, max(1, 0.05 * rate), own_reach), reach - own_reach))
-    return (np.sum(curves, axis=0) / math.sqrt(len(curves))).astype(np.float32) if curves else None
+            own_reach, blur, reason = min(reach, len(scaled) // 3), max(1, 0.05 * rate), _TOO_SMOOTH
+            smooth = _smooth(scaled, blur)
+            if _quick(smooth, 13 * blur).var(axis=0).sum() > _LEAST_QUICKNESS**2 * smooth.var(axis=0).sum():
+                forwards, backwards = _fit(own_changes, scaled, blur, own_reach)
+                curves.append(np.append(np.pad(forwards, reach - own_reach), backwards[own_reach]))
+    return (np.sum(curves, axis=0) / math.sqrt(len(curves))).astype(np.float32) if curves else reason
 
 
-def _fit(changes: Array, speeds: Array, blur: float, reach: int) -> Array:
-    """Four fits that fail in different ways are averaged. `blur`, in rows, hides noise and repeated frames."""
+def _quick(values: Array, rows: float) -> Array:
+    """Without its trend, which any two slow signals would share by chance."""
+    rest = values - _running_mean(_running_mean(values, int(rows) | 1), int(rows) | 1)
+    return np.asarray(rest - rest.mean(axis=0))
 
-    def quick(values: Array, rows: float = 13 * blur) -> Array:
-        """Without its trend, which any two slow signals would share by chance."""
-        rest = values - _running_mean(_running_mean(values, int(rows) | 1), int(rows) | 1)
-        return np.asarray(rest - rest.mean(axis=0))
+
+def _fit(changes: Array, speeds: Array, blur: float, reach: int) -> list[Array]:
+    """For the film played forwards, and backwards. `blur`, in rows, hides noise and repeated frames."""
+
+    def quick(values: Array) -> Array:
+        return _quick(values, 13 * blur)
 
     def levelled(values: Array) -> Array:
         """Slow stretches then count as much as fast ones."""
@@ -72,16 +87,24 @@ def _fit(changes: Array, speeds: Array, blur: float, reach: int) -> Array:
 
     changes, speeds, near = _smooth(changes, blur), _smooth(speeds, blur), round(3.3 * blur)
     joints, pictures = _components(quick(speeds), 0, 0.1), _components(quick(changes), 0.3, 0.3)
-    signed = _agreement(joints, pictures, reach, near)
-    level = _agreement(_components(levelled(joints), 0, 1), levelled(pictures), reach, near)
+    pairs = [(joints, pictures), (_components(levelled(joints), 0, 1), levelled(pictures))]
     # Where the camera itself travels, only the size of a change follows the joints, and not its sign.
     joint_sizes, sizes = np.abs(speeds), np.abs(changes)
     joints, pictures = _components(quick(np.sqrt(joint_sizes)), 0, 0.1), _components(quick(np.sqrt(sizes)), 0.3, 0.3)
-    unsigned = _agreement(joints, pictures[:, :16], reach, near)
-    speed, change = (quick(own, 25 * blur) for own in (np.linalg.norm(speeds, axis=1), sizes.mean(axis=1)))
+    pairs.append((joints, pictures[:, :16]))
+    speed, change = (_quick(own, 25 * blur) for own in (np.linalg.norm(speeds, axis=1), sizes.mean(axis=1)))
+    return [
+        _averaged([_agreement(own, seen[::way].copy(), reach, near) for own, seen in pairs], speed, change[::way], blur)
+        for way in (1, -1)
+    ]
+
+
+def _averaged(agreements: list[Array], speed: Array, change: Array, blur: float) -> Array:
+    """Three agreements and the fit of the overall speed, which fail in different ways."""
+    reach = len(agreements[0]) // 2
     overlaps = len(speed) - np.abs(np.arange(-reach, reach + 1))
     overall = _lagged(speed, change, reach) / overlaps / (speed.std() * change.std() + 1e-20)
-    fits = np.array([signed, level, unsigned, overall])
+    fits = np.array([*agreements, overall])
     fits -= _smooth(fits.T, 6 * blur).T  # A broad hump says little about the lag.
     # Where few rows overlap, chance gives higher peaks.
     fits = (fits - np.median(fits, axis=1, keepdims=True)) * (overlaps / len(speed)) ** 1.5
@@ -170,6 +193,7 @@ class Pool:
     """
 
     def __init__(self, curves: Array, lengths: Array, fps: float) -> None:
+        curves, backwards = curves[:, :-1], curves[:, -1].mean()
         self._curves, self._rate = curves.astype(float), fps / _stride(fps)
         own, heights = self._seconds(_peaks(self._curves)), curves.max(axis=1)
         self.usual, self.is_odd, is_usual = math.nan, np.zeros(len(curves), bool), np.zeros(len(curves), bool)
@@ -185,6 +209,12 @@ class Pool:
         is_told = (
             (heights > _BEYOND_CHANCE * _sizes(self._curves)) | self.is_odd | (is_usual & (not math.isnan(self.usual)))
         )
+        mean = self._curves[~self.is_odd].mean(axis=0)
+        is_near_zero = abs(self._seconds(int(mean.argmax()))) < _PULL
+        self._is_pulled = bool(is_near_zero and backwards > _MOST_BACKWARDS * mean.max())
+        if self._is_pulled:
+            is_far = np.abs(own) > _PULL
+            self.usual, self.is_odd, is_told = math.nan, self.is_odd & is_far, is_told & is_far
         self.lags = np.where(is_told, own, np.nan)
 
     def _seconds(self, places: Array | float) -> Array:
@@ -204,6 +234,8 @@ class Pool:
         is_at_end = not curves[:, max(0, top - 2) : top + 3].any(axis=0).all() or not 1 < top < len(mean) - 2
         if is_at_end or leads.mean() < max(0.3 * mean[top], leads.std(ddof=1) / math.sqrt(count)):
             return "no one lag fits clearly best"
+        if self._is_pulled:
+            return _TOO_SMOOTH
         # The jackknife leaves out each episode in turn. However many agree, the method may be off by half a row,
         # and it falls a little short of a long lag.
         error = _peaks((count * mean - curves) / (count - 1)).std() * math.sqrt(count - 1)

@@ -58,15 +58,15 @@ def _camera(prints: Prints, start: int, stop: int, joints: Array | None, fps: fl
     if len({len(own) for own in prints.cells[start:stop]}) > 1:
         return _Camera("its frames differ in size", 0, 0, 0)
     cells, frozen = np.stack(prints.cells[start:stop]), len(prints.freeze(start, stop))
-    curve: Array | str | None
+    curve: Array | str
     if joints is None:
         curve = "it has no state"
     elif not fps:
         curve = "it has no frame rate"
     elif len(cells) < max(_lag_curves.LEAST_ROWS, _lag_curves.REACH * fps):
         curve = "it has too few steps"
-    elif frozen == len(cells) or (curve := _lag_curves.curve(cells, joints, fps)) is None:
-        curve = "its picture or its joints never move"
+    else:
+        curve = _lag_curves.NEVER_MOVES if frozen == len(cells) else _lag_curves.curve(cells, joints, fps)
     is_new = None if prints.is_lossy else prints.is_new[start + 1 : stop]
     return _Camera(curve, *_repeats(cells, is_new, fps or _USUAL_FPS), max(0, frozen - 1) / max(1, len(cells) - 1))
 
@@ -113,9 +113,11 @@ def _judge_lag(summaries: Summaries) -> Verdict:
                 np.abs(pool.lags) > np.nan_to_num(np.abs(values[rows]), nan=-1), pool.lags, values[rows]
             )
             for row, lag in zip(rows[pool.is_odd].tolist(), pool.lags[pool.is_odd].tolist()):
-                text = f"{name} is {lag_in_words(lag)} the joints, and in most episodes {lag_in_words(pool.usual)} them"
+                usual = "not clearly so" if math.isnan(pool.usual) else f"{lag_in_words(pool.usual)} them"
+                text = f"{name} is {lag_in_words(lag)} the joints, and in most episodes {usual}"
                 suspects.setdefault(row, Evidence(text, name, lag=round(lag, 4)))
-            interval = pool.interval()
+            if len(curves) >= min(len(cameras), _lag_curves.LEAST_EPISODES):
+                interval = pool.interval()
         entry = {"source": source, "camera": name, "episodes": len(cameras), "fps": fps or None}
         timing.append(entry | _pooled_lag(interval, path, fps) | _pooled_rate(list(cameras.values()), fps))
     return Verdict(values, suspects, reasons, {"timing": timing})
@@ -136,6 +138,14 @@ def _pooled_lag(interval: _lag_curves.Interval | str, path: Path, fps: float) ->
     correction = f"{_tree.name_of(path)}=shift({field}, {rows})" if rows else None
     seconds = {key: round(value, 4) for key, value in interval._asdict().items()}
     return seconds | {"correction": correction, "reason": None}
+
+
+def corrected_at(timing: dict[str, Any], fps: float | None) -> dict[str, Any]:
+    """An entry whose correction counts rows of this rate, as `--set` runs before rows are thinned."""
+    if not timing["correction"]:
+        return timing
+    rows = round(timing["lag"] * (fps or 0))
+    return timing | {"correction": f"{timing['correction'].rpartition(', ')[0]}, {rows})" if rows else None}
 
 
 def _pooled_rate(cameras: list[_Camera], fps: float) -> dict[str, Any]:

@@ -198,7 +198,9 @@ class Traces:
         is_alike = self._digests[copies] == self._digests[originals]
         return allowed, is_inside & is_alike & tells[:, self._traced].any(axis=1)
 
-    def matches(self, copies: Array, originals: Array, settled: Callable[[int, int], bool]) -> Iterator[tuple[int, int, Match]]:
+    def matches(
+        self, copies: Array, originals: Array, settled: Callable[[int, int], bool]
+    ) -> Iterator[tuple[int, int, Match]]:
         """Those of the pairs in which the first was made from the second. Cheap tests of all come first.
 
         A pair is passed over if it is `settled` by the time that its turn comes.
@@ -211,7 +213,9 @@ class Traces:
             allowed, is_left = self._tolerances(*pairs)
             for share in (0.5, 0.25, 0.75):
                 if len(left := np.flatnonzero(is_left)):
-                    is_left[left] = self._passes_through(pairs[0, left], pairs[1, left], allowed[left][:, self._traced], share)
+                    is_left[left] = self._passes_through(
+                        pairs[0, left], pairs[1, left], allowed[left][:, self._traced], share
+                    )
             for pair, own in zip(pairs.T[is_left], allowed[is_left]):
                 copy, original = pair.tolist()
                 if settled(copy, original):
