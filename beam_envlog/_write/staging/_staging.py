@@ -160,7 +160,7 @@ class Stager:
             fillers = int(block.fact("has_filler").sum())
             self._tally.fillers.update({True: fillers, False: len(block) - fillers})
             _dimensions.note(self._tally, block)
-            if _streams.CUT_TIME in (block.fact("metadata")[0] or ()):
+            if isinstance(sample := block.fact("metadata")[0], dict) and _streams.CUT_TIME in sample:
                 firsts = block.fact("metadata")[block.fact("first_step") <= 0]
                 self._tally.counts.update(filter(None, map(_streams.great_loss, firsts)))
             for path, leaf in _types.leaf_types(block.type):
