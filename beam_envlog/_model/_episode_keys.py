@@ -41,7 +41,14 @@ def _hashed(columns: Tree, legend: Legend) -> list[Array]:
 def _table(columns: Sequence[Array], start: int, stop: int) -> Array:
     """As float64, so that a copy with other types of numbers has the same key."""
     parts = [column[start:stop].reshape(stop - start, -1) for column in columns if column.dtype != object]
-    return np.concatenate([np.zeros((stop - start, 0)), *parts], axis=1, dtype=np.float64)
+    table, at = np.empty((stop - start, sum(part.shape[1] for part in parts))), 0
+    for part in parts:
+        if width := part.shape[1]:
+            # NumPy copies a row that is one item far faster than a row of a few numbers.
+            row = f"V{8 * width}"
+            table[:, at : at + width].view(row)[...] = np.ascontiguousarray(part, np.float64).view(row)
+            at += width
+    return table
 
 
 def _update(digest: Any, columns: Sequence[Array], start: int, stop: int) -> None:
@@ -64,12 +71,9 @@ def _of_columns(columns: Sequence[Array], bounds: Array) -> list[str]:
     for low, high in group_by_size(np.diff(bounds) * row_bytes, _TABLE_BYTES):
         start, stop = int(bounds[low]), int(bounds[high])
         if high - low > 1 and is_regular:
-            content, edges = (
-                _table(columns, start, stop).ravel().data.cast("B"),
-                (bounds[low : high + 1] - start) * row_bytes,
-            )
-            digest = xxhash.xxh3_64_hexdigest
-            keys += [PREFIX + digest(content[first:last]) for first, last in itertools.pairwise(edges.tolist())]
+            content, digest = _table(columns, start, stop).ravel().data.cast("B"), xxhash.xxh3_64_hexdigest
+            edges = ((bounds[low : high + 1] - start) * row_bytes).tolist()
+            keys += [PREFIX + digest(content[first:last]) for first, last in itertools.pairwise(edges)]
             continue
         for first, last in itertools.pairwise(bounds[low : high + 1].tolist()):
             _update(whole := xxhash.xxh3_64(), columns, first, last)

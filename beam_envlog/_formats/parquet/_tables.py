@@ -30,6 +30,7 @@ EPISODE_FIELDS = [
     pa.field("first_step", pa.int64()),
     pa.field("key", pa.string()),
 ]
+DISTINCT_TEXTS = [field for field in EPISODE_FIELDS if field.name in ("episode_id", "key")]
 
 
 def columns_of(table: str, schema: Schema) -> list[Column]:

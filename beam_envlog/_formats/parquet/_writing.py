@@ -152,7 +152,7 @@ def _encodings(table: Any) -> dict[str, Any]:
         path, type_ = field.name, getattr(field.type, "storage_type", field.type)
         while pa.types.is_list(type_) or pa.types.is_fixed_size_list(type_):
             path, type_ = f"{path}.list.element", type_.value_type
-        if pa.types.is_string(type_):
+        if pa.types.is_string(type_) and field not in _tables.DISTINCT_TEXTS:
             dictionary.append(path)
         elif type_ in (pa.float32(), pa.float64()):
             encodings[path] = "BYTE_STREAM_SPLIT"
