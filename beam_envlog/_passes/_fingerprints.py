@@ -20,6 +20,7 @@ from beam_envlog._video._frames import VideoFrame
 Field = tuple[_tree.Path, Array]
 _DENOMINATORS = np.array([*range(33, 65), 100, 255, 1000])[:, None]
 _FLOAT32_ERROR = 3e-7
+_WIDE_ROW_BYTES = 16 << 10  # Wider rows are hashed where they lie, as a copy would double an episode's memory.
 _MOST_ROWS, _MOST_DIMENSIONS, _MOST_TRIED = 64, 64, 48
 _LEAST_IRREGULAR, _LEAST_GAPS = 12, 24
 
@@ -59,10 +60,13 @@ def details(run: Block, skipped: Sequence[str], with_numbers: bool) -> Array:
     heading = repr([legend.fps, *((path, column.dtype.str, column.shape[1:]) for path, column in fields)]).encode()
     regular = [_identity.row_bytes(column) for _, column in fields if column.dtype != object]
     others = [column for _, column in fields if column.dtype == object]
-    table, found = np.concatenate([np.zeros((run.num_rows, 0), np.uint8), *regular], axis=1), []
+    is_wide, found = sum(column.shape[1] for column in regular) > _WIDE_ROW_BYTES, []
+    table = None if is_wide else np.concatenate([np.zeros((run.num_rows, 0), np.uint8), *regular], axis=1)
     for (start, stop), metadata in zip(itertools.pairwise(run.bounds.tolist()), run.values("metadata")):
         digest = xxhash.xxh3_64(heading)
-        digest.update(table[start:stop].tobytes())
+        rows = (column[row] for row in range(start, stop) for column in regular)
+        for content in rows if table is None else [table[start:stop].ravel()]:
+            digest.update(content)
         for column in others:
             _update(digest, column[start:stop])
         for path, value in sorted(_tree.leaves(metadata, (METADATA,)), key=lambda leaf: repr(leaf[0])):

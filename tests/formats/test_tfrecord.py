@@ -93,7 +93,7 @@ def test_the_vla_preset_says_what_it_rounded(out):
 
 def test_an_episode_too_large_for_a_record(out):
     def grow(episode):  # the zeros are never touched, so they take no memory
-        return episode.replace(steps={"observation": np.zeros((3, 2**26 * 3), np.float32)})
+        return Episode({"observation": np.zeros((3, 2**26 * 3), np.float32)}, id=episode.id)
 
     with (
         pytest.raises(Exception, match=r"Episode 0 \(\S+/0\) takes 2.\d GiB.*max_episode_steps=1`"),

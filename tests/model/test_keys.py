@@ -11,6 +11,8 @@ from support import DATA, EXAMPLE, cli, expects, lerobot, recorded
 
 from beam_envlog import Episode, open_episodes, write_episodes
 from beam_envlog._formats.rlds import _tfrecord
+from beam_envlog._model._episode import block_of
+from beam_envlog._passes import _fingerprints
 
 STEPS = {"observation": {"state": np.arange(6, dtype="f4").reshape(3, 2)}, "action": np.array([1, 2, 3])}
 
@@ -99,3 +101,11 @@ def test_an_edit_by_another_tool_leaves_no_stale_key(edit, out):
     (edited,) = open_episodes(out)
     assert edited.steps["action"][:2, 0].tolist() == [2.5, 1.5]
     assert edited.key == Episode(dict(edited.steps)).key != episode.key
+
+
+def test_wide_rows_have_the_fingerprint_that_a_table_of_them_gives(monkeypatch):
+    numbers = np.random.default_rng(0).random((3, 4000))
+    block = block_of(Episode({"observation": numbers, "timestamp": numbers[:, 0]}))
+    in_place = _fingerprints.details(block, (), with_numbers=True)
+    monkeypatch.setattr(_fingerprints, "_WIDE_ROW_BYTES", 1 << 30)
+    assert _fingerprints.details(block, (), with_numbers=True) == in_place
