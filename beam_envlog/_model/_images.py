@@ -21,6 +21,7 @@ _PNG_DEPTH_AT = 24
 _PNG_UP_FILTER = 2
 _MOST_SIDE = 4096  # Larger pictures gain nothing, and go through Pillow's check of their size.
 _START, _BASELINE_FRAME = b"\xff\xd8", 0xC0
+_SEGMENT = struct.Struct(">BBHBHHB")  # After its length comes what a frame's header says.
 # These are tables, comments and the segments of applications. Each says how long it is.
 _PASSED_OVER = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))
 
@@ -241,13 +242,13 @@ def is_plain(data: bytes, shape: tuple[int, ...]) -> bool:
     """Whether it has three channels of 8 bits and this size. The decoder trusts the size that it is told."""
     if data[:2] != _START or shape[2:] != (3,) or not 0 < min(shape) <= max(shape) <= _MOST_SIDE:
         return False
-    position, height, width = 2, shape[0], shape[1]
-    while len(head := data[position : position + 4]) == 4 and head[0] == 0xFF and head[2:] >= b"\x00\x02":
-        if head[1] == _BASELINE_FRAME:
-            return data[position + 4 : position + 10] == b"\x08%b%b\x03" % (height.to_bytes(2), width.to_bytes(2))
-        if head[1] not in _PASSED_OVER:
-            break
-        position += 2 + int.from_bytes(head[2:])
+    position, last = 2, len(data) - _SEGMENT.size
+    while position <= last:
+        mark, kind, length, bits, height, width, channels = _SEGMENT.unpack_from(data, position)
+        if mark != 0xFF or length < 2 or kind not in _PASSED_OVER:
+            is_frame = mark == 0xFF and length >= 2 and kind == _BASELINE_FRAME
+            return is_frame and bits == 8 and (height, width, channels) == shape
+        position += 2 + length
     return False
 
 

@@ -1,5 +1,6 @@
 """The arithmetic of scaling, for `Normalize` and `Normalizer` alike."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,11 +12,13 @@ METHODS = STANDARD, QUANTILE = ("standard", "quantile")
 _ROUNDING = 1e-12  # A spread of less than this share of the centre is no spread.
 
 
-class Scale(NamedTuple):
-    """A constant dimension is only moved, so that a value which differs after all can be had back."""
-
+class _Measures(NamedTuple):
     centre: Array
     spread: Array
+
+
+class Scale(_Measures):
+    """A constant dimension is only moved, so that a value which differs after all can be had back."""
 
     @classmethod
     def of(cls, method: str, measures: Mapping[str, Any], noise: Array | float = 0) -> "Scale":
@@ -33,20 +36,30 @@ class Scale(NamedTuple):
             first, second = (low + high) / 2, (high - low) / 2
         return cls(first, np.where(second <= noise, 0.0, second))
 
-    @property
-    def _is_constant(self) -> Array:
-        return ~(self.spread > _ROUNDING * np.abs(self.centre))
+    def repeated(self, shape: tuple[int, ...]) -> "Scale":
+        """The same, for values of this shape. NumPy is quicker where it need not broadcast short rows."""
+        return Scale(*(np.broadcast_to(own, shape).copy() for own in self))
 
-    @property
-    def _shift(self) -> Array:
-        return np.where(np.isnan(self.centre), 0, self.centre)
+    @functools.cached_property
+    def _terms(self) -> tuple[Array, Array, Array | None]:
+        """The shift, the divisor, and with any constant dimension the size up to which a result is 0."""
+        rounding = _ROUNDING * np.abs(self.centre)
+        is_constant = ~(self.spread > rounding)
+        limit = np.where(is_constant, rounding, -1) if is_constant.any() else None
+        return np.where(np.isnan(self.centre), 0, self.centre), np.where(is_constant, 1, self.spread), limit
 
     def applied(self, values: Array) -> Array:
-        is_constant = self._is_constant
-        scaled = (values - self._shift) / np.where(is_constant, 1, self.spread)
-        if is_constant.any():
-            scaled = np.where(is_constant & (np.abs(scaled) <= _ROUNDING * np.abs(self.centre)), 0, scaled)
-        return np.asarray(scaled)
+        scaled = np.array(values, np.result_type(values, self.centre))
+        self.apply_in_place(scaled)
+        return scaled
+
+    def apply_in_place(self, values: Array) -> None:
+        shift, divisor, limit = self._terms
+        values -= shift
+        values /= divisor
+        if limit is not None:
+            values[np.abs(values) <= limit] = 0
 
     def inverted(self, values: Array) -> Array:
-        return np.asarray(values * np.where(self._is_constant, 1, self.spread) + self._shift)
+        shift, divisor, _ = self._terms
+        return np.asarray(values * divisor + shift)

@@ -6,7 +6,7 @@ A frame is known by its field, its episode's slot and its row. After operations,
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -99,6 +99,11 @@ class FrameCache:
         is_camera = bool(self._cameras) and name not in self._others
         return is_camera and int(self._lengths.sum()) * self._row_bytes <= self._file.capacity
 
+    def _place(self, camera: _Camera, slot: int, row: int) -> int | None:
+        """For a row that the episode has."""
+        start = (self._first_rows.item(slot) + row) * self._row_bytes
+        return start + camera.start if start + self._row_bytes <= self._file.capacity else None
+
     def _places(self, name: str, slot: int, rows: Sequence[int]) -> dict[int, int]:
         """For those of the rows that have one."""
         if (camera := self._cameras.get(name)) is None:
@@ -109,43 +114,70 @@ class FrameCache:
 
     def held(self, slot: int, rows: Mapping[str, Array]) -> dict[str, list[Any]]:
         """The frames of those fields for which it has all of the rows. No source is touched."""
-        found = {}
+        found: dict[str, list[Any]] = {}
         for name, own in rows.items():
-            if name in self._cameras:
+            if (camera := self._cameras.get(name)) is None:
+                continue
+            if len(own) > 1:
                 frames = self._read(name, self._places(name, slot, numbers := own.tolist()))
                 if frames and len(frames) == len(set(numbers)):
                     found[name] = [frames[row] for row in numbers]
+            elif (place := self._place(camera, slot, own.item())) is not None and (frame := self._frame(camera, place)):
+                found[name] = [frame]
         return found
+
+    def _frame(self, camera: _Camera, place: int) -> SizedFrame | None:
+        pixels = self._file.read(place, camera.shape, camera.dtype)
+        return None if pixels is None else SizedFrame(camera.shape, camera.dtype, pixels.view)
 
     def _read(self, name: str, places: Mapping[int, int]) -> dict[int, Any]:
         """Up to the first that is absent."""
         camera, frames = self._cameras[name], {}
         for row, place in places.items():
-            if (pixels := self._file.read(place, camera.shape, camera.dtype)) is None:
+            if not (frame := self._frame(camera, place)):
                 break
-            frames[row] = SizedFrame(camera.shape, camera.dtype, pixels.view)
+            frames[row] = frame
         return frames
 
     def fetched(self, name: str, slot: int, rows: Array, locator: Locator, files: OpenFiles) -> list[Any]:
-        """The values of any located field. Frames are decoded when they are used, together with their neighbours."""
-        distinct = sorted(set(numbers := rows.tolist()))
-        places = self._places(name, slot, distinct)
+        """The values of a located field that `held` has not given. Frames are decoded when they are used, together
+        with their neighbours.
+        """
+        if len(numbers := rows.tolist()) == 1:
+            return [self._fetched_one(name, slot, numbers[0], locator, files)]
+        places = self._places(name, slot, distinct := sorted(set(numbers)))
         if len(places) < len(distinct) or not self._file.has_room():
             by_row = dict(zip(distinct, locator.fetch(distinct, files)))
             return [by_row[row] for row in numbers]
+        by_row = self._read(name, {row: place for row, place in places.items() if self._file.has(place)})
+        if lacking := [row for row in distinct if row not in by_row]:
+            by_row |= self._with_neighbours(name, slot, lacking, locator.neighbours(lacking), locator, files)
+        return [by_row[row] for row in numbers]
 
+    def _fetched_one(self, name: str, slot: int, row: int, locator: Locator, files: OpenFiles) -> Any:
+        """A small JPEG is decoded so soon that the bookkeeping for several rows would show."""
+        camera = self._cameras.get(name)
+        if camera is None or (place := self._place(camera, slot, row)) is None or not self._file.has_room():
+            return locator.fetch([row], files)[0]
+        if near := tuple(locator.neighbours([row])):
+            return self._with_neighbours(name, slot, [row], near, locator, files)[row]
+        (value,) = locator.fetch([row], files)
+        if camera.is_quick(value) and not self._file.is_wanted_again(place):
+            return value
+        return self._to_be_kept(name, {row: place}, {row: value}, [row], False, lambda _: value)[row]
+
+    def _with_neighbours(
+        self, name: str, slot: int, rows: list[int], near: Iterable[int], locator: Locator, files: OpenFiles
+    ) -> dict[int, Any]:
         def alone(row: int) -> Any:
             return locator.fetch([row], files)[0]
 
-        by_row = self._read(name, {row: place for row, place in places.items() if self._file.has(place)})
-        if lacking := [row for row in distinct if row not in by_row]:
-            places, values = self._places(name, slot, sorted({*lacking, *locator.neighbours(lacking)})), None
-            if len(places) > len(lacking):
-                with contextlib.suppress(DamageError):  # It may touch only the neighbours.
-                    values = dict(zip(places, locator.fetch(list(places), files)))
-            values = values or dict(zip(lacking, locator.fetch(lacking, files)))
-            by_row |= self._to_be_kept(name, places, values, lacking, len(values) > len(lacking), alone)
-        return [by_row[row] for row in numbers]
+        places, values = self._places(name, slot, sorted({*rows, *near})), None
+        if len(places) > len(rows):
+            with contextlib.suppress(DamageError):  # It may touch only the neighbours.
+                values = dict(zip(places, locator.fetch(list(places), files)))
+        values = values or dict(zip(rows, locator.fetch(rows, files)))
+        return self._to_be_kept(name, places, values, rows, len(values) > len(rows), alone)
 
     def passed(self, name: str, slot: int, rows: Array, values: Sequence[Any]) -> Sequence[Any]:
         """For values that were read without a locator. It gives them back, as frames that are kept once decoded."""

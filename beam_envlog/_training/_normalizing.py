@@ -39,6 +39,7 @@ _NEXT = "next_"  # Transitions have this before the name of what follows a state
 _FAR_APART = 5  # A command that is this many times the spread from the state is in another unit or frame.
 _SAME_NUMBERS = 1e-3
 _ROUNDING_STEPS = 4
+_MOST_REPEATED = 1 << 13  # A scale is laid out for a whole window of up to this many values.
 
 
 @dataclass(frozen=True)
@@ -91,11 +92,43 @@ def _dimensions(relative: Any) -> tuple[int, ...]:
     raise UsageError(f"relative is True, or dimensions such as '0:6,7:13', not {relative!r}.")
 
 
-def applied(normalizer: Normalizer, fields: Sequence[AskedField], gathered: Gathered) -> Gathered:
-    values = {own.name: numbers_of(own, gathered) for own in fields if own.name in normalizer._fields}
-    sources = {} if EVERY_SOURCE in normalizer._rules else {SOURCE: [window[0] for window in gathered[SOURCE]]}
-    changed = normalizer.apply(values | sources)
-    return gathered | {name: changed[name] for name in values}
+class Applier:
+    """Gives gathered values what `Normalizer.apply` would. What holds for all samples is worked out only once."""
+
+    def __init__(self, normalizer: Normalizer, fields: Sequence[AskedField]) -> None:
+        self.normalizer, self._fields = normalizer, [own for own in fields if own.name in normalizer._fields]
+        self._scales = {source: self._plain_scales(rule) for source, rule in normalizer._rules.items()}
+
+    def _plain_scales(self, rule: Rule) -> list[tuple[str, Scale, np.dtype[Any]]]:
+        """It is empty unless the rule only scales, and each field's type passes the checks of `apply`."""
+        found = []
+        for field in self._fields:
+            known, row = self.normalizer._fields[field.name], field.dtype
+            fits = row is not None and row.shape == known.shape and row.base.kind in "biuf" and row.itemsize
+            if rule.pairs or not fits or field.name not in rule.scales:
+                return []
+            scale, shape = rule.scales[field.name], (1, *field.offsets.shape, *known.shape)
+            scale = scale.repeated(shape) if math.prod(shape) <= _MOST_REPEATED else scale
+            found.append((field.name, scale, np.dtype(known.dtype)))
+        return found
+
+    def __call__(self, gathered: Gathered) -> Gathered:
+        """It changes `gathered`, and none of its arrays."""
+        given: dict[str, str | list[str]] = {}
+        if (scales := self._scales.get(EVERY_SOURCE)) is None:
+            sources = [str(window[0]) for window in gathered[SOURCE]]
+            is_one = len(set(sources)) == 1
+            given[SOURCE] = sources[0] if is_one else sources
+            scales = self._scales[self.normalizer._source(sources[0])] if is_one else []
+        # Only an array surely has its field's type, and all fields of the table come as arrays or none does.
+        if scales and isinstance(gathered[scales[0][0]], np.ndarray):
+            for name, scale, dtype in scales:
+                scale.apply_in_place(own := np.array(gathered[name], np.float64))
+                gathered[name] = own.astype(dtype)
+            return gathered
+        values = {own.name: numbers_of(own, gathered) for own in self._fields}
+        changed = self.normalizer.apply(values | given)
+        return gathered | {name: changed[name] for name in values}
 
 
 def numbers_of(field: AskedField, gathered: Gathered) -> Array:

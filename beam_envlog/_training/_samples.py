@@ -69,16 +69,16 @@ class Samples:
         self._ends = self._counts.cumsum()
         self._firsts, self._size = self._ends - self._counts, int(self._counts.sum())
         self._resize = resize
-        self._normalizer: Normalizer | None = None
+        self._applier: _normalizing.Applier | None = None
         if wish:
-            self._normalizer = _normalizing.normalizer_of(self, wish)
+            self._applier = _normalizing.Applier(_normalizing.normalizer_of(self, wish), fields.each)
 
     @property
     def normalizer(self) -> Normalizer:
         """It does what `relative` and `normalize` do to these samples, and undoes it."""
-        if not self._normalizer:
+        if not self._applier:
             raise _NoNormalizerError("These samples are as they are stored. Give `normalize=` or `relative=`.")
-        return self._normalizer
+        return self._applier.normalizer
 
     def __len__(self) -> int:
         return self._size
@@ -88,7 +88,9 @@ class Samples:
         return f"<{self._size:,} samples of {', '.join(field.name for field in self._fields)}>"
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        return self._finish(self._stacker.sample(self._gather(np.array([self._number(position)])), 0))
+        episode = self._ends.searchsorted(number := self._number(position), "right")
+        gathered = self._gatherer.gather_one(self._slots.item(episode), number - self._firsts.item(episode))
+        return self._finish(self._stacker.sample(self._applier(gathered) if self._applier else gathered, 0))
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         """Several samples for less than each alone. PyTorch's `DataLoader` calls it."""
@@ -108,7 +110,7 @@ class Samples:
     def _gather(self, numbers: Array) -> Gathered:
         positions = self._ends.searchsorted(numbers, "right")
         gathered = self._gatherer.gather(self._slots[positions], numbers - self._firsts[positions])
-        return _normalizing.applied(self._normalizer, self._fields, gathered) if self._normalizer else gathered
+        return self._applier(gathered) if self._applier else gathered
 
     @functools.cached_property
     def _meanings(self) -> Meanings:
@@ -126,6 +128,7 @@ class Samples:
         vars(made).update(
             _fields=each,
             _finish=Finisher(each),
+            _applier=self._applier and _normalizing.Applier(self._applier.normalizer, each),
             _stacker=Stacker(each, self._resize),
             _gatherer=Gatherer(self._loader, self._asked._replace(each=each), self._frames),
         )

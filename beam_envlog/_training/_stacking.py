@@ -17,20 +17,25 @@ from beam_envlog.operations._converting._pictures import ResizeImages
 class Stacker:
     def __init__(self, fields: Sequence[AskedField], resize: ResizeImages | None) -> None:
         self._fields, self._resize = {field.name: field for field in fields}, resize
+        self._size = (resize.height, resize.width) if resize else None
+        self._resized = {field.name for field in fields if resize and field.picture}
 
     def sample(self, gathered: Gathered, number: int) -> dict[str, Any]:
-        return {
-            name: values[number]
-            if isinstance(values, np.ndarray) and not self._needs_resizing(name, values)
-            else self._value(self._fields[name], self._windows(name, values)[number])
-            for name, values in gathered.items()
-        }
+        sample = {}
+        for name, values in gathered.items():
+            if isinstance(values, list):
+                sample[name] = self._value(self._fields[name], values[number])
+            elif name in self._resized and self._needs_resizing(name, values):
+                sample[name] = self._value(self._fields[name], self._windows(name, values)[number])
+            else:
+                sample[name] = values[number]
+        return sample
 
     def batches(self, gathered: Gathered, size: int) -> list[dict[str, Array]]:
         """A batch's types depend on its own samples alone."""
 
         def cut(name: str, values: Array | list[Sequence[Any]]) -> Any:
-            if isinstance(values, np.ndarray) and not self._needs_resizing(name, values):
+            if isinstance(values, np.ndarray) and not (name in self._resized and self._needs_resizing(name, values)):
                 return values.reshape(len(values) // size, size, *values.shape[1:])
             field, windows = self._fields[name], self._windows(name, values)
             return [self._of_batch(field, windows[at : at + size]) for at in range(0, len(windows), size)]
@@ -39,8 +44,7 @@ class Stacker:
 
     def _needs_resizing(self, name: str, values: Array) -> bool:
         """Raw pictures that fit the cache come as one array, in their stored size."""
-        if not self._resize or not (field := self._fields.get(name)) or not field.picture:
-            return False
+        field = self._fields[name]
         value = values[(0,) * (1 + field.offsets.ndim)]
         return bool(self._shape(field, value) != value.shape)
 
@@ -86,6 +90,8 @@ class Stacker:
 
     def _pixels(self, field: AskedField, value: Any) -> Any:
         if isinstance(value, SizedFrame):
+            return value.pixels()
+        if isinstance(value, _images.EncodedImage) and value.shape[:2] == self._size:
             return value.pixels()
         if self._resize and field.picture and value is not None and self._shape(field, value) != value.shape:
             return self._resize.resized_pixels(field.picture, value)

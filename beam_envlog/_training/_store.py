@@ -35,6 +35,7 @@ class RowStore:
         self.dtypes, self._count, self._cache_bytes = dict(dtypes), count, cache_bytes
         # NumPy gathers plain bytes faster than it does arrays of numbers.
         self._record = np.dtype([(name, f"V{dtype.itemsize}") for name, dtype in dtypes.items()])
+        self._typed_record = np.dtype(list(dtypes.items()))
         self._states_start = count * _PLACE.itemsize
         self._table_start = ((self._states_start + count) // _ALIGNMENT + 1) * _ALIGNMENT
         self._table_file, self._extras_file = ScratchFile(), ScratchFile()
@@ -48,6 +49,7 @@ class RowStore:
         self._places = np.ndarray(self._count, _PLACE, memory)
         self.states: Array = np.ndarray(self._count, np.uint8, memory, self._states_start)
         self._table = np.ndarray(num_rows, self._record, memory, self._table_start) if fits and self.dtypes else None
+        self._typed_table = None if self._table is None else self._table.view(self._typed_record)
         self._held = PerProcess(functools.partial(Cache, self._cache_bytes - len(memory)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -96,6 +98,14 @@ class RowStore:
             least = self._cache_bytes // _MOST_HELD_WITH_LOCATORS * has_locators
             self._held.value.put(slot, found, max(_UNPICKLED_GROWTH * size, least))
         return found
+
+    def records(self, start: int, stop: int) -> Array:
+        """These rows of the table, read-only, with a member for each of its fields."""
+        if self._typed_table is not None:
+            return self._typed_table[start:stop]
+        size = self._record.itemsize
+        content = self._table_file.read(self._table_start + start * size, (stop - start) * size)
+        return np.ndarray(stop - start, self._typed_record, content)
 
     def take(self, first_rows: Array, wanted: Mapping[str, Array]) -> dict[str, Array]:
         """Gives fields of the table, for samples whose episodes start at these rows.

@@ -309,3 +309,17 @@ def test_an_action_in_another_unit_is_not_made_relative(arms, change):
     episodes = open_episodes(arms / "bob").apply(source_groups=JOINTS).apply(set=change)
     with pytest.raises(UsageError, match="different units or frames"):
         episodes.samples(FIELDS, relative=True)
+
+
+@pytest.mark.parametrize("per_source", [False, True])
+@pytest.mark.parametrize("relative", [False, "0:2"])
+@pytest.mark.parametrize("sources", [["alice"], ["bob"], ["alice", "bob"]], ids="+".join)
+def test_samples_have_the_very_bits_that_apply_gives(sources, relative, per_source, arms):
+    episodes, fields = open_episodes([arms / own for own in sources]), {STATE: 0, "action": range(4), "source": 0}
+    samples = episodes.samples(fields, normalize="quantile", relative=relative, per_source=per_source)
+    together = samples.__getitems__(range(len(samples)))
+    for position, raw in enumerate(episodes.samples(fields)):
+        wanted = samples.normalizer.apply(raw)
+        for found, name in itertools.product((samples[position], together[position]), (STATE, "action")):
+            assert (found[name].dtype, found[name].shape) == (wanted[name].dtype, wanted[name].shape)
+            assert found[name].tobytes() == wanted[name].tobytes()

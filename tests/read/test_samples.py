@@ -452,3 +452,21 @@ def test_values_have_the_types_that_pytorch_collates(tmp_path):
         (np.ndarray, "u2"),
     ]
     assert all(value.flags.writeable for value in sample.values() if isinstance(value, np.ndarray))
+
+
+@pytest.mark.filterwarnings("ignore:Samples of observation/top are slow")
+@pytest.mark.parametrize("cache_bytes", [None, 0])
+@pytest.mark.parametrize("offsets", [0, 2, -9, [0], range(3), range(-2, 0), range(1, 3), [1, 0], [-1, -1, 1]], ids=str)
+def test_a_sample_alone_is_as_among_others_and_is_the_callers_own(offsets, cache_bytes, tmp_path):
+    episodes = open_episodes(written("parquet")(tmp_path / "a"))
+    request = dict.fromkeys(["observation/x", "action", "observation/top"], offsets) | {"reward": 0}
+    samples = check(episodes, request, cache_bytes=cache_bytes, scratch_bytes=0)
+    for position, wanted in enumerate(samples.__getitems__(range(len(samples)))):
+        for _ in range(2):
+            found = samples[position]
+            assert list(found) == list(wanted)
+            for name, value in found.items():
+                assert type(value) is type(wanted[name]) and value.dtype == wanted[name].dtype
+                assert np.array_equal(value, wanted[name]) and value.flags.c_contiguous and value.flags.aligned
+                if value.ndim:
+                    value[...] = 1
