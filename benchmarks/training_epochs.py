@@ -27,7 +27,8 @@ _FASTER = {
 _RECIPE = {
     "a recipe that trims, resamples and normalises, over plain samples: later epochs": ("recipe later", "later"),
     "the same with `scratch_bytes=0`": ("recipe unkept", "unkept"),
-    "the same in the first epoch, where it leaves out half of the decoded frames": ("recipe first", "first"),
+    "the same in the first epoch, where at half the rate no two samples share a key frame": ("recipe first", "first"),
+    "the first epoch without resampling, where as many do as in plain samples": ("full rate first", "first"),
 }
 
 
@@ -35,8 +36,9 @@ def _plain(dataset: Path, **options: Any) -> Samples:
     return open_episodes(dataset).samples(FIELDS, size=SIZE, **options)
 
 
-def _with_recipe(dataset: Path, **options: Any) -> Samples:
-    episodes = open_episodes(dataset).apply(trim="norm(diff(action)) > 0.001").apply(resample=15)
+def _with_recipe(dataset: Path, resamples: bool = True, **options: Any) -> Samples:
+    episodes = open_episodes(dataset).apply(trim="norm(diff(action)) > 0.001")
+    episodes = episodes.apply(resample=15) if resamples else episodes
     return episodes.samples(FIELDS, size=SIZE, normalize="quantile", **options)
 
 
@@ -58,6 +60,7 @@ def _round(name: str, dataset: Path, lerobot: Baseline) -> dict[str, float]:
         "lerobot": lerobot(dataset, 1, 200)(),
         "jpeg": _seconds(_plain(jpegs)),
         "recipe first": _seconds(recipe),
+        "full rate first": _seconds(_with_recipe(dataset, resamples=False)),
         "later": _seconds(plain, 2),
         "recipe later": _seconds(recipe, 4),
         "unkept": _seconds(_plain(dataset, scratch_bytes=0), most=_UNKEPT_DRAWS),
