@@ -16,6 +16,7 @@ from formats import handmade
 from support import cli, convert, lerobot
 
 from beam_envlog import DamageError, DataWarning, UsageError, open_episodes
+from beam_envlog._formats.lerobot.reading import _rows
 from beam_envlog._video import _frames
 
 CASES = ["v30_video", "v30_image", "v21_video", "v21_image"]
@@ -189,3 +190,10 @@ def test_row_groups_may_be_empty_or_longer_than_a_batch(tmp_path, monkeypatch):
             writer.write_table(rows.slice(start, stop - start))
     assert pq.read_metadata(path).num_row_groups == 4
     assert handmade.read(source) == (list(map(handmade.numbers_of, range(6))), "")
+
+
+@pytest.mark.parametrize("nest", [pa.list_, pa.large_list, lambda item: pa.list_(item, 2)])
+def test_a_slice_of_nested_lists_gives_its_own_rows(nest):
+    numbers = np.arange(20).reshape(5, 2, 2)
+    column = pa.chunked_array([pa.array(numbers.tolist(), nest(nest(pa.int64())))[2:4]])
+    np.testing.assert_array_equal(_rows.values(column), numbers[2:4], strict=True)

@@ -133,15 +133,26 @@ def values(chunks: Any) -> Tree:
     array = chunks.combine_chunks()
     array, shape = array.storage if isinstance(array, pa.ExtensionArray) else array, [len(array)]
     while hasattr(array, "value_lengths") and not array.null_count and len(array):
-        sizes = _arrow.to_numpy(array.value_lengths())
+        sizes, items = _sizes_and_items(array)
         if (sizes != sizes[0]).any():
             break
-        array, shape = array.flatten(), [*shape, int(sizes[0])]
+        array, shape = items, [*shape, int(sizes[0])]
     if array.null_count or not (
         pa.types.is_floating(array.type) or pa.types.is_integer(array.type) or array.type == pa.bool_()
     ):
         return _columns.from_values(chunks.to_pylist())
     return _arrow.to_numpy(array).reshape(shape)
+
+
+def _sizes_and_items(lists: Any) -> tuple[Array, Any]:
+    """Arrow's own methods import all its compute functions, which takes longer than to read most tables."""
+    if pa.types.is_fixed_size_list(lists.type):
+        offsets = (lists.offset + np.arange(len(lists) + 1)) * lists.type.list_size
+    elif pa.types.is_list(lists.type):
+        offsets = _arrow.to_numpy(lists.offsets)
+    else:
+        return _arrow.to_numpy(lists.value_lengths()), lists.flatten()
+    return np.diff(offsets), lists.values[int(offsets[0]) : int(offsets[-1])]
 
 
 def pictures(chunks: Any, folder: str, shape: tuple[int | None, ...] | None) -> Array:
