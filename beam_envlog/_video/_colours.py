@@ -32,7 +32,7 @@ class Converter:
 
     def convert(self, frame: Any, pixel_format: str) -> Any:
         options: dict[str, Any] = dict(self._options)
-        if pixel_format == "rgb24" and frame.format.name.startswith("yuv"):
+        if pixel_format in ("rgb24", "rgba") and frame.format.name.startswith("yuv"):
             # PyAV 15 takes every frame for BT.601 in the limited range, unless it is told otherwise.
             if matrix := _MATRICES.get(int(frame.colorspace)):
                 options |= {"src_colorspace": matrix, "dst_colorspace": "ITU601"}  # It converts only if these differ.

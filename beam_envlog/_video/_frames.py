@@ -1,6 +1,7 @@
 """Frames that stay in their video until someone needs their pixels."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
@@ -20,6 +21,7 @@ from beam_envlog._video._colours import Converter
 from beam_envlog.errors import _SKIP_ADVICE, DamageError, _MalformedError
 
 VIDEO = "video"
+_BYTE_PLANES = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p")
 _MOST_CURSORS = 4
 _MOST_EXCERPT_CURSORS = 8  # Cameras need one each only where their codecs or sizes differ.
 
@@ -135,6 +137,34 @@ def column_of(kind: type[VideoFrame], clip: Clip, numbers: Array, shape: tuple[i
     return _columns.object_array([kind(clip, number, shape) for number in numbers.tolist()])
 
 
+def thinned_stacks(column: Array, most: int) -> Iterator[Array]:
+    """RGB pictures thinned as by `_images.thinned`, up to `most` neighbours at a time, and with opaque alpha."""
+
+    def kind(value: Any) -> tuple[Clip | None, tuple[int, ...]]:
+        is_video = isinstance(value, VideoFrame) and value.is_lossy_video
+        is_planar = is_video and value.clip.form.pixel_format in _BYTE_PLANES
+        return value.clip if is_planar and value.can_scale(*value.shape[:2]) else None, value.shape
+
+    for (clip, shape), alike in itertools.groupby(column, kind):
+        while some := list(itertools.islice(alike, most)):
+            if clip is not None:
+                yield _cursor(clip).thinned([own.number for own in some], _images.thinning_step(shape))
+            else:
+                pixels = np.stack([_images.thinned(own) for own in some])
+                yield np.pad(pixels, [(0, 0)] * 3 + [(0, 1)], constant_values=255)
+
+
+def _bytes_of(plane: Any) -> Array:
+    return np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))
+
+
+@functools.lru_cache(maxsize=64)
+def _middles(length: int, count: int) -> slice | Array:
+    """The middles of so many equal parts. NumPy copies a slice far sooner than it follows indices."""
+    step, rest = divmod(length, count)
+    return (2 * np.arange(count) + 1) * length // (2 * count) if rest else slice(step // 2, None, step)
+
+
 class _Cursor:
     """A decoder that goes on from where it is, so that frames in order are each decoded once."""
 
@@ -172,6 +202,21 @@ class _Cursor:
 
     def scaled(self, number: int, height: int, width: int, is_smooth: bool) -> DecodedFrame:
         return DecodedFrame(self._converter.scale(self.frame(number), height, width, is_smooth), self._converter)
+
+    def thinned(self, numbers: list[int], step: int) -> Array:
+        """Picks from the planes into one tall frame, which is far quicker than to scale and convert each."""
+        form = self.clip.form
+        height, width = (2 * -(-side // (2 * step)) for side in (form.height, form.width))
+        strip = _clips.library().VideoFrame(width, height * len(numbers), form.pixel_format)
+        targets = [_bytes_of(plane).reshape(len(numbers), -1, plane.width) for plane in strip.planes]
+        for place, number in enumerate(numbers):
+            if (frame := self.frame(number)).format.name != form.pixel_format:
+                frame = self._converter.convert(frame, form.pixel_format)
+            for plane, target in zip(map(_bytes_of, frame.planes), targets):
+                rows, columns = map(_middles, plane.shape, target.shape[1:])
+                target[place] = plane[rows][:, columns]
+        strip.colorspace, strip.color_range = frame.colorspace, frame.color_range
+        return np.asarray(self._converter.convert(strip, "rgba").to_ndarray()).reshape(-1, height, width, 4)
 
     def close(self) -> None:
         self._stack.close()

@@ -160,7 +160,8 @@ def _stuck(state: Joints, action: Joints, pairs: Sequence[tuple[int, int]]) -> E
     is_still = np.abs(np.diff(positions, axis=0)) <= spans / 2000
     for place in np.flatnonzero((is_still.sum(axis=0) >= _LEAST_STUCK_ROWS) & (spans > least_move)).tolist():
         joint, edges = pairs[place][0], np.flatnonzero(np.diff(is_still[:, place], prepend=False, append=False))
-        for start, last in edges.reshape(-1, 2).tolist() if not grippers[joint] else ():
+        runs = edges.reshape(-1, 2)
+        for start, last in runs[runs[:, 1] - runs[:, 0] >= _LEAST_STUCK_ROWS].tolist() if not grippers[joint] else ():
             held, asked = positions[start : last + 1, place], commands[start : last + 1, place]
             # A joint may lag, so the command must be far from it, and moving, for a good while.
             is_ignored = (np.abs(asked - held)[1:] > least_move[place]) & (np.abs(np.diff(asked)) > spans[place] / 500)

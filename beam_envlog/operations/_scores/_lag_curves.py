@@ -114,7 +114,8 @@ def _averaged(agreements: list[Array], speed: Array, change: Array, blur: float)
 
 
 def _mirrored(values: Array, rows: int) -> Array:
-    return np.pad(values, [(rows, rows)] + [(0, 0)] * (values.ndim - 1), "symmetric")
+    places = np.arange(-rows, len(values) + rows) % (2 * len(values))
+    return values.take(np.minimum(places, 2 * len(values) - 1 - places), axis=0)
 
 
 def _smooth(values: Array, sigma: float) -> Array:
@@ -128,8 +129,14 @@ def _smooth(values: Array, sigma: float) -> Array:
 
 
 def _running_mean(values: Array, rows: int) -> Array:
-    sums = _mirrored(values, rows // 2 + 1).cumsum(axis=0)
-    return np.asarray((sums[rows:-1] - sums[: -rows - 1]) / rows)
+    """Adds sums of 1, 2, 4 and more rows, which is several times as quick as NumPy's `cumsum` down the columns."""
+    sums, total = _mirrored(values, rows // 2), np.zeros_like(values)
+    for span in (1 << bit for bit in range(rows.bit_length())):
+        if span > 1:
+            sums = sums[: -span // 2] + sums[span // 2 :]
+        if rows & span:
+            total += sums[rows % span :][: len(values)]
+    return np.asarray(total / rows)
 
 
 def _components(values: Array, floor: float, ridge: float) -> Array:
@@ -147,7 +154,8 @@ def _components(values: Array, floor: float, ridge: float) -> Array:
 
 def _lagged(early: Array, late: Array, reach: int) -> Array:
     """For each lag, the sum of the products of one series with the other's later values."""
-    return np.correlate(np.pad(late, reach), early, "valid")
+    margin = np.zeros(reach, late.dtype)
+    return np.correlate(np.concatenate([margin, late, margin]), early, "valid")
 
 
 def _agreement(joints: Array, pictures: Array, reach: int, near: int) -> Array:
@@ -156,10 +164,11 @@ def _agreement(joints: Array, pictures: Array, reach: int, near: int) -> Array:
     That is a sum over pairs of rows. Those within `near` of each other are alike at any lag, so they are taken out.
     """
     count = len(joints)
-    padded = np.pad(joints.T, ((0, 0), (reach, reach)))
+    padded = np.zeros((joints.shape[1], count + 2 * reach), joints.dtype)
+    padded[:, reach : reach + count] = joints.T
     windows = np.lib.stride_tricks.sliding_window_view(padded, count, axis=1)
-    fit = np.square(np.ascontiguousarray(windows).reshape(-1, count) @ pictures).sum(axis=1)
-    fit = fit.reshape(len(padded), -1).sum(axis=0)[::-1].astype(float)
+    products = windows.transpose(1, 0, 2) @ pictures  # With the lags first, the windows need no copy.
+    fit = np.einsum("ijk,ijk->i", products, products)[::-1].astype(float)
     for gap in range(near + 1):
         early, late = (np.einsum("ij,ij->i", own[gap:], own[: count - gap]) for own in (joints, pictures))
         fit -= (2 if gap else 1) * _lagged(early, late, reach)

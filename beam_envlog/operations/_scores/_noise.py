@@ -60,6 +60,8 @@ def swings(curves: Curves, ranges: Array) -> Array:
         travel = np.abs(steps).sum(axis=0)
         goes_back = travel > _LEAST_WIDTHS * width
         places = np.flatnonzero(goes_back & (width > _LEAST_WIDTH * ranges[line, episodes]))
+        if not len(places):
+            continue
         steps = steps[:, places] / travel[places]
         own, beside = steps[1:-1], steps[2:] + steps[:-2]
         multiple = ratio((own * beside).sum(axis=0), np.square(own).sum(axis=0))

@@ -11,6 +11,7 @@ from beam_envlog.operations._scores._joints import Curves, Joint, ratio
 _MOST_FIELDS, _MOST_COMPARED = 4, 6
 _SPAN = 3  # Movements over this many rows are compared, as those of single rows are mostly noise.
 _LONGEST_SECONDS, _LONGEST_ROWS = 2, 45
+_QUICK_FACTORS = (1, 3, 5, 9, 15)  # A transform is quick if its size is one of these times a power of two.
 
 
 class Pairing(NamedTuple):
@@ -110,9 +111,8 @@ def _movements(curves: Curves, pairing: Pairing) -> tuple[Array, Array]:
 
 def _correlations(a: Array, b: Array, lengths: Array, longest: int) -> Array:
     """For each episode and each lag from `-longest` up, over the rows that overlap, if those are at least half."""
-    from scipy import fft  # Importing it takes longer than most commands may.
-
-    size, shifts = fft.next_fast_len(a.shape[2] + longest, real=True), np.arange(-longest, longest + 1)
+    fft, shifts = np.fft, np.arange(-longest, longest + 1)  # To import SciPy's takes longer than it saves.
+    size = min(odd << ((a.shape[2] + longest - 1) // odd).bit_length() for odd in _QUICK_FACTORS)
     products = fft.irfft((fft.rfft(a, size).conj() * fft.rfft(b, size)).sum(axis=0), size)[:, shifts]
     energy = np.ones_like(products, np.float64)
     for values, cut in ((a, shifts), (b, -shifts)):

@@ -12,6 +12,7 @@ from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._picture_layout import Layout, PictureField
 from beam_envlog._model._tree import Path
+from beam_envlog._video import _frames
 
 _CELLS = 16  # Frames are compared by the means of about this many cells along their longer side.
 _CODEC_BLOCK = 8  # Cells of whole blocks average out a codec's errors best.
@@ -109,17 +110,13 @@ def _look_at_video(column: Array, starts: set[int], add_counts: Callable[[Array]
 
     counts, found, brightness = np.zeros(3 * 256, np.int64), list[tuple[int, bool, bool]](), list[Array]()
     first_of_run: Any = None
-    for frames in _stacks(map(_images.thinned, column)):
-        count, height, width, _ = frames.shape
-        blocks = max(1, round(max(height, width) / _CELLS / _CODEC_BLOCK))
-        side = max(1, min(blocks * _CODEC_BLOCK, min(height, width) // 4))
-        strip = Image.fromarray(frames.reshape(-1, width, 3))
-        if add_counts:
-            counts += strip.histogram()
-        if height % side:  # No cell may reach into the next frame.
-            strip = Image.fromarray(frames[:, : height - height % side].reshape(-1, width, 3))
-        whole_cells = (0, 0, width - width % side, strip.height)
-        every_cell = np.asarray(strip.reduce(side, whole_cells)).reshape(count, -1, 3).astype(np.float32)
+    for frames in _frames.thinned_stacks(column, _STACKED_FRAMES):
+        if add_counts:  # Pillow keeps four bytes for a pixel, so it takes these without a copy.
+            size = frames.shape[2], len(frames) * frames.shape[1]
+            counts += Image.frombuffer("RGBX", size, np.ascontiguousarray(frames), "raw", "RGBX", 0, 1).histogram()[
+                : len(counts)
+            ]
+        every_cell = _coloured_cells(frames)
         brightness += list(every_cell @ _LUMA)
         may_be_blank = (np.ptp(every_cell[..., 1], axis=1) < _BLANK_NOISE).tolist()
         for pixels, cells, is_even in zip(frames, every_cell, may_be_blank):
@@ -132,8 +129,19 @@ def _look_at_video(column: Array, starts: set[int], add_counts: Callable[[Array]
     return Prints(checksums, blanks.astype(bool), is_new.astype(bool), brightness, is_lossy=True)
 
 
+def _coloured_cells(frames: Array) -> Array:
+    """The mean red, green and blue of each cell, in whole levels."""
+    count, height, width, channels = frames.shape
+    blocks = max(1, round(max(height, width) / _CELLS / _CODEC_BLOCK))
+    side = max(1, min(blocks * _CODEC_BLOCK, min(height, width) // 4))
+    rows = frames[:, : height - height % side, : width - width % side].reshape(count, height // side, side, -1)
+    sums = rows.sum(axis=2, dtype=np.uint16).astype(np.float32).reshape(-1, side * channels)
+    sums = sums @ np.tile(np.eye(channels, 3, dtype=np.float32), (side, 1))
+    return np.asarray(np.floor(sums / side**2 + 0.5).reshape(count, -1, 3))
+
+
 def _stacks(frames: Iterator[Array]) -> Iterator[Array]:
-    """A few neighbours of one size at a time, as each call of Pillow costs more than one small frame does."""
+    """A few neighbours of one size at a time, as each call of NumPy costs more than one small frame does."""
     for _, alike in itertools.groupby(frames, np.shape):
         while some := list(itertools.islice(alike, _STACKED_FRAMES)):
             yield np.stack(some)
