@@ -15,6 +15,7 @@ from beam_envlog._formats import _registry
 from beam_envlog._formats._output import StoredFile
 from beam_envlog._formats._range import EpisodeRange, Span
 from beam_envlog._model._episode import block_of
+from beam_envlog._passes._results import Results
 from beam_envlog._write._job import Job, Receipt
 from beam_envlog._write._roster import Roster
 from beam_envlog._write._sharding import Sharding
@@ -29,7 +30,7 @@ def bytes_for_each_episode(total):
     job = Job("gs://bucket/datasets/out", _registry.writer("parquet", "out"), Sharding(shuffle=True)).started(True)
     count, schema = total // SPILL_BYTES * SPILL_EPISODES, block_of(open_episodes(EXAMPLE)[0]).schema
     indices, ones = np.arange(count), np.ones(count, np.int64)
-    roster = Roster(indices, indices * 7919, ones, -ones, indices, 100 * ones)
+    roster = Roster(indices, indices * 7919, ones, -ones, indices, 100 * ones, np.zeros(count))
     order = job.sharding.order(roster)
     order = order[np.argsort(order // SPILL_EPISODES, kind="stable")]
     frames = np.arange(SPILL_EPISODES + 1)[:, np.newaxis] * [1, SPILL_BYTES // SPILL_EPISODES]
@@ -62,7 +63,7 @@ def many_shards(count):
         spans.append(Span(dataclasses.replace(shard, num_episodes=1, decoded_bytes=10**8, **own), number, 0, 1))
     source = plan.sources[0]._replace(segments=[span.segment for span in spans])
     episodes = dataclasses.replace(plan.episodes, spans=tuple(spans))
-    return Episodes(dataclasses.replace(plan, episodes=episodes, sources=(source,)), range(count))
+    return Episodes(Results(dataclasses.replace(plan, episodes=episodes, sources=(source,))))
 
 
 def test_the_graph_of_100_000_shards_is_small(gcs, out, monkeypatch):
