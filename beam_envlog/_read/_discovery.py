@@ -112,7 +112,8 @@ def _unknown_data(discovery: Discovery) -> Iterator[UsageError]:
     """Files within a source are its side files, and are named as such."""
     places = {found.location for _, found in discovery.found.values()}
     for location, entry in sorted(discovery.unknown):
-        is_model = location.lower().endswith((".pkl", ".pickle", ".pt"))  # Trainers leave these beside their data.
+        # Trainers leave these beside their data.
+        is_model = _files.path_of(location).lower().endswith((".pkl", ".pickle", ".pt"))
         if not is_model and places.isdisjoint(_with_parents(location)):
             yield UsageError(f"{_describe_unknown(location, entry)} {_NAME_OTHERS} {_REMEDY}")
 

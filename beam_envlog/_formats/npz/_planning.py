@@ -51,7 +51,7 @@ def _plan_file(location: str, entry: FileInfo) -> _Planned | None:
                 return _Planned(_dreamer.EpisodeFile.of(stamp, headers))
             cause = DamageError("it lacks one of action, reward, and discount or is_first, which the others here have")
             lost = LostSegment.of_damage(location, cause, _episode_files.episode_id(location))
-            return _Planned(lost, is_stray=True) if _RECORDING.fullmatch(location) else None
+            return _Planned(lost, is_stray=True) if _RECORDING.fullmatch(_files.path_of(location)) else None
     except DamageError as error:
         return _Planned(LostSegment.of_damage(location, error, _episode_files.episode_id(location)))
 
@@ -88,7 +88,8 @@ class NpzReader(FolderReader):
         if found and all(isinstance(one.detail.content, LostSegment) for one in found) and len(names) == len(files):
             raise DamageError(f"{_files.shown(found[0].location)}: {found[0].detail.content.cause}. Restore the file.")
         is_known = (
-            not isinstance(one.detail.content, LostSegment) or _RECORDING.fullmatch(one.location) for one in found
+            not isinstance(one.detail.content, LostSegment) or _RECORDING.fullmatch(_files.path_of(one.location))
+            for one in found
         )
         return found if any(is_known) else []
 

@@ -74,7 +74,7 @@ class ZarrReader(Reader):
 def _in_zip(location: str, entry: FileInfo) -> Found | None:
     """Other people's zip files count only as *.zarr.zip, since a download often lies beside what it was unpacked to."""
     is_ours = _manifest.is_manifest(location)
-    if not is_ours and not location.lower().endswith(".zarr.zip"):
+    if not is_ours and not _files.path_of(location).lower().endswith(".zarr.zip"):
         return None
     group = Group(location, Stamp.of(location, entry))
     if is_ours and (manifest := _manifest.read_manifest(location))["format"] == FORMAT.name:
@@ -93,7 +93,7 @@ def _in_zip(location: str, entry: FileInfo) -> Found | None:
 def _written_as_split(group: Group) -> dict[str, Mapping[str, Any]]:
     """One split of a dataset of ours can be named by itself, and its hashes then lie in the folder above."""
     above = _files.parent(group.location)
-    if group.archive or not group.location.endswith(".zarr") or not _manifest.is_manifest(above):
+    if group.archive or not _files.path_of(group.location).endswith(".zarr") or not _manifest.is_manifest(above):
         return {}
     return _buffer.files_in(_manifest.read_manifest(above), _files.basename(group.location))
 

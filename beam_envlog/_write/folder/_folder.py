@@ -75,13 +75,18 @@ class Folder:
         if self.intents:
             return _upgrading.upgraded(next(iter(self.intents.values()))["manifest"])
         with contextlib.suppress(*[DamageError] if or_none else ()):
-            return read_manifest(self._job.output) if is_manifest(self._job.output) else None
+            return read_manifest(self._job.output) if self._has_manifest(self._job.output) else None
         return None
+
+    def _has_manifest(self, location: str) -> bool:
+        """The listing spares a store the question, unless publishing has gone on since."""
+        may_have = MANIFEST in self.files or bool(self.intents) or location != self._job.folder
+        return may_have and is_manifest(location)
 
     def ours(self) -> set[str]:
         """The files that this package has written, and so may delete."""
         output, listed = self._job.folder, self._interrupted()
-        if is_manifest(output):
+        if self._has_manifest(output):
             with contextlib.suppress(DamageError):
                 return listed | {MANIFEST, *(file["path"] for file in read_stored_manifest(output)["files"])}
         if listed or not self._visible():
@@ -92,7 +97,7 @@ class Folder:
             for path in format_.new_reader().remains(output, self.files)
             if not _stale.is_made_from_values(path) or _registry.writer_class(name).claims(path)
         }
-        return remains | {MANIFEST} if remains or is_manifest(output) else set()
+        return remains | {MANIFEST} if remains or self._has_manifest(output) else set()
 
     def stale(self, ours: set[str]) -> set[str]:
         """The files that this job will make untrue, and that are not among `ours`."""

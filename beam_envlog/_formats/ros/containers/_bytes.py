@@ -33,7 +33,7 @@ class File(NamedTuple):
     @property
     def is_packed(self) -> bool:
         """Whether rosbag2 compressed it as a whole."""
-        return self.location.endswith(".zstd")
+        return _files.path_of(self.location).endswith(".zstd")
 
 
 class Bytes:
