@@ -66,7 +66,7 @@ def details(run: Block, skipped: Sequence[str], with_numbers: bool) -> Array:
         digest = xxhash.xxh3_64(heading)
         rows = (column[row] for row in range(start, stop) for column in regular)
         for content in rows if table is None else [table[start:stop].ravel()]:
-            digest.update(content)
+            digest.update(content.data)
         for column in others:
             _update(digest, column[start:stop])
         for path, value in sorted(_tree.leaves(metadata, (METADATA,)), key=lambda leaf: repr(leaf[0])):

@@ -107,3 +107,8 @@ def test_raw_recordings_on_a_store(kind, minio, tmp_path, out):
     minio.upload(folder, f"raw/{kind}")
     cli("convert", minio.uri(f"raw/{kind}{pattern}"), "-o", out, *["--reader", reader] * bool(reader))
     assert list(open_episodes(out)) == list(open_episodes(f"{folder}{pattern}", reader=reader))
+
+
+def test_a_file_is_no_output_folder(store):
+    store.upload(recorded("plain"), "taken")
+    assert "this is a file" in cli("convert", EXAMPLE, "-o", store.uri("taken/metadata.riegeli"), status=2).stderr
