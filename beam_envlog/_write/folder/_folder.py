@@ -43,9 +43,7 @@ class Folder:
 
     def __init__(self, job: Job) -> None:
         self._job, self._name = job, _files.shown(job.output)
-        self.files: Mapping[str, FileInfo] = {}
-        with contextlib.suppress(NotADirectoryError):
-            self.files = _files.list_files(job.folder)
+        self.files: Mapping[str, FileInfo] = _files.list_files(job.folder)
         if not self.files and _files.kind(job.folder) == "file":
             raise UsageError(f"{self._name}: this is a file, and the output is a folder. Choose another path.")
         self.other_jobs: dict[str, float] = {}  # Each has the time at which it last wrote anything.

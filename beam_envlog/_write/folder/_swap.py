@@ -15,7 +15,6 @@ from beam_envlog._formats._manifest import (
     MANIFEST,
     STAGING,
     is_inside,
-    is_manifest,
     json_bytes,
     manifest_json,
     read_json,
@@ -88,8 +87,9 @@ def paths_in(intent: dict[str, Any]) -> list[str]:
 
 
 def published_job(output: str) -> str | None:
-    with contextlib.suppress(DamageError, AttributeError):
-        return manifest_json(output).get("job") if is_manifest(output) else None
+    with contextlib.suppress(DamageError, AttributeError, FileNotFoundError, IsADirectoryError):
+        job: str | None = manifest_json(output).get("job")
+        return job
     return None
 
 
