@@ -49,6 +49,7 @@ class Clip:
         stated: Gives what its source states in place of `colours`, if anything.
         measures: What `stated` gave, once a writer has accepted that.
         origin: The file that it was cut from, for messages.
+        hidden: How many of its first and last frames are no part of the episode, and only needed to decode it.
         is_excerpt: It is decoded once, in one go, so the next clip may take over its decoder.
     """
 
@@ -63,9 +64,14 @@ class Clip:
     is_excerpt: bool = False
     stated: Callable[[], Array | None] | None = None
     measures: Array | None = None
+    hidden: tuple[int, int] = (0, 0)
 
     def __len__(self) -> int:
         return len(self.frames)
+
+    @property
+    def shown(self) -> range:
+        return range(self.hidden[0], len(self) - self.hidden[1])
 
     def key_before(self, frame: int) -> int:
         """The packet at which decoding starts, to reach a frame."""
@@ -85,24 +91,6 @@ class Clip:
             earlier = since_earlier_key.digest() if frame < latest_key_frame else b""
             digests[frame] = since_key.digest() + earlier
         return digests
-
-    def part(self, frames: Array) -> "Clip | None":
-        """A clip of just these frames, unless they need others to be decoded."""
-        if np.array_equal(frames, np.arange(len(self))):
-            return self if self.stands_alone(0) else None
-        if self.is_key.all() and not self.form.delay:
-            places, order = frames, np.arange(len(frames))
-        else:
-            places = self.key_before(int(frames[0])) + np.arange(len(frames))
-            if places[-1] >= len(self) or not self.is_key[places[0]]:
-                return None
-            # Where frames are reordered, the first packets can hold frames with gaps between them.
-            order = self.frames[places] - frames[0]
-            if not np.array_equal(np.sort(order), np.arange(len(frames))) or (np.diff(frames) != 1).any():
-                return None
-        if not self.stands_alone(int(places[0])):
-            return None
-        return self.with_packets([self.packet_bytes(place) for place in places.tolist()], order, self.is_key[places])
 
     def stands_alone(self, place: int) -> bool:
         """Whether this key frame may follow another clip. One of an open group of pictures may only start a file."""

@@ -12,7 +12,7 @@ import numpy as np
 from beam_envlog._model import _images
 from beam_envlog._model._columns import Array
 from beam_envlog._video import _clips
-from beam_envlog._video._clips import Clip
+from beam_envlog._video._clips import Clip, Form
 from beam_envlog._video._colours import Converter, has_usual_colours
 from beam_envlog._video._frames import DecodedFrame
 
@@ -22,6 +22,7 @@ _CODECS = {
     "h264": ("libx264", "yuv420p", {"g": "2", "crf": "30", "threads": "1"}),
     "lossless": ("libx264rgb", "rgb24", {"g": "2", "qp": "0", "preset": "veryfast", "threads": "1"}),
 }
+_FINEST = {"crf": "1"}  # Below this, a video leaves the profile that all players decode.
 _LEAST_LOSSY_SIDE = 64
 
 
@@ -48,10 +49,15 @@ def _usual_priority() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _new_video(file: io.BytesIO, encoder: str, shape: tuple[int, ...], fps: float, **settings: Any) -> Iterator[Any]:
+def _new_video(
+    file: io.BytesIO, encoder: str, shape: tuple[int, ...], fps: float, like: Form | None = None, **settings: Any
+) -> Iterator[Any]:
     os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 then prints only errors.
     with _clips.library().open(file, "w", format="mp4") as container:
         stream = container.add_stream(encoder, rate_of(fps), height=shape[0], width=shape[1], **settings)
+        if like:
+            codec = stream.codec_context
+            codec.colorspace, codec.color_range, codec.color_primaries, codec.color_trc = like.colour_tags
         with _usual_priority():
             container.start_encoding()
         yield stream
@@ -63,23 +69,51 @@ def _as_clip(file: io.BytesIO) -> Clip:
 
 
 def encode(frames: Iterable[Array | DecodedFrame], shape: tuple[int, ...], codec: str, fps: float) -> Clip:
-    encoder, pixel_format, options = _CODECS[codec]
+    return _encode(frames, shape, codec, fps, _CODECS[codec][2])
+
+
+def can_match(form: Form) -> bool:
+    """Whether we have an encoder for video of this kind."""
+    codec = "lossless" if form.pixel_format == "gbrp" else form.codec
+    is_known = codec == "lossless" or (codec in _CODECS and _CODECS[codec][1] == form.pixel_format)
+    return is_known and codec_for(codec, (form.height, form.width)) == codec
+
+
+def encode_finely(frames: Array, codec: str, fps: float) -> Clip:
+    """For frames of one video. They lose as little as the codec allows, and keep their colour space."""
+    _, pixel_format, options = _CODECS[codec]
+    form = frames[0].clip.form
+    like = form if form.pixel_format == pixel_format and frames[0].is_lossy_video else None
+    decoded = (frame.unconverted() for frame in frames)
+    return _encode(decoded, frames[0].shape, codec, fps, options | (_FINEST if "crf" in options else {}), like)
+
+
+def _encode(
+    frames: Iterable[Array | DecodedFrame],
+    shape: tuple[int, ...],
+    codec: str,
+    fps: float,
+    options: dict[str, str],
+    like: Form | None = None,
+) -> Clip:
+    encoder, pixel_format, _ = _CODECS[codec]
     file, converter = io.BytesIO(), Converter()
-    with _new_video(file, encoder, shape, fps, options=options, pix_fmt=pixel_format) as stream:
+    with _new_video(file, encoder, shape, fps, like, options=options, pix_fmt=pixel_format) as stream:
         unit = 1 / rate_of(fps)
         for number, value in enumerate(frames):
-            frame = _as_frame(value, pixel_format, converter)
+            frame = _as_frame(value, pixel_format, converter, has_own_tags=like is not None)
             frame.pts, frame.time_base = number, unit
             stream.container.mux(stream.encode(frame))
         stream.container.mux(stream.encode())
     return _as_clip(file)
 
 
-def _as_frame(value: Array | DecodedFrame, pixel_format: str, converter: Converter) -> Any:
+def _as_frame(value: Array | DecodedFrame, pixel_format: str, converter: Converter, has_own_tags: bool) -> Any:
     av = _clips.library()
-    if isinstance(value, DecodedFrame) and value.frame.format.name == pixel_format and has_usual_colours(value.frame):
-        value.frame.pict_type = av.video.frame.PictureType.NONE  # The encoder would follow the source's key frames.
-        return value.frame
+    frame = value.frame if isinstance(value, DecodedFrame) else None
+    if frame is not None and frame.format.name == pixel_format and (has_own_tags or has_usual_colours(frame)):
+        frame.pict_type = av.video.frame.PictureType.NONE  # The encoder would follow the source's key frames.
+        return frame
     pixels = _images.pixels_of(value)
     colour = pixels if pixels.shape[2:] == (3,) else np.repeat(np.atleast_3d(pixels), 3, axis=2)
     return converter.convert(av.VideoFrame.from_ndarray(np.ascontiguousarray(colour), "rgb24"), pixel_format)

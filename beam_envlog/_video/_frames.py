@@ -79,6 +79,10 @@ class VideoFrame(EncodedImage):
     def decoded(self, pixel_format: str) -> Array:
         return _cursor(self.clip).pixels(self.number, pixel_format)
 
+    def unconverted(self) -> "DecodedFrame | Array":
+        """For an encoder. To go through RGB would lose a little of every colour."""
+        return _cursor(self.clip).unconverted(self.number) if self.is_lossy_video else self.pixels()
+
     def check(self) -> None:
         if self.is_jpeg:
             self.pixels()
@@ -87,13 +91,13 @@ class VideoFrame(EncodedImage):
 
 
 class PackedFrame(VideoFrame):
-    """One whose clip is exactly its episode's video, ready to be written."""
+    """One whose clip is its episode's video, ready to be written."""
 
     __slots__ = ()
 
     @property
     def nbytes(self) -> int:
-        return len(self.clip.content) // len(self.clip) + 64
+        return len(self.clip.content) // len(self.clip.shown) + 64
 
 
 class ScaledFrame(EncodedImage):
@@ -202,6 +206,9 @@ class _Cursor:
 
     def scaled(self, number: int, height: int, width: int, is_smooth: bool) -> DecodedFrame:
         return DecodedFrame(self._converter.scale(self.frame(number), height, width, is_smooth), self._converter)
+
+    def unconverted(self, number: int) -> DecodedFrame:
+        return DecodedFrame(self.frame(number), self._converter)
 
     def thinned(self, numbers: list[int], step: int) -> Array:
         """Picks from the planes into one tall frame, which is far quicker than to scale and convert each."""

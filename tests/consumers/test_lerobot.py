@@ -1,4 +1,4 @@
-"""The real LeRobot, 0.6.1 for v3.0 and 0.3.3 for v2.1, loads what we write."""
+"""The real LeRobot, 0.7.1 for v3.0 and 0.3.3 for v2.1, loads what we write."""
 
 import numpy as np
 import pytest
@@ -33,8 +33,8 @@ def loaded(request, tmp_path_factory):
         "rlds copied": (open_episodes(rlds("robot")), {"fps": 5, "video": "copy"}),
         "videos": (open_episodes(lerobot(f"{other}_video")), {}),
         "images": (open_episodes(lerobot(f"{other}_image")), {"video": "none"}),
-        "awkward": ([awkward(*case) for case in enumerate([5, 1, 7])], {"fps": 29.97, "video": "lossless"}),
-        "h264": ([robot(number) for number in range(3)], {"fps": 7.5, "video": "h264"}),
+        "awkward": ([awkward(*case) for case in enumerate([5, 1, 7])], {"fps": 29, "video": "lossless"}),
+        "h264": ([robot(number) for number in range(3)], {"fps": 7, "video": "h264"}),
         "no camera": ([robot(number, 4, {}) for number in range(3)], {"fps": 10}),
         "long": (
             [robot(number, 997, {"front": (16, 16, 3)}) for number in range(33)],

@@ -1,16 +1,18 @@
 """The real LeRobot takes its next steps with what we write."""
 
 import re
+import shutil
 
 import h5py
 import numpy as np
 import pytest
 from environments import ask
+from formats.handmade import encode
 from support import cli, rlds
 
 from beam_envlog import Episode, open_episodes, write_episodes
 
-NAMES = ["rlds", "robomimic", "arms"]
+NAMES = ["rlds", "robomimic", "arms", "trimmed", "trimmed_with_b_frames"]
 JOINTS = ("elbow", "wrist", "gripper")
 
 
@@ -30,14 +32,14 @@ def write_robomimic(path):
         file["mask/train"], file["mask/valid"] = [b"demo_0", b"demo_1"], [b"demo_2"]
 
 
-def write_arm(folder, order, numbers):
+def write_arm(folder, order, numbers, video="h264"):
     def episode(number):
         rows = np.array([[JOINTS.index(joint) + t / 8 + number for joint in order] for t in range(6)], np.float32)
         observations = {"state": rows, "front": shades(number).astype(np.uint8)}
         names = dict.fromkeys(("action", "observation/state"), order)
         return Episode.from_rollout(observations, rows, np.zeros(6), metadata={"task": "go"}, fps=10, names=names)
 
-    write_episodes(map(episode, numbers), folder, format="lerobot", video="h264")
+    write_episodes(map(episode, numbers), folder, format="lerobot", video=video)
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +48,20 @@ def used(tmp_path_factory):
     write_robomimic(root / "lift.hdf5")
     write_arm(root / "left", JOINTS, [0, 1])
     write_arm(root / "right", JOINTS[::-1], [2, 3])
+    write_arm(root / "av1", JOINTS, range(4), "av1")
+    reordered = {"g": "30", "bf": "3", "x264-params": "b-adapt=0:scenecut=0", "crf": "10"}
+    write_arm(root / "reordered", JOINTS, range(4))
+    shutil.rmtree(root / "reordered/meta/beam_envlog"), (root / "reordered/manifest.json").unlink()
+    pictures = np.concatenate([shades(number) for number in range(4)]).astype(np.uint8)
+    encode(next(root.glob("reordered/videos/**/*.mp4")), pictures, **reordered)
+    trim = "--trim", "(steps.timestamp > 0.05) and (steps.timestamp < 0.45)", "--video", "copy"
     state = "observation/state=concat(observation.eef_pos, observation.gripper)"
     calls = {
         "rlds": [rlds("robot"), "--fps", 5, "--video", "copy", "--drop", "observation/time"],
         "robomimic": [root / "lift.hdf5", "--set", "task='lift'", "--set", state, "--video", "lossless"],
         "arms": [root / "left", root / "right", "--num-shards", 3],
+        "trimmed": [root / "av1", *trim],
+        "trimmed_with_b_frames": [root / "reordered", *trim, "--num-shards", 2],
     }
     for name, call in calls.items():
         assert "To train there" not in cli("convert", *call, "-o", root / name, "--format", "lerobot").stderr
@@ -66,7 +77,7 @@ def assert_rows(rows, episodes, tolerance):
         np.testing.assert_allclose([row[f"observation.images.{camera}"] for row in rows], means, atol=tolerance)
 
 
-@pytest.mark.parametrize("loader", ["rows", "streamed"])
+@pytest.mark.parametrize("loader", ["rows", "with_pyav", "streamed"])
 @pytest.mark.parametrize("name", NAMES)
 def test_each_row_comes_with_its_own_frames(name, loader, used):
     episodes, answer = used[name]

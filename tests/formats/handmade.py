@@ -142,6 +142,15 @@ def build(
     return folder
 
 
+def decoded(folder):
+    """The numbers in all frames of its videos, without this package."""
+    numbers = []
+    for path in sorted(folder.glob("videos/**/*.mp4")):
+        with av.open(path) as container:
+            numbers += [number_in(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+    return numbers
+
+
 def shown_by(episode):
     """The numbers in its frames, once they are found to be those of its actions."""
     numbers = list(map(number_in, episode.steps["observation"]["images"]["top"]))

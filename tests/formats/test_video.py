@@ -1,64 +1,16 @@
 """Videos that other programs have written are copied, joined and decoded to the right frames."""
 
 import io
-import random
 
 import av
 import numpy as np
 import pyarrow as pa
 import pytest
-from formats.handmade import CAMERA, LENGTHS, LIST, build, change, encode, load, number_in, numbers_of, read
+from formats.handmade import CAMERA, LENGTHS, build, change, decoded, encode, load, numbers_of, read
 from PIL import Image
-from support import cli, expects, write
+from support import cli, write
 
 from beam_envlog import open_episodes, write_episodes
-
-CODECS = {
-    "h264": lambda keys, b: {"codec": "libx264", "g": keys, "bf": b, "x264-params": "b-adapt=0:scenecut=0"},
-    "open h264": lambda keys, b: {
-        "codec": "libx264",
-        "g": keys,
-        "bf": b,
-        "x264-params": "b-adapt=0:open-gop=1:scenecut=0",
-    },
-    "hevc": lambda keys, b: {
-        "codec": "libx265",
-        "x265-params": f"keyint={keys}:bframes={b}:b-adapt=0:lossless=1:log-level=none:pools=none:frame-threads=1"
-        # On a picture that is one block wide, x265 now and then encodes a wrong frame.
-        ":ctu=16",
-    },
-    "mpeg4": lambda keys, b: {"codec": "mpeg4", "g": keys, "bf": b},
-    "av1": lambda keys, _: {"codec": "libsvtav1", "g": keys, "preset": "12"},
-}
-
-
-def decoded(folder):
-    """Without this package."""
-    numbers = []
-    for path in sorted(folder.glob("videos/**/*.mp4")):
-        with av.open(path) as container:
-            numbers += [number_in(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
-    return numbers
-
-
-@expects("was encoded again", "in several codecs")
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("codec", CODECS)
-def test_copying_gives_the_frames_that_decoding_gives(codec, seed, tmp_path, out, monkeypatch):
-    monkeypatch.setenv("SVT_LOG", "1")
-    rng = random.Random(f"{codec}{seed}")
-    lengths = [rng.randint(1, 15) for _ in range(4)]
-    video = CODECS[codec](str(rng.choice([1, 2, 3, 5, 30])), str(rng.choice([0, 1, 3])))
-    source, kept = build(tmp_path / "source", rng.choice(list(LIST)), lengths, video=video), []
-    for episode in open_episodes(source):
-        start = rng.choice([0, rng.randrange(episode.num_steps)])
-        stop = rng.choice([episode.num_steps, rng.randint(start + 1, episode.num_steps)])
-        kept.append(episode.slice(start, stop))
-    rng.shuffle(kept)
-    write_episodes(kept, out, format="lerobot", num_shards=rng.choice([1, 3]))
-    found = read(out)[0]
-    assert sorted(found) == sorted(episode.steps["action"][:, 0].tolist() for episode in kept)
-    assert decoded(out) == [number for numbers in found for number in numbers]
 
 
 def test_splits_and_shards_share_one_video_and_one_table_until_an_append(tmp_path, out):

@@ -14,11 +14,12 @@ from beam_envlog._model import _images
 from beam_envlog._model._columns import Array
 from beam_envlog._model._numbers import Numbers, dimensions_of
 from beam_envlog._video._clips import Clip
-from beam_envlog._video._frames import ScaledFrame
+from beam_envlog._video._frames import ScaledFrame, VideoFrame
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 MEASURES = ("min", "max", "mean", "std", *QUANTILES)
 Statistics = dict[str, Array]  # Each measure has a row for each episode.
+_MEASURED_OF_A_CUT = 16
 _LEVELS = np.arange(256) / 255
 
 
@@ -62,7 +63,10 @@ class Colours:
 
     def noted(self, frame: Any) -> Any:
         """Gives the frame in a form that need not be decoded again."""
-        frame = frame.decoded() if isinstance(frame, ScaledFrame) else _images.pixels_of(frame)
+        if isinstance(frame, VideoFrame):
+            frame = frame.unconverted()
+        else:
+            frame = frame.decoded() if isinstance(frame, ScaledFrame) else _images.pixels_of(frame)
         if self._row in self._rows:
             self.counts += _histogram(_images.pixels_of(frame))
         self._row += 1
@@ -71,6 +75,17 @@ class Colours:
 
 def colours_of(frames: Array) -> Array:
     return np.asarray(sum(map(_histogram, frames[sampled_rows(len(frames))])))
+
+
+def colours_of_cut(frames: Array) -> Array:
+    """For frames of one video. A few stand for those near them, as to decode all would cost far more than the cut."""
+    rows, clip = sampled_rows(len(frames)), frames[0].clip
+    is_key = np.isin([frame.number for frame in frames[rows]], clip.frames[clip.is_key])
+    counts = np.zeros((3, 256), np.int64)
+    for own in np.array_split(np.arange(len(rows)), min(len(rows), _MEASURED_OF_A_CUT)):
+        chosen = own[np.argmin(np.abs(own - own.mean()) + len(own) * ~is_key[own])]
+        counts += len(own) * _histogram(frames[rows[chosen]])
+    return counts
 
 
 def measures_of(counts: Array) -> Array:

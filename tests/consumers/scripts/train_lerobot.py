@@ -31,6 +31,7 @@ def use(folder, scratch):
     twice = merge_datasets([dataset, dataset], "local/twice", scratch / "twice")
     return {
         "rows": rows_of(dataset),
+        "with_pyav": rows_of(LeRobotDataset("local/ours", root=folder, video_backend="pyav")),
         "streamed": rows_of(StreamingLeRobotDataset("local/ours", root=folder, shuffle=False)),
         "training": trained.stdout + trained.stderr,
         "has_weights": any(scratch.glob("trained/checkpoints/*/pretrained_model/model.safetensors")),

@@ -1,7 +1,7 @@
 """Joins what the parts have written apart, where LeRobot's tools need it in one file.
 
-Its merge breaks a dataset with several tables of episodes. Its streaming loader takes a row's index for the number of
-its frame, and so shows wrong frames once a camera has two files.
+Its merge breaks a dataset with several tables of episodes. Before 0.7, its streaming loader took a row's index for the
+number of its frame, and so needs one video for each camera.
 """
 
 import dataclasses
@@ -39,9 +39,9 @@ def videos_of(parts: Sequence[Part], camera: str) -> dict[str, StoredFile]:
 def joined(folder: str, parts: Sequence[Part], fps: float, appends: bool, outputs: Outputs) -> list[Part]:
     """The table of episodes goes to `outputs`, and a joined video to the first part. Appending rewrites no video."""
     videos, replaced, cameras = outputs.sibling(), set[str](), []
-    if not appends and sum(part.steps for part in parts) <= _parts.VIDEO_FILE_SECONDS * fps:
+    if not appends and (steps := sum(part.steps for part in parts)) <= _parts.VIDEO_FILE_SECONDS * fps:
         for camera in parts[0].summary:
-            if _join_videos(files := videos_of(parts, camera), camera, fps, videos):
+            if _join_videos(files := videos_of(parts, camera), camera, steps, fps, videos):
                 cameras.append(camera)
                 replaced.update(files)
     table = _parts.TableFile(outputs, _layouts.numbered(EPISODE_TABLE, 0))
@@ -78,11 +78,12 @@ def _clip(source: Any) -> Clip:
     return dataclasses.replace(clip, form=clip.form._replace(rotation=degrees))
 
 
-def _join_videos(files: dict[str, StoredFile], camera: str, fps: float, outputs: Outputs) -> bool:
+def _join_videos(files: dict[str, StoredFile], camera: str, steps: int, fps: float, outputs: Outputs) -> bool:
     if len(files) < 2 or sum(file.size for file in files.values()) > MOST_JOINED_BYTES:
         return False
-    forms = {_clip(source).form for source in _opened(_stamps_of(files.values()))}
-    if len({form._replace(delay=0) for form in forms}) > 1:
+    forms, lengths = zip(*((clip.form, len(clip)) for clip in map(_clip, _opened(_stamps_of(files.values())))))
+    # With hidden frames, a row's index is not the number of its frame anyway.
+    if len({form._replace(delay=0) for form in forms}) > 1 or sum(lengths) != steps:
         return False
     form = max(forms, key=lambda own: own.delay)
     with outputs.seekable(_layouts.numbered(LAYOUTS["3.0"].video, 0, camera)) as path, open(path, "wb") as target:

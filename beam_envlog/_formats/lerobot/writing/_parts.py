@@ -1,6 +1,7 @@
 """Writes one part: its rows, its videos, and what is said of each episode."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -94,7 +95,10 @@ class _ClipJoiner:
         self.codecs: set[tuple[str, str]] = set()
 
     def add(self, clip: Clip, episode: int) -> tuple[int, int]:
-        """Returns the number of the file, and the clip's first frame there."""
+        """Returns the number of the file, and the episode's first frame there."""
+        if self._version != "2.1" and self._form and clip.form.delay < self._form.delay:
+            # Frames may always be decoded earlier than they must, and so share a file.
+            clip = dataclasses.replace(clip, form=clip.form._replace(delay=self._form.delay))
         if self._version == "2.1" or clip.form != self._form or self._is_full(clip):
             self.close()
             path = LAYOUTS[self._version].video_path(episode, self._key)
@@ -102,7 +106,7 @@ class _ClipJoiner:
             self._muxer: _clips.Muxer = _clips.Muxer(file, _encoding.rate_of(self._fps))
             self._stack.callback(self._muxer.close)
             self._form, self._size, self._number = clip.form, 0, episode
-        first = self._muxer.count
+        first = self._muxer.count + clip.shown.start
         self._muxer.add(clip)
         self._size += len(clip.content)
         self.codecs.add((clip.form.codec, clip.form.pixel_format))

@@ -15,7 +15,7 @@ from beam_envlog._model._columns import Array
 from beam_envlog._model._images import EncodedImage
 from beam_envlog._model._tree import Path
 from beam_envlog._system import _meter
-from beam_envlog._video import _encoding, _frames
+from beam_envlog._video import _cutting, _encoding, _frames
 from beam_envlog._video._clips import Clip
 from beam_envlog._video._frames import PackedFrame, VideoFrame
 from beam_envlog.errors import UsageError
@@ -32,6 +32,7 @@ class PackPictures(Encoder):
     video: str | None
     usual_codec: str = "av1"
     needs_quantiles: bool = True
+    may_hide_frames: bool = False  # In v3.0 an episode may start and end at any frame of a file.
 
     @property
     def description(self) -> str:
@@ -59,8 +60,8 @@ class PackPictures(Encoder):
                 )
             episodes = np.split(column, block.bounds[1:-1])
             packer = dataclasses.replace(self, video="lossless") if is_exact and self.video != "copy" else self
-            clips = ((packer._clip(name, frames, fps), len(frames)) for frames in episodes)  # noqa: SLF001
-            return np.concatenate([_frames.column_of(PackedFrame, c, np.arange(n), first.shape) for c, n in clips])
+            clips = (packer._clip(name, frames, fps) for frames in episodes)  # noqa: SLF001
+            return np.concatenate([_frames.column_of(PackedFrame, c, np.array(c.shown), first.shape) for c in clips])
 
         _counting.count(
             int((block.lengths > _EXACT_SECONDS * fps).sum()),
@@ -77,19 +78,28 @@ class PackPictures(Encoder):
             source = None
         codec = source and _encoding.codec_of(source)
         is_wanted = self.video in (None, "copy", codec) or (self.video == "lossless" and codec != "mjpeg")
-        clip: Clip | None = source.part(np.array([frame.number for frame in frames])) if source and is_wanted else None
-        if clip is None and self.video == "copy":
+        numbers = np.array([frame.number for frame in frames]) if source and is_wanted else None
+        if source and numbers is not None and (clip := _cutting.copied(source, numbers, self.may_hide_frames)):
+            is_whole = clip is source or clip.form.codec == "mjpeg"
+            return self._measured(clip, frames) if is_whole else _with_colours_of_cut(clip, frames)
+        if self.video == "copy":
             if not all(getattr(frame, "encoding", "") == "jpeg" for frame in frames):
                 cause = "needs frames that were dropped" if source else "is neither a video nor JPEG files"
                 raise UsageError(f"{name} {cause}, so it cannot be copied. Use `video='lossless'` or `video='av1'`.")
-            clip = _encoding.of_jpegs([frame.data for frame in frames], shape, fps)
-        if clip is not None:
-            return self._measured(clip, frames)
+            return self._measured(_encoding.of_jpegs([frame.data for frame in frames], shape, fps), frames)
 
         codec = _encoding.codec_for(self.video or (codec if codec in ("h264", "lossless") else self.usual_codec), shape)
-        if source and is_wanted:
-            what = f"Episodes whose video {name} was encoded again, as they drop frames or start between key frames"
-            _counting.count(1, what, "" if codec == "lossless" else "That is lossy; `video='lossless'` is not.")
+        if source and numbers is not None and _cutting.run_in(numbers) and codec != "lossless":
+            clip, encoded = _cutting.spliced(source, frames, self.may_hide_frames, fps) or (
+                _encoding.encode_finely(frames, codec, fps),
+                len(frames),
+            )
+            what = f"Frames of {name} that were encoded again, as they cannot be copied without frames that were cut"
+            _counting.count(encoded, what, "That loses a little; `video='lossless'` loses nothing.")
+            return _with_colours_of_cut(clip, frames)
+        if numbers is not None and codec != "lossless":
+            what = f"Episodes whose video {name} was encoded again, as they drop frames"
+            _counting.count(1, what, "That is lossy; `video='lossless'` is not.")
         elif self.video is None and codec != "lossless":
             what = f"Frames of {name} that became {self.usual_codec} video, which is lossy"
             _counting.count(len(frames), what, "`video='lossless'` keeps every pixel.")
@@ -104,6 +114,10 @@ class PackPictures(Encoder):
         if stated is not None and _stated.are_usable(stated, frames, self.needs_quantiles):
             return dataclasses.replace(clip, measures=stated)
         return dataclasses.replace(clip, colours=_statistics.colours_of(frames))
+
+
+def _with_colours_of_cut(clip: Clip, frames: Array) -> Clip:
+    return dataclasses.replace(clip, colours=_statistics.colours_of_cut(frames))
 
 
 def _as_file(value: Array | EncodedImage) -> EncodedImage:

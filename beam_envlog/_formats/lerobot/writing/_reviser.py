@@ -31,6 +31,7 @@ from beam_envlog._model._schema import Schema
 from beam_envlog._system import _files
 from beam_envlog._video import _index
 from beam_envlog._video._frames import VIDEO
+from beam_envlog.errors import _MalformedError
 
 _VIDEO_NUMBERS = re.compile(r"videos/.*/chunk-(\d+)/file-(\d+)\.mp4")
 
@@ -171,10 +172,11 @@ class LeRobotReviser:
                 continue
             path, lengths = LAYOUTS["3.0"].video_path(int(files[left[0]]), camera), listed["length"][left]
             owner = videos[int(np.searchsorted(self._bounds, left.min(), "right")) - 1]
-            may_hide_frames = not stays.all() and files[left[0]] == 0
-            if len(left) < len(members) or (may_hide_frames and _has_more_frames(stored[path], lengths.sum())):
-                owner.cuts[path] = Cut(stored[path], firsts[left], lengths)
-                new_firsts[left] = np.cumsum(lengths) - lengths
+            # An append of an earlier release could copy episodes out of the joined file, and leave their frames in it.
+            may_lose_frames = len(left) < len(members) or (not stays.all() and files[left[0]] == 0)
+            if may_lose_frames and (cut := _cut_to(stored[path], firsts[left], lengths)):
+                owner.cuts[path] = cut
+                new_firsts[left] = np.cumsum(cut.lengths) - cut.lengths + firsts[left] - cut.firsts
             else:
                 owner.kept[path] = stored[path]
         for own, (start, stop) in zip(videos, itertools.pairwise(self._bounds)):
@@ -183,11 +185,15 @@ class LeRobotReviser:
             own.moved_cameras.update([camera] * bool((new_firsts[left] != firsts[left]).any()))
 
 
-def _has_more_frames(video: StoredFile, count: int) -> bool:
-    """An append of an earlier release could copy episodes out of the joined file, and leave their frames in it too."""
+def _cut_to(video: StoredFile, firsts: Array, lengths: Array) -> Cut | None:
+    """Keeps these episodes, with the hidden frames that they need. It gives None if that is all of the video."""
     with about(video.location), _files.open_for_reading(video.location) as file:
-        index = _index.read_index(file)
-    return index is not None and len(index.packets) > count
+        if (index := _index.read_index(file)) is None or firsts[-1] + lengths[-1] > len(index.places):
+            raise _MalformedError("the video is damaged")
+    keys = np.flatnonzero(index.packets["is_key"])
+    starts = keys[index.packets["frame"][keys].searchsorted(firsts, "right") - 1]
+    stops = np.array([index.places[first : first + length].max() + 1 for first, length in zip(firsts, lengths)])
+    return Cut(video, starts, stops - starts) if (stops - starts).sum() < len(index.packets) else None
 
 
 def _is_as_it_was(change: Change) -> bool:

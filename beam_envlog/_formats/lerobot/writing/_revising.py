@@ -39,7 +39,7 @@ _FAILS_CHECKSUM = "it fails its checksum"
 
 
 class Cut(NamedTuple):
-    """A video, and the runs of its frames that stay."""
+    """A video, and the runs of its packets that stay."""
 
     video: StoredFile
     firsts: Array

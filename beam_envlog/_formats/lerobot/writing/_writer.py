@@ -86,10 +86,11 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
 
     def operations(self) -> Sequence[Operation]:
         arranging = self.arranging()
-        if self.preset:  # Not every one of GR00T's video decoders reads AV1.
+        if self.preset:  # GR00T does not promise to read AV1.
             grouping = [_grouping.StateGroups(self.groups)] if self.groups else []
             return *arranging, _groot.RequireVectors(), *grouping, PackPictures(self.video, usual_codec="h264")
-        return *arranging, PackPictures(self.video, needs_quantiles=self.lerobot_version == "3.0")
+        is_v3 = self.lerobot_version == "3.0"
+        return *arranging, PackPictures(self.video, needs_quantiles=is_v3, may_hide_frames=is_v3)
 
     def _rate(self, schema: Schema) -> float:
         """A dataset without episodes has the given rate, or any."""
@@ -186,8 +187,6 @@ class LeRobotWriter(RefusesSchemas, JoinsParts, RevisesParts, KnowsSideFiles):
             *(text for key, text in joins if key not in self.known_vectors),
             *about_stacks(features),
         ]
-        if self.preset and any(codec == "av1" for own in codecs.values() for codec, _ in own):
-            manifest["remarks"].append("GR00T's decord backend cannot read AV1. Use its torchcodec, or `video='h264'`.")
         info, totals = _info.describe(schema, parts, codecs, self.lerobot_version, rate), _statistics.Totals()
 
         def of_each_part(name: str, chosen: Sequence[Part] = parts) -> Iterator[bytes]:
