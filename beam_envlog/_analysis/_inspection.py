@@ -190,8 +190,8 @@ def inspect(plan: Plan, everything: bool, split: tuple[str, ...] | None = None) 
                 **({"moved": source.moved} if source.moved else {}),
                 **({"history": source.history} if source.history else {}),
                 **(
-                    {"commit": commit}
-                    if (commit := _files.store_of(source.location).commit_of(source.location))
+                    {"commit": revision.commit, "revision": revision.name}
+                    if (revision := _files.store_of(source.location).revision_of(source.location))
                     else {}
                 ),
             }

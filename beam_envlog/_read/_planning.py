@@ -109,6 +109,11 @@ def make_plan(
     planned, roots = _plan_paths(sources, function, planning) if function else _plan_found(sources, planning, chooser)
     if source_options:
         planning.notes += chooser.check_used(list(map(_files.shown, locations_of(sources))))
+    planning.notes += [
+        f"{name}: its tag {revision.name} is read, as LeRobot does. For the newer files of main, add @main."
+        for name, revision in _files.revisions(roots).items()
+        if revision.is_behind
+    ]
     planned.sort(key=lambda source: _files.shown(source.location))
     if final_step != "auto":
         settled = [source for source in planned if source.final_step not in (None, final_step)]

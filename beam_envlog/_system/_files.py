@@ -16,7 +16,7 @@ from beam_envlog._system.stores import _uris
 from beam_envlog._system.stores._buckets import Buckets
 from beam_envlog._system.stores._disk import Disk
 from beam_envlog._system.stores._hub import Hub
-from beam_envlog._system.stores._store import FileInfo, Store
+from beam_envlog._system.stores._store import FileInfo, Revision, Store
 from beam_envlog._system.stores._uris import UriStore
 from beam_envlog.errors import DamageError, UsageError
 
@@ -64,6 +64,11 @@ def locate_from(folder: str, path: str) -> str:
 
 def at_commit(location: str, commit: str | None) -> str:
     return store_of(location).pinned(location, commit) if commit else location
+
+
+def revisions(locations: Iterable[str]) -> dict[str, Revision]:
+    """Of those that are on a store with versions, by their names."""
+    return {shown(own): revision for own in locations if (revision := store_of(own).revision_of(own))}
 
 
 def path_of(location: str) -> str:
@@ -117,7 +122,7 @@ def is_stream(location: str) -> bool:
 
 
 def size(location: str) -> int:
-    return entry(location).size
+    return store_of(location).size(location)
 
 
 def entry(location: str) -> FileInfo:

@@ -54,6 +54,7 @@ class Provenance(NamedTuple):
     update: Update | None = None  # There is one if the flow is ours.
     remembered: bytes | None = None  # With nothing to do, this manifest takes the place of the dataset's.
     next_origin: int = 0
+    revisions: Sequence[str] = ()  # These are remarks on the sources that have several versions.
     reorderings: Sequence[str] = ()  # These are remarks on the sources whose vectors are reordered as they are read.
     read_dimensions: Mapping[str, Sequence[str]] | None = None
     offers: Sequence[_carrying.Offer] = ()
@@ -132,7 +133,7 @@ def _record_intent(job: Job, provenance: Provenance, blueprints: Iterable[Bluepr
         "meaning": schema.legend.to_json() | describe_rates(_rates_by_split(ordered)),
         "logs": list({log["path"]: log for log in logs}.values()) if earlier else logs,
     }
-    manifest["remarks"] += update.remarks if update else []
+    manifest["remarks"] += [*provenance.revisions, *(update.remarks if update else ())]
     manifest |= {kind: manifest[kind] + texts for kind, texts in of_joining.items()}
     if earlier:
         manifest |= _former.entries(job, earlier, before.parts, [blueprint.roster for blueprint in ordered])

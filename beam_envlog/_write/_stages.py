@@ -180,8 +180,8 @@ def _prepare(
     elif job.resume:
         earlier = folder.dataset(or_none=True)
     options: dict[str, Any] = {"sources": sources}
-    roots = (root for plan in plans for root in plan.roots)
-    commits = {_files.shown(root): commit for root in roots if (commit := _files.store_of(root).commit_of(root))}
+    revisions = _files.revisions(root for plan in plans for root in plan.roots)
+    commits = {name: revision.commit for name, revision in revisions.items()}
     if commits := (earlier or {}).get("options", {}).get("commits", {}) | commits:
         options["commits"] = commits
     for plan in plans:
@@ -193,6 +193,7 @@ def _prepare(
         logs=[log for plan in plans for log in describe_logs(plan.sources)],
         warnings=[note for plan in plans for note in plan.notes[:_MOST_NOTES]],
         offers=[offer for plan in plans for offer in _carrying.offers(job, plan, is_ours)],
+        revisions=[f"{name} was read at {revision}." for name, revision in revisions.items()],
         reorderings=[] if is_ours else [text for own in plans for text in own.reorderings()],
         options=options | {"transforms": [operation.title for operation in operations if not operation.is_implied]},
     )

@@ -9,6 +9,7 @@ from typing import Any
 from beam_envlog._analysis import _inspection
 from beam_envlog._model._schema import Schema
 from beam_envlog._recipe._recipe import Given, Recipe
+from beam_envlog._system.stores._store import Revision
 from beam_envlog.pipelines import _console
 from beam_envlog.pipelines._commands import _summary
 from beam_envlog.pipelines._console import counted, say, size
@@ -34,6 +35,9 @@ def inspect(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
             f"{counted(len(found['sources']), 'source')} ({kinds}) with {counted(found['shards'], 'shard')}: "
             f"{size(found['stored_bytes'])} stored, about {size(found['decoded_bytes'])} decoded"
         )
+    pinned = (Revision(own["commit"], own["revision"], False) for own in found["sources"] if "commit" in own)
+    if revisions := list(dict.fromkeys(map(str, pinned))):
+        say(f"Revision: {', '.join(revisions)}")
     for moved in dict.fromkeys(filter(None, (source.get("moved") for source in found["sources"]))):
         say(f"As read: {moved}")
     if found["endings"]:

@@ -141,14 +141,14 @@ def test_packets_are_copied(name, version, out, tmp_path, no_encoding):
 def test_frames_that_cannot_be_copied_are_counted(out, tmp_path):
     episodes = open_episodes(lerobot("v30_video"))
     assert np.array_equal(camera(write([episodes[1].slice(2, 7)], tmp_path / "at_a_key")[0]), camera(episodes[1])[2:7])
-    thinned = episodes[1:2].apply(drop="timestamp").apply(source_fps=20).apply(every=2)
+    thinned = episodes[1:2].apply(drop="timestamp").apply(source_fps=30).apply(every=3)
     with pytest.warns(DataWarning, match="encoded again, as they drop frames: 1"):
         (found,) = write(thinned, out)
-    assert np.abs(camera(found).astype(int) - camera(episodes[1])[::2]).mean() < 3
+    assert np.abs(camera(found).astype(int) - camera(episodes[1])[::3]).mean() < 3
     with pytest.raises(UsageError, match="cannot be copied"):
         write(thinned, tmp_path / "never", video="copy")
     with pytest.raises(UsageError, match="cannot be copied"):
-        write([episodes[1].slice(1)], tmp_path / "never", video="copy", lerobot_version="2.1")
+        write([episodes[1].slice(1)], tmp_path / "never", "2.1", video="copy")
 
 
 def test_dropping_rows_keeps_the_end_and_slows_the_clock(out):

@@ -65,7 +65,9 @@ class Shard(LogShard, KnowsSizes):
             files = self.files.fetched()
         except FileNotFoundError:
             return self  # The check of its stamps will say so.
-        is_same = _stamps.digest(*self.stamps[0][:2], files.contents[0]) == self.stamps[0].digest
+        stamp = self.stamps[0]
+        is_fixed = _files.store_of(stamp.location).never_changes
+        is_same = is_fixed or _stamps.digest(stamp.location, stamp.size, files.contents[0]) == stamp.digest
         return dataclasses.replace(self, files=files, stamps=()) if is_same else self
 
     def index(self) -> ShardIndex:

@@ -2,51 +2,44 @@
 
 import errno
 import functools
-import hashlib
+import glob
+import itertools
+import os
 import re
-import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
-from beam_envlog._system.stores import _hub_client
-from beam_envlog._system.stores._hub_client import File
+from beam_envlog._system import _cache
+from beam_envlog._system.stores import _hub_cache, _hub_client, _hub_listing
+from beam_envlog._system.stores._hub_client import File, Place
 from beam_envlog._system.stores._paging import PAGE_BYTES, PagedBytes
-from beam_envlog._system.stores._store import FileInfo, MissingInStoreError
+from beam_envlog._system.stores._store import FileInfo, MissingInStoreError, Revision
 from beam_envlog._system.stores._uris import URI, UriStore
 from beam_envlog.errors import UsageError
 
 _TYPED = re.compile(r"(datasets/[^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(/.*)?", re.DOTALL)
-_listing_lock = threading.Lock()
+_MAIN = "main"
+_LEROBOT_TAGS = ("v3.0", "v2.1", "v2.0")
+_KEYS = ("revision", "commit", "taken", "is_behind")
 
 
-class _Place(NamedTuple):
-    repository: str
-    commit: str
-    path: str
-
-
-class _Listing(NamedTuple):
-    files: dict[str, File]
-    folders: dict[str, dict[str, FileInfo]]  # It has every folder, also those that hold only folders.
-
-
-@functools.lru_cache(maxsize=256)
-def _list(repository: str, commit: str) -> _Listing:
-    files, folders = _hub_client.list_files(repository, commit), dict[str, dict[str, FileInfo]]()
-    for path, file in files.items():
-        folder, _, name = path.rpartition("/")
-        # The Hub gives no times, so a number that is drawn from the content stands for one.
-        drawn = float(int(hashlib.sha256(file.digest.encode()).hexdigest()[:12], 16))
-        folders.setdefault(folder, {})[name] = FileInfo(file.size, drawn)
-        while folder:
-            folders.setdefault(folder := folder.rpartition("/")[0], {})
-    return _Listing(files, folders)
-
-
-def _listing(place: _Place) -> _Listing:
-    with _listing_lock:
-        return _list(place.repository, place.commit)
+def _pin(repository: str, revision: str | None, path: str) -> dict[str, str]:
+    """Without a revision, it takes the one that LeRobot would read, or else main."""
+    hub: Any = _hub_cache if _hub_client.is_offline() else _hub_client
+    if revision:
+        return {"commit": hub.commit_of(repository, revision)}
+    names = hub.revisions(repository)
+    if tag := next((own for own in _LEROBOT_TAGS if own in names), None):
+        tagged = Place(repository, hub.commit_of(repository, tag), path)
+        # Other datasets have such tags too, for versions of their own.
+        if any(
+            folder.rpartition("/")[2] == "meta" and "info.json" in files
+            for folder, files in _hub_listing.of(tagged).folders_in(path).items()
+        ):
+            is_behind = hub is _hub_client and hub.commit_of(repository, _MAIN) != tagged.commit
+            return {"commit": tagged.commit, "taken": tag} | ({"is_behind": "1"} if is_behind else {})
+    return {"commit": hub.commit_of(repository, _MAIN), "taken": _MAIN}
 
 
 def _query_of(location: str) -> dict[str, str]:
@@ -62,7 +55,7 @@ class Hub(UriStore):
     def normalised(self, uri: re.Match[str]) -> str:
         if uri["user"] or not (typed := _TYPED.fullmatch(re.sub("/+", "/", uri["path"]).strip("/"))):
             raise UsageError("A dataset on the Hub is hf://datasets/USER/NAME, with @REVISION and a path if needed.")
-        known = {key: value for key, value in _query_of(uri[0]).items() if key in ("revision", "commit")}
+        known = {key: value for key, value in _query_of(uri[0]).items() if key in _KEYS}
         query = urlencode(({"revision": unquote(typed[2])} if typed[2] else {}) | known)
         return f"hf://{typed[1]}{typed[3] or ''}{'?' * bool(query)}{query}"
 
@@ -74,63 +67,88 @@ class Hub(UriStore):
 
     def pinned(self, location: str, commit: str | None = None) -> str:
         query, path = _query_of(location), self.path_of(location)
-        commit = (
-            commit
-            or query.get("commit")
-            or _hub_client.commit_of("/".join(path.split("/")[1:3]), query.get("revision"))
-        )
-        return f"hf://{path}?{urlencode(query | {'commit': commit})}"
+        if commit:
+            query["commit"] = commit
+        elif "commit" not in query:
+            parts = path.split("/")
+            fixed = itertools.takewhile(lambda part: not glob.has_magic(part), parts[3:])
+            query |= _pin("/".join(parts[1:3]), query.get("revision"), "/".join(fixed))
+        return f"hf://{path}?{urlencode(query)}"
 
-    def commit_of(self, location: str) -> str | None:
-        return _query_of(location).get("commit")
+    def revision_of(self, location: str) -> Revision | None:
+        if "commit" not in (query := _query_of(location)):
+            return None
+        return Revision(query["commit"], query.get("revision") or query.get("taken"), "is_behind" in query)
 
-    def _place(self, location: str) -> _Place:
-        parts, commit = self.path_of(location).split("/"), self.commit_of(location)
-        return _Place("/".join(parts[1:3]), commit or self.commit_of(self.pinned(location)) or "", "/".join(parts[3:]))
+    def _place(self, location: str) -> Place:
+        parts, commit = self.path_of(location).split("/"), _query_of(self.pinned(location))["commit"]
+        return Place("/".join(parts[1:3]), commit, "/".join(parts[3:]))
 
-    def _file(self, place: _Place, location: str) -> File:
-        if (file := _listing(place).files.get(place.path)) is None:
-            raise MissingInStoreError(errno.ENOENT, "No such file", self.shown(location))
+    def _missing(self, location: str) -> OSError:
+        return MissingInStoreError(errno.ENOENT, "No such file", self.shown(location))
+
+    def _file(self, location: str) -> File:
+        if (file := _hub_listing.of(place := self._place(location)).file(place.path)) is None:
+            raise self._missing(location)
         return file
 
     def known_digest(self, location: str) -> str | None:
-        return self._file(self._place(location), location).digest[:24]
+        return self._file(location).digest[:24]
 
     def kind(self, location: str) -> str | None:
-        listing = _listing(place := self._place(location))
-        return "file" if place.path in listing.files else "folder" if place.path in listing.folders else None
+        return _hub_listing.of(place := self._place(location)).kind(place.path)
 
     def entry(self, location: str) -> FileInfo:
-        self._file(place := self._place(location), location)
-        folder, _, name = place.path.rpartition("/")
-        return _listing(place).folders[folder][name]
+        return _hub_listing.info_of(self._file(location))
 
     def walk(self, root: str) -> Iterator[tuple[str, dict[str, FileInfo]]]:
-        place = self._place(root)
-        for folder, files in _listing(place).folders.items():
-            if files and (not place.path or f"{folder}/".startswith(f"{place.path}/")):
-                yield folder[len(place.path) :].lstrip("/"), dict(files)
+        yield from _hub_listing.of(place := self._place(root)).folders_in(place.path).items()
+
+    def _listed_size(self, location: str) -> int | None:
+        """A worker on another machine has no listing, and does without one."""
+        place = self._place(location)
+        return self._file(location).size if _hub_listing.of(place).knows(place.path) else None
+
+    def _fetch(self, location: str, start: int, stop: int) -> tuple[bytes, int]:
+        if _hub_client.is_offline():
+            self._file(location)
+            raise _hub_cache.lacks(self.shown(location))
+        try:
+            return _hub_client.read(self._place(location), start, stop)
+        except MissingInStoreError:
+            raise self._missing(location) from None
+
+    def size(self, location: str) -> int:
+        if (size := self._listed_size(location)) is not None:
+            return size
+        if path := _hub_cache.path_of(place := self._place(location), None):
+            return os.path.getsize(path)
+        if (size := _cache.indexes.get(place)) is None:  # The first page comes with the answer, and is kept.
+            page, size = self._fetch(location, 0, PAGE_BYTES)
+            _cache.indexes.put(place, size, 0)
+            _cache.chunks.put((place, 0), page, len(page))
+        return size
+
+    def _paged(self, location: str, size: int) -> PagedBytes:
+        fetch = functools.partial(self._fetch, location)
+        return PagedBytes(self._place(location), size, lambda *span: fetch(*span)[0], self.read_ahead_bytes)
 
     def read(self, location: str, start: int, stop: int | None) -> bytes:
-        size = self._file(place := self._place(location), location).size
+        size = self.size(location)
         stop = size if stop is None else min(stop, size)
         if start >= stop:
             return b""
-        if path := _hub_client.cached(*place):
+        if path := _hub_cache.path_of(self._place(location), size):
             with open(path, "rb") as file:
                 file.seek(start)
                 return file.read(stop - start)
         if size > PAGE_BYTES:
-            return _hub_client.read(*place, start, stop)
-        pages = PagedBytes(place, size, functools.partial(_hub_client.read, *place), self.read_ahead_bytes)
-        return pages.page(0)[start:stop]  # A small file is fetched whole, once.
+            return self._fetch(location, start, stop)[0]
+        return self._paged(location, size).page(0)[start:stop]  # A small file is fetched whole, once.
 
     def open_for_reading(self, location: str) -> Any:
         import pyarrow as pa
 
-        size = self._file(place := self._place(location), location).size
-        if path := _hub_client.cached(*place):
+        if path := _hub_cache.path_of(self._place(location), size := self.size(location)):
             return pa.OSFile(path)
-        return pa.PythonFile(
-            PagedBytes(place, size, functools.partial(self.read, location), self.read_ahead_bytes), "r"
-        )
+        return pa.PythonFile(self._paged(location, size), "r")

@@ -1,15 +1,18 @@
-"""Requests to the Hugging Face Hub. Only huggingface_hub sees the token, which is in no location and no message."""
+"""Requests to the Hugging Face Hub. The token goes to the Hub alone, and is in no location and no message."""
 
+import contextlib
 import errno
+import importlib
 import re
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urlsplit
 
-from beam_envlog._system import _installation
+from beam_envlog._system import _cache, _installation
 from beam_envlog._system.stores import _connections
-from beam_envlog._system.stores._store import DeniedByStoreError, StoreError
+from beam_envlog._system.stores._store import DeniedByStoreError, MissingInStoreError, StoreError
 from beam_envlog.errors import DataWarning, UsageError
 
 T = TypeVar("T")
@@ -17,6 +20,13 @@ _ATTEMPTS = 6
 _LONGEST_WAIT_SECONDS = 330  # The Hub counts requests over five minutes.
 _SILENT_SECONDS = 60
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+_WHOLE_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+
+
+class Place(NamedTuple):
+    repository: str
+    commit: str
+    path: str
 
 
 class File(NamedTuple):
@@ -24,11 +34,46 @@ class File(NamedTuple):
     digest: str
 
 
-def _library() -> Any:
-    return _installation.require("huggingface_hub", "hf://")
+def library(module: str) -> Any:
+    _installation.require("huggingface_hub", "hf://")
+    return importlib.import_module(f"huggingface_hub.{module}")
 
 
-def _seconds_to_wait(headers: Any, attempt: int) -> float:
+def settings() -> Any:
+    return library("constants")
+
+
+def name_of(repository: str) -> str:
+    return f"hf://datasets/{repository}"
+
+
+def is_offline() -> bool:
+    return bool(settings().HF_HUB_OFFLINE)
+
+
+class _RefusalError(Exception):
+    def __init__(self, status: int, headers: Mapping[str, str], had_token: bool) -> None:
+        self.status, self.headers, self.had_token = status, headers, had_token
+
+
+class _CutShortError(Exception):
+    """An answer has fewer or other bytes than were asked for."""
+
+
+def _is_the_hub(url: str) -> bool:
+    return urlsplit(url)[:2] == urlsplit(str(settings().ENDPOINT))[:2]
+
+
+def _get(url: str, **headers: str) -> Any:
+    """huggingface_hub's own calls have no timeout, so only its session and its headers are used."""
+    sent = library("utils").build_hf_headers(token=None if _is_the_hub(url) else False) | headers
+    response = library("utils").get_session().get(url, headers=sent, timeout=_SILENT_SECONDS)
+    if response.status_code >= 300:
+        raise _RefusalError(response.status_code, response.headers, "authorization" in sent)
+    return response
+
+
+def _seconds_to_wait(headers: Mapping[str, str], attempt: int) -> float:
     stated = re.search(r"\bt=(\d+)", headers.get("RateLimit", "")) or re.fullmatch(
         r"(\d+)", headers.get("Retry-After", "")
     )
@@ -36,90 +81,135 @@ def _seconds_to_wait(headers: Any, attempt: int) -> float:
 
 
 def _ask(repository: str, call: Callable[[], T]) -> T:
-    name = f"hf://datasets/{repository}"
+    name = name_of(repository)
     for attempt in range(_ATTEMPTS):
+        is_last, seconds = attempt == _ATTEMPTS - 1, 0.25 * 2**attempt
         try:
             return _connections.waiting_for(name, call)
-        except (UsageError, Warning):
-            raise
-        except Exception as error:  # The types depend on the HTTP library, which differs between releases.
-            response = getattr(error, "response", None)
-            status = getattr(response, "status_code", None)
-            may_pass = status == 429 or (status or 0) >= 500 or (status is None and _is_of_the_network(error))
-            if not may_pass or attempt == _ATTEMPTS - 1:
-                raise _explained(name, error, status) from None
-            seconds = (
-                _seconds_to_wait(getattr(response, "headers", {}), attempt) if status == 429 else 0.25 * 2**attempt
-            )
-        if status == 429:
-            message = f"{name}: the Hub's limit on requests is reached, so this waits for {seconds:.0f} s."
-            warnings.warn(f"{message} The limit is higher if you {_LOG_IN}.", DataWarning, stacklevel=1)
+        except _RefusalError as refusal:
+            if is_last or (refusal.status != 429 and refusal.status < 500):
+                raise _explained(name, refusal) from None
+            if refusal.status == 429:
+                seconds = _seconds_to_wait(refusal.headers, attempt)
+                message = f"{name}: the Hub's limit on requests is reached, so this waits for {seconds:.0f} s."
+                warnings.warn(f"{message} The limit is higher if you {_LOG_IN}.", DataWarning, stacklevel=1)
+        except Exception as error:
+            # The types depend on the HTTP library, which differs between releases of huggingface_hub.
+            is_of_the_network = type(error).__module__.startswith(("httpx", "httpcore", "requests"))
+            if not is_of_the_network and not isinstance(error, _CutShortError):
+                raise
+            if is_last:  # The error's own text may hold a signed address.
+                raise StoreError(errno.EIO, f"The Hub did not answer ({type(error).__name__})", name) from None
         time.sleep(seconds)
     raise AssertionError
 
 
-def _is_of_the_network(error: Exception) -> bool:
-    return isinstance(error, _CutShortError) or type(error).__module__.startswith(("httpx", "httpcore", "requests"))
-
-
-def _explained(name: str, error: Exception, status: int | None) -> Exception:
-    kind = type(error).__name__
-    if kind == "GatedRepoError":
+def _explained(name: str, refusal: _RefusalError) -> Exception:
+    status, code = refusal.status, refusal.headers.get("X-Error-Code")
+    if code == "GatedRepo":
         return UsageError(f"{name}: this dataset is gated. Accept its terms on its page, and {_LOG_IN}.")
-    if kind == "RevisionNotFoundError":
+    if code == "RevisionNotFound":
         return UsageError(f"{name}: it has no such branch, tag or commit. Check what follows the @.")
-    if kind == "RepositoryNotFoundError" or status in (401, 404):
+    if code == "EntryNotFound":
+        return MissingInStoreError(errno.ENOENT, "No such file", name)
+    if status == 401 and refusal.had_token and code != "RepoNotFound":
+        return UsageError(
+            f"{name}: the Hub refuses your token, which is invalid or has expired. Replace HF_TOKEN, or log in again "
+            "with `hf auth login`. A public dataset needs no token."
+        )
+    if status in (401, 404):
         return UsageError(
             f"{name}: there is no such dataset, or it is private. Check its name. If it is private, {_LOG_IN}."
         )
-    if kind == "HFValidationError":
-        return UsageError(f"{name}: this is no name of a dataset. Write it as hf://datasets/USER/NAME.")
-    if kind == "OfflineModeIsEnabled":
-        return UsageError(f"{name}: HF_HUB_OFFLINE is set. Unset it, or name the folder of a copy that you have.")
-    if status is None and not _is_of_the_network(error):
-        return error
-    # The error's own text may hold a signed address.
-    failure = DeniedByStoreError if status == 403 else StoreError
-    return failure(errno.EIO, f"The Hub answered {status}" if status else f"The Hub did not answer ({kind})", name)
+    said = refusal.headers.get("X-Error-Message", "").rstrip(".")[:300]
+    failure = DeniedByStoreError if status in (402, 403) else StoreError
+    error = failure(errno.EIO, f"The Hub answered {status}{f' ({said})' * bool(said)}", name)
+    if status == 402:
+        error.remedy = "Your download allowance is used up. Wait for it to renew, or raise it in your account."
+    elif status == 403 and refusal.had_token:
+        error.remedy = "Give your token the permission to read this dataset, in its settings on the Hub."
+    elif status == 403:
+        error.remedy = f"To be let in, {_LOG_IN}."
+    return error
 
 
-def commit_of(repository: str, revision: str | None) -> str:
-    api = _library().HfApi()
-    return str(_ask(repository, lambda: api.dataset_info(repository, revision=revision)).sha)
+def _api(repository: str, *parts: str) -> str:
+    try:
+        library("utils").validate_repo_id(repository)
+    except ValueError:
+        cause = "this is no name of a dataset. Write it as hf://datasets/USER/NAME."
+        raise UsageError(f"{name_of(repository)}: {cause}") from None
+    return "/".join([settings().ENDPOINT, "api", "datasets", repository, *filter(None, parts)])
 
 
-def list_files(repository: str, commit: str) -> dict[str, File]:
-    api = _library().HfApi()
-    listed = _ask(
-        repository, lambda: list(api.list_repo_tree(repository, recursive=True, revision=commit, repo_type="dataset"))
-    )
-    files = (item for item in listed if hasattr(item, "blob_id"))
-    return {item.path: File(item.size, item.lfs.sha256 if item.lfs else item.blob_id) for item in files}
+def _json(repository: str, url: str) -> tuple[Any, str | None]:
+    """The answer, and the address of its next page."""
 
-
-def cached(repository: str, commit: str, path: str) -> str | None:
-    """Where the user's cache has the file, if it does."""
-    found = _library().try_to_load_from_cache(repository, path, revision=commit, repo_type="dataset")
-    return found if isinstance(found, str) else None
-
-
-class _CutShortError(Exception):
-    """An answer has fewer or other bytes than were asked for."""
-
-
-def read(repository: str, commit: str, path: str, start: int, stop: int) -> bytes:
-    """The file has all of these bytes."""
-    hub = _library()
-    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
-
-    url = hub.hf_hub_url(repository, path, repo_type="dataset", revision=commit)
-
-    def request() -> bytes:
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        hf_raise_for_status(response := get_session().get(url, headers=headers, timeout=_SILENT_SECONDS))
-        content: bytes = response.content if response.status_code == 206 else response.content[start:stop]
-        if len(content) != stop - start:
-            raise _CutShortError
-        return content
+    def request() -> tuple[Any, str | None]:
+        response = _get(url)
+        try:
+            return response.json(), response.links.get("next", {}).get("url")
+        except ValueError:
+            raise _CutShortError from None
 
     return _ask(repository, request)
+
+
+def revisions(repository: str) -> set[str]:
+    """The names of its branches and tags."""
+    found = _json(repository, _api(repository, "refs"))[0]
+    return {ref["name"] for kind in ("branches", "tags") for ref in found.get(kind, ())}
+
+
+def commit_of(repository: str, revision: str) -> str:
+    # Without `expand`, the answer would list every file.
+    return str(_json(repository, _api(repository, "revision", quote(revision, safe="")) + "?expand=sha")[0]["sha"])
+
+
+def listed(folder: Place, is_recursive: bool) -> Iterator[tuple[str, File | None]]:
+    """The paths in a folder, with None for a folder. It gives nothing for a file, or a path that is not there."""
+    first = _api(folder.repository, "tree", folder.commit, quote(folder.path))
+    url: str | None = f"{first}?recursive={str(is_recursive).lower()}"
+    with contextlib.suppress(MissingInStoreError):
+        while url:
+            page, url = _json(folder.repository, url)
+            for item in page:
+                is_file = item["type"] == "file"
+                yield item["path"], File(item["size"], (item.get("lfs") or item)["oid"]) if is_file else None
+
+
+def read(file: Place, start: int, stop: int) -> tuple[bytes, int]:
+    """These bytes, as far as the file has them, and its size.
+
+    The Hub rations the requests that lead to a file's signed address, which serves any range until it expires.
+    """
+    url = f"{settings().ENDPOINT}/datasets/{file.repository}/resolve/{file.commit}/{quote(file.path)}"
+    headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+
+    def fetch() -> Any:
+        if signed := _cache.indexes.get(url):
+            try:
+                return _get(signed, **headers)
+            except _RefusalError:
+                _cache.indexes.discard(url)
+        response = _get(url, **headers)
+        if not _is_the_hub(signed := str(response.url)):
+            _cache.indexes.put(url, signed, len(signed))
+        return response
+
+    def request() -> tuple[bytes, int]:
+        try:
+            response = fetch()
+        except _RefusalError as refusal:
+            if refusal.status == 416 and not start:  # An empty file has no range.
+                return b"", 0
+            raise
+        content: bytes = response.content
+        if response.status_code != 206:
+            return content[start:stop], len(content)
+        stated = _WHOLE_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        if not stated or int(stated[1]) != start or len(content) != min(stop, int(stated[2])) - start:
+            raise _CutShortError
+        return content, int(stated[2])
+
+    return _ask(file.repository, request)

@@ -14,6 +14,15 @@ class FileInfo(NamedTuple):
     modified: float
 
 
+class Revision(NamedTuple):
+    commit: str
+    name: str | None  # It is the branch or tag that the commit was taken from.
+    is_behind: bool  # The user has named none, and main holds something else.
+
+    def __str__(self) -> str:
+        return f"commit {self.commit[:12]}" if self.name in (None, self.commit) else f"{self.name} ({self.commit[:12]})"
+
+
 class StoreError(OSError):
     """A store refused a request, or did not answer. That is never damage, so `skip_damaged` does not pass over it."""
 
@@ -48,7 +57,7 @@ class Store:
         """On a store with versions, the location at this commit, or at the one that it stands for now."""
         return location
 
-    def commit_of(self, location: str) -> str | None:
+    def revision_of(self, location: str) -> Revision | None:
         return None
 
     def known_digest(self, location: str) -> str | None:
@@ -84,6 +93,9 @@ class Store:
 
     def entry(self, location: str) -> FileInfo:
         raise NotImplementedError
+
+    def size(self, location: str) -> int:
+        return self.entry(location).size
 
     def walk(self, root: str) -> Iterator[tuple[str, dict[str, FileInfo]]]:
         """Yields each folder that holds files, as a path from `root` with slashes."""
