@@ -19,7 +19,7 @@ def collect(compression: int, data: bytes, size: int) -> bytes | memoryview:
     return _codecs.decompress(compression, data, size)
 
 
-vars(_chunks)["decompress"] = collect
+vars(_chunks).update(decompress=collect, decompress_small=collect)
 paths = Path(sys.argv[1]).glob("*/steps.riegeli")
 steps = sum(1 for path in paths for _ in RiegeliFile(Window(str(path), path.stat().st_size)))
 Path(sys.argv[2]).write_bytes(pickle.dumps((steps, pieces)))

@@ -46,17 +46,18 @@ def video(repeat: int) -> Rows:
             cpu(dataset, *lerobot, *resize, "--images", "jpeg", "--video", "copy"),
             cpu(dataset, *lerobot),
             cpu(dataset, *lerobot, *resize),
+            cpu(dataset, *lerobot, "--trim", "steps.timestamp > 0.49"),
             rounds=_ROUNDS,
         )
         over_decoding = [relative(decoding, seconds - start) for seconds in ours[:3]]
-        columns.append(
-            [f"{decoding:.2f} s", *over_decoding, f"{transcoding:.2f} s", relative(transcoding, ours[3] - start)]
-        )
+        trimming, resizing = relative(ours[2] - start, ours[4] - start), relative(transcoding, ours[3] - start)
+        columns.append([f"{decoding:.2f} s", *over_decoding, trimming, f"{transcoding:.2f} s", resizing])
     names = (
         "the limit: decoding, without converting colours",
         "`stats`, with its suspects",
         "`--resize 224x224 --images jpeg --video copy`",
         "a copy as LeRobot",
+        "`--trim` of half a second, over that copy",
         "the limit: decoding, scaling and encoding AV1",
         "`--resize 224x224` to AV1",
     )

@@ -21,7 +21,7 @@ from beam_envlog._model._tree import Path, Tree
 
 PREFIX = "k"  # With a letter before its digits, no spreadsheet takes a key for a number.
 PATTERN = re.compile(rf"{PREFIX}[0-9a-f]{{16}}", re.IGNORECASE)
-_TABLE_BYTES = 1 << 20  # The rows are brought side by side this much at a time, which stays in the cache.
+_TABLE_BYTES = 512 << 10  # The rows are brought side by side this much at a time, which stays in the cache.
 
 
 def is_hashed(path: Path, column: Array, legend: Legend) -> bool:
@@ -43,11 +43,13 @@ def _table(columns: Sequence[Array], start: int, stop: int) -> Array:
     parts = [column[start:stop].reshape(stop - start, -1) for column in columns if column.dtype != object]
     table, at = np.empty((stop - start, sum(part.shape[1] for part in parts))), 0
     for part in parts:
-        if width := part.shape[1]:
+        if (width := part.shape[1]) == 1:
+            table[:, at] = part[:, 0]
+        elif width:
             # NumPy copies a row that is one item far faster than a row of a few numbers.
             row = f"V{8 * width}"
             table[:, at : at + width].view(row)[...] = np.ascontiguousarray(part, np.float64).view(row)
-            at += width
+        at += width
     return table
 
 

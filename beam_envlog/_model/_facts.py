@@ -51,7 +51,9 @@ def as_facts(count: int, given: Mapping[str, Any]) -> Facts:
     def column(name: str, value: Any) -> Array:
         if isinstance(value, np.ndarray):
             return value.astype(DTYPES[name], copy=False)
-        return np.fromiter(value if isinstance(value, list) else [value] * count, DTYPES[name], count)
+        if isinstance(value, list):
+            return np.fromiter(value, DTYPES[name], count)
+        return np.fromiter([value], DTYPES[name], 1).repeat(count)
 
     return {name: column(name, value) for name, value in given.items()}
 

@@ -31,6 +31,8 @@ class Roster(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Roster"]) -> "Roster":
+        if len(parts) == 1:
+            return parts[0]
         return (
             cls(*map(np.concatenate, zip(*parts))) if parts else cls._make([*np.zeros((6, 0), np.int64), np.zeros(0)])
         )

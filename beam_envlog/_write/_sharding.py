@@ -101,7 +101,8 @@ class Sharding(ShardingOptions):
     def order(self, roster: Roster) -> Array:
         """The permutation that puts episodes in their final order. Any subset keeps its relative order."""
         if not self.shuffle:
-            return np.lexsort(roster.ranks)
+            is_sorted = (roster.indices[1:] > roster.indices[:-1]).all()
+            return np.arange(len(roster.indices)) if is_sorted else np.lexsort(roster.ranks)
         seed = _scramble(np.array([self.seed % 2**64], np.uint64))
         names = np.where(roster.copies == UNNAMED, roster.names, 0).astype(np.uint64)
         draws = _scramble(seed ^ roster.indices.astype(np.uint64) ^ names)

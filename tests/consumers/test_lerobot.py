@@ -63,7 +63,7 @@ def columns(episodes, source=False):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_number_is_equal(name, loaded):
-    episodes, _, answer = loaded[name]
+    episodes, folder, answer = loaded[name]
     assert answer["episodes"] == len(episodes)
     wanted = columns(episodes, source=True)
     for key, column in wanted.items():
@@ -71,7 +71,12 @@ def test_every_number_is_equal(name, loaded):
             stored = answer["stored"].get(f"source_{key}", answer["stored"].get(key))
             assert np.array_equal(np.reshape(stored, column.shape), column), key
     if (action := wanted.get("action")) is not None:
-        np.testing.assert_allclose(np.ravel(answer["action_mean"]), np.ravel(action.mean(axis=0)), rtol=1e-4, atol=1e-6)
+        # LeRobot 0.3.3 makes the statistics itself, from those of all episodes.
+        is_v3 = (folder / "meta" / "tasks.parquet").exists()
+        trained = columns([own for own in episodes if own.split in (None, "train") or not is_v3])["action"]
+        np.testing.assert_allclose(
+            np.ravel(answer["action_mean"]), np.ravel(trained.mean(axis=0)), rtol=1e-4, atol=1e-6
+        )
         np.testing.assert_allclose(np.ravel(answer["window"]), action[:3].ravel(), rtol=1e-6)
     assert {shape[:2] for shape in answer["shapes"].values()} == {(4, 3)}
 

@@ -37,6 +37,8 @@ cdef inline bint push(Buffer* buffer, const void* data, uint64_t size) noexcept 
 
 cdef inline bint push_row(Column* column, int32_t row, const int64_t* dims) noexcept nogil:
     cdef int axis, rank = column.rank
+    if not rank:
+        return push(&column.rows, &row, 4)
     cdef bint is_ragged = column.shapes.size > 0
     for axis in range(rank):
         is_ragged |= column.dims[axis] != dims[axis]

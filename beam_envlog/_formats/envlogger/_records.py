@@ -22,7 +22,9 @@ class Anchors(NamedTuple):
     @classmethod
     def from_record_positions(cls, positions: Array) -> "Anchors":
         # Positions count up by one inside a chunk, so each jump is a new chunk.
-        numbers = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
+        is_first = np.ones(len(positions), bool)
+        np.not_equal(positions[1:], positions[:-1] + 1, out=is_first[1:])
+        numbers = np.flatnonzero(is_first)
         return cls(positions[numbers], numbers)
 
     def before(self, number: int) -> int:

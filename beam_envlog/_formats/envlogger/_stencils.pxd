@@ -36,22 +36,29 @@ cdef struct Stencils:
     const uint8_t* source
 
 
+cdef inline uint64_t misfit(Stencil* stencil, const uint8_t* record, uint64_t at) noexcept nogil:
+    """The bits in which eight bytes of a record differ from the stencil, where they must not."""
+    cdef uint64_t ours, theirs, mask
+    memcpy(&ours, stencil.record + at, 8)
+    memcpy(&theirs, record + at, 8)
+    memcpy(&mask, stencil.mask + at, 8)
+    return (ours ^ theirs) & mask
+
+
 cdef inline bint fits(Stencil* stencil, const uint8_t* record) noexcept nogil:
-    cdef uint64_t at = 0, wrong = 0, ours, theirs, mask
-    cdef int i
-    while at + 32 <= stencil.size and not wrong:
-        for i in range(4):
-            memcpy(&ours, stencil.record + at, 8)
-            memcpy(&theirs, record + at, 8)
-            memcpy(&mask, stencil.mask + at, 8)
-            wrong |= (ours ^ theirs) & mask
-            at += 8
-    if wrong:
-        return False
-    while at < stencil.size:
-        wrong |= (stencil.record[at] ^ record[at]) & stencil.mask[at]
-        at += 1
-    return not wrong
+    cdef uint64_t at = 0, wrong = 0, size = stencil.size
+    if size < 8:
+        for at in range(size):
+            wrong |= (stencil.record[at] ^ record[at]) & stencil.mask[at]
+        return not wrong
+    while at + 32 <= size and not wrong:
+        wrong = (misfit(stencil, record, at) | misfit(stencil, record, at + 8)
+                 | misfit(stencil, record, at + 16) | misfit(stencil, record, at + 24))
+        at += 32
+    while at + 8 < size and not wrong:
+        wrong = misfit(stencil, record, at)
+        at += 8
+    return not (wrong or misfit(stencil, record, size - 8))
 
 
 cdef inline Stencil* find_stencil(Stencils* stencils, Span record) noexcept nogil:

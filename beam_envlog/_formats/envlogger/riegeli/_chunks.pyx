@@ -9,7 +9,7 @@ from beam_envlog._formats.envlogger.riegeli._patterns cimport *
 
 from beam_envlog._system._memory import allocate
 from beam_envlog.errors import _MalformedError
-from beam_envlog._formats.envlogger.riegeli._codecs import decompress
+from beam_envlog._formats.envlogger.riegeli._codecs import decompress, decompress_small
 
 cdef enum:
     SMALL = 4096
@@ -17,6 +17,9 @@ cdef enum:
 
 cdef enum Action:
     NOTHING, OPAQUE_RECORD, RECORD_START, MESSAGE_START, MESSAGE_END, LITERAL, VARINT, FIXED, STRING
+
+cdef Action[4] actions_of_ids = [NOTHING, OPAQUE_RECORD, MESSAGE_START, RECORD_START]
+cdef Action[7] actions_of_wire_types = [VARINT, FIXED, STRING, LITERAL, LITERAL, FIXED, MESSAGE_END]
 
 cdef struct State:
     Action action
@@ -72,7 +75,8 @@ cdef object read_piece(bytes data, Span* rest, uint64_t size, int compression, u
         raise _MalformedError("has a part that claims more bytes than the whole")
     if compression == ord("b") and is_stored_brotli(piece, decoded_size):
         return bytes_in(data, Span(piece.at + 3, piece.end - 1))
-    return decompress(compression, bytes_in(data, piece), decoded_size)
+    is_small = decoded_size <= SMALL and size_of(piece) <= SMALL
+    return (decompress_small if is_small else decompress)(compression, bytes_in(data, piece), decoded_size)
 
 
 cdef object decode_simple(bytes data, uint64_t count, uint64_t decoded_size, int64_t* bounds):
@@ -121,6 +125,7 @@ cdef object decode_transposed(bytes data, uint64_t count, uint64_t decoded_size,
 
     cdef Span unclaimed = span_of(b""), transitions = span_of(transition_piece)
     cdef Span* buffers = <Span*>calloc(buffer_count + 1, sizeof(Span))
+    cdef Span* opaque_sizes
     cdef State* states = NULL
     cdef Patterns* patterns = <Patterns*>malloc(sizeof(Patterns))
     cdef uint64_t i, state_count, first, opened = 0
@@ -152,9 +157,12 @@ cdef object decode_transposed(bytes data, uint64_t count, uint64_t decoded_size,
         out.start = <uint8_t*>span_of(records).at
         out.at = out.start + decoded_size
         bounds[count] = decoded_size
-        with nogil:
-            complaint = run(states, state_count, first, transitions,
-                            buffers + (buffer_count - 1 if buffer_count else 0), out, bounds, count, patterns)
+        opaque_sizes = buffers + (buffer_count - 1 if buffer_count else 0)
+        if decoded_size <= SMALL:  # This is done sooner than the GIL is handed back.
+            complaint = run(states, state_count, first, transitions, opaque_sizes, out, bounds, count, patterns)
+        else:
+            with nogil:
+                complaint = run(states, state_count, first, transitions, opaque_sizes, out, bounds, count, patterns)
         if complaint:
             raise _MalformedError(complaint.decode())
         return records
@@ -172,11 +180,11 @@ cdef int read_states(Span* header, State* states, uint64_t count, Span* buffers,
         state = states + i
         value = varint(header)
         if value < 4:
-            state.action = (NOTHING, OPAQUE_RECORD, MESSAGE_START, RECORD_START)[value]
+            state.action = actions_of_ids[value]
             continue
         if value < 8 or value >> 32 or value & 7 == 7:
             raise _MalformedError("has a state with an unknown tag")
-        state.action = (VARINT, FIXED, STRING, LITERAL, LITERAL, FIXED, MESSAGE_END)[value & 7]
+        state.action = actions_of_wire_types[value & 7]
         state.size = 8 if value & 7 == 1 else 4
         state.tag_size = write_varint(state.tag, value - 4 if state.action == MESSAGE_END else value)
     for i in range(count):
@@ -184,7 +192,7 @@ cdef int read_states(Span* header, State* states, uint64_t count, Span* buffers,
         if value >= 2 * count:
             raise _MalformedError("has a broken state machine")
         states[i].implicit = value >= count
-        states[i].next = value % count
+        states[i].next = value - count if value >= count else value
     for i in range(count):
         state = states + i
         if state.action == VARINT:

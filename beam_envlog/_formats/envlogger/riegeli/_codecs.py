@@ -8,7 +8,6 @@ from beam_envlog._system._protobuf import varint
 from beam_envlog.errors import _MalformedError
 
 _BROTLI, _ZSTD, _SNAPPY = b"bzs"
-_SMALL = 4096
 _CODECS = {_BROTLI: pa.Codec("brotli"), _ZSTD: pa.Codec("zstd"), _SNAPPY: pa.Codec("snappy")}
 
 
@@ -25,22 +24,18 @@ def _first_brotli_block(data: bytes) -> int | None:
     return (bits >> 2 & (1 << 4 * nibbles) - 1) + 1 if nibbles < 7 else None
 
 
-def decompress(compression: int, data: bytes, size: int) -> bytes | memoryview:
-    return (_decompress_small if size <= _SMALL >= len(data) else _decompress)(compression, data, size)
-
-
 @functools.lru_cache(256)
-def _decompress_small(compression: int, data: bytes, size: int) -> bytes:
+def decompress_small(compression: int, data: bytes, size: int) -> bytes:
     """Neighbouring chunks mostly repeat their small parts, and each call of a codec gives up the GIL twice."""
     if compression == _BROTLI and _first_brotli_block(data) == size:
         try:
             return bytes(_CODECS[_BROTLI].decompress(data, size, True))  # Asking for bytes is far quicker.
         except (OSError, pa.ArrowInvalid):
             pass
-    return bytes(_decompress(compression, data, size))
+    return bytes(decompress(compression, data, size))
 
 
-def _decompress(compression: int, data: bytes, size: int) -> memoryview:
+def decompress(compression: int, data: bytes, size: int) -> memoryview:
     try:
         if compression == _BROTLI and _first_brotli_block(data) != size:
             # The one-call form, which saves a copy, does not say when the output falls short of `size`.
