@@ -110,9 +110,7 @@ def make_plan(
     if source_options:
         planning.notes += chooser.check_used(list(map(_files.shown, locations_of(sources))))
     planning.notes += [
-        f"{name}: its tag {revision.name} is read, as LeRobot does. For the newer files of main, add @main."
-        for name, revision in _files.revisions(roots).items()
-        if revision.is_behind
+        f"{name}: {revision.note}" for name, revision in _files.revisions(roots).items() if revision.note
     ]
     planned.sort(key=lambda source: _files.shown(source.location))
     if final_step != "auto":

@@ -35,7 +35,7 @@ def inspect(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
             f"{counted(len(found['sources']), 'source')} ({kinds}) with {counted(found['shards'], 'shard')}: "
             f"{size(found['stored_bytes'])} stored, about {size(found['decoded_bytes'])} decoded"
         )
-    pinned = (Revision(own["commit"], own["revision"], False) for own in found["sources"] if "commit" in own)
+    pinned = (Revision(own["commit"], own["revision"]) for own in found["sources"] if "commit" in own)
     if revisions := list(dict.fromkeys(map(str, pinned))):
         say(f"Revision: {', '.join(revisions)}")
     for moved in dict.fromkeys(filter(None, (source.get("moved") for source in found["sources"]))):

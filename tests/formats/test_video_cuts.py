@@ -108,7 +108,7 @@ def filmed(tmp_path_factory):
 
 
 def test_version_2_encodes_only_the_frames_before_the_next_key_frame(filmed, out):
-    with pytest.warns(DataWarning, match="without frames that were cut: 1\\b"):
+    with pytest.warns(DataWarning, match="the frames around them: 1\\b"):
         write_episodes([filmed[0].slice(3, 9)], out, format="lerobot", lerobot_version="2.1")
     assert np.array_equal(pixels(open_episodes(out)[0])[1:], pixels(filmed[0])[4:9])
     assert np.abs(pixels(open_episodes(out)[0])[0].astype(int) - pixels(filmed[0])[3]).mean() < 1
@@ -120,7 +120,7 @@ def test_a_shift_encodes_at_most_the_frames_that_it_repeats(shift, encoded, film
         write_episodes(
             filmed.apply(set=f"observation/images/top=shift(observation.images.top, {shift})"), out, format="lerobot"
         )
-    assert [f"cut: {encoded}." in str(own.message) for own in caught] == [True] * bool(encoded)
+    assert [f"around them: {encoded}." in str(own.message) for own in caught] == [True] * bool(encoded)
     wanted, found = pixels(filmed[0])[(np.arange(12) + shift).clip(0, 11)], pixels(open_episodes(out)[0])
     assert np.array_equal(found[: 12 - encoded], wanted[: 12 - encoded])
     assert np.abs(wanted.astype(int) - found).mean(axis=(1, 2, 3)).max() < 1

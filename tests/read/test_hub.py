@@ -73,6 +73,8 @@ def test_offline_a_cached_dataset_is_read_and_a_part_of_one_is_not(hub, tmp_path
     for name in ("hf://datasets/lab/v21_video", f"hf://datasets/lab/v21_video@{commit}"):
         cli("convert", name, "-o", out, "--overwrite")
         assert list(open_episodes(out)) == list(open_episodes(source))
+    cache(hub, tmp_path, "lab/untagged", source)
+    assert "name hf://datasets/lab/untagged@main." in cli("inspect", "hf://datasets/lab/untagged").stderr
     assert "cache lacks this" in cli("inspect", "hf://datasets/lab/v21_video@main", status=2).stderr
     next(folder.rglob("episode_000001.parquet")).unlink()
     assert cli("convert", name, "-o", out, "--overwrite", status=1).stderr.count("episode_000001.parquet") == 1

@@ -21,25 +21,31 @@ from beam_envlog.errors import UsageError
 _TYPED = re.compile(r"(datasets/[^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(/.*)?", re.DOTALL)
 _MAIN = "main"
 _LEROBOT_TAGS = ("v3.0", "v2.1", "v2.0")
-_KEYS = ("revision", "commit", "taken", "is_behind")
+_KEYS = ("revision", "commit", "taken", "doubt")
 
 
 def _pin(repository: str, revision: str | None, path: str) -> dict[str, str]:
     """Without a revision, it takes the one that LeRobot would read, or else main."""
-    hub: Any = _hub_cache if _hub_client.is_offline() else _hub_client
+    is_offline = _hub_client.is_offline()
+    hub: Any = _hub_cache if is_offline else _hub_client
     if revision:
         return {"commit": hub.commit_of(repository, revision)}
-    names = hub.revisions(repository)
+    if not (names := hub.revisions(repository)) and is_offline:
+        raise _hub_cache.lacks(_hub_client.name_of(repository))
     if tag := next((own for own in _LEROBOT_TAGS if own in names), None):
         tagged = Place(repository, hub.commit_of(repository, tag), path)
-        # Other datasets have such tags too, for versions of their own.
-        if any(
-            folder.rpartition("/")[2] == "meta" and "info.json" in files
-            for folder, files in _hub_listing.of(tagged).folders_in(path).items()
-        ):
-            is_behind = hub is _hub_client and hub.commit_of(repository, _MAIN) != tagged.commit
-            return {"commit": tagged.commit, "taken": tag} | ({"is_behind": "1"} if is_behind else {})
-    return {"commit": hub.commit_of(repository, _MAIN), "taken": _MAIN}
+        if _holds_lerobot(tagged):  # Other datasets have such tags too, for versions of their own.
+            is_behind = not is_offline and hub.commit_of(repository, _MAIN) != tagged.commit
+            return {"commit": tagged.commit, "taken": tag} | ({"doubt": "behind"} if is_behind else {})
+    main = Place(repository, hub.commit_of(repository, _MAIN), path)
+    return {"commit": main.commit, "taken": _MAIN} | (
+        {"doubt": "offline"} if is_offline and _holds_lerobot(main) else {}
+    )
+
+
+def _holds_lerobot(place: Place) -> bool:
+    folders = _hub_listing.of(place).folders_in(place.path)
+    return any(folder.rpartition("/")[2] == "meta" and "info.json" in files for folder, files in folders.items())
 
 
 def _query_of(location: str) -> dict[str, str]:
@@ -78,7 +84,13 @@ class Hub(UriStore):
     def revision_of(self, location: str) -> Revision | None:
         if "commit" not in (query := _query_of(location)):
             return None
-        return Revision(query["commit"], query.get("revision") or query.get("taken"), "is_behind" in query)
+        name = query.get("revision") or query.get("taken")
+        at_main = self.shown(f"hf://{self.path_of(location)}?revision={_MAIN}")
+        notes = {
+            "behind": f"its tag {name} is read, as LeRobot does. For the newer files of main, name {at_main}.",
+            "offline": f"only main is cached, and online a version tag would be read. To mean main, name {at_main}.",
+        }
+        return Revision(query["commit"], name, notes.get(query.get("doubt", ""), ""))
 
     def _place(self, location: str) -> Place:
         parts, commit = self.path_of(location).split("/"), _query_of(self.pinned(location))["commit"]

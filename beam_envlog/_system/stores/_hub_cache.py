@@ -33,7 +33,7 @@ def path_of(file: Place, size: int | None) -> str | None:
 
 
 def lacks(what: str) -> UsageError:
-    return UsageError(f"{what}: HF_HUB_OFFLINE is set, and your Hugging Face cache lacks this. Unset it.")
+    return UsageError(f"{what}: HF_HUB_OFFLINE is set, and your cache lacks this. Unset it, or name a copy's folder.")
 
 
 def revisions(repository: str) -> set[str]:

@@ -17,7 +17,7 @@ class FileInfo(NamedTuple):
 class Revision(NamedTuple):
     commit: str
     name: str | None  # It is the branch or tag that the commit was taken from.
-    is_behind: bool  # The user has named none, and main holds something else.
+    note: str = ""  # The user has named none, and may have meant another.
 
     def __str__(self) -> str:
         return f"commit {self.commit[:12]}" if self.name in (None, self.commit) else f"{self.name} ({self.commit[:12]})"

@@ -84,7 +84,7 @@ class PackPictures(Encoder):
             return self._measured(clip, frames) if is_whole else _with_colours_of_cut(clip, frames)
         if self.video == "copy":
             if not all(getattr(frame, "encoding", "") == "jpeg" for frame in frames):
-                cause = "needs frames that were dropped" if source else "is neither a video nor JPEG files"
+                cause = "needs frames that its episode lacks" if source else "is neither a video nor JPEG files"
                 raise UsageError(f"{name} {cause}, so it cannot be copied. Use `video='lossless'` or `video='av1'`.")
             return self._measured(_encoding.of_jpegs([frame.data for frame in frames], shape, fps), frames)
 
@@ -94,7 +94,7 @@ class PackPictures(Encoder):
                 _encoding.encode_finely(frames, codec, fps),
                 len(frames),
             )
-            what = f"Frames of {name} that were encoded again, as they cannot be copied without frames that were cut"
+            what = f"Frames of {name} that were encoded again, as they cannot be copied without the frames around them"
             _counting.count(encoded, what, "That loses a little; `video='lossless'` loses nothing.")
             return _with_colours_of_cut(clip, frames)
         if numbers is not None and codec != "lossless":
