@@ -31,6 +31,8 @@ def _spellings() -> dict[str, str]:
     spellings = {flag.key: flag.name for flag in every}
     spellings |= {flag.argument_names[0]: flag.name for flag in every if flag.name not in of_steps}
     for declared, operation_class in _registry.operation_flags():
+        if declared.make:  # The class has a flag of its own.
+            continue
         name = operation_class.__name__
         spellings |= {f"{name}.{flag.argument_names[0]}": flag.name for flag in declared.companions}
         spellings |= dict.fromkeys([f"{name}.{argument}" for argument in declared.fixed] or [name], declared.spelling)

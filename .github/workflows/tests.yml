@@ -18,6 +18,13 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  browser:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm  # Debian has Chromium as a package, which the script installs.
+    steps:
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$PWD" && .ci/consumers browser
+
   tests:
     strategy:
       fail-fast: false

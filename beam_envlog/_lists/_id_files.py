@@ -92,18 +92,32 @@ def trimmed(cell: str) -> str:
     return cell if cell.strip() and _NEEDS_GUARD.match(cell) else cell.strip()
 
 
+def guarded(cell: str) -> str:
+    return _NEEDS_GUARD.sub("'", cell)
+
+
 def as_heading(names: Iterable[str]) -> str:
     file = io.StringIO()
-    csv.writer(file).writerow(_NEEDS_GUARD.sub("'", name) for name in names)
+    csv.writer(file).writerow(map(guarded, names))
     return file.getvalue().removesuffix("\r\n") + "\n"
 
 
 def as_text(rows: Iterable[Sequence[object]]) -> str:
     """A list that `read_list` reads, and that a spreadsheet shows without running any of it."""
     file = io.StringIO()
-    guarded = ([_NEEDS_GUARD.sub("'", cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(guarded)
+    safe = ([guarded(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(safe)
     return file.getvalue()
+
+
+class Sheet(NamedTuple):
+    """A list as its file has it, for those who write it again."""
+
+    above: str  # These are the lines before the header.
+    separator: str
+    header: list[str]
+    rows: list[list[str]]
+    places: list[int | None]  # These are the columns of `HEADINGS`.
 
 
 class Table(NamedTuple):
@@ -113,6 +127,7 @@ class Table(NamedTuple):
     entries: list[ListRow]
     headings: list[str]
     columns: list[Sequence[str]]
+    sheet: Sheet | None = None
 
     def ticks(self) -> list[bool] | None:
         """For each row whether it is ticked, if the list has such a column. The others are there for their labels."""
@@ -159,14 +174,16 @@ def _of_line(text: str) -> ListRow:
     return ListRow("", key=text.lower()) if is_key(text) else ListRow(text)
 
 
-def read_table(path: PathLike, what: str) -> Table:
+def read_table(path: PathLike, what: str, is_strict: bool = True) -> Table:
+    """Unless it `is_strict`, rows may lack an id."""
     with _text_of(path, what, "Save it as a CSV with the column episode_id or key.") as text:
         if not text.strip():  # The viewer takes this for a file of ticks in which nothing is ticked yet.
             return Table(",", [], [TICKED], [[]])
         if not (table := _table(text)):
             raise ValueError(f"none of its first {_MOST_TITLE_LINES} lines is a header with episode_id")
         table.ticks()  # It raises here, where the error gets the file's name.
-        _check_ids(table)
+        if is_strict:
+            _check_ids(table)
         return table
 
 
@@ -273,7 +290,8 @@ def _table(text: str) -> Table | None:
         raise ValueError(f"it has ids above its header in line {number + 1}. Move the header to the top")
     others = [n for n in range(width) if n not in places]
     headings = [_FORMULA_GUARD.sub("", header[n]).strip() if n < len(header) else "" for n in others]
-    return Table(separator, entries_of(ids, sources, counts, keys), headings, [columns[n] for n in others])
+    sheet = Sheet("".join(lines[:number]), separator, [_FORMULA_GUARD.sub("", own) for own in header], rows, places)
+    return Table(separator, entries_of(ids, sources, counts, keys), headings, [columns[n] for n in others], sheet)
 
 
 def _place_of_keys(header: Sequence[str], columns: Sequence[Sequence[str]], is_needed: bool) -> int | None:

@@ -52,7 +52,7 @@ def read_labels(path: PathLike) -> str:
     ):
         raise UsageError(f"{name}: it holds no labels. Beside episode_id, give it a column such as task or success.")
     if len({entry.name for entry in labels.entries}) < len(labels.entries):
-        labels = _with_repeats_joined(labels, name)
+        labels = with_repeats_joined(labels, name)
     return as_text(labels)
 
 
@@ -124,7 +124,7 @@ def _columns(table: Table, name: str) -> Iterator[tuple[str, list[Any]]]:
         yield key, values
 
 
-def _with_repeats_joined(labels: Labels, name: str) -> Labels:
+def with_repeats_joined(labels: Labels, name: str) -> Labels:
     joined: dict[ListRow, dict[str, Any]] = {}
     for row, entry in enumerate(labels.entries):
         known, values = joined.setdefault(entry, {}), labels.values(row)

@@ -1,6 +1,7 @@
 """The statistics of one numeric field."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ _LARGE_TENSOR = 1024
 _MOST_CHANNELS = 16
 _MOST_DIMENSIONS = 16384
 _SLICE_ELEMENTS = 1 << 21
+_MOST_COUNTED = 256
 _BINS = 20
 _SUMS = ("count", "nan", "infinite", "mean", "squares", "low", "high")
 
@@ -85,8 +87,11 @@ class Sketch:
                 result[:, dimension] = low + (high - low) * (ranks % 1)
         return result
 
-    def histogram(self, low: float, high: float, bins: int) -> dict[str, Any]:
-        values, weights = self.pooled().weighted()
+    def histogram(self, low: float, high: float, bins: int, exact: Mapping[float, int] | None) -> dict[str, Any]:
+        """`exact` has the count of each value, where that is known."""
+        values, weights = (
+            (np.array([list(exact)]), np.array(list(exact.values()))) if exact else self.pooled().weighted()
+        )
         kept = values[0] == values[0]
         values, weights = values[0, kept], weights[kept]
         integers = bool((values == np.floor(values)).all() and low % 1 == high % 1 == 0 and max(-low, high) < 2**50)
@@ -101,7 +106,9 @@ class Sketch:
             )
         places = np.clip(edges.searchsorted(values, "right") - 1, 0, len(edges) - 2)
         counts = np.bincount(places, weights, len(edges) - 1).astype(int)
-        return {"edges": edges.tolist(), "counts": counts.tolist(), "integers": integers}
+        counts[[0, -1]] = np.maximum(counts[[0, -1]], 1)  # A sample may have lost the extremes, which are known.
+        is_exact = bool(exact) or not any(level and own.size for level, own in self.levels.items())
+        return {"edges": edges.tolist(), "counts": counts.tolist(), "integers": integers, "exact": is_exact}
 
 
 def dimensions_of(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -114,8 +121,10 @@ def dimensions_of(shape: tuple[int, ...]) -> tuple[int, ...]:
 class Numbers:
     """Moments, extremes and quantiles of the finite values in each dimension."""
 
-    def __init__(self, shape: tuple[int, ...], capacity: int | None = None) -> None:
+    def __init__(self, shape: tuple[int, ...], capacity: int | None = None, counts_values: bool = False) -> None:
+        """With `counts_values`, it counts each value while there are few, as a sketch loses the rare ones."""
         self.shape, size = shape, math.prod(shape)
+        self.values: Counter[float] | None = Counter() if counts_values else None
         self.count, self.nan, self.infinite = np.zeros((3, size), np.int64)
         self.mean, self.squares = np.zeros((2, size))  # The squares are of the distances from the mean.
         self.low, self.high = np.full(size, np.inf), np.full(size, -np.inf)
@@ -144,7 +153,19 @@ class Numbers:
         mean = values.sum(axis=1, where=where) / np.maximum(count, 1)
         squares = np.square(values - mean[:, np.newaxis]).sum(axis=1, where=where)
         self.absorb(count, mean, squares, np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1))
+        self._count_values(values)
         self.sketch.add(values)
+
+    def _count_values(self, values: Array) -> None:
+        # The first few nearly always show that there are too many.
+        for part in np.split(values.ravel(), [8 * _MOST_COUNTED]):
+            if self.values is not None:
+                found, counts = np.unique(part[part == part], return_counts=True)
+                self._add_counted(Counter(dict(zip(found[: _MOST_COUNTED + 1].tolist(), counts.tolist()))))
+
+    def _add_counted(self, counted: "Counter[float] | None") -> None:
+        both = None if self.values is None or counted is None else self.values + counted
+        self.values = both if both is not None and len(both) <= _MOST_COUNTED else None
 
     def add_counts(self, counts: Array) -> None:
         """Adds `counts[d, v]` times the byte `v` to the dimension `d`."""
@@ -152,6 +173,7 @@ class Numbers:
         mean, seen = counts @ levels / count, np.where(counts, levels, np.nan)
         squares = (counts * np.square(levels - mean[:, np.newaxis])).sum(axis=1)
         self.absorb(count, mean, squares, np.nanmin(seen, axis=1), np.nanmax(seen, axis=1))
+        self._add_counted(+Counter(dict(zip(levels.tolist(), counts.sum(axis=0).tolist()))))
         self.sketch.add_counts(counts)
 
     def absorb(self, count: Array, mean: Array, squares: Array, low: Array, high: Array) -> None:
@@ -168,6 +190,7 @@ class Numbers:
             return self.pooled().merged(other.pooled())
         self.absorb(other.count, other.mean, other.squares, other.low, other.high)
         self.nan, self.infinite = self.nan + other.nan, self.infinite + other.infinite
+        self._add_counted(other.values)
         self.sketch.merge(other.sketch)
         return self
 
@@ -178,7 +201,7 @@ class Numbers:
         for parts in zip(self.count, self.mean, self.squares, self.low, self.high):
             result.absorb(*parts)
         result.nan, result.infinite = self.nan.sum(keepdims=True), self.infinite.sum(keepdims=True)
-        result.sketch = self.sketch.pooled()
+        result.sketch, result.values = self.sketch.pooled(), self.values
         return result
 
     def to_arrays(self) -> dict[str, Array]:
@@ -203,11 +226,11 @@ class Numbers:
         if not self.count.any():
             blank = np.full(self.shape, None).tolist()
             described: dict[str, Any] = dict.fromkeys(("mean", "std", "min", "max", "q01", "median", "q99"), blank)
-            described["histogram"] = {"edges": [], "counts": [], "integers": False}
+            described["histogram"] = {"edges": [], "counts": [], "integers": False, "exact": True}
         else:
             with np.errstate(all="ignore"):
                 q01, median, q99 = self.sketch.quantiles((0.01, 0.5, 0.99))
-                histogram = self.sketch.histogram(self.low.min(), self.high.max(), _BINS)
+                histogram = self.sketch.histogram(self.low.min(), self.high.max(), _BINS, self.values)
             described = {
                 name: np.where((self.count > 0) & np.isfinite(values), values.astype(object), np.array(None))
                 .reshape(self.shape)

@@ -90,7 +90,7 @@ def _of_operations(for_stats: bool) -> Sections:
     sections: Sections = {operations.READING.title: [*_READING, *of_readers()]}
     for declared, _ in operations.operation_flags():
         section = declared.place[0]
-        if for_stats and section == operations.CONVERTING and not declared.is_for_stats:
+        if for_stats and section >= operations.CONVERTING and not declared.is_for_stats:
             continue
         flag = _preset() if declared.flag is PRESET else declared.flag
         if declared.each and not flag.kind.join:
@@ -197,7 +197,7 @@ def of_train() -> Sections:
 
 def of_view() -> Sections:
     ticks = Flag("--ticks", path("FILE"), "Where ticks, tasks and notes are saved. By default ticks.csv.")
-    port = Flag("--port", number("N", int, 0, 65535), "The port on this machine. By default any that is free.")
+    port = Flag("--port", number("N", int, 0, 65535), "The port on this machine. By default one that is free.")
     return {"Options": [ticks, port, _RECIPE, _RUN_CODE], **_of_operations(for_stats=True)}
 
 

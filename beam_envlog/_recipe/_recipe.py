@@ -59,7 +59,9 @@ class Request:
         values = {**settings, **{key: own.value for key, own in self.given.items()}}
         try:
             for arguments in self.declared.arguments(values):
-                yield self.operation_class(**arguments).replace(only=self.only, written_at=self.written_at)
+                make = self.declared.make
+                for operation in make(**arguments) if make else [self.operation_class(**arguments)]:
+                    yield operation.replace(only=self.only, written_at=self.written_at)
         except UsageError as error:
             raise (UsageError(f"{self.written_at}: {error}") if self.written_at else error) from None
 

@@ -15,7 +15,7 @@ from beam_envlog.operations._functions import (
     giving_whether,
     matches,
 )
-from beam_envlog.operations._picking import _filtering, _labelling, _ranking  # noqa: F401
+from beam_envlog.operations._picking import _filtering, _labelling, _ranking, _ticking  # noqa: F401
 
 add_returns_to_go = giving_one(_rewards.AddReturnsToGo, "add_returns_to_go")
 cast_fields = giving_one(_fields.CastFields, "cast_fields")

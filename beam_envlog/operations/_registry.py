@@ -8,7 +8,7 @@ That gives the flag, its help and its place in the order. Messages that name `Ke
 line. The fields of the class are the step's entry in a manifest, and `from_json` makes the operation of it again.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +28,7 @@ class Section(NamedTuple):
 
 READING = Section(0, "Reading")
 PICKING, EDITING, CONVERTING = Section(1, "Picking episodes"), Section(2, "Editing steps"), Section(3, "Converting")
+REVIEWING = Section(4, "Applying a review")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class OperationFlag:
         each: Whether each of the flag's values makes an operation of its own.
         when: The one value that asks for this operation, if the flag has other uses too.
         is_for_stats: Whether `stats` takes it although it converts.
+        make: Gives the operations for the flag's arguments, where that is more than one of its class.
     """
 
     flag: Flag
@@ -50,6 +52,7 @@ class OperationFlag:
     each: bool = False
     when: str | None = None
     is_for_stats: bool = False
+    make: Callable[..., Iterable[Operation]] | None = None
 
     @property
     def spelling(self) -> str:

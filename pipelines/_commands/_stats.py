@@ -1,6 +1,7 @@
 """The `stats` command."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -50,8 +51,11 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         timing = statistics.get("timing", [])
         timing[:] = [corrected_at(own, _rate_at_set(plan, own["source"], thinnings)) for own in timing]
     if report:
-        commands = _curating.command(flags.sources, given, recipe, plan), _curating.view_command(flags.sources, given)
-        page = _report.render(statistics, accumulator.register, plan, *commands)
+        command, ticks = _curating.Command(flags.sources, given, recipe, plan), _ticks_of_report(report, given)
+        command.settle_format()
+        viewing = _curating.view_command(flags.sources, given)
+        commands = _report.Commands(command.text(ticks), command.remark, viewing, ticks)
+        page = _report.render(statistics, accumulator.register, plan, commands)
         _files.replace(report, page.encode(errors="backslashreplace"))
         _console.note(f"Wrote {_files.shown(report)}")
     for name, as_text in _LISTS.items():
@@ -62,6 +66,14 @@ def stats(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
         _console.print_json({key: value for key, value in statistics.items() if key != "frames"})
     else:
         _show(statistics, None if flags.all_dimensions else _LISTED_DIMENSIONS)
+
+
+def _ticks_of_report(report: str, given: Mapping[str, Given]) -> str:
+    """The name of the file that the page gives, which must not replace a list that the command needs too."""
+    taken = {_files.basename(text) for own in given.values() for text in own.texts}
+    stem = _files.basename(report).rpartition(".")[0] or "report"
+    names = (f"{stem}-ticks{f'-{number}' * (number > 1)}.csv" for number in itertools.count(1))
+    return next(name for name in names if name not in taken)
 
 
 def _rate_at_set(plan: Plan, source: str, thinnings: int) -> float | None:
@@ -108,7 +120,8 @@ def _show(statistics: dict[str, Any], most_dimensions: int | None) -> None:
         _console.say(f"{title}: {_presentation.spread(statistics[key])}")
         bins = _presentation.bins(statistics[key])
         tallest = max((count for _, count in bins), default=1)
-        rows = ([label, f"{count:,}", "█" * -(-_BAR_WIDTH * count // tallest)] for label, count in bins)
+        amount = functools.partial(_presentation.amount, statistics[key])
+        rows = ([label, amount(count), "█" * -(-_BAR_WIDTH * count // tallest)] for label, count in bins)
         _console.table([title.lower(), "episodes", ""], rows, right=(0, 1))
     _show_fields(statistics["fields"], most_dimensions)
     if groups := _presentation.group_rows(statistics)[:_LISTED_GROUPS]:

@@ -16,7 +16,7 @@ from beam_envlog._system._installation import EXTRAS
 from beam_envlog._version import __version__
 
 _NAME = f"beam_envlog-{__version__}"
-_SOURCES = (".py", ".pyi", ".pyx", ".pxd", ".css", ".js", ".html", ".typed")
+_SOURCES = (".py", ".pyi", ".pyx", ".pxd", ".css", ".js", ".html", ".txt", ".typed")
 _BUILD_SYSTEM = """\
 [build-system]
 requires = ["setuptools>=77", "Cython>=3.1,<4"]

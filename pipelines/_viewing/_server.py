@@ -18,7 +18,7 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from beam_envlog._analysis.viewer._catalogue import Catalogue
-from beam_envlog._analysis.viewer._ticks import COLUMNS
+from beam_envlog._lists._tick_files import MARKS
 from beam_envlog.errors import Error
 from beam_envlog.pipelines._failures import describe
 from beam_envlog.pipelines._flag_names import with_flags
@@ -74,12 +74,14 @@ async def _marks_in(request: Request) -> tuple[list[int], dict[str, str]]:
     asked = json.loads(await request.body())
     places, cells = list(asked["places"]), {key: str.strip(cell) for key, cell in dict(asked["cells"]).items()}
     is_valid = all(type(place) is int and place >= 0 for place in places) and cells.get("ticked", "") in ("", "yes")
-    if not is_valid or any(key not in COLUMNS or len(own) > _LONGEST_CELL or "\0" in own for key, own in cells.items()):
+    if not is_valid or any(key not in MARKS or len(own) > _LONGEST_CELL or "\0" in own for key, own in cells.items()):
         raise ValueError
     return places, cells
 
 
-def serve(listening: socket.socket, token: str, page: str, catalogue: Catalogue) -> None:
+def serve(
+    listening: socket.socket, token: str, page: str, catalogue: Catalogue, of_command: Callable[[], dict[str, Any]]
+) -> None:
     reading = ThreadPoolExecutor(1)  # Each thread has decoders of its own, which go on from where they are.
 
     def read(function: Callable[..., Any], *arguments: int) -> Awaitable[Any]:
@@ -89,7 +91,7 @@ def serve(listening: socket.socket, token: str, page: str, catalogue: Catalogue)
         return page
 
     async def changes(request: Request) -> str:
-        return await run_in_threadpool(catalogue.changes_since, request.path_params["since"])
+        return await run_in_threadpool(catalogue.changes_since, request.path_params["since"], of_command())
 
     def details(request: Request) -> Awaitable[str]:
         return read(catalogue.details, request.path_params["place"])

@@ -103,8 +103,9 @@ def test_text_from_a_log_stays_text(tmp_path):
         texts.append,
     )
     parser.feed((tmp_path / "page.html").read_text())
-    assert not {"img", "link"} & {tag for tag, _ in tags}
-    assert [attributes.get("type") for tag, attributes in tags if tag == "script"].count(None) == 1
+    assert [own for own in tags if own[0] in ("img", "link")] == [("link", {"rel": "icon", "href": "data:,"})]
+    kinds = [attributes.get("type") for tag, attributes in tags if tag == "script"]
+    assert [kind for kind in kinds if kind != "application/json"] == ["importmap", "module"]
     assert any("<img src=x onerror=alert(1)>" in text for text in texts)
 
 

@@ -52,7 +52,8 @@ def arm(tmp_path_factory):
 
 def test_a_task_that_is_both_a_field_and_metadata_is_shown_once():
     def texts(task):
-        return _episodes.details(block_of(Episode({"task": ["lift"]}, metadata={"task": task})), 9000, False)["texts"]
+        found = _episodes.details(block_of(Episode({"task": ["lift"]}, metadata={"task": task})), 9000, False)
+        return {own["name"]: own["texts"][0] for own in found["texts"]}
 
     assert (texts("lift"), texts("drop")) == ({"task": "lift"}, {"task": "lift", "metadata/task": "drop"})
 
@@ -116,10 +117,7 @@ def test_it_shows_what_the_steps_leave_and_marks_the_source_episodes(tmp_path, o
         )
         ask(f"{address}marks", {"places": [0], "cells": {"ticked": "yes"}})
     whole = open_episodes(EXAMPLE).by_id(rows[0]["name"])
-    assert read_list(tmp_path / "new.csv") == (
-        {first.id},
-        {ListRow(whole.id, str(EXAMPLE), whole.num_steps, whole.key)},
-    )
+    assert read_list(tmp_path / "new.csv") == (set(), {ListRow(whole.id, str(EXAMPLE), whole.num_steps, whole.key)})
 
 
 def test_a_file_of_ticks_may_be_edited_by_hand(tmp_path):

@@ -1,26 +1,19 @@
 """The report and `view`, in a real browser."""
 
-import os
 import re
 import shlex
-import shutil
 
 import numpy as np
 import pytest
 from analysis import teleoperated
 from analysis.faults import PLANTED, demo, with_faults
 from analysis.viewing import view
-from playwright.sync_api import expect, sync_playwright
+from browser import ROWS, expect_step, open_episode, page, row_of, run_command, tabs, visit  # noqa: F401
+from playwright.sync_api import expect
 from support import cli
 
 from beam_envlog import Episode, open_episodes, write_episodes
 from beam_envlog._analysis.statistics._register import KINDS
-
-OFFLINE = [
-    "--disable-quic",
-    "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 @pytest.fixture(scope="module")
@@ -31,25 +24,9 @@ def report(tmp_path_factory):
     return folder / "report.html"
 
 
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # Chromium has no sandbox for root
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=OFFLINE, chromium_sandbox=not is_root
-        )
-        page, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
-        for event in ("pageerror", "dialog", "console"):
-            page.on(
-                event, lambda problem: "favicon" in str(getattr(problem, "location", "")) or problems.append(problem)
-            )
-        yield page
-        assert problems == []
-
-
 def test_faults_are_found_looked_at_and_dropped(page, report, tmp_path):
     page.goto(report.as_uri())
-    rows = page.locator("#episodes tbody tr:not(.spacer)")
+    rows = page.locator(ROWS)
     expect(rows).to_have_count(40)
     for kind, name in PLANTED.items():
         page.get_by_role("button", name=f"{KINDS[kind]}: 1").click()
@@ -58,19 +35,19 @@ def test_faults_are_found_looked_at_and_dropped(page, report, tmp_path):
 
     rows.get_by_role("button").click()
     frame = page.get_by_label("A frame of observation/front")
-    expect(page.get_by_text("observation/front, step 0")).to_be_visible()
+    expect(page.get_by_text("observation/front, the frame of step 0")).to_be_visible()
     before = frame.evaluate("canvas => canvas.toDataURL()")
     page.get_by_role("button", name="Play").click()
-    expect(page.get_by_text("observation/front, step 0")).to_be_hidden()
+    expect(page.get_by_text("observation/front, the frame of step 0")).to_be_hidden()
     page.get_by_role("button", name="Pause").click()
     assert frame.evaluate("canvas => canvas.toDataURL()") != before
     page.get_by_label("Step", exact=True).fill("0")
-    expect(page.get_by_text("observation/front, step 0")).to_be_visible()
+    expect(page.get_by_text("observation/front, the frame of step 0")).to_be_visible()
     assert frame.evaluate("canvas => [canvas.toDataURL(), canvas.width]") == [before, 64]
-    assert {each.get_attribute("style") for each in page.locator(".cursor").all()} == {"transform: translateX(0%);"}
+    assert {each.get_attribute("style") for each in page.locator(".cursor").all()} == {"left: 0%;"}
 
     page.reload()
-    page.goto("about:blank"), page.go_back()
+    page.goto("about:blank"), page.go_back(), page.get_by_role("button", name="Table").click()
     page.get_by_role("button", name="return", exact=True).click()
     ticked = rows.filter(has=page.get_by_role("checkbox", checked=True)).get_by_role("button")
     assert sorted(ticked.all_text_contents()) == sorted(PLANTED.values())
@@ -78,7 +55,7 @@ def test_faults_are_found_looked_at_and_dropped(page, report, tmp_path):
     with page.expect_download() as download:
         page.get_by_role("button", name="Download the list").click()
     download.value.save_as(tmp_path / download.value.suggested_filename)
-    assert '\n"=' not in (tmp_path / "exclude.csv").read_text()
+    assert '\n"=' not in (tmp_path / "report-ticks.csv").read_text()
     page.get_by_role("button", name="Copy the command").click()
     command = shlex.split(page.evaluate("getSelection().toString()"))
     assert cli(*command[1:], cwd=tmp_path).stderr == ""
@@ -86,26 +63,89 @@ def test_faults_are_found_looked_at_and_dropped(page, report, tmp_path):
     assert kept == [episode.id for episode in with_faults() if episode.id not in PLANTED.values()]
 
 
-def test_by_keyboard_in_the_dark_on_a_phone(page, report):
+def test_by_keyboard_and_by_finger_in_the_dark_on_a_phone(page, report):
     page.set_viewport_size({"width": 360, "height": 700})
     page.emulate_media(color_scheme="dark")
     page.goto(report.as_uri())
-    page.get_by_role("searchbox").fill("demo/1")
-    page.get_by_role("button", name="steps").press("Enter")
-    page.keyboard.press("Enter")
     names = page.locator("#episodes td button")
+    page.get_by_role("searchbox").fill("demo/2")
+    expect(names).to_have_text(["demo/2"])
+    page.get_by_role("searchbox").fill("")
+    page.get_by_label("Sort by").select_option(label="steps ↓")
     expect(names.first).to_have_text("demo/11")
     names.first.press("Enter")
-    for key in ("Tab", "ArrowRight", "ArrowRight"):
+    expect_step(page, 0)
+    for key in ("ArrowRight", "ArrowRight", "x"):
         page.keyboard.press(key)
-    expect(page.locator("#step")).to_have_text("2 / 399")
-    for key in ("Escape", "Shift+Tab", "Space"):
-        page.keyboard.press(key)
+    expect_step(page, 2)
+    (plot := page.locator(".chart").first).scroll_into_view_if_needed()
+    box, before = plot.bounding_box(), page.evaluate("document.getElementById('episode').scrollTop")
+    swipe = {"x": box["x"] + 200, "y": box["y"] + 40, "yDistance": -120, "gestureSourceType": "touch"}
+    page.context.new_cdp_session(page).send("Input.synthesizeScrollGesture", swipe)
+    assert page.evaluate("document.getElementById('episode').scrollTop") > before
+    expect_step(page, 2)
+    is_cut = "[...document.querySelectorAll('html, .legend span, h3')].some((own) => own.scrollWidth > own.clientWidth)"
+    assert not page.evaluate(is_cut)
+    page.keyboard.press("Escape")
     expect(page.locator("#ticked")).to_have_text("1 ticked")
-    assert page.evaluate("[document.documentElement.scrollWidth <= 360, getComputedStyle(document.body).color]") == [
-        True,
-        "rgb(255, 255, 255)",
-    ]
+    assert page.evaluate("getComputedStyle(document.body).color") == "rgb(229, 233, 240)"
+
+
+def test_reviewing_is_quick(page, report):
+    page.goto(report.as_uri())
+    page.locator("#list").evaluate("list => list.scrollTop = 400")
+    page.get_by_role("button", name="roughness", exact=True).click()
+    assert page.locator("#list").evaluate("list => [list.scrollTop, list.scrollWidth - list.clientWidth]") == [0, 0]
+    page.get_by_role("button", name="Scatter").click()
+    for axis in ("Across", "Upwards"):
+        page.get_by_label(axis).select_option("steps")
+    area = page.locator("#scatter .u-over").bounding_box()
+    page.mouse.click(area["x"] + area["width"] * 1.06 / 1.12, area["y"] + area["height"] * 0.06 / 1.12)
+    expect(page.get_by_role("heading", name="demo/11")).to_be_visible()
+
+    page.get_by_label("Go to step").fill("200")
+    cursor, area = page.locator(".cursor").first, page.locator(".plot .u-over").first.bounding_box()
+    expect(page).to_have_url(re.compile("#episode=demo/11&step=200$"))
+    page.mouse.move(area["x"] + area["width"] * 0.45, area["y"] + 20), page.mouse.down()
+    page.mouse.move(area["x"] + area["width"] * 0.95, area["y"] + 20, steps=4), page.mouse.up()
+    assert float(cursor.evaluate("own => own.style.left")[:-1]) == pytest.approx(10, abs=2)
+    page.mouse.click(area["x"] + area["width"] / 2, area["y"] + 20)
+    expect(page.get_by_label("Step", exact=True)).to_have_value(re.compile("2(7[6-9]|8[0-2])"))
+    page.get_by_label("Go to step").fill("30")
+
+    page.get_by_role("button", name="Next").click(), page.go_back(), page.reload()
+    expect(page.get_by_role("heading", name="demo/11")).to_be_visible()
+    expect_step(page, 30)
+    page.get_by_label("Speed").select_option("8")
+    page.get_by_label("Tick to exclude").focus(), page.keyboard.press("Space")
+    expect_step(page, 399)
+    expect(page.locator("#ticked")).to_have_text("0 ticked")
+
+
+def test_data_is_shown_as_it_is(page, tmp_path):
+    def episode(number):
+        joints, tasks = np.random.default_rng(number).normal(size=(2, 6, 9)), ["open"] * 2 + ["pick"] * 2 + ["open"] * 2
+        steps = {
+            "observation": {"state": joints[0]},
+            "action": joints[1],
+            "reward": np.full(6, (1000 + number / 100) / 6),
+        }
+        return Episode(
+            steps | {"task": np.array([f"{own} {'.' * 200} end{number}" for own in tasks], object)}, id=f"e/{number}"
+        )
+
+    write_episodes(map(episode, range(1, 4)), tmp_path / "data")
+    cli("stats", tmp_path / "data", "--report", tmp_path / "report.html")
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.locator(ROWS)).to_contain_text(["1000.01", "1000.02", "1000.03"])
+    page.get_by_role("searchbox").fill("end2"), page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="e/2")).to_be_visible()
+    for step, task in ((3, "pick"), (4, "open")):
+        page.get_by_label("Go to step").fill(str(step))
+        expect(page.locator(".texts dd span")).to_have_text(re.compile(f"^{task} "))
+    expect(page.locator(".plot", has_text="action[8]").locator(".legend span")).to_contain_text(
+        ["action", "observation/state"]
+    )
 
 
 @pytest.mark.parametrize(("count", "coverage"), [(1000, "All 1,000 are here"), (1100, "of 1,100 are here")])
@@ -124,19 +164,20 @@ def test_a_page_of_many_episodes_stays_small(count, coverage, page, tmp_path):
 
 # It reads, in one moment, the step that each camera's frame shows and the step and the values that the page names.
 SHOWN = """() => ({
-  frames: [...document.querySelectorAll("canvas")].map((canvas) => [0, 1].map((half) => {
+  frames: [...document.querySelectorAll("figure canvas")].map((canvas) => [0, 1].map((half) => {
     const [width, y] = [canvas.width, (canvas.height * (2 * half + 1)) / 4];
     const line = canvas.getContext("2d", { willReadFrequently: true }).getImageData(0, y, width, 1).data;
     return [0, 1, 2, 3, 4, 5, 6, 7].reduce((sum, bit) => 2 * sum + (line[(4 * width * (2 * bit + 1)) / 16] > 125), 0);
   })),
-  step: parseInt(document.getElementById("step").textContent),
+  step: +document.getElementById("step").value,
   values: [...document.querySelector(".legend").children].map((span) => span.textContent.split(": ")[1]),
-  cursor: parseFloat(document.querySelector(".cursor").style.transform.slice(11)),
+  cursor: parseFloat(document.querySelector(".cursor").style.left),
   time: performance.now(),
 })"""
 WATCH = f"""() => {{
   window.seen = [];
-  new MutationObserver(() => seen.push(({SHOWN})())).observe(document.getElementById("step"), {{ childList: true }});
+  const position = document.getElementById("position");
+  new MutationObserver(() => seen.push(({SHOWN})())).observe(position, {{ childList: true }});
 }}"""
 
 
@@ -150,21 +191,15 @@ def assert_of_one_step(shown, number):
 @pytest.mark.filterwarnings("ignore")
 def test_view_from_the_first_look_to_the_curated_dataset(page, tmp_path):
     source = teleoperated.write(tmp_path / "arm", size=(480, 640))
-    page.add_init_script(  # Chromium would advise this in the console, once the test reads pixels back.
-        "const own = HTMLCanvasElement.prototype.getContext;"
-        "HTMLCanvasElement.prototype.getContext = function () {"
-        "  return own.call(this, '2d', {willReadFrequently: true}) }"
-    )
-    rows, position = page.locator("#episodes tbody tr:not(.spacer)"), page.locator("#step")
+    rows = page.locator(ROWS)
     with view(source, "--ticks", "ticks.csv", cwd=tmp_path) as address:
-        page.goto(address)
-        expect(page.get_by_role("heading", name="Fields")).to_be_visible(timeout=120_000)
+        visit(page, address)
         for kind, (number, field, dimension, step) in teleoperated.PLANTED.items():
             page.get_by_role("button", name=f"{KINDS[kind]}: 1").click()
             expect(rows.get_by_role("button")).to_have_text([f"arm/{number}"])
             rows.get_by_role("button").click()
             page.locator(".evidence").get_by_role("button", name=KINDS[kind]).click()
-            expect(position).to_have_text(f"{step} / 89")
+            expect_step(page, step)
             is_joint = kind not in ("time_gap", "frozen_camera")
             expect(page.locator(".pointed")).to_contain_text(teleoperated.JOINTS[dimension] if is_joint else field)
             page.keyboard.press("x")
@@ -174,10 +209,11 @@ def test_view_from_the_first_look_to_the_curated_dataset(page, tmp_path):
 
         page.keyboard.press("j")
         expect(page.get_by_role("heading", name="arm/8")).to_be_visible()
-        expect(position).to_have_text("0 / 89")
+        expect_step(page, 0)
+        expect(page.locator(".cursor").first).to_be_visible()
         page.evaluate(WATCH)
         page.keyboard.press("Space")
-        expect(position).to_have_text("89 / 89", timeout=30_000)
+        expect_step(page, 89)
         seen = page.evaluate("seen.splice(0)")
         assert [own["step"] for own in seen] == list(range(90))
         print(f"It played {89_000 / (seen[-1]['time'] - seen[0]['time']):.1f} frames a second.")
@@ -192,13 +228,15 @@ def test_view_from_the_first_look_to_the_curated_dataset(page, tmp_path):
         for shown in (*seen, *page.evaluate("seen"), page.evaluate(SHOWN)):
             assert_of_one_step(shown, 8)
         page.get_by_label("Enlarge observation/images/front").click()
-        assert page.locator("canvas").first.bounding_box()["width"] > 640
+        assert page.locator("figure canvas").first.bounding_box()["width"] > 640
 
         page.get_by_label("Corrected task").fill("stack the bowls")
         page.get_by_role("button", name="Previous").click()
         expect(page.get_by_role("heading", name="arm/7")).to_be_visible()
+        expect(page.get_by_label("Enlarge observation/images/front")).to_have_attribute("aria-pressed", "true")
+        expect(page.get_by_role("button", name="Play")).to_be_in_viewport(ratio=1)
         page.get_by_label("Tick to exclude").uncheck()
-        page.get_by_label("Note").fill("only one value")
+        page.get_by_role("textbox", name="Note").fill("only one value")
         expect(page.locator("#ticked")).to_have_text("4 ticked, 2 with a task or a note")
     with view(source, "--ticks", "ticks.csv", cwd=tmp_path) as address:
         page.goto(address)
@@ -207,6 +245,7 @@ def test_view_from_the_first_look_to_the_curated_dataset(page, tmp_path):
         expect(page.get_by_label("Corrected task")).to_have_value("stack the bowls")
         page.get_by_role("searchbox").fill("arm/80")
         expect(page.get_by_text("No episode matches “arm/80”.")).to_be_visible(timeout=120_000)
+        expect(page.locator("#command")).to_contain_text("--ticks")
         command = shlex.split(page.locator("#command").text_content())
     assert cli(*command[1:], cwd=tmp_path).stderr == ""
     kept = {e.id: (e.steps["task"][0], e.metadata.get("note")) for e in open_episodes(tmp_path / "curated")}
@@ -233,12 +272,12 @@ def test_a_report_says_what_it_leaves_out(page, tmp_path):
     expect(page.locator(".notice")).to_contain_text(
         re.compile(r"only 120 of the 10,000 frames.*beam-envlog view \S+ --every 3")
     )
-    expect(page.get_by_text("30 a second")).to_be_visible()
+    expect(page.get_by_label("Speed")).to_have_attribute("title", "30 steps a second")
     plot = page.locator(".plot").filter
     for step, reward in {4115: "11", 4118: "left out"}.items():
         page.get_by_label("Step", exact=True).fill(str(step))
         expect(plot(has_text="reward").locator(".legend")).to_have_text(reward)
-    expect(page.locator("figcaption")).to_contain_text("as this file lacks step 4118")
-    expect(plot(has_text="observation/time")).to_contain_text("1700000000 to 1700000999.9")
+    expect(page.locator("figcaption")).to_contain_text(re.compile(r"the frame of step 4(0\d\d|11[0-7])"))
+    expect(plot(has_text="observation/time").first).to_contain_text("1700000000 to 1700000999.9")
     expect(plot(has_text="observation/wide")).to_have_count(5)
     expect(page.get_by_text("Metadata", exact=True)).to_have_count(0)

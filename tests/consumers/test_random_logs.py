@@ -47,6 +47,6 @@ def test_a_random_log(seed, logs, tmp_path):
     assert (
         accumulator.result()["steps"] == inspect(make_plan(log), True)["steps"] == table(tmp_path / "parquet").num_rows
     )
-    page = _report.render(accumulator.result(), accumulator.register, episodes.__plan__()[0], "", "")
+    page = _report.render(accumulator.result(), accumulator.register, episodes.__plan__()[0], _report.Commands())
     assert page.count('id="episode-') == 7
     assert len(list(episodes.sample_batches(1, 1, epochs=1))) == table(tmp_path / "parquet").num_rows

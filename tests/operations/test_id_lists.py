@@ -99,6 +99,8 @@ def test_the_reports_command_and_the_suspects_drop_duplicates_and_keep_their_ori
     command = shlex.split(
         html.unescape(re.search(r'id="command"[^>]*>(.*?)</pre>', (tmp_path / "page.html").read_text())[1])
     )
+    lines = (tmp_path / "exclude.csv").read_text().replace("kinds", "ticked").replace("duplicate", "yes")
+    (tmp_path / "page-ticks.csv").write_text(lines)
     assert "several sources" not in cli(*command[1:], cwd=tmp_path).stderr
     assert "(lerobot, v2.1)" in cli("inspect", tmp_path / "curated").stdout
     assert read(tmp_path / "curated")[0] == [numbers_of(number)[::2] for number in range(4)]

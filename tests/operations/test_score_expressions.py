@@ -149,7 +149,7 @@ def test_statistics_and_the_report_have_each_score(toy, source):
         "metadata/weight": 1.25,
     }
     plan = open_episodes(source).apply(set="metadata/far=score.reach * 600").__plan__()[0]
-    page = _report.render(statistics, accumulator.register, plan, "", "")
+    page = _report.render(statistics, accumulator.register, plan, _report.Commands())
     rows = json.loads(re.search(r'id="rows">(.*?)</script>', page)[1])["rows"]
     assert [row["score.reach"] for row in rows[::5]] == [0.5, None]
     assert "300" in json.loads(re.search(r'id="episode-0">(.*?)</script>', page)[1])["metadata"]

@@ -88,6 +88,8 @@ def test_every_step_comes_back_from_its_entry(tmp_path, monkeypatch):
     values |= {"fill": ("a",), "trim": "reward > 0", "trim_margin": 2, "resample": 7.5}
     values |= {"role": {"a": "state"}, "source_groups": {"a.turn": "0:3 delta rotvec"}, "rotation": "6d"}
     values |= {"label": [ROOT / "examples/merge/labels.csv"]}
+    values |= {"ticks": "ticks.csv"}
+    (tmp_path / "ticks.csv").write_text("episode_id,ticked,task\na/1,yes,\na/2,no,wipe\n")
     values |= {"cast": {"c": "f4"}, "images": "jpeg", "jpeg_quality": 80}
     values |= {flag.flag.key: values[flag.flag.key] for flag, _ in _registry.operation_flags()}  # None may be missing.
     requests = requests_in({key: Given(value) for key, value in values.items()})

@@ -46,6 +46,7 @@ FLAGS = {
     "--ids": (st.just("ids.txt"),),
     "--exclude-ids": (st.just("ids.txt"),),
     "--label": (st.just("labels.csv"),),
+    "--ticks": (st.just("ticks.csv"),),
     "--sample": (one_of(0.5, "1e-1"),),
     "--where": (one_of("num_steps > 3", "id != 'no'"),),
     "--dedupe": (None, flag("--near")),
@@ -86,6 +87,7 @@ def folder(tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, tmp_path / "log")
     shutil.copy(ROOT / "examples" / "merge" / "labels.csv", tmp_path)
     (tmp_path / "ids.txt").write_text(open_episodes(EXAMPLE)[1].id)
+    (tmp_path / "ticks.csv").write_text(f"episode_id,ticked,note\n{open_episodes(EXAMPLE)[2].id},no,slow\n")
     (tmp_path / "mine.py").write_text("def same(episode):\n    return episode\n")
     numbers = {"mean": 0.0, "std": 1.0, "shape": [], "dtype": "float32"}
     (tmp_path / "stats.json").write_text(json.dumps({"fields": {"action": numbers}}))

@@ -35,6 +35,7 @@ _THUMBNAIL_SIDE = 256
 _EXACT_EPISODES = 1 << 17
 _TRANSPOSED_VALUES = 1 << 22
 _TRAINED = {None, "", DEFAULT_SPLIT}
+_counting = functools.partial(Numbers, counts_values=True)
 
 
 class Accumulator:
@@ -43,7 +44,7 @@ class Accumulator:
         self.type: Type | None = None
         self.totals: Counter[str] = Counter()  # It counts episodes, rows and filler rows.
         self.endings: Counter[str] = Counter()
-        self.returns, self.lengths = Numbers((), _EXACT_EPISODES), Numbers((), _EXACT_EPISODES)
+        self.returns, self.lengths = _counting((), _EXACT_EPISODES), _counting((), _EXACT_EPISODES)
         self.present: Counter[Path] = Counter()
         self.trained: dict[Path, Numbers] = {}  # These are of `train`, and `held_out` of all other splits.
         self.held_out: dict[Path, Numbers] = {}
@@ -89,7 +90,7 @@ class Accumulator:
             name, own = _tree.name_of(path), column[~filler] if legend.goes_with_action(path) else column
             picture = pictures.get(path)
             if picture and legend.rows != "windows":
-                self._pick_frames(path, Display(picture, column), block)
+                self._pick_frames(path, picture, column, block)
             if picture and legend.rows != "windows" and own is column and _prints.may_freeze(picture, column):
                 prints[path] = self._add_camera(numbers, path, picture, column, block.bounds[:-1])
             else:
@@ -106,8 +107,8 @@ class Accumulator:
         """Files are decoded once, and one at a time."""
 
         def add_counts(counts: Array) -> None:
-            (own := Numbers((3,))).add_counts(counts)
-            numbers[path] = numbers.get(path, Numbers((3,))).merged(own)
+            (own := _counting((3,))).add_counts(counts)
+            numbers[path] = numbers.get(path, _counting((3,))).merged(own)
 
         self.present[path] += len(column)
         layout, add_pixels = picture.layout(column[0]), functools.partial(_add_numbers, numbers, path, picture)
@@ -141,15 +142,16 @@ class Accumulator:
         for parts in by_shape.values():
             _add_numbers(numbers, path, picture, np.stack(parts))
 
-    def _pick_frames(self, path: Path, display: Display, block: Block) -> None:
+    def _pick_frames(self, path: Path, picture: PictureField, column: Array, block: Block) -> None:
         """Keeps the middle frames of the episodes that draw the lowest lots, whichever worker reads them."""
         lots = (block.fact("index") * 2654435761 % 2**32).tolist()
         frames = self.frames.get(path, [])
         for slot in np.argsort(lots)[:_FRAMES_PER_FIELD].tolist():
             step = int(block.lengths[slot]) // 2
             row = int(block.bounds[slot]) + step
-            if display.has_picture(row) and (len(frames) < _FRAMES_PER_FIELD or lots[slot] < frames[-1][0]):
-                png = _images.encode(display.pixels(row, _THUMBNAIL_SIDE)).data
+            display = Display(picture, column[row : row + 1 + (column.dtype != object)])  # The next row shows a stack.
+            if display.has_picture(0) and (len(frames) < _FRAMES_PER_FIELD or lots[slot] < frames[-1][0]):
+                png = _images.encode(display.pixels(0, _THUMBNAIL_SIDE)).data
                 frame = lots[slot], int(block.fact("index")[slot]), step, png
                 frames = self.frames[path] = sorted([*frames, frame])[:_FRAMES_PER_FIELD]
 
@@ -239,16 +241,16 @@ def _add_numbers(numbers: dict[Path, Numbers], path: Path, picture: PictureField
         rows = max(1, _TRANSPOSED_VALUES // values[0].size)
         starts, shape = range(0, len(values), rows), (layout.channels,)
         parts = (np.concatenate(list(map(layout.frames, values[start : start + rows]))) for start in starts)
-    known = numbers.setdefault(path, Numbers(shape))
+    known = numbers.setdefault(path, _counting(shape))
     if known.shape not in (shape, ()):
-        known = numbers[path] = known.merged(Numbers(()))
+        known = numbers[path] = known.merged(_counting(()))
     for part in parts:
         known.add(part)
 
 
 def _merge_numbers(numbers: dict[Path, Numbers], others: dict[Path, Numbers]) -> None:
     for path, other in others.items():
-        numbers[path] = numbers.get(path, Numbers(other.shape)).merged(other)
+        numbers[path] = numbers.get(path, _counting(other.shape)).merged(other)
 
 
 def _unwindowed(column: Array, mask: Array) -> Array:

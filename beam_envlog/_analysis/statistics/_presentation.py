@@ -1,7 +1,9 @@
 """Statistics as the words and cells that the terminal and the page share."""
 
 import itertools
+import math
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,19 @@ CORRELATION_NOTE = "With length is the rank correlation. Near 1 or -1, a score o
 GROUP_HEADINGS = ("episodes", "steps", "mean return", "mean length")
 
 
-def number(value: float | None) -> str:
+def number(value: float | None, digits: int = 4) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if (value == round(value) or abs(value) >= 1e4) and abs(value) < 1e12 else f"{value:.4g}"
+    is_whole = value == round(value) or abs(value) >= 10**digits
+    return f"{value:,.0f}" if is_whole and abs(value) < 1e12 else f"{value:.{digits}g}"
+
+
+def numbers(values: Sequence[float | None]) -> list[str]:
+    """With as many digits as it takes to show a hundredth of their range."""
+    distinct = {value for value in values if value is not None}
+    span = max(distinct, default=0) - min(distinct, default=0)
+    least = math.ceil(math.log10(100 * max(map(abs, distinct)) / span)) if 0 < span < math.inf else 0
+    return [number(value, min(max(4, least), 17)) for value in values]
 
 
 def counted(count: int, noun: str) -> str:
@@ -35,16 +46,24 @@ def headline(statistics: dict[str, Any]) -> str:
 
 
 def spread(summary: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {number(summary[name])}" for name in _SPREAD)
+    return ", ".join(map(" ".join, zip(_SPREAD, _measures(_SPREAD, [summary[name] for name in _SPREAD]))))
+
+
+def _measures(names: Sequence[str], values: Sequence[float | None]) -> list[str]:
+    on_scale = iter(numbers([value for name, value in zip(names, values) if name != "std"]))
+    return [number(value) if name == "std" else next(on_scale) for name, value in zip(names, values)]
 
 
 def bins(summary: dict[str, Any]) -> list[tuple[str, int]]:
     edges, counts = summary["histogram"]["edges"], summary["histogram"]["counts"]
-    labels = []
-    for low, high in itertools.pairwise(edges):
-        high -= summary["histogram"]["integers"]
-        labels.append(number(low) if low == high else f"{number(low)} to {number(high)}")
-    return list(zip(labels, counts))
+    lows, highs = edges[:-1], [edge - summary["histogram"]["integers"] for edge in edges[1:]]
+    texts = numbers([*lows, *highs])
+    return [(low if low == high else f"{low} to {high}", n) for low, high, n in zip(texts, texts[len(lows) :], counts)]
+
+
+def amount(summary: dict[str, Any], count: int) -> str:
+    """Of a bin of its histogram."""
+    return f"{count:,}" if summary["histogram"]["exact"] else f"about {count:,}"
 
 
 def field_rows(field: dict[str, Any], most: int | None) -> list[list[str]]:
@@ -53,14 +72,18 @@ def field_rows(field: dict[str, Any], most: int | None) -> list[list[str]]:
     if "mean" not in field:
         return [head + [""] * (len(HEADINGS) - len(head))]
     columns = [np.array(field[name], object) for name in ("nan_count", *_MEASURES)]
+
+    def cells(place: tuple[int, ...]) -> list[str]:
+        return [number(columns[0][place]), *_measures(_MEASURES, [column[place] for column in columns[1:]])]
+
     if not columns[0].ndim:
-        return [head + [number(column.item()) for column in columns]]
+        return [head + cells(())]
     rows = [[*head, number(int(columns[0].sum())), *[""] * len(_MEASURES)]]
     names = field.get("dimensions", ())
     most = columns[0].size if most is None else most if columns[0].ndim == 1 else min(most, 4)
     for place in itertools.islice(np.ndindex(columns[0].shape), most):
         label = names[place[0]] if (len(names),) == columns[0].shape else list(place)
-        rows.append([f"  {label}", "", "", *(number(column.item(place)) for column in columns)])
+        rows.append([f"  {label}", "", "", *cells(place)])
     if columns[0].size > most:
         rows.append([f"  {columns[0].size - most:,} more", *[""] * (len(HEADINGS) - 1)])
     return rows
@@ -84,7 +107,7 @@ def group_rows(statistics: dict[str, Any]) -> list[list[str]]:
 def metadata_rows(statistics: dict[str, Any]) -> list[list[str]]:
     """A name and the cells under `METADATA_HEADINGS`."""
     return [
-        [name, f"{own['finite_count']:,}", *(number(own[key]) for key in _SPREAD)]
+        [name, f"{own['finite_count']:,}", *_measures(_SPREAD, [own[key] for key in _SPREAD])]
         for name, own in statistics["metadata"].items()
     ]
 

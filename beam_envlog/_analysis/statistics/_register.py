@@ -7,7 +7,7 @@ import numpy as np
 
 from beam_envlog._analysis.statistics import _spreads
 from beam_envlog._analysis.statistics._symptoms import Symptoms
-from beam_envlog._model import _columns
+from beam_envlog._model import _columns, _facts
 from beam_envlog._model._columns import Array
 from beam_envlog.operations._scores import _scoring, _values
 from beam_envlog.operations._scores._evidence import Evidence
@@ -148,7 +148,7 @@ class Explainer:
     def __call__(self, row: int, kind: str) -> Evidence:
         table = self._table
         if kind == "duplicate":
-            original = table["id"][table["original"][row]]
+            original = _facts.full_id(*(table[name][table["original"][row]] for name in ("id", "first_step")))
             return Evidence(f"it has the same steps as {original}", repeats=original)
         if kind == "motionless" and table["motion"][row] < 0:
             return Evidence("its action is zero at every step", table["motion_field"][row])

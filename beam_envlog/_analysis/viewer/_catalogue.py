@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.statistics._register import KINDS, Explainer
 from beam_envlog._analysis.viewer import _episodes, _page, _pictures, _scanning, _summary
 from beam_envlog._analysis.viewer._scanning import Key, Rows, Scanned
-from beam_envlog._analysis.viewer._ticks import Ticks
+from beam_envlog._analysis.viewer._ticks import UNMARKED, Ticks
 from beam_envlog._lists._id_files import ListRow
+from beam_envlog._model import _facts
 from beam_envlog._model._block import Block
 from beam_envlog._passes import _lists
 from beam_envlog._passes._plan import Plan
@@ -30,7 +31,11 @@ class Catalogue:
 
     def __init__(self, plan: Plan, ticks: Ticks) -> None:
         self.plan, self._ticks, self._lock = plan, ticks, threading.Lock()
-        ticks.locate_with(_lists.Listing([plan]).locate)
+        listing = _lists.Listing([plan])
+        ids = functools.cache(lambda: {row.id for row in listing.rows})
+        ticks.locate_with(listing.locate, lambda id: id in ids())
+        self._marks: dict[int, dict[str, Any]] = {}  # These have been sent, by place.
+        self._marked_at, self._file_problem = ticks.edits, ""
         self._keys: list[Key] = []
         self._entries: list[ListRow] = []
         self._places: dict[Key, int] = {}
@@ -40,7 +45,9 @@ class Catalogue:
         self._accumulator, self._evidence = Accumulator(), dict[int, Any]()
         self._problems: dict[str, None] = {}
         self._status: dict[str, Any] = {"looked": 0, "total": plan.episodes.count, "counts": {}, "isDone": False}
+        self._done_at = 0
         self._block = functools.lru_cache(_HELD_EPISODES)(self._read)
+        self._cameras = functools.lru_cache(_HELD_EPISODES)(lambda place: _pictures.cameras_of(self._block(place)))
 
     def add_listed(self, rows: Rows) -> None:
         with self._lock:
@@ -75,11 +82,27 @@ class Catalogue:
         short = {key: own if own.count(own[0]) < len(own) else {"all": own[0]} for key, own in columns.items()}
         self._changes.append(_page.as_json({"places": list(places), "columns": short}))
         if "name" in columns:
-            self._send_marks([place for place in places if self._ticks.lists(self._entries[place])])
+            self._send_marks(places)
 
-    def _send_marks(self, places: Sequence[int]) -> None:
-        if marks := [self._ticks.marks_of(self._entries[place]) for place in places]:
-            self._change(places, {key: [own[key] for own in marks] for key in marks[0]})
+    def _send_marks(self, places: Iterable[int]) -> None:
+        """Those that have changed."""
+        changed = {}
+        for place in places:
+            piece = _facts.full_id("", self._keys[place][1])
+            if (marks := self._ticks.marks_of(self._entries[place], piece)) != self._marks.get(place, UNMARKED):
+                changed[place] = self._marks[place] = marks
+        if changed:
+            self._change(list(changed), {key: [own[key] for own in changed.values()] for key in UNMARKED})
+
+    def _follow_file(self) -> None:
+        try:
+            self._ticks.refresh()
+            self._file_problem = ""
+        except (UsageError, OSError) as error:
+            self._file_problem = f"The marks that are shown may be old, and none can be saved. {error}"
+        if self._marked_at != self._ticks.edits:
+            self._marked_at = self._ticks.edits
+            self._send_marks(range(len(self._keys)))
 
     def add_problem(self, text: str) -> None:
         with self._lock:
@@ -107,14 +130,21 @@ class Catalogue:
                 self._send_scores(*_scanning.scores_of(self._accumulator.register))
             if changed:
                 self._change(changed, {"evidence": [evidence.get(place, []) for place in changed]})
+            if is_done:
+                self._done_at = len(self._changes)
+                self._change([], {})
 
     def _send_scores(self, keys: Sequence[Key], columns: Mapping[str, list[Any]]) -> None:
         if columns:
             self._change([self._places[key] for key in keys], columns)
 
-    def changes_since(self, count: int) -> str:
+    def changes_since(self, count: int, more: Mapping[str, Any]) -> str:
+        """`more` is added to the status. The statistics are long, and each page gets them once."""
         with self._lock:
-            status = self._status | {"problems": list(self._problems), "hasTicksFile": self._ticks.exists}
+            self._follow_file()
+            status = self._status | {"problems": list(self._problems), "fileProblem": self._file_problem, **more}
+            if count > self._done_at:
+                status.pop("statistics", None)
             changes = ",".join(self._changes[count:])
             return f'{{"next":{len(self._changes)},"status":{_page.as_json(status)},"changes":[{changes}]}}'
 
@@ -125,10 +155,9 @@ class Catalogue:
             taken = _lists.with_keys(self.plan.episodes.only(lacking), self.plan.options)
             for place in places:  # A row can be marked before it has been looked at.
                 self._entries[place] = taken.get(self._keys[place][0], self._entries[place])
-            entries = {self._entries[place] for place in places}
-            self._ticks.change(sorted(entries, key=repr), cells)
-            ids, marked = {entry.id for entry in entries}, {entry.key for entry in entries} - {""}
-            self._send_marks([place for place, own in enumerate(self._entries) if own.id in ids or own.key in marked])
+            self._ticks.change(dict.fromkeys(self._entries[place] for place in places), cells)
+            self._follow_file()
+            self._send_marks(range(len(self._keys)))
 
     def _read(self, place: int) -> Block:
         key = self._keys[place]
@@ -139,11 +168,11 @@ class Catalogue:
         raise UsageError(f"{self._entries[place].id} cannot be read, as it is damaged or has changed.")
 
     def details(self, place: int) -> str:
-        steps = [own["step"] for own in self._evidence.get(place, ()) if "step" in own]
-        return _page.as_json(_episodes.details(self._block(place), _EPISODE_BYTES, False, steps))
+        evidence, cameras = self._evidence.get(place, ()), self._cameras(place)
+        return _page.as_json(_episodes.details(self._block(place), _EPISODE_BYTES, False, evidence, cameras))
 
     def frames(self, place: int, start: int, stop: int) -> bytes:
         """For each camera in turn, the file of each step after four bytes with its length."""
-        cameras = _pictures.cameras_of(self._block(place)).values()
+        cameras = self._cameras(place).values()
         files = (_pictures.served_file(own, row) for own in cameras for row in range(len(own.column))[start:stop])
         return b"".join(len(file).to_bytes(4, "little") + file for file in files)

@@ -3,23 +3,24 @@
 import base64
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.viewer import _pictures
-from beam_envlog._model import _columns, _images, _roles, _rows, _tasks, _tree
+from beam_envlog._analysis.statistics._display import Display
+from beam_envlog._analysis.viewer import _pictures, _texts
+from beam_envlog._model import _columns, _images, _roles, _rows, _tasks, _times, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._json_text import plain
-from beam_envlog._model._legend import FLAGS, METADATA
+from beam_envlog._model._legend import FLAGS
 
 MOST_LINES = 256
 _LEAST_BUCKETS = 2
 _MOST_PREVIEWED_CAMERAS = 6
 _LEAST_FIELD_BYTES = 200
-_LONGEST_TEXT, _LONGEST_TASK, _MOST_TEXTS = 500, 120, 8
+_MOST_NAMED = 40
 _LISTED_FACTS = {"index": "index", "steps": "num_steps", "split": "split", "source": "source"}
 
 
@@ -48,11 +49,15 @@ def _extremes(lines: Array, buckets: int) -> Array:
     return np.asarray(np.minimum(rows, lines.shape[1] - 1))
 
 
-def curves(column: Array, steps: Array, budget: int, wanted_steps: list[int]) -> dict[str, Any]:
+def curves(
+    column: Array, steps: Array, budget: int, wanted_steps: list[int], wanted_dimensions: Iterable[int] = ()
+) -> dict[str, Any]:
     """`steps` has the step of each row. Of too many rows it keeps each bucket's extremes, and the `wanted_steps`."""
-    lines, type_ = column.reshape(len(column), -1)[:, :MOST_LINES].T, _exact_type(column.dtype)
+    width = column[0].size
+    dimensions = sorted({*range(min(width, MOST_LINES)), *(own for own in wanted_dimensions if own < width)})
+    lines, type_ = column.reshape(len(column), -1)[:, dimensions].T, _exact_type(column.dtype)
     room = 3 * budget // 4 // len(lines)  # Each line may take this many bytes.
-    found: dict[str, Any] = {"type": type_, "lines": len(lines), "width": column[0].size, "isThinned": False}
+    found: dict[str, Any] = {"type": type_, "dimensions": dimensions, "width": width, "isThinned": False}
     buckets = max(_LEAST_BUCKETS, room // (2 * (int(type_[1]) + 4)))
     if len(column) * int(type_[1]) <= room or len(column) <= 2 * buckets:
         is_every_step = steps[-1] == len(steps) - 1
@@ -72,44 +77,74 @@ def table_columns(block: Block) -> dict[str, list[Any]]:
     """For a block whose episodes share their columns."""
     tasks = _tasks.tasks_of(block)
     by_episode = np.split(tasks.by_row, block.bounds[1:-1]) if any(tasks.places) else [np.zeros(0)] * len(block)
-    texts = [" → ".join(filter(None, dict.fromkeys(own)))[:_LONGEST_TASK] for own in by_episode]
+    texts = [_texts.task_of(own) if len(own) else "" for own in by_episode]
     returns = plain(block.values("total_reward"), strict=True)
     return listed_columns(block) | {"return": returns, "ending": block.values("ending"), "task": texts}
 
 
-def details(block: Block, budget: int, has_previews: bool, wanted_steps: Sequence[int] = ()) -> dict[str, Any]:
-    """Where not all of it fits, the `wanted_steps` and those before them are among what is kept."""
-    cameras, wanted = _pictures.cameras_of(block), [own for step in wanted_steps for own in (step - 1, step)]
+def details(
+    block: Block,
+    budget: int,
+    has_previews: bool,
+    evidence: Sequence[Mapping[str, Any]] = (),
+    cameras: Mapping[str, Display] | None = None,
+) -> dict[str, Any]:
+    """Where not all of it fits, what the `evidence` points at is among what is kept."""
+    cameras = _pictures.cameras_of(block) if cameras is None else cameras
     found: dict[str, Any] = {"fps": block.legend.fps, "hasFiller": bool(len(block.filler_rows))}
     if (metadata := block.values("metadata")[0]) is not None:
-        text, room = json.dumps(plain(_brief(metadata), strict=True), indent=1, ensure_ascii=False), budget // 16
-        found["metadata"] = text[:room] + "\n(The rest is left out.)" * (len(text) > room)
-    found["texts"] = {name: text[: min(_LONGEST_TEXT, budget // 64)] for name, text in _texts(block).items()}
+        text = json.dumps(plain(_brief(metadata), strict=True), indent=1, ensure_ascii=False)
+        found["metadata"] = _texts.shortened(text, budget // 16)
+    found["texts"] = _texts.by_step(block, budget // 16)
+    share = (budget - len(json.dumps(found))) // (3 if cameras and has_previews else 1)
+    found["fields"] = list(_fields(block, cameras, share, evidence))
+    shown = list(cameras)[:_MOST_PREVIEWED_CAMERAS] if has_previews else list(cameras)
+    share, steps = (budget - len(json.dumps(found))) // max(len(shown), 1), _steps_of(evidence)
+    found["cameras"] = [
+        _pictures.described(cameras[name]) | (_pictures.previews(cameras[name], share, steps) if has_previews else {})
+        for name in shown
+    ]
+    drawn = {*(own["name"] for own in (*found["fields"], *found["texts"])), *shown, *FLAGS}
+    others = [name for name in _tree.column_names(block.columns).values() if name not in drawn]
+    rest = [f"{len(others) - _MOST_NAMED:,} more"] if len(others) > _MOST_NAMED else []
+    return found | {"notShown": others[:_MOST_NAMED] + rest}
+
+
+def _steps_of(evidence: Sequence[Mapping[str, Any]]) -> list[int]:
+    return [own["step"] for own in evidence if "step" in own]
+
+
+def _fields(
+    block: Block, cameras: Container[str], budget: int, evidence: Sequence[Mapping[str, Any]]
+) -> Iterator[dict[str, Any]]:
     names = {path: name for path, name in _tree.column_names(block.columns).items() if name not in cameras}
     numeric = {path: own for path in names if path[0] not in FLAGS and (own := _numbers(block, path)) is not None}
-    share = (budget - len(json.dumps(found))) // (3 if cameras and has_previews else 1)
-    roles = _roles.of(block)
+    roles, wanted = _roles.of(block), [own for step in _steps_of(evidence) for own in (step - 1, step)]
+    blamed = {own.get("field") for own in evidence}
+    clocks = {_times.time_field(block), *(own["field"] for own in evidence if own["kind"] == "time_gap")}
 
     def rank(path: _tree.Path) -> tuple[bool, ...]:
         role = roles.get(names[path])
         return role != _roles.ACTION, role != _roles.STATE, path[0] != "reward"
 
-    plotted = sorted(numeric, key=rank)[: max(1, share // _LEAST_FIELD_BYTES)]
+    ranked = sorted(numeric, key=rank)
+    plotted = [own for n, own in enumerate(ranked) if n <= budget // _LEAST_FIELD_BYTES or names[own] in blamed]
     numbers = sum(min(numeric[path][0][0].size, MOST_LINES) for path in plotted)
-    found["fields"] = []
     for path in plotted:
-        (column, steps), dimensions = numeric[path], block.legend.note(_tree.name_of(path)).dimensions or ()
-        own_share = share * min(column[0].size, MOST_LINES) // numbers
-        described = {"name": names[path], "names": dimensions if len(dimensions) == column[0].size else None}
-        found["fields"].append(described | curves(column, steps, own_share, wanted))
-    shown = list(cameras)[:_MOST_PREVIEWED_CAMERAS] if has_previews else list(cameras)
-    share = (budget - len(json.dumps(found))) // max(len(shown), 1)
-    found["cameras"] = [
-        {"name": name} | (_pictures.previews(cameras[name], share, list(wanted_steps)) if has_previews else {})
-        for name in shown
-    ]
-    drawn = {*(names[path] for path in plotted), *shown, *found["texts"], *FLAGS}
-    return found | {"notShown": [name for name in _tree.column_names(block.columns).values() if name not in drawn][:40]}
+        (column, steps), name = numeric[path], names[path]
+        dimensions = block.legend.note(_tree.name_of(path)).dimensions or ()
+        share = budget * min(column[0].size, MOST_LINES) // numbers
+        pointed = (own["dimension"] for own in evidence if own.get("field") == name and "dimension" in own)
+        described = {
+            "name": name,
+            "role": roles.get(name),
+            "names": dimensions if len(dimensions) == column[0].size else None,
+        }
+        yield described | curves(column, steps, share, wanted, pointed)
+        if name in clocks and len(column) > 1:  # A gap is far too small to see in the times themselves.
+            intervals = np.diff(column if column.dtype.kind == "f" else column.astype(np.int64), axis=0)
+            if not np.allclose(intervals, intervals[0], rtol=0.01, atol=0):
+                yield described | {"isInterval": True} | curves(intervals, steps[1:], share, wanted)
 
 
 def _numbers(block: Block, path: _tree.Path) -> tuple[Array, Array] | None:
@@ -129,22 +164,3 @@ def _brief(metadata: Any) -> Any:
         return f"an array of shape {list(value.shape)}" if math.prod(getattr(value, "shape", ())) > 64 else value
 
     return _tree.map_leaves(brief, metadata)
-
-
-def _texts(block: Block) -> dict[str, str]:
-    """The different values of each field of text or labels, and any instruction in the metadata."""
-    found = {}
-    fields = [(_tree.name_of(path), column) for path, column in _tree.leaves(block.columns) if column.ndim == 1]
-    in_metadata = _tasks.candidates(block.values("metadata")[0], (METADATA,))
-    stated = [(name, np.array([value], object)) for name, value in in_metadata if np.ndim(value) == 0]
-    for field, column in [*fields, *stated]:
-        labels = block.legend.note(field).labels
-        if labels or isinstance(_images.first_value(column), str):
-            names = (
-                labels[v] if isinstance(v, int | np.integer) and 0 <= v < len(labels) else v
-                for v in dict.fromkeys(column)
-            )
-            found[field] = " → ".join(str(name) for name in names if name not in (None, ""))
-    if found.get(_tasks.TASK) == found.get(_tasks.IN_METADATA):
-        found.pop(_tasks.IN_METADATA, None)
-    return dict(list(found.items())[:_MOST_TEXTS])

@@ -1,4 +1,4 @@
-"""The page, which is the same whether it is served or a file. Only its own script and style may run."""
+"""The page, which is the same whether it is served or a file. Only its own modules and style may run."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ from beam_envlog.operations._scores._registry import SCORES
 
 _POLICY = "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:"
 _SCORES = {f"score.{name}": f"{score.meaning} Unit: {score.unit}." for name, score in SCORES.items()}
-_SCRIPTS = ("elements", "backends", "marks", "table", "plots", "player", "episode", "main")
+_LIBRARIES = {"uPlot.esm.js": "uplot"}
 
 
 def title_of(plan: Plan) -> str:
@@ -27,23 +27,28 @@ def render(
     title: str, command: str, setup: Mapping[str, Any], data: Mapping[str, Any] = {}, texts: Mapping[str, str] = {}
 ) -> str:
     """`setup` is for the script. A file has `data` and `texts` too, which a server gives as it finds them."""
-    folder = resources.files(__package__).joinpath("page")
-    page, style = (folder.joinpath(name).read_text("utf-8") for name in ("page.html", "page.css"))
-    script = "\n".join(['"use strict";', *(folder.joinpath(f"{name}.js").read_text("utf-8") for name in _SCRIPTS)])
-    may_connect = "; connect-src 'self'" * setup["isServed"]
-    return string.Template(page).substitute(
-        policy=f"{_POLICY}; style-src {_hash(style)}; script-src {_hash(script)}{may_connect}",
-        title=escape(title),
-        headline=escape(texts.get("headline", "")),
-        remarks=escape(texts.get("remarks", "")),
-        command=escape(command),
-        statistics=texts.get("statistics", ""),
-        data="\n".join(
-            _data(name, value)
-            for name, value in {"setup": {**setup, "kinds": KINDS, "scores": _SCORES}, **data}.items()
-        ),
+    files = {own.name: own for own in resources.files(__package__).joinpath("page").iterdir()}
+    style = "".join(files[name].read_text("utf-8") for name in ("uPlot.min.css", "page.css"))
+    # A file that needs no other can hold modules only as addresses of data.
+    modules = {
+        _LIBRARIES.get(name, f"page/{name}"): f"data:text/javascript;base64,{_base64(files[name].read_bytes())}"
+        for name in sorted(files)
+        if name.endswith(".js")
+    }
+    stored = {"setup": {**setup, "kinds": KINDS, "scores": _SCORES}, **data}
+    values = {name: escape(texts.get(name, "")) for name in ("headline", "remarks", "command_remark")}
+    values |= {"title": escape(title), "command": escape(command), "statistics": texts.get("statistics", "")}
+    values["data"] = "\n".join(_data(name, value) for name, value in stored.items())
+    # No text in the data can hold a digest of itself, so none can pass for a script of ours.
+    nonce = hashlib.sha256(repr(values).encode(errors="surrogatepass")).hexdigest()
+    of_style = _base64(hashlib.sha256(style.encode()).digest())
+    policy = f"{_POLICY}; style-src 'sha256-{of_style}'; script-src 'nonce-{nonce}'"
+    return string.Template(files["page.html"].read_text("utf-8")).substitute(
+        values,
+        policy=policy + "; connect-src 'self'" * setup["isServed"],
         style=style,
-        script=script,
+        nonce=nonce,
+        modules=as_json({"imports": modules}),
     )
 
 
@@ -51,8 +56,8 @@ def as_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
-def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
 
 
 def _data(name: str, value: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_envlog._analysis.statistics._display import Display
+from beam_envlog._analysis.statistics._display import DEPTH_COLOURS, Display
 from beam_envlog._model import _images, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._images import EncodedImage
@@ -25,6 +25,20 @@ def cameras_of(block: Block) -> dict[str, Display]:
             found[field.name] = Display(field._replace(is_windowed=False), column[np.arange(len(column)), last])
         else:
             found[field.name] = Display(field, column)
+    return found
+
+
+def described(camera: Display) -> dict[str, Any]:
+    """Its size as it is stored, and whatever the page must say of how it is shown."""
+    layout = next(filter(None, map(camera.field.layout, camera.column)), None)
+    found: dict[str, Any] = {"name": camera.field.name, "size": layout and [layout.width, layout.height]}
+    if layout and (camera.newest_channel is not None or layout.num_frames > 1):
+        stacked = layout.num_frames if camera.newest_channel is None else layout.channels
+        found["remark"] = f"the newest of {stacked} stacked frames"
+    elif camera.shows_channels_apart:
+        found["remark"] = "its 4 channels apart"
+    if camera.scale:
+        found |= {"scale": camera.scale, "colours": DEPTH_COLOURS if camera.has_depth_colours else None}
     return found
 
 

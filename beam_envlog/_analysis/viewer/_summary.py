@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from beam_envlog._analysis.statistics import _presentation
-from beam_envlog._analysis.statistics._presentation import counted, number
+from beam_envlog._analysis.statistics._presentation import counted
 
 _MOST_FIELDS, _LISTED_DIMENSIONS, _LISTED_IDS = 200, 32, 3
 
@@ -61,7 +61,7 @@ def _histogram(summary: dict[str, Any], css_class: str) -> str:
     tallest = max([1, *(count for _, count in bins)])
     bars = "".join(
         f'<rect x="{place + 0.05}" width="0.9" y="{100 - height:.1f}" height="{height:.1f}">'
-        f"<title>{escape(label)}: {count:,}</title></rect>"
+        f"<title>{escape(label)}: {_presentation.amount(summary, count)}</title></rect>"
         for place, (label, count) in enumerate(bins)
         if count and (height := max(1.5, 100 * count / tallest))
     )
@@ -71,8 +71,9 @@ def _histogram(summary: dict[str, Any], css_class: str) -> str:
 
 def _distribution(name: str, summary: dict[str, Any]) -> str:
     tallest = max(summary["histogram"]["counts"], default=0)
+    low, high = _presentation.numbers([summary["min"], summary["max"]])
     return (
         f"<section><h2>{name}</h2><p>{escape(_presentation.spread(summary))}</p>"
         f'<div class="axis"><span>{counted(tallest, "episode")}</span></div>{_histogram(summary, "large")}'
-        f'<div class="axis"><span>{number(summary["min"])}</span><span>{number(summary["max"])}</span></div></section>'
+        f'<div class="axis"><span>{low}</span><span>{high}</span></div></section>'
     )

@@ -1,110 +1,100 @@
-"""The file that holds what is ticked, corrected and noted. `--exclude-ids` and `--label` both take it."""
+"""The marks of each episode, kept in step with the file of ticks, which someone may edit meanwhile."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from beam_envlog._lists import _id_files
 from beam_envlog._lists._id_files import TICKED, ListRow
-from beam_envlog._lists._label_files import NOTE, key_of
-from beam_envlog._lists._locating import IdIndex, Located
+from beam_envlog._lists._label_files import NOTE
+from beam_envlog._lists._locating import IdIndex, Located, whole_of
+from beam_envlog._lists._tick_files import Row, TicksFile
 from beam_envlog._model._tasks import TASK
 from beam_envlog._system import _files
 from beam_envlog.errors import UsageError
 
-COLUMNS = (TICKED, TASK, NOTE)
+UNMARKED = {TICKED: False, "newTask": "", NOTE: ""}
 
 
 class Ticks:
-    """Someone may edit the file meanwhile, so it is read again before each change. Their rows and columns stay."""
+    """It finds a row's episodes as the flags do. `edits` counts the changes that others have made to the file."""
 
     def __init__(self, path: str) -> None:
-        self.path, self._read_at = path, (0, -1)
-        self._headings = {key: key for key in COLUMNS}
-        self._rows: dict[ListRow, dict[str, str]] = {}
+        self.path, self.edits = path, 0
+        self._read_at: object = None
         self._locate: Callable[[dict[int, ListRow]], Located] = lambda rows: {}
-        self._index_rows()
+        self._is_whole_id: Callable[[str], bool] = lambda id: False
         self.refresh()
 
-    def locate_with(self, locate: Callable[[dict[int, ListRow]], Located]) -> None:
-        """From now on, a row with a key marks the episode that the flags would take it for, under any id."""
-        self._locate = locate
+    def locate_with(
+        self, locate: Callable[[dict[int, ListRow]], Located], is_whole_id: Callable[[str], bool] = lambda id: False
+    ) -> None:
+        """From now on, a row with a key marks its episode under any id, and a whole id wins over the end of another."""
+        self._locate, self._is_whole_id = locate, is_whole_id
         self._index_rows()
 
     def _index_rows(self) -> None:
-        self._entries = list(self._rows)
-        meant = self._locate({row: entry for row, entry in enumerate(self._entries) if entry.key})
-        self._index = IdIndex((row, entry.id) for row, entry in enumerate(self._entries) if row not in meant)
-        self._by_name: dict[tuple[str, str], list[ListRow]] = {}
-        for row, episodes in meant.items():
+        self._rows = [row for row in self._file.rows if row.entry.name]
+        meant = self._locate({number: row.entry for number, row in enumerate(self._rows) if row.entry.key})
+        self._index = IdIndex((n, whole_of(row.entry.id)) for n, row in enumerate(self._rows) if n not in meant)
+        self._by_name: dict[tuple[str, str], list[tuple[Row, str]]] = {}  # Each has the key that it needs, if any.
+        for number, episodes in meant.items():
             for episode in episodes:
-                self._by_name.setdefault(episode[:2], []).append(self._entries[row])
+                self._by_name.setdefault(episode[:2], []).append((self._rows[number], episode.key))
 
     @property
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
-    def _version(self) -> tuple[int, int]:
-        return ((status := os.stat(self.path)).st_mtime_ns, status.st_size) if self.exists else (0, 0)
+    def version(self) -> object:
+        return ((status := os.stat(self.path)).st_mtime_ns, status.st_size, status.st_ino) if self.exists else ()
 
-    def refresh(self) -> None:
-        if (version := self._version()) == self._read_at:
-            return
-        rows: dict[ListRow, dict[str, str]] = {}
-        if version[1]:
-            table = _id_files.read_table(self.path, "ticks")
-            if (ticks := table.ticks()) is None:
-                raise UsageError(
-                    f"{self.path}: it has no column {TICKED}, so it may list what to exclude, or only labels. Add that "
-                    "column, or name another file."
-                )
-            keys = list(map(key_of, table.headings))
-            self._headings |= {key: heading for key, heading in zip(keys, table.headings) if key}
-            for entry, cells, is_ticked in zip(table.entries, zip(*table.columns), ticks):
-                values = dict(zip(keys, cells)) | {TICKED: "yes" * is_ticked}
-                if entry.name:
-                    known = rows.setdefault(entry, {})
-                    known |= {key: cell for key, cell in values.items() if key and cell.strip()}
-        self._rows, self._read_at = rows, version
+    def refresh(self) -> bool:
+        """Whether the file has changed."""
+        if (version := self.version()) == self._read_at:
+            return False
+        self._file, self._read_at = TicksFile(self.path if version else None), version
+        self._changed: set[int] = set()  # Of these rows, one that has come to say nothing is not written.
         self._index_rows()
+        self.edits += 1
+        return True
 
-    def _rows_for(self, episode: ListRow) -> list[dict[str, str]]:
-        named = (self._entries[row] for row in self._index.naming(episode.id, episode.source))
-        found = [*self._by_name.get(episode[:2], ()), *(own for own in named if own.matches(*episode[1:3]))]
-        return [self._rows[own] for own in found if not (own.key and episode.key) or own.key == episode.key]
+    def _rows_for(self, episode: ListRow) -> list[Row]:
+        found = [row for row, key in self._by_name.get(episode[:2], ()) if key in ("", episode.key) or not episode.key]
+        for row in map(self._rows.__getitem__, self._index.naming(episode.id, episode.source)):
+            entry = row.entry
+            if entry.key and episode.key:
+                found += [row] * (entry.key == episode.key)
+            elif entry.matches(*episode[1:3]) and (entry.id == episode.id or not self._is_whole_id(entry.id)):
+                found.append(row)
+        return found
 
-    def _added(self, episode: ListRow) -> dict[str, str]:
-        if episode not in self._rows:
-            self._by_name.setdefault(episode[:2], []).append(episode)
-        return self._rows.setdefault(episode, {})
+    def marks_of(self, episode: ListRow, piece: str = "") -> dict[str, Any]:
+        """`piece` is the end of a piece's id, which a row may name too."""
+        if not (rows := self._rows_for(episode)):
+            return UNMARKED
+        own = (row for row in rows if row.entry.id.removeprefix(whole_of(row.entry.id)) in ("", piece))
+        marks = {key: text for row in own for key, text in row.marks.items()}
+        return {TICKED: TICKED in marks, "newTask": marks.get(TASK, ""), NOTE: marks.get(NOTE, "")}
 
-    def lists(self, episode: ListRow) -> bool:
-        return episode[:2] in self._by_name or bool(self._index.naming(episode.id, episode.source))
-
-    def marks_of(self, episode: ListRow) -> dict[str, Any]:
-        values = {key: cell for row in self._rows_for(episode) for key, cell in row.items()}
-        return {TICKED: TICKED in values, "newTask": values.get(TASK, ""), NOTE: values.get(NOTE, "")}
-
-    def change(self, episodes: Iterable[ListRow], cells: Mapping[str, str]) -> None:
-        """An empty cell clears what was there. The file is whole whenever this stops."""
+    def change(self, episodes: Iterable[ListRow], marks: Mapping[str, str]) -> None:
+        """An empty mark clears what was there. The file is whole whenever this stops."""
         self.refresh()
+        file, changed = self._file, self._changed
+        for episode in episodes:
+            rows = self._rows_for(episode)
+            # A row that names one piece does not stand for the others.
+            if any(marks.values()) and all(whole_of(row.entry.id) != row.entry.id for row in rows):
+                rows.append(file.add(episode))
+                self._by_name.setdefault(episode[:2], []).append((rows[-1], episode.key))
+            for row in rows:
+                file.change(row, marks)
+                changed.add(id(row))
+        content = file.to_bytes(without=lambda row: id(row) in changed and file.is_idle(row))
         try:
-            for episode in episodes:
-                for row in self._rows_for(episode) or [self._added(episode)]:
-                    row.update(cells)
-                    for key in [key for key, cell in row.items() if not cell]:
-                        del row[key]
-            self._write()
-            self._read_at = self._version()
+            _files.replace(os.path.abspath(self.path), content)
         except OSError as error:
-            self._read_at = (0, -1)
+            self._read_at = None
             raise UsageError(
                 f"{self.path}: it cannot be written ({error.strerror}). Give --ticks another file."
             ) from None
-
-    def _write(self) -> None:
-        heading = _id_files.as_heading([*_id_files.HEADINGS, *self._headings.values()])
-        filled = ((entry, row) for entry, row in self._rows.items() if row)
-        rows = ([*entry, *(row.get(key, "no" * (key == TICKED)) for key in self._headings)] for entry, row in filled)
-        text = heading + _id_files.as_text(rows)
-        _files.replace(os.path.abspath(self.path), text.encode(errors="backslashreplace"))
+        self._read_at = self.version()

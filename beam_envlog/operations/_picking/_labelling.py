@@ -55,6 +55,10 @@ class LabelEpisodes(ByListedIds, Edit):
     def __init__(self, labels: PathLike) -> None:
         self.table = read_labels(labels)
 
+    @classmethod
+    def of_labels(cls, labels: Labels) -> Self:
+        return cls._of(table=_label_files.as_text(labels))
+
     @functools.cached_property
     def _labels(self) -> Labels:
         return _label_files.from_text(self.table)
@@ -83,7 +87,7 @@ class LabelEpisodes(ByListedIds, Edit):
     def around_a_cut(self) -> tuple[Self, Self]:
         def part(of_pieces: bool) -> Any:
             rows = [n for n, row in enumerate(self.listed) if bool(piece_of(row.id)) == of_pieces]
-            return self._of(table=_label_files.as_text(self._labels.take(rows))).replace(only=self.only)
+            return self.of_labels(self._labels.take(rows)).replace(only=self.only)
 
         return part(False), part(True)
 

@@ -1,107 +1,230 @@
-// The chosen episode: what speaks against it, its marks, and its player.
-let [chosenRow, current] = [null, null];
+// The chosen episode: its marks, what speaks against it, and its player.
+import { noteEpisode, noteStep, placeInAddress } from "page/address.js";
+import { detailsOf } from "page/backends.js";
+import { cellText } from "page/columns.js";
+import { button, byId, counted, grouped, make, messageOf, setText, setup } from "page/dom.js";
+import { draftOf, save, type } from "page/drafts.js";
+import { mark } from "page/marks.js";
+import { Player } from "page/player.js";
+import { choose, onChange, state } from "page/state.js";
+import { columnsOfTable, focusedRow, focusRow, scrollToRow, sortBy } from "page/table.js";
 
-function openNeighbour(by) {
-  const row = table.shown[chosenRow && table.shown.includes(chosenRow) ? table.shown.indexOf(chosenRow) + by : 0];
-  if (row) openEpisode(row);
+const pane = byId("episode");
+let closing = new AbortController();
+/** @type {Player | null} */
+let player = null;
+/** @type {Row | null} */
+let lastOpened = null;
+
+export const openPlayer = () => player;
+
+/** @param {number} by */
+export function openNeighbour(by) {
+  const place = state.listed.indexOf(/** @type {Row} */ (state.chosen ?? focusedRow()));
+  const row = state.listed[place < 0 ? 0 : place + (state.chosen ? by : 0)];
+  if (row) choose(row);
 }
 
-function goToEvidence({ field, dimension, step, repeats }, player) {
+export function backToTable() {
+  choose(null);
+  if (lastOpened) focusRow(lastOpened);
+}
+
+/** @param {Row} row @param {TextMark} field @param {string} label */
+function textInput(row, field, label) {
+  const input = make("input", { type: "text", autocomplete: "off", maxLength: 2000, ariaLabel: label });
+  const status = make("span", { className: "unsaved", role: "status" });
+  const show = () => {
+    const draft = draftOf(row, field);
+    const saved = row[field] ?? "";
+    // A space that was just typed stays, though it is not saved.
+    if (draft ? input.value !== draft.text : input.value.trim() !== saved) input.value = draft?.text ?? saved;
+    input.placeholder = field === "newTask" ? (row.task?.slice(0, 200) ?? "") : "";
+    setText(status, !draft ? "" : draft.phase === "typing" || draft.phase === "saving" ? "Saving…" : "Not saved");
+  };
+  input.oninput = () => {
+    type(row, field, input.value);
+    show();
+  };
+  input.onchange = () => save(row, field);
+  input.onkeydown = (event) => void (event.key === "Enter" && !event.isComposing && pane.focus());
+  return { element: make("label", { className: "field" }, make("span", {}, label), input, status), show };
+}
+
+/**
+ * It offers the corrected task to the other episodes that were recorded with the same one, and still have it.
+ * @param {Row} row
+ */
+function correctingAll(row) {
+  const alike = () => state.rows.filter((own) => own.task === row.task && !own.newTask);
+  const element = button("", async () => {
+    await save(row, "newTask");
+    mark(alike(), () => ({ newTask: row.newTask }));
+  });
+  const show = () => {
+    const count = row.newTask && state.isComplete ? alike().length : 0;
+    element.hidden = !count;
+    element.title = `Those with the task “${row.task}”`;
+    setText(element, `Also correct the other ${grouped(count)}`);
+  };
+  return { element, show };
+}
+
+/**
+ * The marks need no frame, so they work while the episode is still being read.
+ * @param {Row} row
+ */
+function heading(row) {
+  const box = make("input", { type: "checkbox", autocomplete: "off" });
+  box.onchange = () => mark([row], { ticked: box.checked });
+  const parts = [textInput(row, "newTask", "Corrected task"), correctingAll(row), textInput(row, "note", "Note")];
+  const show = () => {
+    box.checked = Boolean(row.ticked);
+    for (const part of parts) part.show();
+  };
+  onChange(["marks", "rows"], show, closing.signal);
+  show();
+  const neighbours = [button("Previous", () => openNeighbour(-1)), button("Next", () => openNeighbour(1))];
+  const title = make(
+    "div",
+    { className: "bar title" },
+    button("‹ Table", backToTable),
+    make("h2", {}, row.name),
+    make("label", { className: "exclude" }, box, "Tick to exclude"),
+    make("span", { className: "segments" }, ...neighbours),
+  );
+  return [title, make("div", { className: "bar marks" }, ...parts.map((part) => part.element))];
+}
+
+/** @param {Row} row @param {Evidence} evidence @param {HTMLElement} body */
+async function goTo(row, evidence, body) {
+  const { field, dimension, step, repeats } = evidence;
   if (repeats) {
-    const original = rows.find((row) => row.name === repeats);
-    return original ? openEpisode(original) : showProblem(`${repeats} is not in this file. To see it, run: ${setup.viewCommand}`);
+    const original =
+      state.rows.find((own) => own.name === repeats) ?? state.rows.find((own) => own.name.startsWith(`${repeats}#`));
+    if (original) choose(original);
+    else if (player) setText(player.status, `${repeats} is not in this file. To see it, run: ${setup.viewCommand}`);
+    return;
   }
-  player.setPlaying(false);
-  if (step !== undefined) player.seek(step);
-  const isMeant = (line) => `${line.field.name}/`.startsWith(`${field}/`) && (dimension ?? line.dimension) === line.dimension;
-  const part = player.cameras.find((camera) => camera.name === field) ?? player.plots.find((plot) => plot.lines.some(isMeant));
+  const find = () => player?.cameras.each.find((own) => own.name === field)?.element ?? player?.plots.pointAt(evidence);
+  // The server adds the lines that evidence points at, and may have found this since it sent the episode.
+  if (!find() && dimension !== undefined && setup.isServed) await read(row, body, step ?? 0);
+  if (row !== state.chosen) return;
+  player?.setPlaying(false);
+  if (step !== undefined) player?.seek(step);
   document.querySelector(".pointed")?.classList.remove("pointed");
-  part?.element.classList.add("pointed");
-  part?.element.scrollIntoView({ block: "nearest" });
+  find()?.classList.add("pointed");
+  find()?.scrollIntoView({ block: "nearest" });
 }
 
-function whatIsLeftOut(episode) {
-  const thinned = episode.cameras.filter((camera) => camera.steps?.length < camera.count);
-  const notes = thinned.slice(0, 1).map(({ steps, count }) => `This file holds only ${grouped(steps.length)} of the ${counted(count, "frame")} of a camera, and makes them smaller.`);
-  if (episode.fields.some((field) => field.isThinned)) notes.push("The plots hold only the lowest and the highest value of each stretch of steps.");
-  const command = notes.length && !setup.isServed ? [" To see every step, run: ", make("code", {}, setup.viewCommand)] : [];
-  for (const { name, lines, width } of episode.fields) if (lines < width) notes.push(`Of ${name}, the first ${lines} of ${grouped(width)} numbers are drawn.`);
-  if (episode.notShown.length) notes.push(`Not shown: ${episode.notShown.join(", ")}.`);
+/** @param {Row} row @param {HTMLElement} body */
+function evidenceOf(row, body) {
+  const element = make("div", { className: "evidence" });
+  /** @type {Evidence[] | null} */
+  let shown = null;
+  const show = () => {
+    if (shown === row.evidence) return;
+    shown = row.evidence;
+    element.replaceChildren(
+      ...shown.map((own) => button(`${setup.kinds[own.kind]}: ${own.text}`, () => goTo(row, own, body))),
+    );
+  };
+  onChange(["rows"], show, closing.signal);
+  show();
+  return element;
+}
+
+/** @param {Row} row */
+function scoresOf(row) {
+  const element = make("div", { className: "bar scores" });
+  const show = () => {
+    const scored = columnsOfTable().filter((column) => column.key in setup.scores && cellText(row, column));
+    const chips = scored.map((column) => {
+      const more = { className: "chip", title: `${setup.scores[column.key]} Click to sort by it.` };
+      return button(`${column.label} ${cellText(row, column)}`, () => sortBy(column.key), more);
+    });
+    element.replaceChildren(...chips);
+  };
+  onChange(["rows"], show, closing.signal);
+  show();
+  return element;
+}
+
+/** @param {Episode} episode */
+function whatIsLeftOut({ cameras, fields, notShown }) {
+  const notes = cameras
+    .filter(({ steps, count }) => steps && steps.length < (count ?? 0))
+    .slice(0, 1)
+    .map(
+      ({ steps = [], count = 0 }) =>
+        `This file holds only ${grouped(steps.length)} of the ${counted(count, "frame")} of a camera.`,
+    );
+  if (fields.some((field) => field.isThinned))
+    notes.push("The plots hold only the lowest and the highest value of each stretch of steps.");
+  const command =
+    notes.length && !setup.isServed ? [" To see every step, run: ", make("code", {}, setup.viewCommand ?? "")] : [];
+  for (const { name, dimensions, width } of fields) {
+    if (dimensions.length < width)
+      notes.push(`Of ${name}, ${dimensions.length} of ${grouped(width)} numbers are drawn.`);
+  }
+  if (notShown.length) notes.push(`Not shown: ${notShown.join(", ")}.`);
   return make("p", { className: "notice", hidden: !notes.length }, notes.join(" "), ...command);
 }
 
-function markInput(row, key, label, placeholder) {
-  const input = make("input", { type: "text", autocomplete: "off", maxLength: 2000, placeholder, value: row[key] ?? "" });
-  let timer;
-  const save = () => {
-    timer = clearTimeout(timer);
-    if (input.value.trim() !== (row[key] ?? "")) mark([row], { [key]: input.value.trim() });
-  };
-  input.oninput = () => {
-    clearTimeout(timer);
-    timer = setTimeout(save, 400);
-  };
-  input.onchange = save;
-  input.addEventListener("keydown", (event) => event.key === "Enter" && setTimeout(() => byId("play").focus()));
-  const show = () => timer || document.activeElement === input || (input.value = row[key] ?? "");
-  return { element: make("label", { className: "grows" }, label, input), show };
-}
-
-function episodeView(row, episode) {
-  const player = new Player(row, episode);
-  const box = make("input", { type: "checkbox", autocomplete: "off", onchange: () => mark([row], { ticked: box.checked }) });
-  const inputs = [markInput(row, "newTask", "Corrected task", row.task ?? ""), markInput(row, "note", "Note", "")];
-  const evidence = make("ul", { className: "evidence suspect" });
-  const scores = make("div", { className: "bar scores" });
-  const neighbour = (label, by) => make("button", { onclick: () => openNeighbour(by) }, label);
-  const texts = Object.entries(episode.texts).flatMap(([name, text]) => [make("dt", {}, name), make("dd", {}, text || "(empty)")]);
-  const origin = `Episode ${row.index}${row.source ? ` of ${row.source}` : ""}.${episode.hasFiller ? " Its last step has only the closing observation." : ""}`;
-  const elements = [
-    make("div", { className: "bar" }, make("h3", {}, row.name), neighbour("Previous", -1), neighbour("Next", 1), make("label", {}, box, " Tick to exclude")),
-    evidence,
-    scores,
-    make("dl", {}, ...texts),
-    make("div", { className: "bar" }, ...inputs.map((input) => input.element)),
-    whatIsLeftOut(episode),
-    make("div", { className: "stage" }, make("div", { className: "cameras" }, ...player.cameras.map((camera) => camera.element)), player.controls),
-    make("div", { className: "plots" }, ...player.plots.map((plot) => plot.element)),
-    ...(episode.metadata ? [make("h4", {}, "Metadata"), make("pre", {}, episode.metadata)] : []),
-    make("p", { className: "quiet" }, origin),
-  ];
-  let shownEvidence = null;
-  const showMarks = () => {
-    box.checked = Boolean(row.ticked);
-    for (const input of inputs) input.show();
-    const scored = Object.keys(setup.scores).filter((key) => cellText(row, key));
-    const scoreButton = (key) => make("button", { title: `${setup.scores[key]} Click to sort by it.`, onclick: () => sortByScore(key) }, `${scoreName(key)} ${cellText(row, key)}`);
-    if (scores.children.length !== scored.length) scores.replaceChildren(...scored.map(scoreButton));
-    if (shownEvidence === row.evidence) return;
-    const item = (own) => make("li", {}, make("button", { onclick: () => goToEvidence(own, player) }, `${setup.kinds[own.kind]}: ${own.text}`));
-    evidence.replaceChildren(...(shownEvidence = row.evidence).map(item));
-  };
-  return { row, player, elements, showMarks };
-}
-
-async function openEpisode(row) {
-  // The old episode goes at once, so that no key or click meant for the new one reaches it.
-  document.activeElement.blur();
-  current?.player.close();
-  [chosenRow, current] = [row, null];
-  byId("episode").style.minHeight = `${byId("episode").offsetHeight}px`;
-  byId("episode").replaceChildren(make("p", { className: "quiet" }, `Reading ${row.name}…`));
-  scrollToRow(row);
+/**
+ * It never moves the focus, as the user may be typing elsewhere by the time that the episode comes.
+ * @param {Row} row
+ * @param {HTMLElement} body
+ * @param {number} step
+ */
+async function read(row, body, step) {
+  const { signal } = closing;
   try {
-    const episode = await backend.details(row);
-    if (chosenRow !== row || current) return;
-    current = episodeView(row, episode);
+    const episode = await detailsOf(row);
+    if (signal.aborted) return;
+    player?.close();
+    player = new Player(row, episode, (own, isPlaying) => noteStep(row, own, isPlaying));
+    const ending = episode.hasFiller ? " Its last step has only the closing observation." : "";
+    const origin = make(
+      "p",
+      { className: "quiet" },
+      `Episode ${row.index}${row.source ? ` of ${row.source}` : ""}.${ending}`,
+    );
+    const metadata = episode.metadata ? [make("h3", {}, "Metadata"), make("pre", {}, episode.metadata)] : [];
+    const [pictures, texts] = [player.cameras.element, player.texts.element];
+    const numbers = [whatIsLeftOut(episode), scoresOf(row), player.plots.element, ...metadata, origin];
+    const panes = episode.cameras.length
+      ? [make("div", { className: "pictures" }, pictures, texts), make("div", { className: "numbers" }, ...numbers)]
+      : [make("div", { className: "numbers" }, texts, ...numbers)];
+    body.replaceChildren(make("div", { className: "stage" }, ...panes), player.controls);
+    player.seek(step);
   } catch (error) {
-    if (chosenRow === row) byId("episode").replaceChildren(make("h3", {}, row.name), make("p", { className: "suspect" }, error.message));
-    return;
+    if (signal.aborted) return;
+    const again = button("Try again", () => read(row, body, step));
+    body.replaceChildren(make("p", { className: "waiting alarm" }, messageOf(error), " ", again));
   }
-  byId("episode").replaceChildren(...current.elements);
-  byId("episode").style.minHeight = "";
-  current.showMarks();
-  current.player.button.focus({ preventScroll: true });
-  const top = byId("episode").getBoundingClientRect().top;
-  if (top < 0 || top > innerHeight / 2) byId("episode").scrollIntoView();
 }
+
+function showChosen() {
+  // The old episode goes at once, so that no key or click meant for the new one reaches it.
+  const row = state.chosen;
+  const hadFocus = focusedRow() || pane.contains(document.activeElement);
+  if (document.activeElement instanceof HTMLElement && hadFocus) document.activeElement.blur();
+  closing.abort();
+  closing = new AbortController();
+  player?.close();
+  player = null;
+  const { row: inAddress, step } = placeInAddress();
+  noteEpisode(row);
+  pane.hidden = !row;
+  lastOpened = row ?? lastOpened;
+  if (row) {
+    const body = make("div", { className: "body" }, make("p", { className: "waiting quiet" }, `Reading ${row.name}…`));
+    pane.replaceChildren(...heading(row), evidenceOf(row, body), body);
+    read(row, body, inAddress === row ? step : 0);
+  } else pane.replaceChildren();
+  if (lastOpened) scrollToRow(lastOpened);
+  if (row && hadFocus) focusRow(row);
+}
+
+export const startEpisodes = () => onChange(["chosen"], showChosen);

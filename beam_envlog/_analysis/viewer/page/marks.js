@@ -1,79 +1,105 @@
 // Ticks, corrected tasks and notes. A server saves them to its file, and a report keeps them in the browser.
+import { ask, update } from "page/backends.js";
+import { make, messageOf, setup } from "page/dom.js";
+import { announce, showProblem, state } from "page/state.js";
+
 const STORAGE_KEY = `beam-envlog ${setup.name}`;
-const baseCommand = byId("command").textContent;
-const marks = { hasFile: !setup.isServed, saving: Promise.resolve(), inBrowser: {} };
+const NO_STORAGE = "This browser keeps no ticks. Download the list before you leave the page.";
+/** @type {Record<string, Marks>} By a row's entry, which the pieces of an episode share. */
+let inBrowser = {};
+/** @type {Promise<unknown>} */
+let saving = Promise.resolve();
 
-// Reports of earlier releases kept their marks without the episode's key.
-const keptMarks = (row) => marks.inBrowser[JSON.stringify(row.entry)] ?? marks.inBrowser[JSON.stringify(row.entry.slice(0, 3))];
+/**
+ * Reports of earlier releases kept their marks without the episode's key.
+ * @param {Row} row
+ */
+const keptMarks = ({ entry = [] }) => inBrowser[JSON.stringify(entry)] ?? inBrowser[JSON.stringify(entry.slice(0, 3))];
 
-function restoreMarks() {
+function readBrowser() {
   try {
-    marks.inBrowser = JSON.parse(localStorage.getItem(STORAGE_KEY)) ?? {};
+    inBrowser = JSON.parse(localStorage.getItem(STORAGE_KEY) ?? "null") ?? inBrowser;
   } catch {
-    showProblem("This browser keeps no ticks. Download the list before you leave the page.");
+    showProblem("storage", NO_STORAGE);
   }
-  for (const row of rows) Object.assign(row, { ticked: false, newTask: "", note: "" }, keptMarks(row));
 }
 
-function keepInBrowser(chosen, values) {
-  restoreMarks(); // Another tab may have changed them.
-  for (const row of chosen) {
-    const key = JSON.stringify(row.entry); // The pieces of an episode share it.
-    marks.inBrowser[key] = { ...keptMarks(row), ...values };
-  }
-  try {
-    localStorage.setItem(STORAGE_KEY, JSON.stringify(marks.inBrowser));
-  } catch {
-    showProblem("This browser keeps no ticks. Download the list before you leave the page.");
-  }
-  for (const row of rows) Object.assign(row, keptMarks(row));
+function showKeptMarks() {
+  for (const row of state.rows) Object.assign(row, { ticked: false, newTask: "", note: "" }, keptMarks(row));
+  announce("marks");
 }
 
-async function saveOnServer(chosen, { ticked, newTask, note }) {
+export function restoreMarks() {
+  readBrowser();
+  showKeptMarks();
+}
+
+/** @param {Row[]} rows @param {Marks} marks */
+function keepInBrowser(rows, marks) {
+  readBrowser(); // Another tab may have changed them.
+  for (const row of rows) inBrowser[JSON.stringify(row.entry)] = { ...keptMarks(row), ...marks };
+  try {
+    localStorage.setItem(STORAGE_KEY, JSON.stringify(inBrowser));
+  } catch {
+    showProblem("storage", NO_STORAGE);
+  }
+  showKeptMarks();
+}
+
+/**
+ * It is sent even if the page is being closed.
+ * @param {Row[]} rows
+ * @param {Marks} marks
+ */
+export async function send(rows, { ticked, newTask, note }) {
   const cells = { ticked: ticked === undefined ? undefined : ticked ? "yes" : "", task: newTask, note };
-  const body = JSON.stringify({ places: chosen.map((row) => row.place), cells });
-  try {
-    await ask("marks", { method: "POST", body, keepalive: body.length < 30000 });
-    marks.hasFile = (await update()).hasTicksFile;
-    showProblem("");
-  } catch (error) {
-    showProblem(`That was not saved. ${error.message}`);
-  }
+  const body = JSON.stringify({ places: rows.map((row) => row.place), cells });
+  await ask("marks", { method: "POST", body, keepalive: body.length < 15_000 });
 }
 
-// The page shows only what has been saved. `values` may be a function, which is called once earlier marks are saved.
-function mark(chosen, values) {
-  marks.saving = marks.saving.then(async () => {
-    await (setup.isServed ? saveOnServer : keepInBrowser)(chosen, typeof values === "function" ? values() : values);
-    showMarks();
+/**
+ * The page shows only what has been saved. It gives whether that worked.
+ * @param {Row[]} rows
+ * @param {Marks | (() => Marks)} marks A function is called once earlier marks are saved.
+ * @returns {Promise<boolean>}
+ */
+export function mark(rows, marks) {
+  const saved = saving.then(async () => {
+    const values = typeof marks === "function" ? marks() : marks;
+    try {
+      if (setup.isServed) await send(rows, values).then(update);
+      else keepInBrowser(rows, values);
+      showProblem("saving", "");
+      return true;
+    } catch (error) {
+      const what = rows.length === 1 ? rows[0].name : "these episodes";
+      showProblem("saving", `The change to ${what} was not saved. ${messageOf(error)}`);
+      return false;
+    } finally {
+      announce("marks");
+    }
   });
+  saving = saved;
+  return saved;
 }
 
-const shellWord = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", `'"'"'`)}'`);
+/** @param {Row} row */
+export const toggle = (row) => mark([row], () => ({ ticked: !row.ticked }));
 
-function showMarks() {
-  const [ticked, labelled] = [rows.filter((row) => row.ticked).length, rows.filter((row) => row.newTask || row.note).length];
-  byId("ticked").textContent = `${grouped(ticked)} ticked${labelled ? `, ${grouped(labelled)} with a task or a note` : ""}`;
-  byId("download").disabled = !ticked && !labelled;
-  const label = labelled ? ` --label ${shellWord(setup.ticksFile)}` : "";
-  byId("command").textContent = baseCommand.includes(label) ? baseCommand : baseCommand + label;
-  byId("command").hidden = byId("copy").hidden = !marks.hasFile;
-  drawTable();
-  current?.showMarks();
+/**
+ * The apostrophe keeps a spreadsheet from taking a text for a formula. The flags take it off again.
+ * @param {string | number | null} value
+ */
+function asCell(value) {
+  if (typeof value !== "string") return value ?? "";
+  return `"${value.replace(new RegExp(`^${setup.formulaStart}`), "'").replaceAll('"', '""')}"`;
 }
 
-function download() {
-  // The apostrophe keeps a spreadsheet from taking a text for a formula. The flags that read the list take it off again.
-  const cell = (value) => (typeof value === "string" ? `"${value.replace(new RegExp(`^${setup.formulaStart}`), "'").replaceAll('"', '""')}"` : (value ?? ""));
-  const line = (entry, { ticked, newTask = "", note = "" }) => [...entry, ticked ? "yes" : "no", newTask, note].map(cell).join(",");
-  const marked = rows.filter((row) => row.ticked || row.newTask || row.note).map((row) => line(row.entry, row));
-  const lines = new Set([...marked, ...setup.excluded.map((entry) => line(entry, { ticked: true }))]);
-  const file = new Blob([["episode_id,source,num_steps,key,ticked,task,note", ...lines, ""].join("\n")], { type: "text/csv" });
-  make("a", { href: URL.createObjectURL(file), download: setup.ticksFile }).click();
-}
-
-async function copyCommand() {
-  getSelection().selectAllChildren(byId("command"));
-  const isCopied = await navigator.clipboard?.writeText(byId("command").textContent).then(() => true, () => false);
-  byId("ticked").textContent = `The command is ${isCopied ? "copied" : "selected: copy it"}.`;
+export function download() {
+  const lines = state.rows
+    .filter((row) => row.ticked || row.newTask || row.note)
+    .map(({ entry = [], ticked, newTask = "", note = "" }) => [...entry, ticked ? "yes" : "no", newTask, note])
+    .map((cells) => cells.map(asCell).join(","));
+  const text = ["episode_id,source,num_steps,key,ticked,task,note", ...new Set(lines), ""].join("\n");
+  make("a", { href: URL.createObjectURL(new Blob([text], { type: "text/csv" })), download: setup.ticksFile }).click();
 }

@@ -1,89 +1,142 @@
-// Cameras, the slider and playing. Frames, cursors and values change together, once all frames of a step are decoded.
+// Playing and seeking. Frames, texts, cursors and values change together, once all frames of a step are decoded.
+import { framesOf } from "page/backends.js";
+import { makeCameras } from "page/cameras.js";
+import { button, make, messageOf, rounded, setText, sleep } from "page/dom.js";
+import { Plots } from "page/plots.js";
+import { makeTexts } from "page/texts.js";
+
 const SCREEN_RATE = 60;
-const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+const SPEEDS = [0.1, 0.25, 0.5, 1, 2, 4, 8];
+const PATIENCE_MILLISECONDS = 300;
+let speed = 1; // It stays from one episode to the next.
 
-function makeCamera({ name }) {
-  const [canvas, caption] = [make("canvas", { role: "img", ariaLabel: `A frame of ${name}` }), make("figcaption", {}, name)];
-  const button = make("button", { ariaLabel: `Enlarge ${name}`, onclick: () => (button.ariaPressed = element.classList.toggle("enlarged")) }, canvas);
-  const element = make("figure", {}, button, caption);
-  const show = ({ picture, step }, wanted) => {
-    if (picture && (canvas.width !== picture.width || canvas.height !== picture.height)) Object.assign(canvas, { width: picture.width, height: picture.height });
-    canvas.getContext("2d").clearRect(0, 0, canvas.width, canvas.height);
-    if (picture) canvas.getContext("2d").drawImage(picture, 0, 0);
-    picture?.close();
-    canvas.className = `${canvas.width < 200 ? "coarse" : ""} ${step === wanted ? "" : "stale"}`;
-    const which = !picture ? `no frame at step ${wanted}` : step === wanted ? `step ${step}` : `step ${step}, as this file lacks step ${wanted}`;
-    caption.textContent = `${name}, ${which}`;
-  };
-  return { element, name, show };
-}
-
-class Player {
-  constructor(row, episode) {
+export class Player {
+  /** @param {Row} row @param {Episode} episode @param {(step: number, isPlaying: boolean) => void} onStep */
+  constructor(row, episode, onStep) {
+    const seek = (/** @type {number} */ step) => this.seek(step);
     this.last = row.steps - 1;
-    this.rate = episode.fps ?? Math.max(10, this.last / 10);
-    this.step = this.wanted = 0; // The first is what is shown, and the second what is on its way.
-    this.isPlaying = this.isBusy = this.isClosed = false;
-    this.frames = backend.frames(row, episode.cameras);
-    this.cameras = episode.cameras.map(makeCamera);
-    this.plots = groupLines(episode.fields).map((group) => makePlot(group, this.last, (step) => this.seek(step)));
-    this.slider = make("input", { type: "range", min: 0, max: this.last, value: 0, ariaLabel: "Step", oninput: () => this.seek(+this.slider.value) });
-    this.button = make("button", { id: "play", onclick: () => this.setPlaying(!this.isPlaying) }, "Play");
-    this.position = make("output", { id: "step", ariaLive: "off" });
-    const stepper = (label, title, by) => make("button", { ariaLabel: title, title, onclick: () => this.stepBy(by) }, label);
-    const rate = make("span", { className: "quiet" }, episode.fps ? `${+episode.fps.toPrecision(4)} a second` : "rate unknown");
-    this.controls = make("div", { className: "bar" }, this.button, this.slider, stepper("◂", "One step back", -1), stepper("▸", "One step on", 1), this.position, rate);
-    this.seek(0);
+    this.fps = episode.fps;
+    this.onStep = onStep;
+    this.step = 0; // This is what is shown.
+    this.wanted = 0; // This is what is on its way, while `isSought`.
+    this.isSought = false;
+    this.isPlaying = false;
+    this.isBusy = false;
+    this.isClosed = false;
+    this.frames = framesOf(row, episode.cameras);
+    this.cameras = makeCameras(episode.cameras);
+    this.texts = makeTexts(episode.texts, row.steps, seek);
+    this.plots = new Plots(episode.fields, this.last, seek);
+    this.button = button("Play", () => this.setPlaying(!this.isPlaying), { id: "play", className: "primary" });
+    const bounds = { min: "0", max: String(this.last), value: "0" };
+    this.slider = make("input", { type: "range", ariaLabel: "Step", ...bounds });
+    this.slider.oninput = () => this.seek(this.slider.valueAsNumber);
+    this.typed = make("input", { type: "number", id: "step", ariaLabel: "Go to step", ...bounds });
+    this.typed.style.width = `${String(this.last).length + 3}ch`;
+    this.typed.onfocus = () => this.setPlaying(false);
+    this.typed.oninput = () =>
+      Number.isFinite(this.typed.valueAsNumber) && this.seek(Math.round(this.typed.valueAsNumber));
+    this.typed.onchange = () => Object.assign(this.typed, { value: this.isSought ? this.wanted : this.step });
+    this.position = make("output", { id: "position", ariaLive: "off" });
+    this.status = make("span", { id: "waiting", role: "status" });
+    this.controls = this.makeControls();
   }
 
+  makeControls() {
+    const options = SPEEDS.map((own) => make("option", { value: String(own), selected: own === speed }, `${own}×`));
+    const title = this.fps ? `${rounded(this.fps, 4)} steps a second` : "The rate is unknown.";
+    const speeds = make("select", { ariaLabel: "Speed", title }, ...options);
+    speeds.onchange = () => {
+      speed = Number(speeds.value);
+    };
+    /** @param {string} label @param {string} meaning @param {() => void} press */
+    const small = (label, meaning, press) => button(label, press, { ariaLabel: meaning, title: meaning });
+    const stepping = [
+      small("‹", "One step back", () => this.stepBy(-1)),
+      small("›", "One step on", () => this.stepBy(1)),
+    ];
+    const zooming = [
+      small("−", "Zoom out", () => this.plots.zoomBy(2)),
+      small("+", "Zoom in, or drag across a plot", () => this.plots.zoomBy(0.5)),
+    ];
+    const [steps, zoom] = [stepping, zooming].map((own) => make("span", { className: "segments" }, ...own));
+    const parts = [this.button, steps, this.slider, this.typed, this.position, speeds, zoom, this.status];
+    return make("div", { className: "bar controls" }, ...parts);
+  }
+
+  /** @param {number} step */
   seek(step) {
     this.wanted = Math.max(0, Math.min(this.last, step));
     this.isSought = true;
     this.work();
   }
 
+  /** @param {number} count */
   stepBy(count) {
     this.setPlaying(false);
     this.seek((this.isSought ? this.wanted : this.step) + count);
   }
 
+  /** @param {boolean} isPlaying */
   setPlaying(isPlaying) {
+    const hasStopped = this.isPlaying && !isPlaying;
     this.isPlaying = isPlaying;
-    this.button.textContent = isPlaying ? "Pause" : "Play";
-    if (isPlaying) this.seek(this.step >= this.last ? 0 : this.isSought ? this.wanted : this.step);
+    setText(this.button, isPlaying ? "Pause" : "Play");
+    if (isPlaying) this.seek(this.isSought ? this.wanted : this.step >= this.last ? 0 : this.step);
+    if (hasStopped) {
+      this.plots.moveTo(this.step, false);
+      this.onStep(this.step, false);
+    }
   }
 
   close() {
     this.isClosed = true;
+    this.plots.close();
   }
 
+  /** @param {number} step */
   async decode(step) {
-    const files = await this.frames.at(step);
-    return Promise.all(files.map(async (own) => ({ step: own.step, picture: own.file && (await createImageBitmap(own.file)) })));
+    const timer = setTimeout(() => setText(this.status, "Waiting for frames…"), PATIENCE_MILLISECONDS);
+    try {
+      const files = await this.frames.at(step);
+      return await Promise.all(
+        files.map(async ({ step, file }) => ({ step, picture: file && (await createImageBitmap(file)) })),
+      );
+    } finally {
+      clearTimeout(timer);
+      setText(this.status, "");
+    }
   }
 
+  /** @param {number} step @param {{step: number, picture: ImageBitmap | null}[]} pictures */
   show(step, pictures) {
     this.step = step;
-    this.cameras.forEach((camera, place) => camera.show(pictures[place], step));
-    for (const plot of this.plots) plot.moveTo(step);
-    this.position.textContent = `${step} / ${this.last}`;
-    if (!this.isSought) this.slider.value = step;
+    for (const [place, camera] of this.cameras.each.entries()) camera.show(pictures[place], step);
+    for (const text of this.texts.each) text.show(step);
+    this.plots.moveTo(step, this.isPlaying);
+    if (!this.isSought) this.slider.value = String(step);
+    if (document.activeElement !== this.typed) this.typed.value = String(step);
+    this.position.textContent = `/ ${this.last}${this.fps ? ` · ${(step / this.fps).toFixed(2)} s` : ""}`;
+    this.onStep(step, this.isPlaying);
   }
 
-  // One loop does all showing. If frames come late, playing waits for them, and leaves none out.
+  /** One loop does all showing. If frames come late, playing waits for them. */
   async work() {
     if (this.isBusy) return;
     this.isBusy = true;
-    const stride = Math.ceil(this.rate / SCREEN_RATE); // No screen shows more frames than that.
     try {
-      for (let due = 0; !this.isClosed && (this.isSought || this.isPlaying); due += (1000 * stride) / this.rate) {
+      for (let due = 0; !this.isClosed && (this.isSought || this.isPlaying); ) {
+        const rate = speed * (this.fps ?? Math.max(10, this.last / 10));
+        const stride = Math.ceil(rate / SCREEN_RATE); // No screen shows more frames than that.
         const isSought = this.isSought;
         const step = isSought ? this.wanted : Math.min(this.last, this.step + stride);
         const decoding = this.decode(step);
         if (this.isPlaying) this.frames.prepare(step);
         const pictures = await decoding;
-        due = isSought ? performance.now() : Math.max(due, performance.now() - 200);
-        while (!this.isSought && this.isPlaying && performance.now() < due) await sleep(Math.min(50, due - performance.now()));
+        due = isSought ? performance.now() : Math.max(due + (1000 * stride) / rate, performance.now() - 200);
+        while (!this.isSought && this.isPlaying && performance.now() < due) {
+          await sleep(Math.min(50, due - performance.now()));
+        }
         if (this.isClosed || (!isSought && (this.isSought || !this.isPlaying))) continue;
         if (step === this.wanted) this.isSought = false;
         this.show(step, pictures);
@@ -93,7 +146,8 @@ class Player {
     } catch (error) {
       this.isSought = false;
       this.setPlaying(false);
-      showProblem(error.message);
+      this.slider.value = String(this.step);
+      setText(this.status, messageOf(error));
     }
     this.isBusy = false;
   }
