@@ -63,6 +63,15 @@ def test_faults_are_found_looked_at_and_dropped(page, report, tmp_path):
     assert kept == [episode.id for episode in with_faults() if episode.id not in PLANTED.values()]
 
 
+def swipe_up(page, box):
+    session = page.context.new_cdp_session(page)
+    x, y = box["x"] + box["width"] * 0.7, box["y"] + box["height"] / 2
+    for kind, distance in (("touchStart", 0), ("touchMove", 20), ("touchMove", 40), ("touchMove", 60)):
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - distance}]})
+        page.wait_for_timeout(100)
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+
 def test_by_keyboard_and_by_finger_in_the_dark_on_a_phone(page, report):
     page.set_viewport_size({"width": 360, "height": 700})
     page.emulate_media(color_scheme="dark")
@@ -78,12 +87,12 @@ def test_by_keyboard_and_by_finger_in_the_dark_on_a_phone(page, report):
     for key in ("ArrowRight", "ArrowRight", "x"):
         page.keyboard.press(key)
     expect_step(page, 2)
-    (plot := page.locator(".chart").first).scroll_into_view_if_needed()
-    box, before = plot.bounding_box(), page.evaluate("document.getElementById('episode').scrollTop")
-    swipe = {"x": box["x"] + 200, "y": box["y"] + 40, "yDistance": -120, "gestureSourceType": "touch"}
-    page.context.new_cdp_session(page).send("Input.synthesizeScrollGesture", swipe)
-    assert page.evaluate("document.getElementById('episode').scrollTop") > before
-    expect_step(page, 2)
+    page.locator(".chart").first.evaluate("plot => plot.scrollIntoView({block: 'center'})")
+    for touched in (page.locator(".chart").first, page.get_by_role("slider")):
+        before = page.locator("#episode").evaluate("episode => episode.scrollTop")
+        swipe_up(page, touched.bounding_box())
+        assert page.locator("#episode").evaluate("episode => episode.scrollTop") > before
+        expect_step(page, 2)
     is_cut = "[...document.querySelectorAll('html, .legend span, h3')].some((own) => own.scrollWidth > own.clientWidth)"
     assert not page.evaluate(is_cut)
     page.keyboard.press("Escape")

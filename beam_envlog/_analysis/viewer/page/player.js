@@ -31,6 +31,14 @@ export class Player {
     const bounds = { min: "0", max: String(this.last), value: "0" };
     this.slider = make("input", { type: "range", ariaLabel: "Step", ...bounds });
     this.slider.oninput = () => this.seek(this.slider.valueAsNumber);
+    this.slider.onpointerdown = () => {
+      // A finger moves the slider as it lands. The browser cancels the touch if it turns out to scroll the page.
+      const before = this.isSought ? this.wanted : this.step;
+      this.slider.onpointercancel = () => {
+        this.slider.value = String(before);
+        this.seek(before);
+      };
+    };
     this.typed = make("input", { type: "number", id: "step", ariaLabel: "Go to step", ...bounds });
     this.typed.style.width = `${String(this.last).length + 3}ch`;
     this.typed.onfocus = () => this.setPlaying(false);

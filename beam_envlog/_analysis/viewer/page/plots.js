@@ -82,7 +82,7 @@ class Plot {
       space: 56,
       incrs: [0, 1, 2, 3, 4, 5, 6, 7].flatMap((n) => [1, 2, 5].map((m) => m * 10 ** n)),
     });
-    const hasAxis = this.sharesScale && !this.shared.isNarrow;
+    const hasAxis = this.sharesScale && this.shared.span > 0 && !this.shared.isNarrow;
     /** @type {uPlot.Options} */
     const options = {
       width: this.holder.clientWidth,
@@ -90,7 +90,10 @@ class Plot {
       padding: [6, 14, 0, hasAxis ? 0 : 38],
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 6 }, bind: { dblclick: () => null } },
-      scales: { x: { time: false, range: () => this.all.range } },
+      scales: {
+        x: { time: false, range: () => this.all.range },
+        ...(this.shared.span ? {} : { y: { range: [-1, 1] } }),
+      },
       axes: hasAxis ? [steps, sideAxis()] : [steps, { show: false }],
       series: [{}, ...series],
       hooks: { draw: [(chart) => this.drawFaults(chart, points)], setSelect: [(chart) => this.zoomToSelection(chart)] },
