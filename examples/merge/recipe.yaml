@@ -19,4 +19,4 @@ steps:
   - set: action=concat(action[:, :5] - observation.state[:, :5], action[:, 5:])
   - set: observation/state=pad(observation.state, 32)
 format: lerobot
-video: av1
+video: h264  # It gives all sources one codec. Frames of at least 64 by 64 can have av1.

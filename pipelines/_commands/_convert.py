@@ -211,6 +211,6 @@ def _dry_run(plan: Plan, prepared: Prepared, runner: str | None) -> None:
             for result in uncounted(operations, [block], plan.episodes.listing_of(block)):
                 survey.add(result)
     say()
-    _inspect.show_schema(survey.schema)
+    _inspect.show_schema(survey.schema, survey.roles)
     if not complete:
         say("The types are from a sample. The conversion takes them from every episode.")

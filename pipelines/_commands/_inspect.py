@@ -16,6 +16,7 @@ from beam_envlog.pipelines._console import counted, say, size
 
 _LISTED_LOGS, _LISTED_RUNS, _LISTED_IDS = 3, 20, 3
 _LONGEST_METADATA = 400
+_JSON_HINT = " (all of it with --json)"
 
 
 def inspect(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
@@ -115,29 +116,30 @@ def _show_command(sources: Sequence[str], flags: Sequence[tuple[str, str]]) -> N
         say(f"  {line}" + " \\" * (number < len(lines)))
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_METADATA else f"{text[:_LONGEST_METADATA]}... (all of it with --json)"
+def _shortened(text: str, hint: str = _JSON_HINT) -> str:
+    return text if len(text) <= _LONGEST_METADATA else f"{text[:_LONGEST_METADATA]}...{hint}"
 
 
-def show_schema(schema: Schema) -> None:
-    steps = _inspection.describe_fields(schema.steps, schema.legend)
-    _show_fields(steps | _inspection.describe_fields(schema.metadata, schema.legend, ("metadata",)))
+def show_schema(schema: Schema, roles: Mapping[str, str]) -> None:
+    """For a command that has no `--json`."""
+    steps = _inspection.describe_fields(schema.steps, schema.legend, roles=roles)
+    _show_fields(steps | _inspection.describe_fields(schema.metadata, schema.legend, ("metadata",)), hint="")
 
 
 def _remarks(field: dict[str, Any]) -> str:
     names = [f"{key} {', '.join(field[key])}" for key in ("labels", "groups", "dimensions") if key in field]
     remarks = ["nullable" if field["nullable"] else "", field.get("encoding"), *names, field.get("description")]
-    return _shortened("; ".join(filter(None, remarks)))
+    return "; ".join(filter(None, remarks))
 
 
-def _show_fields(fields: dict[str, dict[str, Any]]) -> None:
+def _show_fields(fields: dict[str, dict[str, Any]], hint: str = _JSON_HINT) -> None:
     rows = (
         [
             name,
             field["dtype"],
             f"[{', '.join(str('?' if length is None else length) for length in field['shape'])}]",
             field.get("role", ""),
-            _remarks(field),
+            _shortened(_remarks(field), hint),
         ]
         for name, field in fields.items()
     )

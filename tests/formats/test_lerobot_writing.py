@@ -186,10 +186,22 @@ def test_jpegs_are_copied_as_they_are(out, tmp_path, no_encoding):
         write([robot(0)], tmp_path / "never", video="copy")
 
 
+def test_the_remedy_for_several_codecs_works_for_frames_too_small_for_av1(out, tmp_path):
+    copied = open_episodes(EXAMPLE.with_name("merge") / "raw" / "alice")[0].slice(0, 4)
+    name = "observation/images/front"
+    black = operations.set_field(copied, name, "observation.images.front * 0").replace(id="black", index=1)
+    with pytest.warns(DataWarning, match="several codecs.*video='h264'"):
+        write([copied, black], tmp_path / "mixed", fps=30, video="av1")
+    write([copied, black], out, fps=30, video="h264")
+    (path,) = out.glob("videos/*/*/*")
+    with av.open(path) as video:
+        assert (video.streams.video[0].codec_context.name, video.streams.video[0].frames) == ("h264", 8)
+
+
 def test_files_are_cut_by_time_and_by_codec(out, tmp_path, monkeypatch):
     monkeypatch.setattr(_parts, "VIDEO_FILE_SECONDS", 1.3)
     mixed = [e for video in ("av1", "h264") for e in write([robot(n) for n in range(3)], tmp_path / video, video=video)]
-    with pytest.warns(DataWarning, match="copied in several codecs"):
+    with pytest.warns(DataWarning, match="copied in several codecs.*video='av1'"):
         found = write(mixed, out)
     assert [path.stem for path in sorted(out.glob("videos/*/*/*"))] == ["file-000", "file-002", "file-003", "file-005"]
     assert [camera(e).tobytes() for e in found] == [camera(e).tobytes() for e in mixed]

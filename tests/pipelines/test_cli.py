@@ -168,6 +168,15 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(out):
     assert not out.exists()
 
 
+def test_a_dry_run_shows_roles_and_offers_no_flag_that_convert_lacks(out):
+    alice = EXAMPLE.with_name("merge") / "raw" / "alice"
+    shown = cli("convert", alice, "-o", out, "--dry-run", "--set", "action=pad(action, 40)").stdout
+    (action,) = (line.split() for line in shown.splitlines() if line.startswith("action "))
+    assert action[:4] == ["action", "float32", "[40]", "action"]
+    assert action[-1].endswith("...")
+    assert "--json" not in shown
+
+
 def test_shell_completion():
     variables = {
         "_BEAM_ENVLOG_COMPLETE": "bash_complete",

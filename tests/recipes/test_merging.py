@@ -32,6 +32,7 @@ def test_the_example_gives_every_row_its_own_frame_action_and_task(out):
     assert episodes[0].fps == 15
     assert "2 dropped by: where number not in [3, 7], in " in result.stdout
     assert "are reordered to [shoulder_pan" in result.stdout
+    assert "warning" not in result.stderr
 
 
 def arm(folder, names=JOINTS, field="state", count=3):

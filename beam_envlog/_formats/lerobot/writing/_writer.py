@@ -226,7 +226,9 @@ def about_stacks(features: Sequence[Feature]) -> Iterator[str]:
 
 def about_videos(codecs: Codecs) -> Iterator[str]:
     for key in (key for key, own in codecs.items() if len({codec for codec, _ in own}) > 1):
+        # Frames that the lossy codecs cannot take become lossless H.264, so asking for AV1 might change nothing.
+        remedy = "h264" if any(pixel_format == "gbrp" for _, pixel_format in codecs[key]) else "av1"
         yield (
             f"The videos of {key} were copied in several codecs, each in files of its own. LeRobot reads them, but "
-            "does not merge such a dataset. `video='av1'` encodes them alike."
+            f"does not merge such a dataset. `video='{remedy}'` encodes them alike."
         )
