@@ -15,6 +15,8 @@ _LEAST_SHARE, _WIDE_SHARE = 0.02, 0.07
 _FULL_CLARITY, _MOST_NOISES, _MOST_USUAL_MOVES = 650, 250, 10
 _FEW_TICKS = 3
 _JOINTS_FOR_A_STRAY = 12  # Among this many joints, one is often a little out of its band by chance.
+_STRETCH_SECONDS = 20
+_SLOW_SHARE, _PARTS_OF_SLOW_MOTION = 0.25, 8  # Pauses in a row that cover this share of a range hold slow motion.
 
 
 class _Bands(NamedTuple):
@@ -46,8 +48,8 @@ def _bands_by_noise(curves: Curves, share: float) -> Array:
     more, as an arm that is not in use drifts through all of its small range. But no band is far beyond the joint's
     noise or its usual movement, so a gripper that mostly holds still has a narrow one.
     """
-    ranges, noise, is_action = curves.ranges, curves.noise * (curves.lengths >= LEAST_ROWS), curves.is_action
-    clarity = curves.clarity
+    ranges, noise, is_action = _reaches(curves), curves.noise * (curves.lengths >= LEAST_ROWS), curves.is_action
+    clarity = ratio(ranges, noise * curves.moves)
     found = np.minimum(_MOST_NOISES * noise, _MOST_USUAL_MOVES * _usual_moves(curves))
     for lines in filter(np.any, (is_action, ~is_action)):
         ordered = -np.sort(-clarity[lines], axis=0)
@@ -61,7 +63,7 @@ def _bands_by_noise(curves: Curves, share: float) -> Array:
         sizes = np.abs(curves.steps[~is_action])
         sizes[sizes == 0] = np.inf
         ticks = np.minimum.reduceat(sizes, curves.starts, axis=1)
-        flickers = ranges[~is_action] <= _FEW_TICKS * ticks
+        flickers = curves.ranges[~is_action] <= _FEW_TICKS * ticks
         found[~is_action] = np.where(flickers & (curves.lengths >= LEAST_ROWS), np.inf, found[~is_action])
     if curves.is_mirrored:
         # A motor smooths the noise of its command, and follows its drift.
@@ -69,6 +71,21 @@ def _bands_by_noise(curves: Curves, share: float) -> Array:
         follows = shares * ranges[~is_action] * curves.moves[is_action]
         found[~is_action] = np.maximum(found[~is_action], follows)
     return np.asarray(found)
+
+
+def _reaches(curves: Curves) -> Array:
+    """The usual range in a stretch of the episode. The whole range of a joint that travels grows with the length."""
+    half = curves.rows_in(_STRETCH_SECONDS / 2)
+    if not (is_long := curves.lengths > 2 * half).any():
+        return curves.ranges
+    starts, counts = np.flatnonzero(curves.positions % half == 0), -(-curves.lengths // half)
+    low, high = (extreme.reduceat(curves.values, starts, axis=1) for extreme in (np.minimum, np.maximum))
+    before = np.arange(len(starts)) - (curves.positions[starts] > 0)
+    spans = np.maximum(high, high[:, before]) - np.minimum(low, low[:, before])
+    # Each stretch is weighted by its own range, so those of a wait count for little.
+    spans, firsts = spans.astype(float), np.cumsum(counts) - counts
+    reaches = ratio(*(np.add.reduceat(own, firsts, axis=1) for own in (spans**2, spans))).astype(np.float32)
+    return np.where(is_long & ~curves.is_change[:, np.newaxis], reaches, curves.ranges)
 
 
 def _usual_moves(curves: Curves) -> Array:
@@ -111,7 +128,27 @@ def idle_rows(curves: Curves) -> Array:
         low, high = np.minimum(low[:, shift:], low[:, :-shift]), np.maximum(high[:, shift:], high[:, :-shift])
     is_pause = ~_is_motion(high - low, bands, counts)
     is_pause &= episodes[:count] == episodes[-count:]
-    return np.repeat(np.convolve(is_pause, np.ones(_PARTS_OF_A_PAUSE)) > 0, stops - starts) & ~bands.swing
+    idle = np.repeat(np.convolve(is_pause, np.ones(_PARTS_OF_A_PAUSE)) > 0, stops - starts) & ~bands.swing
+    return _without_slow_motion(curves, bands, idle)
+
+
+def _without_slow_motion(curves: Curves, bands: _Bands, idle: Array) -> Array:
+    """Each half second of slow motion passes for a pause, but together they take a clear joint far."""
+    starts = np.flatnonzero(np.diff(idle, prepend=False) | (curves.positions == 0))
+    stops, episodes = np.append(starts[1:], len(idle)), curves.starts.searchsorted(starts, "right") - 1
+    spans = np.maximum.reduceat(curves.values, starts, axis=1) - np.minimum.reduceat(curves.values, starts, axis=1)
+    # A joint that is not in use drifts through all of its small range, and is far less clear than the others.
+    is_clear = (curves.clarity >= np.minimum(curves.clarity.max(axis=0), _FULL_CLARITY) / 2) | (curves.noise == 0)
+    is_clear &= (bands.band <= _WIDE_SHARE * curves.ranges) & ~curves.is_change[:, np.newaxis]
+    goes_far = is_clear[:, episodes] & (spans > _SLOW_SHARE * curves.ranges[:, episodes]) & idle[starts]
+    idle = idle.copy()
+    for run in np.flatnonzero(goes_far.any(axis=0)).tolist():
+        lines = np.flatnonzero(goes_far[:, run])
+        least = spans[lines, run] / (4 * _PARTS_OF_SLOW_MOTION)
+        # A true wait may lie within the slow motion, so only the parts that do some of the way are taken out.
+        for rows in filter(len, np.array_split(np.arange(starts[run], stops[run]), _PARTS_OF_SLOW_MOTION)):
+            idle[rows] = (np.ptp(curves.values[np.ix_(lines, rows)], axis=1) <= least).all()
+    return idle
 
 
 def active_rows(curves: Curves) -> Array:
