@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from beam_envlog._model import _columns
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog._model._legend import RATE_IS_STATED, RECORDED_TIME, TIMESTAMP
@@ -19,6 +20,16 @@ def time_field(block: Block) -> str | None:
         if isinstance(column, np.ndarray) and column.dtype.kind in "iuf" and column.size == len(column):
             return name
     return None
+
+
+def known(column: Array) -> tuple[Array, Array]:
+    """The rows that have one finite number, and those numbers. Integers are signed, so that time can go back."""
+    rows = np.flatnonzero(_columns.is_present(column))
+    times = _columns.as_columns(column[rows]) if column.dtype == object and len(rows) else column[rows]
+    if not isinstance(times, np.ndarray) or times.dtype.kind not in "fiu" or times.size != len(rows):
+        return rows[:0], np.zeros(0)
+    is_finite = np.isfinite(times := times.ravel())
+    return rows[is_finite], times[is_finite] if times.dtype.kind == "f" else times.astype(np.int64)
 
 
 def with_rate_stated(block: Block) -> Block:

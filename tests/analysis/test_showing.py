@@ -89,3 +89,21 @@ def test_a_histogram_counts_rare_values_or_says_that_it_estimates():
 def test_numbers_that_differ_read_differently():
     assert _presentation.numbers([1000.01, 1000.04]) == ["1000.01", "1000.04"]
     assert _presentation.numbers([0.123456, 20, 123456.7, None]) == ["0.1235", "20", "123,457", "-"]
+
+
+@pytest.mark.parametrize("missing", [None, np.nan])
+def test_uneven_time_is_plotted_by_its_intervals_wherever_it_is(missing):
+    times = [0.0, 0.1, missing, 0.3, 0.4, 2.5, 2.6]
+    (found,) = (own for own in details({"observation": {"timestamp": times}})["fields"] if own.get("isInterval"))
+    assert np.frombuffer(base64.b64decode(found["values"])).round(3).tolist() == [0.1, 0.1, 2.1, 0.1]
+    assert np.frombuffer(base64.b64decode(found["steps"]), "<i4").tolist() == [1, 4, 5, 6]
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_normalised_pictures_are_shown_on_one_scale(axes):
+    colours = np.random.default_rng(0).integers(0, 256, (4, 32, 48, 3), np.uint8)
+    values = (colours.astype(np.float32) / 127.5 - 1).transpose(axes)
+    picture, said = shown(values, 2, "input")
+    assert (np.array_equal(picture, colours[2]), said["scale"], said["size"]) == (True, (-1, 1), [48, 32])
+    found = details({"observation": {"input": values, "points": np.ones((4, 10, 21, 3)) * -2}})
+    assert [own["name"] for own in found["fields"]] == ["observation/points"]

@@ -121,7 +121,6 @@ def _fields(
     numeric = {path: own for path in names if path[0] not in FLAGS and (own := _numbers(block, path)) is not None}
     roles, wanted = _roles.of(block), [own for step in _steps_of(evidence) for own in (step - 1, step)]
     blamed = {own.get("field") for own in evidence}
-    clocks = {_times.time_field(block), *(own["field"] for own in evidence if own["kind"] == "time_gap")}
 
     def rank(path: _tree.Path) -> tuple[bool, ...]:
         role = roles.get(names[path])
@@ -141,10 +140,12 @@ def _fields(
             "names": dimensions if len(dimensions) == column[0].size else None,
         }
         yield described | curves(column, steps, share, wanted, pointed)
-        if name in clocks and len(column) > 1:  # A gap is far too small to see in the times themselves.
-            intervals = np.diff(column if column.dtype.kind == "f" else column.astype(np.int64), axis=0)
-            if not np.allclose(intervals, intervals[0], rtol=0.01, atol=0):
-                yield described | {"isInterval": True} | curves(intervals, steps[1:], share, wanted)
+        if _roles.is_time(_tree.name_of(path)):  # A gap is far too small to see in the times themselves.
+            rows, times = _times.known(column)
+            follows = np.diff(steps[rows]) == 1
+            intervals = np.diff(times)[follows]
+            if len(intervals) and not np.allclose(intervals, intervals[0], rtol=0.01, atol=0):
+                yield described | {"isInterval": True} | curves(intervals, steps[rows][1:][follows], share, wanted)
 
 
 def _numbers(block: Block, path: _tree.Path) -> tuple[Array, Array] | None:

@@ -10,21 +10,35 @@ from beam_envlog._analysis.statistics._display import DEPTH_COLOURS, Display
 from beam_envlog._model import _images, _roles, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._images import EncodedImage
+from beam_envlog._model._picture_layout import PictureField
 
 _MOST_FRAMES, _MOST_PREVIEW_SIDE, _LEAST_PREVIEW_SIDE = 120, 256, 48
 _MOST_SERVED_SIDE, _MOST_EXACT_PIXELS, _SERVED_QUALITY = 2048, 256 * 256, 85
+_LEAST_COLOUR_SIDE, _LEAST_GREY_SIDE = 16, 32
 
 
 def cameras_of(block: Block) -> dict[str, Display]:
     """A window is shown by its last row that is no padding."""
     found = {}
-    for path, field in _roles.pictures(block.legend, block.columns).items():
+    for path, field in (_roles.pictures(block.legend, block.columns) | _grids(block)).items():
         column = _tree.get(block.columns, path)
         if field.is_windowed and column.dtype != object:
             last = block.columns["mask"].sum(axis=1) - 1 if "mask" in block.columns else -1
             found[field.name] = Display(field._replace(is_windowed=False), column[np.arange(len(column)), last])
         else:
             found[field.name] = Display(field, column)
+    return found
+
+
+def _grids(block: Block) -> dict[_tree.Path, PictureField]:
+    """Fields without a role that are shaped like pictures, such as normalised ones. As lines they show nothing."""
+    found, roles = dict[_tree.Path, PictureField](), _roles.of(block)
+    for path, name in _tree.column_names(block.columns).items():
+        field = PictureField(name, False, False, block.legend.rows == "windows")
+        layout = field.layout(_images.first_value(_tree.get(block.columns, path)))
+        if layout and layout.is_plausible and name not in roles and not block.legend.note(name).role:
+            least = _LEAST_COLOUR_SIDE if layout.channels == 3 else _LEAST_GREY_SIDE
+            found |= {path: field} if min(layout.height, layout.width) >= least else {}
     return found
 
 
