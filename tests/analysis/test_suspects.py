@@ -15,6 +15,7 @@ from beam_envlog import Episode, write_episodes
 from beam_envlog._analysis.statistics import _register
 from beam_envlog._analysis.statistics._accumulator import Accumulator
 from beam_envlog._analysis.viewer import _scanning
+from beam_envlog._model._block import merge
 from beam_envlog._model._episode import block_of
 
 
@@ -208,3 +209,39 @@ def test_a_noisy_switch_without_a_name_is_no_jump(rows, drift, is_jump):
     state += np.random.default_rng(0).normal(0, 1e-4, state.shape)
     episodes = [Episode({"observation": {"state": own}}) for own in (state, state * [1, 1, 0])]
     assert ("joint_jump" in accumulated(episodes).result()["suspects"]) == is_jump
+
+
+def in_one_block(observations):
+    accumulator = Accumulator()
+    accumulator.add(merge([block_of(Episode({"observation": own}, id=f"e{n}")) for n, own in enumerate(observations)]))
+    return accumulator.result()
+
+
+@pytest.mark.parametrize(("start", "unit"), [(0, 0.1), (17 * 10**17, 10**8)])
+def test_a_gap_in_time_is_found_beside_an_episode_without_times(start, unit):
+    rows = np.arange(26)
+    times = [{"timestamp": start + (rows + 20 * (rows >= 10)) * unit}, {"timestamp": start + rows * unit}, {}]
+    (found,) = in_one_block([{"state": rows / 2} | own for own in times])["suspects"]["time_gap"]["evidence"]
+    assert (found["id"], found["step"], f"skips {21 * unit:.4g} at step 10" in found["text"]) == ("e0", 10, True)
+
+
+@pytest.mark.parametrize("missing", [None, np.nan])
+def test_rows_without_a_time_are_no_gap_and_hide_none(missing):
+    def times(gap):
+        return {"time": [missing if 3 <= row < 8 else row / 10 + 2 * (row >= gap) for row in range(26)]}
+
+    found = in_one_block([times(26), times(15), times(5)])["suspects"]["time_gap"]["evidence"]
+    assert sorted((own["id"], own["text"]) for own in found) == [
+        ("e1", "observation/time skips 2.1 at step 15, where steps are 0.1 apart"),
+        ("e2", "observation/time skips 2.6 from step 2 to 8, where steps are 0.1 apart"),
+    ]
+
+
+def test_an_episode_without_a_state_does_not_hide_the_faults_of_others():
+    rows = np.arange(100)[:, np.newaxis]
+    states = [np.sin(rows / (9 + n + np.arange(3))) for n in range(3)]
+    states[1][60:, 2] += 5
+    found = in_one_block([*({"state": own, "note": ["a"] * 100} for own in states), {"note": ["a"] * 100}])
+    (jump,) = found["suspects"]["joint_jump"]["evidence"]
+    assert (jump["id"], jump["dimension"], jump["step"]) == ("e1", 2, 60)
+    assert [found["fields"]["observation/state"][key] for key in ("count", "null_count")] == [300, 100]

@@ -211,3 +211,31 @@ def test_wiping_is_motion(period):
     idle = scored([episode(own) for own in (path(0), path(1), path(2), targets[45:435])])["idle"]
     assert not idle.suspects
     assert idle.values[3] < 0.05
+
+
+def travelling(values):
+    return Episode({"observation": {"state": values}, "action": values, "row": np.arange(len(values))})
+
+
+def test_a_long_walk_is_neither_idle_nor_trimmed_more_than_a_short_one():
+    walks = [np.random.default_rng(n).normal(0, 0.02, (n, 3)).cumsum(axis=0) for n in (20_000, 25, 26, 27)]
+    episodes = list(map(travelling, walks))
+    idle = scored(episodes)["idle"]
+    assert (idle.values[0] < 0.02, idle.suspects) == (True, {})
+    assert len(trim_episode(episodes[0], "auto").steps["row"]) > 19_900
+
+
+@pytest.mark.parametrize("length", [250, 3000])
+@pytest.mark.parametrize("noise", [0, 2e-4])
+def test_slow_steady_motion_is_no_pause_and_a_wait_within_it_is(length, noise):
+    line = np.linspace(0, [1, 2, 3], length)
+    paths = [line, held(line, length // 2, length)]
+    episodes = [travelling(own + np.random.default_rng(0).normal(0, noise, own.shape)) for own in paths]
+    assert scored(episodes)["idle"].values == pytest.approx([0, 0.5], abs=0.03)
+    assert len(trim_episode(episodes[0], "auto").steps["row"]) >= length - 60
+
+
+def test_a_score_in_an_expression_goes_by_the_state_beside_an_episode_without_one(tmp_path):
+    steps = [{"observation": {"note": ["a"] * 240} | ({"state": path(n)} if n else {})} for n in range(4)]
+    write_episodes([Episode(own, id=f"e{n}") for n, own in enumerate(steps)], tmp_path / "data", num_shards=1)
+    assert [own.id for own in open_episodes(tmp_path / "data").where("score.idle < 0.5")] == ["e1", "e2", "e3"]

@@ -26,7 +26,7 @@ from beam_envlog._model._tree import Path
 from beam_envlog._model._types import Type
 from beam_envlog._system import _meter
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._scores import _prints
+from beam_envlog.operations._scores import _prints, _scoring
 from beam_envlog.operations._scores._prints import Prints
 from beam_envlog.operations._scores._score import Seen
 
@@ -57,7 +57,7 @@ class Accumulator:
     def add(self, block: Block) -> None:
         block.load()
         with _meter.timing("transforms"):
-            for group in block.groups():
+            for group in _scoring.groups_of(block):
                 splits = set(group.values("split"))
                 self.splits.update(split or DEFAULT_SPLIT for split in splits)
                 if splits <= _TRAINED:

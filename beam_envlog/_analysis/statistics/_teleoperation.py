@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_envlog._model import _groups, _roles, _tree, _vectors
+from beam_envlog._model import _groups, _roles, _times, _tree, _vectors
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
 from beam_envlog.operations._scores._evidence import Evidence, place_name
@@ -72,8 +72,7 @@ def examine(
     """Gives the kind and the slot of each fault."""
     if block.legend.rows != "rlds":
         return
-    numbers = {_tree.name_of(path): own for path, own in _tree.leaves(block.columns) if own.dtype.kind in "fiu"}
-    times = [name for name, own in numbers.items() if _roles.is_time(name) and own[:1].size == 1]
+    times = {name: own for path, own in _tree.leaves(block.columns) if _roles.is_time(name := _tree.name_of(path))}
     states = list(_joints(block, state_fields))
     actions, are_as_wide = (
         list(_joints(block, action_fields if states else ())),
@@ -82,7 +81,7 @@ def examine(
     commands = [[(action, _pairs(state, action, are_as_wide)) for action in actions] for state in states]
     for slot in range(len(block)) if states or times else ():
         rows = slice(block.bounds[slot], block.bounds[slot + 1] - block.fact("has_filler")[slot])
-        found = [("time_gap", _time_gap(name, numbers[name][rows].ravel())) for name in times]
+        found = [("time_gap", _time_gap(name, column[rows])) for name, column in times.items()]
         for whole, paired in zip(states, commands) if rows.stop - rows.start >= _LEAST_ROWS else ():
             if np.isfinite((state := whole.of_rows(rows)).values).all():
                 found.append(("joint_jump", _jump(state)))
@@ -90,14 +89,18 @@ def examine(
         yield from ((kind, slot, evidence) for kind, evidence in found if evidence)
 
 
-def _time_gap(field: str, times: Array) -> Evidence | None:
-    steps: Array = np.diff(times if times.dtype.kind == "f" else times.astype(np.int64))
-    if len(steps) < 4 or not (usual := float(np.median(steps))) > 0:
+def _time_gap(field: str, column: Array) -> Evidence | None:
+    rows, times = _times.known(column)
+    steps, counts = np.diff(times), np.diff(rows)
+    if len(steps) < 4 or not (usual := float(np.median(steps / counts))) > 0:
         return None
-    if len(faults := np.flatnonzero((steps > _GAP * usual) | (steps < 0))):
-        row = int(faults[np.abs(steps[faults]).argmax()])
-        what = f"goes back by {-steps[row]:.4g}" if steps[row] < 0 else f"skips {steps[row]:.4g}"
-        return Evidence(f"{field} {what} at step {row + 1:,}, where steps are {usual:.4g} apart", field, 0, row + 1)
+    # Rows without a time have taken their usual share of it.
+    if len(faults := np.flatnonzero((steps > (_GAP + counts - 1) * usual) | (steps < 0))):
+        worst = int(faults[np.abs(steps[faults]).argmax()])
+        what = f"goes back by {-steps[worst]:.4g}" if steps[worst] < 0 else f"skips {steps[worst]:.4g}"
+        before, step = rows[worst : worst + 2].tolist()
+        where = f"at step {step:,}" if step == before + 1 else f"from step {before:,} to {step:,}"
+        return Evidence(f"{field} {what} {where}, where steps are {usual:.4g} apart", field, 0, step)
     return None
 
 

@@ -60,7 +60,7 @@ class MeasureScores(Survey, _Scoring):
             _scoring.measured([SCORES[name] for name in self.names], Seen(group))
             | {name: group.fact(name) for name in ("origin", "first_step")}
             | {"mark": PickEpisodes.marks_of(group)}
-            for group in block.groups()
+            for group in _scoring.groups_of(block)
         ]
 
     def fitted(self, findings: Iterable[list[Table]]) -> Operation:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_envlog._model import _columns, _roles
+from beam_envlog._model import _columns, _roles, _vectors
+from beam_envlog._model._block import Block, all_groups
 from beam_envlog._model._columns import Array
 from beam_envlog.operations._scores._evidence import Evidence
 from beam_envlog.operations._scores._score import REASON, Score, Seen, Summaries, Table, unmeasured
@@ -24,6 +25,20 @@ class Scored(NamedTuple):
 
 def _prefix(score: Score) -> str:
     return f"{score.measure.__module__}.{score.measure.__qualname__}:"
+
+
+def groups_of(block: Block) -> list[Block]:
+    """The blocks to measure. An episode that lacks the state or a camera must not hide those of the others."""
+    found = []
+    for group in block.groups():
+        columns = [own for _, own in _vectors.called(group.columns, list(_roles.of(group))) if own.dtype == object]
+        is_whole = [np.logical_and.reduceat(_columns.is_present(own), group.bounds[:-1]) for own in columns]
+        if np.all(is_whole):
+            found.append(group)
+            continue
+        kinds = np.unique(np.transpose(is_whole), axis=0, return_inverse=True)[1].ravel()
+        found += all_groups(group.take(np.flatnonzero(kinds == kind)) for kind in range(kinds.max() + 1))
+    return found
 
 
 def measured(scores: Iterable[Score], seen: Seen) -> Table:
