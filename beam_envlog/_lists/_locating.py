@@ -18,13 +18,22 @@ _PIECE = re.compile(r"#\d+\Z")
 _MOST_TIED = 3  # So many equal episodes are enough to refuse a row that cannot tell them apart.
 
 
-def piece_of(id: str) -> str:
-    """The end with which an id names one piece, such as #100, or nothing."""
-    return found[0] if "#" in id and (found := _PIECE.search(id)) else ""
+def piece_of(id: str, episode: str = "") -> str:
+    """The end with which an id names one piece, such as #100, or nothing. An `episode`'s own id may end like that
+    too.
+    """
+    if "#" not in id or id.rpartition("/")[2] == episode.rpartition("/")[2]:
+        return ""
+    return found[0] if (found := _PIECE.search(id)) else ""
 
 
-def whole_of(id: str) -> str:
-    return id.removesuffix(piece_of(id))
+def whole_of(id: str, episode: str = "") -> str:
+    return id.removesuffix(piece_of(id, episode))
+
+
+def whole_ids(ids: Iterable[tuple[int, str]]) -> Iterable[tuple[int, str]]:
+    """For each row, the ids that its whole episode may have."""
+    return ((row, own) for row, id in ids for own in dict.fromkeys((id, whole_of(id))))
 
 
 def rows_of(block: Block, keys: Iterable[str] | None = None) -> list[ListRow]:
@@ -64,7 +73,7 @@ def locate(
     """
     search, left = _Search(episodes, keys_at), dict(rows)
     named: dict[int, list[int]] = {row: [] for row in rows}
-    index = IdIndex((row, whole_of(entry.id)) for row, entry in rows.items())
+    index = IdIndex(whole_ids((row, entry.id) for row, entry in rows.items()))
     for place, episode in enumerate(episodes):
         for row in index.naming(episode.id, episode.source):
             named[row].append(place)
@@ -144,16 +153,17 @@ class _Search:
         equal, by_end = self._pools[entry.key, entry.source]
         if not entry.id:
             return equal
-        alike = by_end.get(whole_of(entry.id).rpartition("/")[2])
+        end = entry.id.rpartition("/")[2]
+        alike = by_end.get(end) or by_end.get(whole_of(end))
         return self.closest(entry, alike) if alike else self._few(equal)
 
     def closest(self, entry: ListRow, places: list[int]) -> list[int]:
         """Those whose ids end most like the row's."""
         if len(places) == 1:
             return places
-        id = whole_of(entry.id)
 
         def likeness(episode: ListRow) -> tuple[bool, int]:
+            id = whole_of(entry.id, episode.id)
             pairs = zip(reversed(id.split("/")), reversed(with_folders(episode.id, episode.source)))
             return episode.id == id, len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 

@@ -97,3 +97,20 @@ def test_the_viewer_takes_its_own_file_out_of_a_recipe(steps, left, refusal, fol
         review = _review.of_command([], given)
         assert [own.declared.flag.key for own in review.recipe.written] == left
         assert review.is_applied_by_recipe == ("top" in left)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [([], ["take#0", "take#2"]), (["--max-episode-steps", 2], ["take#0#0", "take#0#2", "take#2#0", "take#2#2"])],
+)
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_an_id_may_end_like_that_of_a_piece(flags, kept, has_keys, folder):
+    equal = [Episode.from_rollout(np.ones((3, 2)), np.zeros(3), np.ones(3), id=f"take#{n}") for n in range(3)]
+    write_episodes(equal, "takes")
+    rows = [ListRow(own.id, key=own.key * has_keys) for own in open_episodes("takes")]
+    ticks = Ticks("takes.csv")
+    for row, tick in ((rows[0], "yes"), (rows[0], ""), (rows[1], "yes")):
+        ticks.change([row], {"ticked": tick})
+    assert [ticks.marks_of(row)["ticked"] for row in rows] == [False, True, False]
+    cli("convert", "takes", "-o", "out", "--workers", 1, "--ticks", "takes.csv", *flags, cwd=folder)
+    assert [own.id for own in open_episodes("out")] == kept

@@ -6,7 +6,7 @@ from typing import Any
 
 from beam_envlog._lists._id_files import TICKED, ListRow
 from beam_envlog._lists._label_files import NOTE
-from beam_envlog._lists._locating import IdIndex, Located, whole_of
+from beam_envlog._lists._locating import IdIndex, Located, piece_of, whole_ids
 from beam_envlog._lists._tick_files import Row, TicksFile
 from beam_envlog._model._tasks import TASK
 from beam_envlog._system import _files
@@ -35,7 +35,7 @@ class Ticks:
     def _index_rows(self) -> None:
         self._rows = [row for row in self._file.rows if row.entry.name]
         meant = self._locate({number: row.entry for number, row in enumerate(self._rows) if row.entry.key})
-        self._index = IdIndex((n, whole_of(row.entry.id)) for n, row in enumerate(self._rows) if n not in meant)
+        self._index = IdIndex(whole_ids((n, row.entry.id) for n, row in enumerate(self._rows) if n not in meant))
         self._by_name: dict[tuple[str, str], list[tuple[Row, str]]] = {}  # Each has the key that it needs, if any.
         for number, episodes in meant.items():
             for episode in episodes:
@@ -72,7 +72,7 @@ class Ticks:
         """`piece` is the end of a piece's id, which a row may name too."""
         if not (rows := self._rows_for(episode)):
             return UNMARKED
-        own = (row for row in rows if row.entry.id.removeprefix(whole_of(row.entry.id)) in ("", piece))
+        own = (row for row in rows if piece_of(row.entry.id, episode.id) in ("", piece))
         marks = {key: text for row in own for key, text in row.marks.items()}
         return {TICKED: TICKED in marks, "newTask": marks.get(TASK, ""), NOTE: marks.get(NOTE, "")}
 
@@ -83,7 +83,7 @@ class Ticks:
         for episode in episodes:
             rows = self._rows_for(episode)
             # A row that names one piece does not stand for the others.
-            if any(marks.values()) and all(whole_of(row.entry.id) != row.entry.id for row in rows):
+            if any(marks.values()) and all(piece_of(row.entry.id, episode.id) for row in rows):
                 rows.append(file.add(episode))
                 self._by_name.setdefault(episode[:2], []).append((rows[-1], episode.key))
             for row in rows:

@@ -157,7 +157,7 @@ class Lists:
         if None in changed or not changed:
             return np.full(len(catalogue.episodes), bool(changed))
         keys = {row.key for row in changed if row and row.key}
-        index = _locating.IdIndex((n, _locating.whole_of(row.id)) for n, row in enumerate(changed) if row)
+        index = _locating.IdIndex(_locating.whole_ids((n, row.id) for n, row in enumerate(changed) if row))
         named = [index.naming(*episode[:2]) for episode in catalogue.episodes]
         if any(isinstance(operation, MapEpisodes) for operation in self._plan.operations):
             found = {n for own in named for n in own}
@@ -245,7 +245,7 @@ class _Catalogue:
 
     def _meant(self, row: ListRow, is_old: bool, operation: ByListedIds) -> ListRow | None:
         """An id that the output has given stands for that episode for good, whatever its source calls it now."""
-        id = _locating.whole_of(row.id)
+        id = row.id if row.id in self._by_output_id else _locating.whole_of(row.id)
         places = [place for place in self._by_output_id.get(id, ()) if self._fits(row, place)]
         if not places or (not is_old and len({self.episodes[place][:2] for place in places}) > 1):
             return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from beam_envlog._formats._manifest import is_manifest, read_manifest
-from beam_envlog._lists._locating import IdIndex, whole_of
+from beam_envlog._lists._locating import IdIndex, whole_ids
 from beam_envlog._passes import _fingerprints
 from beam_envlog._passes._entries import VACATED, WRITTEN
 from beam_envlog._passes._lists import Listing
@@ -55,7 +55,7 @@ def refuse_shifted_ids(job: Job, plan: Plan) -> None:
     known, listing = dict(zip(keys, ids)), Listing([plan])
     for operation in lists:
         rows = operation.listed
-        index = IdIndex((n, whole_of(row.id)) for n, row in enumerate(rows) if not row.key)
+        index = IdIndex(whole_ids((n, row.id) for n, row in enumerate(rows) if not row.key))
         meant: dict[int, set[str]] = {}
         for id, home, key in zip(ids, homes, keys):
             for n in index.naming(id, home) if key else ():

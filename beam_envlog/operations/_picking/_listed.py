@@ -164,10 +164,10 @@ class ByListedIds(Operation):
         facts = zip(block.ids, *map(block.values, ("id", "source", "num_steps")), self._keys(block))
         for slot, (full, whole, source, length, key) in enumerate(facts):
             for row, needed in by_name.get((whole, source), ()) if by_name else ():
-                if (not needed or not key or needed == key) and full.endswith(piece_of(listed[row].id)):
+                if (not needed or not key or needed == key) and full.endswith(piece_of(listed[row].id, whole)):
                     yield slot, row, True
             for row in open_rows.get(key, ()):
-                if full.endswith(piece_of(listed[row].id)):
+                if full.endswith(piece_of(listed[row].id, whole)):
                     yield slot, row, True
             for id, steps in ((full, length),) if full == whole else ((whole, None), (full, length)):
                 for row in index.naming(id, source):
@@ -186,7 +186,7 @@ class ByListedIds(Operation):
         for slot, row, matches in self.candidates(block):
             kind = _NAMESAKE if not matches else _MATCH if is_meant else _ELSEWHERE
             seen.setdefault((sources[slot], kind), []).append((row, origins[slot]))
-            if kind == _MATCH and whole_of(self.listed[row].id) not in ("", ids[slot]):
+            if kind == _MATCH and whole_of(self.listed[row].id, ids[slot]) not in ("", ids[slot]):
                 other_ids.setdefault(sources[slot], []).append((row, ids[slot]))
         pairs = {(*key, np.array(own, np.int64).tobytes()) for key, own in seen.items()}
         return pairs | {(source, _IDS, json.dumps(own).encode()) for source, own in other_ids.items()}
