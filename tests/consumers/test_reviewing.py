@@ -35,6 +35,7 @@ JOBS = {
         "old.txt",
     ],
     "pieces": ["a/data", "--max-episode-steps", 4],
+    "ids like those of pieces": ["takes"],
     "recipe": ["--recipe", "recipe.yaml"],
     "merge": ["--recipe", ROOT / "examples/merge/recipe.yaml"],
     "unlike": [ROOT / "examples/merge/raw/alice", ROOT / "examples/merge/raw/bob"],
@@ -51,6 +52,7 @@ def demo(seed, number):
 def folder(tmp_path):
     for seed, name in enumerate("ab"):
         write_episodes((demo(seed, number) for number in range(6)), tmp_path / name / "data")
+    write_episodes((demo(0, number).replace(id=f"take#{number}") for number in range(6)), tmp_path / "takes")
     (tmp_path / "recipe.yaml").write_text(RECIPE)
     (tmp_path / "labels.csv").write_text(f"key,task\n{demo(0, 2).key},from the recipe\n")
     (tmp_path / "old.txt").write_text(demo(1, 2).key)
@@ -80,10 +82,10 @@ def written_to(folder):
     }
 
 
-def decide(page, rng, wanted):
+def decide(page, rng, wanted, are_pieces):
     """Makes one mark, in one of the ways that there are, and notes what the page must then show."""
     name, action = rng.choice(sorted(wanted)), rng.choice(["box", "key", "task", "note", "task", "note"])
-    siblings = [own for own in wanted if own.partition("#")[0] == name.partition("#")[0]]
+    siblings = [own for own in wanted if own.partition("#")[0] == name.partition("#")[0]] if are_pieces else [name]
     box = row_of(page, name).get_by_role("checkbox")
     expect(box).to_be_checked(checked=wanted[name]["ticked"])  # The other tab may just have changed it.
     if action in ("box", "key"):
@@ -113,7 +115,7 @@ def test_random_marks_in_two_tabs_and_across_a_restart(job, tabs, folder):
             if not round_:
                 recorded, wanted = first[0], {name: {"ticked": False, "task": "", "note": ""} for name in first[0]}
             for _ in range(7):
-                decide(rng.choice(pages), rng, wanted)
+                decide(rng.choice(pages), rng, wanted, job == "pieces")
             shown = {
                 name: [own["ticked"], recorded[name][1], own["task"] or recorded[name][2], own["note"]]
                 for name, own in wanted.items()
@@ -173,9 +175,10 @@ def test_typed_text_outlives_a_reload_and_the_server(page, folder):
         note.fill("just typed"), page.reload()
         expect(note).to_have_value("just typed")
         expect(page.locator("#ticked")).to_contain_text("1 with a task or a note")
+    page.get_by_label("Tick demo/4", exact=True).click()
     note.fill("with the server stopped")
     expect(page.get_by_text("Not saved", exact=True)).to_be_in_viewport()
-    expect(page.get_by_text("The change to demo/1 was not saved.")).to_be_in_viewport()
+    expect(page.get_by_text("The change to demo/4, demo/1 was not saved.")).to_be_in_viewport()
     expect(note).to_have_value("with the server stopped")
     with view("a/data", "--workers", 1, cwd=folder) as address:
         expect(row_of(visit(page, address), "demo/1")).to_contain_text("with the server stopped")
@@ -199,12 +202,38 @@ def test_no_key_hits_another_episode_than_the_one_in_hand(page, folder):
         assert [name for name, own in shown_by(page).items() if own[0]] == ["demo/2", "demo/4"]
 
 
+def test_a_click_counts_while_an_earlier_tick_is_being_saved(page, folder):
+    with view("a/data", "--workers", 1, cwd=folder) as address:
+        held = []
+        open_episode(visit(page, address), "demo/1")
+        page.route("**/marks", held.append, times=1)
+        with page.expect_request("**/marks"):
+            page.keyboard.press("x")
+        page.get_by_label("Tick to exclude").click()
+        with page.expect_request("**/marks") as second:
+            held[0].continue_()
+        assert second.value.post_data_json["cells"] == {"ticked": ""}
+
+
 def test_one_task_is_corrected_for_all_that_have_it(page, folder):
     with view("a/data", "--workers", 1, cwd=folder) as address:
         open_episode(visit(page, address), "demo/1")
         page.get_by_role("textbox", name="Corrected task").fill("pick the cup")
-        page.get_by_role("button", name="Also correct the other 4").click()
+        expect(button := page.get_by_role("button", name="Also correct the other 4")).to_be_visible()
+        page.keyboard.press("Tab")
+        expect(page.get_by_role("textbox", name="Note")).to_be_focused()
+        page.once("dialog", lambda dialog: dialog.accept())
+        button.click()
         page.get_by_role("button", name="Corrected: 5").click()
         expect(page.locator(ROWS)).to_have_count(5)
         tasks = [own[2] for own in written_to(run_command(page, folder)).values()]
     assert tasks == ["rest" if number == 3 else "pick the cup" for number in range(6)]
+
+
+def test_a_note_that_the_data_has_is_shown_and_found(page, folder):
+    write_episodes([demo(0, 0), demo(0, 1).replace(metadata={"note": "loose cable"})], folder / "noted")
+    with view("noted", "--workers", 1, cwd=folder) as address:
+        visit(page, address).get_by_role("searchbox").fill("cable")
+        expect(page.locator(ROWS)).to_have_count(1)
+        open_episode(page, "demo/1")
+        expect(page.get_by_role("textbox", name="Note")).to_have_attribute("placeholder", "loose cable")

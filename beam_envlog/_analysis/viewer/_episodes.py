@@ -10,6 +10,7 @@ import numpy as np
 
 from beam_envlog._analysis.statistics._display import Display
 from beam_envlog._analysis.viewer import _pictures, _texts
+from beam_envlog._lists._label_files import NOTE
 from beam_envlog._model import _columns, _images, _roles, _rows, _tasks, _times, _tree
 from beam_envlog._model._block import Block
 from beam_envlog._model._columns import Array
@@ -79,7 +80,9 @@ def table_columns(block: Block) -> dict[str, list[Any]]:
     by_episode = np.split(tasks.by_row, block.bounds[1:-1]) if any(tasks.places) else [np.zeros(0)] * len(block)
     texts = [_texts.task_of(own) if len(own) else "" for own in by_episode]
     returns = plain(block.values("total_reward"), strict=True)
-    return listed_columns(block) | {"return": returns, "ending": block.values("ending"), "task": texts}
+    notes = [own.get(NOTE) if isinstance(own, dict) else None for own in block.values("metadata")]
+    columns = {"return": returns, "ending": block.values("ending"), "task": texts}
+    return listed_columns(block) | columns | {"oldNote": ["" if own is None else str(own) for own in notes]}
 
 
 def details(

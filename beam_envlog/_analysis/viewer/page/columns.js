@@ -91,7 +91,9 @@ export function matcher(query, columns) {
   });
   const searched = columns.filter((column) => !column.isNumber);
   return (row) => {
-    const text = patterns.length ? [...searched.map((column) => cellText(row, column)), row.task].join(" ") : "";
+    const text = patterns.length
+      ? [...searched.map((column) => cellText(row, column)), row.task, row.oldNote].join(" ")
+      : "";
     return patterns.every((pattern) => pattern.test(text));
   };
 }

@@ -4,7 +4,7 @@ import { detailsOf } from "page/backends.js";
 import { cellText } from "page/columns.js";
 import { button, byId, counted, grouped, make, messageOf, setText, setup } from "page/dom.js";
 import { draftOf, save, type } from "page/drafts.js";
-import { mark } from "page/marks.js";
+import { mark, toggle } from "page/marks.js";
 import { Player } from "page/player.js";
 import { choose, onChange, state } from "page/state.js";
 import { columnsOfTable, focusedRow, focusRow, scrollToRow, sortBy } from "page/table.js";
@@ -39,7 +39,7 @@ function textInput(row, field, label) {
     const saved = row[field] ?? "";
     // A space that was just typed stays, though it is not saved.
     if (draft ? input.value !== draft.text : input.value.trim() !== saved) input.value = draft?.text ?? saved;
-    input.placeholder = field === "newTask" ? (row.task?.slice(0, 200) ?? "") : "";
+    input.placeholder = (field === "newTask" ? row.task : row.oldNote)?.slice(0, 200) ?? "";
     setText(status, !draft ? "" : draft.phase === "typing" || draft.phase === "saving" ? "Saving…" : "Not saved");
   };
   input.oninput = () => {
@@ -59,7 +59,8 @@ function correctingAll(row) {
   const alike = () => state.rows.filter((own) => own.task === row.task && !own.newTask);
   const element = button("", async () => {
     await save(row, "newTask");
-    mark(alike(), () => ({ newTask: row.newTask }));
+    const question = `Give ${counted(alike().length, "more episode")} the task “${row.newTask}”?`;
+    if (confirm(question)) mark(alike(), () => ({ newTask: row.newTask }));
   });
   const show = () => {
     const count = row.newTask && state.isComplete ? alike().length : 0;
@@ -76,8 +77,9 @@ function correctingAll(row) {
  */
 function heading(row) {
   const box = make("input", { type: "checkbox", autocomplete: "off" });
-  box.onchange = () => mark([row], { ticked: box.checked });
-  const parts = [textInput(row, "newTask", "Corrected task"), correctingAll(row), textInput(row, "note", "Note")];
+  box.onchange = () => toggle(row); // The box does not yet show an earlier change that is still being saved.
+  // The button comes and goes, so it is last: Tab always leads from the task to the note.
+  const parts = [textInput(row, "newTask", "Corrected task"), textInput(row, "note", "Note"), correctingAll(row)];
   const show = () => {
     box.checked = Boolean(row.ticked);
     for (const part of parts) part.show();

@@ -55,8 +55,8 @@ function showMarks() {
 /** @param {boolean} ticked */
 function tickListed(ticked) {
   const rows = state.listed.filter((row) => Boolean(row.ticked) !== ticked);
-  const isSure =
-    ticked || rows.length < 2 || confirm(`Untick ${counted(rows.length, "episode")}? This cannot be undone.`);
+  const question = `${ticked ? "Tick" : "Untick"} ${counted(rows.length, "episode")}? This cannot be undone.`;
+  const isSure = rows.length < 2 || confirm(question);
   if (rows.length && isSure) mark(rows, { ticked });
 }
 

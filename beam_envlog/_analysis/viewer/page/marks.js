@@ -1,14 +1,17 @@
 // Ticks, corrected tasks and notes. A server saves them to its file, and a report keeps them in the browser.
 import { ask, update } from "page/backends.js";
-import { make, messageOf, setup } from "page/dom.js";
+import { counted, make, messageOf, setup } from "page/dom.js";
 import { announce, showProblem, state } from "page/state.js";
 
 const STORAGE_KEY = `beam-envlog ${setup.name}`;
+const MOST_NAMED = 10;
 const NO_STORAGE = "This browser keeps no ticks. Download the list before you leave the page.";
 /** @type {Record<string, Marks>} By a row's entry, which the pieces of an episode share. */
 let inBrowser = {};
 /** @type {Promise<unknown>} */
 let saving = Promise.resolve();
+/** @type {Set<Row>} Those whose last change failed. */
+const unsaved = new Set();
 
 /**
  * Reports of earlier releases kept their marks without the episode's key.
@@ -57,6 +60,13 @@ export async function send(rows, { ticked, newTask, note }) {
   await ask("marks", { method: "POST", body, keepalive: body.length < 15_000 });
 }
 
+/** @param {string} cause */
+function showUnsaved(cause) {
+  const names = [...unsaved].map((row) => row.name);
+  const what = names.length > MOST_NAMED ? counted(names.length, "episode") : names.join(", ");
+  showProblem("saving", names.length ? `The change to ${what} was not saved. ${cause}` : "");
+}
+
 /**
  * The page shows only what has been saved. It gives whether that worked.
  * @param {Row[]} rows
@@ -69,11 +79,12 @@ export function mark(rows, marks) {
     try {
       if (setup.isServed) await send(rows, values).then(update);
       else keepInBrowser(rows, values);
-      showProblem("saving", "");
+      for (const row of rows) unsaved.delete(row);
+      showUnsaved("");
       return true;
     } catch (error) {
-      const what = rows.length === 1 ? rows[0].name : "these episodes";
-      showProblem("saving", `The change to ${what} was not saved. ${messageOf(error)}`);
+      for (const row of rows) unsaved.add(row);
+      showUnsaved(messageOf(error));
       return false;
     } finally {
       announce("marks");

@@ -134,7 +134,7 @@ export class Player {
     this.isBusy = true;
     try {
       for (let due = 0; !this.isClosed && (this.isSought || this.isPlaying); ) {
-        const rate = speed * (this.fps ?? Math.max(10, this.last / 10));
+        const rate = speed * (this.fps ?? Math.min(SCREEN_RATE, Math.max(10, this.last / 10)));
         const stride = Math.ceil(rate / SCREEN_RATE); // No screen shows more frames than that.
         const isSought = this.isSought;
         const step = isSought ? this.wanted : Math.min(this.last, this.step + stride);

@@ -1,7 +1,7 @@
 // The table of episodes. Only the rows in sight are elements, so it holds any number.
 import { cellText, matcher, sorted, tellingColumns } from "page/columns.js";
 import { button, byId, counted, grouped, make, setOptions, setText, setup } from "page/dom.js";
-import { mark } from "page/marks.js";
+import { toggle } from "page/marks.js";
 import { announce, choose, onChange, state } from "page/state.js";
 
 /** @typedef {import("page/columns.js").Column} Column */
@@ -148,7 +148,7 @@ function chooseColumns() {
 /** @param {Row} row */
 function newRow(row) {
   const box = make("input", { type: "checkbox", autocomplete: "off", ariaLabel: `Tick ${row.name}` });
-  box.onchange = () => mark([row], { ticked: box.checked });
+  box.onchange = () => toggle(row);
   const cells = view.shown.map(({ key, isNumber }) => {
     const content = key === "name" ? make("button", { type: "button" }, make("bdi", {})) : make("bdi", {});
     return make("td", { className: isNumber ? "number" : key }, content);

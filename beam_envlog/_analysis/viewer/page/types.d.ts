@@ -40,6 +40,7 @@ interface Row extends Marks {
   steps: number;
   source: string;
   task?: string;
+  oldNote?: string;
   evidence: Evidence[];
   /** In a report, the cells that name it in a list. */
   entry?: (string | number | null)[];
