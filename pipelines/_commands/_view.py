@@ -54,6 +54,8 @@ def view(flags: SimpleNamespace, given: Mapping[str, Given]) -> None:
     _console.say(address := f"http://{_server.LOOPBACK}:{port}/{token}/")
     sys.stdout.flush()
     _console.note(f"Ticks, tasks and notes are saved to {ticks.path}. Ctrl-C stops the server.")
+    if review.first_shown == "ticked":
+        _console.note("The table starts with the ticked episodes. The page's command writes all that are not ticked.")
     if "SSH_CONNECTION" in os.environ:
         _console.note(f"To reach it, run on your own machine: ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}")
     if _has_browser():
