@@ -26,6 +26,7 @@ _LISTS = {
     "moves": "action_fields",
     "events": "event_fields",
     "tasks": "task_fields",
+    "from_task": "from_task_fields",
     "differences": "difference_fields",
     "held": "held_fields",
 }
@@ -173,9 +174,11 @@ class Legend:
         notes: The meaning of fields and of metadata, by name.
         dataset: The description, license, citation, fps and robot_type. A key repeats where merged sources differ.
         event_fields: Flags for what a row's action led to. Where rows are folded into one, any of them sets it.
-        task_fields: The fields or metadata that have been set as the task, the latest first.
+        task_fields: The fields or metadata that have been set as the task, the latest first, and then the unusual
+            names that steps have moved or copied it to.
         difference_fields: Action fields that were computed as the difference to the next row.
         held_fields: Actions of no known kind that kept their values where rows were dropped, as deltas must not.
+        from_task_fields: What steps have computed from the task, and so would not fit a corrected one.
     """
 
     rows: str = "rlds"
@@ -186,6 +189,7 @@ class Legend:
     task_fields: tuple[str, ...] = ()
     difference_fields: tuple[str, ...] = ()
     held_fields: tuple[str, ...] = ()
+    from_task_fields: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, notes: Mapping[str, Note], **dataset: Any) -> "Legend":
@@ -248,7 +252,7 @@ class Legend:
 
     def with_notes_moved(self, move: Callable[[str], str | None]) -> "Legend":
         moved = {new: note for name, note in self.notes if (new := move(name)) is not None}
-        kinds = ("event_fields", "task_fields", "difference_fields", "held_fields")
+        kinds = ("event_fields", "task_fields", "difference_fields", "held_fields", "from_task_fields")
         lists = {kind: tuple(filter(None, map(move, getattr(self, kind)))) for kind in kinds}
         return self.replace(notes=(), **lists).with_notes(moved)
 

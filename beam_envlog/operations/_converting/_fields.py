@@ -1,7 +1,7 @@
 """Operations on which fields there are, and on their names and types."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from beam_envlog.operations._common import (
     rebuilt,
     with_metadata,
 )
+from beam_envlog.operations._editing import _task_trail
 from beam_envlog.operations._operation import (
     Edit,
     Operation,
@@ -130,6 +131,13 @@ class RenameFields(Edit):
         renames = {old: new for old, new in self.renames.items() if any(_tree.overlaps(n, wanted) for n in (old, new))}
         return self.replace(renames=renames) if renames else None
 
+    def apply(self, block: Block) -> Iterator[Block]:
+        return (own for run in block.runs() for own in _task_trail.renamed(run, self.edit(run), self._moved))
+
+    def _moved(self, name: str) -> str:
+        old = max((old for old in self.renames if _tree.is_within(name, [old])), key=len, default=None)
+        return name if old is None else self.renames[old] + name[len(old) :]
+
     def edit(self, block: Block) -> Block:
         of_metadata = {old: self.renames[old] for old in metadata_names(block, self.renames)}
         for old, new in of_metadata.items():
@@ -143,10 +151,7 @@ class RenameFields(Edit):
         return rebuilt(block, columns, self._legend(block, columns))
 
     def _legend(self, block: Block, columns: Tree) -> Legend:
-        def moved(name: str) -> str:
-            old = max((old for old in self.renames if _tree.is_within(name, [old])), key=len, default=None)
-            return name if old is None else self.renames[old] + name[len(old) :]
-
+        moved = self._moved
         found = [old for old in self.renames if _tree.find(block.columns, old)]
         action_fields = [name for name in block.legend.action_fields if name not in (*found, *self.renames.values())]
         action_fields += [self.renames[old] for old in found if _tree.is_within(old, block.legend.action_fields)]
@@ -297,6 +302,7 @@ class FlattenField(Edit):
             roles = {role for name, role in _roles.of(block).items() if _tree.is_within(name, [self.field])}
             note = _vectors.joined_note(leaves, legend, path)
             legend = legend.without_notes(self.field).with_notes({self.field: note})
+            legend = _task_trail.joined(block, legend, self.field, self.field)
             for role in roles - set(_roles.PICTURES):
                 legend = _roles.carried({self.field: role}, legend, columns)
         return rebuilt(block, columns, legend)

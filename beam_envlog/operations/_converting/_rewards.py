@@ -20,6 +20,7 @@ from beam_envlog.operations import _counting
 from beam_envlog.operations._common import along_rows, at_least_one, require_rows, within_unit
 from beam_envlog.operations._converting._fields import RenameFields
 from beam_envlog.operations._converting._rounding import require_harmless_rounding
+from beam_envlog.operations._editing import _task_trail
 from beam_envlog.operations._operation import (
     Edit,
     Reshape,
@@ -147,7 +148,7 @@ class ToTransitions(Reshape):
             for name, note in block.legend.notes
             if _tree.is_within(name, observed)
         }
-        legend = block.legend.with_notes(notes).replace(rows="transitions")
+        legend = _task_trail.with_next(block.legend, observed).with_notes(notes).replace(rows="transitions")
         return block.with_rows(_tree.pruned(columns), legend, num_steps=counts, has_filler=False)
 
     def _sums(self, columns: dict[Any, Any], ahead: Array) -> dict[str, Any]:
@@ -290,4 +291,5 @@ def _for_rllib(block: Block) -> Block:
         "t": block.positions,
     }
     notes = {"obs": note("observation"), "new_obs": note("observation"), "actions": note("action")}
-    return block.with_rows(rows, block.legend.with_notes(notes).replace(rows="rllib"))
+    legend = _task_trail.joined(block, block.legend, "observation", "obs")
+    return block.with_rows(rows, legend.with_notes(notes).replace(rows="rllib"))

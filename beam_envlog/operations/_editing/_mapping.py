@@ -12,6 +12,7 @@ from beam_envlog._system import _files
 from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import Flag, Kind
 from beam_envlog.errors import UsageError
+from beam_envlog.operations._editing import _task_trail
 from beam_envlog.operations._operation import (
     Operation,
     stored_value,
@@ -84,11 +85,13 @@ class MapEpisodes(Operation):
     def apply(self, block: Block) -> Iterator[Block]:
         held: list[Block] = []
         size = 0
-        for episode, origin in zip(episodes_of(block), block.values("origin")):
+        for slot, (episode, origin) in enumerate(zip(episodes_of(block), block.values("origin"))):
             result = self.function(episode)
             items: Any = [result] if isinstance(result, Episode | dict) else () if result is None else result
             for item in items:
-                held.append(block_made_of(item, episode).replace(origin=origin, range_start=block.range_start))
+                made = block_made_of(item, episode)
+                made = made if item is episode else _task_trail.mapped(block.take([slot]), made)
+                held.append(made.replace(origin=origin, range_start=block.range_start))
                 size += held[-1].nbytes
                 if size >= _HELD_BYTES:
                     yield from joined(held)

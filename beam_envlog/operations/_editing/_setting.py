@@ -16,7 +16,7 @@ from beam_envlog._model._vectors import numbers
 from beam_envlog._system._flags import Flag, Kind
 from beam_envlog.errors import UsageError
 from beam_envlog.operations._common import along_rows, bare_block
-from beam_envlog.operations._editing import _retasking
+from beam_envlog.operations._editing import _retasking, _task_trail
 from beam_envlog.operations._expressions import _following
 from beam_envlog.operations._expressions._evaluation import by_position
 from beam_envlog.operations._expressions._expression import Computed, Expression, parse
@@ -115,9 +115,13 @@ class SetField(Edit):
     def apply(self, block: Block) -> Iterator[Block]:
         is_of_metadata = self._field.startswith(f"{METADATA}/")
         holds_task = _tasks.can_hold_task(self._field)
-        for run in [block] if is_of_metadata and not holds_task else block.runs():
+        uses_task = _task_trail.is_among(block, self.uses.names)
+        for run in [block] if is_of_metadata and not (holds_task or uses_task) else block.runs():
             results = [self._with_metadata(run)] if is_of_metadata else self._with_field(run)
-            yield from _retasking.finished(run, results, self._field) if holds_task else results
+            if holds_task:
+                yield from _retasking.finished(run, results, self._field)
+            else:
+                yield from _task_trail.computed(run, results, self._field, self.uses.names) if uses_task else results
 
     def _with_metadata(self, block: Block) -> Block:
         values = (

@@ -20,7 +20,7 @@ from beam_envlog._model._tree import Tree
 from beam_envlog._system._files import PathLike
 from beam_envlog._system._flags import Flag, path
 from beam_envlog.errors import UsageError
-from beam_envlog.operations._editing import _retasking
+from beam_envlog.operations._editing import _retasking, _task_trail
 from beam_envlog.operations._operation import (
     Edit,
     stored_value,
@@ -51,6 +51,7 @@ class LabelEpisodes(ByListedIds, Edit):
     """
 
     what_is_listed = "rows of labels"
+    is_review = False  # It stands last only so that no step sees its tasks, so it follows them to other names.
 
     def __init__(self, labels: PathLike) -> None:
         self.table = read_labels(labels)
@@ -87,7 +88,7 @@ class LabelEpisodes(ByListedIds, Edit):
     def around_a_cut(self) -> tuple[Self, Self]:
         def part(of_pieces: bool) -> Any:
             rows = [n for n, row in enumerate(self.listed) if bool(piece_of(row.id)) == of_pieces]
-            return self.of_labels(self._labels.take(rows)).replace(only=self.only)
+            return self.of_labels(self._labels.take(rows)).replace(only=self.only, is_review=self.is_review)
 
         return part(False), part(True)
 
@@ -97,11 +98,13 @@ class LabelEpisodes(ByListedIds, Edit):
 
     def _arguments(self) -> dict[str, Any]:
         digest = hashlib.sha256(self.table.encode()).hexdigest()
-        return {"table": {"count": len(self.listed), "sha256": digest, "value": self.table}}
+        table = {"count": len(self.listed), "sha256": digest, "value": self.table}
+        return {"table": table, **({"is_review": True} if self.is_review else {})}
 
     @classmethod
     def from_json(cls, arguments: Mapping[str, Any]) -> Self:
-        return cls._of(table=_label_files.checked(stored_value(cls, arguments, "table")))
+        table = _label_files.checked(stored_value(cls, arguments, "table"))
+        return cls._of(table=table, is_review=bool(arguments.get("is_review")))
 
     def _given(self, block: Block) -> dict[str, list[Any]]:
         """For each key the label of each episode, or None."""
@@ -144,10 +147,19 @@ class LabelEpisodes(ByListedIds, Edit):
         if TASK not in self.names or not (any(tasks) or any(note.labels for _, note in block.legend.notes)):
             return iter([block])
         remaining = iter(tasks)
-        runs = (run for whole in block.runs() for run in _by_place_of_task(whole))
-        return (
-            own for run, place in runs for own in _retasked(run, place, list(itertools.islice(remaining, len(run))))
-        )
+        return (own for run in block.runs() for own in self._with_tasks(run, remaining))
+
+    def _with_tasks(self, block: Block, tasks: Iterator[str | None]) -> Iterator[Block]:
+        if not _task_trail.is_needed(block, self.is_review):
+            for run, place in _by_place_of_task(block):
+                yield from _retasked(run, place, list(itertools.islice(tasks, len(run))))
+            return
+        for task, group in itertools.groupby(zip(range(len(block)), tasks), lambda pair: pair[1]):
+            slots = [slot for slot, _ in group]
+            if task:
+                yield from (_task_trail.corrected(block.take([slot]), task, self.is_review) for slot in slots)
+            else:
+                yield block.take(slots)
 
 
 def _with_values(metadata: list[Tree], path: list[str], values: list[Any]) -> list[Tree]:

@@ -27,7 +27,7 @@ def _operations(ticks: PathLike) -> Iterator[Operation]:
         entries_named = [row.entry._replace(source=row.entry.source_end) for row in labelled]
         columns = {key: [row.marks.get(key) for row in labelled] for key in MARKS if key != TICKED}
         labels = _label_files.with_repeats_joined(Labels(entries_named, columns), _files.shown(_files.locate(ticks)))
-        yield LabelEpisodes.of_labels(labels)
+        yield LabelEpisodes.of_labels(labels).replace(is_review=True)
 
 
 register(OperationFlag(TICKS, (REVIEWING, 10), make=_operations))(FilterByIds)
