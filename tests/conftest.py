@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 
 import pytest
 from support import RECORDED
@@ -24,6 +25,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    # Hypothesis also draws the constants of the modules that are loaded, so a seeded test would vary with earlier ones.
+    if providers := sys.modules.get("hypothesis.internal.conjecture.providers"):
+        providers.is_local_module_file = lambda path: False
     gc.freeze()
     gc.set_threshold(50_000)
 

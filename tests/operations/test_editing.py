@@ -107,8 +107,9 @@ def test_resampling(given, rate, sum_fields, is_recorded, data):
             gaps = data.draw(st.lists(st.integers(10, 150), min_size=len(times), max_size=len(times)))
             recorded = [1_700_000_000 + Fraction(int(total), 1000) for total in np.cumsum(gaps)]
             # A steady stream goes by its rate, and test_refusals.py has those.
-            if (count := num_actions(episode)) < 2 or (count > 2 and not steady_rate(np.cumsum(gaps[:count]) / 1000)):
-                given[slot] = episode = episode.with_steps(timestamp=np.array(recorded, float))
+            stored, count = np.array(recorded, float), num_actions(episode)
+            if count < 2 or (count > 2 and not steady_rate(stored[:count] - stored[0])):
+                given[slot] = episode = episode.with_steps(timestamp=stored)
                 times = recorded
         wanted += [(episode, rows)] if (rows := resampled(episode, times, rate, sum_fields)) else []
     for found, (episode, rows) in zip(together(_resampling.Resample(rate, sum_fields), given), wanted, strict=True):

@@ -138,6 +138,7 @@ def test_the_help_has_the_flags_by_stage():
         "Picking episodes:",
         "Editing steps:",
         "Converting:",
+        "Applying a review:",
         "Writing:",
         "Options:",
     ]
