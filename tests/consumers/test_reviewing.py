@@ -235,5 +235,6 @@ def test_a_note_that_the_data_has_is_shown_and_found(page, folder):
     with view("noted", "--workers", 1, cwd=folder) as address:
         visit(page, address).get_by_role("searchbox").fill("cable")
         expect(page.locator(ROWS)).to_have_count(1)
+        expect(page.get_by_text("It writes all episodes that are not ticked")).to_be_visible()
         open_episode(page, "demo/1")
         expect(page.get_by_role("textbox", name="Note")).to_have_attribute("placeholder", "loose cable")

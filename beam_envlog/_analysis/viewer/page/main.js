@@ -50,6 +50,8 @@ function showMarks() {
   const ticked = state.rows.filter((row) => row.ticked).length;
   const labelled = state.rows.filter((row) => row.newTask || row.note).length;
   setText(byId("ticked"), `${grouped(ticked)} ticked${labelled ? `, ${grouped(labelled)} with a task or a note` : ""}`);
+  const isFiltered = state.listed.length < state.rows.length;
+  setText(byId("command-scope"), isFiltered ? "It writes all episodes that are not ticked, listed or not." : "");
 }
 
 /** @param {boolean} ticked */
@@ -147,7 +149,7 @@ byId("search").onkeydown = (event) => {
 addEventListener("keydown", onKey);
 addEventListener("keyup", onKey);
 addEventListener("popstate", followAddress);
-onChange(["marks", "rows"], showMarks);
+onChange(["marks", "rows", "listed"], showMarks);
 restoreDrafts();
 startEpisodes();
 startScatter();
