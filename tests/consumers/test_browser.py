@@ -121,8 +121,11 @@ def test_reviewing_is_quick(page, report):
     page.mouse.click(area["x"] + area["width"] / 2, area["y"] + 20)
     expect(page.get_by_label("Step", exact=True)).to_have_value(re.compile("2(7[6-9]|8[0-2])"))
     page.get_by_label("Go to step").fill("30")
+    expect(page).to_have_url(re.compile("step=30$"))
 
-    page.get_by_role("button", name="Next").click(), page.go_back(), page.reload()
+    page.get_by_role("button", name="Next").click()
+    expect(page).not_to_have_url(re.compile("demo/11"))
+    page.go_back(), page.reload()
     expect(page.get_by_role("heading", name="demo/11")).to_be_visible()
     expect_step(page, 30)
     page.get_by_label("Speed").select_option("8")
@@ -206,8 +209,11 @@ def test_view_from_the_first_look_to_the_curated_dataset(page, tmp_path):
         for kind, (number, field, dimension, step) in teleoperated.PLANTED.items():
             page.get_by_role("button", name=f"{KINDS[kind]}: 1").click()
             expect(rows.get_by_role("button")).to_have_text([f"arm/{number}"])
+            held = []
+            page.route(f"**/episodes/{number}", held.append, times=1)  # It comes after the click on its evidence.
             rows.get_by_role("button").click()
             page.locator(".evidence").get_by_role("button", name=KINDS[kind]).click()
+            held[0].continue_()
             expect_step(page, step)
             is_joint = kind not in ("time_gap", "frozen_camera")
             expect(page.locator(".pointed")).to_contain_text(teleoperated.JOINTS[dimension] if is_joint else field)

@@ -15,6 +15,7 @@ let closing = new AbortController();
 let player = null;
 /** @type {Row | null} */
 let lastOpened = null;
+let opening = Promise.resolve();
 
 export const openPlayer = () => player;
 
@@ -108,6 +109,8 @@ async function goTo(row, evidence, body) {
     else if (player) setText(player.status, `${repeats} is not in this file. To see it, run: ${setup.viewCommand}`);
     return;
   }
+  await opening; // The evidence can be clicked while the episode is still being read.
+  if (row !== state.chosen) return;
   const find = () => player?.cameras.each.find((own) => own.name === field)?.element ?? player?.plots.pointAt(evidence);
   // The server adds the lines that evidence points at, and may have found this since it sent the episode.
   if (!find() && dimension !== undefined && setup.isServed) await read(row, body, step ?? 0);
@@ -223,7 +226,7 @@ function showChosen() {
   if (row) {
     const body = make("div", { className: "body" }, make("p", { className: "waiting quiet" }, `Reading ${row.name}…`));
     pane.replaceChildren(...heading(row), evidenceOf(row, body), body);
-    read(row, body, inAddress === row ? step : 0);
+    opening = read(row, body, inAddress === row ? step : 0);
   } else pane.replaceChildren();
   if (lastOpened) scrollToRow(lastOpened);
   if (row && hadFocus) focusRow(row);
